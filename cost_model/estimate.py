@@ -1,0 +1,96 @@
+"""A rough time for a kernel, from first principles. It ranks candidates until there are measurements."""
+
+import math
+from typing import NamedTuple
+
+from metasched.schedule.plan import KernelPlan
+from metasched.target import WARP, WARPGROUP_THREADS, Target
+
+# Typical of recent hardware. The learned model corrects them, so they need only be the right size.
+_GPU_CYCLES_PER_US, _CPU_CYCLES_PER_US, _LAUNCH_US = 1750, 3000, 1.5
+_SCHEDULERS, _TENSOR_PRODUCTS_PER_CYCLE, _SHARED_BYTES_PER_CYCLE = 4, 2048, 128
+_L2_BYTES_PER_CYCLE, _DRAM_BYTES_PER_CYCLE = 40, 13  # for each SM
+_MEMORY_LATENCY, _SECTOR_BYTES = 700, 32
+_CPU_L2_BYTES = 512 * 1024
+
+
+class Estimate(NamedTuple):
+    """Cycles that one task keeps each resource busy, and the whole kernel's time."""
+
+    arithmetic: float
+    loads: float  # from tiles, or from memory where there are none
+    filling: float
+    finishing: float
+    stalls: float
+    microseconds: float
+
+
+def estimate(kernel: KernelPlan, target: Target) -> Estimate:
+    return (_on_gpu if target.is_gpu else _on_cpu)(kernel, target)
+
+
+def _bottleneck(*cycles: float) -> float:
+    """A little more than the largest: resources that are nearly as busy get in its way."""
+    return float(sum(each**4 for each in cycles) ** 0.25)
+
+
+def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
+    launch, points = kernel.launch, kernel.points / kernel.tasks
+    turns = math.ceil(kernel.tasks / target.cores)  # the tasks of the busiest SM
+    together, warps = min(launch.resident, turns), math.ceil(launch.threads / WARP)
+    tiles = [operand for operand in kernel.operands if operand.fills]
+    copy_instructions = fetched_bytes = 0.0
+    for tile in tiles:
+        elements = math.prod(tile.tile_shape) * tile.fills
+        fetched_bytes += elements * tile.itemsize * max(1, _SECTOR_BYTES / (tile.run * tile.itemsize))
+        if tile.engine != "tma":
+            copy_instructions += elements / tile.fill_width / WARP * (6 + tile.fill_cost / 4)
+    filling = fetched_bytes / _L2_BYTES_PER_CYCLE
+    steps = max((tile.fills for tile in tiles), default=points / launch.threads / 8)
+    if kernel.atom:
+        m, n, k = kernel.atom
+        warps -= WARPGROUP_THREADS // WARP
+        arithmetic = points / _TENSOR_PRODUCTS_PER_CYCLE
+        loads = points / (m * n * k) * (m + n) * k * kernel.operands[0].itemsize / _SHARED_BYTES_PER_CYCLE
+        filling = max(filling, copy_instructions)
+        finishing = kernel.accumulators * warps * (1 + kernel.result_cost / _SCHEDULERS / 2)
+        # One slot is being read and another is still in flight, so the rest must hide the latency.
+        stalls = steps * _MEMORY_LATENCY / (kernel.depth - 1.5) / together
+        handshakes = steps * 40 / (warps * together / _SCHEDULERS)
+        cycles = _bottleneck(arithmetic + handshakes, loads, filling, stalls) + finishing / together
+    else:
+        passes = points / launch.threads / kernel.inner_points * warps
+        reads = [passes * operand.reads / operand.read_width for operand in kernel.operands]
+        loads = sum(count * operand.wavefronts for count, operand in zip(reads, kernel.operands))
+        overhead = 3 / max(kernel.unrolled, kernel.accumulators) + 2 * kernel.masked
+        instructions = (
+            passes * kernel.inner_points * (kernel.point_cost + overhead) + sum(reads) + copy_instructions
+        )
+        arithmetic = instructions / _SCHEDULERS * max(1, launch.registers / launch.register_cap) ** 4
+        finishing = kernel.accumulators / kernel.store_width * warps * kernel.store_sectors
+        stalls = steps * (_MEMORY_LATENCY / (1 + 4 * (kernel.depth - 1)) + 60) / together
+        # Schedulers idle unless they have several warps to choose from.
+        cycles = _bottleneck(arithmetic, loads, filling) * (1 + 2 / (warps * together)) + finishing + stalls
+        cycles *= max(1, _SCHEDULERS / (warps * together))
+    compulsory = (kernel.result_bytes + sum(x.tensor_bytes for x in kernel.operands)) / _DRAM_BYTES_PER_CYCLE
+    total = math.hypot(cycles * turns, compulsory / target.cores)
+    return Estimate(arithmetic, loads, filling, finishing, stalls, _LAUNCH_US + total / _GPU_CYCLES_PER_US)
+
+
+def _on_cpu(kernel: KernelPlan, target: Target) -> Estimate:
+    """Two multiply-adds and two loads a cycle, and four cycles before a sum can be added to again."""
+    points, tiles = kernel.points / kernel.tasks, [operand for operand in kernel.operands if operand.fills]
+    vectors = kernel.unrolled / kernel.lanes
+    passes = points / kernel.unrolled
+    arithmetic = passes * max(vectors * (kernel.point_cost + kernel.masked) / 2, 4)
+    loads = passes * sum(operand.register_reads for operand in kernel.operands) / 2
+    needed = vectors + 1 + min((operand.register_reads for operand in kernel.operands), default=0)
+    arithmetic *= 1.5 if needed > target.vector_registers else 1
+    filling = sum(math.prod(t.tile_shape) * t.fills * (0.4 + 8 / t.run + t.fill_cost / 40) for t in tiles)
+    step = kernel.inner_points / kernel.accumulators  # reduction steps between two visits to an accumulator
+    finishing = kernel.accumulators * 0.5 * (1 + kernel.result_cost / 4) if tiles else 0
+    spilled = max(0, math.log2(max(1, sum(tile.stored_bytes for tile in tiles)) / _CPU_L2_BYTES))
+    stalls = arithmetic * (6 / step + 0.05 * spilled)
+    cycles = max(arithmetic, loads) + 0.2 * loads + filling + finishing + stalls + 100
+    total = cycles * math.ceil(kernel.tasks / target.cores)
+    return Estimate(arithmetic, loads, filling, finishing, stalls, _LAUNCH_US + total / _CPU_CYCLES_PER_US)

@@ -1,0 +1,61 @@
+"""Finds out what this machine can do, by doing it."""
+
+import platform
+from collections.abc import Callable
+from importlib.metadata import PackageNotFoundError, version
+from typing import NamedTuple
+
+from metasched.codegen.compilers import c_compiler, compile_cuda, has_openmp, nvrtc
+from metasched.errors import Error, TargetError
+from metasched.target import local_cpu, local_gpu
+from metasched.tuning import tune
+from metasched.version import VERSION
+from metasched.workloads import workload
+
+
+class Finding(NamedTuple):
+    subject: str
+    works: bool
+    detail: str
+
+
+def examine() -> list[Finding]:
+    checks: dict[str, Callable[[], str]] = {
+        "metasched": lambda: f"{VERSION}, on Python {platform.python_version()}",
+        "packages": _packages,
+        "CPU": lambda: str(local_cpu()),
+        "C compiler": lambda: (
+            f"{' '.join(c_compiler())}, {'with' if has_openmp(*c_compiler()) else 'without'} OpenMP"
+        ),
+        "CPU kernels": lambda: _trial("cpu"),
+        "GPU": lambda: str(local_gpu()),
+        "NVRTC": _nvrtc,
+        "GPU kernels": lambda: _trial("cuda"),
+    }
+    findings = []
+    for subject, check in checks.items():
+        try:
+            findings.append(Finding(subject, True, check()))
+        except Error as error:
+            findings.append(Finding(subject, False, str(error)))
+    return findings
+
+
+def _packages() -> str:
+    try:
+        import xgboost
+
+        return f"numpy {version('numpy')}, xgboost {xgboost.__version__}"
+    except (ImportError, PackageNotFoundError, OSError, ValueError) as error:
+        raise TargetError(f"{error}; reinstall metasched") from None
+
+
+def _nvrtc() -> str:
+    compile_cuda('extern "C" __global__ void nothing() {}', "sm_90")
+    _, major, minor = nvrtc().nvrtcVersion()
+    return f"{major}.{minor}"
+
+
+def _trial(target: str) -> str:
+    tune(workload("gemm", m=32, n=32, k=32), target, trials=1, db=None, strategy="random")
+    return "a small GEMM was built, run and checked"

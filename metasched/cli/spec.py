@@ -1,0 +1,61 @@
+"""Reads the WORKLOAD of a command line."""
+
+import contextlib
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from metasched.compute.workload import Workload
+from metasched.errors import DefinitionError, unknown
+from metasched.workloads import Description, describe
+
+CUSTOM = "custom"
+
+
+def read_workload(words: Sequence[str]) -> Description:
+    """From `OP key=value...`, `GMM:3` or `my_op.py:name`."""
+    first, *settings = " ".join(words).split() if " " in words[0] and ".py" not in words[0] else words
+    path, _, name = first.rpartition(":") if ".py:" in first else (first, "", "")
+    if path.endswith(".py"):
+        if settings:
+            raise DefinitionError(f"a workload from {path} takes no keys, but got {' '.join(settings)}")
+        return _from_python(Path(path), name)
+    given: dict[str, str] = {}
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not equals or key in given:
+            raise DefinitionError(
+                f"{key} is given twice" if equals else f"expected key=value, not {setting!r}"
+            )
+        given[key] = value
+    return describe(first, given)
+
+
+def _from_python(path: Path, name: str) -> Description:
+    """Runs the user's file, and takes a workload from it, or a function that returns one."""
+    if not path.is_file():
+        raise DefinitionError(f"there is no file {path}")
+    sys.path.insert(0, str(path.absolute().parent))
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # standard output is for results
+            names = runpy.run_path(str(path))
+            found = names.get(name)
+            value = found() if callable(found) else found
+    except Exception as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise DefinitionError(f"{place}: {type(error).__name__}: {error}") from None
+    finally:
+        del sys.path[0]
+    workloads = [key for key, each in names.items() if isinstance(each, Workload)]
+    if not name and len(workloads) == 1:
+        name, value = workloads[0], names[workloads[0]]
+    if not isinstance(value, Workload):
+        if workloads and name and name not in names:
+            raise DefinitionError(unknown(f"workload in {path}", name, workloads))
+        raise DefinitionError(f"write {path}:NAME, where NAME is a Workload or a function that returns one")
+    return Description(value, CUSTOM, {"file": str(path), "name": name})

@@ -1,0 +1,59 @@
+"""Prints C with OpenMP and the vector extensions of GCC and Clang."""
+
+from metasched.codegen.printer import Printer, header
+from metasched.codegen.source import Launch, Source
+from metasched.errors import BuildError
+from metasched.ir.dtype import DType
+from metasched.ir.expr import Access, Expr, Op
+from metasched.ir.stmt import PARALLEL, UNROLLED, Alloc, Body, For, Program, Store
+from metasched.target import Target
+
+_CHUNKS_PER_CORE = 16
+
+
+def generate_c(lowered: Program, target: Target) -> Source:
+    return _CPrinter(lowered, target).source()
+
+
+class _CPrinter(Printer):
+    def __init__(self, program: Program, target: Target) -> None:
+        super().__init__(program, target)
+        self.vector_types: dict[tuple[DType, int], str] = {}
+
+    def prelude(self) -> str:
+        vectors = (
+            f"MS_VECTOR({name}, {self.type(t)}, {lanes});\n" for (t, lanes), name in self.vector_types.items()
+        )
+        return "".join([header("prelude.h"), "\n", *vectors])
+
+    def kernel(self, function: str, body: Body) -> tuple[list[str], Launch]:
+        buffers = self.parameters(body)
+        parameters = ", ".join(f"{self.element_type(b)}* restrict {self.names.declare(b)}" for b in buffers)
+        lines = [f"void {function}({parameters}) {{", *self.body(body), "}"]
+        return lines, Launch(function, tuple(map(self.buffers.index, buffers)))
+
+    def loop_hint(self, loop: For) -> list[str]:
+        if loop.kind == PARALLEL:
+            chunk = max(1, loop.count // (self.target.cores * _CHUNKS_PER_CORE))
+            return [f"#pragma omp parallel for num_threads({self.target.cores}) schedule(dynamic, {chunk})"]
+        return [f"#pragma GCC unroll {min(loop.count, 1024)}"] if loop.kind == UNROLLED else []
+
+    def alloc(self, alloc: Alloc) -> str:
+        buffer = alloc.buffer
+        return f"_Alignas(64) {self.type(buffer.dtype)} {self.names.declare(buffer)}[{buffer.size}];"
+
+    def vector_type(self, dtype: DType, lanes: int) -> str:
+        return self.vector_types.setdefault((dtype, lanes), f"ms_{dtype}x{lanes}")
+
+    def vector_store(self, store: Store) -> str:
+        return self.assignment(store)
+
+    def special(self, expr: Expr) -> str:
+        if isinstance(expr, Access):
+            return f"MS_AT({self.type(expr.dtype, expr.lanes)}, {self.pointer(expr)})"
+        assert isinstance(expr, Op)
+        if expr.name == "broadcast":
+            return f"MS_BROADCAST({self.type(expr.dtype, expr.lanes)}, {self.expr(expr.args[0])})"
+        if expr.name == "thread_slot":
+            return "ms_thread_slot()"
+        raise BuildError(f"C has no operation {expr.name}")

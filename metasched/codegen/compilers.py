@@ -1,0 +1,116 @@
+"""Compiles generated source: C with the system's compiler, CUDA with NVRTC."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from metasched.codegen.source import Binary, Source
+from metasched.errors import BuildError, TargetError
+from metasched.target import INSTALL_CUDA
+
+_LOG_CHARACTERS = 2000
+
+
+def compile_source(source: Source) -> Binary:
+    return Binary(
+        source, compile_cuda(source.text, source.arch)[0] if source.is_cuda else compile_c(source.text)
+    )
+
+
+def c_compiler() -> list[str]:
+    """The command in $CC, or else the first of cc, gcc and clang that is installed."""
+    chosen = shlex.split(os.environ.get("CC", ""))
+    if chosen and not shutil.which(chosen[0]):
+        raise TargetError(
+            f"the C compiler {chosen[0]!r}, which CC names, was not found; correct CC or unset it"
+        )
+    found = chosen or [name for name in ("cc", "gcc", "clang") if shutil.which(name)][:1]
+    if not found:
+        raise TargetError("no C compiler was found; install gcc or clang, or set CC to one")
+    return found
+
+
+@cache
+def has_openmp(*compiler: str) -> bool:
+    """Whether the compiler makes parallel code. Raises `TargetError` if it makes none at all."""
+    probe = "int omp_get_thread_num(void); int probe(void) { return omp_get_thread_num(); }"
+    for flags in (["-fopenmp"], []):
+        try:
+            _run_c_compiler(list(compiler), probe if flags else "int probe;", flags)
+        except BuildError as error:
+            failure = error
+        else:
+            return bool(flags)
+    raise TargetError(f"the C compiler does not work; install gcc or clang, or set CC to one. {failure}")
+
+
+def compile_c(text: str) -> bytes:
+    compiler = c_compiler()
+    return _run_c_compiler(compiler, text, ["-fopenmp"] if has_openmp(*compiler) else [])
+
+
+def _run_c_compiler(compiler: list[str], text: str, extra: list[str]) -> bytes:
+    native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
+    # No fast-math: NaN, infinities and the order of sums stay as the program has them.
+    flags = ["-std=gnu11", "-O3", native, "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
+    with tempfile.TemporaryDirectory(prefix="metasched-") as folder:
+        library = Path(folder, "kernel.so")
+        command = [
+            *compiler,
+            *flags,
+            *extra,
+            "-pipe",
+            "-shared",
+            "-fPIC",
+            "-x",
+            "c",
+            "-",
+            "-o",
+            str(library),
+            "-lm",
+        ]
+        done = subprocess.run(command, input=text, capture_output=True, text=True, errors="replace")
+        if done.returncode or not library.exists():
+            raise BuildError(
+                f"{compiler[0]} exited with {done.returncode}: {done.stderr[:_LOG_CHARACTERS].strip()}"
+            )
+        return library.read_bytes()
+
+
+@cache
+def nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc as bindings
+
+        bindings.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        raise TargetError(
+            f"compiling CUDA needs NVRTC ({str(error).splitlines()[0]}): {INSTALL_CUDA}"
+        ) from None
+    return bindings
+
+
+def compile_cuda(text: str, arch: str) -> tuple[bytes, str]:
+    """The cubin, and the compiler's log with its report of registers and spills."""
+    api = nvrtc()
+    machine = f"{arch}a" if arch == "sm_90" else arch  # wgmma and setmaxnreg exist only in sm_90a
+    options = [f"--gpu-architecture={machine}", "--std=c++17", "--minimal", "--ptxas-options=-v"]
+    _, program = api.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
+    try:
+        (status,) = api.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = bytearray(api.nvrtcGetProgramLogSize(program)[1])
+        api.nvrtcGetProgramLog(program, log)
+        report = log.rstrip(b"\0").decode(errors="replace")
+        if status != api.nvrtcResult.NVRTC_SUCCESS:
+            raise BuildError(f"NVRTC failed with {status.name}: {report[:_LOG_CHARACTERS].strip()}")
+        cubin = bytearray(api.nvrtcGetCUBINSize(program)[1])
+        api.nvrtcGetCUBIN(program, cubin)
+        return bytes(cubin), report
+    finally:
+        api.nvrtcDestroyProgram(program)

@@ -1,0 +1,244 @@
+"""What printing C and printing CUDA have in common."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from importlib.resources import files
+
+import numpy as np
+
+from metasched.codegen.source import Launch, Source
+from metasched.errors import BuildError
+from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
+from metasched.ir.expr import MATH_FUNCTIONS, Access, Buffer, Const, Expr, Op, Var
+from metasched.ir.names import Names
+from metasched.ir.ranges import Ranges, guarded_nodes, with_ranges
+from metasched.ir.stmt import (
+    Alloc,
+    Block,
+    Body,
+    Call,
+    For,
+    If,
+    Let,
+    Program,
+    Stmt,
+    Store,
+    all_accesses,
+    own_exprs,
+)
+from metasched.target import Target
+
+# Each operator's symbol and C's precedence for it.
+_INFIX = {
+    "or": ("||", 1),
+    "and": ("&&", 2),
+    "xor": ("^", 3),
+    **{name: (symbol, 4) for name, symbol in (("lt", "<"), ("le", "<="), ("eq", "=="), ("ne", "!="))},
+    "add": ("+", 6),
+    "sub": ("-", 6),
+    **{name: (symbol, 7) for name, symbol in (("mul", "*"), ("div", "/"), ("floordiv", "/"), ("mod", "%"))},
+}
+_COMPARISON, SUM, UNARY, ATOM = 4, 6, 8, 9
+_LIBM = {**{name: f"{name}f" for name in (*MATH_FUNCTIONS, "pow")}, "round": "rintf", "abs": "fabsf"}
+_SCALAR_TYPES = {
+    BOOL: "bool",
+    DType.INT8: "signed char",
+    DType.UINT8: "unsigned char",
+    DType.INT32: "int",
+    DType.INT64: "long long",
+    DType.FLOAT16: "ms_float16",
+    DType.BFLOAT16: "ms_bfloat16",
+    FLOAT32: "float",
+}
+_KEYWORDS = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class
+    compl concept const const_cast consteval constexpr constinit continue co_await co_return co_yield decltype
+    default delete do double dynamic_cast else enum errno explicit export extern false float for friend goto if
+    inline int i386 linux long math_errhandling mutable namespace new noexcept not not_eq nullptr operator or or_eq
+    private protected public register reinterpret_cast requires restrict return short signed sizeof static
+    static_assert static_cast struct switch template this thread_local throw true try typedef typeid typename
+    typeof typeof_unqual union unix unsigned using virtual void volatile wchar_t while xor xor_eq
+    blockDim blockIdx gridDim threadIdx warpSize
+"""
+_RESERVED = {*_KEYWORDS.split(), *_LIBM.values()}
+# Our own prefixes, and what looks like a macro of a header.
+_RESERVED_PATTERN = re.compile(r"ms|(ms_|MS_|M_|omp_|kernel_|cuda).*|[A-Z]{2}[A-Z0-9_]*")
+
+
+def header(name: str) -> str:
+    return files("metasched.codegen").joinpath(name).read_text()
+
+
+class Printer(ABC):
+    def __init__(self, program: Program, target: Target) -> None:
+        self.program, self.target = program, target
+        self.scratch = [stmt.buffer for stmt in program.body if isinstance(stmt, Alloc)]
+        self.buffers = [*program.inputs, *program.outputs, *self.scratch]
+        self.names = Names(lambda name: name in _RESERVED or bool(_RESERVED_PATTERN.fullmatch(name)))
+        self.index_type = "long long"
+        self.signed_divisions: set[Expr] = set()
+
+    def source(self) -> Source:
+        functions, launches = [], []
+        for number, stmt in enumerate(stmt for stmt in self.program.body if not isinstance(stmt, Alloc)):
+            self.analyse_indices((stmt,))
+            with self.names.scope():
+                lines, launch = self.kernel(f"kernel_{number}", (stmt,))
+            functions.append("\n".join(lines))
+            launches.append(launch)
+        text = "\n\n".join([self.prelude().rstrip(), *functions]) + "\n"
+        return Source(
+            self.target.arch, text, tuple(launches), tuple(buffer.nbytes for buffer in self.scratch)
+        )
+
+    @abstractmethod
+    def prelude(self) -> str: ...
+
+    @abstractmethod
+    def kernel(self, function: str, body: Body) -> tuple[list[str], Launch]: ...
+
+    @abstractmethod
+    def loop_hint(self, loop: For) -> list[str]: ...
+
+    @abstractmethod
+    def alloc(self, alloc: Alloc) -> str: ...
+
+    @abstractmethod
+    def vector_type(self, dtype: DType, lanes: int) -> str: ...
+
+    @abstractmethod
+    def vector_store(self, store: Store) -> str: ...
+
+    @abstractmethod
+    def special(self, expr: Expr) -> str:
+        """A vector or hardware expression."""
+
+    def call(self, call: Call) -> str:
+        raise BuildError(f"{self.target.name} has no instruction {call.name}")
+
+    def analyse_indices(self, body: Body) -> None:
+        """Finds how wide the kernel's indices must be, and which divisions may see a negative number."""
+        largest = 0
+        for stmt, known in with_ranges(body, Ranges()):
+            for node, ranges in (pair for expr in own_exprs(stmt) for pair in guarded_nodes(expr, known)):
+                if node.dtype is INDEX and self.target.is_gpu:
+                    largest = max(largest, *map(abs, ranges.of(node)))
+                is_division = isinstance(node, Op) and node.name in ("floordiv", "mod")
+                if is_division and (ranges.of(node.children[0])[0] < 0 or ranges.of(node.children[1])[0] < 1):
+                    self.signed_divisions.add(node)
+        self.index_type = "int" if self.target.is_gpu and largest < 2**31 else "long long"
+
+    def parameters(self, body: Body) -> list[Buffer]:
+        used = {access.buffer for access in all_accesses(body)}
+        return [buffer for buffer in self.buffers if buffer in used]
+
+    def element_type(self, buffer: Buffer) -> str:
+        return ("const " if buffer in self.program.inputs else "") + self.type(buffer.dtype)
+
+    def type(self, dtype: DType, lanes: int = 1) -> str:
+        if lanes > 1:
+            return self.vector_type(dtype, lanes)
+        return self.index_type if dtype is INDEX else _SCALAR_TYPES[dtype]
+
+    def body(self, body: Body) -> list[str]:
+        with self.names.scope():
+            return ["  " + line for stmt in body for line in self.stmt(stmt)]
+
+    def stmt(self, stmt: Stmt) -> list[str]:
+        match stmt:
+            case For():
+                extent = self.expr(stmt.extent, SUM)
+                with self.names.scope():
+                    var = self.names.declare(stmt.var)
+                    head = f"for ({self.index_type} {var} = 0; {var} < {extent}; ++{var}) {{"
+                    return [*self.loop_hint(stmt), head, *self.body(stmt.body), "}"]
+            case If():
+                orelse = ["} else {", *self.body(stmt.orelse)] if stmt.orelse else []
+                return [f"if ({self.expr(stmt.condition)}) {{", *self.body(stmt.body), *orelse, "}"]
+            case Block():
+                return [line for inner in stmt.body for line in self.stmt(inner)]
+            case Store() if stmt.target.lanes > 1:
+                return [self.vector_store(stmt)]
+            case Store():
+                return [self.assignment(stmt)]
+            case Let():
+                value = self.expr(stmt.value)
+                return [
+                    f"const {self.type(stmt.var.dtype, stmt.var.lanes)} {self.names.declare(stmt.var)} = {value};"
+                ]
+            case Alloc():
+                return [self.alloc(stmt)]
+            case Call():
+                return [self.call(stmt)]
+
+    def assignment(self, store: Store) -> str:
+        target, value = self.expr(store.target), store.value
+        if isinstance(value, Op) and value.name == "add" and value.args[0] == store.target:
+            return f"{target} += {self.expr(value.args[1])};"
+        return f"{target} = {self.expr(value)};"
+
+    def expr(self, expr: Expr, at_least: int = 0) -> str:
+        text, precedence = self.unbracketed(expr)
+        return text if precedence >= at_least else f"({text})"
+
+    def pointer(self, access: Access) -> str:
+        """The address of an element, or of the first of a run."""
+        (index,) = access.indices
+        first = index.args[0] if isinstance(index, Op) and index.name == "ramp" else index
+        name = self.names[access.buffer]
+        return name if first == Const(0) else f"{name} + {self.expr(first, SUM + 1)}"
+
+    def unbracketed(self, expr: Expr) -> tuple[str, int]:
+        if isinstance(expr, Var):
+            return self.names[expr], ATOM
+        if isinstance(expr, Const):
+            return _literal(expr), UNARY
+        if isinstance(expr, Access) and expr.lanes == 1:
+            return f"{self.names[expr.buffer]}[{self.expr(expr.indices[0])}]", ATOM
+        if not isinstance(expr, Op):
+            return self.special(expr), UNARY
+        name, args = expr.name, expr.args
+        if name in ("floordiv", "mod") and isinstance(by := args[1], Const) and by.value > 0:
+            divisor = int(by.value)
+            if divisor.bit_count() == 1:  # shifts and masks round down, whatever the sign
+                symbol = f">> {divisor.bit_length() - 1}" if name == "floordiv" else f"& {divisor - 1}"
+                return f"({self.expr(args[0], UNARY)} {symbol})", ATOM
+        if name in _INFIX and expr not in self.signed_divisions:
+            symbol, level = _INFIX[name]
+            left = self.expr(args[0], level + (level == _COMPARISON))
+            return f"{left} {symbol} {self.expr(args[1], level + 1)}", level
+        if name == "select":
+            return f"{self.expr(args[0], 1)} ? {self.expr(args[1], 1)} : {self.expr(args[2], 1)}", 0
+        if name in ("neg", "not"):
+            return f"{'-' if name == 'neg' else '!'}{self.expr(args[0], ATOM)}", UNARY
+        if name == "cast" and not (expr.dtype.is_half or args[0].dtype.is_half):
+            return f"({self.type(expr.dtype)}){self.expr(args[0], UNARY)}", UNARY
+        if function := _function(expr):
+            return f"{function}({', '.join(map(self.expr, args))})", ATOM
+        return self.special(expr), UNARY
+
+
+def _function(expr: Op) -> str | None:
+    if expr.name == "cast":
+        return f"ms_to_{expr.dtype}" if expr.dtype.is_half else f"ms_from_{expr.args[0].dtype}"
+    if expr.name in _LIBM and expr.dtype is FLOAT32:
+        return _LIBM[expr.name]
+    if expr.name in ("min", "max", "abs", "floordiv", "mod"):
+        return f"ms_{expr.name}{'f' if expr.dtype is FLOAT32 else ''}"
+    return None
+
+
+def _literal(const: Const) -> str:
+    value, dtype = const.value, const.dtype
+    if dtype.is_half:
+        return f"(ms_{dtype}){np.array(value).astype(dtype.numpy).view(np.uint16):#06x}"
+    if dtype is FLOAT32:
+        if math.isfinite(value):
+            return f"{np.float32(value)!s}f"
+        return "MS_NAN" if math.isnan(value) else "MS_INF" if value > 0 else "-MS_INF"
+    if dtype is BOOL:
+        return "true" if value else "false"
+    suffix = "LL" if dtype is DType.INT64 else ""
+    # C has no literal for the least integer, only the negation of one too large.
+    return f"({value + 1}{suffix} - 1)" if value in (-(2**31), -(2**63)) else f"{value}{suffix}"

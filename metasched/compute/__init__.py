@@ -1,0 +1,1 @@
+"""What to compute: definitions, workloads and their reference evaluation."""

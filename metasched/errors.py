@@ -1,0 +1,60 @@
+"""Every error that metasched raises on purpose. A message names the cause and, if it can, the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of all metasched errors."""
+
+
+class DefinitionError(Error):
+    """A compute definition or an operator's parameters are not valid."""
+
+
+class ScheduleError(Error):
+    """A schedule primitive, a trace or a decision cannot be applied."""
+
+
+class Rejection(ScheduleError):
+    """A schedule does not fit its target. `reason` holds no figures, so that rejections can be counted."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(f"{reason}: {detail}" if detail else reason)
+        self.reason = reason
+
+
+class ParseError(Error):
+    """Text is not a valid program."""
+
+
+class TargetError(Error):
+    """The target is unknown, or this machine lacks what it needs."""
+
+
+class BuildError(Error):
+    """A program could not be lowered or compiled."""
+
+
+class ArgumentError(Error):
+    """A function or a kernel was called with the wrong arguments."""
+
+
+class DatabaseError(Error):
+    """A database cannot be used, or does not hold what was asked for."""
+
+
+class TuningError(Error):
+    """A search ended without a correct kernel."""
+
+
+class TuningWarning(UserWarning):
+    """Something that a user should know, which did not stop the work."""
+
+
+def unknown(kind: str, given: object, known: Iterable[str]) -> str:
+    """The message for a name that is not among the known ones."""
+    names = list(known)
+    close = difflib.get_close_matches(str(given), names, n=1)
+    hint = f"did you mean {close[0]!r}? " if close else ""
+    return f"unknown {kind} {given!r}; {hint}choose from {', '.join(names)}"

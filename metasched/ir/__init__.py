@@ -1,0 +1,1 @@
+"""Expressions, statements and programs, with their text form and index arithmetic."""

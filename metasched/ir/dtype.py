@@ -1,0 +1,63 @@
+"""Element types."""
+
+from enum import StrEnum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from metasched.errors import DefinitionError, unknown
+
+
+class DType(StrEnum):
+    BOOL = "bool"
+    INT8 = "int8"
+    UINT8 = "uint8"
+    INT32 = "int32"
+    INT64 = "int64"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+    INDEX = "index"  # an integer that never overflows: code generation picks its width
+    POINTER = "pointer"
+
+    @property
+    def itemsize(self) -> int:
+        return _ITEMSIZES[self]
+
+    @property
+    def is_float(self) -> bool:
+        return self is FLOAT32 or self.is_half
+
+    @property
+    def is_half(self) -> bool:
+        return self is DType.FLOAT16 or self is DType.BFLOAT16
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        if self is DType.BFLOAT16:
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype("int64" if self in (INDEX, DType.POINTER) else self.value)
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The least and the greatest value."""
+        if self.is_float:
+            return -np.inf, np.inf
+        if self is BOOL:
+            return 0, 1
+        info = np.iinfo(self.numpy)
+        return info.min, info.max
+
+
+BOOL, INDEX, FLOAT32 = DType.BOOL, DType.INDEX, DType.FLOAT32
+_ITEMSIZES = {dtype: dtype.numpy.itemsize for dtype in DType}
+_STORABLE = [dtype.value for dtype in DType if dtype not in (INDEX, DType.POINTER)]
+
+
+def as_dtype(given: object) -> DType:
+    """The element type that a name, a NumPy dtype or a PyTorch dtype stands for."""
+    name = given.__name__ if isinstance(given, type) else str(given).removeprefix("torch.")
+    if name not in _STORABLE:
+        raise DefinitionError(unknown("dtype", name, _STORABLE))
+    return DType(name)

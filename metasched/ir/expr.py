@@ -1,0 +1,268 @@
+"""Expressions: immutable trees that every level of the compiler shares."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
+
+SCOPES = ("global", "shared", "local", "fragment")
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A dense row-major array. A `fragment` is spread over the registers of a warpgroup."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    scope: str = "global"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def at(self, *indices: Expr | int) -> Access:
+        return Access(self, tuple(as_expr(index) for index in indices))
+
+    def reshaped(self, shape: Iterable[int]) -> Buffer:
+        """Another buffer of the same name, dtype and scope."""
+        return Buffer(self.name, tuple(shape), self.dtype, self.scope)
+
+
+class Expr:
+    """A scalar, or a vector of `lanes` scalars. `==` compares trees; it builds none."""
+
+    @property
+    def dtype(self) -> DType:
+        raise NotImplementedError
+
+    @property
+    def lanes(self) -> int:
+        return 1
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return ()
+
+    def __add__(self, other: Expr | int) -> Expr:
+        return op("add", self, other)
+
+    def __sub__(self, other: Expr | int) -> Expr:
+        return op("sub", self, other)
+
+    def __mul__(self, other: Expr | int) -> Expr:
+        return op("mul", self, other)
+
+    def __floordiv__(self, other: Expr | int) -> Expr:
+        return op("floordiv", self, other)
+
+    def __mod__(self, other: Expr | int) -> Expr:
+        return op("mod", self, other)
+
+
+@dataclass(frozen=True, eq=False)
+class Var(Expr):
+    """A variable. Two are equal only if they are the same object."""
+
+    name: str
+    dtype: DType = INDEX
+    lanes: int = 1
+
+
+@dataclass(frozen=True)
+class Const(Expr):
+    value: float
+    dtype: DType = INDEX
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether all its bits are clear, which those of -0.0 are not."""
+        return self.value == 0 and math.copysign(1, self.value) > 0
+
+
+@dataclass(frozen=True)
+class Access(Expr):
+    """An element of a buffer, or a run of elements if the last index is a `ramp`."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def lanes(self) -> int:
+        return self.indices[-1].lanes if self.indices else 1
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.indices
+
+
+@dataclass(frozen=True)
+class Op(Expr):
+    """An operation of `OPERATIONS`, or a `cast` to `dtype`. Build one with `op` or `cast`."""
+
+    name: str
+    args: tuple[Expr, ...]
+    dtype: DType = INDEX
+    lanes: int = 1
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.args
+
+
+class Operation(NamedTuple):
+    arity: int | None  # None: any number
+    result: DType | None = None  # None: that of the arguments
+
+
+MATH_FUNCTIONS = ("exp", "log", "sqrt", "tanh", "erf", "sin", "cos", "floor", "ceil", "round")
+OPERATIONS: dict[str, Operation] = {
+    **dict.fromkeys(("neg", "abs"), Operation(1)),
+    **dict.fromkeys(("add", "sub", "mul", "div", "floordiv", "mod", "min", "max", "xor"), Operation(2)),
+    **dict.fromkeys(("lt", "le", "eq", "ne", "and", "or"), Operation(2, BOOL)),
+    **dict.fromkeys(MATH_FUNCTIONS, Operation(1, FLOAT32)),
+    "pow": Operation(2, FLOAT32),
+    "not": Operation(1, BOOL),
+    "select": Operation(3),  # evaluates only the branch that it takes
+    # Vectors: ramp(first, lanes), broadcast(scalar, lanes), pack(*scalars), lane(vector, position).
+    "ramp": Operation(2),
+    "broadcast": Operation(2),
+    "pack": Operation(None),
+    "lane": Operation(2),
+    # Hardware.
+    "address": Operation(1, DType.POINTER),
+    "thread_slot": Operation(0, INDEX),  # which CPU thread of a parallel loop this is
+    "warp_uniform": Operation(1),  # its argument, with a promise that a warp's threads agree on it
+    "matrix_descriptor": Operation(4, DType.INT64),  # (address, leading bytes, stride bytes, swizzle bytes)
+}
+TRUE, FALSE, ZERO = Const(True, BOOL), Const(False, BOOL), Const(0)
+
+
+def as_expr(value: Expr | int) -> Expr:
+    return value if isinstance(value, Expr) else Const(value)
+
+
+def as_int(expr: Expr) -> int:
+    """The value of an expression that is known to be a constant."""
+    assert isinstance(expr, Const), expr
+    return int(expr.value)
+
+
+def op(name: str, *operands: Expr | int) -> Expr:
+    args = tuple(as_expr(operand) for operand in operands)
+    dtype = OPERATIONS[name].result or args[1 if name == "select" else 0].dtype
+    if name in ("ramp", "broadcast"):
+        lanes = as_int(args[1])
+    elif name == "pack":
+        lanes = len(args)
+    elif name in ("lane", "address"):
+        lanes = 1
+    else:
+        lanes = args[-1].lanes if args else 1
+    return Op(name, args, dtype, lanes)
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    return value if value.dtype is dtype else Op("cast", (value,), dtype, value.lanes)
+
+
+def zero(dtype: DType) -> Const:
+    return Const(0.0 if dtype.is_float else False if dtype is BOOL else 0, dtype)
+
+
+def is_zero(expr: Expr) -> bool:
+    return isinstance(expr, Const) and expr.is_zero
+
+
+def total(terms: Iterable[Expr]) -> Expr:
+    return reduce(Expr.__add__, terms, ZERO)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    listed = list(conditions)
+    return reduce(lambda a, b: op("and", a, b), listed) if listed else TRUE
+
+
+def flattened(expr: Expr, name: str) -> list[Expr]:
+    """The operands of a chain of one associative operation, such as the factors of a product."""
+    if isinstance(expr, Op) and expr.name == name:
+        return [leaf for arg in expr.args for leaf in flattened(arg, name)]
+    return [expr]
+
+
+def uncast(expr: Expr) -> Expr:
+    """`expr` without the cast around it, if there is one."""
+    return expr.args[0] if isinstance(expr, Op) and expr.name == "cast" else expr
+
+
+def in_bounds(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
+    return all_of(test for i, n in zip(indices, shape) for test in (op("le", 0, i), op("lt", i, n)))
+
+
+def row_major_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
+def ravel(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
+    """The row-major position of `indices` in `shape`."""
+    return total(index * stride for index, stride in zip(indices, row_major_strides(shape)))
+
+
+def unravel(position: Expr, shape: Sequence[int]) -> list[Expr]:
+    """The inverse of `ravel`. The first index does not wrap, so a position past the end stays past it."""
+    quotients = [position // stride for stride in row_major_strides(shape)]
+    return quotients[:1] + [quotient % n for quotient, n in zip(quotients[1:], shape[1:])]
+
+
+def walk(expr: Expr) -> Iterator[Expr]:
+    """Every node, parents first and left to right."""
+    pending = [expr]
+    while pending:
+        node = pending.pop()
+        yield node
+        pending.extend(reversed(node.children))
+
+
+def variables(*exprs: Expr) -> list[Var]:
+    """The distinct variables, in order of appearance."""
+    return list(dict.fromkeys(node for expr in exprs for node in walk(expr) if isinstance(node, Var)))
+
+
+def accesses(expr: Expr) -> list[Access]:
+    """The distinct accesses, in order of appearance."""
+    return list(dict.fromkeys(node for node in walk(expr) if isinstance(node, Access)))
+
+
+def map_children(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    if isinstance(expr, Op):
+        return Op(expr.name, tuple(map(change, expr.args)), expr.dtype, expr.lanes)
+    if isinstance(expr, Access):
+        return Access(expr.buffer, tuple(map(change, expr.indices)))
+    return expr
+
+
+def rewrite(expr: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
+    """Rebuilds `expr` from the leaves up. `change` returns a node's replacement, or None to keep it."""
+
+    def visit(node: Expr) -> Expr:
+        node = map_children(node, visit)
+        return change(node) or node
+
+    return visit(expr)
+
+
+def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    return rewrite(expr, lambda node: values.get(node) if isinstance(node, Var) else None)

@@ -1,0 +1,193 @@
+"""Interval analysis of integer expressions, under what enclosing loops and conditions guarantee."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+from metasched.ir.affine import Affine, affine
+from metasched.ir.dtype import INDEX
+from metasched.ir.expr import Const, Expr, Op, Var, cast, op, uncast
+from metasched.ir.stmt import Block, Body, For, If, Let, Stmt
+
+Interval = tuple[int, int]  # both ends included
+_Terms = frozenset[tuple[Expr, int]]
+
+
+class Ranges:
+    """Known bounds of sums of atoms. Immutable: learning a fact gives a new object."""
+
+    def __init__(self, facts: Mapping[_Terms, Interval] | None = None, reachable: bool = True) -> None:
+        self._facts = facts or {}
+        self.reachable = reachable  # false once the conditions contradict each other
+
+    @staticmethod
+    def of_extents(extents: Mapping[Var, int]) -> Ranges:
+        return Ranges({_key(var): (0, extent - 1) for var, extent in extents.items()})
+
+    def with_var(self, var: Var, interval: Interval) -> Ranges:
+        return Ranges({**self._facts, _key(var): interval}, self.reachable)
+
+    def inside(self, loop: For) -> Ranges:
+        return self.with_var(loop.var, (0, max(self.of(loop.extent)[1] - 1, 0)))
+
+    def after(self, stmt: Stmt) -> Ranges:
+        """What holds for the statements that follow `stmt` in its body."""
+        if isinstance(stmt, Let) and stmt.var.dtype is INDEX and stmt.var.lanes == 1:
+            return self.with_var(stmt.var, self.of(stmt.value))
+        return self
+
+    def assuming(self, condition: Expr, holds: bool = True) -> Ranges:
+        if isinstance(condition, Const):
+            return Ranges(self._facts, self.reachable and bool(condition.value) == holds)
+        if not isinstance(condition, Op):
+            return self
+        name, args = condition.name, condition.args
+        if name == "not":
+            return self.assuming(args[0], not holds)
+        if name == ("and" if holds else "or"):
+            return self.assuming(args[0], holds).assuming(args[1], holds)
+        if name not in ("lt", "le", "eq", "ne") or args[0].dtype.is_float:
+            return self
+        args = tuple(map(_as_index, args))
+        if name == ("eq" if holds else "ne"):
+            return self.assuming(op("le", *args)).assuming(op("le", args[1], args[0]))
+        if name in ("eq", "ne"):
+            return self._unequal(affine(args[0] - args[1]))
+        small, large = args if holds else reversed(args)
+        strict = (name == "lt") == holds
+        return self._at_most_zero(affine(small - large + int(strict)))
+
+    def of(self, expr: Expr) -> Interval:
+        if expr.dtype is INDEX:
+            return self.of_form(affine(expr))
+        return self._of_atom(expr)
+
+    def of_form(self, form: Affine) -> Interval:
+        low = high = 0
+        for atom, coefficient in form.terms.items():
+            ends = [coefficient * end for end in self._of_atom(atom)]
+            low, high = low + min(ends), high + max(ends)
+        if len(form.terms) > 1:
+            key, scale = _normalised(form)
+            if known := self._facts.get(key):
+                ends = [scale * end for end in known]
+                low, high = max(low, min(ends)), min(high, max(ends))
+        return low + form.constant, high + form.constant
+
+    def _at_most_zero(self, form: Affine) -> Ranges:
+        if self.of_form(form)[0] > 0:
+            return Ranges(self._facts, reachable=False)
+        if not form.terms:
+            return self
+        key, scale = _normalised(form)
+        low, high = self.of_form(Affine(dict(key)))
+        if scale > 0:
+            high = min(high, -form.constant // scale)
+        else:
+            low = max(low, -(form.constant // scale))
+        return Ranges({**self._facts, key: (low, high)}, self.reachable)
+
+    def _unequal(self, form: Affine) -> Ranges:
+        low, high = self.of_form(form)
+        if low != 0 and high != 0:
+            return self
+        return self._at_most_zero(form.times(-1 if low == 0 else 1).plus(Affine({}, 1)))
+
+    def _of_atom(self, atom: Expr) -> Interval:
+        if known := self._facts.get(_key(atom)):
+            return known
+        if atom.dtype.is_float:
+            return _UNBOUNDED
+        found = self._of_operation(atom) if isinstance(atom, Op) else None
+        if isinstance(atom, Const):
+            found = int(atom.value), int(atom.value)
+        if atom.dtype is INDEX:
+            return found or _UNBOUNDED
+        low, high = map(int, atom.dtype.limits)
+        return found if found and low <= found[0] and found[1] <= high else (low, high)
+
+    def _of_operation(self, atom: Op) -> Interval | None:
+        name, args = atom.name, atom.args
+        if name in ("cast", "warp_uniform"):
+            return self.of(args[0])
+        if name == "ramp":
+            low, high = self.of(args[0])
+            return low, high + atom.lanes - 1
+        if name == "thread_slot":
+            return 0, 2**16
+        if name == "select":
+            taken, other = self.assuming(args[0]).of(args[1]), self.assuming(args[0], False).of(args[2])
+            return min(taken[0], other[0]), max(taken[1], other[1])
+        if name == "abs":
+            low, high = self.of(args[0])
+            return max(low, -high, 0), max(-low, high)
+        if name in ("add", "sub", "neg"):  # of data; `affine` has taken apart those of indices
+            return self.of(op(name, *map(_as_index, args)))
+        if name not in ("mul", "floordiv", "mod", "min", "max", "xor"):
+            return None
+        (low, high), (least, most) = self.of(args[0]), self.of(args[1])
+        if name == "min":
+            return min(low, least), min(high, most)
+        if name == "max":
+            return max(low, least), max(high, most)
+        if name == "xor":
+            return (0, 2 ** max(high, most).bit_length() - 1) if min(low, least) >= 0 else None
+        if name != "mul" and least <= 0:
+            return None
+        if name == "mod":
+            return 0, min(most - 1, high) if low >= 0 else most - 1
+        ends = [a * b if name == "mul" else a // b for a in (low, high) for b in (least, most)]
+        return min(ends), max(ends)
+
+
+_UNBOUNDED = -(2**100), 2**100
+
+
+def _as_index(integer: Expr) -> Expr:
+    """An integer of any type as it would appear in an index."""
+    if isinstance(integer, Const):
+        return Const(int(integer.value))
+    inner = uncast(integer)
+    is_widened = not inner.dtype.is_float and inner.dtype.itemsize < integer.dtype.itemsize
+    return cast(inner if is_widened else integer, INDEX)
+
+
+def _key(atom: Expr) -> _Terms:
+    return frozenset(((atom, 1),))
+
+
+def _normalised(form: Affine) -> tuple[_Terms, int]:
+    """The terms over their common factor, which is signed so that a form and its negation share a key."""
+    scale = math.gcd(*form.terms.values())
+    if max(form.terms.items(), key=lambda term: (abs(term[1]), term[1]))[1] < 0:
+        scale = -scale
+    return frozenset((atom, c // scale) for atom, c in form.terms.items()), scale
+
+
+def with_ranges(body: Body, ranges: Ranges) -> Iterator[tuple[Stmt, Ranges]]:
+    """Every statement, with what is known where it stands."""
+    for stmt in body:
+        yield stmt, ranges
+        match stmt:
+            case For():
+                yield from with_ranges(stmt.body, ranges.inside(stmt))
+            case Block():
+                yield from with_ranges(stmt.body, ranges)
+            case If():
+                yield from with_ranges(stmt.body, ranges.assuming(stmt.condition))
+                yield from with_ranges(stmt.orelse, ranges.assuming(stmt.condition, False))
+        ranges = ranges.after(stmt)
+
+
+def guarded_nodes(expr: Expr, ranges: Ranges) -> Iterator[tuple[Expr, Ranges]]:
+    """Every node of `expr`, with what the selects around it guarantee."""
+    yield expr, ranges
+    if isinstance(expr, Op) and expr.name == "select":
+        condition, taken, other = expr.args
+        yield from guarded_nodes(condition, ranges)
+        yield from guarded_nodes(taken, ranges.assuming(condition))
+        yield from guarded_nodes(other, ranges.assuming(condition, False))
+    else:
+        for child in expr.children:
+            yield from guarded_nodes(child, ranges)

@@ -1,0 +1,209 @@
+"""Puts index arithmetic and conditions in canonical form. Floating-point arithmetic is never touched."""
+
+import math
+from dataclasses import replace
+
+from metasched.ir.affine import NOTHING, Affine, affine, atom
+from metasched.ir.dtype import INDEX
+from metasched.ir.expr import (
+    FALSE,
+    TRUE,
+    Const,
+    Expr,
+    Op,
+    Var,
+    all_of,
+    as_int,
+    flattened,
+    map_children,
+    op,
+)
+from metasched.ir.ranges import Interval, Ranges
+from metasched.ir.stmt import Body, For, If, Let, Stmt, map_bodies, map_own_exprs
+
+
+def simplify(expr: Expr, ranges: Ranges) -> Expr:
+    if expr.dtype is INDEX and expr.lanes == 1:
+        return canonical(expr, ranges).expr()
+    return _simplify_node(expr, ranges)
+
+
+def simplify_body(body: Body, ranges: Ranges) -> Body:
+    result: list[Stmt] = []
+    for stmt in body:
+        result += _simplify_stmt(stmt, ranges)
+        ranges = ranges.after(stmt)
+    return tuple(result)
+
+
+def canonical(expr: Expr, ranges: Ranges) -> Affine:
+    """The simplified affine form of an index expression."""
+    return _recombined(affine(expr, lambda part: _of_atom(part, ranges)), ranges)
+
+
+def _simplify_stmt(old: Stmt, ranges: Ranges) -> Body:
+    stmt = map_own_exprs(old, lambda expr: simplify(expr, ranges))
+    if isinstance(stmt, If):
+        if isinstance(stmt.condition, Const):
+            return simplify_body(stmt.body if stmt.condition.value else stmt.orelse, ranges)
+        body = simplify_body(stmt.body, ranges.assuming(stmt.condition))
+        orelse = simplify_body(stmt.orelse, ranges.assuming(stmt.condition, False))
+        return (If(stmt.condition, body, orelse),)
+    if isinstance(stmt, Let) and isinstance(stmt.value, Const) and stmt.var.dtype is INDEX:
+        return ()  # its range is one value, which takes its place wherever it is used
+    if isinstance(stmt, For):
+        return (replace(stmt, body=simplify_body(stmt.body, ranges.inside(stmt))),)
+    return (map_bodies(stmt, lambda inner: simplify_body(inner, ranges)),)
+
+
+def _simplify_node(expr: Expr, ranges: Ranges) -> Expr:
+    if isinstance(expr, Op) and expr.name == "select":
+        return _select(expr, ranges)
+    expr = map_children(expr, lambda child: simplify(child, ranges))
+    if not isinstance(expr, Op):
+        return expr
+    if expr.name in ("lt", "le", "eq", "ne") and expr.args[0].dtype is INDEX:
+        return _comparison(expr, ranges)
+    if expr.name in ("and", "or"):
+        neutral, decisive = (TRUE, FALSE) if expr.name == "and" else (FALSE, TRUE)
+        parts = [part for part in dict.fromkeys(flattened(expr, expr.name)) if part != neutral]
+        if decisive in parts or not parts:
+            return decisive if parts else neutral
+        result = parts[0]
+        for part in parts[1:]:
+            result = op(expr.name, result, part)
+        return result
+    if expr.name == "not" and isinstance(expr.args[0], Const):
+        return FALSE if expr.args[0].value else TRUE
+    return expr
+
+
+def _select(expr: Op, ranges: Ranges) -> Expr:
+    condition = simplify(expr.args[0], ranges)
+    if isinstance(condition, Const):
+        return simplify(expr.args[1 if condition.value else 2], ranges)
+    taken = simplify(expr.args[1], ranges.assuming(condition))
+    other = simplify(expr.args[2], ranges.assuming(condition, False))
+    # Padding inside a mask becomes one mask. Only pure index tests may move out of their guard.
+    if (
+        isinstance(taken, Op)
+        and taken.name == "select"
+        and isinstance(other, Const)
+        and repr(taken.args[2]) == repr(other)
+        and not _reads_memory(taken.args[0])
+    ):
+        return op(
+            "select", all_of(flattened(condition, "and") + flattened(taken.args[0], "and")), *taken.args[1:]
+        )
+    return op("select", condition, taken, other)
+
+
+def _reads_memory(expr: Expr) -> bool:
+    return not isinstance(expr, Op | Var | Const) or any(map(_reads_memory, expr.children))
+
+
+def _comparison(expr: Op, ranges: Ranges) -> Expr:
+    """Decides a comparison of indices, or writes it as `sum < n`, `n <= sum`, `sum == n` or `sum != n`."""
+    difference = canonical(expr.args[0] - expr.args[1] - int(expr.name == "le"), ranges)
+    low, high = ranges.of_form(difference)
+    terms, bound = Affine(difference.terms), -difference.constant
+    if expr.name in ("eq", "ne"):
+        if low == high or not low <= 0 <= high:
+            return TRUE if (low == high == 0) == (expr.name == "eq") else FALSE
+        return op(expr.name, terms.expr(), bound)
+    if high < 0 or low >= 0:
+        return TRUE if high < 0 else FALSE
+    if all(coefficient < 0 for coefficient in terms.terms.values()):
+        return op("le", 1 - bound, terms.times(-1).expr())
+    return op("lt", terms.expr(), bound)
+
+
+def _of_atom(expr: Expr, ranges: Ranges) -> Affine:
+    if isinstance(expr, Op):
+        if expr.name in ("floordiv", "mod"):
+            divisor = canonical(expr.args[1], ranges)
+            if not divisor.terms and divisor.constant > 0:
+                divide = _floordiv if expr.name == "floordiv" else _mod
+                return divide(canonical(expr.args[0], ranges), divisor.constant, ranges)
+        expr = _simplify_node(expr, ranges)
+        if isinstance(expr, Op) and expr.name == "xor" and Const(0) in expr.args:
+            return affine(expr.args[0] + expr.args[1])
+        if not isinstance(expr, Op) or expr.name in ("add", "sub", "mul", "neg"):
+            return affine(expr)
+    low, high = ranges.of(expr)
+    return Affine({}, low) if low == high else atom(expr)
+
+
+def _by_constant(expr: Expr | None, name: str) -> tuple[Affine, int] | None:
+    """(x, n) if `expr` is `x // n` or `x % n`, as `name` says, for a positive constant n."""
+    if (
+        isinstance(expr, Op)
+        and expr.name == name
+        and isinstance(expr.args[1], Const)
+        and expr.args[1].value > 0
+    ):
+        return affine(expr.args[0]), as_int(expr.args[1])
+    return None
+
+
+def _low_digits(form: Affine, divisor: int, ranges: Ranges) -> tuple[int, Affine, Affine] | None:
+    """(g, high, low) with form = g * high + low and 0 <= low < g, for a factor g of `divisor`."""
+    for factor in sorted({math.gcd(c, divisor) for c in form.terms.values()} - {1}, reverse=True):
+        high, low = form.divmod(factor)
+        least, most = ranges.of_form(low)
+        if least >= 0 and most < factor:
+            return factor, high, low
+    return None
+
+
+def _divmod(form: Affine, divisor: int, ranges: Ranges) -> tuple[Affine, Affine, Interval]:
+    """(q, r, the range of r) with form = divisor * q + r. If it can, r stays positive: that divides faster."""
+    whole, rest = form.divmod(divisor)
+    low, high = ranges.of_form(rest)
+    borrowed = max(0, min(-(low // divisor), whole.constant))
+    one, lent = Affine({}, 1), borrowed * divisor
+    return whole.plus(one, -borrowed), rest.plus(one, lent), (low + lent, high + lent)
+
+
+def _floordiv(form: Affine, divisor: int, ranges: Ranges) -> Affine:
+    whole, rest, (low, high) = _divmod(form, divisor, ranges)
+    if low // divisor == high // divisor:
+        return whole.plus(Affine({}, low // divisor))
+    if digits := _low_digits(rest, divisor, ranges):
+        return whole.plus(_floordiv(digits[1], divisor // digits[0], ranges))
+    if inner := _by_constant(rest.only_atom, "floordiv"):
+        return whole.plus(_floordiv(inner[0], inner[1] * divisor, ranges))
+    if (inner := _by_constant(rest.only_atom, "mod")) and inner[1] % divisor == 0:
+        return whole.plus(_mod(_floordiv(inner[0], divisor, ranges), inner[1] // divisor, ranges))
+    return whole.plus(atom(rest.expr() // divisor))
+
+
+def _mod(form: Affine, divisor: int, ranges: Ranges) -> Affine:
+    _, rest, (low, high) = _divmod(form, divisor, ranges)
+    if low // divisor == high // divisor:
+        return rest.plus(Affine({}, low // divisor), -divisor)
+    if digits := _low_digits(rest, divisor, ranges):
+        factor, upper, lower = digits
+        return _mod(upper, divisor // factor, ranges).times(factor).plus(lower)
+    if (inner := _by_constant(rest.only_atom, "mod")) and inner[1] % divisor == 0:
+        return _mod(inner[0], divisor, ranges)
+    return atom(rest.expr() % divisor)
+
+
+def _recombined(form: Affine, ranges: Ranges) -> Affine:
+    """Joins adjacent digits: x // n * n + x % n is x, and x // n % m * n + x % n is x % (n * m)."""
+    for part, scale in form.terms.items():
+        if not (remainder := _by_constant(part, "mod")):
+            continue
+        value, n = remainder
+        uppers = [other for other, c in form.terms.items() if c == scale * n and isinstance(other, Op)]
+        quotient = _floordiv(value, n, ranges) if uppers else NOTHING
+        for upper in uppers:
+            if atom(upper) == quotient:
+                joined = value
+            elif (wrap := _by_constant(upper, "mod")) and atom(upper) == _mod(quotient, wrap[1], ranges):
+                joined = _mod(value, n * wrap[1], ranges)
+            else:
+                continue
+            return _recombined(form.plus(Affine({part: 1, upper: n}), -scale).plus(joined, scale), ranges)
+    return form

@@ -1,0 +1,65 @@
+"""Keeps the elements that a CPU's micro-kernel updates in registers for the whole of its reduce loops."""
+
+import math
+from dataclasses import replace
+
+from metasched.ir.expr import Buffer, rewrite, variables
+from metasched.ir.stmt import (
+    SERIAL,
+    UNROLLED,
+    VECTORIZED,
+    Alloc,
+    Block,
+    Body,
+    For,
+    Stmt,
+    Store,
+    map_bodies,
+    perfect_nest,
+)
+from metasched.target import Target
+
+_MAX_ELEMENTS = 1024
+
+
+def promote_accumulators(kernel: Body, target: Target) -> Body:
+    """Looks for serial loops around unrolled ones, around an update that is at the same places each time."""
+    return tuple(
+        _promoted(stmt) or map_bodies(stmt, lambda body: promote_accumulators(body, target))
+        for stmt in kernel
+    )
+
+
+def _promoted(stmt: Stmt) -> Stmt | None:
+    loops, body = perfect_nest((stmt,))
+    if not loops or len(body) != 1 or not isinstance(update := body[0], Store):
+        return None
+    moving = variables(update.target)
+    repeating = [loop for loop in loops if loop.var not in moving]
+    tile = loops[len(repeating) :]
+    if (
+        not repeating
+        or loops[: len(repeating)] != repeating
+        or any(loop.kind not in (SERIAL, UNROLLED) for loop in repeating)
+    ):
+        return None
+    if (
+        any(loop.kind not in (UNROLLED, VECTORIZED) for loop in tile)
+        or math.prod(x.count for x in tile) > _MAX_ELEMENTS
+    ):
+        return None
+    registers = Buffer("registers", tuple(loop.count for loop in tile), update.target.dtype, "local")
+    held = registers.at(*(loop.var for loop in tile))
+    value = rewrite(update.value, lambda node: held if node == update.target else None)
+    steps = (
+        (tile, Store(held, update.target)),
+        (loops, Store(held, value)),
+        (tile, Store(update.target, held)),
+    )
+    return Block("micro_kernel", (Alloc(registers), *(_wrapped(around, store) for around, store in steps)))
+
+
+def _wrapped(loops: list[For], stmt: Stmt) -> Stmt:
+    for loop in reversed(loops):
+        stmt = replace(loop, body=(stmt,))
+    return stmt

@@ -1,0 +1,92 @@
+"""Gives every element its address: flat indices, swizzles, shared-memory offsets and scratch space."""
+
+from dataclasses import replace
+
+from metasched.ir.expr import ZERO, Access, Buffer, Expr, op, ravel
+from metasched.ir.stmt import (
+    PARALLEL,
+    Alloc,
+    Body,
+    For,
+    Program,
+    Stmt,
+    allocations,
+    int_attr,
+    replace_buffers,
+    statements,
+    transform,
+)
+from metasched.lower.launch import launch_loops, with_thread_loop
+from metasched.schedule.atoms import VECTOR_BYTES
+from metasched.schedule.resources import round_up, shared_footprint
+from metasched.target import Target
+
+_SWIZZLE_LINE_BYTES = 128  # the pattern changes from one such line to the next
+_MAX_STACK_BYTES, _CACHE_LINE_BYTES = 16 * 1024, 64
+
+
+def flatten(program: Program, target: Target) -> Program:
+    """Makes every buffer one-dimensional."""
+    allocs = [stmt for stmt in statements(program.body) if isinstance(stmt, Alloc)]
+    swizzles = {alloc.buffer: int_attr(alloc.attrs, "swizzle") for alloc in allocs}
+    flat = {
+        buffer: buffer.reshaped((buffer.size,)) for buffer in (*program.inputs, *program.outputs, *swizzles)
+    }
+
+    def offset(access: Access) -> list[Expr]:
+        width = swizzles.get(access.buffer)
+        return [_swizzled(access, width) if width else ravel(access.indices, access.buffer.shape)]
+
+    inputs, outputs = (tuple(flat[buffer] for buffer in side) for side in (program.inputs, program.outputs))
+    return Program(inputs, outputs, replace_buffers(program.body, flat, offset))
+
+
+def _swizzled(access: Access, width: int) -> Expr:
+    """The layout of TMA and wgmma: panels `width` bytes wide, whose 16-byte chunks are permuted by row."""
+    *outer_shape, rows, columns = access.buffer.shape
+    *outer, row, column = access.indices
+    panel, chunk = width // access.dtype.itemsize, VECTOR_BYTES // access.dtype.itemsize
+    twist = row // (_SWIZZLE_LINE_BYTES // width) % (panel // chunk)
+    indices = [*outer, column // panel, row, op("xor", column % panel // chunk, twist), column % chunk]
+    return ravel(indices, [*outer_shape, columns // panel, rows, panel // chunk, chunk])
+
+
+def allocate_shared(kernel: Body, target: Target) -> Body:
+    """Moves shared buffers to the top of the kernel, each at an offset in the block's dynamic memory."""
+    shared = sorted(allocations(kernel, "shared"), key=lambda alloc: "swizzle" not in alloc.attrs)
+    placed, offset = [], 0
+    for alloc in shared:
+        placed.append(Alloc(alloc.buffer, {"offset": offset}))
+        offset += shared_footprint(alloc.buffer.nbytes, "swizzle" in alloc.attrs)
+    threads = launch_loops(kernel)[1]
+    body = (*placed, *_without_allocs(threads.body, {alloc.buffer for alloc in shared}))
+    return with_thread_loop(kernel, replace(threads, body=body, attrs={"shared_bytes": offset}))
+
+
+def move_large_tiles_to_scratch(program: Program, target: Target) -> Program:
+    """Gives each CPU thread a row of scratch memory for every tile that its stack might not hold."""
+    parallel = tuple(
+        stmt for stmt in statements(program.body) if isinstance(stmt, For) and stmt.kind == PARALLEL
+    )
+    private = {alloc.buffer for alloc in allocations(parallel, "local")}
+    scratch = {
+        tile: Buffer(tile.name, (target.cores, round_up(tile.size, _CACHE_LINE_BYTES)), tile.dtype)
+        for tile in (alloc.buffer for alloc in allocations(program.body, "local"))
+        if tile.nbytes > _MAX_STACK_BYTES
+    }
+
+    def reindex(access: Access) -> list[Expr]:
+        return [
+            op("thread_slot") if access.buffer in private else ZERO,
+            ravel(access.indices, access.buffer.shape),
+        ]
+
+    body = replace_buffers(_without_allocs(program.body, set(scratch)), scratch, reindex)
+    return replace(program, body=(*map(Alloc, scratch.values()), *body))
+
+
+def _without_allocs(body: Body, buffers: set[Buffer]) -> Body:
+    def change(stmt: Stmt) -> Body | None:
+        return () if isinstance(stmt, Alloc) and stmt.buffer in buffers else None
+
+    return transform(body, change)

@@ -1,0 +1,100 @@
+"""Orders a block's threads around their shared tiles: with barriers alone, or ahead of time with cp.async."""
+
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
+from metasched.ir.expr import Const, Expr, Var, op
+from metasched.ir.stmt import (
+    UNROLLED,
+    Alloc,
+    Block,
+    Body,
+    Call,
+    For,
+    If,
+    Stmt,
+    int_attr,
+    map_bodies,
+    replace_buffers,
+    stores,
+    substitute_body,
+    without,
+)
+from metasched.target import Target
+
+_BARRIER = Call("barrier")
+
+
+def fills_shared(stmt: Stmt) -> bool:
+    return isinstance(stmt, Block) and any(
+        store.target.buffer.scope == "shared" for store in stores(stmt.body)
+    )
+
+
+class Ring(NamedTuple):
+    """The body of a pipelined loop, with a slot of each tile for every stage; `slot` says which is meant."""
+
+    depth: int
+    slot: Var
+    allocs: Body
+    copies: tuple[Block, ...]
+    work: Body
+
+    @staticmethod
+    def of(loop: For) -> "Ring":
+        depth, slot = int_attr(loop.attrs, "pipeline"), Var("slot")
+        tiles = [
+            stmt.buffer for stmt in loop.body if isinstance(stmt, Alloc) and stmt.buffer.scope == "shared"
+        ]
+        slotted = {tile: tile.reshaped((depth, *tile.shape)) for tile in tiles}
+        body = replace_buffers(loop.body, slotted, lambda access: (slot, *access.indices))
+        allocs = tuple(stmt for stmt in body if isinstance(stmt, Alloc) and stmt.buffer.scope == "shared")
+        copies = tuple(stmt for stmt in body if isinstance(stmt, Block) and fills_shared(stmt))
+        return Ring(depth, slot, allocs, copies, tuple(stmt for stmt in body if stmt not in allocs + copies))
+
+
+def expand_pipelines(kernel: Body, target: Target) -> Body:
+    def synchronised(stmt: Stmt) -> Body:
+        if isinstance(stmt, For) and int_attr(stmt.attrs, "pipeline") > 1:
+            return _prefetching(stmt, target)
+        if isinstance(stmt, For):
+            stmt = replace(stmt, attrs=without(stmt.attrs, "pipeline"))
+        return (map_bodies(stmt, visit),)
+
+    def visit(body: Body) -> Body:
+        result: list[Stmt] = []
+        for needs_barriers, run in groupby(body, _is_filled_by_all):
+            # The first barrier waits for the readers of the last tiles; the second, for the writers of these.
+            result += (
+                [_BARRIER, *run, _BARRIER] if needs_barriers else [x for s in run for x in synchronised(s)]
+            )
+        return tuple(result)
+
+    return visit(kernel)
+
+
+def _is_filled_by_all(stmt: Stmt) -> bool:
+    """A copy that names its own `threads` belongs to a producer, which has mbarriers."""
+    return isinstance(stmt, Block) and fills_shared(stmt) and "threads" not in stmt.attrs
+
+
+def _prefetching(loop: For, target: Target) -> Body:
+    ring, first = Ring.of(loop), Var("first")
+    ahead = ring.depth - 1
+    asynchronous = target.capability >= 80
+    copies = tuple(replace(copy, attrs={**copy.attrs, "asynchronous": asynchronous}) for copy in ring.copies)
+
+    def fetch(step: Expr) -> Body:
+        # A group is committed even when it is empty, so that the number in flight is always the same.
+        moved = substitute_body(copies, {loop.var: step, ring.slot: step % ring.depth})
+        return If(op("lt", step, loop.extent), moved), Call("cp_async_commit")
+
+    steady = (
+        Call("cp_async_wait", attrs={"pending": ahead - 1}),
+        _BARRIER,  # this step's tiles have landed, and nobody still reads the slot that is refilled next
+        *fetch(loop.var + ahead),
+        *substitute_body(ring.work, {ring.slot: loop.var % ring.depth}),
+    )
+    prologue = For(first, Const(ahead), fetch(first), UNROLLED)
+    return *ring.allocs, _BARRIER, prologue, For(loop.var, loop.extent, steady, attrs={"rolled": True})

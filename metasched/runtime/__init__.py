@@ -1,0 +1,1 @@
+"""Calls compiled kernels: on raw memory, and on users' arrays."""

@@ -1,0 +1,173 @@
+"""One view of the array libraries that kernels accept. None of them is imported before it is needed."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from metasched.errors import ArgumentError
+from metasched.ir.dtype import DType
+
+_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
+
+
+class Library(ABC):
+    """An array library, with its arrays on one device: `device` is a GPU's number, or None for the host."""
+
+    device: int | None = None
+
+    @abstractmethod
+    def address(self, array: Any) -> int: ...
+
+    @abstractmethod
+    def dtype_name(self, array: Any) -> str: ...
+
+    @abstractmethod
+    def byte_strides(self, array: Any) -> Sequence[int]: ...
+
+    @abstractmethod
+    def is_contiguous(self, array: Any) -> bool: ...
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any: ...
+
+    def stream(self) -> int:
+        """The handle of the caller's current CUDA stream."""
+        return 0
+
+    def assign(self, destination: Any, source: Any) -> None:
+        destination[...] = source
+
+    def keep_for_graph(self, temporaries: list[Any]) -> None:
+        """Makes sure that memory which a CUDA graph has just captured is not handed out again."""
+        return
+
+    def byte_range(self, array: Any) -> range:
+        reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, self.byte_strides(array))]
+        start = self.address(array)
+        return range(
+            start + sum(min(r, 0) for r in reaches), start + sum(max(r, 0) for r in reaches) + array.itemsize
+        )
+
+
+class _NumPy(Library):
+    def address(self, array: Any) -> int:
+        return int(array.ctypes.data)
+
+    def dtype_name(self, array: Any) -> str:
+        return _numpy_name(array.dtype)
+
+    def byte_strides(self, array: Any) -> Sequence[int]:
+        return tuple(array.strides)
+
+    def is_contiguous(self, array: Any) -> bool:
+        return bool(array.flags.c_contiguous)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        return np.empty(shape, dtype.numpy)
+
+
+class _CuPy(_NumPy):
+    def __init__(self, device: int) -> None:
+        self.device, self._cupy = device, sys.modules["cupy"]
+        self._captured: list[Any] = []
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        return self._cupy.empty(shape, dtype.numpy)
+
+    def stream(self) -> int:
+        return int(self._cupy.cuda.get_current_stream().ptr)
+
+    def keep_for_graph(self, temporaries: list[Any]) -> None:
+        # PyTorch gives each graph a pool of its own; CuPy does not.
+        if self.stream() and self._cupy.cuda.get_current_stream().is_capturing():
+            self._captured += temporaries
+
+
+class _PyTorch(Library):
+    def __init__(self, device: int | None) -> None:
+        self.device, self._torch = device, sys.modules["torch"]
+        self._place = self._torch.device("cpu") if device is None else self._torch.device("cuda", device)
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def dtype_name(self, array: Any) -> str:
+        return str(array.dtype).removeprefix("torch.")
+
+    def byte_strides(self, array: Any) -> Sequence[int]:
+        return [stride * array.itemsize for stride in array.stride()]
+
+    def is_contiguous(self, array: Any) -> bool:
+        return bool(array.is_contiguous() and not array.is_neg())
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        return self._torch.empty(shape, dtype=getattr(self._torch, dtype.value), device=self._place)
+
+    def stream(self) -> int:
+        return int(self._torch.cuda.current_stream(self._place).cuda_stream)
+
+    def assign(self, destination: Any, source: Any) -> None:
+        destination.detach().copy_(source.detach())
+
+
+NUMPY = _NumPy()
+cupy_library, _torch_library = cache(_CuPy), cache(_PyTorch)
+
+
+@cache
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name if dtype.isnative else f"byte-swapped {dtype.name}"
+
+
+class Argument(NamedTuple):
+    array: Any  # of NumPy, CuPy or PyTorch
+    library: Library
+    foreign: Any = None  # the array that it is a DLPack view of
+
+    @staticmethod
+    def of(array: Any, label: str) -> "Argument":
+        if isinstance(array, np.ndarray | np.generic):
+            return Argument(np.asarray(array), NUMPY)
+        if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+            if array.layout is not torch.strided or not (array.is_cuda or array.is_cpu):
+                raise ArgumentError(
+                    f"{label} is a {array.layout} tensor on the device {array.device}; pass a dense one on cpu or cuda"
+                )
+            return Argument(array, _torch_library(array.get_device() if array.is_cuda else None))
+        if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
+            return Argument(array, cupy_library(array.device.id))
+        if not hasattr(array, "__dlpack__"):
+            raise ArgumentError(
+                f"{label} is a {type(array).__name__}, not a NumPy, CuPy, PyTorch or DLPack array"
+            )
+        return _from_dlpack(array, label)
+
+    def like_given(self, result: Any) -> Any:
+        """`result` as an array of the library that the caller used."""
+        if self.foreign is None:
+            return result
+        namespace = getattr(self.foreign, "__array_namespace__", None)
+        return namespace().from_dlpack(result) if namespace else result
+
+
+def _from_dlpack(array: Any, label: str) -> Argument:
+    kind = int(array.__dlpack_device__()[0])
+    try:
+        if kind in (_DLPACK_CPU, _DLPACK_PINNED):
+            return Argument(np.from_dlpack(array), NUMPY, array)
+        if kind == _DLPACK_CUDA:
+            import cupy
+
+            return Argument.of(cupy.from_dlpack(array), label)._replace(foreign=array)
+    except (BufferError, RuntimeError, TypeError, ImportError) as error:
+        raise ArgumentError(f"{label} cannot be read through DLPack: {error}") from None
+    raise ArgumentError(
+        f"{label} is on a device that is neither the CPU nor an NVIDIA GPU (DLPack type {kind})"
+    )

@@ -1,0 +1,50 @@
+"""Loads a compiled C kernel and calls it on raw memory."""
+
+import ctypes
+import tempfile
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from metasched.codegen.source import Binary
+from metasched.errors import TargetError
+
+_CACHE_LINE_BYTES = 64
+
+
+class CpuExecutable:
+    def __init__(self, binary: Binary) -> None:
+        self._source = binary.source
+        # The loader knows a library by its path, so each gets a name that is never used again.
+        with tempfile.NamedTemporaryFile(prefix="metasched-", suffix=f"-{id(self):x}.so") as file:
+            file.write(binary.image)
+            file.flush()
+            try:
+                library = ctypes.CDLL(file.name)
+            except OSError as error:
+                raise TargetError(
+                    f"cannot load a kernel ({error}); set TMPDIR to a folder that may hold code"
+                ) from None
+        self._calls = [(library[launch.function], launch.buffers) for launch in self._source.launches]
+        for function, buffers in self._calls:
+            function.argtypes, function.restype = [ctypes.c_void_p] * len(buffers), None
+        self._own = threading.local()
+
+    def __call__(self, pointers: Sequence[int]) -> None:
+        """`pointers` are the addresses of the inputs and the outputs."""
+        addresses = [*pointers, *self._scratch()]
+        for function, buffers in self._calls:
+            function(*[addresses[buffer] for buffer in buffers])
+
+    def _scratch(self) -> list[int]:
+        """Each calling thread keeps its own: fresh pages would cost more than a small kernel."""
+        if not hasattr(self._own, "addresses"):
+            self._own.memory = [
+                np.empty(size + _CACHE_LINE_BYTES, np.uint8) for size in self._source.scratch_bytes
+            ]
+            self._own.addresses = [
+                a.ctypes.data + -a.ctypes.data % _CACHE_LINE_BYTES for a in self._own.memory
+            ]
+        addresses: list[int] = self._own.addresses
+        return addresses

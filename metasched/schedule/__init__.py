@@ -1,0 +1,1 @@
+"""How to compute: schedules, their traces, and the plans and loop programs that follow from them."""

@@ -1,0 +1,67 @@
+"""Primitives that hand work to a GPU's special units."""
+
+from collections.abc import Sequence
+
+from metasched.ir.expr import variables
+from metasched.schedule.atoms import ATOMS, tma_obstacle
+from metasched.schedule.recorder import Recorder, primitive
+from metasched.schedule.state import Choice, Illegal, Loop, Stage, positive
+
+
+class HardwarePrimitives(Recorder):
+    @primitive
+    def tensorize(self, loops: Sequence[Loop], atom: str) -> None:
+        """Runs the three innermost loops, over m, n and k in this order, as one tensor-core instruction."""
+        if atom not in ATOMS:
+            raise Illegal(f"the atom must be one of {', '.join(ATOMS)}, not {atom!r}")
+        if len(loops) != 3 or any(len(loop.digits) != 1 or loop.digits[0].stride != 1 for loop in loops):
+            raise Illegal("it needs three loops, each the innermost part of one axis")
+        nest, unit = self._state.owner(loops[0]), ATOMS[atom]
+        definition, (m, n, k) = nest.definition, (loop.digits[0].axis for loop in loops)
+        if nest.loops[-3:] != list(loops) or any(loop in nest.kinds for loop in loops):
+            raise Illegal("the loops must be the innermost three, in order, and serial")
+        dtypes = {factor.dtype for factor in definition.factors}
+        if len(definition.factors) != 2 or len(dtypes) != 1 or not dtypes <= set(unit.dtypes):
+            raise Illegal(f"{atom} sums products of two operands, both {' or both '.join(unit.dtypes)}")
+        used = {frozenset(variables(factor)) & {m, n, k} for factor in definition.factors}
+        if used != {frozenset((m, k)), frozenset((n, k))} or m.reduces or n.reduces or not k.reduces:
+            raise Illegal(
+                "one operand must use the first and third loops, and the other the second and third"
+            )
+        if definition.axes.index(m) > definition.axes.index(n):
+            raise Illegal("the m axis must come before the n axis in the result")
+        rows, columns, depth = (loop.extent for loop in loops)
+        if (rows, depth) != (unit.m, unit.k) or columns % unit.min_n or columns > unit.max_n:
+            raise Illegal(
+                f"{atom} is {unit.m} × n × {unit.k}, with n a multiple of {unit.min_n} up to {unit.max_n},"
+                f" not {rows} × {columns} × {depth}"
+            )
+        nest.attrs["atom"] = atom
+
+    @primitive
+    def copy_with(self, stage: Stage, engine: str) -> None:
+        """Fills a shared tile with `"tma"`, or with `"threads"`, which is the default."""
+        nest = self._state.nest(stage)
+        if engine not in ("tma", "threads") or nest.buffer.scope != "shared":
+            raise Illegal("it needs a shared stage, and the engine 'tma' or 'threads'")
+        if engine == "tma" and (obstacle := tma_obstacle(nest.definition)):
+            raise Illegal(f"TMA cannot fill {stage.name}: {obstacle}")
+        nest.attrs["engine"] = engine
+
+    @primitive
+    def pipeline(self, loop: Loop, depth: int | Choice) -> None:
+        """Keeps `depth` copies of the shared tiles at `loop`, and fills them ahead, asynchronously."""
+        self._state.owner(loop).annotate(loop, pipeline=positive(depth, "the depth"))
+
+    @primitive
+    def specialize(self, loop: Loop) -> None:
+        """Gives the copies of a pipelined loop to a producer warpgroup of their own."""
+        nest = self._state.owner(loop)
+        if "pipeline" not in nest.loop_attrs.get(loop, {}):
+            raise Illegal("the loop must be pipelined first")
+        nest.annotate(loop, specialize=True)
+
+    @primitive
+    def persist(self, loop: Loop, blocks_per_sm: int | Choice = 1) -> None:
+        """Launches no more blocks than stay resident; each takes its share of the block loop in turn."""
+        self._state.owner(loop).annotate(loop, blocks_per_sm=positive(blocks_per_sm, "blocks_per_sm"))

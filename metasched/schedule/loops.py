@@ -1,0 +1,183 @@
+"""Primitives that reshape and annotate a stage's loops."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from metasched.compute.definition import Axis
+from metasched.ir.expr import Expr, Var, substitute, unravel
+from metasched.ir.stmt import BINDINGS, PARALLEL, UNROLLED, VECTORIZED
+from metasched.schedule.recorder import Recorder, primitive
+from metasched.schedule.state import Choice, Digit, Illegal, Loop, Nest, Stage, positive, value_of
+
+
+class LoopPrimitives(Recorder):
+    @primitive
+    def loops(self, stage: Stage) -> list[Loop]:
+        """The stage's loops, the outermost first."""
+        return list(self._state.nest(stage).loops)
+
+    @primitive
+    def split(self, loop: Loop, factors: Sequence[int | Choice | None]) -> list[Loop]:
+        """Splits a loop into one for each factor, the outermost first.
+
+        One factor may be None, which stands for as many as cover the loop; the tail is then masked.
+        """
+        nest = self._free(loop)
+        sizes = [0 if factor is None else positive(factor, "a factor") for factor in factors]
+        if sizes.count(0) == 1:
+            sizes[sizes.index(0)] = -(-loop.extent // math.prod(filter(None, sizes)))
+            digits = _padded(nest, loop, math.prod(sizes))
+        elif sizes and math.prod(sizes) == loop.extent:
+            digits = loop.digits
+        else:
+            raise Illegal(f"the factors must multiply to {loop.extent}, or exactly one must be None")
+        parts = [Loop(loop.stage, part, size) for part, size in zip(_deal(digits, sizes), sizes)]
+        position = nest.loops.index(loop)
+        nest.loops[position : position + 1] = parts
+        return parts
+
+    @primitive
+    def pad_axis(self, loop: Loop, multiple: int | Choice) -> Loop:
+        """Rounds a loop's extent up to a multiple. The added iterations are masked."""
+        nest = self._free(loop)
+        step = positive(multiple, "the multiple")
+        extent = -(-loop.extent // step) * step
+        padded = Loop(loop.stage, _padded(nest, loop, extent), extent)
+        nest.loops[nest.loops.index(loop)] = padded
+        return padded
+
+    @primitive
+    def fuse(self, loops: Sequence[Loop]) -> Loop:
+        """Joins adjacent loops, given from the outermost."""
+        nest = self._same_kind(loops)
+        position = nest.loops.index(loops[0])
+        if nest.loops[position : position + len(loops)] != list(loops):
+            raise Illegal("the loops must be adjacent and in order; reorder them first")
+        digits = tuple([digit for loop in loops for digit in loop.digits])
+        fused = Loop(nest.stage, digits, math.prod([loop.extent for loop in loops]))
+        nest.loops[position : position + len(loops)] = [fused]
+        return fused
+
+    @primitive
+    def reorder(self, loops: Sequence[Loop]) -> None:
+        """Puts these loops in this order, in the places that they hold now."""
+        nest = self._state.owner(loops[0]) if loops else None
+        moved, order = set(loops), iter(loops)
+        if nest is None or len(moved.intersection(nest.loops)) != len(loops):
+            raise Illegal("it needs distinct, current loops of one stage")
+        nest.loops = [next(order) if loop in moved else loop for loop in nest.loops]
+
+    @primitive
+    def merge_axes(self, loops: Sequence[Loop]) -> Loop:
+        """Replaces whole axes by one, which may then be split anywhere, as a fused loop may not.
+
+        Accesses find the old axes by division: this is how a convolution becomes a matrix product.
+        """
+        nest = self._same_kind(loops)
+        old = [loop.digits[0].axis for loop in loops]
+        if len(set(old)) < len(old) or any(x.digits != (Digit(a, a.extent, 1),) for x, a in zip(loops, old)):
+            raise Illegal("each loop must be a different, whole axis")
+        if self._state.attached(nest):
+            raise Illegal("it must come before stages are attached")
+        if len(loops) == 1:
+            return loops[0]
+        extents = [axis.extent for axis in old]
+        axis = Axis("".join(a.name for a in old), extent=math.prod(extents), reduces=old[0].reduces)
+        values: dict[Var, Expr] = dict(zip(old, unravel(axis, extents)))
+        before = nest.definition
+        nest.definition = replace(
+            before,
+            axes=tuple(axis if a is old[-1] else a for a in before.axes if a not in old[:-1]),
+            indices=tuple(substitute(index, values) for index in before.indices),
+            body=substitute(before.body, values),
+        )
+        merged = Loop(nest.stage, (Digit(axis, axis.extent, 1),), axis.extent)
+        nest.loops = [merged if loop is loops[-1] else loop for loop in nest.loops if loop not in loops[:-1]]
+        return merged
+
+    @primitive
+    def bind(self, loop: Loop, binding: str, *, extent_range: Sequence[int] | None = None) -> None:
+        """Runs a loop across a GPU's blocks, virtual threads, threads or warpgroups.
+
+        A plan is rejected if the loop's extent is outside `extent_range`.
+        """
+        if binding not in BINDINGS:
+            raise Illegal(f"the binding must be one of {', '.join(BINDINGS)}, not {binding!r}")
+        nest = self._mark(loop, binding)
+        if extent_range is not None:
+            nest.annotate(loop, extent_range=(value_of(extent_range[0]), value_of(extent_range[1])))
+
+    @primitive
+    def parallel(self, loop: Loop) -> None:
+        """Runs a loop across a CPU's cores."""
+        self._mark(loop, PARALLEL)
+
+    @primitive
+    def vectorize(self, loop: Loop) -> None:
+        """Runs the innermost loop with vector instructions."""
+        self._mark(loop, VECTORIZED)
+
+    @primitive
+    def unroll(self, loop: Loop) -> None:
+        self._mark(loop, UNROLLED)
+
+    @primitive
+    def auto_unroll(self, loop: Loop, limit: int | Choice) -> None:
+        """Inside `loop`, unrolls each loop that runs at most `limit` statements in all."""
+        self._state.owner(loop).annotate(loop, unroll_limit=value_of(limit))
+
+    def _mark(self, loop: Loop, kind: str) -> Nest:
+        nest = self._state.owner(loop)
+        if loop in nest.kinds:
+            raise Illegal(f"the loop is already {nest.kinds[loop]}")
+        if loop.reduces and kind != UNROLLED:
+            raise Illegal("the iterations of a reduce loop depend on each other")
+        nest.kinds[loop] = kind
+        return nest
+
+    def _free(self, loop: Loop) -> Nest:
+        """The nest of a loop that may be replaced, since nothing refers to it yet."""
+        nest = self._state.owner(loop)
+        if loop in nest.kinds or loop in nest.loop_attrs:
+            raise Illegal("the loop is already bound or annotated")
+        for other in self._state.nests.values():
+            if other.attach is loop:
+                raise Illegal(f"{other.stage.name} is attached to the loop; reshape loops before attaching")
+        return nest
+
+    def _same_kind(self, loops: Sequence[Loop]) -> Nest:
+        nests = [self._free(loop) for loop in loops]
+        if len({(loop.stage, loop.reduces) for loop in loops}) != 1:
+            raise Illegal("it needs loops of one stage, all spatial or all reducing")
+        return nests[0]
+
+
+def _padded(nest: Nest, loop: Loop, extent: int) -> tuple[Digit, ...]:
+    """The digits of `loop`, stretched to `extent` iterations."""
+    if extent == loop.extent:
+        return loop.digits
+    first = loop.digits[0]
+    covered = math.prod(d.extent for other in nest.loops for d in other.digits if d.axis is first.axis)
+    if len(loop.digits) > 1 or first.extent * first.stride != covered:
+        raise Illegal(
+            "only the outermost part of one axis can be padded; use factors that divide, or merge_axes"
+        )
+    return (first._replace(extent=extent),)
+
+
+def _deal(digits: tuple[Digit, ...], sizes: list[int]) -> list[tuple[Digit, ...]]:
+    """Hands out digits to loops of these sizes, from the innermost, cutting a digit where it must."""
+    remaining, parts = list(digits), []
+    for size in reversed(sizes[1:]):
+        part: tuple[Digit, ...] = ()
+        while size > 1 or not part:
+            axis, extent, stride = remaining.pop()
+            taken = min(size, extent)
+            if max(size, extent) % taken:
+                raise Illegal("the factors cut across the axes of a fused loop; use merge_axes, not fuse")
+            part, size = (Digit(axis, taken, stride), *part), size // taken
+            if taken < extent or not remaining:
+                remaining.append(Digit(axis, extent // taken, stride * taken))
+        parts.append(part)
+    return [tuple(remaining), *reversed(parts)]

@@ -1,0 +1,54 @@
+"""Sketches: traces whose decisions are still open. Each is one family of schedules."""
+
+import random
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from metasched.compute.workload import Workload
+from metasched.errors import ScheduleError
+from metasched.schedule.recorder import Decision
+from metasched.schedule.schedule import Schedule
+from metasched.schedule.trace import Ref, Trace
+
+
+class Sketch:
+    def __init__(self, workload: Workload, trace: Trace, name: str = "sketch") -> None:
+        self.workload, self.trace, self.name = workload, trace.undecided(), name
+        # What comes before the first decision is the same every time, so it is applied once.
+        instructions = self.trace.instructions
+        fixed = next((n for n, each in enumerate(instructions) if each.decision_kind), len(instructions))
+        self._start, self._open = Schedule(workload), instructions[fixed:]
+        self._handles: dict[Ref, Any] = {}
+        for instruction in instructions[:fixed]:
+            instruction.apply(self._start, self._handles, None)
+
+    def __repr__(self) -> str:
+        return f"<Sketch {self.name} of {self.workload}, with {len(self.trace.sampling)} decisions>"
+
+    def __str__(self) -> str:
+        return str(self.trace)
+
+    def replay(self, decisions: Iterable[Sequence[Any]]) -> Schedule:
+        """The schedule that these decisions give, whether or not it fits a target."""
+        given = [tuple(decision) for decision in decisions]
+        expected = [instruction.decision_kind for instruction in self.trace.sampling]
+        if [each[0] if len(each) == 2 and each[1] is not None else each for each in given] != expected:
+            raise ScheduleError(
+                f"the sketch takes (kind, value) decisions of the kinds {expected}, not {given}"
+            )
+        return self._finish(self._start.copy(), [value for _, value in given])
+
+    def sample(self, rng: random.Random, decisions: Sequence[Decision] = ()) -> Schedule:
+        """A schedule that keeps those of `decisions` that apply, and draws the others.
+
+        Raises `Rejection` if the result breaks one of the sketch's constraints.
+        """
+        schedule = self._start.copy()
+        schedule._random, schedule._searching = rng, True
+        return self._finish(schedule, [value for _, value in decisions])
+
+    def _finish(self, schedule: Schedule, values: list[Any]) -> Schedule:
+        handles, remaining = dict(self._handles), iter(values)
+        for instruction in self._open:
+            instruction.apply(schedule, handles, next(remaining, None) if instruction.decision_kind else None)
+        return schedule

@@ -1,0 +1,192 @@
+"""Primitives that add, remove and place stages."""
+
+from dataclasses import replace
+
+from metasched.compute.definition import Axis, Definition
+from metasched.ir.expr import (
+    SCOPES,
+    TRUE,
+    Access,
+    Buffer,
+    Expr,
+    Op,
+    Var,
+    all_of,
+    cast,
+    in_bounds,
+    op,
+    rewrite,
+    substitute,
+    variables,
+    walk,
+    zero,
+)
+from metasched.ir.simplify import simplify
+from metasched.schedule.recorder import Recorder, primitive
+from metasched.schedule.state import Choice, Illegal, Loop, Nest, Stage, positive, value_of
+
+
+class StagePrimitives(Recorder):
+    @primitive
+    def stage(self, position: int) -> Stage:
+        """The stage at this place in the current order, where producers come before consumers."""
+        if type(position) is not int or not 0 <= position < len(self._state.nests):
+            raise Illegal(f"there are {len(self._state.nests)} stages, so none is at {position!r}")
+        return list(self._state.nests)[position]
+
+    @primitive
+    def inline(self, stage: Stage, into: Stage) -> None:
+        """Recomputes an elementwise stage wherever `into` reads it. A stage that none reads is dropped."""
+        nest, consumer = self._state.nest(stage), self._state.nest(into)
+        source = nest.definition
+        if source.reducer or not all(isinstance(index, Axis) for index in source.indices):
+            raise Illegal(f"{stage.name} is not an elementwise stage over its own axes")
+        if nest.attach or self._state.attached(nest):
+            raise Illegal(f"{stage.name} is attached, or has stages attached")
+        if source.buffer not in consumer.definition.reads:
+            raise Illegal(f"{into.name} does not read {stage.name}")
+
+        def expand(node: Expr) -> Expr | None:
+            if isinstance(node, Access) and node.buffer is source.buffer:
+                return substitute(source.body, dict(zip(variables(*source.indices), node.indices)))
+            return None
+
+        consumer.definition = replace(consumer.definition, body=rewrite(consumer.definition.body, expand))
+        if not self._state.consumers(nest) and source.buffer not in self.workload.outputs:
+            del self._state.nests[stage]
+
+    @primitive
+    def cache_read(
+        self, stage: Stage, operand: int, scope: str, *, gather: bool = False, widen: bool = False
+    ) -> Stage:
+        """Adds a stage that copies one of a stage's distinct reads, counted from the left, into `scope`.
+
+        The copy has the tensor's dimensions or, with `gather` or if the read is not linear, one for each
+        axis that the read uses. With `widen` it holds values as the stage casts them.
+        """
+        nest = self._state.nest(stage)
+        before = nest.definition
+        if type(operand) is not int or not 0 <= operand < len(before.operands):
+            raise Illegal(f"{stage.name} has {len(before.operands)} operands, so none is at {operand!r}")
+        read = before.operands[operand]
+        if nest.attach or read.buffer.scope != "global":
+            raise Illegal("only a stage that is not attached can cache, and only from global memory")
+        if gather or before.operand_forms[operand] is None:
+            indices: tuple[Expr, ...] = _by_storage_order(read)
+            axes = tuple(Axis(a.name, extent=a.extent) for a in indices if isinstance(a, Axis))
+            # A `where` around the read may have been what kept it in bounds.
+            nested = [node for node in walk(read) if isinstance(node, Access)][::-1]
+            guard = simplify(all_of(in_bounds(a.indices, a.buffer.shape) for a in nested), before.ranges)
+            value = read if guard == TRUE else op("select", guard, read, zero(read.dtype))
+            value = substitute(value, dict(zip(variables(*indices), axes)))
+        else:
+            indices, axes = read.indices, _axes_of(read.buffer)
+            value = read.buffer.at(*axes)
+        casts = (node for node in walk(before.body) if isinstance(node, Op) and node.name == "cast")
+        replaced = next((node for node in casts if node.args[0] == read), read) if widen else read
+        shape = tuple(axis.extent for axis in axes)
+        cache = Buffer(f"{read.buffer.name}_{scope}", shape, replaced.dtype, _scope(scope))
+        body = rewrite(before.body, lambda node: cache.at(*indices) if node == replaced else None)
+        nest.definition = replace(before, body=body)
+        copy = Nest.of(Definition(cache, axes, axes, cast(value, cache.dtype)))
+        self._state.insert(copy, nest, after=False)
+        return copy.stage
+
+    @primitive
+    def cache_write(self, stage: Stage, scope: str) -> Stage:
+        """Makes a stage compute into `scope`, and adds the stage that writes the result back."""
+        nest = self._state.nest(stage)
+        result, axes = nest.buffer, _axes_of(nest.buffer)
+        if nest.attach or result.scope != "global":
+            raise Illegal(f"{stage.name} is attached, or does not write to global memory")
+        cache = Buffer(f"{result.name}_{scope}", result.shape, result.dtype, _scope(scope))
+        nest.definition = replace(nest.definition, buffer=cache)
+        write_back = Nest.of(Definition(result, axes, axes, cache.at(*axes)))
+        write_back.stage.name = cache.name
+        self._state.insert(write_back, nest, after=True)
+        return write_back.stage
+
+    @primitive
+    def compute_at(self, stage: Stage, loop: Loop) -> None:
+        """Fills a cache inside a loop of its consumer, with just the tile that one iteration reads."""
+        nest, consumer = self._state.nest(stage), self._state.owner(loop)
+        if nest.buffer.scope not in ("shared", "local") or self._state.consumers(nest) != [consumer]:
+            raise Illegal(
+                f"{stage.name} must be a shared or local stage from cache_read on {loop.stage.name}"
+            )
+        if nest.definition.reducer or self._state.attached(nest):
+            raise Illegal(f"{stage.name} must be a plain copy, with nothing attached")
+        if consumer.definition.linear_read(nest.buffer) is None:
+            raise Illegal(f"{stage.name} must be read at one linear index; merge axes before cache_read")
+        nest.attach = loop
+
+    @primitive
+    def reverse_compute_at(self, stage: Stage, loop: Loop) -> None:
+        """Computes an elementwise consumer at the end of a loop of its producer, on the finished tile."""
+        nest, producer = self._state.nest(stage), self._state.owner(loop)
+        if producer.buffer.scope not in ("local", "fragment") or self._state.consumers(producer) != [nest]:
+            raise Illegal(f"{stage.name} must be the only consumer of a result that cache_write made local")
+        if (
+            nest.attach
+            or self._state.attached(nest)
+            or not follows_elementwise(nest.definition, producer.buffer)
+        ):
+            raise Illegal(
+                f"{stage.name} must be unattached, and take each element of its producer to one of its own"
+            )
+        nest.attach, nest.follows = loop, True
+
+    @primitive
+    def vector_width(self, stage: Stage, width: int | Choice) -> None:
+        """Moves an attached stage's elements `width` at a time, where they are contiguous and aligned."""
+        self._attached(stage).attrs["vector_width"] = positive(width, "the width")
+
+    @primitive
+    def pad_rows(self, stage: Stage, elements: int | Choice) -> None:
+        """Leaves a gap after each row of a tile, to spread its columns over the shared memory banks."""
+        if value_of(elements) < 0:
+            raise Illegal("the gap cannot be negative")
+        self._attached(stage).attrs["row_gap"] = value_of(elements)
+
+    @primitive
+    def pack(self, stage: Stage) -> None:
+        """Lays a tile out in the order in which its consumer's loops read it."""
+        nest = self._attached(stage)
+        forms = None if nest.follows else self._state.consumers(nest)[0].definition.linear_read(nest.buffer)
+        if forms is None or len({form.only_atom for form in forms} - {None}) != len(forms):
+            raise Illegal(
+                f"{stage.name} must be a cache indexed by plain axes; use cache_read with gather=True"
+            )
+        nest.attrs["packed"] = True
+
+    def _attached(self, stage: Stage) -> Nest:
+        nest = self._state.nest(stage)
+        if not nest.attach:
+            raise Illegal(f"{stage.name} must be attached first")
+        return nest
+
+
+def follows_elementwise(consumer: Definition, produced: Buffer) -> bool:
+    """Whether `consumer` has one element for each of `produced`, and reads no other of them for it."""
+    reads = [operand for operand in consumer.operands if operand.buffer is produced]
+    if consumer.reducer or len(reads) != 1:
+        return False
+    used = [(index, extent) for index, extent in zip(reads[0].indices, produced.shape) if extent > 1]
+    own = [(axis, axis.extent) for axis in consumer.axes if axis.extent > 1]
+    return len(used) == len(own) and set(used) == set(own)
+
+
+def _scope(scope: str) -> str:
+    if scope not in SCOPES:
+        raise Illegal(f"the scope must be one of {', '.join(SCOPES)}, not {scope!r}")
+    return scope
+
+
+def _axes_of(buffer: Buffer) -> tuple[Axis, ...]:
+    return tuple(Axis(f"x{dim}", extent=extent) for dim, extent in enumerate(buffer.shape))
+
+
+def _by_storage_order(read: Access) -> tuple[Var, ...]:
+    """The axes of a read, ending with the one that moves through memory in the smallest steps."""
+    last_dimension = {var: dim for dim, index in enumerate(read.indices) for var in variables(index)}
+    return tuple(sorted(last_dimension, key=last_dimension.__getitem__))

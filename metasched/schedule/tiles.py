@@ -1,0 +1,116 @@
+"""Tiles and masks: the facts that plans and programs both derive from a kernel's digits."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from metasched.compute.definition import Axis
+from metasched.errors import ScheduleError
+from metasched.ir.affine import Affine
+from metasched.ir.expr import Expr
+from metasched.ir.stmt import BINDINGS, BLOCK, PARALLEL, VECTORIZED, int_attr
+from metasched.schedule.state import Digit, Kernel, Loop, Nest
+
+
+class Tile(NamedTuple):
+    """The part of a tensor that one iteration of a loop reads: a bounding box, or packed digits."""
+
+    forms: tuple[Affine, ...]  # the read's index in each of the tensor's dimensions
+    digits: list[Digit]  # those that vary inside the tile
+    shape: tuple[int, ...]
+    stored_shape: tuple[int, ...]  # with the gap after each row
+
+
+def digits_of(loops: Iterable[Loop]) -> list[Digit]:
+    return [digit for loop in loops for digit in loop.digits if digit.extent > 1]
+
+
+def loops_inside(root: Nest, loop: Loop | None) -> list[Loop]:
+    return root.loops[root.loops.index(loop) + 1 :] if loop else root.loops
+
+
+def spans(digits: Iterable[Digit]) -> dict[Expr, int]:
+    """How far each axis moves as the digits run."""
+    result: dict[Expr, int] = {}
+    for axis, extent, stride in digits:
+        result[axis] = result.get(axis, 0) + (extent - 1) * stride
+    return result
+
+
+def bounding_box(forms: Sequence[Affine], digits: Iterable[Digit]) -> tuple[int, ...]:
+    reach = spans(digits)
+    return tuple([1 + sum([abs(c) * reach.get(axis, 0) for axis, c in form.terms.items()]) for form in forms])
+
+
+def read_tile(root: Nest, cache: Nest) -> Tile:
+    forms = root.definition.linear_read(cache.buffer)
+    assert forms is not None
+    loops = loops_inside(root, cache.attach)
+    if cache.buffer.scope == "shared":  # it serves every thread of the block
+        loops = [loop for loop in root.loops if loop in loops or root.kind(loop) in BINDINGS[1:]]
+    used = {axis for form in forms for axis in form.terms}
+    digits = [digit for digit in digits_of(loops) if digit.axis in used]
+    shape = tuple(d.extent for d in digits) if cache.attrs.get("packed") else bounding_box(forms, digits)
+    gap = int_attr(cache.attrs, "row_gap")
+    return Tile(forms, digits, shape, (*shape[:-1], shape[-1] + gap) if shape else shape)
+
+
+def spatial_digits(root: Nest, loops: Iterable[Loop]) -> list[list[Digit]]:
+    """For each spatial axis, its digits among `loops`, the most significant first."""
+    digits = sorted(digits_of(loops), key=lambda digit: -digit.stride)
+    return [[digit for digit in digits if digit.axis is axis] for axis in root.definition.spatial_axes]
+
+
+def padded_axes(root: Nest) -> list[Axis]:
+    reach = spans(digits_of(root.loops))
+    return [axis for axis in root.definition.axes if reach.get(axis, 0) >= axis.extent]
+
+
+def masked_axes(kernel: Kernel) -> list[Axis]:
+    """The padded axes past whose end the root stage must skip its work, since doing it would not be harmless."""
+    definition = kernel.root.definition
+
+    def is_harmless(axis: Axis) -> bool:
+        if axis.reduces:
+            # Every factor must be zero there: one zero is not enough, since 0 × inf is NaN.
+            return bool(definition.factors) and all(
+                factor.buffer in kernel.tiles
+                and (axis, axis.extent) in zip(factor.indices, factor.buffer.shape)
+                for factor in definition.factors
+            )
+        reads = zip(definition.operands, definition.operand_axes)
+        return kernel.follower is not None and all(
+            a.buffer in kernel.tiles for a, axes in reads if axis in axes
+        )
+
+    return [axis for axis in padded_axes(kernel.root) if not is_harmless(axis)]
+
+
+def check_structure(kernel: Kernel) -> None:
+    """Checks what no single primitive can, since a later one may move the loops."""
+    root, name = kernel.root, kernel.root.stage.name
+    kinds = [root.kind(loop) for loop in root.loops]
+    spread = [kind for kind in kinds if kind in BINDINGS or kind == PARALLEL]
+    if root.buffer.scope != "global" and not kernel.follower:
+        raise ScheduleError(f"{name} is {root.buffer.scope}, so it needs compute_at or reverse_compute_at")
+    if kinds[: len(spread)] != spread:
+        raise ScheduleError(f"the bound and parallel loops of {name} must be its outermost")
+    if VECTORIZED in kinds[:-1]:
+        raise ScheduleError(f"only the innermost loop of {name} can be vectorized")
+    first_reduce = next((n for n, loop in enumerate(root.loops) if loop.reduces), len(kinds))
+    innermost = len(kinds) - (3 if "atom" in root.attrs else kinds[-1] == VECTORIZED)
+    for nest in (*kernel.tiles.values(), *filter(None, [kernel.follower])):
+        assert nest.attach is not None
+        position = root.loops.index(nest.attach)
+        if position < len(spread) - 1 or position >= innermost:
+            raise ScheduleError(
+                f"{nest.stage.name} must be attached inside all bound loops, and outside vector and tensor loops"
+            )
+        if nest.follows and position >= first_reduce:
+            raise ScheduleError(f"{nest.stage.name} must be attached outside the reduce loops of {name}")
+        if nest.buffer.scope == "shared" and BLOCK not in spread:
+            raise ScheduleError(f"{nest.stage.name} is shared, so a loop of {name} must be bound to blocks")
+
+
+def volume(digits: Iterable[Digit] | Iterable[Loop]) -> int:
+    return math.prod([each.extent for each in digits])

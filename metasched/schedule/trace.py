@@ -1,0 +1,196 @@
+"""Traces: the primitives applied to a schedule, as data that can be stored, printed and replayed."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from metasched.errors import ScheduleError
+from metasched.schedule.recorder import PRIMITIVES, Decision, Recorder, Step
+from metasched.schedule.sampling import DECISION_KINDS
+from metasched.schedule.state import Choice, Loop, Stage
+
+FORMAT = 1
+_PREFIXES = {Stage: "s", Loop: "l", Choice: "v"}
+
+
+class Ref(NamedTuple):
+    """The result of an earlier instruction."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Instruction:
+    primitive: str
+    args: tuple[Any, ...]  # literals, `Ref`s and tuples of those
+    kwargs: tuple[tuple[str, Any], ...]
+    results: Ref | tuple[Ref, ...] | None
+    decision: Any = None
+
+    @property
+    def decision_kind(self) -> str | None:
+        return DECISION_KINDS.get(self.primitive)
+
+    def argument(self, position: int, name: str) -> Any:
+        return self.args[position] if position < len(self.args) else dict(self.kwargs)[name]
+
+    def apply(self, schedule: Recorder, handles: dict[Ref, Any], decision: Any) -> None:
+        kwargs = {key: _resolved(value, handles) for key, value in self.kwargs}
+        if decision is not None:
+            kwargs["decision"] = decision
+        result = PRIMITIVES[self.primitive](schedule, *_resolved(self.args, handles), **kwargs)
+        if type(self.results) is Ref:
+            handles[self.results] = result
+        elif self.results:
+            handles.update(zip(self.results, result, strict=True))
+
+    def __str__(self) -> str:
+        named = self.kwargs if self.decision is None else (*self.kwargs, ("decision", self.decision))
+        arguments = [*map(_python, self.args), *(f"{key}={_python(value)}" for key, value in named)]
+        call = f"sch.{self.primitive}({', '.join(arguments)})"
+        if not self.results:
+            return call
+        several = type(self.results) is tuple and len(self.results) > 1
+        return f"{_python(self.results)[1:-1] if several else _python(self.results)} = {call}"
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`str` gives Python that repeats it on `sch = ms.Schedule(workload)`. It holds no user's names."""
+
+    instructions: tuple[Instruction, ...]
+
+    @staticmethod
+    def of(steps: Sequence[Step], decisions: Sequence[Decision]) -> Trace:
+        refs: dict[object, Ref] = {}
+        remaining = (value for _, value in decisions)
+
+        def literal(value: object, declares: bool = False) -> Any:
+            if isinstance(value, Stage | Loop | Choice):
+                if declares and value not in refs:
+                    refs[value] = Ref(f"{_PREFIXES[type(value)]}{len(refs)}")
+                if value not in refs:
+                    raise ScheduleError(
+                        "a primitive was given a handle that no primitive of its schedule gave"
+                    )
+                return refs[value]
+            if isinstance(value, list | tuple | range):
+                return tuple(literal(item, declares) for item in value)
+            return value
+
+        def instruction(step: Step) -> Instruction:
+            kwargs = tuple((key, literal(value)) for key, value in step.kwargs.items() if key != "decision")
+            decision = next(remaining) if step.primitive in DECISION_KINDS else None
+            return Instruction(
+                step.primitive, literal(step.args), kwargs, literal(step.result, True), decision
+            )
+
+        return Trace(tuple(map(instruction, steps)))
+
+    @cached_property
+    def sampling(self) -> tuple[Instruction, ...]:
+        return tuple(instruction for instruction in self.instructions if instruction.decision_kind)
+
+    @property
+    def decisions(self) -> list[Decision]:
+        return [(DECISION_KINDS[each.primitive], _plain(each.decision)) for each in self.sampling]
+
+    def undecided(self) -> Trace:
+        return Trace(tuple(replace(instruction, decision=None) for instruction in self.instructions))
+
+    def decided(self, decisions: Sequence[Decision]) -> Trace:
+        values = (value for _, value in decisions)
+        return Trace(
+            tuple(replace(x, decision=next(values)) if x.decision_kind else x for x in self.instructions)
+        )
+
+    def apply(self, schedule: Recorder) -> None:
+        """Applies each instruction to `schedule`, and draws the decisions that the trace leaves open."""
+        handles: dict[Ref, Any] = {}
+        for position, instruction in enumerate(self.instructions):
+            try:
+                instruction.apply(schedule, handles, instruction.decision)
+            except (TypeError, ValueError, LookupError) as error:
+                raise ScheduleError(
+                    f"instruction {position}, `{instruction}`, is malformed: {error}"
+                ) from error
+
+    def __iter__(self) -> Iterator[Instruction]:
+        return iter(self.instructions)
+
+    def __str__(self) -> str:
+        return "".join(f"{instruction}\n" for instruction in self.instructions)
+
+    def to_json(self) -> str:
+        rows = [
+            [
+                each.primitive,
+                _plain(each.args),
+                {k: _plain(v) for k, v in each.kwargs},
+                _plain(each.results),
+                each.decision,
+            ]
+            for each in self.instructions
+        ]
+        return json.dumps({"format": FORMAT, "instructions": rows}, separators=(",", ":"))
+
+    @staticmethod
+    def from_json(text: str) -> Trace:
+        try:
+            data = json.loads(text)
+            if data["format"] != FORMAT:
+                raise ScheduleError(
+                    f"the trace has format {data['format']!r}, not {FORMAT}; upgrade metasched"
+                )
+            return Trace(tuple(_read_instruction(*row) for row in data["instructions"]))
+        except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
+            raise ScheduleError(f"the text is not a trace: {error}") from None
+
+
+def _read_instruction(
+    name: str, args: list[Any], kwargs: Mapping[str, Any], results: Any, decision: Any
+) -> Instruction:
+    if name not in PRIMITIVES:
+        raise ValueError(f"there is no primitive {name!r}")
+    if not all(key.isidentifier() for key in kwargs):
+        raise ValueError(f"a keyword of {name} is not a name")
+    outputs = _frozen(results)
+    if outputs is not None and not all(
+        type(x) is Ref for x in (outputs if type(outputs) is tuple else [outputs])
+    ):
+        raise ValueError(f"the results of {name} are not handles")
+    named = tuple((key, _frozen(value)) for key, value in kwargs.items())
+    return Instruction(name, tuple(map(_frozen, args)), named, outputs, _frozen(decision))
+
+
+def _resolved(value: Any, handles: dict[Ref, Any]) -> Any:
+    if type(value) is Ref:
+        return handles[value]
+    if type(value) is tuple:
+        return tuple([handles[item] if type(item) is Ref else _resolved(item, handles) for item in value])
+    return value
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is Ref:
+        return {"ref": value.name}
+    return list(map(_plain, value)) if type(value) is tuple else value
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        if not re.fullmatch(r"[slv][0-9]+", value["ref"]):
+            raise ValueError(f"{value['ref']!r} is not the name of a handle")
+        return Ref(value["ref"])
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _python(value: Any) -> str:
+    if type(value) is Ref:
+        return value.name
+    return f"[{', '.join(map(_python, value))}]" if type(value) is tuple else repr(value)

@@ -1,0 +1,171 @@
+"""How a kernel's reads and writes meet memory: tile sizes, contiguous runs and bank conflicts."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from metasched.ir.affine import Affine
+from metasched.ir.expr import Expr, row_major_strides
+from metasched.ir.stmt import THREAD, UNROLLED, VTHREAD, int_attr
+from metasched.schedule.atoms import CP_ASYNC_BYTES, VECTOR_BYTES
+from metasched.schedule.state import Digit, Kernel, Nest
+from metasched.schedule.tiles import bounding_box, digits_of, loops_inside, read_tile, volume
+from metasched.target import WARP
+
+_BANKS, _BANK_BYTES, _SECTOR_BYTES = 32, 4, 32
+
+
+class Traffic(NamedTuple):
+    """One operand of a kernel's root stage."""
+
+    scope: str  # where the root stage reads it
+    itemsize: int
+    tensor_bytes: int
+    reads: int  # distinct elements that one thread reads for each pass over its innermost loops
+    register_reads: int  # vectors or scalars read for each pass over the loops marked as unrolled
+    read_width: int = 1  # how many elements one instruction can read
+    wavefronts: int = 1  # memory cycles for one such instruction of a warp
+    # The rest describes its tile, if it has one.
+    engine: str = ""  # "tma", "async" or "threads"
+    tile_shape: tuple[int, ...] = ()
+    stored_bytes: int = 0
+    fills: int = 0  # how often a block, or a CPU task, fills it
+    fill_width: int = 1  # elements in each access of the copy
+    fill_cost: int = 0  # the size of the expression that gives each element
+    run: int = 1  # how many of its elements lie in a row in the tensor
+
+
+class Digits(NamedTuple):
+    """A kernel's digits, by who counts them."""
+
+    threads: list[Digit]
+    innermost: list[Digit]  # those that one thread runs through with nothing else in between
+    unrolled: list[Digit]
+
+    @staticmethod
+    def of(kernel: Kernel, first_inner: int) -> "Digits":
+        root = kernel.root
+        virtual = [loop for loop in root.loops if root.kind(loop) == VTHREAD]
+        threads = digits_of(loop for loop in root.loops if root.kind(loop) == THREAD)
+        unrolled = digits_of(loop for loop in root.loops if root.kind(loop) == UNROLLED)
+        return Digits(threads, digits_of([*virtual, *root.loops[first_inner:]]), unrolled)
+
+
+def operand_traffic(
+    kernel: Kernel, position: int, digits: Digits, spread: int, asynchronous: bool
+) -> Traffic:
+    """`spread` is how many of the root's outermost loops are bound or parallel."""
+    root = kernel.root
+    buffer, forms = root.definition.operands[position].buffer, root.definition.operand_forms[position]
+    own = [digit for digit in digits.innermost if digit.axis in root.definition.operand_axes[position]]
+    itemsize, cache = buffer.dtype.itemsize, kernel.tiles.get(buffer)
+    reads = min(volume(own), math.prod(bounding_box(forms, own))) if forms else volume(own)
+    register_reads = volume(digit for digit in digits.unrolled if digit in own)
+    if cache is None:
+        lanes = _lanes(digits.threads, _axis_strides(forms or (), buffer.shape))
+        sectors = _sectors(lanes, itemsize) if forms else WARP // 2
+        return Traffic("global", itemsize, buffer.nbytes, reads, register_reads, wavefronts=sectors)
+    tile = read_tile(root, cache)
+    width = _fill_width(cache, tile.shape, tile.stored_shape)
+    engine = "tma" if cache.attrs.get("engine") == "tma" else "threads"
+    if engine == "threads" and asynchronous and width * itemsize in CP_ASYNC_BYTES:
+        engine = "async"
+    read_width = wavefronts = 1
+    if digits.threads and not cache.attrs.get("packed"):
+        strides = _axis_strides(tile.forms, tile.stored_shape)
+        read_width = _read_width(tile.digits, own, strides, itemsize)
+        wavefronts = _wavefronts(_lanes(digits.threads, strides), read_width, itemsize)
+    return Traffic(
+        scope=buffer.scope,
+        itemsize=itemsize,
+        tensor_bytes=sum(source.nbytes for source in cache.definition.reads),
+        reads=reads,
+        register_reads=register_reads,
+        read_width=read_width,
+        wavefronts=wavefronts,
+        engine=engine,
+        tile_shape=tile.shape,
+        stored_bytes=math.prod(tile.stored_shape) * itemsize,
+        fills=volume(root.loops[spread:]) // volume(loops_inside(root, cache.attach)),
+        fill_width=width,
+        fill_cost=cache.definition.nodes - len(tile.forms),
+        run=_run(bounding_box(tile.forms, tile.digits), buffer.shape),
+    )
+
+
+def store_pattern(kernel: Kernel, digits: Digits) -> tuple[int, int]:
+    """The elements in each store of the result, and the sectors that one store of a warp touches."""
+    definition, writer = kernel.root.definition, kernel.follower or kernel.root
+    axes = definition.spatial_axes
+    strides: dict[Expr, int] = dict(zip(axes, row_major_strides([axis.extent for axis in axes])))
+    run = volume(digit for digit in digits.innermost if digit.axis is axes[-1] and digit.stride == 1)
+    width = math.gcd(int_attr(writer.attrs, "vector_width", 1), run, axes[-1].extent)
+    return width, _sectors(_lanes(digits.threads, strides), writer.buffer.dtype.itemsize)
+
+
+def _fill_width(cache: Nest, shape: Sequence[int], stored_shape: Sequence[int]) -> int:
+    width = int_attr(cache.attrs, "vector_width", 1)
+    rows = (shape[-1], stored_shape[-1], cache.buffer.shape[-1]) if shape else (1,)
+    return width if width & (width - 1) == 0 and all(row % width == 0 for row in rows) else 1
+
+
+def _run(tile: Sequence[int], tensor: Sequence[int]) -> int:
+    run = 1
+    for extent, whole in zip(reversed(tile), reversed(tensor)):
+        run *= extent
+        if extent < whole:
+            break
+    return run
+
+
+def _axis_strides(forms: Sequence[Affine], shape: Sequence[int]) -> dict[Expr, int]:
+    strides: dict[Expr, int] = {}
+    for form, stride in zip(forms, row_major_strides(shape)):
+        for axis, coefficient in form.terms.items():
+            strides[axis] = strides.get(axis, 0) + coefficient * stride
+    return strides
+
+
+def _read_width(all_digits: list[Digit], own: list[Digit], strides: Mapping[Expr, int], itemsize: int) -> int:
+    """The widest aligned vector in which a thread's own digits read consecutive elements."""
+    steps = {digit: digit.stride * strides[digit.axis] for digit in all_digits}
+    run, contiguous = 1, []
+    for digit in sorted(own, key=lambda each: abs(steps[each])):
+        if steps[digit] == run:
+            run *= digit.extent
+            contiguous.append(digit)
+    return math.gcd(
+        run, VECTOR_BYTES // itemsize, *(step for d, step in steps.items() if d not in contiguous)
+    )
+
+
+def _lanes(threads: list[Digit], strides: Mapping[Expr, int]) -> tuple[tuple[int, int], ...]:
+    """The extent and the step in elements of each digit that tells a warp's lanes apart, the fastest first."""
+    lanes, count = [], 1
+    for axis, extent, stride in reversed(threads):
+        if count < WARP:
+            lanes.append((min(extent, WARP), stride * strides.get(axis, 0)))
+        count *= extent
+    return tuple(lanes)
+
+
+def _addresses(lanes: tuple[tuple[int, int], ...]) -> set[int]:
+    addresses = [0]
+    for extent, step in lanes:
+        addresses = [address + n * step for n in range(extent) for address in addresses][:WARP]
+    return set(addresses)
+
+
+@lru_cache(maxsize=1 << 16)
+def _sectors(lanes: tuple[tuple[int, int], ...], itemsize: int) -> int:
+    return len({address * itemsize // _SECTOR_BYTES for address in _addresses(lanes)})
+
+
+@lru_cache(maxsize=1 << 16)
+def _wavefronts(lanes: tuple[tuple[int, int], ...], width: int, itemsize: int) -> int:
+    """The most distinct words that a warp asks of one bank."""
+    each = range(0, width * itemsize, _BANK_BYTES)
+    words = {(address * itemsize + offset) // _BANK_BYTES for address in _addresses(lanes) for offset in each}
+    return max(Counter(word % _BANKS for word in words).values())

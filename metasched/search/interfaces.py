@@ -1,0 +1,87 @@
+"""What the search needs from its replaceable parts."""
+
+import random
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+from typing import NamedTuple, Protocol
+
+from metasched.codegen.source import Binary, Source
+from metasched.schedule.plan import Plan
+from metasched.schedule.recorder import Decision
+from metasched.schedule.sketch import Sketch
+from metasched.schedule.trace import Trace
+
+
+class Candidate(NamedTuple):
+    sketch: Sketch
+    decisions: tuple[Decision, ...]
+    plan: Plan
+
+    @property
+    def trace(self) -> Trace:
+        return self.sketch.trace.decided(self.decisions)
+
+
+class FailureKind(StrEnum):
+    BUILD = "build error"
+    BUILD_TIMEOUT = "build timeout"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    WRONG = "wrong result"
+    INTERRUPTED = "interrupted"  # the search stopped first, which says nothing about the candidate
+
+
+class Failure(NamedTuple):
+    kind: FailureKind
+    detail: str = ""
+
+
+class Race(NamedTuple):
+    """Times in microseconds, taken in turns so that they can be compared."""
+
+    latencies: list[float]
+    baseline_us: float | None = None
+    baseline: str | None = None  # the library's name
+
+
+Mutator = Callable[[Sketch, Sequence[Decision], random.Random], Sequence[Decision] | None]
+
+
+class CostModel(Protocol):
+    def update(self, plans: Sequence[Plan], latencies: Sequence[float | None]) -> None:
+        """Learns from all measurements so far. None stands for a failure."""
+
+    def predict(self, plans: Sequence[Plan]) -> Sequence[float]:
+        """A score for each plan; lower is faster."""
+
+
+class Strategy(Protocol):
+    def propose(self, count: int) -> list[Candidate]:
+        """Up to `count` candidates that are new; none once the space is exhausted."""
+
+    def observe(self, candidate: Candidate, latency_us: float | None) -> None: ...
+
+
+class Builder(Protocol):
+    """Called from `slots` threads at once."""
+
+    slots: int
+
+    def build(self, recipe: Trace | Source) -> Binary | Failure: ...
+
+    def interrupt(self) -> None:
+        """Ends the builds in progress, and refuses further ones."""
+
+
+class Runner(Protocol):
+    """Called from one thread at a time."""
+
+    shares_cores: bool  # then nothing else may run while it measures
+
+    def measure(self, binary: Binary, best_us: float | None) -> float | Failure:
+        """Checks a kernel's result, and then times it: roughly, if it is far behind `best_us`."""
+
+    def race(self, binaries: Sequence[Binary], seconds: float) -> Race | Failure: ...
+
+    def interrupt(self) -> None:
+        """Ends the measurement in progress, if there is one."""

@@ -1,0 +1,113 @@
+"""Ways to choose what to measure next."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+from metasched.schedule.plan import Plan
+from metasched.search.interfaces import Candidate, CostModel, Mutator
+from metasched.search.sampler import Sampler
+
+_POPULATION, _GENERATIONS, _CHILDREN = 128, 3, 128
+_FIRST_IMMIGRANTS, _IMMIGRANTS, _ELITES = 512, 96, 16
+_EXPLORATION = 0.08
+_RETRAIN_GROWTH = 1.1  # the model is retrained whenever its data has grown by this factor
+
+
+class RandomSearch:
+    """The baseline: valid candidates, uniformly among the sketches."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+
+    def propose(self, count: int) -> list[Candidate]:
+        return list(islice(self._sampler.fresh(self._sampler.taken), count))
+
+    def observe(self, candidate: Candidate, latency_us: float | None) -> None:
+        self._sampler.taken.add(candidate.plan)
+
+
+class Evolution:
+    """Breeds a population under the cost model, from the best measured candidates and random newcomers."""
+
+    def __init__(self, sampler: Sampler, model: CostModel, mutators: Sequence[Mutator]) -> None:
+        self._sampler, self._model, self._mutators, self._rng = sampler, model, mutators, sampler.rng
+        self._measured: list[tuple[Candidate, float | None]] = []
+        self._trained_on = 0
+        self._population: list[Candidate] = []  # unmeasured, the most promising first
+
+    def observe(self, candidate: Candidate, latency_us: float | None) -> None:
+        self._sampler.taken.add(candidate.plan)
+        self._measured.append((candidate, latency_us))
+
+    def propose(self, count: int) -> list[Candidate]:
+        if len(self._measured) > self._trained_on * _RETRAIN_GROWTH:
+            self._model.update(
+                [c.plan for c, _ in self._measured], [latency for _, latency in self._measured]
+            )
+            self._trained_on = len(self._measured)
+        known = {candidate.plan for candidate in self._population}
+        immigrants = list(
+            islice(self._sampler.fresh(known), _IMMIGRANTS if self._population else _FIRST_IMMIGRANTS)
+        )
+        scored = self._scored([*self._population, *immigrants])
+        timed = [(latency, candidate) for candidate, latency in self._measured if latency is not None]
+        elites = [candidate for _, candidate in heapq.nsmallest(_ELITES, timed, key=lambda pair: pair[0])]
+        neighbours: list[Candidate] = []
+        for _ in range(_GENERATIONS):
+            fittest = [candidate for _, candidate in scored[:_POPULATION]]
+            near = self._children(elites, _CHILDREN // 3, known)
+            neighbours += near
+            children = near + self._children(fittest, _CHILDREN - len(near), known)
+            scored = sorted(scored + self._scored(children), key=lambda pair: pair[0])
+        ranked = [candidate for _, candidate in scored]
+        batch = self._choose(count, ranked, neighbours, immigrants)
+        self._sampler.taken.update(candidate.plan for candidate in batch)
+        rest = [candidate for candidate in ranked if candidate.plan not in self._sampler.taken]
+        # Once random draws have dried up, what is dropped here could not be found again.
+        self._population = rest[:_POPULATION] if immigrants else rest
+        return batch
+
+    def _scored(self, candidates: list[Candidate]) -> list[tuple[float, Candidate]]:
+        scores = self._model.predict([candidate.plan for candidate in candidates]) if candidates else []
+        return sorted(zip(scores, candidates), key=lambda pair: pair[0])
+
+    def _children(self, parents: list[Candidate], count: int, known: set[Plan]) -> list[Candidate]:
+        """New mutants of `parents`, which come best first and breed the more for it."""
+        children = []
+        for _ in range(count if parents else 0):
+            sketch, decisions, _plan = parents[int(len(parents) * self._rng.random() ** 2)]
+            for _ in range(self._rng.choice((1, 1, 2, 3))):
+                decisions = tuple(self._rng.choice(self._mutators)(sketch, decisions, self._rng) or decisions)
+            child = self._sampler.candidate(sketch, decisions)
+            if child and child.plan not in known and child.plan not in self._sampler.taken:
+                known.add(child.plan)
+                children.append(child)
+        return children
+
+    def _choose(
+        self, count: int, ranked: list[Candidate], neighbours: list[Candidate], immigrants: list[Candidate]
+    ) -> list[Candidate]:
+        """Mostly the model's favourites, and a few that it did not pick, since it may be wrong."""
+        batch: dict[Plan, Candidate] = {}
+
+        def take(candidates: Iterable[Candidate], limit: int) -> None:
+            for candidate in islice((c for c in candidates if c.plan not in batch), limit):
+                batch[candidate.plan] = candidate
+
+        explorers = [sum(self._rng.random() < _EXPLORATION for _ in range(count - 1)) for _ in range(2)]
+        take(_varied(ranked), max(1, count - sum(explorers)))
+        for pool, limit in zip((neighbours, immigrants), explorers):
+            take(self._rng.sample(pool, len(pool)), min(limit, count - len(batch)))
+        take(ranked, count - len(batch))
+        return list(batch.values())
+
+
+def _varied(ranked: list[Candidate]) -> Iterable[Candidate]:
+    """Skips all but the first two of candidates that tile alike, so that a batch asks different questions."""
+    seen: dict[object, int] = {}
+    for candidate in ranked:
+        tiling = tuple(kernel.digits for kernel in candidate.plan)
+        seen[tiling] = seen.get(tiling, 0) + 1
+        if seen[tiling] <= 2:
+            yield candidate

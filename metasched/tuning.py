@@ -1,0 +1,164 @@
+"""`tune` and `load`: the entry points that wire the space, the model, the runners and the search together."""
+
+import math
+import numbers
+import os
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+from metasched.codegen.compilers import c_compiler, compile_source, has_openmp, nvrtc
+from metasched.compute.workload import Workload
+from metasched.cost_model import XGBoostModel
+from metasched.database import DEFAULT_PATH, GENERATED, Database, Winner
+from metasched.errors import ArgumentError, DatabaseError, DefinitionError, TuningWarning, unknown
+from metasched.runners import LocalBuilder, LocalRunner
+from metasched.runtime.kernel import Kernel
+from metasched.search.interfaces import Race, Strategy
+from metasched.search.sampler import Sampler
+from metasched.search.strategies import Evolution, RandomSearch
+from metasched.search.tuner import Budget, Progress, Tuner
+from metasched.space import sketches
+from metasched.space.mutators import MUTATORS
+from metasched.target import Target, local_cpu, resolve_target
+
+DEFAULT_SECONDS = 20.0
+ORIGINS = (GENERATED, "cutlass", "cublas")
+STRATEGIES: dict[str, Callable[[Sampler, int], Strategy]] = {
+    "evolution": lambda sampler, seed: Evolution(sampler, XGBoostModel(sampler.target, seed), MUTATORS),
+    "random": lambda sampler, seed: RandomSearch(sampler),
+}
+DatabasePath = str | os.PathLike[str] | None
+
+
+class Request(NamedTuple):
+    """The arguments of `tune`, other than the workload."""
+
+    target: str | Target = "auto"
+    seconds: float | None = None
+    trials: int | None = None
+    db: DatabasePath = DEFAULT_PATH
+    seed: int = 0
+    ray: str | None = None
+    origins: Sequence[str] = ORIGINS
+    strategy: str = "evolution"
+    rules: str = "default"
+
+    def budget(self) -> Budget:
+        """Also checks the other arguments."""
+        seconds, trials = self.seconds, self.trials
+        if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 < seconds < math.inf):
+            raise ArgumentError(f"seconds must be a positive number, not {seconds!r}")
+        if trials is not None and not (isinstance(trials, numbers.Integral) and trials >= 0):
+            raise ArgumentError(f"trials must be an integer of at least 0, not {trials!r}")
+        if not isinstance(self.seed, numbers.Integral):
+            raise ArgumentError(f"seed must be an integer, not {self.seed!r}")
+        if self.strategy not in STRATEGIES:
+            raise ArgumentError(unknown("strategy", self.strategy, STRATEGIES))
+        origins = [self.origins] if isinstance(self.origins, str) else list(self.origins)
+        for origin in origins:
+            if origin not in ORIGINS:
+                raise ArgumentError(unknown("origin", origin, ORIGINS))
+        if GENERATED not in origins:
+            raise ArgumentError(
+                f"this version has no library candidates, so origins must include {GENERATED!r}"
+            )
+        if self.ray is not None:
+            raise ArgumentError("this version tunes only on the local machine; leave ray unset")
+        return Budget(DEFAULT_SECONDS if seconds is None and trials is None else seconds, trials)
+
+
+class Result(NamedTuple):
+    kernel: Kernel
+    progress: Progress
+    race: Race | None
+
+
+def tune(
+    workload: Workload,
+    target: str | Target = "auto",
+    seconds: float | None = None,
+    trials: int | None = None,
+    db: DatabasePath = DEFAULT_PATH,
+    seed: int = 0,
+    ray: str | None = None,
+    origins: Sequence[str] = ORIGINS,
+    *,
+    strategy: str = "evolution",
+    rules: str = "default",
+) -> Kernel:
+    """Searches for the fastest correct kernel, and stores it in `db` with every measurement.
+
+    The first of `seconds` (this run's) and `trials` (in all, with those in `db`) to run out ends the search.
+    With neither, it takes 20 seconds.
+    """
+    return search(workload, Request(target, seconds, trials, db, seed, ray, origins, strategy, rules)).kernel
+
+
+def load(workload: Workload, target: str | Target = "auto", db: DatabasePath = DEFAULT_PATH) -> Kernel:
+    """The best kernel that `db` holds for the workload on this device. It never tunes."""
+    hardware = resolve_target(target, present=True)
+    trace, latency_us, source, origin = stored_winner(workload, hardware, db)
+    return Kernel(workload, hardware, compile_source(source), trace, latency_us, origin)
+
+
+def stored_winner(workload: Workload, target: Target, db: DatabasePath) -> Winner:
+    _check_workload(workload)
+    with Database(db, create=False) as database:
+        if winner := database.winner(workload, target):
+            return winner
+        others = "; ".join(device for device in database.devices(workload) if device != str(target))
+    raise DatabaseError(
+        f"{db} has no kernel for {workload} on {target}{f', only on {others}' if others else ''}; tune it first"
+    )
+
+
+def search(
+    workload: Workload, request: Request, report: Callable[[Progress], None] = lambda _: None
+) -> Result:
+    """`tune`, with an account of the run. `report` is called several times a second."""
+    progress = Progress(started=time.monotonic())
+    _check_workload(workload)
+    budget = request.budget()
+    target = resolve_target(request.target, present=True)
+    _check_machine(workload, target)
+    sampler = Sampler(sketches(workload, target, request.rules), target, int(request.seed))
+    with (
+        Database(request.db) as database,
+        closing(LocalRunner(workload, target)) as runner,
+        closing(LocalBuilder(workload, target)) as builder,
+    ):
+        strategy = STRATEGIES[request.strategy](sampler, int(request.seed))
+        best, race = Tuner(
+            workload, sampler, strategy, builder, runner, database, budget, progress, report
+        ).run()
+    return Result(
+        Kernel(workload, target, best.binary, best.trace, best.latency_us, GENERATED), progress, race
+    )
+
+
+def _check_workload(workload: object) -> None:
+    if not isinstance(workload, Workload):
+        raise ArgumentError(f"expected a Workload, not {workload!r}; see ms.workload and ms.Workload")
+
+
+def _check_machine(workload: Workload, target: Target) -> None:
+    """Fails before any worker starts, if none could succeed."""
+    # The reference is computed on the host, from a copy of the inputs.
+    needs = [(target, workload.nbytes), (local_cpu(), sum(tensor.nbytes for tensor in workload.inputs))]
+    for place, needed in needs:
+        if needed > place.memory_bytes * 0.9:
+            raise DefinitionError(
+                f"{workload} is too large: its arrays take {needed / 2**30:,.1f} GiB,"
+                f" and the memory of {place} is {place.memory_bytes / 2**30:,.1f} GiB"
+            )
+    if target.is_gpu:
+        nvrtc()
+    elif not has_openmp(*c_compiler()) and target.cores > 1:
+        warnings.warn(
+            "the C compiler has no OpenMP, so kernels use one core; set CC to gcc",
+            TuningWarning,
+            stacklevel=4,
+        )

@@ -1,0 +1,5 @@
+"""Builds and measures candidates, each in a worker process that can be killed."""
+
+from metasched.runners.local import LocalBuilder, LocalRunner
+
+__all__ = ["LocalBuilder", "LocalRunner"]

@@ -1,0 +1,121 @@
+"""Checks and times kernels. This runs inside a worker, since a kernel can take its process down."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from metasched.codegen.source import Binary
+from metasched.compute.reference import Array
+from metasched.compute.workload import Workload
+from metasched.runners.check import Checker, random_inputs
+from metasched.search.interfaces import Failure, FailureKind, Race
+from metasched.target import Target
+
+_HOPELESS = 2.0  # a kernel this many times slower than the best is timed only once
+_SAMPLES = 5
+
+
+class Contender(NamedTuple):
+    """A kernel or a library call that is ready to run on a device's arrays."""
+
+    once: Callable[[], float]  # runs it on the checked arrays, and gives a rough time in microseconds
+    sampler: Callable[
+        [float], Callable[[], float]
+    ]  # given the rough time, makes a function that times it well
+
+
+class Device(Protocol):
+    baseline_name: str
+    baseline_takes_turns: bool  # false if its idle threads would slow down the kernel that runs next
+
+    def upload(self, array: Array) -> Any: ...
+
+    def load(self, binary: Binary) -> Contender: ...
+
+    def baseline(self) -> Contender | None: ...
+
+    def poison(self) -> None:
+        """Fills the outputs, and the margins around them, with a pattern that is NaN in every float type."""
+
+    def outputs(self) -> list[Any]: ...
+
+    def trespass(self) -> bool:
+        """Whether the margins around the outputs were written."""
+
+
+def make_bench(workload: Workload, target: Target) -> "Bench":
+    inputs = random_inputs(workload)
+    device: Device
+    if target.is_gpu:
+        from metasched.runners.gpu import Gpu
+
+        device = Gpu(workload, inputs)
+    else:
+        from metasched.runners.cpu import Cpu
+
+        device = Cpu(workload, inputs)
+    return Bench(device, Checker(workload, inputs, device.upload))
+
+
+class Bench:
+    def __init__(self, device: Device, checker: Checker) -> None:
+        self._device, self._checker = device, checker
+        # A first check may compile code, which must not count against a candidate's deadline.
+        device.poison()
+        self._fault()
+
+    def measure(self, binary: Binary, best_us: float | None) -> float | Failure:
+        contender = self._device.load(binary)
+        rough = self._checked_run(contender)
+        if isinstance(rough, Failure):
+            return rough
+        if best_us is not None and rough > 2 * _HOPELESS * best_us + 1000:  # even allowing for a cold start
+            return rough
+        sample = contender.sampler(min(rough, contender.once()))
+        times = [sample()]
+        if best_us is None or times[0] < _HOPELESS * best_us:
+            times = [sample() for _ in range(_SAMPLES)]
+        # A race, or state left over from the first call, may show only now.
+        return self._fault() or statistics.median(times)
+
+    def race(self, binaries: Sequence[Binary], seconds: float) -> Race | Failure:
+        samplers = []
+        for contender in map(self._device.load, binaries):
+            if isinstance(rough := self._checked_run(contender), Failure):
+                return rough
+            samplers.append(contender.sampler(min(rough, contender.once())))
+        if self._device.baseline_takes_turns and (library := self._baseline()):
+            *times, baseline_us = _in_turns([*samplers, library], seconds)
+            return self._fault() or Race(times, baseline_us, self._device.baseline_name)
+        times = _in_turns(samplers, seconds * 0.7)
+        if fault := self._fault():
+            return fault
+        if not self._device.baseline_takes_turns and (library := self._baseline()):
+            return Race(times, _in_turns([library], seconds * 0.3)[0], self._device.baseline_name)
+        return Race(times)
+
+    def _baseline(self) -> Callable[[], float] | None:
+        """The library's sampler, if there is one for this work and its result is right too."""
+        baseline = self._device.baseline()
+        if baseline is None or isinstance(self._checked_run(baseline), Failure):
+            return None
+        return baseline.sampler(baseline.once())
+
+    def _checked_run(self, contender: Contender) -> float | Failure:
+        self._device.poison()
+        rough = contender.once()
+        return self._fault() or rough
+
+    def _fault(self) -> Failure | None:
+        fault = self._checker.fault(self._device.outputs())
+        if self._device.trespass():
+            fault = "it wrote outside its output"
+        return Failure(FailureKind.WRONG, fault) if fault else None
+
+
+def _in_turns(samplers: Sequence[Callable[[], float]], seconds: float) -> list[float]:
+    end, rounds = time.monotonic() + seconds, list[list[float]]()
+    while not rounds or time.monotonic() < end:
+        rounds.append([sample() for sample in samplers])
+    return [statistics.median(times) for times in zip(*rounds)]

@@ -1,0 +1,80 @@
+"""The CPU space: SSRSRS tiling, with packed operands and a micro-kernel of vector registers."""
+
+from collections.abc import Iterator
+
+from metasched.compute.definition import Axis, Definition
+from metasched.schedule.schedule import Schedule
+from metasched.schedule.state import Loop, Stage
+from metasched.space.fusion import absorb_producers, cache_operand, cache_result
+from metasched.space.structure import by_kind, covering, has_reuse, streamed_operands
+from metasched.target import Target
+
+_ROWS, _VECTORS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14), (1, 2, 3, 4)
+_LONGEST_TILE, _SHORTEST_STEP = 1024, 32
+
+
+def cpu_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
+    definition = sch.definition(stage)
+    if target.is_gpu or not has_reuse(definition):
+        return
+    column, row = _register_axes(definition)
+    lanes = covering(
+        [n for n in (1, 2, 4, 8, 16) if n * definition.buffer.dtype.itemsize <= target.vector_bytes],
+        column.extent,
+    )[-1]
+    result = cache_result(sch, stage, "local")
+    # What runs along the vectors is packed, so that it is contiguous whatever its layout was.
+    packed = {n: column in definition.operand_axes[n] for n in streamed_operands(definition)}
+    caches = {
+        cache_operand(sch, stage, n, "local", gather=packs, widen=True): packs for n, packs in packed.items()
+    }
+    absorb_producers(sch, stage)
+    spatial, reducing = by_kind(sch.loops(stage))
+    loops = dict(zip(definition.spatial_axes, spatial))
+
+    rows = sch.sample_categorical(covering(_ROWS, row.extent)) if row else 1
+    vectors = sch.sample_categorical(covering(_VECTORS, -(-column.extent // lanes)))
+    sch.constrain([rows, vectors], 1, target.vector_registers - 2, "accumulators")
+    micro: list[Loop] = []
+    if row:
+        loops[row], *micro = sch.split(loops[row], [None, rows])
+    loops[column], *vector = sch.split(loops[column], [None, vectors, lanes])
+
+    outer, s2 = zip(*(_even_tiles(sch, loop, axis, shortest=1) for axis, loop in loops.items()))
+    s0, s1 = zip(*(sch.split(loop, sch.sample_perfect_tile(loop, 2, shares=[4, 1])) for loop in outer))
+    r0, r1 = zip(
+        *(
+            _even_tiles(sch, loop, axis, _SHORTEST_STEP)
+            for axis, loop in zip(definition.reduce_axes, reducing)
+        )
+    )
+    sch.reorder([*s0, *s1, *r0, *s2, *r1, *micro, *vector])
+    tasks = sch.fuse(s0)
+    sch.parallel(tasks)
+    for loop in (*micro, vector[0]):
+        sch.unroll(loop)
+    sch.vectorize(vector[1])
+    sch.reverse_compute_at(result, s1[-1])
+    sch.vector_width(result, lanes)
+    for cache, packs in caches.items():
+        sch.compute_at(cache, r0[-1])
+        if packs:
+            sch.pack(cache)
+            sch.vector_width(cache, lanes)
+    yield "packed tiles", sch
+
+
+def _register_axes(definition: Definition) -> tuple[Axis, Axis | None]:
+    """The axis that vectors run along, and another along which the vectors that are loaded stay the same."""
+    axes = [axis for axis in definition.spatial_axes if axis.extent > 1] or list(definition.spatial_axes)
+    loaded = [used for used in definition.operand_axes if axes[-1] in used]
+    free = [axis for axis in axes[:-1] if not all(axis in used for used in loaded)] or axes[:-1]
+    return axes[-1], free[-1] if free else None
+
+
+def _even_tiles(sch: Schedule, loop: Loop, axis: Axis, shortest: int) -> list[Loop]:
+    """Samples how many tiles there are, not their size, so that the last is nearly as full as the others."""
+    counts = sorted({scale << shift for scale in (1, 3) for shift in range(axis.extent.bit_length())})
+    fitting = [n for n in counts if n == 1 or n * shortest <= axis.extent]
+    fitting = [n for n in fitting if axis.extent <= n * _LONGEST_TILE]
+    return sch.split(loop, [sch.sample_categorical(fitting), None])

@@ -1,0 +1,66 @@
+"""Register tiles on a GPU's ordinary cores, for any sizes: padded axes, vector accesses, skewed shared rows."""
+
+import math
+from collections.abc import Iterator
+
+from metasched.ir.stmt import BLOCK, THREAD, VTHREAD
+from metasched.schedule.atoms import VECTOR_BYTES
+from metasched.schedule.schedule import Schedule
+from metasched.schedule.state import Loop, Stage
+from metasched.space.fusion import absorb_producers, cache_operand, cache_result
+from metasched.space.structure import by_kind, covering, has_reuse, paddings, streamed_operands, tile_shares
+from metasched.target import WARP, Target
+
+_MAX_THREADS, _MAX_ACCUMULATORS, _MAX_STEP = 512, 128, 256
+_MOST_WASTE = 0.15
+
+
+def register_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
+    if not target.is_gpu or not has_reuse(sch.definition(stage)):
+        return
+    result = cache_result(sch, stage, "local")
+    caches = [
+        cache_operand(sch, stage, operand, "shared") for operand in streamed_operands(sch.definition(stage))
+    ]
+    absorb_producers(sch, stage)
+    spatial, reducing = by_kind(sch.loops(stage))
+    spatial_shares, reduce_shares = tile_shares(spatial, (4, 128, 8)), tile_shares(reducing, (16,))
+    depths = covering((1, 2, 3, 4), math.prod(loop.extent for loop in reducing))
+    fewest_threads = 1 if math.prod(loop.extent for loop in spatial) <= 2 * WARP else WARP
+
+    spatial = [_padded(sch, loop) for loop in spatial]
+    spatial_tiles = [
+        sch.sample_perfect_tile(loop, 4, max_innermost=16, shares=spatial_shares) for loop in spatial
+    ]
+    sch.constrain([tile[2] for tile in spatial_tiles], fewest_threads, _MAX_THREADS, "threads")
+    sch.constrain(
+        [tile[level] for tile in spatial_tiles for level in (1, 3)], 1, _MAX_ACCUMULATORS, "accumulators"
+    )
+    reducing = [_padded(sch, loop) if loop.extent > 2 * WARP else loop for loop in reducing]
+    reduce_tiles = [sch.sample_perfect_tile(loop, 2, shares=reduce_shares) for loop in reducing]
+    sch.constrain([tile[1] for tile in reduce_tiles], 1, _MAX_STEP, "a reduction step")
+
+    s0, s1, s2, s3 = zip(*(sch.split(loop, tile) for loop, tile in zip(spatial, spatial_tiles)))
+    r0, r1 = zip(*(sch.split(loop, tile) for loop, tile in zip(reducing, reduce_tiles)))
+    sch.reorder([*s0, *s1, *s2, *r0, *r1, *s3])
+    blocks, virtual_threads, thread, steps = (sch.fuse(level) for level in (s0, s1, s2, r0))
+    for loop, binding in (blocks, BLOCK), (virtual_threads, VTHREAD), (thread, THREAD):
+        sch.bind(loop, binding)
+    sch.reverse_compute_at(result, thread)
+    sch.vector_width(result, VECTOR_BYTES // sch.definition(result).buffer.dtype.itemsize)
+
+    for cache in caches:
+        sch.compute_at(cache, steps)
+        buffer = sch.definition(cache).buffer
+        lanes, row = VECTOR_BYTES // buffer.dtype.itemsize, buffer.shape[-1] if buffer.shape else 1
+        sch.vector_width(cache, sch.sample_categorical(sorted({1, math.gcd(lanes, row)})))
+        if row > lanes:
+            sch.pad_rows(cache, sch.sample_categorical([0, lanes]))
+    sch.pipeline(steps, sch.sample_categorical(depths))
+    sch.auto_unroll(blocks, sch.sample_categorical([256, 1024, 4096]))
+    yield "register tiles", sch
+
+
+def _padded(sch: Schedule, loop: Loop) -> Loop:
+    multiples = paddings(loop.extent, _MOST_WASTE)
+    return sch.pad_axis(loop, sch.sample_categorical(multiples)) if len(multiples) > 1 else loop

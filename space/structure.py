@@ -1,0 +1,84 @@
+"""What rules ask about a stage. They look at how it reads its operands, never at what it is called."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from metasched.compute.definition import Axis, Definition
+from metasched.ir.expr import accesses, variables
+from metasched.schedule.resources import round_up
+from metasched.schedule.state import Loop
+
+_MAX_OPERANDS = 4
+
+
+def has_reuse(definition: Definition) -> bool:
+    """Whether tiling pays: the stage reduces, and several results read the same elements of some operand."""
+    spatial = set(definition.spatial_axes)
+    reused = [definition.operand_axes[operand] for operand in streamed_operands(definition)]
+    return len(reused) <= _MAX_OPERANDS and any(not spatial <= axes for axes in reused)
+
+
+def streamed_operands(definition: Definition) -> list[int]:
+    """The operands that change along the reduction, other than those that only index another."""
+    indexing = {
+        inner for operand in definition.operands for index in operand.indices for inner in accesses(index)
+    }
+    return [
+        position
+        for position, axes in enumerate(definition.operand_axes)
+        if axes.intersection(definition.reduce_axes) and definition.operands[position] not in indexing
+    ]
+
+
+class Contraction(NamedTuple):
+    """A product of two operands. An axis is batch, M, N or K by which of them use it."""
+
+    batch: list[Axis]
+    m: list[Axis]
+    n: list[Axis]
+    k: list[Axis]
+
+    @staticmethod
+    def of(definition: Definition) -> "Contraction | None":
+        if len(definition.factors) != 2:
+            return None
+        left, right = (set(variables(factor)) for factor in definition.factors)
+        spatial = definition.spatial_axes
+        m, n = (
+            [axis for axis in spatial if axis in one - other] for one, other in ((left, right), (right, left))
+        )
+        if not m or not n or not set(definition.reduce_axes) <= left & right:
+            return None
+        if spatial.index(m[-1]) > spatial.index(n[-1]):  # N is the side that runs along the result's rows
+            m, n = n, m
+        return Contraction(
+            [axis for axis in spatial if axis not in m + n], m, n, list(definition.reduce_axes)
+        )
+
+
+def by_kind(loops: Iterable[Loop]) -> tuple[list[Loop], list[Loop]]:
+    """The spatial loops, and the reduce loops."""
+    listed = list(loops)
+    return [loop for loop in listed if not loop.reduces], [loop for loop in listed if loop.reduces]
+
+
+def covering(sizes: Sequence[int], extent: int) -> list[int]:
+    """Of these ascending tile sizes, those that are not needlessly large: up to the first that covers `extent`."""
+    return [size for smaller, size in zip([0, *sizes], sizes) if smaller < extent]
+
+
+def paddings(extent: int, most_waste: float) -> list[int]:
+    """Multiples to pad an axis to, each giving it a new extent with more factors of two."""
+    by_extent = {round_up(extent, multiple): multiple for multiple in (128, 64, 32, 16, 8, 4, 2, 1)}
+    return sorted(multiple for padded, multiple in by_extent.items() if padded <= extent * (1 + most_waste))
+
+
+def tile_shares(loops: Sequence[Loop], typical: Sequence[float]) -> list[int]:
+    """Shares for `sample_perfect_tile`, under which the inner levels of all loops multiply to about `typical`.
+
+    Uniform sampling gives each level the same share of a large problem, and nearly always breaks a limit.
+    """
+    bits = [math.log2(size) for size in typical]
+    outermost = math.log2(math.prod(loop.extent for loop in loops)) - sum(bits)
+    return [max(1, round(4 * each)) for each in (max(outermost, 1), *bits)]

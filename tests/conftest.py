@@ -1,0 +1,38 @@
+import importlib.util
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+import metasched as ms
+from metasched.target import resolve_target
+
+# Seeded, so that a failure repeats; not shrunk, since each example runs a compiler.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.explicit, Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        try:
+            resolve_target("cuda", present=True)
+        except ms.TargetError as error:
+            pytest.skip(f"needs a GPU: {error}")
+
+
+@pytest.fixture
+def db(tmp_path):
+    return tmp_path / "tuning.db"
+
+
+@pytest.fixture
+def torch():
+    if importlib.util.find_spec("torch") is None:
+        pytest.skip("needs PyTorch")
+    return importlib.import_module("torch")

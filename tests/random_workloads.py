@@ -1,0 +1,107 @@
+"""Small random workloads. Each function takes a `random.Random`."""
+
+import metasched as ms
+from metasched.workloads.epilogue import STEPS
+
+FLOATS = ("float32", "float16", "bfloat16")
+
+
+def _size(rng, most):
+    """As often a multiple of eight, which the fast paths want, as any other size."""
+    return rng.randint(1, most) if rng.random() < 0.5 else 8 * rng.randint(1, max(1, most // 8))
+
+
+def _epilogue(rng):
+    return "+".join(rng.choices(STEPS, k=rng.choice((0, 0, 1, 2, 3))))
+
+
+def gemm(rng, dtypes=FLOATS, most=72):
+    return ms.workload(
+        "gemm",
+        **{key: _size(rng, most) for key in "mnk"},
+        batch=rng.choice((1, 1, 2, 3)),
+        dtype=rng.choice(dtypes),
+        layout=rng.choice(("nn", "nt", "tn", "tt")),
+        epilogue=_epilogue(rng),
+    )
+
+
+def conv2d(rng, dtypes=FLOATS, groups=(1, 1, 1, 2)):
+    count, kernel, dilation = (
+        rng.choice(groups),
+        (rng.randint(1, 3), rng.randint(1, 3)),
+        rng.choice((1, 1, 2)),
+    )
+    return ms.workload(
+        "conv2d",
+        n=rng.randint(1, 2),
+        h=rng.randint(5, 12),
+        w=rng.randint(5, 12),
+        c=_size(rng, 16) * count,
+        k=_size(rng, 24) * count,
+        kernel=kernel,
+        stride=(rng.randint(1, 2), rng.randint(1, 3)),
+        padding=(rng.randint(0, 2), rng.randint(0, 1)),
+        dilation=dilation,
+        groups=count,
+        dtype=rng.choice(dtypes),
+        layout=rng.choice(("nhwc", "nhwc", "nchw", "nhwc_hwio")),
+        epilogue=_epilogue(rng),
+    )
+
+
+def _read(rng, tensor, axes):
+    """Reads `tensor` at some plain, shifted, reversed, strided or wrapped combination of (axis, extent) pairs."""
+    indices, guards = [], []
+    for size in tensor.shape:
+        (axis, extent), (other, _) = rng.choice(axes), rng.choice(axes)
+        form = rng.choice(("plain", "plain", "plain", "reversed", "window", "wrapped", "halved", "fixed"))
+        index = {
+            "plain": axis,
+            "reversed": extent - 1 - axis,
+            "window": axis * rng.randint(1, 2) + other - 1,
+            "wrapped": (axis + other - 3) % size,
+            "halved": (axis - 1) // 2,
+            "fixed": rng.randrange(size),
+        }[form]
+        if form in ("window", "halved") or (form in ("plain", "reversed") and extent > size):
+            guards += [index >= 0, index < size]
+        indices.append(index)
+    value = tensor[tuple(indices)]
+    for guard in guards:
+        value = ms.where(guard, value, 0)
+    return value
+
+
+def definition(rng):
+    """Several stages with any accesses and reducers, some of which are used twice or are outputs too."""
+    sizes = [_size(rng, 12) for _ in range(3)]
+
+    def shape(least_rank):
+        return tuple(rng.choices(sizes, k=rng.randint(least_rank, 3)))
+
+    inputs = [ms.placeholder(shape(1), rng.choice((*FLOATS, "float32", "int8")), name) for name in "AB"]
+    tensors = list(inputs)
+    for number in range(rng.randint(1, 3)):
+        extents = rng.choice((shape(0), tensors[-1].shape))
+
+        def element(*index, extents=extents):
+            reduced = [
+                (ms.reduce_axis(size), size) for size in rng.choices(sizes, k=rng.choice((0, 1, 1, 2)))
+            ]
+            axes = [*zip(index, extents), *reduced] or [(ms.cast(0, "int32"), 1)]
+            same_shape = extents == tensors[-1].shape and rng.random() < 0.6
+            left = tensors[-1][index] if same_shape else _read(rng, tensors[-1], axes)
+            right = _read(rng, rng.choice(tensors), axes)
+            value = rng.choice(
+                (left * right, left * right, left + 2 * right, ms.maximum(left, right), ms.tanh(left * 0.1))
+            )
+            return (
+                rng.choice((ms.sum, ms.sum, ms.max, ms.min))(value, [r for r, _ in reduced])
+                if reduced
+                else value
+            )
+
+        tensors.append(ms.compute(extents, element, name=f"T{number}"))
+    outputs = [tensor for tensor in tensors[2:-1] if rng.random() < 0.3]
+    return ms.Workload(inputs, [*outputs, tensors[-1]])

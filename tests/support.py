@@ -1,0 +1,68 @@
+"""Helpers for running schedules in this process and comparing them with the reference."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+
+import metasched as ms
+from metasched.codegen import generate
+from metasched.codegen.compilers import compile_source
+from metasched.errors import Rejection
+from metasched.runners.check import Checker, random_inputs
+from metasched.runtime.cpu import CpuExecutable
+from metasched.target import Target, local_cpu
+from tests.twin import ORDERS, Twin
+
+CPU = local_cpu()
+# With few SMs, even small problems make each persistent block take several tiles.
+HOPPER = Target("sm_90", cores=2, shared_bytes=227 * 1024, threads_per_sm=2048)
+AMPERE = replace(HOPPER, arch="sm_86", shared_bytes=99 * 1024, threads_per_sm=1536)
+
+
+def sketch_named(workload, target, name):
+    return next(sketch for sketch in ms.sketches(workload, target) if sketch.name == name)
+
+
+def valid_sample(sketch, target, seed=0):
+    rng = random.Random(seed)
+    for _ in range(2000):
+        try:
+            schedule = sketch.sample(rng)
+            schedule.plan(target)
+        except Rejection:
+            continue
+        return schedule
+    return None
+
+
+def categorical(*positions):
+    return [("SampleCategorical", position) for position in positions]
+
+
+def fault_of(workload, inputs, outputs):
+    return Checker(workload, inputs).fault([output.reshape(-1).view(np.uint8) for output in outputs])
+
+
+def run_on_cpu(source, workload, inputs):
+    outputs = [
+        np.full(t.nbytes, 0xFF, np.uint8).view(t.dtype.numpy).reshape(t.shape) for t in workload.outputs
+    ]
+    CpuExecutable(compile_source(source))([array.ctypes.data for array in (*inputs, *outputs)])
+    return outputs
+
+
+def assert_right(schedule, target, orders=ORDERS[:2]):
+    """Runs a schedule natively, or on the twin in each order, and checks its result."""
+    workload = schedule.workload
+    schedule.plan(target)
+    source, inputs = generate(schedule.program(), target), random_inputs(workload, seed=1)
+    if target.is_gpu:
+        twin = Twin(source, workload)
+        results = [twin(inputs, order) for order in orders]
+    else:
+        results = [run_on_cpu(source, workload, inputs)]
+    for outputs in results:
+        fault = fault_of(workload, inputs, outputs)
+        assert fault is None, f"{workload} on {target}: {fault}\n{schedule.trace}"
+    return source

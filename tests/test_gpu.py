@@ -1,0 +1,150 @@
+"""What only a real GPU can show."""
+
+import random
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import metasched as ms
+from metasched.codegen import generate
+from metasched.codegen.compilers import compile_source
+from metasched.runners import LocalRunner
+from metasched.runners.check import random_inputs
+from metasched.search.interfaces import FailureKind
+from metasched.target import resolve_target
+from metasched.tuning import Request, search
+from tests import random_workloads
+from tests.support import fault_of, valid_sample
+
+pytestmark = pytest.mark.gpu
+
+
+def sampled_source(workload, sketch=0, seed=0):
+    gpu = resolve_target("cuda")
+    schedule = valid_sample(ms.sketches(workload, gpu)[sketch], gpu, seed)
+    return generate(schedule.program(), gpu), schedule.trace
+
+
+def sampled_kernel(workload, sketch=0, seed=0):
+    source, trace = sampled_source(workload, sketch, seed)
+    return ms.Kernel(workload, resolve_target("cuda"), compile_source(source), trace, 1.0, "generated")
+
+
+def assert_right(kernel, inputs):
+    outputs = kernel(*inputs)
+    assert fault_of(kernel.workload, inputs, outputs if isinstance(outputs, tuple) else [outputs]) is None, (
+        kernel.trace
+    )
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_candidates_are_right(seed):
+    rng, halves = random.Random(seed), random_workloads.FLOATS[1:]
+    workload, sketch = [
+        (random_workloads.gemm(rng, halves, most=2000), 0),
+        (random_workloads.conv2d(rng, halves), 0),
+        (random_workloads.gemm(rng, most=300), -2),
+        (random_workloads.conv2d(rng, ["float32"]), 0),
+        (random_workloads.definition(rng), 0),
+    ][seed % 5]
+    assert_right(sampled_kernel(workload, sketch, seed), random_inputs(workload))
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        ms.workload("gemm", m=4, n=768, k=2048, dtype="float16"),
+        ms.workload("gemm", m=1021, n=1031, k=1033, dtype="float16"),
+        ms.workload("gemm", m=128, n=130, k=64, dtype="bfloat16"),
+        ms.workload("gemm", m=64, n=64, k=32768, dtype="float16"),
+        ms.workload("conv2d", n=1, h=229, w=229, c=3, k=32, kernel=7, stride=2, dtype="float16"),
+    ],
+    ids=str,
+)
+def test_awkward_sizes_tune(workload):
+    kernel, progress, _ = search(workload, Request("cuda", trials=8, db=None))
+    assert not progress.failures
+    assert_right(kernel, random_inputs(workload, seed=5))
+
+
+def test_offsets_past_32_bits_reach_the_far_end():
+    import cupy
+
+    workload = ms.workload("gemm", m=32768, n=131072, k=64, dtype="float16", layout="nt")
+    if resolve_target("cuda").memory_bytes < 2 * workload.nbytes:
+        pytest.skip("needs a GPU with 18 GB")
+    a, b = random_inputs(workload)
+    corner = sampled_kernel(workload)(cupy.asarray(a), cupy.asarray(b))[-64:, -64:].get()
+    np.testing.assert_allclose(corner, a[-64:].astype(float) @ b[-64:].astype(float).T, atol=1e-2)
+
+
+def test_cupy_views_streams_and_graphs():
+    import cupy
+
+    x = ms.placeholder((257, 128), name="x")
+    r = ms.reduce_axis(128)
+    totals = ms.compute(257, lambda i: ms.sum(x[i, r], r))
+    kernel = sampled_kernel(ms.Workload([x], [ms.compute((257, 128), lambda i, j: x[i, j] - totals[i])]))
+    memory = cupy.random.rand(264 * 128 + 1, dtype=cupy.float32)
+    transposed, shifted = (
+        memory[:-1].reshape(128, 264)[:, :257].T,
+        memory[1 : 1 + 257 * 128].reshape(257, 128),
+    )
+    for view in transposed, shifted:
+        cupy.testing.assert_allclose(kernel(view), view - view.sum(1, keepdims=True), rtol=1e-5)
+    dense, out = transposed.copy(), cupy.zeros((257, 128), cupy.float32)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        kernel(dense, out=out)
+        graph = stream.end_capture()
+        assert not out.any()
+        graph.launch()
+        cupy.testing.assert_array_equal(out, kernel(dense))
+    with pytest.raises(ms.ArgumentError, match="different devices"):
+        kernel(dense, out=np.empty((257, 128), np.float32))
+
+
+def test_pytorch_tensors_on_the_callers_stream(torch):
+    kernel = sampled_kernel(ms.workload("gemm", m=256, n=128, k=192, dtype="bfloat16", layout="nt"))
+    a, b = (torch.randn(rows, 192, dtype=torch.bfloat16, device="cuda") for rows in (256, 128))
+    expected = kernel(a, b)
+    torch.testing.assert_close(expected, a @ b.T, atol=0.1, rtol=0.02)
+    assert torch.equal(kernel(a.cpu(), b.cpu()), expected.cpu())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = kernel(a, b.T.contiguous().T)
+    a.neg_()
+    graph.replay()
+    assert torch.equal(captured, kernel(a, b)) and not torch.equal(captured, expected)
+    with pytest.raises(ms.ArgumentError, match="tuned for the CPU"):
+        ms.tune(kernel.workload, "cpu", trials=1, db=None)(a, b)
+
+
+@pytest.mark.parametrize(
+    ("planted", "kind"),
+    [
+        ("if (threadIdx.x + blockIdx.x == 0 && ++launches == 5) __trap();", FailureKind.CRASH),
+        ("while (launches == 0) {}", FailureKind.TIMEOUT),
+        ("if (blockIdx.x == 0) return;", FailureKind.WRONG),
+    ],
+)
+def test_only_the_guilty_candidate_fails(planted, kind):
+    workload = ms.workload("gemm", m=64, n=64, k=64)
+    good, _ = sampled_source(workload, sketch=-1)
+    prelude, kernel = good.text.split('extern "C"')
+    text = f'{prelude}__device__ volatile int launches;\nextern "C"' + kernel.replace(
+        ") {", ") {" + planted, 1
+    )
+    with closing(LocalRunner(workload, resolve_target("cuda"), timeout=3)) as runner:
+        assert runner.measure(compile_source(replace(good, text=text)), None).kind is kind
+        assert runner.measure(compile_source(good), None) > 0
+
+
+@pytest.mark.parametrize(("dtype", "layout", "batch"), [("float32", "nn", 1), ("bfloat16", "tt", 3)])
+def test_tune_races_cublas_and_load_gives_the_same_kernel(db, dtype, layout, batch):
+    workload = ms.workload("gemm", m=256, n=128, k=64, dtype=dtype, layout=layout, batch=batch)
+    kernel, _, race = search(workload, Request("cuda", trials=4, db=db))
+    assert race.baseline == "cuBLAS" and race.baseline_us > 0
+    assert ms.load(workload, db=db).source == kernel.source

@@ -1,0 +1,121 @@
+"""Compiles emitted CUDA with the C++ compiler, and runs it on the CPU under the checks of twin.cc."""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+HERE = Path(__file__).parent
+# (copies complete late, threads run from the last); see twin.cc.
+ORDERS = [(False, True), (True, False), (False, False), (True, True)]
+
+
+class TwinFailure(AssertionError):
+    pass
+
+
+class _Pointer(ctypes.Structure):
+    _fields_ = (("first", ctypes.c_void_p), ("size", ctypes.c_longlong), ("at", ctypes.c_longlong))
+
+
+class _TensorMap(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        *((name, ctypes.c_longlong) for name in ("rank", "itemsize", "swizzle")),
+        *((name, ctypes.c_longlong * 5) for name in ("shape", "box")),
+    )
+
+
+def _compile(text, output, *flags):
+    command = [
+        os.environ.get("CXX", "c++"),
+        "-std=c++17",
+        "-shared",
+        "-fPIC",
+        "-w",
+        f"-I{HERE}",
+        "-o",
+        output,
+    ]
+    done = subprocess.run(
+        [*command, "-x", "c++", "-", "-x", "none", *flags], input=text, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[:3000]
+
+
+@cache
+def _runtime():
+    text = (HERE / "twin.cc").read_text()
+    digest = hashlib.sha256((text + (HERE / "twin.h").read_text()).encode()).hexdigest()[:16]
+    path = HERE / "__pycache__" / f"twin-{digest}.so"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        _compile(text, partial := path.with_suffix(f".{os.getpid()}"), "-O2")
+        partial.rename(path)
+    library = ctypes.CDLL(str(path))
+    library.twin_launch.restype = ctypes.c_char_p
+    return library, path
+
+
+def _aligned(nbytes):
+    raw = np.full(nbytes + 256, 0xFF, np.uint8)
+    return raw[-raw.ctypes.data % 256 :][:nbytes]
+
+
+class Twin:
+    """The kernels of `source`, or of an edited `text` with the same launches."""
+
+    def __init__(self, source, workload, text=None):
+        self.source, self.workload = source, workload
+        parts = ['#include "twin.h"', text or source.text, _ENTRY_SUPPORT]
+        for launch in source.launches:
+            count = len(launch.buffers) + len(launch.tensor_maps)
+            arguments = ", ".join(f"Argument{{arguments[{n}]}}" for n in range(count))
+            parts.append(
+                f'extern "C" void {launch.function}_entry(void** arguments) {{ {launch.function}({arguments}); }}'
+            )
+        with tempfile.TemporaryDirectory() as folder:
+            _compile("\n".join(parts), path := f"{folder}/kernels.so", "-O0", str(_runtime()[1]))
+            self.library = ctypes.CDLL(path)
+
+    def __call__(self, inputs, order=ORDERS[0]):
+        tensors = (*self.workload.inputs, *self.workload.outputs)
+        memory = [_aligned(size) for size in (*(t.nbytes for t in tensors), *self.source.scratch_bytes)]
+        for place, array in zip(memory, inputs):
+            place[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        for launch in self.source.launches:
+            values = [_Pointer(memory[n].ctypes.data, memory[n].size, 0) for n in launch.buffers]
+            values += [_tensor_map(spec, memory[spec.buffer]) for spec in launch.tensor_maps]
+            arguments = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+            entry = getattr(self.library, f"{launch.function}_entry")
+            shape = launch.blocks, launch.threads, launch.shared_bytes
+            if failure := _runtime()[0].twin_launch(entry, arguments, *shape, *order):
+                raise TwinFailure(failure.decode())
+        results = zip(memory[len(inputs) :], self.workload.outputs)
+        return [place.view(tensor.dtype.numpy).reshape(tensor.shape) for place, tensor in results]
+
+
+def _tensor_map(spec, memory):
+    # What cuTensorMapEncodeTiled insists on.
+    assert spec.shape[-1] * spec.itemsize % 16 == 0 and max(spec.box) <= 256 and len(spec.shape) <= 5
+    dims = ((ctypes.c_longlong * 5)(*reversed(sizes)) for sizes in (spec.shape, spec.box))
+    return _TensorMap(memory.ctypes.data, len(spec.shape), spec.itemsize, spec.swizzle, *dims)
+
+
+# Converts to whichever type a kernel's parameter has. A pointer's size arrives in bytes.
+_ENTRY_SUPPORT = """
+struct Argument {
+  void* value;
+  operator ms::TensorMap() const { return *(ms::TensorMap*)value; }
+  template <class T> operator ms::Pointer<T>() const {
+    auto pointer = *(ms::Pointer<T>*)value;
+    pointer.size /= sizeof(T);
+    return pointer;
+  }
+};
+"""

@@ -1,0 +1,284 @@
+// Runs a CUDA kernel on the CPU, a block at a time, with a fiber for each thread.
+//
+// A thread runs until it must wait, which is as unfair as a GPU may be. Shared memory starts poisoned.
+// Asynchronous work completes either at once or as late as is legal, so that a missing wait gives a wrong result.
+#include "twin.h"
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <vector>
+
+Index blockIdx, threadIdx;
+
+namespace {
+
+using Work = std::vector<std::function<void()>>;
+
+// Asynchronous operations of one thread: the open group, and the committed ones, oldest first.
+struct Groups {
+  Work open;
+  std::deque<Work> committed;
+
+  void commit() { committed.push_back(std::move(open)), open.clear(); }
+  void finish(size_t pending) {
+    for (; committed.size() > pending; committed.pop_front())
+      for (auto& operation : committed.front()) operation();
+  }
+};
+
+struct Thread {
+  ucontext_t context;
+  bool done = false, fenced = false, needs_proxy_fence = false;
+  Groups copies, products;
+};
+
+struct Rendezvous { int arrived = 0, generation = 0; };
+
+struct Mbarrier {
+  int expected, pending;
+  long long bytes = 0, phase = 0;
+  bool guards_thread_writes = false;
+  Work in_flight;
+};
+
+constexpr int kWarp = 32, kStackBytes = 256 << 10, kMaxThreads = 1024, kSharedBytes = 256 << 10;
+alignas(1024) char shared_memory[kSharedBytes];
+char stacks[kMaxThreads][kStackBytes];
+
+struct {
+  void (*entry)(void**);
+  void** arguments;
+  int shared_bytes;
+  bool late_copies, progressed;
+  const char* failure;
+  ucontext_t scheduler;
+  std::vector<Thread> threads;
+  Rendezvous block, warps[kMaxThreads / kWarp];
+  std::map<const void*, Mbarrier> mbarriers;
+} run;
+
+Thread& self() { return run.threads[threadIdx.x]; }
+
+void yield() { swapcontext(&self().context, &run.scheduler); }
+
+template <class Condition> void wait_until(Condition condition) {
+  while (!condition()) yield();
+  run.progressed = true;
+}
+
+void meet(Rendezvous& point, int count) {
+  const int generation = point.generation;
+  if (++point.arrived == count) point = {0, generation + 1};
+  run.progressed = true;
+  wait_until([&] { return point.generation != generation; });
+}
+
+Mbarrier& find(ms::Barrier barrier) {
+  const auto found = run.mbarriers.find(barrier.span(1));
+  if (found == run.mbarriers.end()) ms::fail("an mbarrier is used before it is initialised");
+  return found->second;
+}
+
+void update(Mbarrier& barrier, int arrivals, long long bytes) {
+  barrier.pending -= arrivals, barrier.bytes += bytes;
+  if (barrier.pending < 0) ms::fail("an mbarrier has too many arrivals");
+  if (barrier.pending == 0 && barrier.bytes == 0) barrier.pending = barrier.expected, ++barrier.phase;
+  run.progressed = true;
+}
+
+void complete_on(Mbarrier& barrier, std::function<void()> copy) {
+  run.late_copies ? barrier.in_flight.push_back(copy) : copy();
+}
+
+// Bits 7 and up of an address pick which 16-byte chunk of its row it is.
+long long swizzled(long long address, int width) { return address ^ (address >> 7 & (width / 16 - 1)) << 4; }
+
+// Element (i, k) of a wgmma operand, where i runs along M for A and along N for B.
+float element(long long descriptor, bool transposed, bool bfloat16, int i, int k) {
+  auto field = [&](int bit) { return (descriptor >> bit & 0x3fff) << 4; };
+  const long long start = field(0), leading = field(16), stride = field(32);
+  const int width = 256 >> (descriptor >> 62 & 3), across = width / 2;
+  const long long address = transposed ? start + i / across * leading + i % across * 2 + k / 8 * stride + k % 8 * width
+                                       : start + i / 8 * stride + i % 8 * width + k * 2;
+  unsigned short bits;
+  memcpy(&bits, ms::shared_bytes(swizzled(address, width), 2), 2);
+  return bfloat16 ? ms_from_bfloat16(bits) : ms_from_float16(bits);
+}
+
+void multiply(const ms::Product& p, int thread) {
+  float a[2][16];
+  for (int half = 0; half < 2; ++half)
+    for (int k = 0; k < 16; ++k)
+      a[half][k] = element(p.a, p.transpose_a, p.bfloat16, thread / 32 * 16 + thread % 32 / 4 + half * 8, k);
+  for (int column = 0; column < p.n / 4; ++column)
+    for (int k = 0; k < 16; ++k) {
+      const float b = element(p.b, p.transpose_b, p.bfloat16, column / 2 * 8 + thread % 4 * 2 + column % 2, k);
+      for (int half = 0; half < 2; ++half) p.d[column / 2 * 4 + half * 2 + column % 2] += a[half][k] * b;
+    }
+}
+
+void thread_main() {
+  run.entry(run.arguments);
+  if (!self().products.open.empty() || !self().products.committed.empty()) ms::fail("a thread ends with wgmma in flight");
+  self().done = run.progressed = true;
+}
+
+void run_block(int count, bool descending) {
+  memset(shared_memory, 0xff, run.shared_bytes);
+  run.threads.clear(), run.threads.resize(count), run.mbarriers.clear();
+  run.block = {}, std::fill(std::begin(run.warps), std::end(run.warps), Rendezvous{});
+  for (int t = 0; t < count; ++t) {
+    ucontext_t& context = run.threads[t].context;
+    getcontext(&context);
+    context.uc_stack = {stacks[t], 0, kStackBytes}, context.uc_link = &run.scheduler;
+    makecontext(&context, thread_main, 0);
+  }
+  for (int alive = count; alive && !run.failure;) {
+    run.progressed = false;
+    for (int t = 0; t < count && !run.failure; ++t) {
+      threadIdx.x = descending ? count - 1 - t : t;
+      if (!self().done) swapcontext(&run.scheduler, &self().context), alive -= self().done;
+    }
+    if (!run.progressed && !run.failure) run.failure = "deadlock";
+  }
+}
+
+}  // namespace
+
+float ms_from_bfloat16(ms_bfloat16 half) {
+  const unsigned bits = (unsigned)half << 16;
+  float value;
+  memcpy(&value, &bits, 4);
+  return value;
+}
+
+float ms_from_float16(ms_float16 half) {
+  static const auto table = [] {
+    std::vector<float> values(0x8000);
+    for (int bits = 0; bits < 0x8000; ++bits) {
+      const int exponent = bits >> 10, fraction = bits & 1023;
+      values[bits] = exponent == 31 ? (fraction ? NAN : INFINITY)
+                                    : std::ldexp((float)(exponent ? 1024 + fraction : fraction), std::max(exponent, 1) - 25);
+    }
+    return values;
+  }();
+  return half & 0x8000 ? -table[half & 0x7fff] : table[half];
+}
+
+// Rounds to a format with this many bits of fraction and this least exponent, by counting units in the last place.
+static unsigned short narrowed(float value, int fraction_bits, int least_exponent) {
+  const int infinity = 0x7fff >> fraction_bits << fraction_bits, sign = std::signbit(value) << 15;
+  if (!std::isfinite(value)) return std::isnan(value) ? 0x7fff : sign | infinity;
+  const int exponent = value == 0 ? least_exponent : std::max(std::ilogb(value), least_exponent);
+  const int units = (int)std::nearbyint(std::ldexp((double)std::fabs(value), fraction_bits - exponent));
+  return sign | std::min(((exponent - least_exponent) << fraction_bits) + units, infinity);
+}
+ms_float16 ms_to_float16(float value) { return narrowed(value, 10, -14); }
+ms_bfloat16 ms_to_bfloat16(float value) { return narrowed(value, 7, -126); }
+
+namespace ms {
+
+void fail(const char* message) {
+  run.failure = message;
+  for (;;) yield();
+}
+
+char* shared_bytes(int offset, long long size) {
+  if (offset < 0 || offset + size > run.shared_bytes) fail("an access is out of bounds of shared memory");
+  return shared_memory + offset;
+}
+
+void barrier() { meet(run.block, run.threads.size()); }
+
+void start_copy(void* to, const void* from, int bytes) {
+  const auto copy = [=] { from ? memcpy(to, from, bytes) : memset(to, 0, bytes); };
+  run.late_copies ? self().copies.open.push_back(copy) : void(copy());
+}
+void cp_async_commit() { self().copies.commit(); }
+void wait_for_copies(int pending) { self().copies.finish(pending); }
+
+void mbarrier_init(Barrier barrier, int arrivals) { run.mbarriers[barrier.aligned(1, 8)] = {arrivals, arrivals}; }
+void mbarrier_arrive(Barrier barrier) { update(find(barrier), 1, 0); }
+void mbarrier_arrive_expect(Barrier barrier, int bytes) { update(find(barrier), 1, bytes); }
+
+void mbarrier_wait(Barrier pointer, int parity) {
+  Mbarrier& barrier = find(pointer);
+  wait_until([&] {
+    if (barrier.phase % 2 == parity)
+      for (auto& copy : Work(std::move(barrier.in_flight))) copy();
+    return barrier.phase % 2 != parity;
+  });
+  self().needs_proxy_fence |= barrier.guards_thread_writes;
+}
+
+void cp_async_arrive(Barrier pointer) {
+  Mbarrier& barrier = find(pointer);
+  ++barrier.pending, barrier.guards_thread_writes = true;
+  complete_on(barrier, [&barrier, copies = Work(std::move(self().copies.open))] {
+    for (auto& copy : copies) copy();
+    update(barrier, 1, 0);
+  });
+}
+
+void fence_async_proxy() { self().needs_proxy_fence = false; }
+
+void start_tma(void* to, Barrier pointer, const TensorMap& map, const long long* start) {
+  if (map.box[0] * map.itemsize != map.swizzle) fail("a TMA box is not as wide as its swizzle");
+  Mbarrier& barrier = find(pointer);
+  complete_on(barrier, [=, &barrier, corner = std::vector<long long>(start, start + map.rank)] {
+    long long count = 1;
+    for (int dim = 0; dim < map.rank; ++dim) count *= map.box[dim];
+    for (long long n = 0; n < count; ++n) {
+      long long rest = n, offset = 0, stride = map.itemsize;
+      bool inside = true;
+      for (int dim = 0; dim < map.rank; rest /= map.box[dim], stride *= map.shape[dim++]) {
+        const long long at = corner[dim] + rest % map.box[dim];
+        inside &= 0 <= at && at < map.shape[dim], offset += at * stride;
+      }
+      char* place = shared_memory + swizzled((char*)to - shared_memory + n * map.itemsize, map.swizzle);
+      inside ? memcpy(place, map.data + offset, map.itemsize) : memset(place, 0, map.itemsize);
+    }
+    update(barrier, 0, -count * map.itemsize);
+  });
+}
+
+long long describe_matrix(const void* corner, int leading_bytes, int stride_bytes, int swizzle_bytes) {
+  const unsigned long long mode = swizzle_bytes == 128 ? 1 : swizzle_bytes == 64 ? 2 : 3;
+  if (std::max(leading_bytes, stride_bytes) >> 18) fail("a matrix descriptor's offset does not fit its field");
+  return ((const char*)corner - shared_memory) / 16 | leading_bytes / 16 << 16 | stride_bytes / 16ULL << 32 | mode << 62;
+}
+
+void wgmma_fence() { self().fenced = true; }
+
+// When copies are early, products are late: then a slot that is released too soon is overwritten first.
+void start_product(Product product) {
+  if (!self().fenced) fail("wgmma is issued without wgmma.fence");
+  if (self().needs_proxy_fence) fail("wgmma reads what threads wrote, without a proxy fence");
+  const auto operation = [product, thread = threadIdx.x % 128] { multiply(product, thread); };
+  run.late_copies ? operation() : self().products.open.push_back(operation);
+}
+void wgmma_commit() { self().products.commit(); }
+
+void wait_for_products(int pending) {
+  for (int turn = 0; turn < 3; ++turn) run.progressed = true, yield();  // lets a producer get ahead
+  self().products.finish(pending);
+  meet(run.warps[threadIdx.x / kWarp], kWarp);
+}
+
+}  // namespace ms
+
+// Returns what went wrong, or null.
+extern "C" const char* twin_launch(void (*entry)(void**), void** arguments, int blocks, int threads, int shared_bytes,
+                                   bool late_copies, bool descending) {
+  run.entry = entry, run.arguments = arguments, run.shared_bytes = shared_bytes;
+  run.late_copies = late_copies, run.failure = nullptr;
+  if (threads > kMaxThreads || shared_bytes > kSharedBytes) return "the launch is too large";
+  for (blockIdx.x = 0; blockIdx.x < blocks && !run.failure; ++blockIdx.x) run_block(threads, descending);
+  return run.failure;
+}

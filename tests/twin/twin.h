@@ -1,0 +1,123 @@
+// The CPU twin of metasched/codegen/ptx.cuh: the same names, written from the PTX manual, so that emitted
+// kernels compile with a C++ compiler and run under the checks of twin.cc.
+#pragma once
+#define MS_TWIN
+#define __global__
+#define __launch_bounds__(...)
+#define __grid_constant__
+#define MS_GLOBAL(type) ms::Pointer<type>
+#define MS_INF __builtin_inff()
+#define MS_NAN __builtin_nanf("")
+
+extern "C" {
+float expf(float) noexcept, logf(float) noexcept, sqrtf(float) noexcept, tanhf(float) noexcept;
+float erff(float) noexcept, sinf(float) noexcept, cosf(float) noexcept, floorf(float) noexcept;
+float ceilf(float) noexcept, rintf(float) noexcept, fabsf(float) noexcept, powf(float, float) noexcept;
+}
+
+struct Index { int x; };
+extern Index blockIdx, threadIdx;
+
+typedef unsigned short ms_float16, ms_bfloat16;
+float ms_from_float16(ms_float16), ms_from_bfloat16(ms_bfloat16);
+ms_float16 ms_to_float16(float);
+ms_bfloat16 ms_to_bfloat16(float);
+inline float ms_maxf(float a, float b) { return a != a || b != b ? MS_NAN : a > b ? a : b; }
+inline float ms_minf(float a, float b) { return a != a || b != b ? MS_NAN : a < b ? a : b; }
+inline long long ms_max(long long a, long long b) { return a > b ? a : b; }
+inline long long ms_min(long long a, long long b) { return a < b ? a : b; }
+inline long long ms_abs(long long a) { return a < 0 ? -a : a; }
+inline long long ms_mod(long long a, long long b) { return b ? (a % b + b) % b : 0; }
+inline long long ms_floordiv(long long a, long long b) { return b ? (a - ms_mod(a, b)) / b : 0; }
+
+namespace ms {
+
+[[noreturn]] void fail(const char* message);
+char* shared_bytes(int offset, long long size);
+
+// Knows the bounds of the array that it points into.
+template <class T> struct Pointer {
+  T* first;
+  long long size, at;
+
+  Pointer operator+(long long step) const { return {first, size, at + step}; }
+  T& operator[](long long index) const { return *(*this + index).span(1); }
+  T* span(long long count) const {
+    if (at < 0 || at + count > size) fail("an access is out of bounds");
+    return first + at;
+  }
+  T* aligned(long long count, long long alignment) const {
+    if ((unsigned long long)span(count) % alignment) fail("an access is misaligned");
+    return first + at;
+  }
+};
+
+template <class T, int N> struct Vector { T lanes[N]; };
+template <class T> struct Plain { using Type = T; };
+template <class T> struct Plain<const T> { using Type = T; };
+
+template <int N, class T> auto load(Pointer<T> from) {
+  Vector<typename Plain<T>::Type, N> vector;
+  __builtin_memcpy(&vector, from.aligned(N, sizeof vector), sizeof vector);
+  return vector;
+}
+template <class T, int N> void store(Pointer<T> to, Vector<T, N> vector) {
+  __builtin_memcpy(to.aligned(N, sizeof vector), &vector, sizeof vector);
+}
+template <class T, int N> Vector<T, N> broadcast(T value) {
+  Vector<T, N> vector;
+  for (T& lane : vector.lanes) lane = value;
+  return vector;
+}
+template <class T, int Size> Pointer<T> shared(int offset) { return {(T*)shared_bytes(offset, Size * sizeof(T)), Size, 0}; }
+
+void barrier();
+inline int warp_uniform(int value) { return value; }
+
+void start_copy(void* to, const void* from_or_null, int bytes), wait_for_copies(int pending);
+void cp_async_commit();
+template <int Bytes, class T, class U> void cp_async(Pointer<T> to, Pointer<U> from, bool valid) {
+  const void* source = from.aligned(Bytes / sizeof(T), Bytes);
+  start_copy(to.aligned(Bytes / sizeof(T), Bytes), valid ? source : nullptr, Bytes);
+}
+template <int Pending> void cp_async_wait() { wait_for_copies(Pending); }
+inline void cp_async_wait_all() { cp_async_commit(), wait_for_copies(0); }
+
+using Barrier = Pointer<long long>;
+void mbarrier_init(Barrier, int arrivals), mbarrier_arrive(Barrier), mbarrier_arrive_expect(Barrier, int bytes);
+void mbarrier_wait(Barrier, int parity), cp_async_arrive(Barrier), fence_async_proxy();
+
+// Dimensions start with the fastest, as for cuTensorMapEncodeTiled.
+struct TensorMap {
+  const char* data;
+  long long rank, itemsize, swizzle, shape[5], box[5];
+};
+void start_tma(void* to, Barrier, const TensorMap&, const long long* corner);
+template <class T, class... At> void tma_load(Pointer<T> to, Barrier barrier, const TensorMap& map, At... at) {
+  const long long corner[5] = {at...};
+  if (sizeof...(at) != map.rank) fail("a TMA load has the wrong rank");
+  long long elements = 1;
+  for (int dim = 0; dim < map.rank; ++dim) elements *= map.box[dim];
+  start_tma(to.aligned(elements, 128), barrier, map, corner);
+}
+
+long long describe_matrix(const void* corner, int leading_bytes, int stride_bytes, int swizzle_bytes);
+template <class T> long long matrix_descriptor(Pointer<T> corner, int leading_bytes, int stride_bytes, int swizzle) {
+  return describe_matrix(corner.aligned(1, 16), leading_bytes, stride_bytes, swizzle);
+}
+struct Product {
+  float* d;
+  long long a, b;
+  int n;
+  bool bfloat16, transpose_a, transpose_b;
+};
+void start_product(Product), wgmma_fence(), wgmma_commit(), wait_for_products(int pending);
+template <int N, bool Bfloat16, bool TransposeA, bool TransposeB> void wgmma(float* d, long long a, long long b) {
+  start_product({d, a, b, N, Bfloat16, TransposeA, TransposeB});
+}
+template <int Pending> void wgmma_wait() { wait_for_products(Pending); }
+template <int Count> void pin_registers(float*) {}
+template <int Keep> void release_registers() { static_assert(Keep % 8 == 0 && Keep >= 24); }
+template <int Total> void acquire_registers() { static_assert(Total % 8 == 0 && Total <= 256); }
+
+}  // namespace ms

@@ -1,0 +1,52 @@
+"""Reads operators' parameters, which come as Python values or as text from a command line."""
+
+import numbers
+import re
+from collections.abc import Sequence
+
+from metasched.errors import DefinitionError, unknown
+from metasched.ir.dtype import DType, as_dtype
+
+_OPERAND_DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.INT8, DType.UINT8)
+
+
+def integer(key: str, given: object, least: int = 1) -> int:
+    if isinstance(given, str) and re.fullmatch(r"\s*[+-]?[0-9]{1,30}\s*", given):
+        given = int(given)
+    if isinstance(given, bool) or not isinstance(given, numbers.Integral) or int(given) < least:
+        raise DefinitionError(f"{key} must be an integer of at least {least}, not {given!r}")
+    return int(given)
+
+
+def pair(key: str, given: object, least: int = 1) -> tuple[int, int]:
+    """A height and a width, from `3`, `"3x5"` or `(3, 5)`."""
+    parts = given.lower().split("x") if isinstance(given, str) else given
+    if not isinstance(parts, Sequence):
+        parts = [parts]
+    if len(parts) not in (1, 2):
+        raise DefinitionError(f"{key} must be a number, or two such as 3x5, not {given!r}")
+    return integer(key, parts[0], least), integer(key, parts[-1], least)
+
+
+def pair_text(value: tuple[int, int]) -> int | str:
+    return value[0] if value[0] == value[1] else f"{value[0]}x{value[1]}"
+
+
+def choice(key: str, given: object, choices: Sequence[str]) -> str:
+    if str(given).lower() not in choices:
+        raise DefinitionError(unknown(key, given, choices))
+    return str(given).lower()
+
+
+def dtypes(dtype: object, out_dtype: object) -> tuple[DType, DType]:
+    operand = as_dtype(dtype)
+    if operand not in _OPERAND_DTYPES:
+        raise DefinitionError(f"operands cannot be {operand}; choose from {', '.join(_OPERAND_DTYPES)}")
+    if out_dtype is None:
+        return operand, operand if operand.is_float else DType.INT32
+    result = as_dtype(out_dtype)
+    if not result.is_float and (operand.is_float or result is not DType.INT32):
+        raise DefinitionError(
+            f"out_dtype cannot be {result}: it is a float type, or int32 for integer operands"
+        )
+    return operand, result

@@ -1,0 +1,62 @@
+"""Finds an operator by name and checks its keys."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from metasched.compute.workload import Workload
+from metasched.errors import DefinitionError, unknown
+from metasched.workloads.classic import FAMILIES, Family
+from metasched.workloads.conv import conv2d
+from metasched.workloads.gemm import gemm
+from metasched.workloads.parameters import dtypes
+
+# An operator gives its workload, and the value that it took for each key.
+Operator = Callable[..., tuple[Workload, dict[str, object]]]
+
+
+class Description(NamedTuple):
+    """A workload, and how its description was read."""
+
+    workload: Workload
+    op: str
+    parameters: dict[str, object]  # every key, with defaults filled in
+    given: tuple[str, ...] = ()  # the keys that the user set
+
+
+def _classic(
+    family: Family, sizes: tuple[int, ...], *, dtype: object = "float32", out_dtype: object = None
+) -> tuple[Workload, dict[str, object]]:
+    named, (operand, result) = dict(zip(family.keys, sizes)), dtypes(dtype, out_dtype)
+    return family.define(named, operand, result), {**named, "dtype": operand, "out_dtype": result}
+
+
+OPERATORS: dict[str, Operator] = {"gemm": gemm, "conv2d": conv2d} | {
+    f"{name}:{number}": partial(_classic, family, sizes)
+    for name, family in FAMILIES.items()
+    for number, sizes in enumerate(family.configurations)
+}
+
+
+def workload(op: str, /, **parameters: object) -> Workload:
+    """A built-in operator such as `"gemm"`, or a classic workload such as `"C2D:0"`."""
+    return describe(op, parameters).workload
+
+
+def describe(op: str, given: Mapping[str, object]) -> Description:
+    name = next((name for name in OPERATORS if name.lower() == str(op).lower()), None)
+    if name is None:
+        raise DefinitionError(unknown("operator", op, OPERATORS))
+    keys = inspect.signature(OPERATORS[name]).parameters
+    for key in given:
+        if key not in keys:
+            raise DefinitionError(unknown(f"{name} key", key, keys))
+    if missing := [key for key, spec in keys.items() if spec.default is spec.empty and key not in given]:
+        raise DefinitionError(
+            f"{name} needs {', '.join(missing)}: add {' '.join(f'{key}=…' for key in missing)}"
+        )
+    result, parameters = OPERATORS[name](**given)
+    shown = tuple(key for key in keys if key in given and parameters[key] != "")
+    result.name = " ".join([name, *(f"{key}={parameters[key]}" for key in shown)])
+    return Description(result, name, parameters, shown)
