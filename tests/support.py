@@ -1,6 +1,9 @@
 """Helpers for running schedules in this process and comparing them with the reference."""
 
 import random
+import subprocess
+import sys
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -50,6 +53,22 @@ def run_on_cpu(source, workload, inputs):
     ]
     CpuExecutable(compile_source(source))([array.ctypes.data for array in (*inputs, *outputs)])
     return outputs
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "metasched", *map(str, arguments)]
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return state.strip()[:1] not in ("", "Z")
+
+
+def wait_for(condition, seconds=120):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end, "it never happened"
+        time.sleep(0.02)
 
 
 def assert_right(schedule, target, orders=ORDERS[:2]):

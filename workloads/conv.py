@@ -1,6 +1,7 @@
 """Convolutions."""
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import TypeVar
 
 from metasched.compute.functions import sum, where
@@ -65,11 +66,10 @@ def _padded(image: Tensor, order: str, padding: tuple[int, int]) -> Tensor:
     def element(*index: Value) -> Value:
         at = dict(zip(order, index))
         tests = [(at[d] >= margin) & (at[d] < sizes[d] + margin) for d, margin in margins.items()]
-        inner = at | {d: at[d] - margin for d, margin in margins.items()}
-        return where(tests[0] & tests[1] if len(tests) == 2 else tests[0], image[_ordered(order, inner)], 0)
+        pixel = image[_ordered(order, at | {d: at[d] - margin for d, margin in margins.items()})]
+        return where(reduce(Value.__and__, tests), pixel, 0) if tests else pixel
 
-    shape = [sizes[letter] + 2 * margins.get(letter, 0) for letter in order]
-    return compute(shape, element, "PadInput") if margins else image
+    return compute([sizes[letter] + 2 * margins.get(letter, 0) for letter in order], element, "PadInput")
 
 
 def _convolve(

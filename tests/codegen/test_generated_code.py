@@ -1,0 +1,120 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import metasched as ms
+from metasched.codegen import generate
+from metasched.codegen.compilers import compile_cuda
+from metasched.target import resolve_target
+from tests.support import CPU, HOPPER, assert_right, run_on_cpu, sketch_named, valid_sample
+from tests.twin import Twin
+
+both_targets = pytest.mark.parametrize("target", [CPU, HOPPER], ids=lambda target: target.name)
+
+
+def first_schedule(workload, target):
+    return valid_sample(ms.sketches(workload, target)[0], target)
+
+
+def run(workload, target, *inputs):
+    source = generate(first_schedule(workload, target).program(), target)
+    return Twin(source, workload)(inputs) if target.is_gpu else run_on_cpu(source, workload, inputs)
+
+
+@both_targets
+@pytest.mark.parametrize(
+    "name", ['x"); abort(); /*', "int", "threadIdx", "expf", "MS_INF", "M", "ms", "9", "名", ""]
+)
+def test_names_stay_text(target, name):
+    a, b, r = (
+        ms.placeholder((8, 16), "float16", name),
+        ms.placeholder((16, 8), "float16", name),
+        ms.reduce_axis(16, name),
+    )
+    workload = ms.Workload(
+        [a, b], [ms.compute((8, 8), lambda int, M: ms.exp(ms.sum(a[int, r] * b[r, M], r)), name)]
+    )
+    schedule = first_schedule(workload, target)
+    source = assert_right(schedule, target)
+    assert "abort()" not in source.text and ms.structural_equal(
+        ms.parse(str(schedule.program())), schedule.program()
+    )
+    assert not target.is_gpu or compile_cuda(source.text, "sm_90")[0]
+
+
+@both_targets
+def test_every_function_and_integer_operation(target):
+    x, n, m = ms.placeholder(64), ms.placeholder(64, "int8"), ms.placeholder(64, "int64")
+    unary = [ms.exp, ms.log, ms.sqrt, ms.rsqrt, ms.tanh, ms.erf, ms.sigmoid, ms.sin, ms.cos, ms.abs]
+    elements = [
+        *(lambda i, f=f: f(x[i]) for f in unary),
+        *(lambda i, f=f: f(x[i] * 4) for f in (ms.floor, ms.ceil, ms.round)),
+        lambda i: abs(x[i]) ** x[i] - -x[i],
+        lambda i: n[i] // (m[i] % 5 - 2) + n[i] % (m[i] // 40),
+        lambda i: n[i] // 8 + n[i] % 4 + (i - 30) // 7 + (i - 30) % 7,
+        lambda i: ms.minimum(abs(n[i]), 9) * ms.maximum(m[i], i) * 2**40,
+        lambda i: ms.cast(x[i] * 100, "int8"),
+        lambda i: ~((n[i] < 0) | (x[i] == 0)) & ms.cast(m[i] % 2, "bool"),
+        lambda i: ms.cast(ms.cast(n[i], "bfloat16"), "float16"),
+    ]
+    workload = ms.Workload([x, n, m], [ms.compute(64, element) for element in elements])
+    source = assert_right(first_schedule(workload, target), target)
+    assert not target.is_gpu or compile_cuda(source.text, "sm_90")[0]
+
+
+@both_targets
+def test_nan_passes_through_max_and_min(target):
+    x, r = ms.placeholder(3), ms.reduce_axis(3)
+    outputs = [ms.compute(3, lambda i: ms.maximum(x[i], 0)), ms.compute((), lambda: ms.min(x[r], r))]
+    relu, least = run(ms.Workload([x], outputs), target, np.float32([-1, np.nan, 2]))
+    np.testing.assert_array_equal([*relu, least], [0, np.nan, 2, np.nan])
+
+
+@both_targets
+@pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
+def test_half_conversions_are_exact_for_every_value_and_every_tie(target, half):
+    every = np.arange(2**16, dtype=np.uint16).view(half)
+    with np.errstate(all="ignore"):
+        wide = every.astype(np.float32)
+        ties = (wide / 2 + np.roll(wide, 1) / 2).view(np.uint32)
+        floats = np.concatenate(
+            [ties - 1, ties, ties + 1, np.float32([65519, 65520, 1e30]).view(np.uint32)]
+        ).view(np.float32)
+        expected = floats.astype(half).astype(np.float32)
+    h, f = ms.placeholder(every.size, half), ms.placeholder(floats.size)
+    outputs = [
+        ms.compute(every.size, lambda i: ms.cast(h[i], "float32")),
+        ms.compute(floats.size, lambda i: ms.cast(f[i], half)),
+    ]
+    widened, narrowed = run(ms.Workload([h, f], outputs), target, every, floats)
+    np.testing.assert_array_equal(widened, wide)
+    np.testing.assert_array_equal(narrowed.astype(np.float32), expected)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "index"),
+    [(4096, 4096, 4096, "int"), (32768, 131072, 64, "long long"), (64, 64, 2**25 + 64, "long long")],
+)
+@pytest.mark.parametrize("name", ["register tiles", "plain"])
+def test_index_width_follows_every_buffer(m, n, k, index, name):
+    sketch = sketch_named(ms.workload("gemm", m=m, n=n, k=k, dtype="float16"), HOPPER, name)
+    text = generate(valid_sample(sketch, HOPPER).program(), HOPPER).text
+    assert f"const {index} " in next(line for line in text.splitlines() if "= threadIdx.x" in line)
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_89", "sm_100", "sm_120"])
+def test_an_absent_architecture_compiles(arch):
+    target = resolve_target(arch)
+    workload = ms.workload("gemm", m=64, n=64, k=64, dtype="bfloat16", epilogue="relu")
+    assert (
+        compile_cuda(generate(first_schedule(workload, target).program(), target).text, arch)[0][:4]
+        == b"\x7fELF"
+    )
+
+
+def test_a_fetch_width_that_does_not_divide_falls_back_to_one():
+    sketch = sketch_named(ms.workload("gemm", m=32, n=24, k=8), HOPPER, "classic stage 4")
+    tiles = [("SamplePerfectTile", tile) for tile in ([1, 1, 32, 1, 1], [1, 1, 1, 1, 24], [2, 1, 4])]
+    choices = [("SampleCategorical", index) for index in (2, 3, 0)]
+    text = assert_right(sketch.replay(tiles + choices), HOPPER).text
+    assert "cp_async<4>(A_shared" in text and "cp_async<16>(B_shared" in text

@@ -1,0 +1,77 @@
+"""Random schedules of random workloads, against the reference. METASCHED_EXAMPLES multiplies their number."""
+
+import os
+import random
+
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import metasched as ms
+from metasched.codegen.compilers import compile_cuda
+from metasched.lower import lowering_steps
+from tests import random_workloads
+from tests.support import AMPERE, CPU, HOPPER, assert_right, sketch_named, valid_sample
+
+SCALE = int(os.environ.get("METASCHED_EXAMPLES", "1"))
+HALVES = random_workloads.FLOATS[1:]
+generators = st.integers(0, 2**32).map(random.Random)
+kinds = st.sampled_from([random_workloads.gemm, random_workloads.conv2d, random_workloads.definition])
+
+
+def random_schedule(sketches, target, rng):
+    schedule = valid_sample(rng.choice(sketches), target, rng.random())
+    assume(schedule)
+    return schedule
+
+
+def assert_right_and_compiles(schedule, target):
+    source = assert_right(schedule, target)
+    # C7508 and C7510 say that ptxas ignored setmaxnreg, or serialised wgmma.
+    assert "(C75" not in compile_cuda(source.text, target.arch)[1]
+    for launch, kernel in zip(source.launches, schedule.plan(target), strict=True):
+        assert (launch.threads, launch.shared_bytes) == (kernel.launch.threads, kernel.launch.shared_bytes)
+    return source
+
+
+@settings(max_examples=90 * SCALE)
+@given(kinds, generators)
+def test_cpu_schedules(make, rng):
+    assert_right(random_schedule(ms.sketches(make(rng), CPU), CPU, rng), CPU)
+
+
+@settings(max_examples=40 * SCALE)
+@given(kinds, generators)
+def test_classic_schedules(make, rng):
+    assert_right_and_compiles(random_schedule(ms.sketches(make(rng), AMPERE, "classic"), AMPERE, rng), AMPERE)
+
+
+@settings(max_examples=60 * SCALE)
+@given(kinds, generators)
+def test_schedules_of_the_whole_gpu_space(make, rng):
+    sketches = ms.sketches(make(rng), HOPPER)
+    assert_right(random_schedule(sketches[: rng.choice((1, len(sketches)))], HOPPER, rng), HOPPER)
+
+
+@settings(max_examples=30 * SCALE)
+@given(generators)
+def test_hopper_schedules(rng):
+    if rng.random() < 0.7:
+        workload = random_workloads.gemm(rng, HALVES, most=280)
+    else:
+        workload = random_workloads.conv2d(rng, HALVES, groups=[1])
+    schedule = random_schedule([sketch_named(workload, HOPPER, "wgmma")], HOPPER, rng)
+    assert "ms::wgmma<" in assert_right_and_compiles(schedule, HOPPER).text
+
+
+@settings(max_examples=40 * SCALE)
+@given(kinds, st.sampled_from([CPU, HOPPER]), generators)
+def test_traces_and_every_step_of_lowering_survive_their_text(make, target, rng):
+    workload = make(rng)
+    schedule = random_schedule(ms.sketches(workload, target)[:3], target, rng)
+    program = schedule.program()
+    ms.Trace.from_json(schedule.trace.to_json()).apply(from_json := ms.Schedule(workload))
+    exec(str(schedule.trace), {"sch": (from_python := ms.Schedule(workload))})
+    assert str(from_json.program()) == str(from_python.program()) == str(program)
+    for name, step in [("scheduled", program), *lowering_steps(program, target)]:
+        parsed = ms.parse(str(step))
+        assert ms.structural_equal(parsed, step) and str(parsed) == str(step), name

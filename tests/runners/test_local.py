@@ -1,0 +1,70 @@
+"""Real workers, with faults planted in real kernels."""
+
+import os
+import shutil
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+import metasched as ms
+from metasched.codegen import generate
+from metasched.codegen.compilers import compile_source
+from metasched.runners import LocalBuilder, LocalRunner
+from metasched.search.interfaces import FailureKind
+from tests.support import CPU, is_running, wait_for
+
+WORKLOAD = ms.workload("gemm", m=16, n=16, k=32, epilogue="bias")
+GOOD = generate(ms.Schedule(WORKLOAD).program(), CPU)
+LAST = "kernel_1(const float* restrict bias, float* restrict biased, float* restrict C) {"
+
+
+def planted(old, new):
+    assert GOOD.text.count(old) == 1
+    return compile_source(replace(GOOD, text=GOOD.text.replace(old, new)))
+
+
+@pytest.fixture(scope="module")
+def runner():
+    with closing(LocalRunner(WORKLOAD, CPU, timeout=2)) as runner:
+        yield runner
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kind", "detail"),
+    [
+        ("k < 32", "k < 24", FailureKind.WRONG, "elements are wrong"),
+        ("biased[i * 16 + j] =", "if (j < 15) biased[i * 16 + j] =", FailureKind.WRONG, "[0, 15] is nan"),
+        (" + bias[j]", "", FailureKind.WRONG, "elements are wrong"),
+        (LAST, LAST + "biased[256] = 0;", FailureKind.WRONG, "wrote outside"),
+        (LAST, LAST + "static int n; if (++n > 2) C[0] = 9;", FailureKind.WRONG, "1 of 256"),
+        (LAST, LAST + "static int n; if (++n == 5) __builtin_trap();", FailureKind.CRASH, "worker died"),
+        (LAST, LAST + "for (volatile int n = 1; n;) {}", FailureKind.TIMEOUT, "killed after 2 s"),
+    ],
+    ids=["skips a K tile", "leaves an edge", "drops the bias", "overruns", "drifts", "traps", "never ends"],
+)
+def test_only_the_guilty_candidate_fails(runner, old, new, kind, detail):
+    failure = runner.measure(planted(old, new), None)
+    assert failure.kind is kind and detail in failure.detail
+    assert runner.measure(compile_source(GOOD), None) > 0
+
+
+def test_a_compiler_error_is_reported():
+    with closing(LocalBuilder(WORKLOAD, CPU)) as builder:
+        failure = builder.build(replace(GOOD, text="#error planted"))
+        assert failure.kind is FailureKind.BUILD and "planted" in failure.detail
+        assert builder.build(ms.Schedule(WORKLOAD).trace).source == GOOD
+
+
+def test_a_compile_that_never_ends_is_killed_with_its_children(tmp_path, monkeypatch):
+    compiler, pid = tmp_path / "cc", tmp_path / "pid"
+    compiler.write_text(
+        f'#!/bin/sh\ntext=$(cat)\ncase "$text" in *endless*) echo $$ > "{pid}"; exec sleep 600;; esac\n'
+        f'printf "%s" "$text" | {shutil.which("cc")} "$@"\n'
+    )
+    compiler.chmod(0o755)
+    monkeypatch.setitem(os.environ, "CC", str(compiler))
+    with closing(LocalBuilder(WORKLOAD, CPU, timeout=3)) as builder:
+        assert builder.build(replace(GOOD, text="// endless")).kind is FailureKind.BUILD_TIMEOUT
+        wait_for(lambda: not is_running(int(pid.read_text())))
+        assert builder.build(GOOD).source == GOOD
