@@ -1,4 +1,4 @@
-"""Tunes suite workloads, and races each winner against PyTorch on the GPU, by the method in docs/performance.md.
+"""Tunes suite workloads, and races each winner against PyTorch by the method in docs/performance.md.
 
 python benchmarks/versus_pytorch.py gmm3 c2d0 sq4096 bert_ffn --seconds 30 --db bench.db
 """
@@ -114,7 +114,8 @@ def main() -> None:
         ours = times.pop("metasched")
         ratios = ", ".join(f"{peer} {time:.1f} µs ({time / ours:.2f}×)" for peer, time in times.items())
         print(
-            f"{name}: {ours:.1f} µs; {ratios}; error {error:.1e}; {kernel.source.count('__global__')} kernel(s);"
+            f"{name}: {ours:.1f} µs; {ratios}; error {error:.1e};"
+            f" {kernel.source.count('__global__')} kernel(s);"
             f" {progress.trials} trials, {progress.failures.total()} failed, {progress.seconds:.1f} s",
             flush=True,
         )

@@ -47,14 +47,14 @@ from metasched.errors import (
 from metasched.ir.equal import structural_equal
 from metasched.ir.parser import parse
 from metasched.ir.stmt import Program
+from metasched.runtime.kernel import Kernel
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
 from metasched.space import sketches
+from metasched.tuning import load, tune
 from metasched.version import VERSION as __version__
 from metasched.workloads import workload
-from metasched.runtime.kernel import Kernel
-from metasched.tuning import load, tune
 
 __all__ = [
     "ArgumentError",

@@ -1,4 +1,4 @@
-"""The tuning database: every measurement, and the source of each winner. It holds data only, never a pickle."""
+"""The tuning database: every measurement, and the source of each winner. It never holds a pickle."""
 
 from __future__ import annotations
 
@@ -94,7 +94,8 @@ class Database:
         """The measurements of a workload on a device, the oldest first."""
         records = []
         for number, trace, latency, failure, detail in self._execute(
-            "SELECT id, trace, latency_us, failure, detail FROM measurements WHERE workload = ? AND device = ? ORDER BY id",
+            "SELECT id, trace, latency_us, failure, detail FROM measurements"
+            " WHERE workload = ? AND device = ? ORDER BY id",
             workload.key,
             str(target),
         ):
@@ -120,7 +121,7 @@ class Database:
         )
 
     def winner(self, workload: Workload, target: Target) -> Winner | None:
-        """The fastest stored kernel for the device, or for any device of an architecture that is not present."""
+        """The fastest stored kernel for the device, or for any of its architecture if it is not present."""
         for device, trace, latency, source, origin in self._execute(
             "SELECT device, trace, latency_us, source, origin FROM winners"
             " WHERE workload = ? AND (device = ? OR arch = ?) ORDER BY latency_us",
@@ -155,8 +156,8 @@ class Database:
             )
         if (found := self._execute("PRAGMA user_version")[0][0]) != FORMAT:
             raise DatabaseError(
-                f"{self.path} has format {found}, and metasched {VERSION} reads format {FORMAT}; it is unchanged,"
-                " so upgrade metasched or name another database"
+                f"{self.path} has format {found}, and metasched {VERSION} reads format {FORMAT};"
+                " it is unchanged, so upgrade metasched or name another database"
             )
 
     def _is_empty(self) -> bool:

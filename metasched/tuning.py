@@ -110,9 +110,8 @@ def stored_winner(workload: Workload, target: Target, db: DatabasePath) -> Winne
         if winner := database.winner(workload, target):
             return winner
         others = "; ".join(device for device in database.devices(workload) if device != str(target))
-    raise DatabaseError(
-        f"{db} has no kernel for {workload} on {target}{f', only on {others}' if others else ''}; tune it first"
-    )
+    elsewhere = f", only on {others}" if others else ""
+    raise DatabaseError(f"{db} has no kernel for {workload} on {target}{elsewhere}; tune it first")
 
 
 def search(

@@ -3,12 +3,10 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
 
 from metasched.codegen.source import Binary
-from metasched.compute.reference import Array
 from metasched.compute.workload import Workload
-from metasched.runners.check import Checker, random_inputs
+from metasched.runners.device import Contender, Device
 from metasched.search.interfaces import Failure, FailureKind, Race
 from metasched.target import Target
 
@@ -16,54 +14,22 @@ _HOPELESS = 2.0  # a kernel this many times slower than the best is timed only o
 _SAMPLES = 5
 
 
-class Contender(NamedTuple):
-    """A kernel or a library call that is ready to run on a device's arrays."""
-
-    once: Callable[[], float]  # runs it on the checked arrays, and gives a rough time in microseconds
-    sampler: Callable[
-        [float], Callable[[], float]
-    ]  # given the rough time, makes a function that times it well
-
-
-class Device(Protocol):
-    baseline_name: str
-    baseline_takes_turns: bool  # false if its idle threads would slow down the kernel that runs next
-
-    def upload(self, array: Array) -> Any: ...
-
-    def load(self, binary: Binary) -> Contender: ...
-
-    def baseline(self) -> Contender | None: ...
-
-    def poison(self) -> None:
-        """Fills the outputs, and the margins around them, with a pattern that is NaN in every float type."""
-
-    def outputs(self) -> list[Any]: ...
-
-    def trespass(self) -> bool:
-        """Whether the margins around the outputs were written."""
-
-
 def make_bench(workload: Workload, target: Target) -> "Bench":
-    inputs = random_inputs(workload)
     device: Device
     if target.is_gpu:
         from metasched.runners.gpu import Gpu
 
-        device = Gpu(workload, inputs)
+        device = Gpu(workload)
     else:
         from metasched.runners.cpu import Cpu
 
-        device = Cpu(workload, inputs)
-    return Bench(device, Checker(workload, inputs, device.upload))
+        device = Cpu(workload)
+    return Bench(device)
 
 
 class Bench:
-    def __init__(self, device: Device, checker: Checker) -> None:
-        self._device, self._checker = device, checker
-        # A first check may compile code, which must not count against a candidate's deadline.
-        device.poison()
-        self._fault()
+    def __init__(self, device: Device) -> None:
+        self._device = device
 
     def measure(self, binary: Binary, best_us: float | None) -> float | Failure:
         contender = self._device.load(binary)
@@ -108,9 +74,7 @@ class Bench:
         return self._fault() or rough
 
     def _fault(self) -> Failure | None:
-        fault = self._checker.fault(self._device.outputs())
-        if self._device.trespass():
-            fault = "it wrote outside its output"
+        fault = self._device.fault()
         return Failure(FailureKind.WRONG, fault) if fault else None
 
 

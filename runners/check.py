@@ -1,12 +1,12 @@
-"""Decides whether a kernel's output is right. It works on NumPy and CuPy arrays alike."""
+"""Decides whether a kernel's output is right."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from metasched.compute.reference import WHOLE, Array, Box, Reference
+from metasched.compute.reference import WHOLE, Array, Box, Reference, slices_of
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Buffer, walk
@@ -43,82 +43,68 @@ def error_limit(workload: Workload) -> float:
     return max([accumulation, *(limit for dtype, limit in ERROR_LIMITS.items() if dtype in dtypes)])
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     """What a part of one output must hold."""
 
     output: int
     slices: tuple[slice, ...]
-    expected: Any
-    allowed: Any  # the error of each element; None for integers, which must be exact
+    expected: Array
+    allowed: Array | None  # the error of each element; None for integers, which must be exact
     allowed_norm: float
 
 
 class Checker:
-    """`upload` moves an array to where the outputs will be."""
-
-    def __init__(
-        self, workload: Workload, inputs: list[Array], upload: Callable[[Array], Any] = np.asarray
-    ) -> None:
-        self._outputs, self._windows = workload.outputs, []
+    def __init__(self, workload: Workload, inputs: list[Array]) -> None:
+        self._outputs = workload.outputs
         reference, limit = Reference(workload, inputs), error_limit(workload)
         # A few results may all be near zero by chance, so their usual size is taken from other inputs too.
-        few = any(tensor.size < _FEW_ELEMENTS for tensor in workload.outputs)
+        few = any(tensor.size < _FEW_ELEMENTS and tensor.dtype.is_float for tensor in workload.outputs)
         others = [Reference(workload, random_inputs(workload, 1000 + n)) for n in range(_OTHER_DRAWS * few)]
-        for number, tensor in enumerate(workload.outputs):
-            for box in _windows(tensor):
-                expected, slices = reference.values(tensor, box), tuple(slice(r.start, r.stop) for r in box)
-                if not tensor.dtype.is_float:
-                    self._windows.append(_Window(number, slices, upload(expected), None, 0))
-                    continue
-                scale = max(
-                    _rms(values) for values in (expected, *(other.values(tensor, box) for other in others))
-                )
-                with np.errstate(over="ignore"):
-                    rounded = np.asarray(expected, np.float32)
-                allowed = (np.abs(rounded) + np.float32(scale)) * np.float32(_ELEMENT_SLACK * limit)
-                norm = limit * scale * math.sqrt(expected.size)
-                self._windows.append(
-                    _Window(number, slices, upload(rounded), upload(np.asarray(allowed)), norm)
-                )
+
+        def window(number: int, tensor: Buffer, box: Box) -> Window:
+            exact = reference.values(tensor, box)
+            if not tensor.dtype.is_float:
+                return Window(number, slices_of(box), exact, None, 0)
+            scale = max(map(_rms, (exact, *(other.values(tensor, box) for other in others))))
+            with np.errstate(over="ignore"):
+                expected = np.asarray(exact, np.float32)
+                allowed = (np.abs(expected) + np.float32(scale)) * np.float32(_ELEMENT_SLACK * limit)
+            return Window(number, slices_of(box), expected, allowed, limit * scale * math.sqrt(exact.size))
+
+        self.windows = [window(n, t, box) for n, t in enumerate(workload.outputs) for box in _boxes(t)]
 
     def fault(self, memory: list[Any]) -> str | None:
-        """What is wrong with the outputs, given as flat arrays of bytes; None if they are right."""
-        for window in self._windows:
+        """What is wrong with the outputs, given as flat NumPy or CuPy arrays of bytes; None if nothing is."""
+        for window in self.windows:
             tensor = self._outputs[window.output]
-            found = _decoded(memory[window.output], tensor, window.slices)
+            bits = memory[window.output].view(f"u{tensor.dtype.itemsize}").reshape(tensor.shape)
+            found = to_host(bits[(*window.slices, ...)]).view(tensor.dtype.numpy)
             with np.errstate(all="ignore"):
-                if problem := _compare(found, window):
+                if problem := _compare(found.astype(window.expected.dtype, copy=False), window):
                     return f"{tensor.name}: {problem}"
         return None
 
 
-def _compare(found: Any, window: _Window) -> str | None:
+def to_host(array: Any) -> Array:
+    return np.asarray(array if isinstance(array, np.ndarray) else array.get())
+
+
+def _compare(found: Array, window: Window) -> str | None:
     expected = window.expected
-    right, squared = found == expected, 0.0
+    right, norm = found == expected, 0.0
     if window.allowed is not None:
-        # NumPy hands these functions on to CuPy for its arrays.
         error = np.abs(found - expected)
         close = (error <= window.allowed) & np.isfinite(error)
         right = right | close | (np.isnan(found) & np.isnan(expected))
-        squared = float(np.square(np.where(close, error, 0).astype(np.float64)).sum())
-    if wrong := int(expected.size - np.count_nonzero(right)):
-        first = int(np.argmin(right.reshape(-1)))
-        place = tuple(
-            int(i) + s.start for i, s in zip(np.unravel_index(first, expected.shape), window.slices)
-        )
-        values = found.reshape(-1)[first].item(), expected.reshape(-1)[first].item()
-        return f"{wrong:,} of {expected.size:,} elements are wrong; {list(place)} is {values[0]:.7g}, not {values[1]:.7g}"
-    if math.sqrt(squared) > window.allowed_norm:
-        return f"the error's norm is {math.sqrt(squared) / window.allowed_norm:.3g} times its limit"
+        norm = math.sqrt(np.square(np.where(close, error, 0), dtype=np.float64).sum())
+    if wrong := expected.size - np.count_nonzero(right):
+        first = np.unravel_index(np.argmin(right), expected.shape)
+        place = [int(index) + part.start for index, part in zip(first, window.slices)]
+        example = f"{place} is {found[first].item():.7g}, not {expected[first].item():.7g}"
+        return f"{wrong:,} of {expected.size:,} elements are wrong; {example}"
+    if norm > window.allowed_norm:
+        return f"the error's norm is {norm / window.allowed_norm:.3g} times its limit"
     return None
-
-
-def _decoded(memory: Any, tensor: Buffer, slices: tuple[slice, ...]) -> Any:
-    stored = np.uint16 if tensor.dtype is DType.BFLOAT16 else tensor.dtype.numpy
-    part = memory.view(stored).reshape(tensor.shape)[(*slices, ...)]
-    if tensor.dtype is DType.BFLOAT16:  # the upper half of a float32
-        return (part.astype(np.uint32).reshape(-1) << 16).view(np.float32).reshape(part.shape)
-    return part.astype(np.float32, copy=False) if tensor.dtype.is_float else part
 
 
 def _rms(values: Array) -> float:
@@ -130,8 +116,8 @@ def _rms(values: Array) -> float:
     return math.sqrt(squares / max(flat.size, 1))
 
 
-def _windows(tensor: Buffer) -> Iterator[Box]:
-    """All of an output or, if it is huge, boxes along its diagonal from the first element to the very last."""
+def _boxes(tensor: Buffer) -> Iterator[Box]:
+    """All of an output or, if it is huge, boxes along its diagonal from the first element to the last."""
     sizes = list(tensor.shape)
     if tensor.size <= WHOLE:
         yield tuple(map(range, sizes))

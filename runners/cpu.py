@@ -6,45 +6,43 @@ from collections.abc import Callable
 import numpy as np
 
 from metasched.codegen.source import Binary
-from metasched.compute.reference import Array
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import FLOAT32
-from metasched.runners.bench import Contender
+from metasched.runners.device import POISON, Contender, Device
 from metasched.runners.matmul import Matmul
-from metasched.runners.memory import GuardedOutputs
 from metasched.runtime.cpu import CpuExecutable
 
 _SAMPLE_US = 2000
 _SETTLE_SECONDS = 0.05  # OpenMP's threads spin for a while after a kernel
 
 
-class Cpu(GuardedOutputs):
+class Cpu(Device):
     baseline_name, baseline_takes_turns = "NumPy", False
 
-    def __init__(self, workload: Workload, inputs: list[Array]) -> None:
-        super().__init__(workload, np)
-        self._workload, self._inputs = workload, inputs
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload, lambda size: np.empty(size, np.uint8))
 
-    def upload(self, array: Array) -> Array:
-        return array
+    def poison(self) -> None:
+        for block in self.blocks:
+            block.fill(POISON)
 
     def load(self, binary: Binary) -> Contender:
         executable, pointers = (
             CpuExecutable(binary),
-            [a.ctypes.data for a in (*self._inputs, *self.outputs())],
+            [a.ctypes.data for a in (*self.inputs, *self.outputs)],
         )
         return _contender(lambda: executable(pointers))
 
     def baseline(self) -> Contender | None:
-        product = Matmul.of(self._workload)
+        product = Matmul.of(self.workload)
         # NumPy has BLAS only for float32; its own loops for other types would be no peer.
         if not product or any(
-            t.dtype is not FLOAT32 for t in (*self._workload.inputs, *self._workload.outputs)
+            t.dtype is not FLOAT32 for t in (*self.workload.inputs, *self.workload.outputs)
         ):
             return None
-        a, b = self._inputs[product.a], self._inputs[product.b]
+        a, b = self.inputs[product.a], self.inputs[product.b]
         a, b = a.mT if product.transpose_a else a, b.mT if product.transpose_b else b
-        out = self.outputs()[0].view(np.float32).reshape(self._workload.outputs[0].shape)
+        out = self.outputs[0].view(np.float32).reshape(self.workload.outputs[0].shape)
         time.sleep(_SETTLE_SECONDS)
         return _contender(lambda: np.matmul(a, b, out=out))
 

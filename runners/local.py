@@ -1,7 +1,9 @@
 """The builder and the runner that use this machine."""
 
+import os
 import queue
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from metasched.codegen import generate
@@ -26,6 +28,7 @@ class Toolchain:
 
     def __init__(self, workload: Workload, target: Target) -> None:
         self._workload, self._target = workload, target
+        os.nice(10)  # the runner and the search must not wait for a core
 
     def build(self, recipe: Trace | Source) -> Binary | Failure:
         try:
@@ -41,12 +44,12 @@ class _Slot:
     """A worker that is replaced when it fails."""
 
     def __init__(self, factory: Callable[..., object], *args: object) -> None:
-        self._recipe = factory, *args
+        self._make = partial(Worker, factory, *args)
         self._worker: Worker | None = None
         self.interrupted = False
 
     def start(self) -> Worker:
-        self._worker = self._worker or Worker(*self._recipe)
+        self._worker = self._worker or self._make()
         return self._worker
 
     def call(self, method: str, *args: object, timeout: float, kinds: tuple[FailureKind, FailureKind]) -> Any:

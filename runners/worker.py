@@ -52,7 +52,8 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,  # so that Ctrl-C reaches only the parent, and a kill reaches compilers too
+                # So that Ctrl-C reaches only the parent, and a kill reaches the compilers too.
+                start_new_session=True,
             )
         theirs.close()
         os.close(lifeline)

@@ -1,4 +1,4 @@
-"""Register tiles on a GPU's ordinary cores, for any sizes: padded axes, vector accesses, skewed shared rows."""
+"""Register tiles on a GPU's ordinary cores, with padded axes, vector accesses, skewed shared rows."""
 
 import math
 from collections.abc import Iterator

@@ -64,7 +64,7 @@ def by_kind(loops: Iterable[Loop]) -> tuple[list[Loop], list[Loop]]:
 
 
 def covering(sizes: Sequence[int], extent: int) -> list[int]:
-    """Of these ascending tile sizes, those that are not needlessly large: up to the first that covers `extent`."""
+    """These ascending tile sizes, up to the first that covers `extent`."""
     return [size for smaller, size in zip([0, *sizes], sizes) if smaller < extent]
 
 
@@ -75,7 +75,7 @@ def paddings(extent: int, most_waste: float) -> list[int]:
 
 
 def tile_shares(loops: Sequence[Loop], typical: Sequence[float]) -> list[int]:
-    """Shares for `sample_perfect_tile`, under which the inner levels of all loops multiply to about `typical`.
+    """Shares for `sample_perfect_tile`, under which the loops' inner levels multiply to about `typical`.
 
     Uniform sampling gives each level the same share of a large problem, and nearly always breaks a limit.
     """

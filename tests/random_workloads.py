@@ -51,7 +51,7 @@ def conv2d(rng, dtypes=FLOATS, groups=(1, 1, 1, 2)):
 
 
 def _read(rng, tensor, axes):
-    """Reads `tensor` at some plain, shifted, reversed, strided or wrapped combination of (axis, extent) pairs."""
+    """Reads `tensor` at some combination of `axes`, which are (axis, extent) pairs."""
     indices, guards = [], []
     for size in tensor.shape:
         (axis, extent), (other, _) = rng.choice(axes), rng.choice(axes)

@@ -32,7 +32,8 @@ def _classic(
     return family.define(named, operand, result), {**named, "dtype": operand, "out_dtype": result}
 
 
-OPERATORS: dict[str, Operator] = {"gemm": gemm, "conv2d": conv2d} | {
+OPERATORS: dict[str, Operator] = {"gemm": gemm, "conv2d": conv2d}
+OPERATORS |= {
     f"{name}:{number}": partial(_classic, family, sizes)
     for name, family in FAMILIES.items()
     for number, sizes in enumerate(family.configurations)

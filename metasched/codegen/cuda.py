@@ -88,7 +88,7 @@ class _CudaPrinter(Printer):
         buffer = alloc.buffer
         element, name = self.type(buffer.dtype), self.names.declare(buffer)
         if buffer.scope == "shared":
-            return f"const auto {name} = ms::shared<{element}, {buffer.size}>({int_attr(alloc.attrs, 'offset')});"
+            return f"const auto {name} = ms::shared<{element}, {buffer.size}>({alloc.attrs['offset']});"
         return f"{element} {name}[{buffer.size}];"
 
     def call(self, call: Call) -> str:

@@ -52,14 +52,14 @@ _SCALAR_TYPES = {
     FLOAT32: "float",
 }
 _KEYWORDS = """
-    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class
-    compl concept const const_cast consteval constexpr constinit continue co_await co_return co_yield decltype
-    default delete do double dynamic_cast else enum errno explicit export extern false float for friend goto if
-    inline int i386 linux long math_errhandling mutable namespace new noexcept not not_eq nullptr operator or or_eq
-    private protected public register reinterpret_cast requires restrict return short signed sizeof static
-    static_assert static_cast struct switch template this thread_local throw true try typedef typeid typename
-    typeof typeof_unqual union unix unsigned using virtual void volatile wchar_t while xor xor_eq
-    blockDim blockIdx gridDim threadIdx warpSize
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t
+    class compl concept const const_cast consteval constexpr constinit continue co_await co_return co_yield
+    decltype default delete do double dynamic_cast else enum errno explicit export extern false float for
+    friend goto if inline int i386 linux long math_errhandling mutable namespace new noexcept not not_eq
+    nullptr operator or or_eq private protected public register reinterpret_cast requires restrict return
+    short signed sizeof static static_assert static_cast struct switch template this thread_local throw true
+    try typedef typeid typename typeof typeof_unqual union unix unsigned using virtual void volatile wchar_t
+    while xor xor_eq blockDim blockIdx gridDim threadIdx warpSize
 """
 _RESERVED = {*_KEYWORDS.split(), *_LIBM.values()}
 # Our own prefixes, and what looks like a macro of a header.
@@ -163,10 +163,8 @@ class Printer(ABC):
             case Store():
                 return [self.assignment(stmt)]
             case Let():
-                value = self.expr(stmt.value)
-                return [
-                    f"const {self.type(stmt.var.dtype, stmt.var.lanes)} {self.names.declare(stmt.var)} = {value};"
-                ]
+                kind, value = self.type(stmt.var.dtype, stmt.var.lanes), self.expr(stmt.value)
+                return [f"const {kind} {self.names.declare(stmt.var)} = {value};"]
             case Alloc():
                 return [self.alloc(stmt)]
             case Call():

@@ -72,7 +72,7 @@ class Reference:
         """The elements of a tensor in `box`, or all of them."""
         box = tuple(map(range, buffer.shape)) if box is None else box
         if buffer in self._known:
-            part = self._known[buffer][(*(slice(r.start, r.stop) for r in box), ...)]
+            part = np.asarray(self._known[buffer][slices_of(box)])
             return part.astype(_working(buffer.dtype), copy=False)
         stage = self._stages[buffer]
         spans = dict(zip(stage.axes, (*box, *(range(axis.extent) for axis in stage.reduce_axes))))
@@ -140,6 +140,10 @@ class Reference:
         # Plain axes only rearrange the box, which needs no copy.
         shape = np.broadcast_shapes(*(index.shape for index in indices))
         return values.squeeze().transpose(np.argsort(np.array(dims, int))).reshape(shape)
+
+
+def slices_of(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(span.start, span.stop) for span in box)
 
 
 def _working(dtype: DType) -> np.dtype[Any]:

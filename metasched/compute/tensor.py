@@ -7,7 +7,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from metasched.compute.definition import Axis, Definition
 from metasched.compute.value import Operand, Value, arithmetic_dtype, as_value, converted
@@ -106,7 +106,7 @@ def reduction(reducer: str, operand: Operand, axis: Axes) -> Value:
 
 
 def _shape(shape: object, name: str) -> tuple[int, ...]:
-    extents = list(shape) if isinstance(shape, Iterable) else [shape]
+    extents: list[Any] = list(shape) if isinstance(shape, Iterable) else [shape]
     for extent in extents:
         if isinstance(extent, bool) or not isinstance(extent, numbers.Integral) or int(extent) < 1:
             raise DefinitionError(f"the sizes of {name} must be positive integers, but one is {extent!r}")
@@ -150,5 +150,6 @@ def _check_bounds(access: Access, ranges: Ranges, label: str) -> None:
         if low < 0 or high >= extent:
             raise DefinitionError(
                 f"{label} may read {print_expr(access)} out of bounds: index {dim} runs from {low} to {high},"
-                f" and the size is {extent}; guard it with ms.where, or clamp it with ms.minimum and ms.maximum"
+                f" and the size is {extent}; guard it with ms.where,"
+                " or clamp it with ms.minimum and ms.maximum"
             )

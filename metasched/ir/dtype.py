@@ -8,6 +8,8 @@ import numpy as np
 
 from metasched.errors import DefinitionError, unknown
 
+_BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+
 
 class DType(StrEnum):
     BOOL = "bool"
@@ -36,7 +38,7 @@ class DType(StrEnum):
     @property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.BFLOAT16:
-            return np.dtype(ml_dtypes.bfloat16)
+            return _BFLOAT16
         return np.dtype("int64" if self in (INDEX, DType.POINTER) else self.value)
 
     @property

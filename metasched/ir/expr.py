@@ -188,7 +188,7 @@ def is_zero(expr: Expr) -> bool:
 
 
 def total(terms: Iterable[Expr]) -> Expr:
-    return reduce(Expr.__add__, terms, ZERO)
+    return sum(terms, ZERO)
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:

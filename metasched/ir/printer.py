@@ -168,4 +168,5 @@ def _literal(value: Attr) -> str:
 
 
 def _call(function: str, arguments: Iterable[str], attrs: Attrs) -> str:
-    return f"{function}({', '.join([*arguments, *(f'{key}={_literal(value)}' for key, value in attrs.items())])})"
+    keywords = (f"{key}={_literal(value)}" for key, value in attrs.items())
+    return f"{function}({', '.join([*arguments, *keywords])})"

@@ -157,7 +157,7 @@ def _low_digits(form: Affine, divisor: int, ranges: Ranges) -> tuple[int, Affine
 
 
 def _divmod(form: Affine, divisor: int, ranges: Ranges) -> tuple[Affine, Affine, Interval]:
-    """(q, r, the range of r) with form = divisor * q + r. If it can, r stays positive: that divides faster."""
+    """(q, r, the range of r) with form = divisor * q + r. If it can, r stays positive, which is faster."""
     whole, rest = form.divmod(divisor)
     low, high = ranges.of_form(rest)
     borrowed = max(0, min(-(low // divisor), whole.constant))

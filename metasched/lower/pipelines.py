@@ -65,10 +65,9 @@ def expand_pipelines(kernel: Body, target: Target) -> Body:
     def visit(body: Body) -> Body:
         result: list[Stmt] = []
         for needs_barriers, run in groupby(body, _is_filled_by_all):
+            inside = [new for stmt in run for new in synchronised(stmt)]
             # The first barrier waits for the readers of the last tiles; the second, for the writers of these.
-            result += (
-                [_BARRIER, *run, _BARRIER] if needs_barriers else [x for s in run for x in synchronised(s)]
-            )
+            result += [_BARRIER, *inside, _BARRIER] if needs_barriers else inside
         return tuple(result)
 
     return visit(kernel)

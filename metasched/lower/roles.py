@@ -42,10 +42,8 @@ def specialize_roles(kernel: Body, target: Target) -> Body:
     consumers, roles = threads.count // WARPGROUP_THREADS, _Roles(loop, threads, allocations(kernel, "local"))
     producer = _around(loop, tuple(body), roles.producer, keep_others=False)
     consumer = _around(loop, tuple(body), roles.consumer, keep_others=True)
-    if roles.gathers:  # a thread must not exit under its own copies
-        producer = (*producer, Call("cp_async_wait_all"))
-    else:
-        producer = (If(roles.is_leader, producer),)
+    # A thread must not exit under its own copies. With TMA alone, one thread does all the work.
+    producer = (*producer, Call("cp_async_wait_all")) if roles.gathers else (If(roles.is_leader, producer),)
     split = split_registers(consumers, int_attr(blocks.attrs, "blocks_per_sm", 1), bool(roles.gathers))
     if split.consumer > split.producer:
         producer = (Call("release_registers", attrs={"keep": split.producer}), *producer)
@@ -82,7 +80,7 @@ class _Roles:
 
     def producer(self, start: Expr) -> Body:
         full, empty = (op("address", barriers.at(self.ring.slot)) for barriers in (self.full, self.empty))
-        # A fresh barrier counts as having completed the phase before its first, so the first lap does not wait.
+        # A fresh barrier counts as having completed the phase before its first, so the first lap is free.
         body: list[Stmt] = [Call("mbarrier_wait", (empty, (self.lap(start) + 1) % 2))]
         if self.bulk:
             nbytes = sum(stores(copy.body)[0].target.buffer.nbytes // self.ring.depth for copy in self.bulk)

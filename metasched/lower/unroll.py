@@ -49,7 +49,7 @@ def drop_unit_extents(kernel: Body, target: Target) -> Body:
 
 
 def unroll(kernel: Body, target: Target) -> Body:
-    """Unrolls what `unroll_limit` allows and, on a GPU, whatever indexes registers, which have no addresses."""
+    """Unrolls what `unroll_limit` allows and, on a GPU, every loop that indexes registers."""
     arrays = (
         a for a in all_accesses(kernel) if a.buffer.scope == "local" and a.buffer.size <= _MAX_REGISTER_ARRAY
     )

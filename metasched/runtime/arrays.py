@@ -138,7 +138,8 @@ class Argument(NamedTuple):
         if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
             if array.layout is not torch.strided or not (array.is_cuda or array.is_cpu):
                 raise ArgumentError(
-                    f"{label} is a {array.layout} tensor on the device {array.device}; pass a dense one on cpu or cuda"
+                    f"{label} is a {array.layout} tensor on the device {array.device};"
+                    " pass a dense one on cpu or cuda"
                 )
             return Argument(array, _torch_library(array.get_device() if array.is_cuda else None))
         if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):

@@ -28,7 +28,7 @@ class CudaExecutable:
             cupy.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes)
 
     def __call__(self, pointers: Sequence[int], stream: int) -> None:
-        """`pointers` are the addresses of the inputs, the outputs and the scratch buffers, 16-byte aligned."""
+        """`pointers` are the 16-byte aligned addresses of the inputs, outputs and scratch buffers."""
         for function, launch in zip(self._functions, self.source.launches):
             values: list[Any] = [ctypes.c_void_p(pointers[buffer]) for buffer in launch.buffers]
             values += [_encoded(spec, pointers[spec.buffer]) for spec in launch.tensor_maps]

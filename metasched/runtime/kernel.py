@@ -17,7 +17,7 @@ _GPU_ALIGNMENT = 16
 
 
 class Kernel:
-    """A tuned kernel. `kernel(*inputs)` returns the result, or a tuple of them; `out=` takes arrays to fill."""
+    """A tuned kernel. `kernel(*inputs)` returns the result, or a tuple; `out=` takes arrays to fill."""
 
     def __init__(
         self, workload: Workload, target: Target, binary: Binary, trace: Trace, latency_us: float, origin: str

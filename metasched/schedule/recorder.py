@@ -41,7 +41,9 @@ class Recorder:
 
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {}
-_Schedule, _Params, _Result = TypeVar("_Schedule", bound=Recorder), ParamSpec("_Params"), TypeVar("_Result")
+_Schedule = TypeVar("_Schedule", bound=Recorder)
+_Params = ParamSpec("_Params")
+_Result = TypeVar("_Result")
 
 
 def primitive(

@@ -67,7 +67,7 @@ def padded_axes(root: Nest) -> list[Axis]:
 
 
 def masked_axes(kernel: Kernel) -> list[Axis]:
-    """The padded axes past whose end the root stage must skip its work, since doing it would not be harmless."""
+    """The padded axes past whose end the root stage must skip its work, since it would do harm."""
     definition = kernel.root.definition
 
     def is_harmless(axis: Axis) -> bool:
@@ -104,7 +104,8 @@ def check_structure(kernel: Kernel) -> None:
         position = root.loops.index(nest.attach)
         if position < len(spread) - 1 or position >= innermost:
             raise ScheduleError(
-                f"{nest.stage.name} must be attached inside all bound loops, and outside vector and tensor loops"
+                f"{nest.stage.name} must be attached inside all bound loops,"
+                " and outside vector and tensor loops"
             )
         if nest.follows and position >= first_reduce:
             raise ScheduleError(f"{nest.stage.name} must be attached outside the reduce loops of {name}")

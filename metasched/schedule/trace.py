@@ -44,7 +44,7 @@ class Instruction:
         if decision is not None:
             kwargs["decision"] = decision
         result = PRIMITIVES[self.primitive](schedule, *_resolved(self.args, handles), **kwargs)
-        if type(self.results) is Ref:
+        if isinstance(self.results, Ref):
             handles[self.results] = result
         elif self.results:
             handles.update(zip(self.results, result, strict=True))

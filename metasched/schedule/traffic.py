@@ -142,7 +142,7 @@ def _read_width(all_digits: list[Digit], own: list[Digit], strides: Mapping[Expr
 
 
 def _lanes(threads: list[Digit], strides: Mapping[Expr, int]) -> tuple[tuple[int, int], ...]:
-    """The extent and the step in elements of each digit that tells a warp's lanes apart, the fastest first."""
+    """The extent and the step, in elements, of each digit that varies within a warp, the fastest first."""
     lanes, count = [], 1
     for axis, extent, stride in reversed(threads):
         if count < WARP:

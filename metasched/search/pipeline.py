@@ -1,4 +1,4 @@
-"""Moves candidates through the builder and the runner, so that neither waits for the other or for the model."""
+"""Moves candidates through the builder and the runner, so that neither waits for the model."""
 
 import queue
 import threading

@@ -153,8 +153,8 @@ class Tuner:
         self._last_failure = f"{failure.kind}: {failure.detail}"
         if failure.kind is FailureKind.WRONG and self.progress.failures[failure.kind] == 1:
             warnings.warn(
-                f"compiler fault: a candidate ({which}) for {self.workload} gave a wrong result, and was rejected"
-                f" ({failure.detail}); please report this, with its trace from the database",
+                f"compiler fault: a candidate ({which}) for {self.workload} gave a wrong result"
+                f" ({failure.detail}) and was rejected; please report this, with its trace from the database",
                 TuningWarning,
                 stacklevel=2,
             )

@@ -78,7 +78,9 @@ def main(image: float32[1, 224, 224, 3], weight: float32[7, 7, 3, 64], *, out: f
                             )
                     with stage("fetch weight", vector_width=3):
                         for f in range(3136):
-                            taps[f // 448, f // 64 % 7, 0, f % 64] = weight[f // 448, f // 64 % 7, rc0, f % 64]
+                            taps[f // 448, f // 64 % 7, 0, f % 64] = (
+                                weight[f // 448, f // 64 % 7, rc0, f % 64]
+                            )
                     with stage("update"):
                         for rh1, rw1, rc1, n3, h3, w3, co3, rh2, rw2, rc2, n4, h4, w4, co4 in grid(
                             7, 1, 1, 1, 1, 14, 1, 1, 7, 1, 1, 1, 1, 1

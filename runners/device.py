@@ -1,0 +1,53 @@
+"""What the bench needs of a device: arrays with known right results, and ways to run things on them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from metasched.codegen.source import Binary
+from metasched.compute.workload import Workload
+from metasched.runners.check import Checker, random_inputs, to_host
+
+POISON = 0xFF  # NaN in every float type
+_MARGIN_BYTES = 4096
+
+
+class Contender(NamedTuple):
+    """A kernel or a library call that is ready to run."""
+
+    once: Callable[[], float]  # runs it on the checked arrays, and gives a rough time in microseconds
+    sampler: Callable[
+        [float], Callable[[], float]
+    ]  # from the rough time, makes a function that times it well
+
+
+class Device(ABC):
+    baseline_name: str
+    baseline_takes_turns: bool  # false if its idle threads would slow down the kernel that runs next
+
+    def __init__(self, workload: Workload, allocate: Callable[[int], Any]) -> None:
+        self.workload, self.inputs = workload, random_inputs(workload)
+        self.checker = Checker(workload, self.inputs)
+        # Each output has margins, in which a stray write shows.
+        self.blocks = [allocate(tensor.nbytes + 2 * _MARGIN_BYTES) for tensor in workload.outputs]
+        self.outputs = [block[_MARGIN_BYTES:-_MARGIN_BYTES] for block in self.blocks]
+
+    @abstractmethod
+    def load(self, binary: Binary) -> Contender: ...
+
+    @abstractmethod
+    def baseline(self) -> Contender | None: ...
+
+    @abstractmethod
+    def poison(self) -> None:
+        """Fills the blocks with `POISON`."""
+
+    def is_surely_right(self) -> bool:
+        """A quick test of the outputs, where the device has one."""
+        return False
+
+    def fault(self) -> str | None:
+        margins = (part for block in self.blocks for part in (block[:_MARGIN_BYTES], block[-_MARGIN_BYTES:]))
+        if any((to_host(margin) != POISON).any() for margin in margins):
+            return "it wrote outside its output"
+        return None if self.is_surely_right() else self.checker.fault(self.outputs)

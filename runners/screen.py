@@ -1,0 +1,64 @@
+"""Applies the checker's limits on the GPU, so that only an output that fails them is copied to the host."""
+
+import math
+from typing import Any
+
+import cupy
+import numpy as np
+
+from metasched.codegen.compilers import compile_cuda
+from metasched.compute.workload import Workload
+from metasched.ir.dtype import DType
+from metasched.runners.check import Checker
+
+_BLOCKS, _THREADS = 512, 256
+_KINDS = {DType.FLOAT32: 0, DType.FLOAT16: 1, DType.BFLOAT16: 2}
+_BYTES = 3  # integers are compared byte for byte
+_SOURCE = r"""
+// Adds up the squared errors. An element that is wrong on its own counts as infinite.
+extern "C" __global__ void screen(const void* found, const void* expected, const float* allowed,
+                                  long long count, long long kind, double* total) {
+  const float infinity = __int_as_float(0x7f800000);
+  double sum = 0;
+  for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+    if (kind == 3) {
+      if (((const char*)found)[i] != ((const char*)expected)[i]) sum = infinity;
+      continue;
+    }
+    float value;
+    if (kind == 0) value = ((const float*)found)[i];
+    if (kind == 1) asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(((const unsigned short*)found)[i]));
+    if (kind == 2) value = __uint_as_float((unsigned)((const unsigned short*)found)[i] << 16);
+    const float wanted = ((const float*)expected)[i], error = fabsf(value - wanted);
+    if (value == wanted || (value != value && wanted != wanted)) continue;
+    sum += error <= allowed[i] ? (double)error * error : infinity;
+  }
+  for (int distance = 16; distance; distance /= 2) sum += __shfl_down_sync(0xffffffff, sum, distance);
+  if (threadIdx.x % 32 == 0) atomicAdd(total, sum);
+}
+"""
+
+
+class Screen:
+    def __init__(self, workload: Workload, checker: Checker) -> None:
+        self._module = cupy.cuda.function.Module()
+        self._module.load(compile_cuda(_SOURCE, f"sm_{cupy.cuda.Device().compute_capability}")[0])
+        self._function = self._module.get_function("screen")
+        self._tests = []
+        if len(checker.windows) == len(workload.outputs):  # otherwise only parts are checked, by the host
+            for tensor, window in zip(workload.outputs, checker.windows):
+                kind = _KINDS.get(tensor.dtype, _BYTES)
+                arrays = (window.expected, np.zeros(1) if window.allowed is None else window.allowed)
+                count = tensor.nbytes if kind == _BYTES else tensor.size
+                self._tests.append(
+                    ([cupy.asarray(np.ravel(a)) for a in arrays], count, kind, window.allowed_norm)
+                )
+
+    def passes(self, outputs: list[Any]) -> bool:
+        for output, (arrays, count, kind, allowed_norm) in zip(outputs, self._tests):
+            total = cupy.zeros(1)
+            pointers = [array.data.ptr for array in (output, *arrays)]
+            self._function((_BLOCKS,), (_THREADS,), (*pointers, count, kind, total.data.ptr))
+            if not math.sqrt(total.get()[0]) <= allowed_norm:
+                return False
+        return bool(self._tests)

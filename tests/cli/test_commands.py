@@ -1,0 +1,138 @@
+"""The command, as a user runs it."""
+
+import json
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import textwrap
+from contextlib import closing
+
+import pytest
+
+import metasched as ms
+from tests.support import command, is_running, wait_for
+
+SMALL = ("gemm", "m=48", "n=40", "k=24", "--target", "cpu")
+MY_OP = """
+import metasched as ms
+print("loading")
+x, r = ms.placeholder((5, 7), name="[bold]x"), ms.reduce_axis(7)
+row_max = ms.Workload([x], [ms.compute(5, lambda i: ms.max(x[i, r], r))], name="[/red] rows")
+def broken():
+    return ms.compute(6, lambda i: x[i, 0])
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "my_op.py").write_text(MY_OP)
+
+    def run(*arguments, status=0, **environment):
+        done = subprocess.run(
+            command(*arguments), cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True
+        )
+        assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+        return done
+
+    return run
+
+
+def stored(folder):
+    try:
+        with closing(sqlite3.connect(f"file:{folder}/metasched.db?mode=rw", uri=True)) as connection:
+            return [trace for (trace,) in connection.execute("SELECT trace FROM measurements")]
+    except sqlite3.OperationalError:
+        return []
+
+
+def test_tune_reports_the_winner_and_a_way_to_call_it_that_works(run, tmp_path):
+    done = run("tune", *SMALL, "--trials", 4)
+    assert "Tuning gemm m=48 n=40 k=24 on" in done.stderr
+    assert all(word in done.stdout for word in ("winner", "TFLOP/s", "NumPy", "4 trials"))
+    usage = textwrap.dedent(done.stdout.split("To call it:")[1])
+    script = (
+        f"import numpy as np\nA, B = np.ones((48, 24), 'f'), np.ones((24, 40), 'f')\n{usage}\nprint(C.mean())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "24.0\n"
+
+    schedule = ms.Schedule(ms.workload("gemm", m=48, n=40, k=24))
+    exec(run("show", *SMALL, "--as", "trace").stdout, {"sch": schedule})
+    assert ms.structural_equal(ms.parse(run("show", *SMALL, "--as", "program").stdout), schedule.program())
+    assert run("show", *SMALL).stdout == ms.load(schedule.workload, "cpu", tmp_path / "metasched.db").source
+
+
+def test_json_is_all_that_standard_output_holds(run):
+    done = run("tune", "my_op.py:row_max", "--target", "cpu", "--trials", 1000, "--json")
+    result = json.loads(done.stdout)
+    assert result.keys() >= {"latency_us", "seconds", "trials"} and "[/red] rows" in done.stderr
+    expected = {
+        "workload": "[/red] rows",
+        "target": "cpu",
+        "baseline_us": None,
+        "origin": "generated",
+        "failed": 0,
+    }
+    assert result.items() >= (expected | {"stopped": "the space is exhausted"}).items()
+
+
+def test_list_shows_how_the_input_was_read(run):
+    keys = json.loads(run("list", "conv2d", "n=1", "h=9", "w=9", "c=3", "k=8", "kernel=3x5", "--json").stdout)
+    assert (
+        keys.items() >= {"op": "conv2d", "kernel": "3x5", "stride": 1, "dtype": "float32", "count": 1}.items()
+    )
+    assert "[bold]x: float32[5, 7]" in run("list", "my_op.py").stdout
+    assert json.loads(run("list", "GMM:1", "--json").stdout)["n"] == 32
+
+
+def test_sketches_are_printed_as_python(run):
+    text = run("sketches", "C2D:0", "--target", "sm_86", "--rules", "classic").stdout
+    sketches = text.split("# Sketch")[1:]
+    assert len(sketches) == 3
+    exec("#" + sketches[2], {"sch": (schedule := ms.Schedule(ms.workload("C2D:0")))})
+    assert "pipeline=4" in str(schedule.program())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "message"),
+    [
+        (["tune", "gemn"], {}, "did you mean 'gemm'"),
+        (["tune", "gemm", "m", "4"], {}, "expected key=value, not 'm'"),
+        (["list", "gemm", "m=4", "m=5"], {}, "m is given twice"),
+        (["list", "absent.py:w"], {}, "there is no file absent.py"),
+        (["list", "my_op.py:row_min"], {}, "did you mean 'row_max'"),
+        (["list", "my_op.py:broken"], {}, "my_op.py, line 7: DefinitionError: compute may read"),
+        (["show", *SMALL], {}, "there is no database"),
+        (["tune", *SMALL], {"CC": "no-such-cc"}, "'no-such-cc', which CC names, was not found"),
+        (["tune", *SMALL], {"CC": "false"}, "the C compiler does not work"),
+        (["tune", *SMALL], {"CC": "", "PATH": ""}, "no C compiler was found"),
+        (["tune", "GMM:0", "--target", "cuda"], {"CUDA_VISIBLE_DEVICES": ""}, "use the target cpu"),
+        (["doctor"], {"CC": "false", "CUDA_VISIBLE_DEVICES": ""}, "no target works"),
+    ],
+)
+def test_an_error_is_one_message_and_status_2(run, tmp_path, arguments, environment, message):
+    assert message in run(*arguments, status=2, **environment).stderr
+    assert not (tmp_path / "metasched.db").exists()
+
+
+def test_doctor_tries_a_kernel(run):
+    assert "CPU kernels  ok" in run("doctor").stdout
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=lambda how: how.name)
+def test_a_stopped_search_leaves_no_process_and_goes_on_from_where_it_was(run, tmp_path, how):
+    arguments = "tune", *SMALL, "--json"
+    process = subprocess.Popen(command(*arguments, "--trials", 500), cwd=tmp_path, stdout=subprocess.PIPE)
+    wait_for(lambda: len(stored(tmp_path)) >= 6)
+    family = subprocess.check_output(["ps", "-A", "-o", "ppid=", "-o", "pid="], text=True).splitlines()
+    workers = [int(pid) for parent, pid in map(str.split, family) if int(parent) == process.pid]
+    process.send_signal(how)
+    output = process.communicate()[0]
+    assert how is signal.SIGKILL or json.loads(output)["stopped"] == "interrupted"
+    assert len(workers) > 1
+    wait_for(lambda: not any(map(is_running, workers)))
+    done = len(stored(tmp_path))
+    assert "kernel_0" in run("show", *SMALL).stdout
+    assert json.loads(run(*arguments, "--trials", done + 5).stdout)["trials"] == 5
+    assert len(set(stored(tmp_path))) == done + 5

@@ -1,0 +1,110 @@
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+import metasched as ms
+from metasched.codegen import generate
+from metasched.database import Database, Record, Winner
+from metasched.schedule.recorder import PRIMITIVES
+from tests.support import AMPERE, CPU, HOPPER, valid_sample
+
+WORKLOAD = ms.workload("gemm", m=8, n=8, k=8, dtype="float16")
+SCHEDULE = valid_sample(ms.sketches(WORKLOAD, HOPPER)[0], HOPPER)
+WINNER = Winner(SCHEDULE.trace, 2.0, generate(SCHEDULE.program(), HOPPER))
+CARD = replace(HOPPER, device="one card")
+
+
+def edit(path, statement):
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute(statement)
+
+
+def test_what_is_stored_comes_back_whatever_the_workload_is_called(db):
+    named = ms.Workload(WORKLOAD.inputs, WORKLOAD.outputs, name="'); DROP TABLE winners; --\0\udc80")
+    records = [Record(WINNER.trace, 2.0), Record(WINNER.trace, None, "crash", "why")]
+    with Database(db) as database:
+        for record in records:
+            database.add(named, CARD, record)
+        database.set_winner(named, CARD, WINNER)
+    with Database(db, create=False) as database:
+        assert (database.records(WORKLOAD, CARD), database.winner(WORKLOAD, CARD)) == (records, WINNER)
+        assert database.winner(WORKLOAD, HOPPER) == WINNER and database.winner(WORKLOAD, AMPERE) is None
+
+
+def test_layouts_dtypes_and_devices_have_separate_records(db):
+    tasks = [
+        (ms.workload("gemm", m=8, n=8, k=8, dtype=dtype, layout=layout), replace(HOPPER, device=device))
+        for dtype in ("float16", "bfloat16")
+        for layout in ("nn", "nt")
+        for device in ("one card", "another")
+    ]
+    with Database(db) as database:
+        for latency, task in enumerate(tasks, 1):
+            database.add(*task, Record(WINNER.trace, latency))
+            database.set_winner(*task, WINNER._replace(latency_us=latency))
+        assert [database.winner(*task).latency_us for task in tasks] == list(range(1, 9))
+        assert [[r.latency_us for r in database.records(*task)] for task in tasks] == [
+            [n] for n in range(1, 9)
+        ]
+
+
+@pytest.mark.parametrize(
+    "damage", ["trace = '{'", "trace = x'ff'", "trace = 7", "latency_us = 'soon'", "latency_us = -1"]
+)
+def test_a_damaged_record_is_skipped_and_named(db, damage):
+    with Database(db) as database:
+        for latency in (1.0, 2.0, 3.0):
+            database.add(WORKLOAD, CARD, Record(WINNER.trace, latency))
+        edit(db, f"UPDATE measurements SET {damage} WHERE id = 2")
+        with pytest.warns(ms.TuningWarning, match="skipped measurement 2"):
+            assert [record.latency_us for record in database.records(WORKLOAD, CARD)] == [1.0, 3.0]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda db: edit(db, "PRAGMA user_version = 2"), "has format 2, .* upgrade metasched"),
+        (lambda db: edit(db, "PRAGMA application_id = 0"), "not a metasched database"),
+        (lambda db: db.write_text("name,m,n,k\n" * 50), "file is not a database"),
+    ],
+)
+def test_a_file_that_is_not_ours_to_write_is_refused_and_unchanged(db, spoil, message):
+    with Database(db):
+        pass
+    spoil(db)
+    before = db.read_bytes()
+    with pytest.raises(ms.DatabaseError, match=message):
+        ms.tune(WORKLOAD, "cpu", trials=1, db=db)
+    assert db.read_bytes() == before
+
+
+def test_every_primitive_gives_the_same_source_in_a_new_process(db):
+    keys = {"n": 1, "h": 17, "w": 17, "c": 56, "k": 64, "kernel": 3, "dtype": "float16", "epilogue": "relu"}
+    workloads, sources, used = [ms.workload("conv2d", **keys), WORKLOAD], [], set()
+    with Database(db) as database:
+        for workload, target in product(workloads, (CPU, HOPPER)):
+            for sketch in ms.sketches(workload, target):
+                schedule = valid_sample(sketch, target)
+                database.add(workload, target, Record(schedule.trace, 1.0))
+                sources.append(generate(schedule.program(), target).text)
+                used |= {instruction.primitive for instruction in schedule.trace}
+    assert used == set(PRIMITIVES)
+    script = f"""
+import metasched as ms
+from metasched.codegen import generate
+from metasched.database import Database
+from tests.support import CPU, HOPPER
+from tests.test_database import WORKLOAD, product
+for workload, target in product([ms.workload("conv2d", **{keys}), WORKLOAD], (CPU, HOPPER)):
+    for record in Database({str(db)!r}).records(workload, target):
+        record.trace.apply(schedule := ms.Schedule(workload))
+        print(generate(schedule.program(), target).text, end="")
+"""
+    root = Path(__file__).parent.parent
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True) == "".join(sources)

@@ -1,0 +1,90 @@
+"""`ms.tune` and `ms.load`, with real workers on the CPU."""
+
+import re
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import metasched as ms
+from metasched.runners.check import random_inputs
+
+GEMM = ms.workload("gemm", m=33, n=47, k=29, dtype="bfloat16", layout="tn", epilogue="bias+gelu")
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def test_the_winner_is_right_and_loads_even_if_its_trace_no_longer_applies(db):
+    kernel, inputs = ms.tune(GEMM, "cpu", trials=10, db=db), random_inputs(GEMM, seed=3)
+    assert kernel.origin == "generated" and kernel.latency_us > 0
+    np.testing.assert_allclose(
+        kernel(*inputs).astype(float), ms.reference(GEMM, *inputs), rtol=1e-2, atol=1e-5
+    )
+    loaded = ms.load(GEMM, "cpu", db)
+    assert (loaded.source, loaded.trace, loaded.latency_us) == (
+        kernel.source,
+        kernel.trace,
+        kernel.latency_us,
+    )
+    with closing(sqlite3.connect(db)) as connection, connection:
+        for table in ("winners", "measurements"):
+            connection.execute(f"""UPDATE {table} SET trace = replace(trace, '"stage",[0]', '"stage",[9]')""")
+    np.testing.assert_array_equal(ms.load(GEMM, "cpu", db)(*inputs), kernel(*inputs))
+    assert ms.tune(GEMM, "cpu", trials=10, db=db).source == kernel.source
+
+
+def test_a_damaged_winner_is_rebuilt_from_the_measurements(db):
+    ms.tune(GEMM, "cpu", trials=2, db=db, strategy="random")
+    with closing(sqlite3.connect(db)) as connection, connection:
+        connection.execute("UPDATE winners SET source = '[]'")
+    with pytest.warns(ms.TuningWarning, match="skipped the generated winner"):
+        rebuilt = ms.tune(GEMM, "cpu", trials=2, db=db)
+    assert ms.load(GEMM, "cpu", db).source == rebuilt.source
+
+
+def test_load_never_tunes_and_creates_nothing(db):
+    with pytest.raises(ms.DatabaseError, match="there is no database"):
+        ms.load(GEMM, "cpu", db)
+    assert not db.exists()
+    ms.tune(ms.workload("gemm", m=1, n=1, k=1), "cpu", trials=1000, db=db)
+    with pytest.raises(ms.DatabaseError, match=r"has no kernel for gemm m=33 .* tune it first"):
+        ms.load(GEMM, "cpu", db)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"workload": "GMM:0"}, "expected a Workload"),
+        ({"workload": ms.workload("gemm", m=10**6, n=10**6, k=8)}, r"too large: its arrays take 3,725.3 GiB"),
+        ({"seconds": 0}, "seconds must be a positive number"),
+        ({"seconds": float("nan")}, "seconds must be a positive number"),
+        ({"trials": -1}, "trials must be an integer"),
+        ({"seed": "x"}, "seed must be an integer"),
+        ({"origins": ["cutlas"]}, "did you mean 'cutlass'"),
+        ({"origins": ["cublas"]}, "must include 'generated'"),
+        ({"strategy": "genetic"}, "unknown strategy"),
+        ({"target": "sm_75"}, "not this machine's GPU|no NVIDIA driver|no usable GPU"),
+        ({"db": "no/such/folder/x.db"}, "folder of the database"),
+        ({"db": "."}, "cannot use the database"),
+    ],
+)
+def test_a_bad_request_is_refused_before_anything_is_stored(db, arguments, message):
+    with pytest.raises(ms.Error, match=message):
+        ms.tune(**{"workload": GEMM, "target": "cpu", "db": db, **arguments})
+    assert not db.exists()
+
+
+def test_importing_loads_no_heavy_package():
+    heavy = "{'cupy', 'cuda', 'ray', 'xgboost', 'torch', 'scipy'}"
+    script = f"import sys, metasched; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(("script", "config"), [("tune_gmm.py", "0"), ("tune_c2d.py", "1")])
+def test_examples(tmp_path, script, config):
+    command = [sys.executable, EXAMPLES / script, "--config", config, "--seconds", "1"]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert float(re.search(r"relative error: (\S+)", output)[1]) < 1e-5
