@@ -213,7 +213,9 @@ class Printer(ABC):
         if name == "cast" and not (expr.dtype.is_half or args[0].dtype.is_half):
             return f"({self.type(expr.dtype)}){self.expr(args[0], UNARY)}", UNARY
         if function := _function(expr):
-            return f"{function}({', '.join(map(self.expr, args))})", ATOM
+            text = f"{function}({', '.join(map(self.expr, args))})"
+            # C's integer helpers work in 64 bits.
+            return (f"(int){text}", UNARY) if expr.dtype is DType.INT32 else (text, ATOM)
         return self.special(expr), UNARY
 
 

@@ -59,8 +59,8 @@ def primitive(
         except Illegal as error:
             raise ScheduleError(f"{name}: {error}") from None
         # Callers go on using their lists, so the record keeps copies.
-        frozen = tuple([tuple(arg) if type(arg) is list else arg for arg in args])
-        self._steps.append(Step(name, frozen, kwargs, tuple(result) if type(result) is list else result))
+        *given, made = [tuple(value) if isinstance(value, list) else value for value in (*args, result)]
+        self._steps.append(Step(name, tuple(given), kwargs, made))
         return result
 
     PRIMITIVES[name] = recorded

@@ -118,3 +118,11 @@ def test_a_fetch_width_that_does_not_divide_falls_back_to_one():
     choices = [("SampleCategorical", index) for index in (2, 3, 0)]
     text = assert_right(sketch.replay(tiles + choices), HOPPER).text
     assert "cp_async<4>(A_shared" in text and "cp_async<16>(B_shared" in text
+
+
+def test_an_integer_function_of_a_scalar_joins_vector_arithmetic():
+    a, b, r = ms.placeholder((4, 8), "int8"), ms.placeholder((8, 16), "int8"), ms.reduce_axis(8)
+    product = ms.compute((4, 16), lambda i, j: ms.sum(ms.maximum(a[i, r], 0) * b[r, j], r))
+    assert (
+        "MS_BROADCAST(ms_int32" in assert_right(first_schedule(ms.Workload([a, b], [product]), CPU), CPU).text
+    )
