@@ -30,6 +30,11 @@ def make_bench(workload: Workload, target: Target) -> "Bench":
 class Bench:
     def __init__(self, device: Device) -> None:
         self._device = device
+        # A library is a baseline only if its result is right too. Loading it now keeps that out of the race.
+        baseline = device.baseline()
+        self._baseline = (
+            baseline if baseline and not isinstance(self._checked_run(baseline), Failure) else None
+        )
 
     def measure(self, binary: Binary, best_us: float | None) -> float | Failure:
         contender = self._device.load(binary)
@@ -51,22 +56,11 @@ class Bench:
             if isinstance(rough := self._checked_run(contender), Failure):
                 return rough
             samplers.append(contender.sampler(min(rough, contender.once())))
-        if self._device.baseline_takes_turns and (library := self._baseline()):
-            *times, baseline_us = _in_turns([*samplers, library], seconds)
-            return self._fault() or Race(times, baseline_us, self._device.baseline_name)
-        times = _in_turns(samplers, seconds * 0.7)
-        if fault := self._fault():
-            return fault
-        if not self._device.baseline_takes_turns and (library := self._baseline()):
-            return Race(times, _in_turns([library], seconds * 0.3)[0], self._device.baseline_name)
-        return Race(times)
-
-    def _baseline(self) -> Callable[[], float] | None:
-        """The library's sampler, if there is one for this work and its result is right too."""
-        baseline = self._device.baseline()
-        if baseline is None or isinstance(self._checked_run(baseline), Failure):
-            return None
-        return baseline.sampler(baseline.once())
+        if not self._baseline:
+            times = _in_turns(samplers, seconds)
+            return self._fault() or Race(times)
+        *times, baseline_us = _in_turns([*samplers, self._baseline.sampler(self._baseline.once())], seconds)
+        return self._fault() or Race(times, baseline_us, self._device.baseline_name)
 
     def _checked_run(self, contender: Contender) -> float | Failure:
         self._device.poison()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -13,11 +14,11 @@ from metasched.runners.matmul import Matmul
 from metasched.runtime.cpu import CpuExecutable
 
 _SAMPLE_US = 2000
-_SETTLE_SECONDS = 0.05  # OpenMP's threads spin for a while after a kernel
+_SETTLE_SECONDS = 0.04  # the threads of OpenMP and of BLAS spin for a while after their work
 
 
 class Cpu(Device):
-    baseline_name, baseline_takes_turns = "NumPy", False
+    baseline_name = "NumPy"
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload, lambda size: np.empty(size, np.uint8))
@@ -43,8 +44,8 @@ class Cpu(Device):
         a, b = self.inputs[product.a], self.inputs[product.b]
         a, b = a.mT if product.transpose_a else a, b.mT if product.transpose_b else b
         out = self.outputs[0].view(np.float32).reshape(self.workload.outputs[0].shape)
-        time.sleep(_SETTLE_SECONDS)
-        return _contender(lambda: np.matmul(a, b, out=out))
+        once, sampler = _contender(lambda: np.matmul(a, b, out=out))
+        return Contender(_settled(once), lambda rough: _settled(sampler(rough)))
 
 
 def _contender(call: Callable[[], object]) -> Contender:
@@ -54,4 +55,21 @@ def _contender(call: Callable[[], object]) -> Contender:
             call()
         return (time.perf_counter() - start) * 1e6 / repeats
 
-    return Contender(lambda: timed(1), lambda rough: lambda: timed(max(1, int(_SAMPLE_US / rough))))
+    def sample(rough_us: float) -> float:
+        if rough_us < _SAMPLE_US:  # then waking the threads would be a large part of it
+            call()
+        return timed(max(1, int(_SAMPLE_US / rough_us)))
+
+    return Contender(partial(timed, 1), lambda rough_us: partial(sample, rough_us))
+
+
+def _settled(measure: Callable[[], float]) -> Callable[[], float]:
+    """Keeps the idle threads of a library and of the kernels out of each other's times."""
+
+    def settled() -> float:
+        time.sleep(_SETTLE_SECONDS)
+        microseconds = measure()
+        time.sleep(_SETTLE_SECONDS)
+        return microseconds
+
+    return settled

@@ -23,7 +23,6 @@ class Contender(NamedTuple):
 
 class Device(ABC):
     baseline_name: str
-    baseline_takes_turns: bool  # false if its idle threads would slow down the kernel that runs next
 
     def __init__(self, workload: Workload, allocate: Callable[[int], Any]) -> None:
         self.workload, self.inputs = workload, random_inputs(workload)

@@ -18,7 +18,7 @@ _SAMPLE_US, _MOST_LAUNCHES = 500, 128
 
 
 class Gpu(Device):
-    baseline_name, baseline_takes_turns = "cuBLAS", True
+    baseline_name = "cuBLAS"
 
     def __init__(self, workload: Workload) -> None:
         self._stream = cupy.cuda.Stream(non_blocking=True)

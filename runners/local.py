@@ -19,7 +19,8 @@ from metasched.search.interfaces import Failure, FailureKind, Race
 from metasched.target import Target, usable_cores
 
 _START_SECONDS = 600.0  # a runner's start includes the reference of a workload of any size
-_BUILD_SECONDS, _LEAST_RUN_SECONDS = 20.0, 5.0
+_BUILD_SECONDS, _LEAST_RUN_SECONDS = 20.0, 3.0
+_MOST_CALLS = 200  # a measurement may last as long as this many calls of the best kernel
 _SLOWEST_FLOPS = {True: 2e11, False: 5e8}  # on a GPU and on a CPU: anything slower is taken to be stuck
 
 
@@ -115,14 +116,13 @@ class LocalRunner:
         self._slot.start()  # the reference is computed while the first candidates are built
 
     def measure(self, binary: Binary, best_us: float | None) -> float | Failure:
-        timeout = (
-            self._timeout if best_us is None else min(self._timeout, _LEAST_RUN_SECONDS + 100e-6 * best_us)
-        )
-        result: float | Failure = self._call("measure", binary, best_us, timeout=timeout)
+        result: float | Failure = self._call("measure", binary, best_us, timeout=self._deadline(best_us))
         return result
 
-    def race(self, binaries: Sequence[Binary], seconds: float) -> Race | Failure:
-        result: Race | Failure = self._call("race", binaries, seconds, timeout=self._timeout + 2 * seconds)
+    def race(self, binaries: Sequence[Binary], best_us: float, seconds: float) -> Race | Failure:
+        result: Race | Failure = self._call(
+            "race", binaries, seconds, timeout=seconds + self._deadline(best_us)
+        )
         return result
 
     def interrupt(self) -> None:
@@ -130,6 +130,11 @@ class LocalRunner:
 
     def close(self) -> None:
         self._slot.close()
+
+    def _deadline(self, best_us: float | None) -> float:
+        if best_us is None:
+            return self._timeout
+        return min(self._timeout, _LEAST_RUN_SECONDS + _MOST_CALLS * best_us / 1e6)
 
     def _call(self, method: str, *args: object, timeout: float) -> Any:
         result = self._slot.call(

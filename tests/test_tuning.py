@@ -78,7 +78,7 @@ def test_a_bad_request_is_refused_before_anything_is_stored(db, arguments, messa
 
 
 def test_importing_loads_no_heavy_package():
-    heavy = "{'cupy', 'cuda', 'ray', 'xgboost', 'torch', 'scipy'}"
+    heavy = "{'cupy', 'cuda', 'ray', 'xgboost', 'torch', 'scipy', 'ml_dtypes'}"
     script = f"import sys, metasched; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
@@ -88,3 +88,10 @@ def test_examples(tmp_path, script, config):
     command = [sys.executable, EXAMPLES / script, "--config", config, "--seconds", "1"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True)
     assert float(re.search(r"relative error: (\S+)", output)[1]) < 1e-5
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/workloads.md", "docs/tuning.md", "docs/programs.md"])
+def test_the_python_in_the_manual_runs(tmp_path, page):
+    blocks = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / page).read_text(), re.DOTALL)
+    assert blocks
+    subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, check=True)

@@ -1,14 +1,12 @@
 """Element types."""
 
+import importlib
 from enum import StrEnum
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from metasched.errors import DefinitionError, unknown
-
-_BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 
 
 class DType(StrEnum):
@@ -38,7 +36,7 @@ class DType(StrEnum):
     @property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.BFLOAT16:
-            return _BFLOAT16
+            importlib.import_module("ml_dtypes")  # it teaches NumPy the name, and is slow to import
         return np.dtype("int64" if self in (INDEX, DType.POINTER) else self.value)
 
     @property
@@ -53,7 +51,7 @@ class DType(StrEnum):
 
 
 BOOL, INDEX, FLOAT32 = DType.BOOL, DType.INDEX, DType.FLOAT32
-_ITEMSIZES = {dtype: dtype.numpy.itemsize for dtype in DType}
+_ITEMSIZES = {dtype: 2 if dtype.is_half else dtype.numpy.itemsize for dtype in DType}
 _STORABLE = [dtype.value for dtype in DType if dtype not in (INDEX, DType.POINTER)]
 
 
@@ -62,4 +60,4 @@ def as_dtype(given: object) -> DType:
     name = given.__name__ if isinstance(given, type) else str(given).removeprefix("torch.")
     if name not in _STORABLE:
         raise DefinitionError(unknown("dtype", name, _STORABLE))
-    return DType(name)
+    return DType(DType(name).numpy.name)  # by way of NumPy, so that the caller's NumPy knows the name too

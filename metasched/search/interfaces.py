@@ -81,7 +81,8 @@ class Runner(Protocol):
     def measure(self, binary: Binary, best_us: float | None) -> float | Failure:
         """Checks a kernel's result, and then times it: roughly, if it is far behind `best_us`."""
 
-    def race(self, binaries: Sequence[Binary], seconds: float) -> Race | Failure: ...
+    def race(self, binaries: Sequence[Binary], best_us: float, seconds: float) -> Race | Failure:
+        """Checks and times kernels of about the same speed, in turns, for about `seconds`."""
 
     def interrupt(self) -> None:
         """Ends the measurement in progress, if there is one."""

@@ -50,7 +50,10 @@ class Evolution:
         immigrants = list(
             islice(self._sampler.fresh(known), _IMMIGRANTS if self._population else _FIRST_IMMIGRANTS)
         )
-        scored = self._scored([*self._population, *immigrants])
+        scored = self._scored(immigrants)
+        # Exploring stays among the better newcomers: the worst can take a thousand times as long to measure.
+        newcomers = [candidate for _, candidate in scored[: len(scored) // 4]]
+        scored = sorted(scored + self._scored(self._population), key=lambda pair: pair[0])
         timed = [(latency, candidate) for candidate, latency in self._measured if latency is not None]
         elites = [candidate for _, candidate in heapq.nsmallest(_ELITES, timed, key=lambda pair: pair[0])]
         neighbours: list[Candidate] = []
@@ -61,7 +64,7 @@ class Evolution:
             children = near + self._children(fittest, _CHILDREN - len(near), known)
             scored = sorted(scored + self._scored(children), key=lambda pair: pair[0])
         ranked = [candidate for _, candidate in scored]
-        batch = self._choose(count, ranked, neighbours, immigrants)
+        batch = self._choose(count, ranked, neighbours, newcomers)
         self._sampler.taken.update(candidate.plan for candidate in batch)
         rest = [candidate for candidate in ranked if candidate.plan not in self._sampler.taken]
         # Once random draws have dried up, what is dropped here could not be found again.
@@ -86,7 +89,7 @@ class Evolution:
         return children
 
     def _choose(
-        self, count: int, ranked: list[Candidate], neighbours: list[Candidate], immigrants: list[Candidate]
+        self, count: int, ranked: list[Candidate], neighbours: list[Candidate], newcomers: list[Candidate]
     ) -> list[Candidate]:
         """Mostly the model's favourites, and a few that it did not pick, since it may be wrong."""
         batch: dict[Plan, Candidate] = {}
@@ -97,7 +100,7 @@ class Evolution:
 
         explorers = [sum(self._rng.random() < _EXPLORATION for _ in range(count - 1)) for _ in range(2)]
         take(_varied(ranked), max(1, count - sum(explorers)))
-        for pool, limit in zip((neighbours, immigrants), explorers):
+        for pool, limit in zip((neighbours, newcomers), explorers):
             take(self._rng.sample(pool, len(pool)), min(limit, count - len(batch)))
         take(ranked, count - len(batch))
         return list(batch.values())

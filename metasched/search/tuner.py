@@ -173,7 +173,9 @@ class Tuner:
         close = [
             f for f in self._finalists if f.latency_us <= self._finalists[0].latency_us * _FINALIST_MARGIN
         ]
-        race = self.runner.race([finalist.binary for finalist in close], self._race_seconds)
+        race = self.runner.race(
+            [finalist.binary for finalist in close], close[0].latency_us, self._race_seconds
+        )
         if isinstance(race, Failure):
             self._drop_the_guilty()
             return None
@@ -186,7 +188,7 @@ class Tuner:
         """A race failed as a whole, so the winner is the best finalist that still passes on its own."""
         finalists, self._finalists = self._finalists, []
         for finalist in finalists:
-            result = self.runner.measure(finalist.binary, None)
+            result = self.runner.measure(finalist.binary, finalist.latency_us)
             if not isinstance(result, Failure):
                 self._admit(finalist._replace(latency_us=result))
                 return

@@ -126,3 +126,17 @@ def test_an_integer_function_of_a_scalar_joins_vector_arithmetic():
     assert (
         "MS_BROADCAST(ms_int32" in assert_right(first_schedule(ms.Workload([a, b], [product]), CPU), CPU).text
     )
+
+
+def test_padding_rows_of_three_channels_survives_the_vectoriser_of_gcc_12():
+    workload = ms.workload("C2D:0")
+    sch = ms.Schedule(workload)
+    pad, conv = sch.stage(0), sch.stage(1)
+    patch = sch.cache_read(conv, 0, "local")
+    sch.inline(pad, patch)
+    n, h, w, *_ = sch.loops(conv)
+    (h0, h1), (w0, w1) = sch.split(h, [4, 28]), sch.split(w, [2, 56])
+    sch.reorder([w0, n, h0, h1, w1])
+    sch.parallel(w0)
+    sch.compute_at(patch, h0)
+    assert_right(sch, CPU)

@@ -68,3 +68,9 @@ def test_a_compile_that_never_ends_is_killed_with_its_children(tmp_path, monkeyp
         assert builder.build(replace(GOOD, text="// endless")).kind is FailureKind.BUILD_TIMEOUT
         wait_for(lambda: not is_running(int(pid.read_text())))
         assert builder.build(GOOD).source == GOOD
+
+
+def test_a_kernel_that_never_ends_in_the_final_race_is_killed(runner):
+    endless = planted(LAST, LAST + "static int n; for (volatile int stuck = ++n > 50; stuck;) {}")
+    assert runner.race([compile_source(GOOD), endless], 1.0, seconds=0.2).kind is FailureKind.TIMEOUT
+    assert len(runner.race([compile_source(GOOD)] * 2, 1.0, seconds=0.05).latencies) == 2

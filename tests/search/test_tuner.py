@@ -55,7 +55,7 @@ class Machine:
         self.measured.append(binary.source.text)
         return self.fault(len(self.measured)) or self.time(binary)
 
-    def race(self, binaries, seconds):
+    def race(self, binaries, best_us, seconds):
         return self.race_fault or Race([self.time(binary) for binary in binaries])
 
     def interrupt(self):
