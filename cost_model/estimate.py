@@ -53,7 +53,8 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
         arithmetic = points / _TENSOR_PRODUCTS_PER_CYCLE
         loads = points / (m * n * k) * (m + n) * k * kernel.operands[0].itemsize / _SHARED_BYTES_PER_CYCLE
         filling = max(filling, copy_instructions)
-        finishing = kernel.accumulators * warps * (1 + kernel.result_cost / _SCHEDULERS / 2)
+        storing = 0.3 if launch.stores_by_tma else 3
+        finishing = kernel.accumulators * warps * (storing + kernel.result_cost / _SCHEDULERS)
         # One slot is being read and another is still in flight, so the rest must hide the latency.
         stalls = steps * _MEMORY_LATENCY / (kernel.depth - 1.5) / together
         handshakes = steps * 40 / (warps * together / _SCHEDULERS)

@@ -151,14 +151,19 @@ def local_cpu() -> Target:
 
 
 @cache
-def local_gpu() -> Target:
-    """The first visible GPU. Asks the driver directly, which needs no package and makes no context."""
+def cuda_driver() -> ctypes.CDLL:
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        return ctypes.CDLL("libcuda.so.1")
     except OSError:
         raise TargetError(
             "no NVIDIA driver was found (libcuda.so.1); install one, or use the target cpu"
         ) from None
+
+
+@cache
+def local_gpu() -> Target:
+    """The first visible GPU. Asks the driver directly, which needs no package and makes no context."""
+    driver = cuda_driver()
     device, version = ctypes.c_int(), ctypes.c_int()
     if status := driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
         raise TargetError(

@@ -7,8 +7,8 @@ from metasched.ir.stmt import BLOCK, THREAD, VTHREAD
 from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Choice, Loop, Stage
-from metasched.space.fusion import absorb_producers, cache_operand, cache_result
-from metasched.space.structure import by_kind, has_reuse, streamed_operands, tile_shares
+from metasched.space.fusion import cache_operands, cache_result
+from metasched.space.structure import by_kind, has_reuse, tile_shares
 from metasched.target import MAX_THREADS, WARP, Target
 
 _MAX_INNERMOST, _MAX_ACCUMULATORS = 64, 256
@@ -25,10 +25,7 @@ def classic_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tupl
 
 def _tiled(sch: Schedule, stage: Stage, depth: int) -> Schedule:
     result = cache_result(sch, stage, "local")
-    caches = [
-        cache_operand(sch, stage, operand, "shared") for operand in streamed_operands(sch.definition(stage))
-    ]
-    absorb_producers(sch, stage)
+    caches = cache_operands(sch, stage, "shared")
     spatial, reducing = by_kind(sch.loops(stage))
 
     def sample(loop: Loop, shares: list[int]) -> list[Choice]:

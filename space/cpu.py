@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from metasched.compute.definition import Axis, Definition
+from metasched.ir.expr import variables
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Loop, Stage
-from metasched.space.fusion import absorb_producers, cache_operand, cache_result
+from metasched.space.fusion import cache_operands, cache_result
 from metasched.space.structure import by_kind, covering, has_reuse, streamed_operands
 from metasched.target import Target
 
@@ -24,11 +25,8 @@ def cpu_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[st
     )[-1]
     result = cache_result(sch, stage, "local")
     # What runs along the vectors is packed, so that it is contiguous whatever its layout was.
-    packed = {n: column in definition.operand_axes[n] for n in streamed_operands(definition)}
-    caches = {
-        cache_operand(sch, stage, n, "local", gather=packs, widen=True): packs for n, packs in packed.items()
-    }
-    absorb_producers(sch, stage)
+    packed = [column in variables(read) for read in streamed_operands(definition)]
+    caches = cache_operands(sch, stage, "local", gather=lambda read: column in variables(read), widen=True)
     spatial, reducing = by_kind(sch.loops(stage))
     loops = dict(zip(definition.spatial_axes, spatial))
 
@@ -56,7 +54,7 @@ def cpu_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[st
     sch.vectorize(vector[1])
     sch.reverse_compute_at(result, s1[-1])
     sch.vector_width(result, lanes)
-    for cache, packs in caches.items():
+    for cache, packs in zip(caches, packed):
         sch.compute_at(cache, r0[-1])
         if packs:
             sch.pack(cache)

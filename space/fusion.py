@@ -1,11 +1,12 @@
 """Puts elementwise stages inside their neighbours, so that their results never reach memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from metasched.ir.expr import Access, walk
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.stages import follows_elementwise
 from metasched.schedule.state import Stage
+from metasched.space.structure import streamed_operands
 
 # Inlining copies expressions, and a chain of stages that each use a value twice would double at every link.
 _MAX_NODES = 400
@@ -26,11 +27,22 @@ def absorb_producers(sch: Schedule, stage: Stage) -> None:
             sch.inline(producer, stage)
 
 
-def cache_operand(sch: Schedule, stage: Stage, operand: int, scope: str, **how: bool) -> Stage:
-    """Caches an operand, and computes it (padding, say) as part of the copy."""
-    cache = sch.cache_read(stage, operand, scope, **how)
-    absorb_producers(sch, cache)
-    return cache
+def cache_operands(
+    sch: Schedule,
+    stage: Stage,
+    scope: str,
+    gather: Callable[[Access], bool] = lambda _: False,
+    widen: bool = False,
+) -> list[Stage]:
+    """Caches the operands that a reduction streams. Each copy takes in its producers: padding, say."""
+    caches = []
+    for read in streamed_operands(sch.definition(stage)):
+        operands = sch.definition(stage).operands  # caching a gather takes the read of its index along
+        how = {name: True for name, wanted in (("gather", gather(read)), ("widen", widen)) if wanted}
+        caches.append(sch.cache_read(stage, operands.index(read), scope, **how))
+        absorb_producers(sch, caches[-1])
+    absorb_producers(sch, stage)
+    return caches
 
 
 def cache_result(sch: Schedule, stage: Stage, scope: str) -> Stage:

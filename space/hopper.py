@@ -1,13 +1,13 @@
 """The Hopper space: persistent blocks in which a producer warpgroup feeds wgmma through a ring of tiles."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from metasched.compute.definition import Axis
 from metasched.ir.stmt import BLOCK, WARPGROUP
-from metasched.schedule.atoms import VECTOR_BYTES, WGMMA, tma_obstacle
+from metasched.schedule.atoms import VECTOR_BYTES, WGMMA, tma_load_obstacle, tma_store_obstacle
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.state import Loop, Stage
-from metasched.space.fusion import cache_operand, cache_result
+from metasched.schedule.state import Choice, Loop, Stage
+from metasched.space.fusion import cache_operands, cache_result
 from metasched.space.structure import Contraction, covering
 from metasched.target import Target
 
@@ -29,16 +29,14 @@ def hopper_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple
 
     batch, m, n, k = [loops[axis] for axis in roles.batch], merged(roles.m), merged(roles.n), merged(roles.k)
     result = cache_result(sch, stage, "fragment")
-    caches = [cache_operand(sch, stage, operand, "shared", gather=True) for operand in (0, 1)]
+    caches = cache_operands(sch, stage, "shared", gather=lambda _: True)
 
-    one_or_two = covering((1, 2), -(-m.extent // WGMMA.m))
-    m0, consumers, m1, m2 = sch.split(
-        m, [None, sch.sample_categorical(one_or_two), sch.sample_categorical(one_or_two), WGMMA.m]
-    )
-    n0, n1 = sch.split(n, [None, sch.sample_categorical(covering(_TILE_WIDTHS, n.extent))])
-    steps, k1, k2 = sch.split(
-        k, [None, sch.sample_categorical(covering((2, 4, 8), -(-k.extent // WGMMA.k))), WGMMA.k]
-    )
+    def tile(loop: Loop, counts: Sequence[int], unit: int = 1) -> Choice:
+        return sch.sample_categorical(covering(counts, -(-loop.extent // unit)))
+
+    m0, consumers, m1, m2 = sch.split(m, [None, tile(m, (1, 2), WGMMA.m), tile(m, (1, 2), WGMMA.m), WGMMA.m])
+    n0, n1 = sch.split(n, [None, tile(n, _TILE_WIDTHS)])
+    steps, k1, k2 = sch.split(k, [None, tile(k, (2, 4, 8), WGMMA.k), WGMMA.k])
     # Blocks that run together cover a few rows of tiles and many columns, so their operands stay in L2.
     groups, in_group = sch.split(m0, sch.sample_perfect_tile(m0, 2, max_innermost=_MAX_GROUP))
     sch.reorder([*batch, groups, n0, in_group, consumers, steps, k1, m1, m2, n1, k2])
@@ -53,7 +51,7 @@ def hopper_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple
     tile_axes = {loop.digits[0].axis for loop in (m2, n1, k2)}
     for cache, read in zip(caches, sch.definition(stage).operands):
         sch.compute_at(cache, steps)
-        if tma_obstacle(sch.definition(cache)) is None and read.indices[-1] in tile_axes:
+        if tma_load_obstacle(sch.definition(cache)) is None and read.indices[-1] in tile_axes:
             sch.copy_with(cache, "tma")
         else:
             sch.vector_width(cache, VECTOR_BYTES // read.dtype.itemsize)
@@ -61,4 +59,10 @@ def hopper_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple
     sch.specialize(steps)
     # With two blocks on an SM, one's epilogue runs under the other's products.
     sch.persist(tiles, sch.sample_categorical([1, 2]))
-    yield "wgmma", sch
+    yield "wgmma", sch.copy()
+
+    # Stores through shared memory take some of the ring's room, but run under the next tile's products.
+    product = sch.definition(stage)
+    if product.spatial_axes[-1] in tile_axes and tma_store_obstacle(product, sch.definition(result)) is None:
+        sch.copy_with(result, "tma")
+        yield "wgmma with TMA stores", sch

@@ -7,8 +7,8 @@ from metasched.ir.stmt import BLOCK, THREAD, VTHREAD
 from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Loop, Stage
-from metasched.space.fusion import absorb_producers, cache_operand, cache_result
-from metasched.space.structure import by_kind, covering, has_reuse, paddings, streamed_operands, tile_shares
+from metasched.space.fusion import cache_operands, cache_result
+from metasched.space.structure import by_kind, covering, has_reuse, paddings, tile_shares
 from metasched.target import WARP, Target
 
 _MAX_THREADS, _MAX_ACCUMULATORS, _MAX_STEP = 512, 128, 256
@@ -19,10 +19,7 @@ def register_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tup
     if not target.is_gpu or not has_reuse(sch.definition(stage)):
         return
     result = cache_result(sch, stage, "local")
-    caches = [
-        cache_operand(sch, stage, operand, "shared") for operand in streamed_operands(sch.definition(stage))
-    ]
-    absorb_producers(sch, stage)
+    caches = cache_operands(sch, stage, "shared")
     spatial, reducing = by_kind(sch.loops(stage))
     spatial_shares, reduce_shares = tile_shares(spatial, (4, 128, 8)), tile_shares(reducing, (16,))
     depths = covering((1, 2, 3, 4), math.prod(loop.extent for loop in reducing))

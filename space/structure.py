@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from metasched.compute.definition import Axis, Definition
-from metasched.ir.expr import accesses, variables
+from metasched.ir.expr import Access, accesses, variables
 from metasched.schedule.resources import round_up
 from metasched.schedule.state import Loop
 
@@ -15,19 +15,16 @@ _MAX_OPERANDS = 4
 def has_reuse(definition: Definition) -> bool:
     """Whether tiling pays: the stage reduces, and several results read the same elements of some operand."""
     spatial = set(definition.spatial_axes)
-    reused = [definition.operand_axes[operand] for operand in streamed_operands(definition)]
-    return len(reused) <= _MAX_OPERANDS and any(not spatial <= axes for axes in reused)
+    streamed = streamed_operands(definition)
+    return len(streamed) <= _MAX_OPERANDS and any(not spatial <= set(variables(read)) for read in streamed)
 
 
-def streamed_operands(definition: Definition) -> list[int]:
-    """The operands that change along the reduction, other than those that only index another."""
-    indexing = {
-        inner for operand in definition.operands for index in operand.indices for inner in accesses(index)
-    }
+def streamed_operands(definition: Definition) -> list[Access]:
+    """The operands that change along the reduction, other than those that index another."""
+    indexing = {inner for read in definition.operands for index in read.indices for inner in accesses(index)}
+    reads = zip(definition.operands, definition.operand_axes)
     return [
-        position
-        for position, axes in enumerate(definition.operand_axes)
-        if axes.intersection(definition.reduce_axes) and definition.operands[position] not in indexing
+        read for read, axes in reads if axes.intersection(definition.reduce_axes) and read not in indexing
     ]
 
 

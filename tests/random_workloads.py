@@ -7,8 +7,8 @@ FLOATS = ("float32", "float16", "bfloat16")
 
 
 def _size(rng, most):
-    """As often a multiple of eight, which the fast paths want, as any other size."""
-    return rng.randint(1, most) if rng.random() < 0.5 else 8 * rng.randint(1, max(1, most // 8))
+    """Often a multiple of eight, which the fast paths want, and sometimes 1, which folds indices away."""
+    return rng.choices((1, rng.randint(1, most), 8 * rng.randint(1, max(1, most // 8))), (1, 3, 5))[0]
 
 
 def _epilogue(rng):

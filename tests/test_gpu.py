@@ -43,7 +43,7 @@ def assert_right(kernel, inputs):
 def test_random_candidates_are_right(seed):
     rng, halves = random.Random(seed), random_workloads.FLOATS[1:]
     workload, sketch = [
-        (random_workloads.gemm(rng, halves, most=2000), 0),
+        (random_workloads.gemm(rng, halves, most=2000), seed % 2),
         (random_workloads.conv2d(rng, halves), 0),
         (random_workloads.gemm(rng, most=300), -2),
         (random_workloads.conv2d(rng, ["float32"]), 0),

@@ -22,6 +22,8 @@ from metasched.ir.stmt import (
 from metasched.lower.launch import launch_loops
 from metasched.target import Target
 
+_TMA_TENSOR = {"tma_load": 2, "tma_store": 1}  # which argument is the tensor; its coordinates follow
+
 
 def generate_cuda(lowered: Program, target: Target) -> Source:
     return _CudaPrinter(lowered, target).source()
@@ -40,10 +42,8 @@ class _CudaPrinter(Printer):
     def kernel(self, function: str, body: Body) -> tuple[list[str], Launch]:
         blocks, threads = launch_loops(body)
         buffers = self.parameters(body)
-        self.tensor_maps = {
-            self.tensor_map(call): Var(f"{_pointee(call.args[2]).buffer.name}_map")
-            for call in _calls(body, "tma_load")
-        }
+        specs = map(self.tensor_map, _calls(body, *_TMA_TENSOR))
+        self.tensor_maps = {spec: Var(f"{self.buffers[spec.buffer].name}_map") for spec in specs}
         parameters = [f"MS_GLOBAL({self.element_type(b)}) {self.names.declare(b)}" for b in buffers]
         parameters += [
             f"const __grid_constant__ ms::TensorMap {self.names.declare(v)}"
@@ -68,21 +68,16 @@ class _CudaPrinter(Printer):
             function, *arguments, blocks.count, threads.count, int_attr(threads.attrs, "shared_bytes")
         )
 
-    def tensor_map(self, load: Call) -> TensorMap:
-        buffer, shape, box = _pointee(load.args[2]).buffer, load.attrs["shape"], load.attrs["box"]
+    def tensor_map(self, call: Call) -> TensorMap:
+        buffer = _pointee(call.args[_TMA_TENSOR[call.name]]).buffer
+        shape, box, swizzle = call.attrs["shape"], call.attrs["box"], int_attr(call.attrs, "swizzle")
         assert isinstance(shape, tuple) and isinstance(box, tuple)
-        return TensorMap(
-            self.buffers.index(buffer), buffer.dtype.itemsize, shape, box, int_attr(load.attrs, "swizzle")
-        )
+        return TensorMap(self.buffers.index(buffer), buffer.dtype.itemsize, shape, box, swizzle)
 
     def loop_hint(self, loop: For) -> list[str]:
-        return (
-            ["#pragma unroll"]
-            if loop.kind == UNROLLED
-            else ["#pragma unroll 1"]
-            if loop.attrs.get("rolled")
-            else []
-        )
+        if loop.kind == UNROLLED:
+            return ["#pragma unroll"]
+        return ["#pragma unroll 1"] if loop.attrs.get("rolled") else []
 
     def alloc(self, alloc: Alloc) -> str:
         buffer = alloc.buffer
@@ -92,16 +87,11 @@ class _CudaPrinter(Printer):
         return f"{element} {name}[{buffer.size}];"
 
     def call(self, call: Call) -> str:
-        if call.name == "tma_load":  # the hardware counts dimensions from the fastest
-            tile, barrier, _, *corner = map(self.expr, call.args)
-            arguments = [
-                tile,
-                barrier,
-                self.names[self.tensor_maps[self.tensor_map(call)]],
-                *reversed(corner),
-            ]
-            return f"ms::tma_load({', '.join(arguments)});"
-        return f"ms::{call.name}{_template(call.attrs)}({', '.join(map(self.expr, call.args))});"
+        arguments, template = list(map(self.expr, call.args)), call.attrs
+        if position := _TMA_TENSOR.get(call.name):  # the hardware counts dimensions from the fastest
+            tensor_map, template = self.names[self.tensor_maps[self.tensor_map(call)]], {}
+            arguments[position:] = tensor_map, *reversed(arguments[position + 1 :])
+        return f"ms::{call.name}{_template(template)}({', '.join(arguments)});"
 
     def vector_type(self, dtype: DType, lanes: int) -> str:
         return f"ms::Vector<{self.type(dtype)}, {lanes}>"
@@ -127,8 +117,8 @@ class _CudaPrinter(Printer):
         raise BuildError(f"CUDA has no operation {expr.name}")
 
 
-def _calls(body: Body, name: str) -> list[Call]:
-    return [stmt for stmt in statements(body) if isinstance(stmt, Call) and stmt.name == name]
+def _calls(body: Body, *names: str) -> list[Call]:
+    return [stmt for stmt in statements(body) if isinstance(stmt, Call) and stmt.name in names]
 
 
 def _pointee(address: Expr) -> Access:

@@ -85,6 +85,7 @@ template <class T, int Size> MS_INLINE T* shared(int offset) { return reinterpre
 MS_INLINE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 MS_INLINE void barrier() { __syncthreads(); }
+MS_INLINE void warpgroup_barrier(int group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
 MS_INLINE int warp_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
 
 // Asynchronous copies by threads. Where `valid` is false, they write zeros. Before sm_80 there are none to wait for.
@@ -135,18 +136,29 @@ MS_INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta
 
 struct alignas(64) TensorMap { unsigned char opaque[128]; };
 
-#define MS_TMA_LOAD(rank, corner, ...)                                                                  \
-  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes "     \
-               "[%0], [%2, {" corner "}], [%1];" ::"r"(shared_address(to)), "r"(shared_address(barrier)), \
-               "l"(&map), __VA_ARGS__ : "memory")
-template <class... Index> MS_INLINE void tma_load(void* to, long long* barrier, const TensorMap& map, Index... at) {
-  const int x[] = {(int)at...};
-  if constexpr (sizeof...(at) == 2) MS_TMA_LOAD("2d", "%3, %4", "r"(x[0]), "r"(x[1]));
-  if constexpr (sizeof...(at) == 3) MS_TMA_LOAD("3d", "%3, %4, %5", "r"(x[0]), "r"(x[1]), "r"(x[2]));
-  if constexpr (sizeof...(at) == 4) MS_TMA_LOAD("4d", "%3, %4, %5, %6", "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]));
-  if constexpr (sizeof...(at) == 5)
-    MS_TMA_LOAD("5d", "%3, %4, %5, %6, %7", "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(x[4]));
+// Issues `before`, the tensor map with its coordinates, then `after`. %0 is the tile and %1 the barrier.
+#define MS_TMA_AT(rank, before, after, corner, ...)                                          \
+  if constexpr (sizeof...(at) == rank)                                                       \
+    asm volatile("cp.async.bulk.tensor." #rank "d" before "[%2, {" corner "}]" after         \
+                 ::"r"(shared_address(tile)), "r"(barrier), "l"(&map), __VA_ARGS__ : "memory");
+#define MS_TMA(before, after)                                                                \
+  const int x[] = {(int)at...};                                                              \
+  MS_TMA_AT(2, before, after, "%3, %4", "r"(x[0]), "r"(x[1]))                                \
+  MS_TMA_AT(3, before, after, "%3, %4, %5", "r"(x[0]), "r"(x[1]), "r"(x[2]))                 \
+  MS_TMA_AT(4, before, after, "%3, %4, %5, %6", "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]))  \
+  MS_TMA_AT(5, before, after, "%3, %4, %5, %6, %7", "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(x[4]))
+
+template <class... At> MS_INLINE void tma_load(long long* full, void* tile, const TensorMap& map, At... at) {
+  const unsigned barrier = shared_address(full);
+  MS_TMA(".shared::cluster.global.mbarrier::complete_tx::bytes [%0], ", ", [%1];")
 }
+template <class... At> MS_INLINE void tma_store(const void* tile, const TensorMap& map, At... at) {
+  const unsigned barrier = 0;
+  MS_TMA(".global.shared::cta.bulk_group ", ", [%0];")
+}
+MS_INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;"); }
+// Waits until this thread's stores have read their tiles, which may then be written again.
+MS_INLINE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Warpgroup matrix products.
 

@@ -17,6 +17,7 @@ BINDINGS = (BLOCK, VTHREAD, THREAD, WARPGROUP)
 # The statements that `Call` may name, and their numbers of arguments. docs/programs.md describes them.
 INTRINSICS: dict[str, int | None] = {
     "barrier": 0,
+    "warpgroup_barrier": 1,
     "cp_async": 3,
     "cp_async_commit": 0,
     "cp_async_wait": 0,
@@ -28,6 +29,9 @@ INTRINSICS: dict[str, int | None] = {
     "mbarrier_wait": 2,
     "fence_async_proxy": 0,
     "tma_load": None,
+    "tma_store": None,
+    "tma_store_commit": 0,
+    "tma_store_wait": 0,
     "wgmma": 3,
     "wgmma_fence": 0,
     "wgmma_commit": 0,

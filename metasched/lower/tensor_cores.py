@@ -1,8 +1,5 @@
 """Lowers a warpgroup's work to threads: tensor-core instructions, and fragments spread over registers."""
 
-from dataclasses import replace
-
-from metasched.errors import BuildError
 from metasched.ir.expr import (
     ZERO,
     Access,
@@ -39,7 +36,8 @@ from metasched.ir.stmt import (
     transform,
 )
 from metasched.lower.launch import launch_loops, with_thread_loop
-from metasched.schedule.atoms import ATOMS, Atom, Place, swizzle_bytes
+from metasched.lower.tma import StagedStore, tile_swizzle
+from metasched.schedule.atoms import ATOMS, Atom, Place
 from metasched.target import WARPGROUP_THREADS, Target
 
 _CORE_ROWS = 8  # wgmma reads shared memory in blocks of this many rows
@@ -49,37 +47,30 @@ def lower_tensor_cores(kernel: Body, target: Target) -> Body:
     groups = launch_loops(kernel)[1]
     if groups.kind != WARPGROUP:
         return kernel
-    atom = next(
-        ATOMS[str(s.attrs["atom"])] for s in statements(kernel) if isinstance(s, Block) and "atom" in s.attrs
-    )
-    thread = Var("thread")
+    blocks = [stmt for stmt in statements(kernel) if isinstance(stmt, Block)]
+    atom = next(ATOMS[str(block.attrs["atom"])] for block in blocks if "atom" in block.attrs)
+    thread, at_exit = Var("thread"), list[Stmt]()
 
     def change(stmt: Stmt) -> Body | None:
         if isinstance(stmt, Alloc) and stmt.buffer.scope == "shared":
-            return (Alloc(stmt.buffer, {"swizzle": _swizzle(stmt.buffer)}),)
-        if isinstance(stmt, Block) and "atom" in stmt.attrs:
+            return (Alloc(stmt.buffer, {"swizzle": tile_swizzle(stmt.buffer)}),)
+        if not isinstance(stmt, Block) or all(a.buffer.scope != "fragment" for a in all_accesses(stmt.body)):
+            return None
+        if "atom" in stmt.attrs:
             return (_instruction(stmt),)
-        if isinstance(stmt, Block) and any(a.buffer.scope == "fragment" for a in all_accesses(stmt.body)):
-            return (_own_elements(stmt, atom, thread),)
-        return None
+        if stmt.attrs.get("engine") != "tma":
+            return (Block(stmt.name, _own_elements(stmt, atom, thread)),)
+        staged = StagedStore(stmt, groups, is_leader=op("eq", thread % WARPGROUP_THREADS, 0))
+        at_exit.append(staged.wait)
+        return staged.around(_own_elements(staged.epilogue, atom, thread))
 
     body = transform(groups.body, change)
     registers = {alloc.buffer: _registers(alloc.buffer, atom) for alloc in allocations(body, "fragment")}
     body = replace_buffers(body, registers, lambda access: _register_indices(access, atom))
     # Known to be uniform, the group's number stays in the uniform registers that descriptors are read from.
     group = Let(groups.var, op("warp_uniform", thread // WARPGROUP_THREADS))
-    return with_thread_loop(
-        kernel, For(thread, Const(groups.count * WARPGROUP_THREADS), (group, *body), THREAD)
-    )
-
-
-def _swizzle(tile: Buffer) -> int:
-    width = swizzle_bytes(tile.shape[-1] * tile.dtype.itemsize)
-    if width is None or len(tile.shape) != 2:
-        raise BuildError(
-            f"the tile {tile.name} of shape {tile.shape} cannot be swizzled for the tensor cores"
-        )
-    return width
+    threads = For(thread, Const(groups.count * WARPGROUP_THREADS), (group, *body, *at_exit), THREAD)
+    return with_thread_loop(kernel, threads)
 
 
 def _instruction(block: Block) -> Call:
@@ -101,7 +92,7 @@ def _instruction(block: Block) -> Call:
 
 def _descriptor(operand: Access, corner: Expr) -> Expr:
     """A tile is stored as panels, each one swizzle wide; see `memory.flatten`."""
-    width, rows = _swizzle(operand.buffer), operand.buffer.shape[0]
+    width, rows = tile_swizzle(operand.buffer), operand.buffer.shape[0]
     return op("matrix_descriptor", op("address", corner), rows * width, _CORE_ROWS * width, width)
 
 
@@ -125,7 +116,7 @@ def _register_indices(access: Access, atom: Atom) -> list[Expr]:
     return [row // atom.m, column // atom.min_n, register(row, atom.rows) + register(column, atom.columns)]
 
 
-def _own_elements(block: Block, atom: Atom, thread: Var) -> Block:
+def _own_elements(block: Block, atom: Atom, thread: Var) -> Body:
     """Narrows loops over a whole fragment to the elements that this thread holds."""
     (rows, columns), body = perfect_nest(block.body)
     register_loops: dict[int, tuple[Var, int]] = {}
@@ -144,4 +135,4 @@ def _own_elements(block: Block, atom: Atom, thread: Var) -> Block:
     *outer, adjacent = (register_loops[stride] for stride in sorted(register_loops, reverse=True))
     repeats = [(rows.var, rows.count // atom.m), (columns.var, columns.count // atom.min_n)]
     pair = loop_nest([adjacent], substitute_body(body, values), VECTORIZED)
-    return replace(block, body=loop_nest([*repeats, *outer], pair, UNROLLED))
+    return loop_nest([*repeats, *outer], pair, UNROLLED)

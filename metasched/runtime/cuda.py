@@ -7,13 +7,16 @@ from functools import lru_cache
 from typing import Any
 
 import cupy
-from cuda.bindings import driver
 
 from metasched.codegen.source import Binary, TensorMap
 from metasched.errors import BuildError
+from metasched.target import cuda_driver
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _TENSOR_MAP_BYTES = 128
+# The values of CUtensorMapDataType and its companions, by size in bytes where there are several.
+_UNSIGNED_TYPES, _SWIZZLES = {1: 0, 2: 1, 4: 2}, {32: 1, 64: 2, 128: 3}
+_NO_INTERLEAVE, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS = 0, 3, 0
 
 
 class CudaExecutable:
@@ -39,23 +42,27 @@ class CudaExecutable:
 
 @lru_cache(maxsize=1024)
 def _encoded(spec: TensorMap, pointer: int) -> ctypes.Array[ctypes.c_char]:
-    """The bytes of a CUtensorMap, whose dimensions start with the fastest."""
+    """A CUtensorMap, whose dimensions start with the fastest."""
     shape, rank = spec.shape[::-1], len(spec.shape)
-    status, encoded = driver.cuTensorMapEncodeTiled(
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * spec.itemsize}"),
+    room = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+    aligned = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(
+        room, -ctypes.addressof(room) % _TENSOR_MAP_BYTES
+    )
+    # Not through cuda-bindings, whose search for newer entry points compute-sanitizer reports as errors.
+    status = cuda_driver().cuTensorMapEncodeTiled(
+        aligned,
+        _UNSIGNED_TYPES[spec.itemsize],
         rank,
-        pointer,
-        [driver.cuuint64_t(extent) for extent in shape],
-        [driver.cuuint64_t(math.prod(shape[:dim]) * spec.itemsize) for dim in range(1, rank)],
-        [driver.cuuint32_t(extent) for extent in spec.box[::-1]],
-        [driver.cuuint32_t(1)] * rank,
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{spec.swizzle}B"),
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        ctypes.c_void_p(pointer),
+        (ctypes.c_uint64 * rank)(*shape),
+        (ctypes.c_uint64 * rank)(*(math.prod(shape[:dim]) * spec.itemsize for dim in range(1, rank))),
+        (ctypes.c_uint32 * rank)(*spec.box[::-1]),
+        (ctypes.c_uint32 * rank)(*[1] * rank),
+        _NO_INTERLEAVE,
+        _SWIZZLES[spec.swizzle],
+        _PROMOTE_256_BYTES,
+        _FILL_WITH_ZEROS,
     )
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise BuildError(f"the driver refused {spec}: {status.name}")
-    return (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer_copy(
-        ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
-    )
+    if status:
+        raise BuildError(f"the driver refused {spec} with CUDA error {status}")
+    return aligned

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from metasched.compute.definition import Definition
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, row_major_strides, variables
+from metasched.ir.expr import Access, Buffer, row_major_strides
 
 
 class Place(NamedTuple):
@@ -66,19 +66,31 @@ def swizzle_bytes(row_bytes: int) -> int | None:
     return next((width for width in (128, 64, 32) if row_bytes % width == 0), None)
 
 
-def tma_obstacle(copy: Definition) -> str | None:
+def tma_load_obstacle(copy: Definition) -> str | None:
     """Why the tensor memory accelerator cannot do this copy; None if it can."""
     source = copy.body
-    if (
-        not isinstance(source, Access)
-        or source.indices != copy.indices
-        or source.buffer.shape != copy.buffer.shape
+    if not isinstance(source, Access) or (source.indices, source.buffer.shape) != (
+        copy.indices,
+        copy.buffer.shape,
     ):
         return "it is not a plain copy of a whole tensor"
-    shape = source.buffer.shape
-    if not 1 <= len(variables(source)) <= TMA_MAX_RANK or max(shape) >= 2**31:
-        return f"TMA takes 1 to {TMA_MAX_RANK} dimensions, each under 2**31"
-    strides = [stride * source.dtype.itemsize for stride in row_major_strides(shape)[:-1]]
+    return _layout_obstacle(source.buffer)
+
+
+def tma_store_obstacle(producer: Definition, epilogue: Definition) -> str | None:
+    """Why the tensor memory accelerator cannot store an epilogue's tiles; None if it can."""
+    if (
+        producer.indices != producer.spatial_axes
+        or producer.buffer.at(*epilogue.indices) not in epilogue.operands
+    ):
+        return "its dimensions are not the axes of its producer, in order"
+    return _layout_obstacle(epilogue.buffer)
+
+
+def _layout_obstacle(tensor: Buffer) -> str | None:
+    if not 2 <= len(tensor.shape) <= TMA_MAX_RANK or max(tensor.shape) >= 2**31 or tensor.dtype.itemsize > 4:
+        return f"TMA takes 2 to {TMA_MAX_RANK} dimensions, each under 2**31, of elements of up to 4 bytes"
+    strides = [stride * tensor.dtype.itemsize for stride in row_major_strides(tensor.shape)[:-1]]
     if any(stride % VECTOR_BYTES or stride >= 2**40 for stride in strides):
         return f"TMA needs rows that are a multiple of {VECTOR_BYTES} bytes"
     return None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from metasched.ir.expr import variables
-from metasched.schedule.atoms import ATOMS, tma_obstacle
+from metasched.schedule.atoms import ATOMS, tma_load_obstacle, tma_store_obstacle
 from metasched.schedule.recorder import Recorder, primitive
 from metasched.schedule.state import Choice, Illegal, Loop, Stage, positive
 
@@ -40,12 +40,18 @@ class HardwarePrimitives(Recorder):
 
     @primitive
     def copy_with(self, stage: Stage, engine: str) -> None:
-        """Fills a shared tile with `"tma"`, or with `"threads"`, which is the default."""
+        """Fills a shared tile, or stores an attached epilogue, with `"tma"` or, by default, `"threads"`."""
         nest = self._state.nest(stage)
-        if engine not in ("tma", "threads") or nest.buffer.scope != "shared":
-            raise Illegal("it needs a shared stage, and the engine 'tma' or 'threads'")
-        if engine == "tma" and (obstacle := tma_obstacle(nest.definition)):
-            raise Illegal(f"TMA cannot fill {stage.name}: {obstacle}")
+        if engine not in ("tma", "threads") or not (nest.follows or nest.buffer.scope == "shared"):
+            raise Illegal(
+                "it needs a shared stage or an attached epilogue, and the engine 'tma' or 'threads'"
+            )
+        if nest.follows and nest.attach:
+            obstacle = tma_store_obstacle(self._state.owner(nest.attach).definition, nest.definition)
+        else:
+            obstacle = tma_load_obstacle(nest.definition)
+        if engine == "tma" and obstacle:
+            raise Illegal(f"TMA cannot move {stage.name}: {obstacle}")
         nest.attrs["engine"] = engine
 
     @primitive

@@ -16,34 +16,14 @@ from metasched.ir.stmt import (
     VECTORIZED,
     VTHREAD,
     WARPGROUP,
-    Attrs,
     int_attr,
 )
-from metasched.schedule.atoms import ATOMS, TMA_MAX_BOX, swizzle_bytes
-from metasched.schedule.resources import (
-    MBARRIER_BYTES,
-    register_cap,
-    resident_blocks,
-    shared_footprint,
-    split_registers,
-)
+from metasched.schedule.atoms import ATOMS
+from metasched.schedule.launch import Launch, thread_launch, warpgroup_launch
 from metasched.schedule.state import Kernel, State
-from metasched.schedule.tiles import check_structure, digits_of, loops_inside, masked_axes, volume
+from metasched.schedule.tiles import check_structure, loops_inside, masked_axes, volume
 from metasched.schedule.traffic import Digits, Traffic, operand_traffic, store_pattern
-from metasched.target import MAX_BLOCKS, MAX_THREADS, WARPGROUP_THREADS, Target
-
-_OVERHEAD_REGISTERS = 24  # addresses, counters and barrier phases
-
-
-class Launch(NamedTuple):
-    """What one block takes of an SM. A CPU has no such limits."""
-
-    threads: int = 1
-    registers: int = 0  # an estimate of what each thread would like
-    register_cap: int = 0
-    shared_bytes: int = 0
-    resident: int = 1  # blocks at once on an SM
-    persistent: bool = False
+from metasched.target import MAX_BLOCKS, WARPGROUP_THREADS, Target
 
 
 class KernelPlan(NamedTuple):
@@ -100,9 +80,9 @@ def _plan_kernel(kernel: Kernel, target: Target) -> KernelPlan:
     atom = tuple(loop.extent for loop in root.loops[-3:]) if "atom" in root.attrs else ()
     if atom:
         accumulators //= WARPGROUP_THREADS
-        launch = _warpgroup_launch(kernel, spread[WARPGROUP], accumulators, operands, attrs, target)
+        launch = warpgroup_launch(kernel, spread[WARPGROUP], accumulators, operands, attrs, target)
     elif target.is_gpu:
-        launch = _thread_launch(kernel, spread[THREAD], accumulators, operands, attrs, target)
+        launch = thread_launch(kernel, spread[THREAD], accumulators, operands, attrs, target)
     else:
         launch = Launch()
     tasks = spread.get(BLOCK) or spread.get(PARALLEL, 1)
@@ -175,80 +155,3 @@ def _unrolled(kernel: Kernel, first_inner: int, virtual_threads: int, limit: int
             break
         count *= loop.extent
     return count
-
-
-def _shared_bytes(operands: tuple[Traffic, ...], depth: int, swizzled: bool) -> int:
-    return sum(shared_footprint(x.stored_bytes * depth, swizzled) for x in operands if x.scope == "shared")
-
-
-def _thread_launch(
-    kernel: Kernel,
-    threads: int,
-    accumulators: int,
-    operands: tuple[Traffic, ...],
-    attrs: Attrs,
-    target: Target,
-) -> Launch:
-    if "specialize" in attrs or any(operand.engine == "tma" for operand in operands):
-        raise ScheduleError(f"specialize and TMA need {kernel.root.stage.name} to be tensorized")
-    if threads > MAX_THREADS:
-        raise Rejection("too many threads", f"{threads:,}")
-    cap = register_cap(threads, int_attr(attrs, "blocks_per_sm", 1))
-    registers = _OVERHEAD_REGISTERS + accumulators + 4 * math.isqrt(accumulators)
-    shared = _shared_bytes(operands, int_attr(attrs, "pipeline", 1), swizzled=False)
-    return _fitted(Launch(threads, registers, cap, shared), min(registers, cap), attrs, target)
-
-
-def _warpgroup_launch(
-    kernel: Kernel,
-    consumers: int,
-    accumulators: int,
-    operands: tuple[Traffic, ...],
-    attrs: Attrs,
-    target: Target,
-) -> Launch:
-    root = kernel.root
-    reduce_loop = root.loops[2]
-    if not root.loop_attrs.get(reduce_loop, {}).get("specialize") or any(
-        x.scope != "shared" for x in operands
-    ):
-        raise ScheduleError(
-            "tensorize: it needs shared operands, in a specialized loop inside the warpgroup loop"
-        )
-    tile_axes = {digit.axis for digit in digits_of(root.loops[1:2] + root.loops[3:])}
-    if (
-        len(tile_axes) != 3
-        or masked_axes(kernel)
-        or any(n.attrs.keys() & {"packed", "row_gap"} for n in kernel.tiles.values())
-    ):
-        raise ScheduleError("tensorize: each tile must be a plain matrix, gathered so that padding is zero")
-    for operand in operands:
-        rows, columns = (extent for extent in operand.tile_shape if extent > 1)
-        if swizzle_bytes(columns * operand.itemsize) is None:
-            raise Rejection("a tile too narrow to swizzle", f"{columns} elements")
-        if operand.engine == "tma" and (rows > TMA_MAX_BOX or operand.tile_shape[-1] == 1):
-            raise Rejection("a tile that TMA cannot copy", str(operand.tile_shape))
-    threads, depth = (consumers + 1) * WARPGROUP_THREADS, int_attr(attrs, "pipeline")
-    if depth < 2:
-        raise Rejection("a specialized pipeline of one stage")
-    if threads > MAX_THREADS:
-        raise Rejection("too many threads", f"{threads:,}")
-    resident, registers = int_attr(attrs, "blocks_per_sm", 1), accumulators + _OVERHEAD_REGISTERS + 8
-    split = split_registers(consumers, resident, any(operand.engine != "tma" for operand in operands))
-    if registers > split.consumer:
-        raise Rejection("too many registers", f"{registers} of {split.consumer}")
-    shared = _shared_bytes(operands, depth, swizzled=True) + 2 * shared_footprint(
-        MBARRIER_BYTES * depth, False
-    )
-    launch = Launch(threads, registers, split.consumer, shared)
-    return _fitted(launch, min(register_cap(threads, resident), 248), attrs, target)
-
-
-def _fitted(launch: Launch, allocated_registers: int, attrs: Attrs, target: Target) -> Launch:
-    if launch.shared_bytes > target.shared_bytes:
-        raise Rejection("too much shared memory", f"{launch.shared_bytes:,} of {target.shared_bytes:,} bytes")
-    resident = resident_blocks(launch.threads, allocated_registers, launch.shared_bytes, target)
-    wanted = int_attr(attrs, "blocks_per_sm")
-    if resident < max(wanted, 1):
-        raise Rejection("too many blocks for one SM", f"{resident} fit")
-    return launch._replace(resident=wanted or resident, persistent=bool(wanted))

@@ -10,7 +10,7 @@ import metasched as ms
 from metasched.codegen.compilers import compile_cuda
 from metasched.lower import lowering_steps
 from tests import random_workloads
-from tests.support import AMPERE, CPU, HOPPER, assert_right, sketch_named, valid_sample
+from tests.support import AMPERE, CPU, HOPPER, assert_right, valid_sample
 
 SCALE = int(os.environ.get("METASCHED_EXAMPLES", "1"))
 HALVES = random_workloads.FLOATS[1:]
@@ -59,7 +59,7 @@ def test_hopper_schedules(rng):
         workload = random_workloads.gemm(rng, HALVES, most=280)
     else:
         workload = random_workloads.conv2d(rng, HALVES, groups=[1])
-    schedule = random_schedule([sketch_named(workload, HOPPER, "wgmma")], HOPPER, rng)
+    schedule = random_schedule([s for s in ms.sketches(workload, HOPPER) if "wgmma" in s.name], HOPPER, rng)
     assert "ms::wgmma<" in assert_right_and_compiles(schedule, HOPPER).text
 
 

@@ -17,6 +17,12 @@ KERNELS = {
     "plain": (FLOAT, AMPERE, "classic", TILES + categorical(3, 3, 0)),
     "cp.async": (FLOAT, AMPERE, "classic stage 4", TILES + categorical(3, 3, 0)),
     "tma": (ms.workload("gemm", m=250, n=96, k=256, dtype="float16", layout="nt"), HOPPER, "wgmma", WGMMA),
+    "staged": (
+        ms.workload("gemm", m=250, n=96, k=64, dtype="float16", layout="nt"),
+        HOPPER,
+        "wgmma with TMA stores",
+        WGMMA,
+    ),
     "gather": (
         ms.workload("conv2d", n=1, h=16, w=16, c=16, k=32, kernel=3, padding=1, dtype="float16"),
         HOPPER,
@@ -67,6 +73,10 @@ def test_the_kernels_are_right_as_emitted(kernel):
         ("tma", r"ms::mbarrier_arrive\(empty.*", "", 1, "deadlock"),
         ("tma", r"(mbarrier_arrive_expect\(full \+ slot, )", r"\g<1>16 + ", 0, "deadlock"),
         ("tma", r"(mbarrier_init\(empty \+ slot), 8", r"\1, 4", 0, "wrong|deadlock"),
+        ("staged", r"ms::tma_store_wait\(\);", "", 0, "wrong"),
+        ("staged", r"ms::tma_store_wait\(\);", "", 1, "wrong"),
+        ("staged", r"ms::warpgroup_barrier.*", "", 0, "wrong"),
+        ("staged", r"ms::warpgroup_barrier.*", "", 1, "wrong"),
         ("gather", r"ms::cp_async_arrive.*", "", 0, "wrong"),
         ("gather", r"ms::fence_async_proxy\(\);", "", 1, "proxy fence"),
     ],

@@ -97,3 +97,17 @@ def test_a_mutator_changes_one_decision_of_its_kind(mutator, kind):
         changed.add(position)
     # The batch has an extent of 1, and so only one tiling.
     assert changed == {n for n, (each, _) in enumerate(before) if each == kind} - {0}
+
+
+@pytest.mark.parametrize("name", ["wgmma", "wgmma with TMA stores"])
+@pytest.mark.parametrize(
+    "keys",
+    [{"m": 1}, {"n": 8, "k": 1, "layout": "tn"}, {"m": 1, "batch": 3}, {"m": 70, "out_dtype": "float32"}],
+    ids=str,
+)
+def test_tma_moves_tiles_that_stick_out_of_their_tensors(name, keys):
+    workload = ms.workload(
+        "gemm", **{"m": 8, "n": 40, "k": 24, "dtype": "float16", "epilogue": "bias", **keys}
+    )
+    source = assert_right(valid_sample(sketch_named(workload, HOPPER, name), HOPPER), HOPPER)
+    assert len(source.launches[0].tensor_maps) == 2 + ("stores" in name)

@@ -35,7 +35,7 @@ struct Groups {
 struct Thread {
   ucontext_t context;
   bool done = false, fenced = false, needs_proxy_fence = false;
-  Groups copies, products;
+  Groups copies, products, stores;
 };
 
 struct Rendezvous { int arrived = 0, generation = 0; };
@@ -59,13 +59,17 @@ struct {
   const char* failure;
   ucontext_t scheduler;
   std::vector<Thread> threads;
-  Rendezvous block, warps[kMaxThreads / kWarp];
+  Rendezvous block, warps[kMaxThreads / kWarp], warpgroups[kMaxThreads / 128];
   std::map<const void*, Mbarrier> mbarriers;
 } run;
 
 Thread& self() { return run.threads[threadIdx.x]; }
 
 void yield() { swapcontext(&self().context, &run.scheduler); }
+
+void let_others_get_ahead() {
+  for (int turn = 0; turn < 3; ++turn) run.progressed = true, yield();
+}
 
 template <class Condition> void wait_until(Condition condition) {
   while (!condition()) yield();
@@ -98,6 +102,23 @@ void complete_on(Mbarrier& barrier, std::function<void()> copy) {
 
 // Bits 7 and up of an address pick which 16-byte chunk of its row it is.
 long long swizzled(long long address, int width) { return address ^ (address >> 7 & (width / 16 - 1)) << 4; }
+
+// Visits an element's place in the tile, and its place in the tensor or null if it is outside.
+template <class Visit> void for_each_element(const ms::Box& box, Visit visit) {
+  const ms::TensorMap& map = box.map;
+  long long count = 1;
+  for (int dim = 0; dim < map.rank; ++dim) count *= map.box[dim];
+  for (long long n = 0; n < count; ++n) {
+    long long rest = n, offset = 0, stride = map.itemsize;
+    bool inside = true;
+    for (int dim = 0; dim < map.rank; rest /= map.box[dim], stride *= map.shape[dim++]) {
+      const long long at = box.corner[dim] + rest % map.box[dim];
+      inside &= 0 <= at && at < map.shape[dim], offset += at * stride;
+    }
+    char* in_tile = shared_memory + swizzled(box.tile - shared_memory + n * map.itemsize, map.swizzle);
+    visit(in_tile, inside ? map.data + offset : nullptr, map.itemsize);
+  }
+}
 
 // Element (i, k) of a wgmma operand, where i runs along M for A and along N for B.
 float element(long long descriptor, bool transposed, bool bfloat16, int i, int k) {
@@ -133,6 +154,7 @@ void run_block(int count, bool descending) {
   memset(shared_memory, 0xff, run.shared_bytes);
   run.threads.clear(), run.threads.resize(count), run.mbarriers.clear();
   run.block = {}, std::fill(std::begin(run.warps), std::end(run.warps), Rendezvous{});
+  std::fill(std::begin(run.warpgroups), std::end(run.warpgroups), Rendezvous{});
   for (int t = 0; t < count; ++t) {
     ucontext_t& context = run.threads[t].context;
     getcontext(&context);
@@ -195,6 +217,7 @@ char* shared_bytes(int offset, long long size) {
 }
 
 void barrier() { meet(run.block, run.threads.size()); }
+void warpgroup_barrier(int group) { meet(run.warpgroups[group], 128); }
 
 void start_copy(void* to, const void* from, int bytes) {
   const auto copy = [=] { from ? memcpy(to, from, bytes) : memset(to, 0, bytes); };
@@ -228,25 +251,26 @@ void cp_async_arrive(Barrier pointer) {
 
 void fence_async_proxy() { self().needs_proxy_fence = false; }
 
-void start_tma(void* to, Barrier pointer, const TensorMap& map, const long long* start) {
-  if (map.box[0] * map.itemsize != map.swizzle) fail("a TMA box is not as wide as its swizzle");
+void start_load(Box box, Barrier pointer) {
   Mbarrier& barrier = find(pointer);
-  complete_on(barrier, [=, &barrier, corner = std::vector<long long>(start, start + map.rank)] {
-    long long count = 1;
-    for (int dim = 0; dim < map.rank; ++dim) count *= map.box[dim];
-    for (long long n = 0; n < count; ++n) {
-      long long rest = n, offset = 0, stride = map.itemsize;
-      bool inside = true;
-      for (int dim = 0; dim < map.rank; rest /= map.box[dim], stride *= map.shape[dim++]) {
-        const long long at = corner[dim] + rest % map.box[dim];
-        inside &= 0 <= at && at < map.shape[dim], offset += at * stride;
-      }
-      char* place = shared_memory + swizzled((char*)to - shared_memory + n * map.itemsize, map.swizzle);
-      inside ? memcpy(place, map.data + offset, map.itemsize) : memset(place, 0, map.itemsize);
-    }
-    update(barrier, 0, -count * map.itemsize);
+  complete_on(barrier, [box, &barrier] {
+    for_each_element(box, [&](char* in_tile, char* in_tensor, int bytes) {
+      in_tensor ? memcpy(in_tile, in_tensor, bytes) : memset(in_tile, 0, bytes);
+      update(barrier, 0, -bytes);
+    });
   });
 }
+
+void start_store(Box box) {
+  const auto copy = [box] {
+    for_each_element(box, [](char* in_tile, char* in_tensor, int bytes) {
+      if (in_tensor) memcpy(in_tensor, in_tile, bytes);
+    });
+  };
+  run.late_copies ? self().stores.open.push_back(copy) : copy();
+}
+void tma_store_commit() { self().stores.commit(); }
+void tma_store_wait() { let_others_get_ahead(), self().stores.finish(0); }
 
 long long describe_matrix(const void* corner, int leading_bytes, int stride_bytes, int swizzle_bytes) {
   const unsigned long long mode = swizzle_bytes == 128 ? 1 : swizzle_bytes == 64 ? 2 : 3;
@@ -266,7 +290,7 @@ void start_product(Product product) {
 void wgmma_commit() { self().products.commit(); }
 
 void wait_for_products(int pending) {
-  for (int turn = 0; turn < 3; ++turn) run.progressed = true, yield();  // lets a producer get ahead
+  let_others_get_ahead();
   self().products.finish(pending);
   meet(run.warps[threadIdx.x / kWarp], kWarp);
 }

@@ -71,7 +71,7 @@ template <class T, int N> Vector<T, N> broadcast(T value) {
 }
 template <class T, int Size> Pointer<T> shared(int offset) { return {(T*)shared_bytes(offset, Size * sizeof(T)), Size, 0}; }
 
-void barrier();
+void barrier(), warpgroup_barrier(int group);
 inline int warp_uniform(int value) { return value; }
 
 void start_copy(void* to, const void* from_or_null, int bytes), wait_for_copies(int pending);
@@ -89,16 +89,27 @@ void mbarrier_wait(Barrier, int parity), cp_async_arrive(Barrier), fence_async_p
 
 // Dimensions start with the fastest, as for cuTensorMapEncodeTiled.
 struct TensorMap {
-  const char* data;
+  char* data;
   long long rank, itemsize, swizzle, shape[5], box[5];
 };
-void start_tma(void* to, Barrier, const TensorMap&, const long long* corner);
-template <class T, class... At> void tma_load(Pointer<T> to, Barrier barrier, const TensorMap& map, At... at) {
-  const long long corner[5] = {at...};
-  if (sizeof...(at) != map.rank) fail("a TMA load has the wrong rank");
+template <class T> char* whole_box(Pointer<T> tile, const TensorMap& map, int rank) {
+  if (rank != map.rank) fail("a TMA copy has the wrong rank");
+  if (map.box[0] * map.itemsize != map.swizzle) fail("a TMA box is not as wide as its swizzle");
   long long elements = 1;
-  for (int dim = 0; dim < map.rank; ++dim) elements *= map.box[dim];
-  start_tma(to.aligned(elements, 128), barrier, map, corner);
+  for (int dim = 0; dim < rank; ++dim) elements *= map.box[dim];
+  return (char*)tile.aligned(elements, 128);
+}
+struct Box {
+  char* tile;
+  TensorMap map;
+  long long corner[5];
+};
+void start_load(Box, Barrier), start_store(Box), tma_store_commit(), tma_store_wait();
+template <class T, class... At> void tma_load(Barrier barrier, Pointer<T> tile, const TensorMap& map, At... at) {
+  start_load({whole_box(tile, map, sizeof...(at)), map, {at...}}, barrier);
+}
+template <class T, class... At> void tma_store(Pointer<T> tile, const TensorMap& map, At... at) {
+  start_store({whole_box(tile, map, sizeof...(at)), map, {at...}});
 }
 
 long long describe_matrix(const void* corner, int leading_bytes, int stride_bytes, int swizzle_bytes);
