@@ -63,7 +63,7 @@ class Database:
     def __init__(self, path: str | os.PathLike[str] | None, *, create: bool = True) -> None:
         if path is not None and (not isinstance(path, str | os.PathLike) or not os.fspath(path)):
             raise ArgumentError(f"db must be a path, or None to store nothing, not {path!r}")
-        self.path = None if path is None else Path(path).expanduser()
+        self.path = None if path is None else Path(os.path.expanduser(path))
         if not create and not (self.path and self.path.exists()):
             raise DatabaseError(f"there is no database at {path}; tune first, or name another with db")
         if self.path and not self.path.absolute().parent.is_dir():
@@ -111,14 +111,10 @@ class Database:
             "REPLACE INTO winners VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *_row(workload, target, values)
         )
 
-    def drop_winner(self, workload: Workload, target: Target) -> None:
-        """Withdraws a generated winner that has turned out to be faulty."""
-        self._execute(
-            "DELETE FROM winners WHERE workload = ? AND device = ? AND origin = ?",
-            workload.key,
-            str(target),
-            GENERATED,
-        )
+    def drop_winner(self, workload: Workload, target: Target, trace: Trace) -> None:
+        """Withdraws the winner with this trace, which has turned out to be faulty."""
+        key = workload.key, str(target), trace.to_json()
+        self._execute("DELETE FROM winners WHERE workload = ? AND device = ? AND trace = ?", *key)
 
     def winner(self, workload: Workload, target: Target) -> Winner | None:
         """The fastest stored kernel for the device, or for any of its architecture if it is not present."""

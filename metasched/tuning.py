@@ -10,12 +10,15 @@ from contextlib import closing
 from typing import NamedTuple
 
 from metasched.codegen.compilers import c_compiler, compile_source, has_openmp, nvrtc
-from metasched.compute.workload import Workload
+from metasched.compute.workload import Workload, check_workload
 from metasched.cost_model import XGBoostModel
 from metasched.database import DEFAULT_PATH, GENERATED, Database, Winner
 from metasched.errors import ArgumentError, DatabaseError, DefinitionError, TuningWarning, unknown
+from metasched.ir.stmt import allocations
 from metasched.runners import LocalBuilder, LocalRunner
 from metasched.runtime.kernel import Kernel
+from metasched.schedule.schedule import Schedule
+from metasched.schedule.sketch import Sketch
 from metasched.search.interfaces import Race, Strategy
 from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution, RandomSearch
@@ -57,7 +60,7 @@ class Request(NamedTuple):
             raise ArgumentError(f"seed must be an integer, not {self.seed!r}")
         if self.strategy not in STRATEGIES:
             raise ArgumentError(unknown("strategy", self.strategy, STRATEGIES))
-        origins = [self.origins] if isinstance(self.origins, str) else list(self.origins)
+        origins = list(self.origins) if isinstance(self.origins, list | tuple | set) else [self.origins]
         for origin in origins:
             if origin not in ORIGINS:
                 raise ArgumentError(unknown("origin", origin, ORIGINS))
@@ -105,7 +108,7 @@ def load(workload: Workload, target: str | Target = "auto", db: DatabasePath = D
 
 
 def stored_winner(workload: Workload, target: Target, db: DatabasePath) -> Winner:
-    _check_workload(workload)
+    check_workload(workload)
     with Database(db, create=False) as database:
         if winner := database.winner(workload, target):
             return winner
@@ -119,11 +122,12 @@ def search(
 ) -> Result:
     """`tune`, with an account of the run. `report` is called several times a second."""
     progress = Progress(started=time.monotonic())
-    _check_workload(workload)
+    check_workload(workload)
     budget = request.budget()
     target = resolve_target(request.target, present=True)
-    _check_machine(workload, target)
-    sampler = Sampler(sketches(workload, target, request.rules), target, int(request.seed))
+    space = sketches(workload, target, request.rules)
+    _check_machine(space[0], target)
+    sampler = Sampler(space, target, int(request.seed))
     with (
         Database(request.db) as database,
         closing(LocalRunner(workload, target)) as runner,
@@ -138,15 +142,16 @@ def search(
     )
 
 
-def _check_workload(workload: object) -> None:
-    if not isinstance(workload, Workload):
-        raise ArgumentError(f"expected a Workload, not {workload!r}; see ms.workload and ms.Workload")
-
-
-def _check_machine(workload: Workload, target: Target) -> None:
+def _check_machine(sketch: Sketch, target: Target) -> None:
     """Fails before any worker starts, if none could succeed."""
+    workload = sketch.workload
+    sketch.trace.apply(example := Schedule(workload))
+    scratch = sum(alloc.buffer.nbytes for alloc in allocations(example.program().body, "global"))
     # The reference is computed on the host, from a copy of the inputs.
-    needs = [(target, workload.nbytes), (local_cpu(), sum(tensor.nbytes for tensor in workload.inputs))]
+    needs = [
+        (target, workload.nbytes + scratch),
+        (local_cpu(), sum(tensor.nbytes for tensor in workload.inputs)),
+    ]
     for place, needed in needs:
         if needed > place.memory_bytes * 0.9:
             raise DefinitionError(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from metasched.ir.expr import Buffer, walk
 ERROR_LIMITS = {DType.FLOAT32: 1e-5, DType.FLOAT16: 1e-3, DType.BFLOAT16: 5e-3}
 _ELEMENT_SLACK = 8  # one element may be this many times further off than the norm
 _LONG_REDUCTION = 2**15  # past this length, float32's limit grows as rounding does: with the square root
+_LEAST_FINITE = 0.75
 _FEW_ELEMENTS, _OTHER_DRAWS = 64, 4
 _WINDOW_ELEMENTS, _DRAW_CHUNK = 2**22, 2**24
 
@@ -51,36 +53,56 @@ class Window(NamedTuple):
     expected: Array
     allowed: Array | None  # the error of each element; None for integers, which must be exact
     allowed_norm: float
+    doubt: Array | None  # error that does not count, since rounding decides it; None if there is none
 
 
 class Checker:
     def __init__(self, workload: Workload, inputs: list[Array]) -> None:
-        self._outputs = workload.outputs
+        self.inputs, self._outputs = inputs, workload.outputs
         reference, limit = Reference(workload, inputs), error_limit(workload)
+        nudged = [each for sign in (1, -1) if (each := reference.nudged(sign * ERROR_LIMITS[DType.FLOAT32]))]
         # A few results may all be near zero by chance, so their usual size is taken from other inputs too.
         few = any(tensor.size < _FEW_ELEMENTS and tensor.dtype.is_float for tensor in workload.outputs)
         others = [Reference(workload, random_inputs(workload, 1000 + n)) for n in range(_OTHER_DRAWS * few)]
 
         def window(number: int, tensor: Buffer, box: Box) -> Window:
             exact = reference.values(tensor, box)
+            doubt = (
+                reduce(np.maximum, (_gap(each.values(tensor, box), exact) for each in nudged))
+                if nudged
+                else None
+            )
             if not tensor.dtype.is_float:
-                return Window(number, slices_of(box), exact, None, 0)
+                return Window(number, slices_of(box), exact, None, 0, doubt)
             scale = max(map(_rms, (exact, *(other.values(tensor, box) for other in others))))
-            with np.errstate(over="ignore"):
-                expected = np.asarray(exact, np.float32)
-                allowed = (np.abs(expected) + np.float32(scale)) * np.float32(_ELEMENT_SLACK * limit)
-            return Window(number, slices_of(box), expected, allowed, limit * scale * math.sqrt(exact.size))
+            expected = np.asarray(exact, np.float32)
+            allowed = (np.abs(expected) + np.float32(scale)) * np.float32(_ELEMENT_SLACK * limit)
+            return Window(
+                number, slices_of(box), expected, allowed, limit * scale * math.sqrt(exact.size), doubt
+            )
 
-        self.windows = [window(n, t, box) for n, t in enumerate(workload.outputs) for box in _boxes(t)]
+        with np.errstate(all="ignore"):
+            self.windows = [window(n, t, box) for n, t in enumerate(workload.outputs) for box in _boxes(t)]
+
+    @staticmethod
+    def with_random_inputs(workload: Workload) -> "Checker":
+        """NaN proves nothing, so a definition that takes logarithms, say, gets positive inputs."""
+        checker = Checker(workload, random_inputs(workload))
+        if any(np.isfinite(window.expected).mean() < _LEAST_FINITE for window in checker.windows):
+            return Checker(workload, [np.abs(array) for array in checker.inputs])
+        return checker
 
     def fault(self, memory: list[Any]) -> str | None:
         """What is wrong with the outputs, given as flat NumPy or CuPy arrays of bytes; None if nothing is."""
         for window in self.windows:
             tensor = self._outputs[window.output]
             bits = memory[window.output].view(f"u{tensor.dtype.itemsize}").reshape(tensor.shape)
-            found = to_host(bits[(*window.slices, ...)]).view(tensor.dtype.numpy)
+            bits = to_host(bits[(*window.slices, ...)])
+            # No instruction makes the NaN whose bits are all set.
+            unwritten = bits == np.iinfo(bits.dtype).max if tensor.dtype.is_float else False
             with np.errstate(all="ignore"):
-                if problem := _compare(found.astype(window.expected.dtype, copy=False), window):
+                found = bits.view(tensor.dtype.numpy).astype(window.expected.dtype, copy=False)
+                if problem := _compare(found, unwritten, window):
                     return f"{tensor.name}: {problem}"
         return None
 
@@ -89,14 +111,23 @@ def to_host(array: Any) -> Array:
     return np.asarray(array if isinstance(array, np.ndarray) else array.get())
 
 
-def _compare(found: Array, window: Window) -> str | None:
-    expected = window.expected
-    right, norm = found == expected, 0.0
-    if window.allowed is not None:
-        error = np.abs(found - expected)
-        close = (error <= window.allowed) & np.isfinite(error)
-        right = right | close | (np.isnan(found) & np.isnan(expected))
-        norm = math.sqrt(np.square(np.where(close, error, 0), dtype=np.float64).sum())
+def _gap(left: Array, right: Array) -> Array:
+    """How far apart the elements are: infinitely, if just one is NaN."""
+    same = (left == right) | ((left != left) & (right != right))
+    distance = np.nan_to_num(np.abs(left.astype(float) - right), nan=np.inf, posinf=np.inf)
+    return np.where(same, 0, np.maximum(distance, left.dtype.kind != "f")).astype(np.float32)
+
+
+def _compare(found: Array, unwritten: Array | bool, window: Window) -> str | None:
+    expected, error = window.expected, _gap(found, window.expected)
+    if window.doubt is not None:
+        error = np.where(error <= window.doubt, 0, error - window.doubt)
+    right = (
+        error == 0
+        if window.allowed is None
+        else (error == 0) | (np.isfinite(error) & (error <= window.allowed))
+    )
+    right, norm = right & np.logical_not(unwritten), math.sqrt(np.square(error, dtype=np.float64).sum())
     if wrong := expected.size - np.count_nonzero(right):
         first = np.unravel_index(np.argmin(right), expected.shape)
         place = [int(index) + part.start for index, part in zip(first, window.slices)]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from metasched.codegen.source import Binary
 from metasched.compute.workload import Workload
-from metasched.runners.check import Checker, random_inputs, to_host
+from metasched.runners.check import Checker, to_host
 
 POISON = 0xFF  # NaN in every float type
 _MARGIN_BYTES = 4096
@@ -25,8 +25,8 @@ class Device(ABC):
     baseline_name: str
 
     def __init__(self, workload: Workload, allocate: Callable[[int], Any]) -> None:
-        self.workload, self.inputs = workload, random_inputs(workload)
-        self.checker = Checker(workload, self.inputs)
+        self.workload, self.checker = workload, Checker.with_random_inputs(workload)
+        self.inputs = self.checker.inputs
         # Each output has margins, in which a stray write shows.
         self.blocks = [allocate(tensor.nbytes + 2 * _MARGIN_BYTES) for tensor in workload.outputs]
         self.outputs = [block[_MARGIN_BYTES:-_MARGIN_BYTES] for block in self.blocks]

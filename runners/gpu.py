@@ -1,5 +1,6 @@
 """Times kernels and cuBLAS in CUDA graphs that walk over enough copies of the data to overflow L2."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from metasched.runners.screen import Screen
 from metasched.runtime.cuda import CudaExecutable
 
 _MOST_SETS, _SETS_BYTES = 32, 120e6
-_SAMPLE_US, _MOST_LAUNCHES = 500, 128
+_SAMPLE_US, _LONGEST_SAMPLE_US, _MOST_LAUNCHES = 500, 10_000, 128
 
 
 class Gpu(Device):
@@ -53,6 +54,9 @@ class Gpu(Device):
 
         def sampler(rough_us: float) -> Callable[[], float]:
             count = len(sets) * max(1, min(int(_SAMPLE_US / rough_us), _MOST_LAUNCHES) // len(sets))
+            count = min(
+                count, math.ceil(_LONGEST_SAMPLE_US / rough_us)
+            )  # so slow a kernel gains nothing from L2
             self._stream.begin_capture()
             for number in range(count):
                 launch(sets[number % len(sets)])

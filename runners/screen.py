@@ -1,4 +1,7 @@
-"""Applies the checker's limits on the GPU, so that only an output that fails them is copied to the host."""
+"""A quick test on the GPU that is at least as strict as the checker.
+
+Only an output that fails it is copied to the host, where the checker has the last word.
+"""
 
 import math
 from typing import Any
@@ -30,8 +33,7 @@ extern "C" __global__ void screen(const void* found, const void* expected, const
     if (kind == 1) asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(((const unsigned short*)found)[i]));
     if (kind == 2) value = __uint_as_float((unsigned)((const unsigned short*)found)[i] << 16);
     const float wanted = ((const float*)expected)[i], error = fabsf(value - wanted);
-    if (value == wanted || (value != value && wanted != wanted)) continue;
-    sum += error <= allowed[i] ? (double)error * error : infinity;
+    if (value != wanted) sum += error <= allowed[i] ? (double)error * error : infinity;
   }
   for (int distance = 16; distance; distance /= 2) sum += __shfl_down_sync(0xffffffff, sum, distance);
   if (threadIdx.x % 32 == 0) atomicAdd(total, sum);

@@ -1,5 +1,6 @@
 """A schedule that every stage can have: each result element is computed on its own, start to finish."""
 
+import math
 from collections.abc import Iterator
 
 from metasched.ir.stmt import BLOCK, THREAD
@@ -9,9 +10,20 @@ from metasched.space.fusion import absorb_producers, cache_result
 from metasched.space.structure import by_kind, covering
 from metasched.target import Target
 
+# One float32 accumulator loses too many digits over a longer reduction, so that is done in two steps.
+_LONGEST_RUN = 2**14
+
 
 def fallback(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
     absorb_producers(sch, stage)
+    length = math.prod(axis.extent for axis in sch.definition(stage).reduce_axes)
+    if length > _LONGEST_RUN:
+        _one_by_one(sch, sch.rfactor(stage, math.isqrt(length), interleave=target.is_gpu), target)
+    _one_by_one(sch, stage, target)
+    yield "plain", sch
+
+
+def _one_by_one(sch: Schedule, stage: Stage, target: Target) -> None:
     result = cache_result(sch, stage, "local") if sch.definition(stage).reducer else None
     spatial, _ = by_kind(sch.loops(stage))
     if target.is_gpu:
@@ -30,4 +42,3 @@ def fallback(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str,
         element = spatial[-1] if len(spatial) > 1 else row
     if result:
         sch.reverse_compute_at(result, element)
-    yield "plain", sch

@@ -14,7 +14,7 @@ _MAX_OPERANDS = 4
 
 def has_reuse(definition: Definition) -> bool:
     """Whether tiling pays: the stage reduces, and several results read the same elements of some operand."""
-    spatial = set(definition.spatial_axes)
+    spatial = {axis for axis in definition.spatial_axes if axis.extent > 1}
     streamed = streamed_operands(definition)
     return len(streamed) <= _MAX_OPERANDS and any(not spatial <= set(variables(read)) for read in streamed)
 

@@ -15,6 +15,7 @@ from metasched.schedule.recorder import PRIMITIVES
 from tests.support import AMPERE, CPU, HOPPER, valid_sample
 
 WORKLOAD = ms.workload("gemm", m=8, n=8, k=8, dtype="float16")
+DEEP = ms.workload("gemm", m=1, n=1, k=20_000)
 SCHEDULE = valid_sample(ms.sketches(WORKLOAD, HOPPER)[0], HOPPER)
 WINNER = Winner(SCHEDULE.trace, 2.0, generate(SCHEDULE.program(), HOPPER))
 CARD = replace(HOPPER, device="one card")
@@ -86,7 +87,7 @@ def test_a_file_that_is_not_ours_to_write_is_refused_and_unchanged(db, spoil, me
 
 def test_every_primitive_gives_the_same_source_in_a_new_process(db):
     keys = {"n": 1, "h": 17, "w": 17, "c": 56, "k": 64, "kernel": 3, "dtype": "float16", "epilogue": "relu"}
-    workloads, sources, used = [ms.workload("conv2d", **keys), WORKLOAD], [], set()
+    workloads, sources, used = [ms.workload("conv2d", **keys), WORKLOAD, DEEP], [], set()
     with Database(db) as database:
         for workload, target in product(workloads, (CPU, HOPPER)):
             for sketch in ms.sketches(workload, target):
@@ -100,8 +101,8 @@ import metasched as ms
 from metasched.codegen import generate
 from metasched.database import Database
 from tests.support import CPU, HOPPER
-from tests.test_database import WORKLOAD, product
-for workload, target in product([ms.workload("conv2d", **{keys}), WORKLOAD], (CPU, HOPPER)):
+from tests.test_database import DEEP, WORKLOAD, product
+for workload, target in product([ms.workload("conv2d", **{keys}), WORKLOAD, DEEP], (CPU, HOPPER)):
     for record in Database({str(db)!r}).records(workload, target):
         record.trace.apply(schedule := ms.Schedule(workload))
         print(generate(schedule.program(), target).text, end="")

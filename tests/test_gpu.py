@@ -142,6 +142,12 @@ def test_only_the_guilty_candidate_fails(planted, kind):
         assert runner.measure(compile_source(good), None) > 0
 
 
+def test_a_slow_reduction_and_an_output_with_nan_tune():
+    z, r = ms.placeholder(2**22), ms.reduce_axis(2**22)
+    outputs = [ms.compute((), lambda: ms.sum(z[r] ** 2, r)), ms.compute(99, lambda i: ms.log(z[i] + 0.8))]
+    assert not search(ms.Workload([z], outputs), Request("cuda", trials=3, db=None)).progress.failures
+
+
 @pytest.mark.parametrize(("dtype", "layout", "batch"), [("float32", "nn", 1), ("bfloat16", "tt", 3)])
 def test_tune_races_cublas_and_load_gives_the_same_kernel(db, dtype, layout, batch):
     workload = ms.workload("gemm", m=256, n=128, k=64, dtype=dtype, layout=layout, batch=batch)

@@ -45,6 +45,11 @@ def test_a_damaged_winner_is_rebuilt_from_the_measurements(db):
     assert ms.load(GEMM, "cpu", db).source == rebuilt.source
 
 
+def huge_intermediate():
+    x, r, s = ms.placeholder((10**6, 8)), ms.reduce_axis(8), ms.reduce_axis(10**6)
+    return ms.Workload([x], [ms.compute(10**6, lambda i: ms.max(ms.sum(x[i, r] * x[s, r], r), s))])
+
+
 def test_load_never_tunes_and_creates_nothing(db):
     with pytest.raises(ms.DatabaseError, match="there is no database"):
         ms.load(GEMM, "cpu", db)
@@ -59,6 +64,9 @@ def test_load_never_tunes_and_creates_nothing(db):
     [
         ({"workload": "GMM:0"}, "expected a Workload"),
         ({"workload": ms.workload("gemm", m=10**6, n=10**6, k=8)}, r"too large: its arrays take 3,725.3 GiB"),
+        ({"workload": huge_intermediate()}, "too large"),
+        ({"origins": None}, "unknown origin None"),
+        ({"db": "~nobody-at-all/x.db"}, "folder of the database"),
         ({"seconds": 0}, "seconds must be a positive number"),
         ({"seconds": float("nan")}, "seconds must be a positive number"),
         ({"trials": -1}, "trials must be an integer"),

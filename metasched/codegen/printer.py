@@ -207,7 +207,10 @@ class Printer(ABC):
             left = self.expr(args[0], level + (level == _COMPARISON))
             return f"{left} {symbol} {self.expr(args[1], level + 1)}", level
         if name == "select":
-            return f"{self.expr(args[0], 1)} ? {self.expr(args[1], 1)} : {self.expr(args[2], 1)}", 0
+            text = f"{self.expr(args[0], 1)} ? {self.expr(args[1], 1)} : {self.expr(args[2], 1)}"
+            # A choice between two literals would be an int, however wide the indices are.
+            is_wide = expr.dtype is INDEX and self.index_type != "int"
+            return (f"({self.index_type})({text})", UNARY) if is_wide else (text, 0)
         if name in ("neg", "not"):
             return f"{'-' if name == 'neg' else '!'}{self.expr(args[0], ATOM)}", UNARY
         if name == "cast" and not (expr.dtype.is_half or args[0].dtype.is_half):

@@ -1,18 +1,19 @@
 """Evaluates a definition with NumPy in float64. It shares no code with scheduling or lowering."""
 
+import copy
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from metasched.compute.definition import Axis, Definition
-from metasched.compute.workload import Workload
+from metasched.compute.workload import Workload, check_workload
 from metasched.errors import ArgumentError
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, flattened, variables
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, flattened, uncast, variables, walk
 
 Array = NDArray[Any]
 Box = tuple[range, ...]
@@ -46,11 +47,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "round": np.rint,
     "erf": _erf,
 }
+_TOUCHY = {"div", "log", "sqrt", "pow", "exp", "sin", "cos", "floor", "ceil", "round", "lt", "le"}
+_MEDIAN_SAMPLES = 1000
 _REDUCERS: dict[str | None, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
 def reference(workload: Workload, *arrays: Array) -> Array | tuple[Array, ...]:
     """The workload's outputs for NumPy inputs. Floats are float64, rounded only where a definition casts."""
+    check_workload(workload)
     evaluation = Reference(workload, arrays)
     results = tuple(evaluation.values(output) for output in workload.outputs)
     return results[0] if len(results) == 1 else results
@@ -63,10 +67,27 @@ class Reference:
             raise ArgumentError(f"{workload} takes arrays of shapes {expected}, not {found}")
         self._stages = {stage.buffer: stage for stage in workload.stages}
         self._known: dict[Buffer, Array] = dict(zip(workload.inputs, map(np.asarray, arrays)))
-        with np.errstate(all="ignore"):
-            for buffer in self._stages:
-                if buffer.size <= WHOLE:
-                    self._known[buffer] = self.values(buffer)
+        self._nudge = 0.0
+        self._evaluate(self._stages)
+
+    def nudged(self, amount: float) -> "Reference | None":
+        """The results if each argument of a touchy operation is off by this much, relative to its size.
+
+        They show how far rounding may rightly move each element. None if there is no such operation.
+        """
+        touched: dict[Buffer, Definition] = {}
+        for buffer, stage in self._stages.items():
+            if stage.reads & touched.keys() or any(_touchy_argument(x) is not None for x in walk(stage.body)):
+                touched[buffer] = stage
+        other = copy.copy(self)
+        other._nudge, other._known = amount, {b: v for b, v in self._known.items() if b not in touched}
+        other._evaluate(touched)
+        return other if touched else None
+
+    def _evaluate(self, buffers: Iterable[Buffer]) -> None:
+        for buffer in buffers:
+            if buffer.size <= WHOLE:
+                self._known[buffer] = self.values(buffer)
 
     def values(self, buffer: Buffer, box: Box | None = None) -> Array:
         """The elements of a tensor in `box`, or all of them."""
@@ -122,12 +143,16 @@ class Reference:
                 return np.asarray(expr.value, _working(expr.dtype))
             case Access():
                 return self._read(expr.buffer, [self._expr(index, grids) for index in expr.indices])
-            case Op(name="cast"):
-                value = self._expr(expr.args[0], grids)
-                rounded = value.astype(expr.dtype.numpy) if expr.dtype.is_half else value
-                return rounded.astype(_working(expr.dtype), copy=False)
         assert isinstance(expr, Op)
-        return np.asarray(_FUNCTIONS[expr.name](*(self._expr(arg, grids) for arg in expr.args)))
+        args = [self._expr(arg, grids) for arg in expr.args]
+        if self._nudge and (touchy := _touchy_argument(expr)) is not None:
+            size = np.abs(args[touchy])
+            usual = np.median(np.nan_to_num(size.reshape(-1)[:: 1 + size.size // _MEDIAN_SAMPLES]))
+            args[touchy] = args[touchy] + self._nudge * (size + usual)
+        if expr.name == "cast":
+            rounded = args[0].astype(expr.dtype.numpy) if expr.dtype.is_half else args[0]
+            return np.asarray(rounded).astype(_working(expr.dtype), copy=False)
+        return np.asarray(_FUNCTIONS[expr.name](*args))
 
     def _read(self, buffer: Buffer, indices: list[Array]) -> Array:
         # An index is out of bounds only in the branch of a `where` that is not taken.
@@ -140,6 +165,23 @@ class Reference:
         # Plain axes only rearrange the box, which needs no copy.
         shape = np.broadcast_shapes(*(index.shape for index in indices))
         return values.squeeze().transpose(np.argsort(np.array(dims, int))).reshape(shape)
+
+
+def _touchy_argument(expr: Expr) -> int | None:
+    """The computed float argument, if there is one, in which a tiny error can change `expr` a great deal."""
+    if not isinstance(expr, Op) or (
+        expr.name not in _TOUCHY and (expr.name != "cast" or expr.dtype.is_float)
+    ):
+        return None
+    rounded = [n for n, arg in enumerate(expr.args) if arg.dtype.is_float and not _is_exact(arg)]
+    return next((n for n in rounded if expr.name != "div" or n == 1), None)
+
+
+def _is_exact(expr: Expr) -> bool:
+    source = uncast(expr)
+    return isinstance(source, Var | Const) or (
+        isinstance(source, Access) and getattr(source.buffer, "body", None) is None
+    )
 
 
 def slices_of(box: Box) -> tuple[slice, ...]:

@@ -70,7 +70,13 @@ def compute(shape: Shape, function: Callable[..., Operand], name: str = "compute
     axes = tuple(
         Axis(label, extent=n) for label, n in zip(_axis_names(function, len(extents), name), extents)
     )
-    value = as_value(function(*map(Value, axes)))
+    try:
+        value = as_value(function(*map(Value, axes)))
+    except (TypeError, IndexError) as error:
+        raise DefinitionError(
+            f"the function of {name} failed: {error}; it must build one element, such as A[i, j] + 1,"
+            " from operators and the functions of metasched"
+        ) from error
     if value.dtype is INDEX:
         value = converted(value, DType.INT64)
     body, reducer = value.expr, None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
+from functools import reduce
 from typing import NoReturn
 
 import numpy as np
@@ -14,6 +15,7 @@ from metasched.ir.expr import Const, Expr, cast, op
 
 # The compiler walks trees, recursively, so a value that is used twice counts twice.
 MAX_NODES, MAX_DEPTH = 20_000, 100
+_MAX_EXACT_POWER = 63
 
 
 class Value:
@@ -43,6 +45,9 @@ class Value:
 
     def __float__(self) -> NoReturn:
         raise DefinitionError("a symbolic value is not a number: use ms.exp, ms.cast and the like")
+
+    def __index__(self) -> NoReturn:
+        raise DefinitionError("a symbolic value can index only a tensor; use ms.reduce_axis for a loop")
 
     def __hash__(self) -> int:
         return id(self)
@@ -84,12 +89,15 @@ class Value:
         return _integral("mod", other, self)
 
     def __pow__(self, other: Operand) -> Value:
-        if isinstance(other, int) and other in (2, 3):
-            return self * self if other == 2 else self * self * self
+        if type(other) is int and 2 <= other <= (3 if self.dtype.is_float else _MAX_EXACT_POWER):
+            return reduce(Value.__mul__, [self] * other)
         return floating("pow", self, other)
 
     def __rpow__(self, other: Operand) -> Value:
         return floating("pow", other, self)
+
+    def __pos__(self) -> Value:
+        return self
 
     def __neg__(self) -> Value:
         return arithmetic("neg", self)
@@ -166,7 +174,11 @@ def arithmetic_dtype(*values: Value) -> DType:
     if all(value.dtype is INDEX for value in values):
         return INDEX
     # An integer literal takes the other operand's width, if it fits.
-    wide = [v for v in values if not (isinstance(v.expr, Const) and abs(v.expr.value) < 2**31)]
+    wide = [
+        v
+        for v in values
+        if not (isinstance(v.expr, Const) and v.dtype is INDEX and abs(v.expr.value) < 2**31)
+    ]
     return DType.INT64 if any(value.dtype.itemsize == 8 for value in wide) else DType.INT32
 
 
@@ -197,6 +209,6 @@ def _integral(name: str, dividend: Operand, divisor: Operand) -> Value:
 def _logical(name: str, *operands: Operand) -> Value:
     if any(as_value(operand).dtype is not BOOL for operand in operands):
         raise DefinitionError(
-            "&, | and ~ take conditions; put each comparison in brackets: (i < 3) & (j < 3)"
+            "&, | and ~ take conditions, not numbers; put each comparison in brackets: (i < 3) & (j < 3)"
         )
     return _apply(name, operands, lambda *_: BOOL)

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from metasched.compute.definition import Definition
 from metasched.compute.tensor import Tensor
-from metasched.errors import DefinitionError
+from metasched.errors import ArgumentError, DefinitionError
 from metasched.ir.expr import Access, Const, Expr, Op, Var, walk
 
 
@@ -83,6 +83,11 @@ class Workload:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self.inputs, *self.outputs))
+
+
+def check_workload(given: object) -> None:
+    if not isinstance(given, Workload):
+        raise ArgumentError(f"expected a Workload, not {given!r}; see ms.workload and ms.Workload")
 
 
 def _arithmetic(expr: Expr) -> int:

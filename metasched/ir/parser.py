@@ -53,6 +53,8 @@ _DTYPES = {dtype.value: dtype for dtype in DType}
 
 def parse(text: str) -> Program:
     """The program that `text` describes. Raises `ParseError`, with the line and column."""
+    if not isinstance(text, str):
+        raise ParseError(f"expected text, not a {type(text).__name__}")
     if len(text) > MAX_CHARACTERS:
         raise ParseError(f"the text has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}")
     try:

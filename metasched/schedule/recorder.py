@@ -8,8 +8,8 @@ import random
 from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
-from metasched.compute.workload import Workload
-from metasched.errors import ArgumentError, ScheduleError
+from metasched.compute.workload import Workload, check_workload
+from metasched.errors import ScheduleError
 from metasched.schedule.state import Illegal, State
 
 Decision = tuple[str, Any]  # ("SamplePerfectTile", factors) or ("SampleCategorical", position)
@@ -24,8 +24,7 @@ class Step(NamedTuple):
 
 class Recorder:
     def __init__(self, workload: Workload, seed: int | None = 0) -> None:
-        if not isinstance(workload, Workload):
-            raise ArgumentError(f"expected a Workload, not {workload!r}; see ms.workload and ms.Workload")
+        check_workload(workload)
         self.workload = workload
         self._state = State.of(workload)
         self._steps: list[Step] = []

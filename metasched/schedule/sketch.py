@@ -30,7 +30,8 @@ class Sketch:
 
     def replay(self, decisions: Iterable[Sequence[Any]]) -> Schedule:
         """The schedule that these decisions give, whether or not it fits a target."""
-        given = [tuple(decision) for decision in decisions]
+        listed = list(decisions) if isinstance(decisions, Iterable) else [decisions]
+        given = [tuple(each) if isinstance(each, list | tuple) else (each,) for each in listed]
         expected = [instruction.decision_kind for instruction in self.trace.sampling]
         if [each[0] if len(each) == 2 and each[1] is not None else each for each in given] != expected:
             raise ScheduleError(

@@ -1,5 +1,6 @@
 """Primitives that add, remove and place stages."""
 
+import math
 from dataclasses import replace
 
 from metasched.compute.definition import Axis, Definition
@@ -11,19 +12,20 @@ from metasched.ir.expr import (
     Expr,
     Op,
     Var,
-    all_of,
     cast,
     in_bounds,
     op,
     rewrite,
     substitute,
+    unravel,
     variables,
     walk,
     zero,
 )
+from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify
 from metasched.schedule.recorder import Recorder, primitive
-from metasched.schedule.state import Choice, Illegal, Loop, Nest, Stage, positive, value_of
+from metasched.schedule.state import Choice, Illegal, Loop, Nest, Stage, positive, value_of, whole_loops
 
 
 class StagePrimitives(Recorder):
@@ -74,10 +76,7 @@ class StagePrimitives(Recorder):
         if gather or before.operand_forms[operand] is None:
             indices: tuple[Expr, ...] = _by_storage_order(read)
             axes = tuple(Axis(a.name, extent=a.extent) for a in indices if isinstance(a, Axis))
-            # A `where` around the read may have been what kept it in bounds.
-            nested = [node for node in walk(read) if isinstance(node, Access)][::-1]
-            guard = simplify(all_of(in_bounds(a.indices, a.buffer.shape) for a in nested), before.ranges)
-            value = read if guard == TRUE else op("select", guard, read, zero(read.dtype))
+            value = rewrite(read, lambda node: _guarded(node, before.ranges))
             value = substitute(value, dict(zip(variables(*indices), axes)))
         else:
             indices, axes = read.indices, _axes_of(read.buffer)
@@ -105,6 +104,37 @@ class StagePrimitives(Recorder):
         write_back.stage.name = cache.name
         self._state.insert(write_back, nest, after=True)
         return write_back.stage
+
+    @primitive
+    def rfactor(self, stage: Stage, parts: int, *, interleave: bool = False) -> Stage:
+        """Adds a stage that reduces `parts` pieces of a reduction, and leaves this one to combine them.
+
+        A piece is a run of the reduction's elements or, with `interleave`, every `parts`-th of them.
+        """
+        nest = self._state.nest(stage)
+        whole = nest.definition
+        if (
+            not whole.reducer
+            or len(nest.loops) != len(whole.axes)
+            or nest.kinds
+            or self._state.attached(nest)
+        ):
+            raise Illegal(f"{stage.name} must be a reduction whose loops are not yet scheduled")
+        extents = [axis.extent for axis in whole.reduce_axes]
+        length, count = math.prod(extents), positive(parts, "parts")
+        part, step = Axis("part", extent=count), Axis("step", extent=-(-length // count), reduces=True)
+        position = step * count + part if interleave else part * step.extent + step
+        value = substitute(whole.body, dict(zip(whole.reduce_axes, unravel(position, extents))))
+        value = op("select", op("lt", position, length), value, whole.identity)
+        own, across = (*whole.spatial_axes, part), Axis("part", extent=count, reduces=True)
+        pieces = Buffer(f"{whole.buffer.name}_parts", tuple(axis.extent for axis in own), whole.buffer.dtype)
+        partial = Nest.of(Definition(pieces, (*own, step), own, value, whole.reducer))
+        nest.definition = replace(
+            whole, axes=(*whole.spatial_axes, across), body=pieces.at(*own[:-1], across)
+        )
+        nest.loops = whole_loops(stage, nest.definition)
+        self._state.insert(partial, nest, after=False)
+        return partial.stage
 
     @primitive
     def compute_at(self, stage: Stage, loop: Loop) -> None:
@@ -174,6 +204,14 @@ def follows_elementwise(consumer: Definition, produced: Buffer) -> bool:
     used = [(index, extent) for index, extent in zip(reads[0].indices, produced.shape) if extent > 1]
     own = [(axis, axis.extent) for axis in consumer.axes if axis.extent > 1]
     return len(used) == len(own) and set(used) == set(own)
+
+
+def _guarded(node: Expr, ranges: Ranges) -> Expr | None:
+    """A read that is safe anywhere: it is leaving the `where` that may have kept it in bounds."""
+    if not isinstance(node, Access):
+        return None
+    guard = simplify(in_bounds(node.indices, node.buffer.shape), ranges)
+    return None if guard == TRUE else op("select", guard, node, zero(node.dtype))
 
 
 def _scope(scope: str) -> str:

@@ -65,6 +65,10 @@ def positive(number: int | Choice, what: str) -> int:
     return value
 
 
+def whole_loops(stage: Stage, definition: Definition) -> list[Loop]:
+    return [Loop(stage, (Digit(axis, axis.extent, 1),), axis.extent) for axis in definition.axes]
+
+
 @dataclass(slots=True)
 class Nest:
     """How one stage is computed. An attached stage gets its loops from the tile that it covers."""
@@ -83,9 +87,7 @@ class Nest:
         if not definition.spatial_axes:  # a scalar still needs a loop to bind
             definition = replace(definition, axes=(Axis("unit"), *definition.axes))
         stage = Stage(definition.buffer.name)
-        return Nest(
-            stage, definition, [Loop(stage, (Digit(a, a.extent, 1),), a.extent) for a in definition.axes]
-        )
+        return Nest(stage, definition, whole_loops(stage, definition))
 
     @property
     def buffer(self) -> Buffer:

@@ -52,7 +52,7 @@ class CostModel(Protocol):
         """Learns from all measurements so far. None stands for a failure."""
 
     def predict(self, plans: Sequence[Plan]) -> Sequence[float]:
-        """A score for each plan; lower is faster."""
+        """A rough time for each plan, in any unit."""
 
 
 class Strategy(Protocol):

@@ -1,6 +1,7 @@
 """Ways to choose what to measure next."""
 
 import heapq
+import math
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
@@ -10,7 +11,10 @@ from metasched.search.sampler import Sampler
 
 _POPULATION, _GENERATIONS, _CHILDREN = 128, 3, 128
 _FIRST_IMMIGRANTS, _IMMIGRANTS, _ELITES = 512, 96, 16
-_EXPLORATION = 0.08
+# The share of a batch that is not the model's pick grows with the trials since the best last improved.
+_LEAST_EXPLORATION, _MOST_EXPLORATION, _STALE_TRIALS = 0.15, 0.7, 48
+_NEIGHBOURS_SHARE = 0.6  # of the explorers; the rest are newcomers
+_HOPELESS = 16  # times slower than the favourite, as the model sees it
 _RETRAIN_GROWTH = 1.1  # the model is retrained whenever its data has grown by this factor
 
 
@@ -33,12 +37,15 @@ class Evolution:
     def __init__(self, sampler: Sampler, model: CostModel, mutators: Sequence[Mutator]) -> None:
         self._sampler, self._model, self._mutators, self._rng = sampler, model, mutators, sampler.rng
         self._measured: list[tuple[Candidate, float | None]] = []
-        self._trained_on = 0
+        self._trained_on = self._stale = 0
+        self._best_us = math.inf
         self._population: list[Candidate] = []  # unmeasured, the most promising first
 
     def observe(self, candidate: Candidate, latency_us: float | None) -> None:
         self._sampler.taken.add(candidate.plan)
         self._measured.append((candidate, latency_us))
+        self._stale = 0 if latency_us and latency_us < self._best_us * 0.99 else self._stale + 1
+        self._best_us = min(self._best_us, latency_us or math.inf)
 
     def propose(self, count: int) -> list[Candidate]:
         if len(self._measured) > self._trained_on * _RETRAIN_GROWTH:
@@ -50,10 +57,10 @@ class Evolution:
         immigrants = list(
             islice(self._sampler.fresh(known), _IMMIGRANTS if self._population else _FIRST_IMMIGRANTS)
         )
-        scored = self._scored(immigrants)
-        # Exploring stays among the better newcomers: the worst can take a thousand times as long to measure.
-        newcomers = [candidate for _, candidate in scored[: len(scored) // 4]]
-        scored = sorted(scored + self._scored(self._population), key=lambda pair: pair[0])
+        arrivals = self._scored(immigrants)
+        scored = sorted(arrivals + self._scored(self._population), key=lambda pair: pair[0])
+        # Exploring leaves out the hopeless, which can take a thousand times as long to measure.
+        newcomers = [candidate for time, candidate in arrivals if time <= _HOPELESS * scored[0][0]]
         timed = [(latency, candidate) for candidate, latency in self._measured if latency is not None]
         elites = [candidate for _, candidate in heapq.nsmallest(_ELITES, timed, key=lambda pair: pair[0])]
         neighbours: list[Candidate] = []
@@ -98,10 +105,12 @@ class Evolution:
             for candidate in islice((c for c in candidates if c.plan not in batch), limit):
                 batch[candidate.plan] = candidate
 
-        explorers = [sum(self._rng.random() < _EXPLORATION for _ in range(count - 1)) for _ in range(2)]
-        take(_varied(ranked), max(1, count - sum(explorers)))
-        for pool, limit in zip((neighbours, newcomers), explorers):
-            take(self._rng.sample(pool, len(pool)), min(limit, count - len(batch)))
+        staleness = min(1, self._stale / _STALE_TRIALS)
+        share = _LEAST_EXPLORATION + (_MOST_EXPLORATION - _LEAST_EXPLORATION) * staleness
+        explorers = sum(self._rng.random() < share for _ in range(count - 1))
+        take(_varied(ranked), count - explorers)
+        take(self._rng.sample(neighbours, len(neighbours)), round(explorers * _NEIGHBOURS_SHARE))
+        take(self._rng.sample(newcomers, len(newcomers)), count - len(batch))
         take(ranked, count - len(batch))
         return list(batch.values())
 

@@ -72,17 +72,18 @@ class Tuner:
     def run(self) -> tuple[Finalist, Race | None]:
         """The winner, and the final race if there was time and need for one."""
         self._resume()
-        pipeline = Pipeline(self.builder, self.runner)
+        pipeline, race = Pipeline(self.builder, self.runner), None
         try:
-            self.progress.stopped_because = self._search(pipeline)
+            try:
+                self.progress.stopped_because = self._search(pipeline)
+            finally:
+                for outcome in pipeline.stop(grace_seconds=0.5):
+                    self._record(outcome)
+            race = self._race()
         except KeyboardInterrupt:
             if not self._finalists:
                 raise
             self.progress.stopped_because = "interrupted"
-        finally:
-            for outcome in pipeline.stop(grace_seconds=0.5):
-                self._record(outcome)
-        race = None if self.progress.stopped_because == "interrupted" else self._race()
         if not self._finalists:
             raise TuningError(self._why_nothing_works())
         return self._finalists[0], race
@@ -186,17 +187,20 @@ class Tuner:
 
     def _drop_the_guilty(self) -> None:
         """A race failed as a whole, so the winner is the best finalist that still passes on its own."""
-        finalists, self._finalists = self._finalists, []
-        for finalist in finalists:
-            result = self.runner.measure(finalist.binary, finalist.latency_us)
+        while self._finalists:
+            best, *others = self._finalists
+            result = self.runner.measure(best.binary, best.latency_us)
             if not isinstance(result, Failure):
-                self._admit(finalist._replace(latency_us=result))
+                self._finalists = []
+                self._admit(best._replace(latency_us=result))
                 return
-            self.database.add(
-                self.workload, self._target, Record(finalist.trace, None, result.kind, result.detail)
-            )
+            self._finalists = others
             self._note(result, "a finalist")
-        self.database.drop_winner(self.workload, self._target)
+            if (
+                result.kind is not FailureKind.TIMEOUT
+            ):  # that may be only a busy machine, and withdraws nothing
+                self.database.add(self.workload, self._target, Record(best.trace, None, *result))
+                self.database.drop_winner(self.workload, self._target, best.trace)
 
     def _why_nothing_works(self) -> str:
         def counted(counter: Counter[str]) -> str:

@@ -140,3 +140,15 @@ def test_padding_rows_of_three_channels_survives_the_vectoriser_of_gcc_12():
     sch.parallel(w0)
     sch.compute_at(patch, h0)
     assert_right(sch, CPU)
+
+
+@both_targets
+def test_integers_are_as_wide_as_their_operands_say(target):
+    n = ms.placeholder(1, "int32")
+    elements = [
+        lambda i: ms.where(n[i] > 2, 100_000, 0) * 100_000,
+        lambda i: n[i] * ms.cast(100_000, "int64"),
+        lambda i: ms.cast(n[i] + 1, "int64") ** 2 - (n[i] // 1000 + 1) ** 4,
+    ]
+    results = run(ms.Workload([n], [ms.compute(1, each) for each in elements]), target, np.int32([100_000]))
+    assert [each.item() for each in results] == [10**10, 10**10, 100_001**2 - 101**4]

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import metasched as ms
+from metasched.codegen import generate
 from metasched.runners import check
 from metasched.runners.check import random_inputs
 from metasched.runners.matmul import Matmul
-from tests.support import fault_of
+from tests.support import CPU, fault_of, run_on_cpu, valid_sample
 
 
 def product(a, b, dtype):
@@ -75,3 +76,34 @@ def test_a_library_is_the_baseline_only_for_the_same_work():
     )
     assert Matmul.of(ms.workload("gemm", m=2, n=3, k=4, epilogue="relu")) is None
     assert Matmul.of(ms.workload("C2D:1")) is None
+
+
+def test_an_unwritten_output_is_wrong_even_where_the_reference_is_nan():
+    a, b, r = ms.placeholder((16, 32)), ms.placeholder((16, 32)), ms.reduce_axis(32)
+    entropy = ms.Workload([a, b], [ms.compute((16, 16), lambda i, j: ms.sum(a[i, r] * ms.log(b[j, r]), r))])
+    assert "256 of 256" in fault_of(entropy, random_inputs(entropy), [np.full(1024, 0xFF, np.uint8)])
+    assert np.isfinite(check.Checker.with_random_inputs(entropy).windows[0].expected).all()
+
+
+X, R = ms.placeholder((1024, 512)), ms.reduce_axis(512)
+
+
+@pytest.mark.parametrize(
+    "element",
+    [
+        lambda i, j: X[i, j] / ms.sum(X[i, R], R),
+        lambda i, j: ms.cast(ms.round(X[i, j] / 0.01), "int8"),
+        lambda i, j: X[i, j] * ms.cos(i * 10000.0 ** (-(j // 2) / 64)),
+        lambda i, j: ms.log(ms.sum(X[i, R] * X[j, R], R)),
+        lambda i, j: ms.sigmoid(8 * ms.sum(X[i, R] * X[j, R], R)),
+    ],
+    ids=["share", "quantise", "rotate", "log", "sigmoid"],
+)
+def test_what_magnifies_rounding_passes_but_one_wrong_row_does_not(element):
+    workload = ms.Workload([X], [ms.compute(X.shape, element)])
+    inputs, schedule = random_inputs(workload), valid_sample(ms.sketches(workload, CPU)[0], CPU)
+    (out,) = run_on_cpu(generate(schedule.program(), CPU), workload, inputs)
+    checker = check.Checker(workload, inputs)
+    assert checker.fault([out.reshape(-1).view(np.uint8)]) is None
+    out[-1] = out[-2]
+    assert checker.fault([out.reshape(-1).view(np.uint8)])

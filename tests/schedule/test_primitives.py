@@ -83,6 +83,7 @@ def test_a_copy_is_independent_and_shares_handles():
         ("sch.unroll(i); sch.parallel(i)", "parallel: the loop is already unrolled"),
         ("sch.cache_read(C, 2, 'local')", "cache_read: C has 2 operands"),
         ("sch.cache_write(C, 'texture')", "cache_write: the scope must be"),
+        ("sch.split(i, [3, 4]); sch.rfactor(C, 2)", "rfactor: C must be a reduction whose loops"),
         ("sch.inline(C, C)", "inline: C is not an elementwise stage"),
         ("sch.compute_at(C, i)", "compute_at: C must be a shared or local stage"),
         ("sch.tensorize([i, j, k], 'wgmma')", "tensorize: wgmma sums products of two operands, both float16"),
@@ -114,7 +115,7 @@ def test_a_plan_that_does_not_fit_says_why(choices, reason):
 
 
 @pytest.mark.parametrize(
-    "decisions", [[], categorical(0, 0), [("SamplePerfectTile", [1])], categorical(None)]
+    "decisions", [[], None, [3], categorical(0, 0), [("SamplePerfectTile", [1])], categorical(None)]
 )
 def test_replay_wants_exactly_the_decisions_of_its_sketch(decisions):
     with pytest.raises(ms.ScheduleError, match="the sketch takes"):

@@ -167,3 +167,22 @@ def test_ctrl_c_returns_the_best_so_far():
 
     best, progress = tune(Machine(), 1000, report=report)
     assert progress.stopped_because == "interrupted" and best.latency_us == progress.best_us
+
+
+@pytest.mark.parametrize(("kind", "is_kept"), [(FailureKind.TIMEOUT, True), (FailureKind.CRASH, False)])
+def test_a_stored_winner_is_withdrawn_for_a_fault_but_not_for_a_busy_machine(db, kind, is_kept):
+    best, _ = tune(Machine(), 5, db)
+    with pytest.raises(ms.TuningError, match=kind.value):
+        tune(Machine(fault=lambda _: Failure(kind), race_fault=Failure(kind)), 5, db)
+    with Database(db) as database:
+        assert database.winner(WORKLOAD, AMPERE) == (best.winner if is_kept else None)
+
+
+def test_ctrl_c_in_the_final_race_returns_the_best_so_far():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    machine = Machine()
+    machine.race = interrupt
+    best, progress = tune(machine, 5)
+    assert progress.stopped_because == "interrupted" and best.latency_us == progress.best_us

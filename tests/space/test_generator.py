@@ -111,3 +111,34 @@ def test_tma_moves_tiles_that_stick_out_of_their_tensors(name, keys):
     )
     source = assert_right(valid_sample(sketch_named(workload, HOPPER, name), HOPPER), HOPPER)
     assert len(source.launches[0].tensor_maps) == 2 + ("stores" in name)
+
+
+A, B = ms.placeholder((24, 16), "float16"), ms.placeholder((16, 24), "float16")
+ROWS, R = ms.placeholder(24, "int32"), ms.reduce_axis(16)
+
+
+@pytest.mark.parametrize("target", [CPU, HOPPER], ids=lambda target: target.name)
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda i, j: A[ROWS[i] % 24, R] * B[R, j],
+        lambda i, j: A[i, ROWS[R] % 16] * B[ROWS[R] % 16, j],
+        lambda i, j: A[i, R] * B[R, ms.where(j >= 1, ROWS[j - 1], 0) % 24],
+        lambda i, j: ms.where(j >= 1, A[i, R] * B[R, ROWS[j - 1] % 24], 0),
+    ],
+    ids=["rows", "shared index", "guard in the index", "guard around the read"],
+)
+def test_operands_may_be_gathered(target, product):
+    workload = ms.Workload([A, B, ROWS], [ms.compute((24, 24), lambda i, j: ms.sum(product(i, j), R))])
+    for sketch in ms.sketches(workload, target)[:3]:
+        assert_right(valid_sample(sketch, target), target)
+
+
+@pytest.mark.parametrize("target", [CPU, HOPPER], ids=lambda target: target.name)
+def test_a_very_long_reduction_keeps_its_accuracy(target):
+    z, r, s = ms.placeholder((1031, 1021)), ms.reduce_axis(1031), ms.reduce_axis(1021)
+    outputs = [
+        ms.compute((), lambda: ms.sum(z[r, s] ** 2, [r, s]) / 2),
+        ms.compute((), lambda: ms.max(z[r, s] - 2, [r, s])),
+    ]
+    assert_right(valid_sample(ms.sketches(ms.Workload([z], outputs), target)[0], target), target)
