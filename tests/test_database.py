@@ -10,9 +10,12 @@ import pytest
 
 import metasched as ms
 from metasched.codegen import generate
+from metasched.codegen.compilers import compile_source
 from metasched.database import Database, Record, Winner
+from metasched.runners.check import random_inputs
 from metasched.schedule.recorder import PRIMITIVES
-from tests.support import AMPERE, CPU, HOPPER, valid_sample
+from metasched.target import Target
+from tests.support import AMPERE, CPU, HOPPER, assert_right, fault_of, run_on_cpu, valid_sample
 
 WORKLOAD = ms.workload("gemm", m=8, n=8, k=8, dtype="float16")
 DEEP = ms.workload("gemm", m=1, n=1, k=20_000)
@@ -109,3 +112,22 @@ for workload, target in product([ms.workload("conv2d", **{keys}), WORKLOAD, DEEP
 """
     root = Path(__file__).parent.parent
     assert subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True) == "".join(sources)
+
+
+def test_a_stored_database_of_format_1_opens_whole(db):
+    db.write_bytes(Path(__file__).with_name("data").joinpath("format-1.sqlite").read_bytes())
+    small = ms.workload("gemm", m=20, n=24, k=16, dtype="float16", epilogue="bias+relu")
+    large = ms.workload("gemm", m=4096, n=3072, k=768, dtype="float16", layout="nt", epilogue="bias+gelu")
+    cpu = Target("x86_64", cores=2, device="AMD EPYC", vector_bytes=32)
+    with Database(db) as database:
+        records, winner = database.records(small, cpu), database.winner(small, cpu)
+        on_gpu = database.winner(large, HOPPER)
+    assert len(records) == 3
+    for record in records:
+        record.trace.apply(schedule := ms.Schedule(small))
+        assert_right(schedule, cpu)
+    inputs = random_inputs(small)
+    assert fault_of(small, inputs, run_on_cpu(winner.source, small, inputs)) is None
+    on_gpu.trace.apply(schedule := ms.Schedule(large))
+    assert schedule.plan(HOPPER)[0].launch.shared_bytes == on_gpu.source.launches[0].shared_bytes
+    assert compile_source(on_gpu.source).image
