@@ -16,9 +16,9 @@ CUSTOM = "custom"
 
 def read_workload(words: Sequence[str]) -> Description:
     """From `OP key=value...`, `GMM:3` or `my_op.py:name`."""
-    first, *settings = " ".join(words).split() if " " in words[0] and ".py" not in words[0] else words
-    path, _, name = first.rpartition(":") if ".py:" in first else (first, "", "")
-    if path.endswith(".py"):
+    first, *settings = " ".join(words).split() if " " in words[0] and ".py" not in words[0].lower() else words
+    path, _, name = first.rpartition(":") if ".py:" in first.lower() else (first, "", "")
+    if path.lower().endswith(".py"):
         if settings:
             raise DefinitionError(f"a workload from {path} takes no keys, but got {' '.join(settings)}")
         return _from_python(Path(path), name)

@@ -56,9 +56,10 @@ def compile_c(text: str) -> bytes:
 
 
 def _run_c_compiler(compiler: list[str], text: str, extra: list[str]) -> bytes:
-    native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
+    # Tuned for Zen, GCC loads a vector again for every product that uses it, which starves the micro-kernel.
+    native = ["-march=native", "-mtune=haswell"] if platform.machine() == "x86_64" else ["-mcpu=native"]
     # No fast-math: NaN, infinities and the order of sums stay as the program has them.
-    flags = ["-std=gnu11", "-O3", native, "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
+    flags = ["-std=gnu11", "-O3", *native, "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
     with tempfile.TemporaryDirectory(prefix="metasched-") as folder:
         library = Path(folder, "kernel.so")
         command = [
