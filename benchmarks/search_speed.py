@@ -22,9 +22,7 @@ def main() -> None:
             target = resolve_target(arch)
             sampler = Sampler(ms.sketches(ms.workload(name), target, rules), target, seed=0)
             start = time.perf_counter()
-            rows = [
-                features(candidate.plan, target) for candidate in islice(sampler.fresh(set()), CANDIDATES)
-            ]
+            rows = [features(candidate.plan, target) for candidate in islice(sampler.fresh(set()), CANDIDATES)]
             rate, rejected = len(rows) / (time.perf_counter() - start), sampler.rejections.total()
             print(f"{name:9} {arch:7} {rules:8} {rate:8.0f} {rejected / (rejected + len(rows)):9.0%}")
     print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")

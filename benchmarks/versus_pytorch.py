@@ -39,13 +39,7 @@ def peers(row: dict[str, str]) -> dict[str, Call]:
         else:
             x = a @ b if bias is None else torch.addmm(bias, a, b)
         for step in steps[has_bias:]:
-            x = (
-                ACTIVATIONS[step](x)
-                if step in ACTIVATIONS
-                else x + rest.pop(0)
-                if "add" in step
-                else x * rest.pop(0)
-            )
+            x = ACTIVATIONS[step](x) if step in ACTIVATIONS else x + rest.pop(0) if "add" in step else x * rest.pop(0)
         return x
 
     def fused(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor, *residual: torch.Tensor) -> torch.Tensor:

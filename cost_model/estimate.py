@@ -64,9 +64,7 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
         reads = [passes * operand.reads / operand.read_width for operand in kernel.operands]
         loads = sum(count * operand.wavefronts for count, operand in zip(reads, kernel.operands))
         overhead = 3 / max(kernel.unrolled, kernel.accumulators) + 2 * kernel.masked
-        instructions = (
-            passes * kernel.inner_points * (kernel.point_cost + overhead) + sum(reads) + copy_instructions
-        )
+        instructions = passes * kernel.inner_points * (kernel.point_cost + overhead) + sum(reads) + copy_instructions
         arithmetic = instructions / _SCHEDULERS * max(1, launch.registers / launch.register_cap) ** 4
         finishing = kernel.accumulators / kernel.store_width * warps * kernel.store_sectors
         stalls = steps * (_MEMORY_LATENCY / (1 + 4 * (kernel.depth - 1)) + 60) / together

@@ -32,9 +32,7 @@ class XGBoostModel:
         self._features = lru_cache(maxsize=1 << 13)(partial(features, target=target))
         self._seed = seed % 2**31
         self._booster: Any = None
-        if (
-            target.is_gpu
-        ):  # the import takes seconds, which the first builds hide; on a CPU it would skew times
+        if target.is_gpu:  # the import takes seconds, which the first builds hide; on a CPU it would skew times
             threading.Thread(target=importlib.import_module, args=("xgboost",)).start()
 
     def update(self, plans: Sequence[Plan], latencies: Sequence[float | None]) -> None:

@@ -86,8 +86,7 @@ class Database:
     def add(self, workload: Workload, target: Target, record: Record) -> None:
         values = GENERATED, record.trace.to_json(), record.latency_us, record.failure, record.detail
         self._execute(
-            "INSERT INTO measurements VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            *_row(workload, target, values),
+            "INSERT INTO measurements VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *_row(workload, target, values)
         )
 
     def records(self, workload: Workload, target: Target) -> list[Record]:
@@ -100,16 +99,12 @@ class Database:
             str(target),
         ):
             with self._skipped_if_damaged(f"measurement {number}"):
-                records.append(
-                    Record(Trace.from_json(trace), None if failure else _latency(latency), failure, detail)
-                )
+                records.append(Record(Trace.from_json(trace), None if failure else _latency(latency), failure, detail))
         return records
 
     def set_winner(self, workload: Workload, target: Target, winner: Winner) -> None:
         values = winner.origin, winner.trace.to_json(), winner.latency_us, winner.source.to_json()
-        self._execute(
-            "REPLACE INTO winners VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *_row(workload, target, values)
-        )
+        self._execute("REPLACE INTO winners VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *_row(workload, target, values))
 
     def drop_winner(self, workload: Workload, target: Target, trace: Trace) -> None:
         """Withdraws the winner with this trace, which has turned out to be faulty."""
@@ -131,10 +126,7 @@ class Database:
 
     def devices(self, workload: Workload) -> list[str]:
         """The devices for which the workload has a winner."""
-        return [
-            row[0]
-            for row in self._execute("SELECT DISTINCT device FROM winners WHERE workload = ?", workload.key)
-        ]
+        return [row[0] for row in self._execute("SELECT DISTINCT device FROM winners WHERE workload = ?", workload.key)]
 
     def _prepare(self, create: bool) -> None:
         self._connection.text_factory = lambda data: data.decode(errors="replace")
@@ -147,9 +139,7 @@ class Database:
                 self._execute(f"PRAGMA user_version = {FORMAT}")
             self._execute("COMMIT")
         if self._execute("PRAGMA application_id")[0][0] != _APPLICATION_ID:
-            raise DatabaseError(
-                f"{self.path} is not a metasched database; it is unchanged, so name another with db"
-            )
+            raise DatabaseError(f"{self.path} is not a metasched database; it is unchanged, so name another with db")
         if (found := self._execute("PRAGMA user_version")[0][0]) != FORMAT:
             raise DatabaseError(
                 f"{self.path} has format {found}, and metasched {VERSION} reads format {FORMAT};"
@@ -175,9 +165,7 @@ class Database:
         try:
             yield
         except (ScheduleError, ValueError, TypeError, KeyError) as error:
-            warnings.warn(
-                f"skipped {what} in {self.path}, which is damaged: {error}", TuningWarning, stacklevel=2
-            )
+            warnings.warn(f"skipped {what} in {self.path}, which is damaged: {error}", TuningWarning, stacklevel=2)
 
 
 def _row(workload: Workload, target: Target, values: tuple[object, ...]) -> tuple[object, ...]:

@@ -55,9 +55,7 @@ class Target:
 
 # The SM count is that of a typical card: it matters only when the architecture is not present.
 _ARCHITECTURES = {
-    f"sm_{capability}": Target(
-        f"sm_{capability}", sms, shared_bytes=shared_kib * 1024, threads_per_sm=threads
-    )
+    f"sm_{capability}": Target(f"sm_{capability}", sms, shared_bytes=shared_kib * 1024, threads_per_sm=threads)
     for capability, sms, shared_kib, threads in (
         (75, 40, 64, 1024),
         (80, 108, 163, 2048),
@@ -155,9 +153,7 @@ def cuda_driver() -> ctypes.CDLL:
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
-        raise TargetError(
-            "no NVIDIA driver was found (libcuda.so.1); install one, or use the target cpu"
-        ) from None
+        raise TargetError("no NVIDIA driver was found (libcuda.so.1); install one, or use the target cpu") from None
 
 
 @cache

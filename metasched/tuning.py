@@ -65,9 +65,7 @@ class Request(NamedTuple):
             if origin not in ORIGINS:
                 raise ArgumentError(unknown("origin", origin, ORIGINS))
         if GENERATED not in origins:
-            raise ArgumentError(
-                f"this version has no library candidates, so origins must include {GENERATED!r}"
-            )
+            raise ArgumentError(f"this version has no library candidates, so origins must include {GENERATED!r}")
         if self.ray is not None:
             raise ArgumentError("this version tunes only on the local machine; leave ray unset")
         return Budget(DEFAULT_SECONDS if seconds is None and trials is None else seconds, trials)
@@ -117,9 +115,7 @@ def stored_winner(workload: Workload, target: Target, db: DatabasePath) -> Winne
     raise DatabaseError(f"{db} has no kernel for {workload} on {target}{elsewhere}; tune it first")
 
 
-def search(
-    workload: Workload, request: Request, report: Callable[[Progress], None] = lambda _: None
-) -> Result:
+def search(workload: Workload, request: Request, report: Callable[[Progress], None] = lambda _: None) -> Result:
     """`tune`, with an account of the run. `report` is called several times a second."""
     progress = Progress(started=time.monotonic())
     check_workload(workload)
@@ -134,12 +130,8 @@ def search(
         closing(LocalBuilder(workload, target)) as builder,
     ):
         strategy = STRATEGIES[request.strategy](sampler, int(request.seed))
-        best, race = Tuner(
-            workload, sampler, strategy, builder, runner, database, budget, progress, report
-        ).run()
-    return Result(
-        Kernel(workload, target, best.binary, best.trace, best.latency_us, GENERATED), progress, race
-    )
+        best, race = Tuner(workload, sampler, strategy, builder, runner, database, budget, progress, report).run()
+    return Result(Kernel(workload, target, best.binary, best.trace, best.latency_us, GENERATED), progress, race)
 
 
 def _check_machine(sketch: Sketch, target: Target) -> None:
@@ -148,10 +140,7 @@ def _check_machine(sketch: Sketch, target: Target) -> None:
     sketch.trace.apply(example := Schedule(workload))
     scratch = sum(alloc.buffer.nbytes for alloc in allocations(example.program().body, "global"))
     # The reference is computed on the host, from a copy of the inputs.
-    needs = [
-        (target, workload.nbytes + scratch),
-        (local_cpu(), sum(tensor.nbytes for tensor in workload.inputs)),
-    ]
+    needs = [(target, workload.nbytes + scratch), (local_cpu(), sum(tensor.nbytes for tensor in workload.inputs))]
     for place, needed in needs:
         if needed > place.memory_bytes * 0.9:
             raise DefinitionError(
@@ -162,7 +151,5 @@ def _check_machine(sketch: Sketch, target: Target) -> None:
         nvrtc()
     elif not has_openmp(*c_compiler()) and target.cores > 1:
         warnings.warn(
-            "the C compiler has no OpenMP, so kernels use one core; set CC to gcc",
-            TuningWarning,
-            stacklevel=4,
+            "the C compiler has no OpenMP, so kernels use one core; set CC to gcc", TuningWarning, stacklevel=4
         )

@@ -32,9 +32,7 @@ class Bench:
         self._device = device
         # A library is a baseline only if its result is right too. Loading it now keeps that out of the race.
         baseline = device.baseline()
-        self._baseline = (
-            baseline if baseline and not isinstance(self._checked_run(baseline), Failure) else None
-        )
+        self._baseline = baseline if baseline and not isinstance(self._checked_run(baseline), Failure) else None
 
     def measure(self, binary: Binary, best_us: float | None) -> float | Failure:
         contender = self._device.load(binary)
@@ -51,16 +49,13 @@ class Bench:
         return self._fault() or statistics.median(times)
 
     def race(self, binaries: Sequence[Binary], seconds: float) -> Race | Failure:
-        samplers = []
-        for contender in map(self._device.load, binaries):
-            if isinstance(rough := self._checked_run(contender), Failure):
-                return rough
-            samplers.append(contender.sampler(min(rough, contender.once())))
-        if not self._baseline:
-            times = _in_turns(samplers, seconds)
-            return self._fault() or Race(times)
-        *times, baseline_us = _in_turns([*samplers, self._baseline.sampler(self._baseline.once())], seconds)
-        return self._fault() or Race(times, baseline_us, self._device.baseline_name)
+        kernels = [self._device.load(binary) for binary in binaries]
+        contenders = [*kernels, self._baseline] if self._baseline else kernels
+        times = _in_turns([each.sampler(min(each.once(), each.once())) for each in contenders], seconds)
+        for kernel in kernels:
+            if isinstance(failure := self._checked_run(kernel), Failure):
+                return failure
+        return Race(times[:-1], times[-1], self._device.baseline_name) if self._baseline else Race(times)
 
     def _checked_run(self, contender: Contender) -> float | Failure:
         self._device.poison()

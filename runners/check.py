@@ -67,19 +67,13 @@ class Checker:
 
         def window(number: int, tensor: Buffer, box: Box) -> Window:
             exact = reference.values(tensor, box)
-            doubt = (
-                reduce(np.maximum, (_gap(each.values(tensor, box), exact) for each in nudged))
-                if nudged
-                else None
-            )
+            doubt = reduce(np.maximum, (_gap(each.values(tensor, box), exact) for each in nudged)) if nudged else None
             if not tensor.dtype.is_float:
                 return Window(number, slices_of(box), exact, None, 0, doubt)
             scale = max(map(_rms, (exact, *(other.values(tensor, box) for other in others))))
             expected = np.asarray(exact, np.float32)
             allowed = (np.abs(expected) + np.float32(scale)) * np.float32(_ELEMENT_SLACK * limit)
-            return Window(
-                number, slices_of(box), expected, allowed, limit * scale * math.sqrt(exact.size), doubt
-            )
+            return Window(number, slices_of(box), expected, allowed, limit * scale * math.sqrt(exact.size), doubt)
 
         with np.errstate(all="ignore"):
             self.windows = [window(n, t, box) for n, t in enumerate(workload.outputs) for box in _boxes(t)]
@@ -122,11 +116,7 @@ def _compare(found: Array, unwritten: Array | bool, window: Window) -> str | Non
     expected, error = window.expected, _gap(found, window.expected)
     if window.doubt is not None:
         error = np.where(error <= window.doubt, 0, error - window.doubt)
-    right = (
-        error == 0
-        if window.allowed is None
-        else (error == 0) | (np.isfinite(error) & (error <= window.allowed))
-    )
+    right = error == 0 if window.allowed is None else (error == 0) | (np.isfinite(error) & (error <= window.allowed))
     right, norm = right & np.logical_not(unwritten), math.sqrt(np.square(error, dtype=np.float64).sum())
     if wrong := expected.size - np.count_nonzero(right):
         first = np.unravel_index(np.argmin(right), expected.shape)

@@ -28,18 +28,13 @@ class Cpu(Device):
             block.fill(POISON)
 
     def load(self, binary: Binary) -> Contender:
-        executable, pointers = (
-            CpuExecutable(binary),
-            [a.ctypes.data for a in (*self.inputs, *self.outputs)],
-        )
+        executable, pointers = (CpuExecutable(binary), [a.ctypes.data for a in (*self.inputs, *self.outputs)])
         return _contender(lambda: executable(pointers))
 
     def baseline(self) -> Contender | None:
         product = Matmul.of(self.workload)
         # NumPy has BLAS only for float32; its own loops for other types would be no peer.
-        if not product or any(
-            t.dtype is not FLOAT32 for t in (*self.workload.inputs, *self.workload.outputs)
-        ):
+        if not product or any(t.dtype is not FLOAT32 for t in (*self.workload.inputs, *self.workload.outputs)):
             return None
         a, b = self.inputs[product.a], self.inputs[product.b]
         a, b = a.mT if product.transpose_a else a, b.mT if product.transpose_b else b

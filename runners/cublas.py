@@ -47,12 +47,7 @@ def cublas_matmul(workload: Workload, stream: int) -> Callable[[Sequence[int]], 
 
     def launch(pointers: Sequence[int]) -> None:
         def matrix(buffer: int, dtype: DType, row: int, size: int) -> list[object]:
-            return [
-                c_void_p(pointers[buffer]),
-                _DATA_TYPES[dtype],
-                c_int(row),
-                *[c_longlong(size)] * (batch > 1),
-            ]
+            return [c_void_p(pointers[buffer]), _DATA_TYPES[dtype], c_int(row), *[c_longlong(size)] * (batch > 1)]
 
         # cuBLAS is column-major, so it computes the transpose: Bᵀ · Aᵀ. A failure leaves the output poisoned.
         function = library.cublasGemmStridedBatchedEx if batch > 1 else library.cublasGemmEx

@@ -16,9 +16,7 @@ class Contender(NamedTuple):
     """A kernel or a library call that is ready to run."""
 
     once: Callable[[], float]  # runs it on the checked arrays, and gives a rough time in microseconds
-    sampler: Callable[
-        [float], Callable[[], float]
-    ]  # from the rough time, makes a function that times it well
+    sampler: Callable[[float], Callable[[], float]]  # from the rough time, makes a function that times it well
 
 
 class Device(ABC):

@@ -38,10 +38,8 @@ class Gpu(Device):
         return self._screen.passes(self.outputs)
 
     def load(self, binary: Binary) -> Contender:
-        executable, scratch = (
-            CudaExecutable(binary),
-            [_allocate(size) for size in binary.source.scratch_bytes],
-        )
+        executable = CudaExecutable(binary)
+        scratch = [_allocate(size) for size in binary.source.scratch_bytes]
         _poison(scratch)  # or a kernel could pass on what the last one left there
         return self._contender(lambda at: executable([*at, *(a.data.ptr for a in scratch)], self._stream.ptr))
 
@@ -54,9 +52,8 @@ class Gpu(Device):
 
         def sampler(rough_us: float) -> Callable[[], float]:
             count = len(sets) * max(1, min(int(_SAMPLE_US / rough_us), _MOST_LAUNCHES) // len(sets))
-            count = min(
-                count, math.ceil(_LONGEST_SAMPLE_US / rough_us)
-            )  # so slow a kernel gains nothing from L2
+            # A kernel that would take longer than this over all the sets gains nothing from L2 anyway.
+            count = min(count, math.ceil(_LONGEST_SAMPLE_US / rough_us))
             self._stream.begin_capture()
             for number in range(count):
                 launch(sets[number % len(sets)])

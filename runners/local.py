@@ -120,9 +120,7 @@ class LocalRunner:
         return result
 
     def race(self, binaries: Sequence[Binary], best_us: float, seconds: float) -> Race | Failure:
-        result: Race | Failure = self._call(
-            "race", binaries, seconds, timeout=seconds + self._deadline(best_us)
-        )
+        result: Race | Failure = self._call("race", binaries, seconds, timeout=seconds + self._deadline(best_us))
         return result
 
     def interrupt(self) -> None:
@@ -137,9 +135,7 @@ class LocalRunner:
         return min(self._timeout, _LEAST_RUN_SECONDS + _MOST_CALLS * best_us / 1e6)
 
     def _call(self, method: str, *args: object, timeout: float) -> Any:
-        result = self._slot.call(
-            method, *args, timeout=timeout, kinds=(FailureKind.CRASH, FailureKind.TIMEOUT)
-        )
+        result = self._slot.call(method, *args, timeout=timeout, kinds=(FailureKind.CRASH, FailureKind.TIMEOUT))
         if isinstance(result, Failure) or self._slot.interrupted:
             # A faulty kernel may have damaged anything in its process, so the next one gets another.
             self._slot.close()

@@ -24,15 +24,12 @@ class Matmul(NamedTuple):
         if len(product.spatial_axes) not in (2, 3) or len(rest) > 1:
             return None
         if rest and (
-            rest[0].buffer.shape != product.buffer.shape
-            or uncast(rest[0].body) != product.buffer.at(*rest[0].axes)
+            rest[0].buffer.shape != product.buffer.shape or uncast(rest[0].body) != product.buffer.at(*rest[0].axes)
         ):
             return None
         *batch, i, j, r = product.axes
         for a, b in (product.factors, product.factors[::-1]):
-            whole = all(
-                x.buffer.shape == tuple(getattr(axis, "extent", 0) for axis in x.indices) for x in (a, b)
-            )
+            whole = all(x.buffer.shape == tuple(getattr(axis, "extent", 0) for axis in x.indices) for x in (a, b))
             a_fits, b_fits = (
                 a.indices in ((*batch, i, r), (*batch, r, i)),
                 b.indices in ((*batch, r, j), (*batch, j, r)),

@@ -52,9 +52,7 @@ class Screen:
                 kind = _KINDS.get(tensor.dtype, _BYTES)
                 arrays = (window.expected, np.zeros(1) if window.allowed is None else window.allowed)
                 count = tensor.nbytes if kind == _BYTES else tensor.size
-                self._tests.append(
-                    ([cupy.asarray(np.ravel(a)) for a in arrays], count, kind, window.allowed_norm)
-                )
+                self._tests.append(([cupy.asarray(np.ravel(a)) for a in arrays], count, kind, window.allowed_norm))
 
     def passes(self, outputs: list[Any]) -> bool:
         for output, (arrays, count, kind, allowed_norm) in zip(outputs, self._tests):

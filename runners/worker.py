@@ -35,18 +35,11 @@ class Worker:
         lifeline, self._lifeline = os.pipe()
         # Its temporary files go in a folder of its own, since a killed process removes none.
         self._folder = tempfile.mkdtemp(prefix="metasched-")
-        paths = os.pathsep.join(
-            [str(Path(sys.modules["metasched"].__path__[0]).parent), *filter(None, sys.path)]
-        )
+        paths = os.pathsep.join([str(Path(sys.modules["metasched"].__path__[0]).parent), *filter(None, sys.path)])
         with open(Path(self._folder, "log"), "wb") as log:
             # Not multiprocessing, which would import the user's script again.
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-c",
-                    f"from {__name__} import serve; serve({theirs.fileno()}, {lifeline})",
-                ],
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()}, {lifeline})"],
                 pass_fds=(theirs.fileno(), lifeline),
                 env={**os.environ, "PYTHONPATH": paths, "TMPDIR": self._folder},
                 stdin=subprocess.DEVNULL,
@@ -127,7 +120,5 @@ def serve(descriptor: int, lifeline: int) -> None:
     except Exception as error:
         explained = isinstance(error, Error)
         with contextlib.suppress(OSError):
-            connection.send(
-                (False, str(error) if explained else traceback.format_exception_only(error)[-1].strip())
-            )
+            connection.send((False, str(error) if explained else traceback.format_exception_only(error)[-1].strip()))
     watcher.join()

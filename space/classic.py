@@ -34,9 +34,7 @@ def _tiled(sch: Schedule, stage: Stage, depth: int) -> Schedule:
     spatial_tiles = [sample(loop, tile_shares(spatial, (2.5, 128, 2.5, 2.5))) for loop in spatial]
     threads = (1 if math.prod(loop.extent for loop in spatial) <= 2 * WARP else WARP, MAX_THREADS)
     sch.constrain([tile[2] for tile in spatial_tiles], *threads, "threads")
-    sch.constrain(
-        [tile[level] for tile in spatial_tiles for level in (1, 3, 4)], 1, _MAX_ACCUMULATORS, "accumulators"
-    )
+    sch.constrain([tile[level] for tile in spatial_tiles for level in (1, 3, 4)], 1, _MAX_ACCUMULATORS, "accumulators")
     reduce_tiles = [sample(loop, tile_shares(reducing, (4, 4))) for loop in reducing]
 
     s0, s1, s2, s3, s4 = zip(*(sch.split(loop, tile) for loop, tile in zip(spatial, spatial_tiles)))
@@ -52,9 +50,7 @@ def _tiled(sch: Schedule, stage: Stage, depth: int) -> Schedule:
     for cache in caches:
         sch.compute_at(cache, steps)
         itemsize = sch.definition(cache).buffer.dtype.itemsize
-        widths = (
-            [1, 2, 3, 4] if itemsize == 4 else [w for w in (1, 2, 4, 8, 16) if w * itemsize <= VECTOR_BYTES]
-        )
+        widths = [1, 2, 3, 4] if itemsize == 4 else [w for w in (1, 2, 4, 8, 16) if w * itemsize <= VECTOR_BYTES]
         sch.vector_width(cache, sch.sample_categorical(widths))
     if depth > 1:
         sch.pipeline(steps, depth)

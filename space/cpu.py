@@ -19,10 +19,8 @@ def cpu_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[st
     if target.is_gpu or not has_reuse(definition):
         return
     column, row = _register_axes(definition)
-    lanes = covering(
-        [n for n in (1, 2, 4, 8, 16) if n * definition.buffer.dtype.itemsize <= target.vector_bytes],
-        column.extent,
-    )[-1]
+    widths = [n for n in (1, 2, 4, 8, 16) if n * definition.buffer.dtype.itemsize <= target.vector_bytes]
+    lanes = covering(widths, column.extent)[-1]
     result = cache_result(sch, stage, "local")
     # What runs along the vectors is packed, so that it is contiguous whatever its layout was.
     packed = [column in variables(read) for read in streamed_operands(definition)]
@@ -41,10 +39,7 @@ def cpu_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[st
     outer, s2 = zip(*(_even_tiles(sch, loop, axis, shortest=1) for axis, loop in loops.items()))
     s0, s1 = zip(*(sch.split(loop, sch.sample_perfect_tile(loop, 2, shares=[4, 1])) for loop in outer))
     r0, r1 = zip(
-        *(
-            _even_tiles(sch, loop, axis, _SHORTEST_STEP)
-            for axis, loop in zip(definition.reduce_axes, reducing)
-        )
+        *(_even_tiles(sch, loop, axis, _SHORTEST_STEP) for axis, loop in zip(definition.reduce_axes, reducing))
     )
     sch.reorder([*s0, *s1, *r0, *s2, *r1, *micro, *vector])
     tasks = sch.fuse(s0)

@@ -28,11 +28,7 @@ def absorb_producers(sch: Schedule, stage: Stage) -> None:
 
 
 def cache_operands(
-    sch: Schedule,
-    stage: Stage,
-    scope: str,
-    gather: Callable[[Access], bool] = lambda _: False,
-    widen: bool = False,
+    sch: Schedule, stage: Stage, scope: str, gather: Callable[[Access], bool] = lambda _: False, widen: bool = False
 ) -> list[Stage]:
     """Caches the operands that a reduction streams. Each copy takes in its producers: padding, say."""
     caches = []
@@ -63,12 +59,7 @@ def cache_result(sch: Schedule, stage: Stage, scope: str) -> Stage:
 
 def _is_worth_inlining(sch: Schedule, stage: Stage, consumer: Stage) -> bool:
     source, sink = sch.definition(stage), sch.definition(consumer)
-    if (
-        source.reducer
-        or source.buffer.scope != "global"
-        or sch.is_output(stage)
-        or not sch.is_untouched(stage)
-    ):
+    if source.reducer or source.buffer.scope != "global" or sch.is_output(stage) or not sch.is_untouched(stage):
         return False
     reads = sum(isinstance(node, Access) and node.buffer is source.buffer for node in walk(sink.body))
     return sink.nodes + reads * source.nodes <= _MAX_NODES

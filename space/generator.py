@@ -38,9 +38,7 @@ def sketches(workload: Workload, target: str | Target = "auto", rules: str = "de
     reductions = [stage for stage in remaining if start.definition(stage).reducer]
     variants: list[tuple[tuple[str, ...], Schedule]] = [((), start)]
     for stage in reductions + [stage for stage in reversed(remaining) if stage not in reductions]:
-        grown = [
-            _variants(names, schedule, stage, hardware, RULE_SETS[rules]) for names, schedule in variants
-        ]
+        grown = [_variants(names, schedule, stage, hardware, RULE_SETS[rules]) for names, schedule in variants]
         if sum(map(len, grown)) > _MAX_SKETCHES:  # too many combinations: each takes a different one
             grown = [[options[position % len(options)]] for position, options in enumerate(grown)]
         variants = [variant for options in grown for variant in options]

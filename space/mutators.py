@@ -10,9 +10,7 @@ from metasched.schedule.sketch import Sketch
 
 def mutate_tile(sketch: Sketch, decisions: Sequence[Decision], rng: random.Random) -> list[Decision] | None:
     """Moves some prime factors of one level of a tiling to another level."""
-    tilings = [
-        n for n, (kind, f) in enumerate(decisions) if kind == PERFECT_TILE and len(f) > 1 and max(f) > 1
-    ]
+    tilings = [n for n, (kind, f) in enumerate(decisions) if kind == PERFECT_TILE and len(f) > 1 and max(f) > 1]
     if not tilings:
         return None
     position = rng.choice(tilings)
@@ -26,9 +24,7 @@ def mutate_tile(sketch: Sketch, decisions: Sequence[Decision], rng: random.Rando
     return [*decisions[:position], (PERFECT_TILE, tuple(factors)), *decisions[position + 1 :]]
 
 
-def mutate_categorical(
-    sketch: Sketch, decisions: Sequence[Decision], rng: random.Random
-) -> list[Decision] | None:
+def mutate_categorical(sketch: Sketch, decisions: Sequence[Decision], rng: random.Random) -> list[Decision] | None:
     """Picks another candidate for one choice: as often a neighbour as any other."""
     counts = {
         n: len(each.argument(0, "candidates"))

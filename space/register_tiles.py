@@ -26,13 +26,9 @@ def register_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tup
     fewest_threads = 1 if math.prod(loop.extent for loop in spatial) <= 2 * WARP else WARP
 
     spatial = [_padded(sch, loop) for loop in spatial]
-    spatial_tiles = [
-        sch.sample_perfect_tile(loop, 4, max_innermost=16, shares=spatial_shares) for loop in spatial
-    ]
+    spatial_tiles = [sch.sample_perfect_tile(loop, 4, max_innermost=16, shares=spatial_shares) for loop in spatial]
     sch.constrain([tile[2] for tile in spatial_tiles], fewest_threads, _MAX_THREADS, "threads")
-    sch.constrain(
-        [tile[level] for tile in spatial_tiles for level in (1, 3)], 1, _MAX_ACCUMULATORS, "accumulators"
-    )
+    sch.constrain([tile[level] for tile in spatial_tiles for level in (1, 3)], 1, _MAX_ACCUMULATORS, "accumulators")
     reducing = [_padded(sch, loop) if loop.extent > 2 * WARP else loop for loop in reducing]
     reduce_tiles = [sch.sample_perfect_tile(loop, 2, shares=reduce_shares) for loop in reducing]
     sch.constrain([tile[1] for tile in reduce_tiles], 1, _MAX_STEP, "a reduction step")

@@ -23,9 +23,7 @@ def streamed_operands(definition: Definition) -> list[Access]:
     """The operands that change along the reduction, other than those that index another."""
     indexing = {inner for read in definition.operands for index in read.indices for inner in accesses(index)}
     reads = zip(definition.operands, definition.operand_axes)
-    return [
-        read for read, axes in reads if axes.intersection(definition.reduce_axes) and read not in indexing
-    ]
+    return [read for read, axes in reads if axes.intersection(definition.reduce_axes) and read not in indexing]
 
 
 class Contraction(NamedTuple):
@@ -42,16 +40,12 @@ class Contraction(NamedTuple):
             return None
         left, right = (set(variables(factor)) for factor in definition.factors)
         spatial = definition.spatial_axes
-        m, n = (
-            [axis for axis in spatial if axis in one - other] for one, other in ((left, right), (right, left))
-        )
+        m, n = ([axis for axis in spatial if axis in one - other] for one, other in ((left, right), (right, left)))
         if not m or not n or not set(definition.reduce_axes) <= left & right:
             return None
         if spatial.index(m[-1]) > spatial.index(n[-1]):  # N is the side that runs along the result's rows
             m, n = n, m
-        return Contraction(
-            [axis for axis in spatial if axis not in m + n], m, n, list(definition.reduce_axes)
-        )
+        return Contraction([axis for axis in spatial if axis not in m + n], m, n, list(definition.reduce_axes))
 
 
 def by_kind(loops: Iterable[Loop]) -> tuple[list[Loop], list[Loop]]:

@@ -86,9 +86,7 @@ def definition(rng):
         extents = rng.choice((shape(0), tensors[-1].shape))
 
         def element(*index, extents=extents):
-            reduced = [
-                (ms.reduce_axis(size), size) for size in rng.choices(sizes, k=rng.choice((0, 1, 1, 2)))
-            ]
+            reduced = [(ms.reduce_axis(size), size) for size in rng.choices(sizes, k=rng.choice((0, 1, 1, 2)))]
             axes = [*zip(index, extents), *reduced] or [(ms.cast(0, "int32"), 1)]
             same_shape = extents == tensors[-1].shape and rng.random() < 0.6
             left = tensors[-1][index] if same_shape else _read(rng, tensors[-1], axes)
@@ -96,11 +94,7 @@ def definition(rng):
             value = rng.choice(
                 (left * right, left * right, left + 2 * right, ms.maximum(left, right), ms.tanh(left * 0.1))
             )
-            return (
-                rng.choice((ms.sum, ms.sum, ms.max, ms.min))(value, [r for r, _ in reduced])
-                if reduced
-                else value
-            )
+            return rng.choice((ms.sum, ms.sum, ms.max, ms.min))(value, [r for r, _ in reduced]) if reduced else value
 
         tensors.append(ms.compute(extents, element, name=f"T{number}"))
     outputs = [tensor for tensor in tensors[2:-1] if rng.random() < 0.3]

@@ -48,9 +48,7 @@ def fault_of(workload, inputs, outputs):
 
 
 def run_on_cpu(source, workload, inputs):
-    outputs = [
-        np.full(t.nbytes, 0xFF, np.uint8).view(t.dtype.numpy).reshape(t.shape) for t in workload.outputs
-    ]
+    outputs = [np.full(t.nbytes, 0xFF, np.uint8).view(t.dtype.numpy).reshape(t.shape) for t in workload.outputs]
     CpuExecutable(compile_source(source))([array.ctypes.data for array in (*inputs, *outputs)])
     return outputs
 

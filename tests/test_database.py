@@ -53,9 +53,7 @@ def test_layouts_dtypes_and_devices_have_separate_records(db):
             database.add(*task, Record(WINNER.trace, latency))
             database.set_winner(*task, WINNER._replace(latency_us=latency))
         assert [database.winner(*task).latency_us for task in tasks] == list(range(1, 9))
-        assert [[r.latency_us for r in database.records(*task)] for task in tasks] == [
-            [n] for n in range(1, 9)
-        ]
+        assert [[r.latency_us for r in database.records(*task)] for task in tasks] == [[n] for n in range(1, 9)]
 
 
 @pytest.mark.parametrize(

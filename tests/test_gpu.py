@@ -34,9 +34,7 @@ def sampled_kernel(workload, sketch=0, seed=0):
 
 def assert_right(kernel, inputs):
     outputs = kernel(*inputs)
-    assert fault_of(kernel.workload, inputs, outputs if isinstance(outputs, tuple) else [outputs]) is None, (
-        kernel.trace
-    )
+    assert fault_of(kernel.workload, inputs, outputs if isinstance(outputs, tuple) else [outputs]) is None, kernel.trace
 
 
 @pytest.mark.parametrize("seed", range(120))
@@ -134,9 +132,7 @@ def test_only_the_guilty_candidate_fails(planted, kind):
     workload = ms.workload("gemm", m=64, n=64, k=64)
     good, _ = sampled_source(workload, sketch=-1)
     prelude, kernel = good.text.split('extern "C"')
-    text = f'{prelude}__device__ volatile int launches;\nextern "C"' + kernel.replace(
-        ") {", ") {" + planted, 1
-    )
+    text = f'{prelude}__device__ volatile int launches;\nextern "C"' + kernel.replace(") {", ") {" + planted, 1)
     with closing(LocalRunner(workload, resolve_target("cuda"), timeout=3)) as runner:
         assert runner.measure(compile_source(replace(good, text=text)), None).kind is kind
         assert runner.measure(compile_source(good), None) > 0

@@ -20,9 +20,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 def test_the_winner_is_right_and_loads_even_if_its_trace_no_longer_applies(db):
     kernel, inputs = ms.tune(GEMM, "cpu", trials=10, db=db), random_inputs(GEMM, seed=3)
     assert kernel.origin == "generated" and kernel.latency_us > 0
-    np.testing.assert_allclose(
-        kernel(*inputs).astype(float), ms.reference(GEMM, *inputs), rtol=1e-2, atol=1e-5
-    )
+    np.testing.assert_allclose(kernel(*inputs).astype(float), ms.reference(GEMM, *inputs), rtol=1e-2, atol=1e-5)
     loaded = ms.load(GEMM, "cpu", db)
     assert (loaded.source, loaded.trace, loaded.latency_us) == (
         kernel.source,

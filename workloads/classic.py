@@ -16,9 +16,7 @@ class Family(NamedTuple):
 
 
 def _gmm(sizes: dict[str, int], dtype: DType, out_dtype: DType) -> Workload:
-    return matmul(
-        (sizes["batch"],), sizes["m"], sizes["n"], sizes["k"], dtype, out_dtype, "nn", [], names="XYZ"
-    )
+    return matmul((sizes["batch"],), sizes["m"], sizes["n"], sizes["k"], dtype, out_dtype, "nn", [], names="XYZ")
 
 
 def _c2d(sizes: dict[str, int], dtype: DType, out_dtype: DType) -> Workload:

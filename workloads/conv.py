@@ -72,9 +72,7 @@ def _padded(image: Tensor, order: str, padding: tuple[int, int]) -> Tensor:
     return compute([sizes[letter] + 2 * margins.get(letter, 0) for letter in order], element, "PadInput")
 
 
-def _convolve(
-    image: Tensor, weight: Tensor, layout: str, stride: tuple[int, int], dilation: tuple[int, int]
-) -> Tensor:
+def _convolve(image: Tensor, weight: Tensor, layout: str, stride: tuple[int, int], dilation: tuple[int, int]) -> Tensor:
     data_order, weight_order = _LAYOUTS[layout]
     sizes, filters = dict(zip(data_order, image.shape)), dict(zip(weight_order, weight.shape))
     reach = [(filters[letter] - 1) * gap + 1 for letter, gap in zip("hw", dilation)]

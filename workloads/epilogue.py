@@ -27,9 +27,7 @@ def epilogue_steps(epilogue: object) -> list[str]:
     return [choice("epilogue step", step.strip(), STEPS) for step in text.split("+")] if text else []
 
 
-def with_epilogue(
-    operands: list[Tensor], result: Tensor, steps: list[str], dtype: DType, channel: int
-) -> Workload:
+def with_epilogue(operands: list[Tensor], result: Tensor, steps: list[str], dtype: DType, channel: int) -> Workload:
     """The workload that applies `steps` to `result` and stores `dtype`. A bias runs along `channel`."""
     inputs = list(operands)
     for step in steps:

@@ -26,12 +26,7 @@ def gemm(
     layout, steps = choice("layout", layout, ("nn", "nt", "tn", "tt")), epilogue_steps(epilogue)
     workload = matmul((batch,) if batch > 1 else (), m, n, k, dtype, out_dtype, layout, steps)
     sizes: dict[str, object] = {"m": m, "n": n, "k": k, "batch": batch}
-    return workload, sizes | {
-        "dtype": dtype,
-        "out_dtype": out_dtype,
-        "layout": layout,
-        "epilogue": "+".join(steps),
-    }
+    return workload, sizes | {"dtype": dtype, "out_dtype": out_dtype, "layout": layout, "epilogue": "+".join(steps)}
 
 
 def matmul(

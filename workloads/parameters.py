@@ -46,7 +46,5 @@ def dtypes(dtype: object, out_dtype: object) -> tuple[DType, DType]:
         return operand, operand if operand.is_float else DType.INT32
     result = as_dtype(out_dtype)
     if not result.is_float and (operand.is_float or result is not DType.INT32):
-        raise DefinitionError(
-            f"out_dtype cannot be {result}: it is a float type, or int32 for integer operands"
-        )
+        raise DefinitionError(f"out_dtype cannot be {result}: it is a float type, or int32 for integer operands")
     return operand, result

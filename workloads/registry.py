@@ -54,9 +54,7 @@ def describe(op: str, given: Mapping[str, object]) -> Description:
         if key not in keys:
             raise DefinitionError(unknown(f"{name} key", key, keys))
     if missing := [key for key, spec in keys.items() if spec.default is spec.empty and key not in given]:
-        raise DefinitionError(
-            f"{name} needs {', '.join(missing)}: add {' '.join(f'{key}=…' for key in missing)}"
-        )
+        raise DefinitionError(f"{name} needs {', '.join(missing)}: add {' '.join(f'{key}=…' for key in missing)}")
     result, parameters = OPERATORS[name](**given)
     shown = tuple(key for key in keys if key in given and parameters[key] != "")
     result.name = " ".join([name, *(f"{key}={parameters[key]}" for key in shown)])

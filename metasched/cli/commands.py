@@ -21,13 +21,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 Words = Annotated[
     list[str],
-    typer.Argument(
-        metavar="WORKLOAD", help="OP key=value..., a classic name such as GMM:3, or my_op.py:name"
-    ),
+    typer.Argument(metavar="WORKLOAD", help="OP key=value..., a classic name such as GMM:3, or my_op.py:name"),
 ]
-TargetName = Annotated[
-    str, typer.Option("--target", help="auto, cpu, cuda, or an architecture such as sm_90.")
-]
+TargetName = Annotated[str, typer.Option("--target", help="auto, cpu, cuda, or an architecture such as sm_90.")]
 DatabasePath = Annotated[str, typer.Option("--db", help="The tuning database.")]
 Rules = Annotated[str, typer.Option(help="The design space: default or classic.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object for each workload.")]
@@ -45,9 +41,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Finds the fastest correct kernel for a tensor operation."""
 
@@ -56,12 +50,8 @@ def _options(
 def tune(
     words: Words,
     target: TargetName = "auto",
-    seconds: Annotated[
-        float | None, typer.Option(help="This run's wall time; 20 if --trials is not given.")
-    ] = None,
-    trials: Annotated[
-        int | None, typer.Option(help="Measurements in all, with those in the database.")
-    ] = None,
+    seconds: Annotated[float | None, typer.Option(help="This run's wall time; 20 if --trials is not given.")] = None,
+    trials: Annotated[int | None, typer.Option(help="Measurements in all, with those in the database.")] = None,
     db: DatabasePath = DEFAULT_PATH,
     seed: Annotated[int, typer.Option(help="Seeds the search.")] = 0,
     origins: Annotated[str, typer.Option(help="Who may compete, separated by commas.")] = ",".join(ORIGINS),

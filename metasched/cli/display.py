@@ -38,15 +38,8 @@ def speed(workload: Workload, microseconds: float) -> str:
 @contextmanager
 def live_progress(workload: Workload, budget: Budget) -> Iterator[Callable[[Progress], None]]:
     """A bar on a terminal; elsewhere, a line for each new best."""
-    columns = (
-        SpinnerColumn(),
-        BarColumn(24),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}", markup=False),
-    )
-    with Bars(
-        *columns, console=err, transient=True, refresh_per_second=4, disable=not err.is_terminal
-    ) as bars:
+    columns = (SpinnerColumn(), BarColumn(24), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+    with Bars(*columns, console=err, transient=True, refresh_per_second=4, disable=not err.is_terminal) as bars:
         task, shown = bars.add_task("starting", total=1), None
 
         def report(progress: Progress) -> None:
@@ -71,22 +64,14 @@ def print_result(description: Description, request: Request, result: Result) -> 
     if race and race.baseline and race.baseline_us:
         ratio = race.baseline_us / kernel.latency_us
         rows.append(
-            (
-                race.baseline,
-                f"{speed(kernel.workload, race.baseline_us)}; the winner runs at {ratio:.2f}× its speed",
-            )
+            (race.baseline, f"{speed(kernel.workload, race.baseline_us)}; the winner runs at {ratio:.2f}× its speed")
         )
     earlier = f" (and {progress.earlier_trials} earlier)" if progress.earlier_trials else ""
     rows.append(
-        (
-            "search",
-            f"{progress.trials} trials{earlier} in {progress.seconds:.1f} s; {progress.stopped_because}",
-        )
+        ("search", f"{progress.trials} trials{earlier} in {progress.seconds:.1f} s; {progress.stopped_because}")
     )
     if progress.failures:
-        rows.append(
-            ("failed", ", ".join(f"{kind}: {count}" for kind, count in progress.failures.most_common()))
-        )
+        rows.append(("failed", ", ".join(f"{kind}: {count}" for kind, count in progress.failures.most_common())))
     print_rows(rows)
     out.print("\nTo call it:\n")
     for line in _usage(description, request, kernel.workload):

@@ -24,9 +24,7 @@ def examine() -> list[Finding]:
         "metasched": lambda: f"{VERSION}, on Python {platform.python_version()}",
         "packages": _packages,
         "CPU": lambda: str(local_cpu()),
-        "C compiler": lambda: (
-            f"{' '.join(c_compiler())}, {'with' if has_openmp(*c_compiler()) else 'without'} OpenMP"
-        ),
+        "C compiler": lambda: f"{' '.join(c_compiler())}, {'with' if has_openmp(*c_compiler()) else 'without'} OpenMP",
         "CPU kernels": lambda: _trial("cpu"),
         "GPU": lambda: str(local_gpu()),
         "NVRTC": _nvrtc,

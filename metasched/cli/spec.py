@@ -26,9 +26,7 @@ def read_workload(words: Sequence[str]) -> Description:
     for setting in settings:
         key, equals, value = setting.partition("=")
         if not equals or key in given:
-            raise DefinitionError(
-                f"{key} is given twice" if equals else f"expected key=value, not {setting!r}"
-            )
+            raise DefinitionError(f"{key} is given twice" if equals else f"expected key=value, not {setting!r}")
         given[key] = value
     return describe(first, given)
 
@@ -44,9 +42,7 @@ def _from_python(path: Path, name: str) -> Description:
             found = names.get(name)
             value = found() if callable(found) else found
     except Exception as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-        ]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         place = f"{path}, line {lines[-1]}" if lines else path
         raise DefinitionError(f"{place}: {type(error).__name__}: {error}") from None
     finally:

@@ -21,9 +21,7 @@ class _CPrinter(Printer):
         self.vector_types: dict[tuple[DType, int], str] = {}
 
     def prelude(self) -> str:
-        vectors = (
-            f"MS_VECTOR({name}, {self.type(t)}, {lanes});\n" for (t, lanes), name in self.vector_types.items()
-        )
+        vectors = (f"MS_VECTOR({name}, {self.type(t)}, {lanes});\n" for (t, lanes), name in self.vector_types.items())
         return "".join([header("prelude.h"), "\n", *vectors])
 
     def kernel(self, function: str, body: Body) -> tuple[list[str], Launch]:

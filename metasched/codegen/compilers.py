@@ -18,18 +18,14 @@ _LOG_CHARACTERS = 2000
 
 
 def compile_source(source: Source) -> Binary:
-    return Binary(
-        source, compile_cuda(source.text, source.arch)[0] if source.is_cuda else compile_c(source.text)
-    )
+    return Binary(source, compile_cuda(source.text, source.arch)[0] if source.is_cuda else compile_c(source.text))
 
 
 def c_compiler() -> list[str]:
     """The command in $CC, or else the first of cc, gcc and clang that is installed."""
     chosen = shlex.split(os.environ.get("CC", ""))
     if chosen and not shutil.which(chosen[0]):
-        raise TargetError(
-            f"the C compiler {chosen[0]!r}, which CC names, was not found; correct CC or unset it"
-        )
+        raise TargetError(f"the C compiler {chosen[0]!r}, which CC names, was not found; correct CC or unset it")
     found = chosen or [name for name in ("cc", "gcc", "clang") if shutil.which(name)][:1]
     if not found:
         raise TargetError("no C compiler was found; install gcc or clang, or set CC to one")
@@ -62,25 +58,10 @@ def _run_c_compiler(compiler: list[str], text: str, extra: list[str]) -> bytes:
     flags = ["-std=gnu11", "-O3", *native, "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
     with tempfile.TemporaryDirectory(prefix="metasched-") as folder:
         library = Path(folder, "kernel.so")
-        command = [
-            *compiler,
-            *flags,
-            *extra,
-            "-pipe",
-            "-shared",
-            "-fPIC",
-            "-x",
-            "c",
-            "-",
-            "-o",
-            str(library),
-            "-lm",
-        ]
+        command = [*compiler, *flags, *extra, "-pipe", "-shared", "-fPIC", "-x", "c", "-", "-o", str(library), "-lm"]
         done = subprocess.run(command, input=text, capture_output=True, text=True, errors="replace")
         if done.returncode or not library.exists():
-            raise BuildError(
-                f"{compiler[0]} exited with {done.returncode}: {done.stderr[:_LOG_CHARACTERS].strip()}"
-            )
+            raise BuildError(f"{compiler[0]} exited with {done.returncode}: {done.stderr[:_LOG_CHARACTERS].strip()}")
         return library.read_bytes()
 
 
@@ -91,9 +72,7 @@ def nvrtc() -> Any:
 
         bindings.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:
-        raise TargetError(
-            f"compiling CUDA needs NVRTC ({str(error).splitlines()[0]}): {INSTALL_CUDA}"
-        ) from None
+        raise TargetError(f"compiling CUDA needs NVRTC ({str(error).splitlines()[0]}): {INSTALL_CUDA}") from None
     return bindings
 
 

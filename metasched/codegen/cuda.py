@@ -5,20 +5,7 @@ from metasched.codegen.source import Launch, Source, TensorMap
 from metasched.errors import BuildError
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Access, Expr, Op, Var
-from metasched.ir.stmt import (
-    UNROLLED,
-    Alloc,
-    Attr,
-    Attrs,
-    Body,
-    Call,
-    For,
-    Program,
-    Store,
-    int_attr,
-    statements,
-    uses,
-)
+from metasched.ir.stmt import UNROLLED, Alloc, Attr, Attrs, Body, Call, For, Program, Store, int_attr, statements, uses
 from metasched.lower.launch import launch_loops
 from metasched.target import Target
 
@@ -46,8 +33,7 @@ class _CudaPrinter(Printer):
         self.tensor_maps = {spec: Var(f"{self.buffers[spec.buffer].name}_map") for spec in specs}
         parameters = [f"MS_GLOBAL({self.element_type(b)}) {self.names.declare(b)}" for b in buffers]
         parameters += [
-            f"const __grid_constant__ ms::TensorMap {self.names.declare(v)}"
-            for v in self.tensor_maps.values()
+            f"const __grid_constant__ ms::TensorMap {self.names.declare(v)}" for v in self.tensor_maps.values()
         ]
         # Registers can move between roles only if the compiler knows how many each thread starts with.
         resident = int_attr(blocks.attrs, "blocks_per_sm", 1 if _calls(body, "wgmma") else 0)
@@ -64,9 +50,7 @@ class _CudaPrinter(Printer):
             "}",
         ]
         arguments = tuple(map(self.buffers.index, buffers)), tuple(self.tensor_maps)
-        return lines, Launch(
-            function, *arguments, blocks.count, threads.count, int_attr(threads.attrs, "shared_bytes")
-        )
+        return lines, Launch(function, *arguments, blocks.count, threads.count, int_attr(threads.attrs, "shared_bytes"))
 
     def tensor_map(self, call: Call) -> TensorMap:
         buffer = _pointee(call.args[_TMA_TENSOR[call.name]]).buffer

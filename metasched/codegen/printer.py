@@ -13,20 +13,7 @@ from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
 from metasched.ir.expr import MATH_FUNCTIONS, Access, Buffer, Const, Expr, Op, Var
 from metasched.ir.names import Names
 from metasched.ir.ranges import Ranges, guarded_nodes, with_ranges
-from metasched.ir.stmt import (
-    Alloc,
-    Block,
-    Body,
-    Call,
-    For,
-    If,
-    Let,
-    Program,
-    Stmt,
-    Store,
-    all_accesses,
-    own_exprs,
-)
+from metasched.ir.stmt import Alloc, Block, Body, Call, For, If, Let, Program, Stmt, Store, all_accesses, own_exprs
 from metasched.target import Target
 
 # Each operator's symbol and C's precedence for it.
@@ -88,9 +75,7 @@ class Printer(ABC):
             functions.append("\n".join(lines))
             launches.append(launch)
         text = "\n\n".join([self.prelude().rstrip(), *functions]) + "\n"
-        return Source(
-            self.target.arch, text, tuple(launches), tuple(buffer.nbytes for buffer in self.scratch)
-        )
+        return Source(self.target.arch, text, tuple(launches), tuple(buffer.nbytes for buffer in self.scratch))
 
     @abstractmethod
     def prelude(self) -> str: ...

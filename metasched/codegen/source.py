@@ -49,15 +49,10 @@ class Source:
         data, launches = json.loads(text), []
         for launch in data["launches"]:
             maps = (
-                TensorMap(**m | {"shape": tuple(m["shape"]), "box": tuple(m["box"])})
-                for m in launch["tensor_maps"]
+                TensorMap(**m | {"shape": tuple(m["shape"]), "box": tuple(m["box"])}) for m in launch["tensor_maps"]
             )
-            launches.append(
-                Launch(**launch | {"buffers": tuple(launch["buffers"]), "tensor_maps": tuple(maps)})
-            )
-        return Source(
-            str(data["arch"]), str(data["text"]), tuple(launches), tuple(map(int, data["scratch_bytes"]))
-        )
+            launches.append(Launch(**launch | {"buffers": tuple(launch["buffers"]), "tensor_maps": tuple(maps)}))
+        return Source(str(data["arch"]), str(data["text"]), tuple(launches), tuple(map(int, data["scratch_bytes"])))
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from metasched.ir.affine import Affine, affine
-from metasched.ir.expr import (
-    Access,
-    Buffer,
-    Const,
-    Expr,
-    Var,
-    accesses,
-    flattened,
-    op,
-    uncast,
-    variables,
-    walk,
-    zero,
-)
+from metasched.ir.expr import Access, Buffer, Const, Expr, Var, accesses, flattened, op, uncast, variables, walk, zero
 from metasched.ir.ranges import Ranges
 
 
@@ -73,9 +60,7 @@ class Definition:
 
     def linear_read(self, buffer: Buffer) -> tuple[Affine, ...] | None:
         """The indices at which `buffer` is read, if it is read at just one place and they are linear."""
-        found = [
-            forms for operand, forms in zip(self.operands, self.operand_forms) if operand.buffer is buffer
-        ]
+        found = [forms for operand, forms in zip(self.operands, self.operand_forms) if operand.buffer is buffer]
         return found[0] if len(found) == 1 else None
 
     @cached_property

@@ -30,10 +30,7 @@ def _erf(x: Array) -> Any:
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "eq", "ne")},
-    **{
-        name: getattr(np, name)
-        for name in ("abs", "exp", "log", "sqrt", "tanh", "sin", "cos", "floor", "ceil")
-    },
+    **{name: getattr(np, name) for name in ("abs", "exp", "log", "sqrt", "tanh", "sin", "cos", "floor", "ceil")},
     "div": np.divide,
     "floordiv": np.floor_divide,
     "mod": np.mod,
@@ -106,9 +103,7 @@ class Reference:
         if len(factors) > 2:
             factors = list(stage.body.children)
         groups = [[axis for axis in stage.axes if axis in variables(factor)] for factor in factors]
-        largest = max(
-            [*groups, list(stage.spatial_axes)], key=lambda axes: math.prod(len(spans[a]) for a in axes)
-        )
+        largest = max([*groups, list(stage.spatial_axes)], key=lambda axes: math.prod(len(spans[a]) for a in axes))
         if math.prod(len(spans[axis]) for axis in largest) <= CHUNK:
             return self._stage(stage, factors, spans)
         axis = max(largest, key=lambda each: len(spans[each]))
@@ -121,9 +116,7 @@ class Reference:
     def _stage(self, stage: Definition, factors: list[Expr], spans: dict[Axis, range]) -> Array:
         # Each axis gets a dimension of its own, so that NumPy's broadcasting enumerates the combinations.
         shape, rank = tuple(len(span) for span in spans.values()), len(stage.spatial_axes)
-        grids: dict[Var, Array] = dict(
-            zip(spans, np.ix_(*(np.arange(s.start, s.stop) for s in spans.values())))
-        )
+        grids: dict[Var, Array] = dict(zip(spans, np.ix_(*(np.arange(s.start, s.stop) for s in spans.values()))))
         arrays = [self._expr(factor, grids) for factor in factors]
         arrays = [array.reshape(array.shape or (1,) * len(shape)) for array in arrays]
         if len(arrays) == 2:
@@ -169,9 +162,7 @@ class Reference:
 
 def _touchy_argument(expr: Expr) -> int | None:
     """The computed float argument, if there is one, in which a tiny error can change `expr` a great deal."""
-    if not isinstance(expr, Op) or (
-        expr.name not in _TOUCHY and (expr.name != "cast" or expr.dtype.is_float)
-    ):
+    if not isinstance(expr, Op) or (expr.name not in _TOUCHY and (expr.name != "cast" or expr.dtype.is_float)):
         return None
     rounded = [n for n, arg in enumerate(expr.args) if arg.dtype.is_float and not _is_exact(arg)]
     return next((n for n in rounded if expr.name != "div" or n == 1), None)

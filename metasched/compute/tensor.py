@@ -34,9 +34,7 @@ class Tensor(Buffer):
     def __getitem__(self, key: Operand | tuple[Operand, ...]) -> Value:
         indices = [as_value(index) for index in (key if isinstance(key, tuple) else (key,))]
         if len(indices) != len(self.shape):
-            raise DefinitionError(
-                f"{self.name} has {len(self.shape)} dimensions, but got {len(indices)} indices"
-            )
+            raise DefinitionError(f"{self.name} has {len(self.shape)} dimensions, but got {len(indices)} indices")
         if wrong := [index.dtype for index in indices if index.dtype.is_float or index.dtype is BOOL]:
             raise DefinitionError(f"an index of {self.name} is {wrong[0]}, not an integer; divide with //")
         indices = [converted(index, INDEX) for index in indices]
@@ -67,9 +65,7 @@ def reduce_axis(extent: int, name: str = "r") -> Value:
 def compute(shape: Shape, function: Callable[..., Operand], name: str = "compute") -> Tensor:
     """The tensor whose element at (i, j, ...) is `function(i, j, ...)`."""
     name, extents = str(name), _shape(shape, name)
-    axes = tuple(
-        Axis(label, extent=n) for label, n in zip(_axis_names(function, len(extents), name), extents)
-    )
+    axes = tuple(Axis(label, extent=n) for label, n in zip(_axis_names(function, len(extents), name), extents))
     try:
         value = as_value(function(*map(Value, axes)))
     except (TypeError, IndexError) as error:
@@ -104,9 +100,7 @@ def reduction(reducer: str, operand: Operand, axis: Axes) -> Value:
     own = [Axis(var.name, extent=var.extent) for var in free]
     body = substitute(body, dict(zip(free, own)))
     shape = _shape([var.extent for var in free], reducer)
-    tensor = Tensor(
-        reducer, shape, body.dtype, axes=(*own, *over), body=body, reducer=reducer, is_implicit=True
-    )
+    tensor = Tensor(reducer, shape, body.dtype, axes=(*own, *over), body=body, reducer=reducer, is_implicit=True)
     _check(tensor, f"ms.{reducer}")
     return tensor[tuple(map(Value, free))]
 
@@ -129,9 +123,7 @@ def _axis_names(function: Callable[..., Operand], rank: int, name: str) -> list[
     try:
         bound = inspect.signature(function).bind(*range(rank))
     except (TypeError, ValueError):
-        raise DefinitionError(
-            f"the function of {name} must take {rank} indices, one for each dimension"
-        ) from None
+        raise DefinitionError(f"the function of {name} must take {rank} indices, one for each dimension") from None
     named = [label for label, given in bound.arguments.items() if isinstance(given, int)]
     return named + ["ijlmnpqstuvwxyzo"[dim] for dim in range(len(named), rank)]
 

@@ -174,11 +174,7 @@ def arithmetic_dtype(*values: Value) -> DType:
     if all(value.dtype is INDEX for value in values):
         return INDEX
     # An integer literal takes the other operand's width, if it fits.
-    wide = [
-        v
-        for v in values
-        if not (isinstance(v.expr, Const) and v.dtype is INDEX and abs(v.expr.value) < 2**31)
-    ]
+    wide = [v for v in values if not (isinstance(v.expr, Const) and v.dtype is INDEX and abs(v.expr.value) < 2**31)]
     return DType.INT64 if any(value.dtype.itemsize == 8 for value in wide) else DType.INT32
 
 

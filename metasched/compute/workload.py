@@ -26,9 +26,7 @@ class Workload:
                 raise DefinitionError(f"the input {tensor.name} is computed; inputs come from ms.placeholder")
         for tensor in wanted:
             if tensor.body is None:
-                raise DefinitionError(
-                    f"the output {tensor.name} is a placeholder; outputs come from ms.compute"
-                )
+                raise DefinitionError(f"the output {tensor.name} is a placeholder; outputs come from ms.compute")
         # Set first, so that pickle meets producers before consumers and does not recurse along the chain.
         self.stages: tuple[Definition, ...] = _producers_first(given, wanted)
         self.inputs, self.outputs = given, wanted
@@ -59,12 +57,7 @@ class Workload:
         structure = [
             [[tensor.shape, tensor.dtype] for tensor in self.inputs],
             [
-                [
-                    s.buffer.shape,
-                    [axis.extent for axis in s.axes],
-                    s.reducer,
-                    [node(x, s) for x in walk(s.body)],
-                ]
+                [s.buffer.shape, [axis.extent for axis in s.axes], s.reducer, [node(x, s) for x in walk(s.body)]]
                 for s in self.stages
             ],
             [numbers[tensor] for tensor in self.outputs],
@@ -102,9 +95,7 @@ def _tensors(given: object, role: str) -> tuple[Tensor, ...]:
     listed = tuple(given) if isinstance(given, Iterable) and not isinstance(given, Tensor) else (given,)
     tensors = tuple(item for item in listed if isinstance(item, Tensor))
     if len(set(tensors)) != len(listed):
-        raise DefinitionError(
-            f"a workload's {role} must be distinct tensors from ms.placeholder or ms.compute"
-        )
+        raise DefinitionError(f"a workload's {role} must be distinct tensors from ms.placeholder or ms.compute")
     return tensors
 
 
@@ -114,9 +105,7 @@ def _producers_first(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) ->
     while pending:
         tensor = pending[-1]
         if tensor.body is None and tensor not in inputs:
-            raise DefinitionError(
-                f"the placeholder {tensor.name} is used, but is not among the workload's inputs"
-            )
+            raise DefinitionError(f"the placeholder {tensor.name} is used, but is not among the workload's inputs")
         if tensor.body is None or tensor in ordered:
             pending.pop()
             continue

@@ -60,9 +60,7 @@ def parse(text: str) -> Program:
     try:
         module = ast.parse(text)
         if len(module.body) != 1 or not isinstance(module.body[0], ast.FunctionDef):
-            raise ParseError(
-                "line 1, column 1: expected exactly one function, `def main(inputs, *, outputs):`"
-            )
+            raise ParseError("line 1, column 1: expected exactly one function, `def main(inputs, *, outputs):`")
         return _Parser().program(module.body[0])
     except SyntaxError as error:
         raise ParseError(f"line {error.lineno or 1}, column {error.offset or 1}: {error.msg}") from None

@@ -41,17 +41,7 @@ INFIX = {
 }
 _NOT, _COMPARISON, _NEGATION, _ATOM = 3, 4, 8, 9
 LOOP_FUNCTIONS = {SERIAL: "range", PARALLEL: "parallel", VECTORIZED: "vectorized", UNROLLED: "unrolled"}
-_RESERVED = {
-    *DType,
-    *OPERATIONS,
-    *INTRINSICS,
-    *LOOP_FUNCTIONS.values(),
-    "alloc",
-    "bind",
-    "cast",
-    "grid",
-    "stage",
-}
+_RESERVED = {*DType, *OPERATIONS, *INTRINSICS, *LOOP_FUNCTIONS.values(), "alloc", "bind", "cast", "grid", "stage"}
 
 
 def print_program(program: Program) -> str:
@@ -102,12 +92,7 @@ class _Printer:
 
     def loop(self, loop: For) -> list[str]:
         loops = [loop]
-        while (
-            _is_plain(loop)
-            and len(loop.body) == 1
-            and isinstance(inner := loop.body[0], For)
-            and _is_plain(inner)
-        ):
+        while _is_plain(loop) and len(loop.body) == 1 and isinstance(inner := loop.body[0], For) and _is_plain(inner):
             loops.append(loop := inner)
         extents = [self.expr(each.extent) for each in loops]
         if len(loops) > 1:

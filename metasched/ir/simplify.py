@@ -5,19 +5,7 @@ from dataclasses import replace
 
 from metasched.ir.affine import NOTHING, Affine, affine, atom
 from metasched.ir.dtype import INDEX
-from metasched.ir.expr import (
-    FALSE,
-    TRUE,
-    Const,
-    Expr,
-    Op,
-    Var,
-    all_of,
-    as_int,
-    flattened,
-    map_children,
-    op,
-)
+from metasched.ir.expr import FALSE, TRUE, Const, Expr, Op, Var, all_of, as_int, flattened, map_children, op
 from metasched.ir.ranges import Interval, Ranges
 from metasched.ir.stmt import Body, For, If, Let, Stmt, map_bodies, map_own_exprs
 
@@ -92,9 +80,7 @@ def _select(expr: Op, ranges: Ranges) -> Expr:
         and repr(taken.args[2]) == repr(other)
         and not _reads_memory(taken.args[0])
     ):
-        return op(
-            "select", all_of(flattened(condition, "and") + flattened(taken.args[0], "and")), *taken.args[1:]
-        )
+        return op("select", all_of(flattened(condition, "and") + flattened(taken.args[0], "and")), *taken.args[1:])
     return op("select", condition, taken, other)
 
 
@@ -136,12 +122,7 @@ def _of_atom(expr: Expr, ranges: Ranges) -> Affine:
 
 def _by_constant(expr: Expr | None, name: str) -> tuple[Affine, int] | None:
     """(x, n) if `expr` is `x // n` or `x % n`, as `name` says, for a positive constant n."""
-    if (
-        isinstance(expr, Op)
-        and expr.name == name
-        and isinstance(expr.args[1], Const)
-        and expr.args[1].value > 0
-    ):
+    if isinstance(expr, Op) and expr.name == name and isinstance(expr.args[1], Const) and expr.args[1].value > 0:
         return affine(expr.args[0]), as_int(expr.args[1])
     return None
 

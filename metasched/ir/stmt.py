@@ -224,9 +224,7 @@ def substitute_body(body: Body, values: Mapping[Var, Expr]) -> Body:
     return map_exprs(body, lambda expr: substitute(expr, values))
 
 
-def replace_buffers(
-    body: Body, buffers: Mapping[Buffer, Buffer], reindex: Callable[[Access], Sequence[Expr]]
-) -> Body:
+def replace_buffers(body: Body, buffers: Mapping[Buffer, Buffer], reindex: Callable[[Access], Sequence[Expr]]) -> Body:
     """Puts new buffers in the place of old ones. `reindex` gives the new indices of an old access."""
 
     def move(node: Expr) -> Expr | None:

@@ -25,8 +25,7 @@ _MAX_ELEMENTS = 1024
 def promote_accumulators(kernel: Body, target: Target) -> Body:
     """Looks for serial loops around unrolled ones, around an update that is at the same places each time."""
     return tuple(
-        _promoted(stmt) or map_bodies(stmt, lambda body: promote_accumulators(body, target))
-        for stmt in kernel
+        _promoted(stmt) or map_bodies(stmt, lambda body: promote_accumulators(body, target)) for stmt in kernel
     )
 
 
@@ -51,11 +50,7 @@ def _promoted(stmt: Stmt) -> Stmt | None:
     registers = Buffer("registers", tuple(loop.count for loop in tile), update.target.dtype, "local")
     held = registers.at(*(loop.var for loop in tile))
     value = rewrite(update.value, lambda node: held if node == update.target else None)
-    steps = (
-        (tile, Store(held, update.target)),
-        (loops, Store(held, value)),
-        (tile, Store(update.target, held)),
-    )
+    steps = ((tile, Store(held, update.target)), (loops, Store(held, value)), (tile, Store(update.target, held)))
     return Block("micro_kernel", (Alloc(registers), *(_wrapped(around, store) for around, store in steps)))
 
 

@@ -63,9 +63,7 @@ def _in_vectors(body: Body, width: int) -> Body:
     if len(loop.body) == 1 and isinstance(loop.body[0], For):
         return (replace(loop, body=_in_vectors(loop.body, width)),)
     width, lane = math.gcd(width, loop.count), Var("lane")
-    inner = loop_nest(
-        [(lane, width)], substitute_body(loop.body, {loop.var: loop.var * width + lane}), VECTORIZED
-    )
+    inner = loop_nest([(lane, width)], substitute_body(loop.body, {loop.var: loop.var * width + lane}), VECTORIZED)
     return (replace(loop, extent=Const(loop.count // width), body=inner),)
 
 

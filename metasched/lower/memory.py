@@ -29,9 +29,7 @@ def flatten(program: Program, target: Target) -> Program:
     """Makes every buffer one-dimensional."""
     allocs = [stmt for stmt in statements(program.body) if isinstance(stmt, Alloc)]
     swizzles = {alloc.buffer: int_attr(alloc.attrs, "swizzle") for alloc in allocs}
-    flat = {
-        buffer: buffer.reshaped((buffer.size,)) for buffer in (*program.inputs, *program.outputs, *swizzles)
-    }
+    flat = {buffer: buffer.reshaped((buffer.size,)) for buffer in (*program.inputs, *program.outputs, *swizzles)}
 
     def offset(access: Access) -> list[Expr]:
         width = swizzles.get(access.buffer)
@@ -65,9 +63,7 @@ def allocate_shared(kernel: Body, target: Target) -> Body:
 
 def move_large_tiles_to_scratch(program: Program, target: Target) -> Program:
     """Gives each CPU thread a row of scratch memory for every tile that its stack might not hold."""
-    parallel = tuple(
-        stmt for stmt in statements(program.body) if isinstance(stmt, For) and stmt.kind == PARALLEL
-    )
+    parallel = tuple(stmt for stmt in statements(program.body) if isinstance(stmt, For) and stmt.kind == PARALLEL)
     private = {alloc.buffer for alloc in allocations(parallel, "local")}
     scratch = {
         tile: Buffer(tile.name, (target.cores, round_up(tile.size, _CACHE_LINE_BYTES)), tile.dtype)
@@ -76,10 +72,7 @@ def move_large_tiles_to_scratch(program: Program, target: Target) -> Program:
     }
 
     def reindex(access: Access) -> list[Expr]:
-        return [
-            op("thread_slot") if access.buffer in private else ZERO,
-            ravel(access.indices, access.buffer.shape),
-        ]
+        return [op("thread_slot") if access.buffer in private else ZERO, ravel(access.indices, access.buffer.shape)]
 
     body = replace_buffers(_without_allocs(program.body, set(scratch)), scratch, reindex)
     return replace(program, body=(*map(Alloc, scratch.values()), *body))

@@ -27,9 +27,7 @@ _BARRIER = Call("barrier")
 
 
 def fills_shared(stmt: Stmt) -> bool:
-    return isinstance(stmt, Block) and any(
-        store.target.buffer.scope == "shared" for store in stores(stmt.body)
-    )
+    return isinstance(stmt, Block) and any(store.target.buffer.scope == "shared" for store in stores(stmt.body))
 
 
 class Ring(NamedTuple):
@@ -44,9 +42,7 @@ class Ring(NamedTuple):
     @staticmethod
     def of(loop: For) -> "Ring":
         depth, slot = int_attr(loop.attrs, "pipeline"), Var("slot")
-        tiles = [
-            stmt.buffer for stmt in loop.body if isinstance(stmt, Alloc) and stmt.buffer.scope == "shared"
-        ]
+        tiles = [stmt.buffer for stmt in loop.body if isinstance(stmt, Alloc) and stmt.buffer.scope == "shared"]
         slotted = {tile: tile.reshaped((depth, *tile.shape)) for tile in tiles}
         body = replace_buffers(loop.body, slotted, lambda access: (slot, *access.indices))
         allocs = tuple(stmt for stmt in body if isinstance(stmt, Alloc) and stmt.buffer.scope == "shared")

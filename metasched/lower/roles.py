@@ -49,22 +49,14 @@ def specialize_roles(kernel: Body, target: Target) -> Body:
         producer = (Call("release_registers", attrs={"keep": split.producer}), *producer)
         consumer = (Call("acquire_registers", attrs={"total": split.consumer}), *consumer)
     both = (group, *roles.set_up(), If(op("lt", group.var, consumers), consumer, producer))
-    return with_thread_loop(
-        kernel, replace(threads, extent=Const(threads.count + WARPGROUP_THREADS), body=both)
-    )
+    return with_thread_loop(kernel, replace(threads, extent=Const(threads.count + WARPGROUP_THREADS), body=both))
 
 
 class _Roles:
     def __init__(self, loop: For, consumer_threads: For, accumulators: list[Alloc]) -> None:
-        self.loop, self.ring, self.accumulators = (
-            loop,
-            Ring.of(loop),
-            [alloc.buffer for alloc in accumulators],
-        )
+        self.loop, self.ring, self.accumulators = (loop, Ring.of(loop), [alloc.buffer for alloc in accumulators])
         self.thread, self.consumer_warps = consumer_threads.var, consumer_threads.count // WARP
-        self.full, self.empty = (
-            Buffer(name, (self.ring.depth,), DType.INT64, "shared") for name in ("full", "empty")
-        )
+        self.full, self.empty = (Buffer(name, (self.ring.depth,), DType.INT64, "shared") for name in ("full", "empty"))
         self.bulk = [copy for copy in self.ring.copies if copy.attrs.get("engine") == "tma"]
         self.gathers = [copy for copy in self.ring.copies if copy not in self.bulk]
         self.is_leader = op("eq", self.thread, consumer_threads.count)
@@ -96,19 +88,14 @@ class _Roles:
         step = start + self.loop.var
         body = (
             Call("mbarrier_wait", (op("address", self.full.at(self.ring.slot)), self.lap(start) % 2)),
-            *(
-                [Call("fence_async_proxy")] if self.gathers else []
-            ),  # wgmma is about to read what threads wrote
+            *([Call("fence_async_proxy")] if self.gathers else []),  # wgmma is about to read what threads wrote
             Call("wgmma_fence"),
             *self.ring.work,
             Call("wgmma_commit"),
             Call("wgmma_wait", attrs={"pending": 1}),  # this step stays in flight; the one before is done
             If(op("lt", 0, self.loop.var), (self.release(step + (self.ring.depth - 1)),)),
         )
-        pins = [
-            Call("pin_registers", (op("address", b.at(0, 0, 0)),), {"count": b.size})
-            for b in self.accumulators
-        ]
+        pins = [Call("pin_registers", (op("address", b.at(0, 0, 0)),), {"count": b.size}) for b in self.accumulators]
         drain = Call("wgmma_wait", attrs={"pending": 0})
         return *pins, self.each_step(start, body), drain, *pins, self.release(start + self.loop.extent - 1)
 
@@ -117,10 +104,7 @@ class _Roles:
 
     def each_step(self, start: Expr, body: Body) -> For:
         slot = Var("slot")
-        body = (
-            Let(slot, (start + self.loop.var) % self.ring.depth),
-            *substitute_body(body, {self.ring.slot: slot}),
-        )
+        body = (Let(slot, (start + self.loop.var) % self.ring.depth), *substitute_body(body, {self.ring.slot: slot}))
         return For(self.loop.var, self.loop.extent, body, attrs={"rolled": True})
 
     def release(self, step: Expr) -> Stmt:
@@ -128,9 +112,7 @@ class _Roles:
         return If(op("eq", self.thread % WARP, 0), (arrive,))
 
 
-def _around(
-    loop: For, body: Body, role: Callable[[Expr], Body], keep_others: bool, passes: Expr = ZERO
-) -> Body:
+def _around(loop: For, body: Body, role: Callable[[Expr], Body], keep_others: bool, passes: Expr = ZERO) -> Body:
     """`body` with `role(steps taken so far)` in the place of `loop`."""
     result: list[Stmt] = []
     for stmt in body:

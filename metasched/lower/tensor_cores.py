@@ -1,18 +1,6 @@
 """Lowers a warpgroup's work to threads: tensor-core instructions, and fragments spread over registers."""
 
-from metasched.ir.expr import (
-    ZERO,
-    Access,
-    Buffer,
-    Const,
-    Expr,
-    Var,
-    accesses,
-    op,
-    substitute,
-    total,
-    variables,
-)
+from metasched.ir.expr import ZERO, Access, Buffer, Const, Expr, Var, accesses, op, substitute, total, variables
 from metasched.ir.stmt import (
     THREAD,
     UNROLLED,
@@ -98,9 +86,7 @@ def _descriptor(operand: Access, corner: Expr) -> Expr:
 
 def _registers(fragment: Buffer, atom: Atom) -> Buffer:
     rows, columns = fragment.shape
-    return Buffer(
-        fragment.name, (rows // atom.m, columns // atom.min_n, atom.registers), fragment.dtype, "local"
-    )
+    return Buffer(fragment.name, (rows // atom.m, columns // atom.min_n, atom.registers), fragment.dtype, "local")
 
 
 def _register_indices(access: Access, atom: Atom) -> list[Expr]:

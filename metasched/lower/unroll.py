@@ -41,18 +41,14 @@ def drop_unit_extents(kernel: Body, target: Target) -> Body:
     kernel = substitute_body(kernel, dict.fromkeys(unit_loops, ZERO))
     tiles = [stmt.buffer for stmt in statements(kernel) if isinstance(stmt, Alloc) and 1 in stmt.buffer.shape]
     squeezed = {tile: tile.reshaped(extent for extent in tile.shape if extent > 1) for tile in tiles}
-    kernel = replace_buffers(
-        kernel, squeezed, lambda a: [i for i, n in zip(a.indices, a.buffer.shape) if n > 1]
-    )
+    kernel = replace_buffers(kernel, squeezed, lambda a: [i for i, n in zip(a.indices, a.buffer.shape) if n > 1])
     # A kernel stays one statement, even if its outermost loop has gone.
     return kernel if len(kernel) == 1 else (Block("kernel", kernel),)
 
 
 def unroll(kernel: Body, target: Target) -> Body:
     """Unrolls what `unroll_limit` allows and, on a GPU, every loop that indexes registers."""
-    arrays = (
-        a for a in all_accesses(kernel) if a.buffer.scope == "local" and a.buffer.size <= _MAX_REGISTER_ARRAY
-    )
+    arrays = (a for a in all_accesses(kernel) if a.buffer.scope == "local" and a.buffer.size <= _MAX_REGISTER_ARRAY)
     needed = set(variables(*arrays)) if target.is_gpu else set()
 
     def visit(body: Body, limit: int) -> Body:
@@ -64,11 +60,7 @@ def unroll(kernel: Body, target: Target) -> Body:
         limit = int_attr(stmt.attrs, "unroll_limit", limit)
         loop = replace(stmt, body=visit(stmt.body, limit), attrs=without(stmt.attrs, "unroll_limit"))
         is_free = loop.kind == SERIAL and isinstance(loop.extent, Const) and not loop.attrs
-        return (
-            replace(loop, kind=UNROLLED)
-            if is_free and (loop.var in needed or _work((loop,)) <= limit)
-            else loop
-        )
+        return replace(loop, kind=UNROLLED) if is_free and (loop.var in needed or _work((loop,)) <= limit) else loop
 
     return visit(kernel, 0)
 

@@ -18,19 +18,7 @@ from metasched.ir.expr import (
     substitute,
     variables,
 )
-from metasched.ir.stmt import (
-    SERIAL,
-    UNROLLED,
-    VECTORIZED,
-    Body,
-    For,
-    If,
-    Let,
-    Stmt,
-    Store,
-    substitute_body,
-    transform,
-)
+from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Body, For, If, Let, Stmt, Store, substitute_body, transform
 from metasched.target import Target
 
 _CPU_VECTOR_OPERATIONS = ("add", "sub", "mul", "div", "neg")
@@ -40,11 +28,7 @@ def vectorize(kernel: Body, target: Target) -> Body:
     def change(stmt: Stmt) -> Body | None:
         if not isinstance(stmt, For) or stmt.kind != VECTORIZED:
             return None
-        return (
-            substitute_body(stmt.body, {stmt.var: ZERO})
-            if stmt.count == 1
-            else _Vectorizer(stmt, target).loop()
-        )
+        return substitute_body(stmt.body, {stmt.var: ZERO}) if stmt.count == 1 else _Vectorizer(stmt, target).loop()
 
     return transform(kernel, change)
 
@@ -91,11 +75,7 @@ class _Vectorizer:
         if self.target.is_gpu:  # a GPU has vector accesses, but only scalar arithmetic
             scalar = expr if guarded else self.with_vector_loads(expr)
             return op("pack", *(self.at(scalar, lane) for lane in range(self.lanes)))
-        if (
-            isinstance(expr, Op)
-            and expr.name in _CPU_VECTOR_OPERATIONS
-            and expr.dtype in (FLOAT32, DType.INT32)
-        ):
+        if isinstance(expr, Op) and expr.name in _CPU_VECTOR_OPERATIONS and expr.dtype in (FLOAT32, DType.INT32):
             return op(expr.name, *(self.vector(arg, guarded) for arg in expr.args))
         raise _NotVectorizable  # the C compiler gets the plain loop, and may do better
 
@@ -116,9 +96,7 @@ class _Vectorizer:
         if start is None or nbytes & (nbytes - 1) or access.dtype is DType.BOOL:
             return None
         if self.target.is_gpu and (
-            access.buffer.scope == "local"
-            or nbytes > self.target.vector_bytes
-            or not start.is_multiple_of(self.lanes)
+            access.buffer.scope == "local" or nbytes > self.target.vector_bytes or not start.is_multiple_of(self.lanes)
         ):
             return None
         return access.buffer.at(op("ramp", start.expr(), self.lanes))

@@ -2,18 +2,7 @@
 
 from dataclasses import replace
 
-from metasched.ir.stmt import (
-    VECTORIZED,
-    VTHREAD,
-    Block,
-    Body,
-    For,
-    Stmt,
-    allocations,
-    replace_buffers,
-    transform,
-    uses,
-)
+from metasched.ir.stmt import VECTORIZED, VTHREAD, Block, Body, For, Stmt, allocations, replace_buffers, transform, uses
 from metasched.target import Target
 
 

@@ -48,9 +48,7 @@ class Library(ABC):
     def byte_range(self, array: Any) -> range:
         reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, self.byte_strides(array))]
         start = self.address(array)
-        return range(
-            start + sum(min(r, 0) for r in reaches), start + sum(max(r, 0) for r in reaches) + array.itemsize
-        )
+        return range(start + sum(min(r, 0) for r in reaches), start + sum(max(r, 0) for r in reaches) + array.itemsize)
 
 
 class _NumPy(Library):
@@ -138,16 +136,13 @@ class Argument(NamedTuple):
         if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
             if array.layout is not torch.strided or not (array.is_cuda or array.is_cpu):
                 raise ArgumentError(
-                    f"{label} is a {array.layout} tensor on the device {array.device};"
-                    " pass a dense one on cpu or cuda"
+                    f"{label} is a {array.layout} tensor on the device {array.device}; pass a dense one on cpu or cuda"
                 )
             return Argument(array, _torch_library(array.get_device() if array.is_cuda else None))
         if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
             return Argument(array, cupy_library(array.device.id))
         if not hasattr(array, "__dlpack__"):
-            raise ArgumentError(
-                f"{label} is a {type(array).__name__}, not a NumPy, CuPy, PyTorch or DLPack array"
-            )
+            raise ArgumentError(f"{label} is a {type(array).__name__}, not a NumPy, CuPy, PyTorch or DLPack array")
         return _from_dlpack(array, label)
 
     def like_given(self, result: Any) -> Any:
@@ -169,6 +164,4 @@ def _from_dlpack(array: Any, label: str) -> Argument:
             return Argument.of(cupy.from_dlpack(array), label)._replace(foreign=array)
     except (BufferError, RuntimeError, TypeError, ImportError) as error:
         raise ArgumentError(f"{label} cannot be read through DLPack: {error}") from None
-    raise ArgumentError(
-        f"{label} is on a device that is neither the CPU nor an NVIDIA GPU (DLPack type {kind})"
-    )
+    raise ArgumentError(f"{label} is on a device that is neither the CPU nor an NVIDIA GPU (DLPack type {kind})")

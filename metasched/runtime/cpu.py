@@ -40,11 +40,7 @@ class CpuExecutable:
     def _scratch(self) -> list[int]:
         """Each calling thread keeps its own: fresh pages would cost more than a small kernel."""
         if not hasattr(self._own, "addresses"):
-            self._own.memory = [
-                np.empty(size + _CACHE_LINE_BYTES, np.uint8) for size in self._source.scratch_bytes
-            ]
-            self._own.addresses = [
-                a.ctypes.data + -a.ctypes.data % _CACHE_LINE_BYTES for a in self._own.memory
-            ]
+            self._own.memory = [np.empty(size + _CACHE_LINE_BYTES, np.uint8) for size in self._source.scratch_bytes]
+            self._own.addresses = [a.ctypes.data + -a.ctypes.data % _CACHE_LINE_BYTES for a in self._own.memory]
         addresses: list[int] = self._own.addresses
         return addresses

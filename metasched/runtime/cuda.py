@@ -45,9 +45,7 @@ def _encoded(spec: TensorMap, pointer: int) -> ctypes.Array[ctypes.c_char]:
     """A CUtensorMap, whose dimensions start with the fastest."""
     shape, rank = spec.shape[::-1], len(spec.shape)
     room = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
-    aligned = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(
-        room, -ctypes.addressof(room) % _TENSOR_MAP_BYTES
-    )
+    aligned = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % _TENSOR_MAP_BYTES)
     # Not through cuda-bindings, whose search for newer entry points compute-sanitizer reports as errors.
     status = cuda_driver().cuTensorMapEncodeTiled(
         aligned,

@@ -69,20 +69,14 @@ def swizzle_bytes(row_bytes: int) -> int | None:
 def tma_load_obstacle(copy: Definition) -> str | None:
     """Why the tensor memory accelerator cannot do this copy; None if it can."""
     source = copy.body
-    if not isinstance(source, Access) or (source.indices, source.buffer.shape) != (
-        copy.indices,
-        copy.buffer.shape,
-    ):
+    if not isinstance(source, Access) or (source.indices, source.buffer.shape) != (copy.indices, copy.buffer.shape):
         return "it is not a plain copy of a whole tensor"
     return _layout_obstacle(source.buffer)
 
 
 def tma_store_obstacle(producer: Definition, epilogue: Definition) -> str | None:
     """Why the tensor memory accelerator cannot store an epilogue's tiles; None if it can."""
-    if (
-        producer.indices != producer.spatial_axes
-        or producer.buffer.at(*epilogue.indices) not in epilogue.operands
-    ):
+    if producer.indices != producer.spatial_axes or producer.buffer.at(*epilogue.indices) not in epilogue.operands:
         return "its dimensions are not the axes of its producer, in order"
     return _layout_obstacle(epilogue.buffer)
 

@@ -25,9 +25,7 @@ class HardwarePrimitives(Recorder):
             raise Illegal(f"{atom} sums products of two operands, both {' or both '.join(unit.dtypes)}")
         used = {frozenset(variables(factor)) & {m, n, k} for factor in definition.factors}
         if used != {frozenset((m, k)), frozenset((n, k))} or m.reduces or n.reduces or not k.reduces:
-            raise Illegal(
-                "one operand must use the first and third loops, and the other the second and third"
-            )
+            raise Illegal("one operand must use the first and third loops, and the other the second and third")
         if definition.axes.index(m) > definition.axes.index(n):
             raise Illegal("the m axis must come before the n axis in the result")
         rows, columns, depth = (loop.extent for loop in loops)
@@ -43,9 +41,7 @@ class HardwarePrimitives(Recorder):
         """Fills a shared tile, or stores an attached epilogue, with `"tma"` or, by default, `"threads"`."""
         nest = self._state.nest(stage)
         if engine not in ("tma", "threads") or not (nest.follows or nest.buffer.scope == "shared"):
-            raise Illegal(
-                "it needs a shared stage or an attached epilogue, and the engine 'tma' or 'threads'"
-            )
+            raise Illegal("it needs a shared stage or an attached epilogue, and the engine 'tma' or 'threads'")
         if nest.follows and nest.attach:
             obstacle = tma_store_obstacle(self._state.owner(nest.attach).definition, nest.definition)
         else:

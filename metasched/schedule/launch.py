@@ -34,12 +34,7 @@ class Launch(NamedTuple):
 
 
 def thread_launch(
-    kernel: Kernel,
-    threads: int,
-    accumulators: int,
-    operands: tuple[Traffic, ...],
-    attrs: Attrs,
-    target: Target,
+    kernel: Kernel, threads: int, accumulators: int, operands: tuple[Traffic, ...], attrs: Attrs, target: Target
 ) -> Launch:
     if "specialize" in attrs or _stores_by_tma(kernel) or any(x.engine == "tma" for x in operands):
         raise ScheduleError(f"specialize and TMA need {kernel.root.stage.name} to be tensorized")
@@ -50,12 +45,7 @@ def thread_launch(
 
 
 def warpgroup_launch(
-    kernel: Kernel,
-    consumers: int,
-    accumulators: int,
-    operands: tuple[Traffic, ...],
-    attrs: Attrs,
-    target: Target,
+    kernel: Kernel, consumers: int, accumulators: int, operands: tuple[Traffic, ...], attrs: Attrs, target: Target
 ) -> Launch:
     _check_tensor_tiles(kernel, operands)
     threads, depth = (consumers + 1) * WARPGROUP_THREADS, int_attr(attrs, "pipeline")
@@ -88,11 +78,7 @@ def _check_tensor_tiles(kernel: Kernel, operands: tuple[Traffic, ...]) -> None:
     if "specialize" not in root.loop_attrs.get(steps, {}) or any(x.scope != "shared" for x in operands):
         raise ScheduleError("tensorize: it needs shared operands, in a specialized loop under the warpgroups")
     is_rearranged = any(nest.attrs.keys() & {"packed", "row_gap"} for nest in kernel.tiles.values())
-    if (
-        len({digit.axis for digit in digits_of([groups, *inner])}) != 3
-        or masked_axes(kernel)
-        or is_rearranged
-    ):
+    if len({digit.axis for digit in digits_of([groups, *inner])}) != 3 or masked_axes(kernel) or is_rearranged:
         raise ScheduleError("tensorize: each tile must be a plain matrix, gathered so that padding is zero")
     for operand in operands:
         rows, columns = (extent for extent in operand.tile_shape if extent > 1)

@@ -160,9 +160,7 @@ def _padded(nest: Nest, loop: Loop, extent: int) -> tuple[Digit, ...]:
     first = loop.digits[0]
     covered = math.prod(d.extent for other in nest.loops for d in other.digits if d.axis is first.axis)
     if len(loop.digits) > 1 or first.extent * first.stride != covered:
-        raise Illegal(
-            "only the outermost part of one axis can be padded; use factors that divide, or merge_axes"
-        )
+        raise Illegal("only the outermost part of one axis can be padded; use factors that divide, or merge_axes")
     return (first._replace(extent=extent),)
 
 

@@ -7,17 +7,7 @@ import math
 from typing import NamedTuple
 
 from metasched.errors import Rejection, ScheduleError
-from metasched.ir.stmt import (
-    BINDINGS,
-    BLOCK,
-    PARALLEL,
-    THREAD,
-    UNROLLED,
-    VECTORIZED,
-    VTHREAD,
-    WARPGROUP,
-    int_attr,
-)
+from metasched.ir.stmt import BINDINGS, BLOCK, PARALLEL, THREAD, UNROLLED, VECTORIZED, VTHREAD, WARPGROUP, int_attr
 from metasched.schedule.atoms import ATOMS
 from metasched.schedule.launch import Launch, thread_launch, warpgroup_launch
 from metasched.schedule.state import Kernel, State
@@ -58,15 +48,11 @@ def _plan_kernel(kernel: Kernel, target: Target) -> KernelPlan:
     check_structure(kernel)
     root, definition, writer = kernel.root, kernel.root.definition, kernel.follower or kernel.root
     kinds = [root.kind(loop) for loop in root.loops]
-    spread = {
-        kind: loop.extent for kind, loop in zip(kinds, root.loops) if kind in BINDINGS or kind == PARALLEL
-    }
+    spread = {kind: loop.extent for kind, loop in zip(kinds, root.loops) if kind in BINDINGS or kind == PARALLEL}
     _check_bindings(kernel, kinds, target)
     attrs = {key: value for each in root.loop_attrs.values() for key, value in each.items()}
     depth = int_attr(attrs, "pipeline", 1)
-    first_inner = max(
-        [len(spread), *(root.loops.index(n.attach) + 1 for n in kernel.tiles.values() if n.attach)]
-    )
+    first_inner = max([len(spread), *(root.loops.index(n.attach) + 1 for n in kernel.tiles.values() if n.attach)])
     digits = Digits.of(kernel, first_inner)
     asynchronous = depth > 1 or "specialize" in attrs
     operands = tuple(
@@ -74,9 +60,7 @@ def _plan_kernel(kernel: Kernel, target: Target) -> KernelPlan:
     )
     accumulators = spread.get(VTHREAD, 1)
     if kernel.follower:
-        accumulators *= volume(
-            loop for loop in loops_inside(root, kernel.follower.attach) if not loop.reduces
-        )
+        accumulators *= volume(loop for loop in loops_inside(root, kernel.follower.attach) if not loop.reduces)
     atom = tuple(loop.extent for loop in root.loops[-3:]) if "atom" in root.attrs else ()
     if atom:
         accumulators //= WARPGROUP_THREADS
@@ -121,17 +105,11 @@ def _check_bindings(kernel: Kernel, kinds: list[str], target: Target) -> None:
     spread = tuple(kind for kind in kinds if kind in BINDINGS or kind == PARALLEL)
     allowed: list[tuple[str, ...]] = [(), (PARALLEL,)]
     if target.is_gpu:
-        allowed = (
-            [(BLOCK, WARPGROUP)] if "atom" in root.attrs else [(BLOCK, THREAD), (BLOCK, VTHREAD, THREAD)]
-        )
+        allowed = [(BLOCK, WARPGROUP)] if "atom" in root.attrs else [(BLOCK, THREAD), (BLOCK, VTHREAD, THREAD)]
     if spread not in allowed or ("atom" in root.attrs and ATOMS[str(root.attrs["atom"])].arch != target.arch):
         raise ScheduleError(
             f"on {target.name}, {root.stage.name} cannot have the outer loops {list(spread)}"
-            + (
-                f" and the atom {root.attrs['atom']}"
-                if "atom" in root.attrs
-                else f"; it takes one of {allowed}"
-            )
+            + (f" and the atom {root.attrs['atom']}" if "atom" in root.attrs else f"; it takes one of {allowed}")
         )
     if (root.buffer.scope == "fragment") != ("atom" in root.attrs):
         raise ScheduleError(f"{root.stage.name} must have both a fragment result and tensorize, or neither")
@@ -143,9 +121,7 @@ def _check_bindings(kernel: Kernel, kinds: list[str], target: Target) -> None:
             raise ScheduleError(f"persist: only the block loop of {root.stage.name} can be persistent")
         hosted = [nest.attach is loop for nest in kernel.tiles.values() if nest.buffer.scope == "shared"]
         if "pipeline" in attrs and (loop in root.kinds or not loop.reduces or not hosted or not all(hosted)):
-            raise ScheduleError(
-                "pipeline: it needs a serial reduce loop, with every shared tile attached to it"
-            )
+            raise ScheduleError("pipeline: it needs a serial reduce loop, with every shared tile attached to it")
 
 
 def _unrolled(kernel: Kernel, first_inner: int, virtual_threads: int, limit: int) -> int:

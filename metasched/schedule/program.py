@@ -24,20 +24,7 @@ from metasched.ir.expr import (
 )
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify_body
-from metasched.ir.stmt import (
-    BINDINGS,
-    PARALLEL,
-    Alloc,
-    Block,
-    Body,
-    For,
-    If,
-    Program,
-    Stmt,
-    Store,
-    loop_nest,
-    without,
-)
+from metasched.ir.stmt import BINDINGS, PARALLEL, Alloc, Block, Body, For, If, Program, Stmt, Store, loop_nest, without
 from metasched.schedule.state import Digit, Kernel, Loop, Nest, State
 from metasched.schedule.tiles import (
     check_structure,
@@ -149,9 +136,7 @@ class _KernelBuilder:
         masks = [axis for axis in padded_axes(self.root) if not axis.reduces]
         return Block(nest.stage.name, loop_nest(loops, self.masked(masks, counters, store)), nest.attrs)
 
-    def over_tile(
-        self, digits: list[list[Digit]], counters: Counters
-    ) -> tuple[list[tuple[Var, int]], Counters]:
+    def over_tile(self, digits: list[list[Digit]], counters: Counters) -> tuple[list[tuple[Var, int]], Counters]:
         """A loop for each spatial axis, which runs through these digits of it."""
         loops = [(Var(axis.name), volume(ds)) for axis, ds in zip(self.definition.spatial_axes, digits)]
         for (var, _), each in zip(loops, digits):
@@ -162,18 +147,14 @@ class _KernelBuilder:
         tile = self.tiles[buffer]
         if self.kernel.tiles[buffer].attrs.get("packed"):
             return self.storage[buffer].at(*(counters[digit] for digit in tile.digits))
-        indices = [
-            _offset(form, tile.digits, counters) + _backward_reach(form, tile.digits) for form in tile.forms
-        ]
+        indices = [_offset(form, tile.digits, counters) + _backward_reach(form, tile.digits) for form in tile.forms]
         return self.storage[buffer].at(*indices)
 
     def fill(self, nest: Nest, counters: Counters) -> Block:
         """Copies a tile in. What lies outside the tensor becomes zero."""
         tile = self.tiles[nest.buffer]
         outer = [digit for digit in counters if digit not in tile.digits]
-        corner = [
-            _offset(f, outer, counters) + f.constant - _backward_reach(f, tile.digits) for f in tile.forms
-        ]
+        corner = [_offset(f, outer, counters) + f.constant - _backward_reach(f, tile.digits) for f in tile.forms]
         loops = [(Var(f"x{dim}"), extent) for dim, extent in enumerate(tile.shape)]
         local: Sequence[Expr] = [var for var, _ in loops]
         if nest.buffer.scope == "shared":  # one flat loop, which the threads will share out
@@ -187,9 +168,7 @@ class _KernelBuilder:
         value = substitute(nest.definition.body, dict(zip(nest.definition.axes, point)))
         value = op("select", in_bounds(point, nest.buffer.shape), value, zero(value.dtype))
         attrs = without(nest.attrs, "packed", "row_gap")
-        return Block(
-            nest.stage.name, loop_nest(loops, (Store(self.storage[nest.buffer].at(*local), value),)), attrs
-        )
+        return Block(nest.stage.name, loop_nest(loops, (Store(self.storage[nest.buffer].at(*local), value),)), attrs)
 
 
 def _count(digits: Sequence[Digit], var: Var) -> dict[Digit, Expr]:
@@ -208,9 +187,7 @@ def _offset(form: Affine, digits: Sequence[Digit], counters: Counters) -> Expr:
 def _backward_reach(form: Affine, digits: Sequence[Digit]) -> int:
     """How far below its start an index goes, if some axis runs backwards in it."""
     reach = spans(digits)
-    return sum(
-        -coefficient * reach.get(axis, 0) for axis, coefficient in form.terms.items() if coefficient < 0
-    )
+    return sum(-coefficient * reach.get(axis, 0) for axis, coefficient in form.terms.items() if coefficient < 0)
 
 
 def _in_source_order(

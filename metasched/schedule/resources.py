@@ -3,14 +3,7 @@
 from typing import NamedTuple
 
 from metasched.schedule.atoms import SWIZZLE_ALIGNMENT, VECTOR_BYTES
-from metasched.target import (
-    MAX_REGISTERS,
-    REGISTERS_PER_SM,
-    RESERVED_SHARED_BYTES,
-    WARP,
-    WARPGROUP_THREADS,
-    Target,
-)
+from metasched.target import MAX_REGISTERS, REGISTERS_PER_SM, RESERVED_SHARED_BYTES, WARP, WARPGROUP_THREADS, Target
 
 MBARRIER_BYTES = 8
 _REGISTER_STEP = 8  # registers are handed out in eights
@@ -28,9 +21,7 @@ def shared_footprint(nbytes: int, swizzled: bool) -> int:
 
 def register_cap(threads: int, resident: int) -> int:
     """The most registers that each thread can have, if `resident` blocks share an SM."""
-    warps = round_up(
-        round_up(threads, WARP) // WARP * resident, 4
-    )  # each of four schedulers has its own file
+    warps = round_up(round_up(threads, WARP) // WARP * resident, 4)  # each of four schedulers has its own file
     return min(REGISTERS_PER_SM // (warps * WARP) // _REGISTER_STEP * _REGISTER_STEP, MAX_REGISTERS)
 
 

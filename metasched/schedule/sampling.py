@@ -46,8 +46,7 @@ class SamplingPrimitives(Recorder):
         if decision is not None and not _is_tiling(decision, levels, loop.extent, limit):
             if not self._searching:
                 raise Illegal(
-                    f"the decision {decision!r} is not {levels} factors of {loop.extent},"
-                    f" the last at most {limit}"
+                    f"the decision {decision!r} is not {levels} factors of {loop.extent}, the last at most {limit}"
                 )
             decision = None
         if decision is None:

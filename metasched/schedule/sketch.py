@@ -34,9 +34,7 @@ class Sketch:
         given = [tuple(each) if isinstance(each, list | tuple) else (each,) for each in listed]
         expected = [instruction.decision_kind for instruction in self.trace.sampling]
         if [each[0] if len(each) == 2 and each[1] is not None else each for each in given] != expected:
-            raise ScheduleError(
-                f"the sketch takes (kind, value) decisions of the kinds {expected}, not {given}"
-            )
+            raise ScheduleError(f"the sketch takes (kind, value) decisions of the kinds {expected}, not {given}")
         return self._finish(self._start.copy(), [value for _, value in given])
 
     def sample(self, rng: random.Random, decisions: Sequence[Decision] = ()) -> Schedule:

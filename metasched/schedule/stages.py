@@ -58,9 +58,7 @@ class StagePrimitives(Recorder):
             del self._state.nests[stage]
 
     @primitive
-    def cache_read(
-        self, stage: Stage, operand: int, scope: str, *, gather: bool = False, widen: bool = False
-    ) -> Stage:
+    def cache_read(self, stage: Stage, operand: int, scope: str, *, gather: bool = False, widen: bool = False) -> Stage:
         """Adds a stage that copies one of a stage's distinct reads, counted from the left, into `scope`.
 
         The copy has the tensor's dimensions or, with `gather` or if the read is not linear, one for each
@@ -113,12 +111,7 @@ class StagePrimitives(Recorder):
         """
         nest = self._state.nest(stage)
         whole = nest.definition
-        if (
-            not whole.reducer
-            or len(nest.loops) != len(whole.axes)
-            or nest.kinds
-            or self._state.attached(nest)
-        ):
+        if not whole.reducer or len(nest.loops) != len(whole.axes) or nest.kinds or self._state.attached(nest):
             raise Illegal(f"{stage.name} must be a reduction whose loops are not yet scheduled")
         extents = [axis.extent for axis in whole.reduce_axes]
         length, count = math.prod(extents), positive(parts, "parts")
@@ -129,9 +122,7 @@ class StagePrimitives(Recorder):
         own, across = (*whole.spatial_axes, part), Axis("part", extent=count, reduces=True)
         pieces = Buffer(f"{whole.buffer.name}_parts", tuple(axis.extent for axis in own), whole.buffer.dtype)
         partial = Nest.of(Definition(pieces, (*own, step), own, value, whole.reducer))
-        nest.definition = replace(
-            whole, axes=(*whole.spatial_axes, across), body=pieces.at(*own[:-1], across)
-        )
+        nest.definition = replace(whole, axes=(*whole.spatial_axes, across), body=pieces.at(*own[:-1], across))
         nest.loops = whole_loops(stage, nest.definition)
         self._state.insert(partial, nest, after=False)
         return partial.stage
@@ -141,9 +132,7 @@ class StagePrimitives(Recorder):
         """Fills a cache inside a loop of its consumer, with just the tile that one iteration reads."""
         nest, consumer = self._state.nest(stage), self._state.owner(loop)
         if nest.buffer.scope not in ("shared", "local") or self._state.consumers(nest) != [consumer]:
-            raise Illegal(
-                f"{stage.name} must be a shared or local stage from cache_read on {loop.stage.name}"
-            )
+            raise Illegal(f"{stage.name} must be a shared or local stage from cache_read on {loop.stage.name}")
         if nest.definition.reducer or self._state.attached(nest):
             raise Illegal(f"{stage.name} must be a plain copy, with nothing attached")
         if consumer.definition.linear_read(nest.buffer) is None:
@@ -156,14 +145,8 @@ class StagePrimitives(Recorder):
         nest, producer = self._state.nest(stage), self._state.owner(loop)
         if producer.buffer.scope not in ("local", "fragment") or self._state.consumers(producer) != [nest]:
             raise Illegal(f"{stage.name} must be the only consumer of a result that cache_write made local")
-        if (
-            nest.attach
-            or self._state.attached(nest)
-            or not follows_elementwise(nest.definition, producer.buffer)
-        ):
-            raise Illegal(
-                f"{stage.name} must be unattached, and take each element of its producer to one of its own"
-            )
+        if nest.attach or self._state.attached(nest) or not follows_elementwise(nest.definition, producer.buffer):
+            raise Illegal(f"{stage.name} must be unattached, and take each element of its producer to one of its own")
         nest.attach, nest.follows = loop, True
 
     @primitive
@@ -184,9 +167,7 @@ class StagePrimitives(Recorder):
         nest = self._attached(stage)
         forms = None if nest.follows else self._state.consumers(nest)[0].definition.linear_read(nest.buffer)
         if forms is None or len({form.only_atom for form in forms} - {None}) != len(forms):
-            raise Illegal(
-                f"{stage.name} must be a cache indexed by plain axes; use cache_read with gather=True"
-            )
+            raise Illegal(f"{stage.name} must be a cache indexed by plain axes; use cache_read with gather=True")
         nest.attrs["packed"] = True
 
     def _attached(self, stage: Stage) -> Nest:

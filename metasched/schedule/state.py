@@ -136,9 +136,7 @@ class State:
             raise Illegal(f"expected a loop, not {loop!r}")
         nest = self.nest(loop.stage)
         if loop not in nest.loops:
-            raise Illegal(
-                f"this loop of {loop.stage.name} was split, fused or merged; use the loops made from it"
-            )
+            raise Illegal(f"this loop of {loop.stage.name} was split, fused or merged; use the loops made from it")
         if nest.attach:
             raise Illegal(f"{loop.stage.name} is attached, so its loops follow from its tile")
         return nest

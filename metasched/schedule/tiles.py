@@ -74,14 +74,11 @@ def masked_axes(kernel: Kernel) -> list[Axis]:
         if axis.reduces:
             # Every factor must be zero there: one zero is not enough, since 0 × inf is NaN.
             return bool(definition.factors) and all(
-                factor.buffer in kernel.tiles
-                and (axis, axis.extent) in zip(factor.indices, factor.buffer.shape)
+                factor.buffer in kernel.tiles and (axis, axis.extent) in zip(factor.indices, factor.buffer.shape)
                 for factor in definition.factors
             )
         reads = zip(definition.operands, definition.operand_axes)
-        return kernel.follower is not None and all(
-            a.buffer in kernel.tiles for a, axes in reads if axis in axes
-        )
+        return kernel.follower is not None and all(a.buffer in kernel.tiles for a, axes in reads if axis in axes)
 
     return [axis for axis in padded_axes(kernel.root) if not is_harmless(axis)]
 
@@ -104,8 +101,7 @@ def check_structure(kernel: Kernel) -> None:
         position = root.loops.index(nest.attach)
         if position < len(spread) - 1 or position >= innermost:
             raise ScheduleError(
-                f"{nest.stage.name} must be attached inside all bound loops,"
-                " and outside vector and tensor loops"
+                f"{nest.stage.name} must be attached inside all bound loops, and outside vector and tensor loops"
             )
         if nest.follows and position >= first_reduce:
             raise ScheduleError(f"{nest.stage.name} must be attached outside the reduce loops of {name}")

@@ -75,9 +75,7 @@ class Trace:
                 if declares and value not in refs:
                     refs[value] = Ref(f"{_PREFIXES[type(value)]}{len(refs)}")
                 if value not in refs:
-                    raise ScheduleError(
-                        "a primitive was given a handle that no primitive of its schedule gave"
-                    )
+                    raise ScheduleError("a primitive was given a handle that no primitive of its schedule gave")
                 return refs[value]
             if isinstance(value, list | tuple | range):
                 return tuple(literal(item, declares) for item in value)
@@ -86,9 +84,7 @@ class Trace:
         def instruction(step: Step) -> Instruction:
             kwargs = tuple((key, literal(value)) for key, value in step.kwargs.items() if key != "decision")
             decision = next(remaining) if step.primitive in DECISION_KINDS else None
-            return Instruction(
-                step.primitive, literal(step.args), kwargs, literal(step.result, True), decision
-            )
+            return Instruction(step.primitive, literal(step.args), kwargs, literal(step.result, True), decision)
 
         return Trace(tuple(map(instruction, steps)))
 
@@ -105,9 +101,7 @@ class Trace:
 
     def decided(self, decisions: Sequence[Decision]) -> Trace:
         values = (value for _, value in decisions)
-        return Trace(
-            tuple(replace(x, decision=next(values)) if x.decision_kind else x for x in self.instructions)
-        )
+        return Trace(tuple(replace(x, decision=next(values)) if x.decision_kind else x for x in self.instructions))
 
     def apply(self, schedule: Recorder) -> None:
         """Applies each instruction to `schedule`, and draws the decisions that the trace leaves open."""
@@ -116,9 +110,7 @@ class Trace:
             try:
                 instruction.apply(schedule, handles, instruction.decision)
             except (TypeError, ValueError, LookupError) as error:
-                raise ScheduleError(
-                    f"instruction {position}, `{instruction}`, is malformed: {error}"
-                ) from error
+                raise ScheduleError(f"instruction {position}, `{instruction}`, is malformed: {error}") from error
 
     def __iter__(self) -> Iterator[Instruction]:
         return iter(self.instructions)
@@ -144,9 +136,7 @@ class Trace:
         try:
             data = json.loads(text)
             if data["format"] != FORMAT:
-                raise ScheduleError(
-                    f"the trace has format {data['format']!r}, not {FORMAT}; upgrade metasched"
-                )
+                raise ScheduleError(f"the trace has format {data['format']!r}, not {FORMAT}; upgrade metasched")
             return Trace(tuple(_read_instruction(*row) for row in data["instructions"]))
         except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
             raise ScheduleError(f"the text is not a trace: {error}") from None
@@ -160,9 +150,7 @@ def _read_instruction(
     if not all(key.isidentifier() for key in kwargs):
         raise ValueError(f"a keyword of {name} is not a name")
     outputs = _frozen(results)
-    if outputs is not None and not all(
-        type(x) is Ref for x in (outputs if type(outputs) is tuple else [outputs])
-    ):
+    if outputs is not None and not all(type(x) is Ref for x in (outputs if type(outputs) is tuple else [outputs])):
         raise ValueError(f"the results of {name} are not handles")
     named = tuple((key, _frozen(value)) for key, value in kwargs.items())
     return Instruction(name, tuple(map(_frozen, args)), named, outputs, _frozen(decision))

@@ -53,9 +53,7 @@ class Digits(NamedTuple):
         return Digits(threads, digits_of([*virtual, *root.loops[first_inner:]]), unrolled)
 
 
-def operand_traffic(
-    kernel: Kernel, position: int, digits: Digits, spread: int, asynchronous: bool
-) -> Traffic:
+def operand_traffic(kernel: Kernel, position: int, digits: Digits, spread: int, asynchronous: bool) -> Traffic:
     """`spread` is how many of the root's outermost loops are bound or parallel."""
     root = kernel.root
     buffer, forms = root.definition.operands[position].buffer, root.definition.operand_forms[position]
@@ -136,9 +134,7 @@ def _read_width(all_digits: list[Digit], own: list[Digit], strides: Mapping[Expr
         if steps[digit] == run:
             run *= digit.extent
             contiguous.append(digit)
-    return math.gcd(
-        run, VECTOR_BYTES // itemsize, *(step for d, step in steps.items() if d not in contiguous)
-    )
+    return math.gcd(run, VECTOR_BYTES // itemsize, *(step for d, step in steps.items() if d not in contiguous))
 
 
 def _lanes(threads: list[Digit], strides: Mapping[Expr, int]) -> tuple[tuple[int, int], ...]:

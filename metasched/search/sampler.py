@@ -37,11 +37,7 @@ class Sampler:
         try:
             sketch = self._by_trace.get(trace.undecided())
             schedule = sketch.replay(trace.decisions) if sketch else None
-            return (
-                Candidate(sketch, schedule.decisions, schedule.plan(self.target))
-                if sketch and schedule
-                else None
-            )
+            return Candidate(sketch, schedule.decisions, schedule.plan(self.target)) if sketch and schedule else None
         except ScheduleError:
             return None
 

@@ -49,14 +49,10 @@ class Evolution:
 
     def propose(self, count: int) -> list[Candidate]:
         if len(self._measured) > self._trained_on * _RETRAIN_GROWTH:
-            self._model.update(
-                [c.plan for c, _ in self._measured], [latency for _, latency in self._measured]
-            )
+            self._model.update([c.plan for c, _ in self._measured], [latency for _, latency in self._measured])
             self._trained_on = len(self._measured)
         known = {candidate.plan for candidate in self._population}
-        immigrants = list(
-            islice(self._sampler.fresh(known), _IMMIGRANTS if self._population else _FIRST_IMMIGRANTS)
-        )
+        immigrants = list(islice(self._sampler.fresh(known), _IMMIGRANTS if self._population else _FIRST_IMMIGRANTS))
         arrivals = self._scored(immigrants)
         scored = sorted(arrivals + self._scored(self._population), key=lambda pair: pair[0])
         # Exploring leaves out the hopeless, which can take a thousand times as long to measure.

@@ -97,13 +97,9 @@ class Tuner:
         # If the winner is damaged, the best record stands in for it.
         stored = self.database.winner(self.workload, self._target)
         failed = {record.trace for record in records if record.failure}
-        timed = [
-            (r.latency_us, r.trace) for r in records if r.latency_us is not None and r.trace not in failed
-        ]
+        timed = [(r.latency_us, r.trace) for r in records if r.latency_us is not None and r.trace not in failed]
         if stored or timed:
-            latency, trace = (
-                (stored.latency_us, stored.trace) if stored else min(timed, key=lambda pair: pair[0])
-            )
+            latency, trace = (stored.latency_us, stored.trace) if stored else min(timed, key=lambda pair: pair[0])
             if isinstance(binary := self.builder.build(stored.source if stored else trace), Binary):
                 self._admit(Finalist(latency, trace, binary), is_stored=bool(stored))
 
@@ -171,12 +167,8 @@ class Tuner:
         """Times the finalists again, in turns: the best of many noisy times is partly luck."""
         if not self._finalists:
             return None
-        close = [
-            f for f in self._finalists if f.latency_us <= self._finalists[0].latency_us * _FINALIST_MARGIN
-        ]
-        race = self.runner.race(
-            [finalist.binary for finalist in close], close[0].latency_us, self._race_seconds
-        )
+        close = [f for f in self._finalists if f.latency_us <= self._finalists[0].latency_us * _FINALIST_MARGIN]
+        race = self.runner.race([finalist.binary for finalist in close], close[0].latency_us, self._race_seconds)
         if isinstance(race, Failure):
             self._drop_the_guilty()
             return None
@@ -196,9 +188,7 @@ class Tuner:
                 return
             self._finalists = others
             self._note(result, "a finalist")
-            if (
-                result.kind is not FailureKind.TIMEOUT
-            ):  # that may be only a busy machine, and withdraws nothing
+            if result.kind is not FailureKind.TIMEOUT:  # that may be only a busy machine, and withdraws nothing
                 self.database.add(self.workload, self._target, Record(best.trace, None, *result))
                 self.database.drop_winner(self.workload, self._target, best.trace)
 

@@ -52,9 +52,7 @@ def test_tune_reports_the_winner_and_a_way_to_call_it_that_works(run, tmp_path):
     assert "Tuning gemm m=48 n=40 k=24 on" in done.stderr
     assert all(word in done.stdout for word in ("winner", "TFLOP/s", "NumPy", "4 trials"))
     usage = textwrap.dedent(done.stdout.split("To call it:")[1])
-    script = (
-        f"import numpy as np\nA, B = np.ones((48, 24), 'f'), np.ones((24, 40), 'f')\n{usage}\nprint(C.mean())"
-    )
+    script = f"import numpy as np\nA, B = np.ones((48, 24), 'f'), np.ones((24, 40), 'f')\n{usage}\nprint(C.mean())"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "24.0\n"
 
     schedule = ms.Schedule(ms.workload("gemm", m=48, n=40, k=24))
@@ -79,9 +77,7 @@ def test_json_is_all_that_standard_output_holds(run):
 
 def test_list_shows_how_the_input_was_read(run):
     keys = json.loads(run("list", "conv2d", "n=1", "h=9", "w=9", "c=3", "k=8", "kernel=3x5", "--json").stdout)
-    assert (
-        keys.items() >= {"op": "conv2d", "kernel": "3x5", "stride": 1, "dtype": "float32", "count": 1}.items()
-    )
+    assert keys.items() >= {"op": "conv2d", "kernel": "3x5", "stride": 1, "dtype": "float32", "count": 1}.items()
     assert "[bold]x: float32[5, 7]" in run("list", "my_op.py").stdout
     assert json.loads(run("list", "GMM:1", "--json").stdout)["n"] == 32
 

@@ -22,23 +22,17 @@ def run(workload, target, *inputs):
 
 
 @both_targets
-@pytest.mark.parametrize(
-    "name", ['x"); abort(); /*', "int", "threadIdx", "expf", "MS_INF", "M", "ms", "9", "名", ""]
-)
+@pytest.mark.parametrize("name", ['x"); abort(); /*', "int", "threadIdx", "expf", "MS_INF", "M", "ms", "9", "名", ""])
 def test_names_stay_text(target, name):
     a, b, r = (
         ms.placeholder((8, 16), "float16", name),
         ms.placeholder((16, 8), "float16", name),
         ms.reduce_axis(16, name),
     )
-    workload = ms.Workload(
-        [a, b], [ms.compute((8, 8), lambda int, M: ms.exp(ms.sum(a[int, r] * b[r, M], r)), name)]
-    )
+    workload = ms.Workload([a, b], [ms.compute((8, 8), lambda int, M: ms.exp(ms.sum(a[int, r] * b[r, M], r)), name)])
     schedule = first_schedule(workload, target)
     source = assert_right(schedule, target)
-    assert "abort()" not in source.text and ms.structural_equal(
-        ms.parse(str(schedule.program())), schedule.program()
-    )
+    assert "abort()" not in source.text and ms.structural_equal(ms.parse(str(schedule.program())), schedule.program())
     assert not target.is_gpu or compile_cuda(source.text, "sm_90")[0]
 
 
@@ -77,9 +71,9 @@ def test_half_conversions_are_exact_for_every_value_and_every_tie(target, half):
     with np.errstate(all="ignore"):
         wide = every.astype(np.float32)
         ties = (wide / 2 + np.roll(wide, 1) / 2).view(np.uint32)
-        floats = np.concatenate(
-            [ties - 1, ties, ties + 1, np.float32([65519, 65520, 1e30]).view(np.uint32)]
-        ).view(np.float32)
+        floats = np.concatenate([ties - 1, ties, ties + 1, np.float32([65519, 65520, 1e30]).view(np.uint32)]).view(
+            np.float32
+        )
         expected = floats.astype(half).astype(np.float32)
     h, f = ms.placeholder(every.size, half), ms.placeholder(floats.size)
     outputs = [
@@ -106,10 +100,7 @@ def test_index_width_follows_every_buffer(m, n, k, index, name):
 def test_an_absent_architecture_compiles(arch):
     target = resolve_target(arch)
     workload = ms.workload("gemm", m=64, n=64, k=64, dtype="bfloat16", epilogue="relu")
-    assert (
-        compile_cuda(generate(first_schedule(workload, target).program(), target).text, arch)[0][:4]
-        == b"\x7fELF"
-    )
+    assert compile_cuda(generate(first_schedule(workload, target).program(), target).text, arch)[0][:4] == b"\x7fELF"
 
 
 def test_a_fetch_width_that_does_not_divide_falls_back_to_one():
@@ -123,9 +114,7 @@ def test_a_fetch_width_that_does_not_divide_falls_back_to_one():
 def test_an_integer_function_of_a_scalar_joins_vector_arithmetic():
     a, b, r = ms.placeholder((4, 8), "int8"), ms.placeholder((8, 16), "int8"), ms.reduce_axis(8)
     product = ms.compute((4, 16), lambda i, j: ms.sum(ms.maximum(a[i, r], 0) * b[r, j], r))
-    assert (
-        "MS_BROADCAST(ms_int32" in assert_right(first_schedule(ms.Workload([a, b], [product]), CPU), CPU).text
-    )
+    assert "MS_BROADCAST(ms_int32" in assert_right(first_schedule(ms.Workload([a, b], [product]), CPU), CPU).text
 
 
 def test_padding_rows_of_three_channels_survives_the_vectoriser_of_gcc_12():

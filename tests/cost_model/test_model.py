@@ -12,9 +12,7 @@ from tests.support import CPU, HOPPER
 
 
 def plans(workload, target, count):
-    return [
-        each.plan for each in islice(Sampler(ms.sketches(workload, target), target, 0).fresh(set()), count)
-    ]
+    return [each.plan for each in islice(Sampler(ms.sketches(workload, target), target, 0).fresh(set()), count)]
 
 
 @pytest.mark.parametrize("target", [CPU, HOPPER], ids=lambda target: target.name)
@@ -36,9 +34,7 @@ def test_it_learns_what_the_estimate_misses_and_to_avoid_failures():
     model = XGBoostModel(HOPPER)
 
     def agreement():
-        return spearmanr(
-            model.predict([plan for plan, _ in held_out]), [time for _, time in held_out]
-        ).statistic
+        return spearmanr(model.predict([plan for plan, _ in held_out]), [time for _, time in held_out]).statistic
 
     before = agreement()
     model.update(sample[:300], times[:300])

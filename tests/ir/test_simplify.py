@@ -33,9 +33,7 @@ def random_index(rng, depth):
         rng.choice((1, 2, 3, 4, 6, 8)),
     )
     test = op(rng.choice(("lt", "le", "eq", "ne")), left, right)
-    test = rng.choice(
-        (test, op("not", test), op("and", test, op("lt", right, n)), op("or", test, op("le", n, x)))
-    )
+    test = rng.choice((test, op("not", test), op("and", test, op("lt", right, n)), op("or", test, op("le", n, x))))
     return rng.choice(
         [
             *(left + right, left - right, left * n + right, left * right, left // n, left % n, left * -n),

@@ -74,3 +74,8 @@ def test_a_kernel_that_never_ends_in_the_final_race_is_killed(runner):
     endless = planted(LAST, LAST + "static int n; for (volatile int stuck = ++n > 50; stuck;) {}")
     assert runner.race([compile_source(GOOD), endless], 1.0, seconds=0.2).kind is FailureKind.TIMEOUT
     assert len(runner.race([compile_source(GOOD)] * 2, 1.0, seconds=0.05).latencies) == 2
+
+
+def test_every_finalist_is_checked_after_the_race(runner):
+    drifting = planted(LAST, LAST + "static int n; if (++n > 9) C[0] = 9;")
+    assert runner.race([drifting, compile_source(GOOD)], 1.0, seconds=0.05).kind is FailureKind.WRONG

@@ -20,9 +20,7 @@ def kernel():
     """(a @ b) @ b, which needs scratch memory."""
     a, b, r = ms.placeholder((257, 128), name="a"), ms.placeholder((128, 128), name="b"), ms.reduce_axis(128)
     once = ms.compute(a.shape, lambda i, j: ms.sum(a[i, r] * b[r, j], r))
-    return kernel_of(
-        ms.Workload([a, b], [ms.compute(a.shape, lambda i, j: ms.sum(once[i, r] * b[r, j], r), "c")])
-    )
+    return kernel_of(ms.Workload([a, b], [ms.compute(a.shape, lambda i, j: ms.sum(once[i, r] * b[r, j], r), "c")]))
 
 
 def uniform(*shape, seed=0):
@@ -94,9 +92,7 @@ def test_pytorch_tensors_give_a_tensor(kernel, torch):
 
 def test_several_outputs_come_as_a_tuple():
     x, r = ms.placeholder(3), ms.reduce_axis(3)
-    kernel = kernel_of(
-        ms.Workload([x], [ms.compute(3, lambda i: -x[i]), ms.compute((), lambda: ms.sum(x[r], r))])
-    )
+    kernel = kernel_of(ms.Workload([x], [ms.compute(3, lambda i: -x[i]), ms.compute((), lambda: ms.sum(x[r], r))]))
     negated, total = kernel(np.float32([1, 2, 3]))
     assert (negated.tolist(), total.shape, total) == ([-1, -2, -3], (), 6)
     with pytest.raises(ms.ArgumentError, match="overlaps"):

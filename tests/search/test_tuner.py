@@ -43,9 +43,7 @@ class Machine:
         self.measured, self.interrupted = [], threading.Event()
 
     def build(self, recipe):
-        return Binary(
-            recipe if isinstance(recipe, Source) else Source("sm_86", recipe.to_json(), (), ()), b""
-        )
+        return Binary(recipe if isinstance(recipe, Source) else Source("sm_86", recipe.to_json(), (), ()), b"")
 
     def time(self, binary):
         ms.Trace.from_json(binary.source.text).apply(schedule := ms.Schedule(self.workload))
@@ -76,9 +74,7 @@ def tune(
     strategy = Evolution(sampler, XGBoostModel(target), MUTATORS) if evolve else RandomSearch(sampler)
     progress, budget = Progress(time.monotonic()), Budget(seconds, trials)
     with Database(db) as database:
-        best, _ = Tuner(
-            machine.workload, sampler, strategy, machine, machine, database, budget, progress, report
-        ).run()
+        best, _ = Tuner(machine.workload, sampler, strategy, machine, machine, database, budget, progress, report).run()
     return best, progress
 
 
@@ -94,9 +90,7 @@ def test_evolution_gets_closer_than_random_search_to_an_optimum_that_the_estimat
     def evolution(sampler):
         return Evolution(sampler, XGBoostModel(AMPERE), MUTATORS)
 
-    evolved, random = (
-        [best_after_128_trials(make, seed) for seed in range(4)] for make in (evolution, RandomSearch)
-    )
+    evolved, random = ([best_after_128_trials(make, seed) for seed in range(4)] for make in (evolution, RandomSearch))
     assert min(evolved) == 10 and sum(evolved) < 0.9 * sum(random)
 
 
@@ -117,9 +111,7 @@ def test_a_tiny_space_ends_at_once(evolve):
 
 def test_a_limit_that_rejects_everything_is_named():
     cramped = Target("sm_86", cores=2, shared_bytes=8, threads_per_sm=1536)
-    with pytest.raises(
-        ms.TuningError, match=r"every candidate was rejected, for too much shared memory \(\d+\)"
-    ):
+    with pytest.raises(ms.TuningError, match=r"every candidate was rejected, for too much shared memory \(\d+\)"):
         tune(Machine(), 1000, target=cramped, rules="classic")
 
 

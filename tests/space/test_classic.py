@@ -14,9 +14,7 @@ FACTS = json.loads(Path(__file__).parent.parent.joinpath("data", "sketch_facts.j
 
 
 def decisions(tiles, choices):
-    return [("SamplePerfectTile", tile) for tile in tiles] + [
-        ("SampleCategorical", index) for index in choices
-    ]
+    return [("SamplePerfectTile", tile) for tile in tiles] + [("SampleCategorical", index) for index in choices]
 
 
 GMM_DECISIONS = decisions([[1, 1, 1, 1, 1], [16, 8, 8, 1, 1], [16, 4, 8, 1, 2], [64, 2, 8]], [3, 3, 1])

@@ -63,9 +63,7 @@ def test_a_permuted_einsum_with_a_producer_and_a_transposing_epilogue_runs_on_te
     scaled = ms.compute(q.shape, lambda *i: ms.cast(q[i] * 0.5, "float16"))
     scores = ms.compute((2, 3, 40, 40), lambda b, h, i, j: ms.sum(scaled[b, i, h, d] * k[b, j, h, d], d))
     out = ms.compute((40, 2, 3, 40), lambda j, b, h, i: ms.where(j <= i, scores[b, h, i, j], -1))
-    source = assert_right(
-        valid_sample(sketch_named(ms.Workload([q, k], [out]), HOPPER, "wgmma"), HOPPER), HOPPER
-    )
+    source = assert_right(valid_sample(sketch_named(ms.Workload([q, k], [out]), HOPPER, "wgmma"), HOPPER), HOPPER)
     assert len(source.launches) == 1 and len(source.launches[0].tensor_maps) == 1
 
 
@@ -106,9 +104,7 @@ def test_a_mutator_changes_one_decision_of_its_kind(mutator, kind):
     ids=str,
 )
 def test_tma_moves_tiles_that_stick_out_of_their_tensors(name, keys):
-    workload = ms.workload(
-        "gemm", **{"m": 8, "n": 40, "k": 24, "dtype": "float16", "epilogue": "bias", **keys}
-    )
+    workload = ms.workload("gemm", **{"m": 8, "n": 40, "k": 24, "dtype": "float16", "epilogue": "bias", **keys})
     source = assert_right(valid_sample(sketch_named(workload, HOPPER, name), HOPPER), HOPPER)
     assert len(source.launches[0].tensor_maps) == 2 + ("stores" in name)
 

@@ -77,8 +77,7 @@ class Twin:
             count = len(launch.buffers) + len(launch.tensor_maps)
             arguments = ", ".join(f"Argument{{arguments[{n}]}}" for n in range(count))
             parts.append(
-                f'extern "C" void {launch.function}_entry(void** arguments)'
-                f" {{ {launch.function}({arguments}); }}"
+                f'extern "C" void {launch.function}_entry(void** arguments) {{ {launch.function}({arguments}); }}'
             )
         with tempfile.TemporaryDirectory() as folder:
             _compile("\n".join(parts), path := f"{folder}/kernels.so", "-O0", str(_runtime()[1]))

@@ -50,9 +50,7 @@ def test_conv2d(layout):
         "groups": 2,
         "epilogue": "bias",
     }
-    found, image, weight, bias = evaluate(
-        ms.workload("conv2d", n=2, h=7, w=6, c=4, k=6, layout=layout, **keys)
-    )
+    found, image, weight, bias = evaluate(ms.workload("conv2d", n=2, h=7, w=6, c=4, k=6, layout=layout, **keys))
     if layout == "nchw":
         found, image, weight = (array.transpose(0, 2, 3, 1) for array in (found, image, weight))
     padded, expected = np.pad(image, [(0, 0), (1, 1), (2, 2), (0, 0)]), np.empty((2, 4, 7, 6))
@@ -73,9 +71,7 @@ def test_conv2d(layout):
 )
 def test_classic_workloads(name, shapes, dtype):
     workload = ms.workload(name, dtype=dtype)
-    assert [(t.shape, t.dtype) for t in workload.inputs + workload.outputs] == [
-        (shape, dtype) for shape in shapes
-    ]
+    assert [(t.shape, t.dtype) for t in workload.inputs + workload.outputs] == [(shape, dtype) for shape in shapes]
 
 
 def test_an_epilogue_takes_tensors_of_the_output_dtype():

@@ -1,0 +1,57 @@
+"""Checks the arrays of a call against the workload."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from metasched.compute.workload import Workload
+from metasched.errors import ArgumentError
+from metasched.ir.expr import Buffer
+from metasched.runtime.arrays import NUMPY, Argument
+from metasched.target import Target
+
+
+def checked_arguments(
+    workload: Workload, target: Target, arrays: Sequence[Any], out: Sequence[Any] | None
+) -> tuple[list[Argument], list[Argument]]:
+    """The inputs, and the outputs if the caller gave any."""
+    inputs = _matching(arrays, workload.inputs, "input")
+    outputs = [] if out is None else _matching(out, workload.outputs, "output")
+    devices = [argument.library.device for argument in inputs + outputs]
+    if not target.is_gpu and any(device is not None for device in devices):
+        raise ArgumentError("an array is on a GPU device, but the kernel was tuned for the CPU; move it")
+    if len(set(devices)) > 1:
+        places = ", ".join("cpu" if device is None else f"cuda:{device}" for device in devices)
+        raise ArgumentError(f"the arrays are on different devices ({places}); move them to one")
+    if outputs:
+        _check_writable(workload, inputs, outputs)
+    return inputs, outputs
+
+
+def _matching(arrays: Sequence[Any], tensors: Sequence[Buffer], role: str) -> list[Argument]:
+    if len(arrays) != len(tensors):
+        names = ", ".join(tensor.name for tensor in tensors)
+        raise ArgumentError(f"the kernel takes {len(tensors)} {role} arrays ({names}), but got {len(arrays)}")
+    arguments = []
+    for array, tensor in zip(arrays, tensors):
+        label = f"the {role} {tensor.name}"
+        argument = Argument.of(array, label)
+        if (shape := tuple(argument.array.shape)) != tensor.shape:
+            raise ArgumentError(f"{label} must have the shape {tensor.shape}, not {shape}; tune for that shape")
+        if (dtype := argument.library.dtype_name(argument.array)) != tensor.dtype:
+            raise ArgumentError(f"{label} must have the dtype {tensor.dtype}, not {dtype}; convert it")
+        arguments.append(argument)
+    return arguments
+
+
+def _check_writable(workload: Workload, inputs: list[Argument], outputs: list[Argument]) -> None:
+    earlier = [(tensor, each.library.byte_range(each.array)) for tensor, each in zip(workload.inputs, inputs)]
+    for tensor, (array, library, _) in zip(workload.outputs, outputs):
+        if library is NUMPY and not array.flags.writeable:
+            raise ArgumentError(f"the output {tensor.name} is read-only")
+        if any(extent > 1 and stride == 0 for extent, stride in zip(array.shape, library.byte_strides(array))):
+            raise ArgumentError(f"the output {tensor.name} is a broadcast view, whose elements overlap each other")
+        own = library.byte_range(array)
+        for other, theirs in earlier:
+            if own.start < theirs.stop and theirs.start < own.stop:
+                raise ArgumentError(f"the output {tensor.name} overlaps {other.name}; pass separate memory as out")
+        earlier.append((tensor, own))
