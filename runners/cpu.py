@@ -14,7 +14,7 @@ from metasched.runners.matmul import Matmul
 from metasched.runtime.cpu import CpuExecutable
 
 _SAMPLE_US = 2000
-_SETTLE_SECONDS = 0.04  # the threads of OpenMP and of BLAS spin for a while after their work
+_GLANCE_SECONDS, _MOST_GLANCES = 0.02, 50
 
 
 class Cpu(Device):
@@ -40,7 +40,7 @@ class Cpu(Device):
         a, b = a.mT if product.transpose_a else a, b.mT if product.transpose_b else b
         out = self.outputs[0].view(np.float32).reshape(self.workload.outputs[0].shape)
         once, sampler = _contender(lambda: np.matmul(a, b, out=out))
-        return Contender(_settled(once), lambda rough: _settled(sampler(rough)))
+        return Contender(_alone(once), lambda rough_us: _alone(sampler(rough_us)))
 
 
 def _contender(call: Callable[[], object]) -> Contender:
@@ -58,13 +58,21 @@ def _contender(call: Callable[[], object]) -> Contender:
     return Contender(partial(timed, 1), lambda rough_us: partial(sample, rough_us))
 
 
-def _settled(measure: Callable[[], float]) -> Callable[[], float]:
-    """Keeps the idle threads of a library and of the kernels out of each other's times."""
+def _alone(measure: Callable[[], float]) -> Callable[[], float]:
+    """The threads of OpenMP and of BLAS spin for a while after their work, and would slow each other down."""
 
-    def settled() -> float:
-        time.sleep(_SETTLE_SECONDS)
-        microseconds = measure()
-        time.sleep(_SETTLE_SECONDS)
+    def measure_alone() -> float:
+        _wait_until_idle()
+        microseconds = min(measure(), measure())  # the first has threads to wake
+        _wait_until_idle()
         return microseconds
 
-    return settled
+    return measure_alone
+
+
+def _wait_until_idle() -> None:
+    for _ in range(_MOST_GLANCES):
+        used = time.process_time()
+        time.sleep(_GLANCE_SECONDS)
+        if time.process_time() - used < _GLANCE_SECONDS / 10:
+            return

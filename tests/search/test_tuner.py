@@ -79,9 +79,9 @@ def tune(
 
 
 def test_evolution_gets_closer_than_random_search_to_an_optimum_that_the_estimate_misses():
-    def best_after_128_trials(make_strategy, seed):
+    def best_after_192_trials(make_strategy, seed):
         strategy, times = make_strategy(Sampler(ms.sketches(WORKLOAD, AMPERE), AMPERE, seed)), []
-        for _ in range(8):
+        for _ in range(12):
             for candidate in strategy.propose(16):
                 times.append(simulated_us(candidate.plan))
                 strategy.observe(candidate, times[-1])
@@ -90,7 +90,7 @@ def test_evolution_gets_closer_than_random_search_to_an_optimum_that_the_estimat
     def evolution(sampler):
         return Evolution(sampler, XGBoostModel(AMPERE), MUTATORS)
 
-    evolved, random = ([best_after_128_trials(make, seed) for seed in range(4)] for make in (evolution, RandomSearch))
+    evolved, random = ([best_after_192_trials(make, seed) for seed in range(5)] for make in (evolution, RandomSearch))
     assert min(evolved) == 10 and sum(evolved) < 0.9 * sum(random)
 
 
