@@ -43,7 +43,7 @@ class Kernel:
             with cupy.cuda.Device(first.library.device or 0):
                 run = self._run_with_copies if first.library.device is None else self._run
                 results = run(first.library, inputs, outputs)
-        results = given or [first.like_given(result) for result in results]
+        results = list(given or ()) or [first.like_given(result) for result in results]
         return results[0] if len(results) == 1 else tuple(results)
 
     def _run(self, library: Library, inputs: list[Argument], outputs: list[Argument]) -> list[Any]:
