@@ -1,4 +1,5 @@
 import importlib.util
+import signal
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -29,6 +30,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def db(tmp_path):
     return tmp_path / "tuning.db"
+
+
+@pytest.fixture
+def ctrl_c():
+    """Lets SIGINT through, here and in children: a job that a shell starts in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

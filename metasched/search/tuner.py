@@ -14,6 +14,7 @@ from metasched.database import Database, Record, Winner
 from metasched.errors import TuningError, TuningWarning
 from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Builder, Failure, FailureKind, Race, Runner, Strategy
+from metasched.search.interrupt import deferred_interrupt
 from metasched.search.pipeline import Outcome, Pipeline
 from metasched.search.sampler import Sampler
 
@@ -75,7 +76,8 @@ class Tuner:
         pipeline, race = Pipeline(self.builder, self.runner), None
         try:
             try:
-                self.progress.stopped_because = self._search(pipeline)
+                with deferred_interrupt() as check_interrupt:
+                    self.progress.stopped_because = self._search(pipeline, check_interrupt)
             finally:
                 for outcome in pipeline.stop(grace_seconds=0.5):
                     self._record(outcome)
@@ -103,12 +105,13 @@ class Tuner:
             if isinstance(binary := self.builder.build(stored.source if stored else trace), Binary):
                 self._admit(Finalist(latency, trace, binary), is_stored=bool(stored))
 
-    def _search(self, pipeline: Pipeline) -> str:
+    def _search(self, pipeline: Pipeline, check_interrupt: Callable[[], None]) -> str:
         seconds, trials = (math.inf if limit is None else limit for limit in self.budget)
         deadline = seconds - 2 * self._race_seconds
         exhausted = False
         while True:
             self.report(self.progress)
+            check_interrupt()
             pipeline.best_us = self.progress.best_us
             remaining = trials - self.progress.earlier_trials - self.progress.trials
             if self._finalists and (remaining <= 0 or self.progress.seconds >= deadline):

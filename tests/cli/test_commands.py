@@ -117,7 +117,7 @@ def test_doctor_tries_a_kernel(run):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=lambda how: how.name)
-def test_a_stopped_search_leaves_no_process_and_goes_on_from_where_it_was(run, tmp_path, how):
+def test_a_stopped_search_leaves_no_process_and_goes_on_from_where_it_was(run, tmp_path, ctrl_c, how):
     arguments = "tune", *SMALL, "--json"
     process = subprocess.Popen(command(*arguments, "--trials", 500), cwd=tmp_path, stdout=subprocess.PIPE)
     wait_for(lambda: len(stored(tmp_path)) >= 6)

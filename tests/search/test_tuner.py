@@ -1,6 +1,8 @@
 """The search, on a simulated machine: nothing is compiled, and a time is a formula of the plan."""
 
+import contextlib
 import math
+import signal
 import threading
 import time
 
@@ -152,10 +154,11 @@ def test_a_finalist_that_fails_when_timed_again_is_replaced(db):
         assert database.winner(WORKLOAD, AMPERE).source.text == best.binary.source.text == innocent != guilty
 
 
-def test_ctrl_c_returns_the_best_so_far():
+def test_ctrl_c_returns_the_best_so_far_even_from_code_that_swallows_it(ctrl_c):
     def report(progress):
         if progress.trials >= 5:
-            raise KeyboardInterrupt
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
 
     best, progress = tune(Machine(), 1000, report=report)
     assert progress.stopped_because == "interrupted" and best.latency_us == progress.best_us
