@@ -4,18 +4,15 @@ python benchmarks/versus_pytorch.py gmm3 c2d0 sq4096 bert_ffn --seconds 30 --db 
 """
 
 import argparse
-import statistics
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from racing import Call, input_sets, race, set_up_pytorch
 from rows import ROWS, workload
 
 from metasched.tuning import Request, search
 
 ACTIVATIONS = {"relu": F.relu, "gelu": F.gelu, "silu": F.silu}
-MOST_SETS, SETS_BYTES, ROUNDS = 32, 120e6, 31
-Call = Callable[..., torch.Tensor]
 
 
 def peers(row: dict[str, str]) -> dict[str, Call]:
@@ -55,35 +52,6 @@ def peers(row: dict[str, str]) -> dict[str, Call]:
     return {"eager": eager, "fused": fused} if row["epilogue"] in fusable else {"eager": eager}
 
 
-def race(calls: dict[str, Call], sets: list[list[torch.Tensor]]) -> dict[str, float]:
-    """Median microseconds for each call, from CUDA graphs that are replayed in turns."""
-    graphs, results = {}, []
-    laps = -(-8 // len(sets))
-    for name, call in calls.items():
-        for arrays in sets[:1] * 3:
-            call(*arrays)
-        torch.cuda.synchronize()
-        graphs[name] = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graphs[name]):
-            results.append([call(*arrays) for arrays in sets * laps])  # kept, so that each has its own memory
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for _ in range(ROUNDS):
-        for name, graph in graphs.items():
-            graph.replay()
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            times[name].append(start.elapsed_time(end) * 1000 / (len(sets) * laps))
-    return {name: statistics.median(each) for name, each in times.items()}
-
-
-def random_array(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
-    scale = 128 if dtype == "int8" else 1
-    return ((torch.rand(shape, device="cuda") * 2 - 1) * scale).to(getattr(torch, dtype))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=ROWS)
@@ -91,20 +59,17 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--db", default="bench.db")
     options = parser.parse_args()
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    set_up_pytorch()
     print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
     for name in options.names:
         w = workload(name)
         kernel, progress, _ = search(
             w, Request("cuda", options.seconds, db=options.db, seed=options.seed, origins=["generated"])
         )
-        count = min(MOST_SETS, int(-(-SETS_BYTES // w.nbytes)))
-        sets = [[random_array(tensor.shape, str(tensor.dtype)) for tensor in w.inputs] for _ in range(count)]
-        calls = peers(ROWS[name])
+        sets, calls = input_sets(w), peers(ROWS[name])
         exact = calls["eager"](*(array.double() for array in sets[0]))
         error = (kernel(*sets[0]).double() - exact).norm() / exact.norm()
-        times = race({"metasched": kernel, **calls}, sets)
+        times = race({peer: (call, sets) for peer, call in {"metasched": kernel, **calls}.items()})
         ours = times.pop("metasched")
         ratios = ", ".join(f"{peer} {time:.1f} µs ({time / ours:.2f}×)" for peer, time in times.items())
         print(

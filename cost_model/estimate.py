@@ -10,7 +10,7 @@ from metasched.target import WARP, WARPGROUP_THREADS, Target
 _GPU_CYCLES_PER_US, _CPU_CYCLES_PER_US, _LAUNCH_US = 1750, 3000, 1.5
 _SCHEDULERS, _TENSOR_PRODUCTS_PER_CYCLE, _SHARED_BYTES_PER_CYCLE = 4, 2048, 128
 _L2_BYTES_PER_CYCLE, _DRAM_BYTES_PER_CYCLE = 40, 13  # for each SM
-_MEMORY_LATENCY, _SECTOR_BYTES = 700, 32
+_MEMORY_LATENCY, _EXCHANGE_LATENCY, _SECTOR_BYTES = 700, 30, 32
 _CPU_L2_BYTES = 512 * 1024
 
 
@@ -46,7 +46,7 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
         if tile.engine != "tma":
             copy_instructions += elements / tile.fill_width / WARP * (6 + tile.fill_cost / 4)
     filling = fetched_bytes / _L2_BYTES_PER_CYCLE
-    steps = max((tile.fills for tile in tiles), default=points / launch.threads / 8)
+    steps = max((tile.fills for tile in tiles), default=points / launch.threads / max(8, kernel.unrolled))
     if kernel.atom:
         m, n, k = kernel.atom
         warps -= WARPGROUP_THREADS // WARP
@@ -68,6 +68,8 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
         arithmetic = instructions / _SCHEDULERS * max(1, launch.registers / launch.register_cap) ** 4
         finishing = kernel.accumulators / kernel.store_width * warps * kernel.store_sectors
         stalls = steps * (_MEMORY_LATENCY / (1 + 4 * (kernel.depth - 1)) + 60) / together
+        stalls += kernel.exchanges * _EXCHANGE_LATENCY / together
+        arithmetic += kernel.exchanges * warps
         # Schedulers idle unless they have several warps to choose from.
         cycles = _bottleneck(arithmetic, loads, filling) * (1 + 2 / (warps * together)) + finishing + stalls
         cycles *= max(1, _SCHEDULERS / (warps * together))

@@ -44,6 +44,7 @@ def _of_kernel(kernel: KernelPlan, guess: Estimate, target: Target) -> list[floa
         kernel.unrolled,
         kernel.unrolled / kernel.inner_points,
         kernel.lanes,
+        kernel.exchanges,
         kernel.atom[1] if kernel.atom else 0,
         kernel.store_width,
         kernel.store_sectors,

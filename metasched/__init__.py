@@ -7,6 +7,8 @@ _root = _os.path.dirname(__path__[0])
 if not _os.path.isdir(_os.path.join(__path__[0], "space")) and _os.path.isdir(_os.path.join(_root, "space")):
     __path__.append(_root)
 
+from metasched import extend
+from metasched.building import build, lowered
 from metasched.compute.functions import (
     abs,
     cast,
@@ -16,19 +18,17 @@ from metasched.compute.functions import (
     exp,
     floor,
     log,
-    max,
     maximum,
-    min,
     minimum,
     round,
     rsqrt,
     sigmoid,
     sin,
     sqrt,
-    sum,
     tanh,
     where,
 )
+from metasched.compute.reductions import argmax, argmin, max, min, reducer, sum
 from metasched.compute.reference import reference
 from metasched.compute.tensor import Tensor, compute, placeholder, reduce_axis
 from metasched.compute.workload import Workload
@@ -39,19 +39,20 @@ from metasched.errors import (
     DefinitionError,
     Error,
     ParseError,
+    ProgramError,
     ScheduleError,
     TargetError,
     TuningError,
     TuningWarning,
 )
-from metasched.ir.equal import structural_equal
-from metasched.ir.parser import parse
-from metasched.ir.stmt import Program
+from metasched.ir.stmt import Module, Program
+from metasched.runtime.function import Function
 from metasched.runtime.kernel import Kernel
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
 from metasched.space import sketches
+from metasched.text import first_difference, parse, structural_equal, unparse, verify
 from metasched.tuning import load, tune
 from metasched.version import VERSION as __version__
 from metasched.workloads import workload
@@ -62,9 +63,12 @@ __all__ = [
     "DatabaseError",
     "DefinitionError",
     "Error",
+    "Function",
     "Kernel",
+    "Module",
     "ParseError",
     "Program",
+    "ProgramError",
     "Schedule",
     "ScheduleError",
     "Sketch",
@@ -76,15 +80,21 @@ __all__ = [
     "Workload",
     "__version__",
     "abs",
+    "argmax",
+    "argmin",
+    "build",
     "cast",
     "ceil",
     "compute",
     "cos",
     "erf",
     "exp",
+    "extend",
+    "first_difference",
     "floor",
     "load",
     "log",
+    "lowered",
     "max",
     "maximum",
     "min",
@@ -92,6 +102,7 @@ __all__ = [
     "parse",
     "placeholder",
     "reduce_axis",
+    "reducer",
     "reference",
     "round",
     "rsqrt",
@@ -103,6 +114,8 @@ __all__ = [
     "sum",
     "tanh",
     "tune",
+    "unparse",
+    "verify",
     "where",
     "workload",
 ]

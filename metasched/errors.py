@@ -25,7 +25,11 @@ class Rejection(ScheduleError):
 
 
 class ParseError(Error):
-    """Text is not a valid program."""
+    """Text is not a valid program or definition."""
+
+
+class ProgramError(Error):
+    """A program is malformed, or could not be right on its target."""
 
 
 class TargetError(Error):

@@ -14,25 +14,24 @@ from metasched.compute.workload import Workload, check_workload
 from metasched.cost_model import XGBoostModel
 from metasched.database import DEFAULT_PATH, GENERATED, Database, Winner
 from metasched.errors import ArgumentError, DatabaseError, DefinitionError, TuningWarning, unknown
-from metasched.ir.stmt import allocations
+from metasched.ir.trees import allocations
 from metasched.runners import LocalBuilder, LocalRunner
 from metasched.runtime.kernel import Kernel
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
-from metasched.search.interfaces import Race, Strategy
+from metasched.search.interfaces import CostModel, Mutator, Race, Runner, Strategy
 from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution, RandomSearch
 from metasched.search.tuner import Budget, Progress, Tuner
 from metasched.space import sketches
+from metasched.space.generator import Rules
+from metasched.space.handwritten import Space, sketches_of
 from metasched.space.mutators import MUTATORS
 from metasched.target import Target, local_cpu, resolve_target
 
 DEFAULT_SECONDS = 20.0
 ORIGINS = (GENERATED, "cutlass", "cublas")
-STRATEGIES: dict[str, Callable[[Sampler, int], Strategy]] = {
-    "evolution": lambda sampler, seed: Evolution(sampler, XGBoostModel(sampler.target, seed), MUTATORS),
-    "random": lambda sampler, seed: RandomSearch(sampler),
-}
+STRATEGIES = ("evolution", "random")
 DatabasePath = str | os.PathLike[str] | None
 
 
@@ -47,7 +46,11 @@ class Request(NamedTuple):
     ray: str | None = None
     origins: Sequence[str] = ORIGINS
     strategy: str = "evolution"
-    rules: str = "default"
+    rules: Rules = "default"
+    space: Space | None = None
+    mutators: Sequence[Mutator] = MUTATORS
+    cost_model: CostModel | None = None
+    runner: Callable[[Workload, Target], Runner] = LocalRunner
 
     def budget(self) -> Budget:
         """Also checks the other arguments."""
@@ -68,7 +71,30 @@ class Request(NamedTuple):
             raise ArgumentError(f"this version has no library candidates, so origins must include {GENERATED!r}")
         if self.ray is not None:
             raise ArgumentError("this version tunes only on the local machine; leave ray unset")
+        self._check_parts()
         return Budget(DEFAULT_SECONDS if seconds is None and trials is None else seconds, trials)
+
+    def _check_parts(self) -> None:
+        if self.space is not None and self.rules != "default":
+            raise ArgumentError("give rules or a space, not both; a space may list the sketches of ms.sketches")
+        if not (isinstance(self.mutators, list | tuple) and self.mutators and all(map(callable, self.mutators))):
+            raise ArgumentError(f"mutators must be a list of one or more functions, not {self.mutators!r:.80}")
+        model = self.cost_model
+        if model is not None and (isinstance(model, type) or not isinstance(model, CostModel)):
+            raise ArgumentError(f"cost_model must be an object with the methods update and predict, not {model!r:.80}")
+        if not callable(self.runner):
+            raise ArgumentError("runner must be a class or a function that makes one from the workload and the target")
+
+    def make_strategy(self, sampler: Sampler) -> Strategy:
+        if self.strategy == "random":
+            return RandomSearch(sampler)
+        model = XGBoostModel(sampler.target, int(self.seed)) if self.cost_model is None else self.cost_model
+        return Evolution(sampler, model, self.mutators)
+
+    def make_runner(self, workload: Workload, target: Target) -> Runner:
+        if not isinstance(runner := self.runner(workload, target), Runner):
+            raise ArgumentError(f"{runner!r:.80} is not a runner; derive it from ms.extend.Runner, and define measure")
+        return runner
 
 
 class Result(NamedTuple):
@@ -88,14 +114,19 @@ def tune(
     origins: Sequence[str] = ORIGINS,
     *,
     strategy: str = "evolution",
-    rules: str = "default",
+    rules: Rules = "default",
+    space: Space | None = None,
+    mutators: Sequence[Mutator] = MUTATORS,
+    cost_model: CostModel | None = None,
+    runner: Callable[[Workload, Target], Runner] = LocalRunner,
 ) -> Kernel:
     """Searches for the fastest correct kernel, and stores it in `db` with every measurement.
 
     The first of `seconds` (this run's) and `trials` (in all, with those in `db`) to run out ends the search.
-    With neither, it takes 20 seconds.
+    With neither, it takes 20 seconds. `space` replaces the sketches that `rules` would make with your own.
     """
-    return search(workload, Request(target, seconds, trials, db, seed, ray, origins, strategy, rules)).kernel
+    parts = strategy, rules, space, mutators, cost_model, runner
+    return search(workload, Request(target, seconds, trials, db, seed, ray, origins, *parts)).kernel
 
 
 def load(workload: Workload, target: str | Target = "auto", db: DatabasePath = DEFAULT_PATH) -> Kernel:
@@ -121,15 +152,16 @@ def search(workload: Workload, request: Request, report: Callable[[Progress], No
     check_workload(workload)
     budget = request.budget()
     target = resolve_target(request.target, present=True)
-    space = sketches(workload, target, request.rules)
-    _check_machine(space[0], target)
+    own = request.space
+    space = sketches(workload, target, request.rules) if own is None else sketches_of(own, workload, target)
+    _check_machine(space[0] if own is None else sketches(workload, target)[0], target)
     sampler = Sampler(space, target, int(request.seed))
     with (
         Database(request.db) as database,
-        closing(LocalRunner(workload, target)) as runner,
+        closing(request.make_runner(workload, target)) as runner,
         closing(LocalBuilder(workload, target)) as builder,
     ):
-        strategy = STRATEGIES[request.strategy](sampler, int(request.seed))
+        strategy = request.make_strategy(sampler)
         best, race = Tuner(workload, sampler, strategy, builder, runner, database, budget, progress, report).run()
     return Result(Kernel(workload, target, best.binary, best.trace, best.latency_us, GENERATED), progress, race)
 

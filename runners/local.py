@@ -15,7 +15,7 @@ from metasched.runners.bench import make_bench
 from metasched.runners.worker import Worker, WorkerFailure, WorkerTimeout
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.trace import Trace
-from metasched.search.interfaces import Failure, FailureKind, Race
+from metasched.search.interfaces import Failure, FailureKind, Race, Runner
 from metasched.target import Target, usable_cores
 
 _START_SECONDS = 600.0  # a runner's start includes the reference of a workload of any size
@@ -107,7 +107,7 @@ class LocalBuilder:
             slot.close()
 
 
-class LocalRunner:
+class LocalRunner(Runner):
     def __init__(self, workload: Workload, target: Target, timeout: float | None = None) -> None:
         self.shares_cores = not target.is_gpu
         work = workload.flops + 10 * workload.nbytes

@@ -1,4 +1,4 @@
-"""A schedule that every stage can have: each result element is computed on its own, start to finish."""
+"""A schedule that every stage can have: each result, or vector of results, is computed on its own."""
 
 import math
 from collections.abc import Iterator
@@ -7,38 +7,54 @@ from metasched.ir.stmt import BLOCK, THREAD
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Stage
 from metasched.space.fusion import absorb_producers, cache_result
-from metasched.space.structure import by_kind, covering
+from metasched.space.structure import LONGEST_RUN, by_kind, covering, lane_counts, merged, task_counts
 from metasched.target import Target
 
-# One float32 accumulator loses too many digits over a longer reduction, so that is done in two steps.
-_LONGEST_RUN = 2**14
+_BLOCK_SIZES, _UNROLL_LIMIT = (32, 128, 256, 512), 256
 
 
 def fallback(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
     absorb_producers(sch, stage)
     length = math.prod(axis.extent for axis in sch.definition(stage).reduce_axes)
-    if length > _LONGEST_RUN:
-        _one_by_one(sch, sch.rfactor(stage, math.isqrt(length), interleave=target.is_gpu), target)
-    _one_by_one(sch, stage, target)
+    if length > LONGEST_RUN:
+        one_by_one(sch, sch.rfactor(stage, math.isqrt(length), interleave=target.is_gpu), target)
+    one_by_one(sch, stage, target)
     yield "plain", sch
 
 
-def _one_by_one(sch: Schedule, stage: Stage, target: Target) -> None:
-    result = cache_result(sch, stage, "local") if sch.definition(stage).reducer else None
-    spatial, _ = by_kind(sch.loops(stage))
+def complete(sch: Schedule, target: Target) -> None:
+    """Gives the fallback to each stage about which nothing has been decided."""
+    while positions := sch.untouched():
+        next(fallback(sch, sch.stage(positions[-1]), target))
+
+
+def one_by_one(sch: Schedule, stage: Stage, target: Target) -> None:
+    definition = sch.definition(stage)
+    result = cache_result(sch, stage, "local") if definition.reducer and len(definition.buffers) == 1 else None
+    spatial, reducing = by_kind(sch.loops(stage))
+    touched = [definition, *([sch.definition(result)] if result else [])]
     if target.is_gpu:
-        elements = sch.merge_axes(spatial)
-        blocks, element = sch.split(
-            elements, [None, sch.sample_categorical(covering((32, 128, 256, 512), elements.extent))]
+        elements = merged(sch, spatial)
+        # With no reduction, a vector may run on into the next row.
+        lanes = sch.sample_categorical(lane_counts(touched, (spatial[-1] if reducing else elements).extent, target))
+        blocks, element, lane = sch.split(
+            elements, [None, sch.sample_categorical(covering(_BLOCK_SIZES, elements.extent)), lanes]
         )
         sch.bind(blocks, BLOCK)
         sch.bind(element, THREAD)
+        sch.auto_unroll(blocks, _UNROLL_LIMIT)
     else:
-        # The last axis stays a loop of its own, which the C compiler can vectorise.
-        rows = sch.merge_axes(spatial[:-1] or spatial)
-        counts = covering(sorted({1, target.cores, 8 * target.cores}), rows.extent)
-        tasks, row = sch.split(rows, [sch.sample_categorical(counts), None])
+        row, last = (merged(sch, spatial[:-1]), spatial[-1]) if len(spatial) > 1 else (spatial[0], None)
+        lanes = sch.sample_categorical(lane_counts(touched, spatial[-1].extent, target) if reducing else [1])
+        if last is None:
+            row, last = sch.split(row, [None, lanes])
+        tasks, _ = sch.split(row, [sch.sample_categorical(task_counts(row.extent, target)), None])
         sch.parallel(tasks)
-        element = spatial[-1] if len(spatial) > 1 else row
+        if not reducing:  # the C compiler vectorises a plain innermost loop
+            return
+        element, lane = sch.split(last, [None, lanes])
+    sch.reorder([*reducing, lane])
+    sch.vectorize(lane)
     if result:
         sch.reverse_compute_at(result, element)
+        sch.vector_width(result, lanes)

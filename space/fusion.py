@@ -1,30 +1,52 @@
 """Puts elementwise stages inside their neighbours, so that their results never reach memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from metasched.ir.expr import Access, walk
+from metasched.ir.affine import affine
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, as_int, depth, walk
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.stages import follows_elementwise
 from metasched.schedule.state import Stage
-from metasched.space.structure import streamed_operands
+from metasched.space.structure import is_streaming, streamed_operands
 
 # Inlining copies expressions, and a chain of stages that each use a value twice would double at every link.
-_MAX_NODES = 400
+_MAX_NODES, _MAX_DEPTH = 400, 100
+_COSTLY = ("exp", "log", "tanh", "erf", "sin", "cos", "pow")
 
 
 def inline_elementwise(sch: Schedule, stages: Sequence[Stage]) -> None:
     """Inlines into elementwise consumers. A reduction's rule decides how to take in its own producers."""
     for stage in stages:
-        for consumer in sch.consumers(stage):
+        for consumer in () if is_worth_keeping(sch, stage) else sch.consumers(stage):
             if not sch.definition(consumer).reducer and _is_worth_inlining(sch, stage, consumer):
                 sch.inline(stage, consumer)
 
 
-def absorb_producers(sch: Schedule, stage: Stage) -> None:
-    """Inlines the elementwise stages that `stage` reads."""
-    for producer in sch.producers(stage):
-        if _is_worth_inlining(sch, producer, stage):
-            sch.inline(producer, stage)
+def is_worth_keeping(sch: Schedule, stage: Stage) -> bool:
+    """Whether it is costly, and both a reduction along rows and another stage read it: a softmax's exp."""
+    definition, readers = sch.definition(stage), list(map(sch.definition, sch.consumers(stage)))
+    is_costly = any(isinstance(node, Op) and node.name in _COSTLY for node in walk(definition.body))
+    return is_costly and len(readers) > 1 and any(each.reducer and is_streaming(each) for each in readers)
+
+
+def absorb_producers(sch: Schedule, stage: Stage, but: Collection[Stage] = ()) -> None:
+    """Inlines the elementwise stages that `stage` reads, and those that they do."""
+    while found := [p for p in sch.producers(stage) if p not in but and _is_worth_inlining(sch, p, stage)]:
+        sch.inline(found[-1], stage)
+
+
+def split_divided_axes(sch: Schedule, stage: Stage, of: Collection[Buffer] | None = None) -> None:
+    """Splits each spatial axis that a read divides by one of its factors, which leaves plainer reads."""
+    if not sch.is_untouched(stage):
+        return
+    definition, divisors = sch.definition(stage), dict[Expr, int]()
+    for node in (node for read in definition.operands if of is None or read.buffer in of for node in walk(read)):
+        if isinstance(node, Op) and node.name in ("floordiv", "mod") and isinstance(by := node.args[1], Const):
+            divisors |= {axis: as_int(by) for axis, scale in affine(node.args[0]).terms.items() if abs(scale) == 1}
+    fitting = {x: n for x in definition.spatial_axes if 0 < (n := divisors.get(x, 0)) < x.extent and x.extent % n == 0}
+    for axis, loop in zip(definition.axes, sch.loops(stage) if fitting else ()):
+        if axis in fitting:
+            sch.split_axis(loop, fitting[axis])
 
 
 def cache_operands(
@@ -62,4 +84,9 @@ def _is_worth_inlining(sch: Schedule, stage: Stage, consumer: Stage) -> bool:
     if source.reducer or source.buffer.scope != "global" or sch.is_output(stage) or not sch.is_untouched(stage):
         return False
     reads = sum(isinstance(node, Access) and node.buffer is source.buffer for node in walk(sink.body))
-    return sink.nodes + reads * source.nodes <= _MAX_NODES
+    is_plain = all(index in source.axes for index in source.indices)
+    return (
+        is_plain
+        and sink.nodes + reads * source.nodes <= _MAX_NODES
+        and depth(sink.body) + depth(source.body) <= _MAX_DEPTH
+    )

@@ -1,6 +1,7 @@
 """Applies schedule rules to each stage of a workload, and collects the sketches."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, unknown
@@ -9,40 +10,57 @@ from metasched.schedule.sketch import Sketch
 from metasched.schedule.state import Stage
 from metasched.space.classic import classic_tiling
 from metasched.space.cpu import cpu_tiling
-from metasched.space.fallback import fallback
-from metasched.space.fusion import inline_elementwise
+from metasched.space.fallback import complete, fallback
+from metasched.space.fusion import inline_elementwise, split_divided_axes
 from metasched.space.hopper import hopper_tiling
 from metasched.space.register_tiles import register_tiling
+from metasched.space.rows import shared_rows
+from metasched.space.split_reduction import split_reduction
 from metasched.target import Target, resolve_target
 
 # A rule schedules one stage in its own copy of the schedule, and yields each variant with its name.
 # It yields nothing if it does not apply.
 Rule = Callable[[Schedule, Stage, Target], Iterable[tuple[str, Schedule]]]
+Rules = str | Rule | Sequence[str | Rule]
 
 RULE_SETS: dict[str, Sequence[Rule]] = {
-    "default": (hopper_tiling, register_tiling, classic_tiling, cpu_tiling, fallback),
+    "default": (hopper_tiling, register_tiling, classic_tiling, cpu_tiling, shared_rows, split_reduction, fallback),
     "classic": (classic_tiling, cpu_tiling),
 }
 _MAX_SKETCHES = 32
 
 
-def sketches(workload: Workload, target: str | Target = "auto", rules: str = "default") -> list[Sketch]:
-    """The design space of a workload. A stage that no rule of the set takes gets the fallback."""
-    if not isinstance(rules, str) or rules not in RULE_SETS:
-        raise ArgumentError(unknown("rule set", rules, RULE_SETS))
-    hardware, start = resolve_target(target), Schedule(workload)
-    stages = [start.stage(position) for position in range(len(workload.stages))]
+def sketches(workload: Workload, target: str | Target = "auto", rules: Rules = "default") -> list[Sketch]:
+    """The design space of a workload. `rules` names a set, or lists sets and rules of your own.
+
+    A stage that no rule takes gets the fallback.
+    """
+    chosen, hardware, start = _listed(rules), resolve_target(target), Schedule(workload)
+    stages = start.stages()
     inline_elementwise(start, stages)
     # Reductions go first, since they take the elementwise stages around them along.
     remaining = [stage for stage in stages if start.is_untouched(stage)]
     reductions = [stage for stage in remaining if start.definition(stage).reducer]
+    for stage in reductions:
+        split_divided_axes(start, stage)
     variants: list[tuple[tuple[str, ...], Schedule]] = [((), start)]
     for stage in reductions + [stage for stage in reversed(remaining) if stage not in reductions]:
-        grown = [_variants(names, schedule, stage, hardware, RULE_SETS[rules]) for names, schedule in variants]
+        grown = [_variants(names, schedule, stage, hardware, chosen) for names, schedule in variants]
         if sum(map(len, grown)) > _MAX_SKETCHES:  # too many combinations: each takes a different one
             grown = [[options[position % len(options)]] for position, options in enumerate(grown)]
         variants = [variant for options in grown for variant in options]
+    for _, schedule in variants:
+        complete(schedule, hardware)
     return [Sketch(workload, schedule.trace, ", ".join(names)) for names, schedule in variants]
+
+
+def _listed(rules: Rules) -> list[Rule]:
+    found: list[Rule] = []
+    for rule in rules if isinstance(rules, list | tuple) else [rules]:
+        if not callable(rule) and not (isinstance(rule, str) and rule in RULE_SETS):
+            raise ArgumentError(unknown("rule set", rule, RULE_SETS))
+        found += [rule] if callable(rule) else RULE_SETS[str(rule)]
+    return list(dict.fromkeys(found))
 
 
 def _variants(
@@ -50,5 +68,15 @@ def _variants(
 ) -> list[tuple[tuple[str, ...], Schedule]]:
     if not schedule.is_untouched(stage):
         return [(names, schedule)]
-    found = [variant for rule in rules for variant in rule(schedule.copy(), stage, target)]
+    found = [variant for rule in rules for variant in _applied(rule, schedule.copy(), stage, target)]
     return [((*names, name), each) for name, each in found or fallback(schedule.copy(), stage, target)]
+
+
+def _applied(rule: Rule, schedule: Schedule, stage: Stage, target: Target) -> list[tuple[str, Schedule]]:
+    made: Any = rule(schedule, stage, target)
+    variants = list(made) if isinstance(made, Iterable) else [made]
+    for variant in variants:
+        if not (isinstance(variant, tuple) and list(map(type, variant)) == [str, Schedule]):
+            name = getattr(rule, "__name__", rule)
+            raise ArgumentError(f"the rule {name} must yield (name, Schedule) pairs, not {variant!r:.80}")
+    return variants

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from metasched.compute.definition import Axis
 from metasched.ir.stmt import BLOCK, WARPGROUP
 from metasched.schedule.atoms import VECTOR_BYTES, WGMMA, tma_load_obstacle, tma_store_obstacle
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Choice, Loop, Stage
 from metasched.space.fusion import cache_operands, cache_result
-from metasched.space.structure import Contraction, covering
+from metasched.space.structure import Contraction, covering, merged
 from metasched.target import Target
 
 # Widths that are no power of two can fill the last wave of blocks better.
@@ -24,10 +23,8 @@ def hopper_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple
         return
     loops = dict(zip(definition.axes, sch.loops(stage)))
 
-    def merged(axes: list[Axis]) -> Loop:
-        return sch.merge_axes([loops[axis] for axis in axes]) if len(axes) > 1 else loops[axes[0]]
-
-    batch, m, n, k = [loops[axis] for axis in roles.batch], merged(roles.m), merged(roles.n), merged(roles.k)
+    batch, *parts = ([loops[axis] for axis in axes] for axes in roles)
+    m, n, k = (merged(sch, part) for part in parts)
     result = cache_result(sch, stage, "fragment")
     caches = cache_operands(sch, stage, "shared", gather=lambda _: True)
 

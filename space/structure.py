@@ -7,16 +7,48 @@ from typing import NamedTuple
 from metasched.compute.definition import Axis, Definition
 from metasched.ir.expr import Access, accesses, variables
 from metasched.schedule.resources import round_up
+from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Loop
+from metasched.target import Target
 
+LONGEST_RUN = 2**14  # one float32 accumulator loses too many digits over a longer reduction
 _MAX_OPERANDS = 4
+_MOST_STREAMING_READS = 8
 
 
 def has_reuse(definition: Definition) -> bool:
     """Whether tiling pays: the stage reduces, and several results read the same elements of some operand."""
     spatial = {axis for axis in definition.spatial_axes if axis.extent > 1}
     streamed = streamed_operands(definition)
-    return len(streamed) <= _MAX_OPERANDS and any(not spatial <= set(variables(read)) for read in streamed)
+    is_small = len(streamed) <= _MAX_OPERANDS and len(definition.buffers) == 1
+    return is_small and any(not spatial <= set(variables(read)) for read in streamed)
+
+
+def is_streaming(definition: Definition) -> bool:
+    """Whether memory bounds a reduction: some operand's elements each serve only a few results, as in a GEMV."""
+    spatial, streamed = definition.spatial_axes, streamed_operands(definition)
+    uses = (math.prod(axis.extent for axis in spatial if axis not in variables(read)) for read in streamed)
+    return not has_reuse(definition) or min(uses) <= _MOST_STREAMING_READS
+
+
+def runs_along_memory(definition: Definition) -> bool:
+    """Whether a reduce axis is what steps through the largest operand most finely."""
+    if not definition.operands:
+        return True
+    steps = max(zip(definition.operands, definition.operand_steps), key=lambda pair: pair[0].buffer.nbytes)[1]
+    moving = [axis for axis in definition.axes if axis.extent > 1 and steps.get(axis)]
+    return not moving or min(moving, key=lambda axis: abs(steps[axis])).reduces
+
+
+def lane_counts(definitions: Iterable[Definition], extent: int, target: Target) -> list[int]:
+    """The vector widths that divide `extent`, up to the widest in which some tensor of these stages can move."""
+    itemsize = min(buffer.dtype.itemsize for each in definitions for buffer in (*each.reads, *each.buffers))
+    widest = target.vector_bytes // itemsize if target.is_gpu else target.vector_bytes
+    return [lanes for lanes in (1, 2, 4, 8, 16, 32, 64) if lanes <= widest and extent % lanes == 0]
+
+
+def task_counts(rows: int, target: Target) -> list[int]:
+    return covering(sorted({1, target.cores, 8 * target.cores}), rows)
 
 
 def streamed_operands(definition: Definition) -> list[Access]:
@@ -52,6 +84,10 @@ def by_kind(loops: Iterable[Loop]) -> tuple[list[Loop], list[Loop]]:
     """The spatial loops, and the reduce loops."""
     listed = list(loops)
     return [loop for loop in listed if not loop.reduces], [loop for loop in listed if loop.reduces]
+
+
+def merged(sch: Schedule, loops: Sequence[Loop]) -> Loop:
+    return sch.merge_axes(loops) if len(loops) > 1 else loops[0]
 
 
 def covering(sizes: Sequence[int], extent: int) -> list[int]:

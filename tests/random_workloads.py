@@ -1,5 +1,7 @@
 """Small random workloads. Each function takes a `random.Random`."""
 
+import math
+
 import metasched as ms
 from metasched.workloads.epilogue import STEPS
 
@@ -99,3 +101,67 @@ def definition(rng):
         tensors.append(ms.compute(extents, element, name=f"T{number}"))
     outputs = [tensor for tensor in tensors[2:-1] if rng.random() < 0.3]
     return ms.Workload(inputs, [*outputs, tensors[-1]])
+
+
+def _welford(a, b):
+    count = a[0] + b[0]
+    share, gap = b[0] / ms.maximum(count, 1), b[1] - a[1]
+    return count, a[1] + gap * share, a[2] + b[2] + gap * gap * a[0] * share
+
+
+moments = ms.reducer(_welford, (0, 0, 0), "moments")
+extremes = ms.reducer(lambda a, b: (ms.minimum(a[0], b[0]), ms.maximum(a[1], b[1])), (math.inf, -math.inf), "extremes")
+
+
+def normalisation(rng):
+    """Reductions over some dimensions, and stages that use them row by row, or nearly so."""
+    shape = [_size(rng, 12) for _ in range(rng.randint(1, 3))]
+    across = sorted(rng.sample(range(len(shape)), rng.choice((1, 1, rng.randint(1, len(shape))))))
+    shape[across[-1]] = _size(rng, rng.choice((40, 400, 6000 if len(shape) < 3 else 400)))
+    rows = [dim for dim in range(len(shape)) if dim not in across]
+    x, w = ms.placeholder(shape, rng.choice(FLOATS), "x"), ms.placeholder(shape[-1], rng.choice(FLOATS), "w")
+    full, per_row = [x], []
+
+    def reduced(*row):
+        over = [ms.reduce_axis(shape[dim]) for dim in across]
+        at = dict(zip(rows + across, [*row, *over]))
+        value = rng.choice(full)[tuple(at[dim] for dim in range(len(shape)))]
+        count = math.prod(shape[dim] for dim in across)
+        return rng.choice(
+            (
+                lambda: (ms.sum(value * value, over),),
+                lambda: (ms.sum(value * w[at[len(shape) - 1]], over) / count,),
+                lambda: (ms.max(value, over),),
+                lambda: (ms.argmin(x[tuple(at[dim] for dim in range(len(shape)))], over),),
+                lambda: extremes((value, value), over),
+                lambda: moments((1.0, value, 0.0), over)[1:],
+            )
+        )()
+
+    def elementwise(*index):
+        row = [index[dim] for dim in rows]
+        if row and rng.random() < 0.15:  # another row, which one iteration does not have
+            row[0] = shape[rows[0]] - 1 - row[0]
+        value, statistic = rng.choice(full)[index], ms.tanh(rng.choice(per_row)[tuple(row)] * 0.01)
+        return rng.choice(
+            (ms.exp(ms.tanh(value) - statistic), value * (2 + statistic) + w[index[-1]], value - statistic)
+        )
+
+    for number in range(rng.randint(1, 3)):
+        per_row += ms.compute([shape[dim] for dim in rows], reduced, f"R{number}")
+        if rng.random() < 0.8:
+            full.append(ms.compute(shape, elementwise, f"E{number}"))
+    others = [tensor for tensor in full[1:-1] + per_row if rng.random() < 0.25]
+    return ms.Workload([x, w], [*others, *full[1:][-1:]] or per_row[-1:])
+
+
+def operator(rng):
+    """One of the built-in operators that are no contraction."""
+    dtype = rng.choice(FLOATS)
+    if rng.random() < 0.6:
+        name = rng.choice(("softmax", "layer_norm", "rms_norm"))
+        return ms.workload(name, m=_size(rng, 24), n=_size(rng, rng.choice((64, 1200))), dtype=dtype)
+    sizes = {"n": rng.randint(1, 2), "h": rng.randint(3, 9), "w": rng.randint(3, 9), "c": _size(rng, 24)}
+    window = {"kernel": (rng.randint(2, 3), 3), "stride": rng.randint(1, 2), "padding": rng.randint(0, 1)}
+    layout = rng.choice(("nhwc", "nchw"))
+    return ms.workload(rng.choice(("max_pool2d", "avg_pool2d")), **sizes, **window, dtype=dtype, layout=layout)

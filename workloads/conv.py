@@ -1,10 +1,11 @@
 """Convolutions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import TypeVar
 
-from metasched.compute.functions import sum, where
+from metasched.compute.functions import where
+from metasched.compute.reductions import sum
 from metasched.compute.tensor import Tensor, compute, placeholder, reduce_axis
 from metasched.compute.value import Value
 from metasched.compute.workload import Workload
@@ -44,10 +45,10 @@ def conv2d(
     if c % groups or k % groups:
         raise DefinitionError(f"groups={groups} must divide both c={c} and k={k}")
     data_order, weight_order = _LAYOUTS[layout]
-    image = placeholder(_ordered(data_order, {"n": n, "h": h, "w": w, "c": c}), dtype, "inputs")
+    image = placeholder(ordered(data_order, {"n": n, "h": h, "w": w, "c": c}), dtype, "inputs")
     filters = {"o": k, "h": kernel[0], "w": kernel[1], "i": c // groups}
-    weight = placeholder(_ordered(weight_order, filters), dtype, "weight")
-    result = _convolve(_padded(image, data_order, padding), weight, layout, stride, dilation)
+    weight = placeholder(ordered(weight_order, filters), dtype, "weight")
+    result = convolve(padded(image, data_order, padding), weight, _LAYOUTS[layout], stride, dilation)
     keys: dict[str, object] = {"n": n, "h": h, "w": w, "c": c, "k": k}
     for key, value in ("kernel", kernel), ("stride", stride), ("padding", padding), ("dilation", dilation):
         keys[key] = pair_text(value)
@@ -55,48 +56,55 @@ def conv2d(
     return with_epilogue([image, weight], result, steps, out_dtype, data_order.index("c")), keys
 
 
-def _ordered(order: str, by_letter: Mapping[str, T]) -> tuple[T, ...]:
+def ordered(order: str, by_letter: Mapping[str, T]) -> tuple[T, ...]:
     return tuple(by_letter[letter] for letter in order)
 
 
-def _padded(image: Tensor, order: str, padding: tuple[int, int]) -> Tensor:
-    margins = {letter: margin for letter, margin in zip("hw", padding) if margin}
+def _image_letters(order: str) -> list[str]:
+    return [letter for letter in order if letter in "dhw"]
+
+
+def padded(image: Tensor, order: str, padding: Sequence[int], fill: float = 0) -> Tensor:
+    """`order` has a letter for each dimension; those of the image are d, h and w."""
+    margins = {letter: margin for letter, margin in zip(_image_letters(order), padding) if margin}
     sizes = dict(zip(order, image.shape))
 
     def element(*index: Value) -> Value:
         at = dict(zip(order, index))
         tests = [(at[d] >= margin) & (at[d] < sizes[d] + margin) for d, margin in margins.items()]
-        pixel = image[_ordered(order, at | {d: at[d] - margin for d, margin in margins.items()})]
-        return where(reduce(Value.__and__, tests), pixel, 0) if tests else pixel
+        pixel = image[ordered(order, at | {d: at[d] - margin for d, margin in margins.items()})]
+        return where(reduce(Value.__and__, tests), pixel, fill) if tests else pixel
 
     return compute([sizes[letter] + 2 * margins.get(letter, 0) for letter in order], element, "PadInput")
 
 
-def _convolve(image: Tensor, weight: Tensor, layout: str, stride: tuple[int, int], dilation: tuple[int, int]) -> Tensor:
-    data_order, weight_order = _LAYOUTS[layout]
-    sizes, filters = dict(zip(data_order, image.shape)), dict(zip(weight_order, weight.shape))
-    reach = [(filters[letter] - 1) * gap + 1 for letter, gap in zip("hw", dilation)]
-    if reach[0] > sizes["h"] or reach[1] > sizes["w"]:
+def window_counts(image: Tensor, order: str, reach: Sequence[int], stride: Sequence[int]) -> dict[str, int]:
+    """How often a window fits along each dimension of a padded image."""
+    sizes = {letter: image.shape[order.index(letter)] for letter in _image_letters(order)}
+    if any(span > size for span, size in zip(reach, sizes.values())):
         raise DefinitionError(
-            f"the filter spans {reach[0]}x{reach[1]} pixels, which is larger than the padded image of"
-            f" {sizes['h']}x{sizes['w']}; lower kernel or dilation, or add padding"
+            f"the filter spans {'x'.join(map(str, reach))} pixels, which is larger than the padded image of"
+            f" {'x'.join(map(str, sizes.values()))}; make it smaller, or add padding"
         )
-    out = {letter: (sizes[letter] - span) // step + 1 for letter, span, step in zip("hw", reach, stride)}
-    taps = {d: reduce_axis(filters[d], name) for d, name in (("h", "rh"), ("w", "rw"), ("i", "rc"))}
+    return {letter: (size - span) // step + 1 for (letter, size), span, step in zip(sizes.items(), reach, stride)}
+
+
+def convolve(
+    image: Tensor, weight: Tensor, orders: tuple[str, str], stride: Sequence[int], dilation: Sequence[int]
+) -> Tensor:
+    """`orders` are those of the padded image's dimensions, and of the weights'."""
+    (data_order, weight_order), letters = orders, _image_letters(orders[0])
+    sizes, filters = dict(zip(data_order, image.shape)), dict(zip(weight_order, weight.shape))
+    out = window_counts(image, data_order, [(filters[d] - 1) * gap + 1 for d, gap in zip(letters, dilation)], stride)
+    taps = {d: reduce_axis(filters[d], "rc" if d == "i" else f"r{d}") for d in weight_order if d != "o"}
     groups = sizes["c"] // filters["i"]
 
-    def element(n: Value, h: Value, w: Value, co: Value) -> Value:
-        channel = taps["i"] if groups == 1 else co // (filters["o"] // groups) * filters["i"] + taps["i"]
-        pixel = {
-            "n": n,
-            "h": h * stride[0] + taps["h"] * dilation[0],
-            "w": w * stride[1] + taps["w"] * dilation[1],
-            "c": channel,
-        }
-        product = image[_ordered(data_order, pixel)] * weight[_ordered(weight_order, {"o": co, **taps})]
-        return sum(product, axis=[taps[letter] for letter in weight_order if letter != "o"])
+    def element(*index: Value) -> Value:
+        at = dict(zip(data_order, index))
+        channel = taps["i"] if groups == 1 else at["c"] // (filters["o"] // groups) * filters["i"] + taps["i"]
+        pixel = {d: at[d] * step + taps[d] * gap for d, step, gap in zip(letters, stride, dilation)}
+        value = image[ordered(data_order, {"n": at["n"], **pixel, "c": channel})]
+        return sum(value * weight[ordered(weight_order, {"o": at["c"], **taps})], axis=list(taps.values()))
 
-    shape = _ordered(data_order, {"n": sizes["n"], **out, "c": filters["o"]})
-    if data_order == "nchw":
-        return compute(shape, lambda n, co, h, w: element(n, h, w, co), "conv2d")
-    return compute(shape, element, "conv2d")
+    shape = ordered(data_order, {"n": sizes["n"], **out, "c": filters["o"]})
+    return compute(shape, element, f"conv{len(letters)}d", axes=[*data_order.replace("c", "k")])

@@ -34,10 +34,13 @@ def with_epilogue(operands: list[Tensor], result: Tensor, steps: list[str], dtyp
         if step in _ACTIVATIONS and step != "relu" and not dtype.is_float:
             raise DefinitionError(f"the epilogue step {step} gives floats; set out_dtype to a float type")
         result = _apply(step, result, inputs, dtype, channel)
-    output = result
-    if result.dtype is not dtype:
-        output = compute(result.shape, lambda *index: cast(result[index], dtype), "out")
-    return Workload(inputs, [output])
+    return stored_as(inputs, result, dtype)
+
+
+def stored_as(inputs: list[Tensor], result: Tensor, dtype: DType) -> Workload:
+    if result.dtype is dtype:
+        return Workload(inputs, [result])
+    return Workload(inputs, [compute(result.shape, lambda *index: cast(result[index], dtype), "out")])
 
 
 def _apply(step: str, x: Tensor, inputs: list[Tensor], dtype: DType, channel: int) -> Tensor:

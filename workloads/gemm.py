@@ -1,6 +1,6 @@
 """Matrix products."""
 
-from metasched.compute.functions import sum
+from metasched.compute.reductions import sum
 from metasched.compute.tensor import compute, placeholder, reduce_axis
 from metasched.compute.value import Value
 from metasched.compute.workload import Workload

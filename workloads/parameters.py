@@ -1,5 +1,7 @@
 """Reads operators' parameters, which come as Python values or as text from a command line."""
 
+import contextlib
+import math
 import numbers
 import re
 from collections.abc import Sequence
@@ -16,6 +18,13 @@ def integer(key: str, given: object, least: int = 1) -> int:
     if isinstance(given, bool) or not isinstance(given, numbers.Integral) or int(given) < least:
         raise DefinitionError(f"{key} must be an integer of at least {least}, not {given!r}")
     return int(given)
+
+
+def number(key: str, given: object) -> float:
+    with contextlib.suppress(ValueError, OverflowError):
+        if isinstance(given, str | numbers.Real) and not isinstance(given, bool) and 0 <= float(given) < math.inf:
+            return float(given)
+    raise DefinitionError(f"{key} must be a number of at least 0, not {given!r}")
 
 
 def pair(key: str, given: object, least: int = 1) -> tuple[int, int]:
@@ -48,3 +57,9 @@ def dtypes(dtype: object, out_dtype: object) -> tuple[DType, DType]:
     if not result.is_float and (operand.is_float or result is not DType.INT32):
         raise DefinitionError(f"out_dtype cannot be {result}: it is a float type, or int32 for integer operands")
     return operand, result
+
+
+def float_dtypes(dtype: object, out_dtype: object) -> tuple[DType, DType]:
+    if not as_dtype(dtype).is_float:
+        raise DefinitionError(f"this operator takes float32, float16 or bfloat16, not {as_dtype(dtype)}")
+    return dtypes(dtype, out_dtype)

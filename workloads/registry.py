@@ -10,7 +10,9 @@ from metasched.errors import DefinitionError, unknown
 from metasched.workloads.classic import FAMILIES, Family
 from metasched.workloads.conv import conv2d
 from metasched.workloads.gemm import gemm
+from metasched.workloads.norms import layer_norm, rms_norm, softmax
 from metasched.workloads.parameters import dtypes
+from metasched.workloads.pooling import pool2d
 
 # An operator gives its workload, and the value that it took for each key.
 Operator = Callable[..., tuple[Workload, dict[str, object]]]
@@ -28,11 +30,19 @@ class Description(NamedTuple):
 def _classic(
     family: Family, sizes: tuple[int, ...], *, dtype: object = "float32", out_dtype: object = None
 ) -> tuple[Workload, dict[str, object]]:
-    named, (operand, result) = dict(zip(family.keys, sizes)), dtypes(dtype, out_dtype)
-    return family.define(named, operand, result), {**named, "dtype": operand, "out_dtype": result}
+    named, (operand, result) = dict(zip(family.keys.split(), sizes)), dtypes(dtype, out_dtype)
+    return family.define(operand, result, **named), {**named, "dtype": operand, "out_dtype": result}
 
 
-OPERATORS: dict[str, Operator] = {"gemm": gemm, "conv2d": conv2d}
+OPERATORS: dict[str, Operator] = {
+    "gemm": gemm,
+    "conv2d": conv2d,
+    "softmax": softmax,
+    "layer_norm": layer_norm,
+    "rms_norm": rms_norm,
+    "max_pool2d": partial(pool2d, False),
+    "avg_pool2d": partial(pool2d, True),
+}
 OPERATORS |= {
     f"{name}:{number}": partial(_classic, family, sizes)
     for name, family in FAMILIES.items()

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from metasched.building import lowered
 from metasched.cli.display import err, live_progress, out, print_result, print_rows
 from metasched.cli.doctor import examine
 from metasched.cli.spec import read_workload
@@ -14,6 +15,7 @@ from metasched.errors import TargetError
 from metasched.schedule.schedule import Schedule
 from metasched.space import sketches
 from metasched.target import resolve_target
+from metasched.text import unparse
 from metasched.tuning import ORIGINS, Request, search, stored_winner
 from metasched.version import VERSION
 
@@ -30,7 +32,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object for ea
 
 
 class Form(StrEnum):
-    TRACE, PROGRAM, SOURCE = "trace", "program", "source"
+    DEFINITION, TRACE, PROGRAM, LOWERED, SOURCE = "definition", "trace", "program", "lowered", "source"
 
 
 def _print_version(asked: bool) -> None:
@@ -119,12 +121,15 @@ def show(
     target: TargetName = "auto",
     db: DatabasePath = DEFAULT_PATH,
 ) -> None:
-    """Print the best stored kernel."""
+    """Print a workload's definition, or its best stored kernel."""
     workload = read_workload(words).workload
-    winner = stored_winner(workload, resolve_target(target), db)
-    if form is Form.PROGRAM:
+    if form is Form.DEFINITION:
+        print(unparse(workload), end="")
+        return
+    winner = stored_winner(workload, hardware := resolve_target(target), db)
+    if form in (Form.PROGRAM, Form.LOWERED):
         winner.trace.apply(schedule := Schedule(workload))
-        print(schedule.program(), end="")
+        print(schedule.program() if form is Form.PROGRAM else lowered(schedule, hardware), end="")
     else:
         print(winner.trace if form is Form.TRACE else winner.source.text, end="")
 

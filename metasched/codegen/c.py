@@ -5,7 +5,7 @@ from metasched.codegen.source import Launch, Source
 from metasched.errors import BuildError
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Access, Expr, Op
-from metasched.ir.stmt import PARALLEL, UNROLLED, Alloc, Body, For, Program, Store
+from metasched.ir.stmt import PARALLEL, UNROLLED, Alloc, For, KernelCall, Program, Store
 from metasched.target import Target
 
 _CHUNKS_PER_CORE = 16
@@ -24,11 +24,9 @@ class _CPrinter(Printer):
         vectors = (f"MS_VECTOR({name}, {self.type(t)}, {lanes});\n" for (t, lanes), name in self.vector_types.items())
         return "".join([header("prelude.h"), "\n", *vectors])
 
-    def kernel(self, function: str, body: Body) -> tuple[list[str], Launch]:
-        buffers = self.parameters(body)
-        parameters = ", ".join(f"{self.element_type(b)}* restrict {self.names.declare(b)}" for b in buffers)
-        lines = [f"void {function}({parameters}) {{", *self.body(body), "}"]
-        return lines, Launch(function, tuple(map(self.buffers.index, buffers)))
+    def kernel(self, call: KernelCall, launch: Launch) -> tuple[list[str], Launch]:
+        parameters = ", ".join(f"{element}* restrict {name}" for element, name in self.parameters(call.kernel))
+        return [f"void {launch.function}({parameters}) {{", *self.body(call.kernel.body), "}"], launch
 
     def loop_hint(self, loop: For) -> list[str]:
         if loop.kind == PARALLEL:

@@ -4,8 +4,11 @@ from metasched.codegen.printer import Printer, header
 from metasched.codegen.source import Launch, Source, TensorMap
 from metasched.errors import BuildError
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Expr, Op, Var
-from metasched.ir.stmt import UNROLLED, Alloc, Attr, Attrs, Body, Call, For, Program, Store, int_attr, statements, uses
+from metasched.ir.expr import Access, Buffer, Expr, Op, Var
+from metasched.ir.intrinsics import INTRINSICS
+from metasched.ir.stmt import UNROLLED, Alloc, Body, Call, For, KernelCall, Program, Store, int_attr, sizes_attr
+from metasched.ir.trees import statements, uses
+from metasched.lower.host import kernels_of
 from metasched.lower.launch import launch_loops
 from metasched.target import Target
 
@@ -20,18 +23,20 @@ class _CudaPrinter(Printer):
     def __init__(self, program: Program, target: Target) -> None:
         super().__init__(program, target)
         self.tensor_maps: dict[TensorMap, Var] = {}
+        self.numbers: dict[Buffer, int] = {}  # the host's number for each parameter
 
     def prelude(self) -> str:
-        wgmmas = dict.fromkeys(_wgmma_wrapper(call.attrs) for call in _calls(self.program.body, "wgmma"))
+        calls = (call for kernel in kernels_of(self.program) for call in _calls(kernel.body, "wgmma"))
+        wgmmas = dict.fromkeys(map(_wgmma_wrapper, calls))
         # With MS_TWIN, an emulator supplies the same names and runs the kernels on a CPU.
         return "\n".join(["#ifndef MS_TWIN", header("ptx.cuh"), *wgmmas, "#endif  // MS_TWIN"])
 
-    def kernel(self, function: str, body: Body) -> tuple[list[str], Launch]:
+    def kernel(self, call: KernelCall, launch: Launch) -> tuple[list[str], Launch]:
+        body = call.kernel.body
         blocks, threads = launch_loops(body)
-        buffers = self.parameters(body)
-        specs = map(self.tensor_map, _calls(body, *_TMA_TENSOR))
-        self.tensor_maps = {spec: Var(f"{self.buffers[spec.buffer].name}_map") for spec in specs}
-        parameters = [f"MS_GLOBAL({self.element_type(b)}) {self.names.declare(b)}" for b in buffers]
+        self.numbers = dict(zip(call.kernel.inputs + call.kernel.outputs, launch.buffers))
+        self.tensor_maps = {self.tensor_map(x): Var(f"{_tensor(x).name}_map") for x in _calls(body, *_TMA_TENSOR)}
+        parameters = [f"MS_GLOBAL({element}) {name}" for element, name in self.parameters(call.kernel)]
         parameters += [
             f"const __grid_constant__ ms::TensorMap {self.names.declare(v)}" for v in self.tensor_maps.values()
         ]
@@ -39,7 +44,7 @@ class _CudaPrinter(Printer):
         resident = int_attr(blocks.attrs, "blocks_per_sm", 1 if _calls(body, "wgmma") else 0)
         bounds = f"{threads.count}, {resident}" if resident else threads.count
         lines = [
-            f'extern "C" __global__ void __launch_bounds__({bounds}) {function}(',
+            f'extern "C" __global__ void __launch_bounds__({bounds}) {launch.function}(',
             "    " + ",\n    ".join(parameters) + ") {",
             *(
                 f"  const {self.index_type} {self.names.declare(x.var)} = {x.kind};"
@@ -49,14 +54,12 @@ class _CudaPrinter(Printer):
             *self.body(threads.body),
             "}",
         ]
-        arguments = tuple(map(self.buffers.index, buffers)), tuple(self.tensor_maps)
-        return lines, Launch(function, *arguments, blocks.count, threads.count, int_attr(threads.attrs, "shared_bytes"))
+        shape = (int_attr(call.attrs, key) for key in ("blocks", "threads", "shared_bytes"))
+        return lines, Launch(launch.function, launch.buffers, tuple(self.tensor_maps), *shape)
 
     def tensor_map(self, call: Call) -> TensorMap:
-        buffer = _pointee(call.args[_TMA_TENSOR[call.name]]).buffer
-        shape, box, swizzle = call.attrs["shape"], call.attrs["box"], int_attr(call.attrs, "swizzle")
-        assert isinstance(shape, tuple) and isinstance(box, tuple)
-        return TensorMap(self.buffers.index(buffer), buffer.dtype.itemsize, shape, box, swizzle)
+        buffer, shape, box = _tensor(call), sizes_attr(call.attrs, "shape"), sizes_attr(call.attrs, "box")
+        return TensorMap(self.numbers[buffer], buffer.dtype.itemsize, shape, box, int_attr(call.attrs, "swizzle"))
 
     def loop_hint(self, loop: For) -> list[str]:
         if loop.kind == UNROLLED:
@@ -67,15 +70,15 @@ class _CudaPrinter(Printer):
         buffer = alloc.buffer
         element, name = self.type(buffer.dtype), self.names.declare(buffer)
         if buffer.scope == "shared":
-            return f"const auto {name} = ms::shared<{element}, {buffer.size}>({alloc.attrs['offset']});"
+            return f"const auto {name} = ms::shared<{element}, {buffer.size}>({int_attr(alloc.attrs, 'offset')});"
         return f"{element} {name}[{buffer.size}];"
 
     def call(self, call: Call) -> str:
-        arguments, template = list(map(self.expr, call.args)), call.attrs
+        arguments, template = list(map(self.expr, call.args)), "" if call.name in _TMA_TENSOR else _template(call)
         if position := _TMA_TENSOR.get(call.name):  # the hardware counts dimensions from the fastest
-            tensor_map, template = self.names[self.tensor_maps[self.tensor_map(call)]], {}
+            tensor_map = self.names[self.tensor_maps[self.tensor_map(call)]]
             arguments[position:] = tensor_map, *reversed(arguments[position + 1 :])
-        return f"ms::{call.name}{_template(template)}({', '.join(arguments)});"
+        return f"ms::{call.name}{template}({', '.join(arguments)});"
 
     def vector_type(self, dtype: DType, lanes: int) -> str:
         return f"ms::Vector<{self.type(dtype)}, {lanes}>"
@@ -96,7 +99,7 @@ class _CudaPrinter(Printer):
             return f"{self.type(expr.dtype, expr.lanes)}{{{{{', '.join(args)}}}}}"
         if expr.name == "broadcast":
             return f"ms::broadcast<{self.type(expr.dtype)}, {expr.lanes}>({args[0]})"
-        if expr.name in ("warp_uniform", "matrix_descriptor"):
+        if expr.name in ("warp_uniform", "shuffle_xor", "matrix_descriptor"):
             return f"ms::{expr.name}({', '.join(args)})"
         raise BuildError(f"CUDA has no operation {expr.name}")
 
@@ -111,23 +114,25 @@ def _pointee(address: Expr) -> Access:
     return access
 
 
-def _template(attrs: Attrs) -> str:
-    def argument(value: Attr) -> str:
-        assert isinstance(value, int)
-        return str(value).lower()
-
-    return f"<{', '.join(map(argument, attrs.values()))}>" if attrs else ""
+def _tensor(call: Call) -> Buffer:
+    return _pointee(call.args[_TMA_TENSOR[call.name]]).buffer
 
 
-def _wgmma_wrapper(attrs: Attrs) -> str:
+def _template(call: Call) -> str:
+    arguments = [str(int_attr(call.attrs, key)).lower() for key in INTRINSICS[call.name].attrs]
+    return f"<{', '.join(arguments)}>" if arguments else ""
+
+
+def _wgmma_wrapper(call: Call) -> str:
     """Inline PTX must list each accumulator register, which no C++ template can do."""
+    attrs = call.attrs
     n, kind = int_attr(attrs, "n"), "bf16" if attrs["bfloat16"] else "f16"
     rows = [range(start, min(start + 8, n // 2)) for start in range(0, n // 2, 8)]
     registers = ', "\n      "'.join(", ".join(f"%{r}" for r in row) for row in rows)
     operands = ",\n        ".join(", ".join(f'"+f"(d[{r}])' for r in row) for row in rows)
     transposes = f"{int_attr(attrs, 'transpose_a'):d}, {int_attr(attrs, 'transpose_b'):d}"
     return f"""template <>
-MS_INLINE void ms::wgmma{_template(attrs)}(float* d, long long a, long long b) {{
+MS_INLINE void ms::wgmma{_template(call)}(float* d, long long a, long long b) {{
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} {{"
       "{registers}"

@@ -32,6 +32,8 @@ static inline long long ms_abs(long long a) { return a < 0 ? -a : a; }
 // As in NumPy, these round down, and give 0 for a divisor of 0.
 static inline long long ms_floordiv(long long a, long long b) { return b ? a / b - (a % b && (a ^ b) < 0) : 0; }
 static inline long long ms_mod(long long a, long long b) { return b ? a - ms_floordiv(a, b) * b : 0; }
+static inline long long ms_truncdiv(long long a, long long b) { return b ? a / b : 0; }
+static inline long long ms_truncmod(long long a, long long b) { return b ? a % b : 0; }
 
 // The helpers on floats have no branches, so that loops over them still vectorise.
 typedef union { float value; unsigned bits; } ms_word;

@@ -10,10 +10,11 @@ import numpy as np
 from metasched.codegen.source import Launch, Source
 from metasched.errors import BuildError
 from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
-from metasched.ir.expr import MATH_FUNCTIONS, Access, Buffer, Const, Expr, Op, Var
+from metasched.ir.expr import MATH_FUNCTIONS, Access, Const, Expr, Op, Var, first_lane
 from metasched.ir.names import Names
 from metasched.ir.ranges import Ranges, guarded_nodes, with_ranges
-from metasched.ir.stmt import Alloc, Block, Body, Call, For, If, Let, Program, Stmt, Store, all_accesses, own_exprs
+from metasched.ir.stmt import Alloc, Block, Body, Call, For, If, KernelCall, Let, Program, Stmt, Store, While
+from metasched.ir.trees import own_exprs
 from metasched.target import Target
 
 # Each operator's symbol and C's precedence for it.
@@ -32,6 +33,7 @@ _SCALAR_TYPES = {
     BOOL: "bool",
     DType.INT8: "signed char",
     DType.UINT8: "unsigned char",
+    DType.INT16: "short",
     DType.INT32: "int",
     DType.INT64: "long long",
     DType.FLOAT16: "ms_float16",
@@ -60,28 +62,30 @@ def header(name: str) -> str:
 class Printer(ABC):
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target = program, target
-        self.scratch = [stmt.buffer for stmt in program.body if isinstance(stmt, Alloc)]
-        self.buffers = [*program.inputs, *program.outputs, *self.scratch]
         self.names = Names(lambda name: name in _RESERVED or bool(_RESERVED_PATTERN.fullmatch(name)))
         self.index_type = "long long"
         self.signed_divisions: set[Expr] = set()
 
     def source(self) -> Source:
-        functions, launches = [], []
-        for number, stmt in enumerate(stmt for stmt in self.program.body if not isinstance(stmt, Alloc)):
-            self.analyse_indices((stmt,))
+        host, texts, launches = self.program, list[str](), list[Launch]()
+        scratch = [stmt.buffer for stmt in host.body if isinstance(stmt, Alloc)]
+        numbers = {buffer: number for number, buffer in enumerate((*host.inputs, *host.outputs, *scratch))}
+        for call in (stmt for stmt in host.body if isinstance(stmt, KernelCall)):
+            self.analyse_indices(call.kernel.body)
+            launch = Launch(f"kernel_{len(launches)}", tuple(numbers[buffer] for buffer in call.arguments))
             with self.names.scope():
-                lines, launch = self.kernel(f"kernel_{number}", (stmt,))
-            functions.append("\n".join(lines))
+                lines, launch = self.kernel(call, launch)
+            texts.append("\n".join(lines))
             launches.append(launch)
-        text = "\n\n".join([self.prelude().rstrip(), *functions]) + "\n"
-        return Source(self.target.arch, text, tuple(launches), tuple(buffer.nbytes for buffer in self.scratch))
+        text = "\n\n".join([self.prelude().rstrip(), *texts]) + "\n"
+        return Source(self.target.arch, text, tuple(launches), tuple(buffer.nbytes for buffer in scratch))
 
     @abstractmethod
     def prelude(self) -> str: ...
 
     @abstractmethod
-    def kernel(self, function: str, body: Body) -> tuple[list[str], Launch]: ...
+    def kernel(self, call: KernelCall, launch: Launch) -> tuple[list[str], Launch]:
+        """The lines of a kernel's function, and `launch` with what else it takes to call it."""
 
     @abstractmethod
     def loop_hint(self, loop: For) -> list[str]: ...
@@ -114,12 +118,10 @@ class Printer(ABC):
                     self.signed_divisions.add(node)
         self.index_type = "int" if self.target.is_gpu and largest < 2**31 else "long long"
 
-    def parameters(self, body: Body) -> list[Buffer]:
-        used = {access.buffer for access in all_accesses(body)}
-        return [buffer for buffer in self.buffers if buffer in used]
-
-    def element_type(self, buffer: Buffer) -> str:
-        return ("const " if buffer in self.program.inputs else "") + self.type(buffer.dtype)
+    def parameters(self, kernel: Program) -> list[tuple[str, str]]:
+        """The element type and the name of each."""
+        qualified = [*(("const ", buffer) for buffer in kernel.inputs), *(("", buffer) for buffer in kernel.outputs)]
+        return [(const + self.type(buffer.dtype), self.names.declare(buffer)) for const, buffer in qualified]
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
         if lanes > 1:
@@ -141,6 +143,8 @@ class Printer(ABC):
             case If():
                 orelse = ["} else {", *self.body(stmt.orelse)] if stmt.orelse else []
                 return [f"if ({self.expr(stmt.condition)}) {{", *self.body(stmt.body), *orelse, "}"]
+            case While():
+                return [f"while ({self.expr(stmt.condition)}) {{", *self.body(stmt.body), "}"]
             case Block():
                 return [line for inner in stmt.body for line in self.stmt(inner)]
             case Store() if stmt.target.lanes > 1:
@@ -154,6 +158,7 @@ class Printer(ABC):
                 return [self.alloc(stmt)]
             case Call():
                 return [self.call(stmt)]
+        raise BuildError(f"a lowered kernel cannot hold a statement of the kind {type(stmt).__name__}")
 
     def assignment(self, store: Store) -> str:
         target, value = self.expr(store.target), store.value
@@ -167,9 +172,7 @@ class Printer(ABC):
 
     def pointer(self, access: Access) -> str:
         """The address of an element, or of the first of a run."""
-        (index,) = access.indices
-        first = index.args[0] if isinstance(index, Op) and index.name == "ramp" else index
-        name = self.names[access.buffer]
+        name, first = self.names[access.buffer], first_lane(access.indices[0])
         return name if first == Const(0) else f"{name} + {self.expr(first, SUM + 1)}"
 
     def unbracketed(self, expr: Expr) -> tuple[str, int]:
@@ -212,7 +215,7 @@ def _function(expr: Op) -> str | None:
         return f"ms_to_{expr.dtype}" if expr.dtype.is_half else f"ms_from_{expr.args[0].dtype}"
     if expr.name in _LIBM and expr.dtype is FLOAT32:
         return _LIBM[expr.name]
-    if expr.name in ("min", "max", "abs", "floordiv", "mod"):
+    if expr.name in ("min", "max", "abs", "floordiv", "mod", "truncdiv", "truncmod"):
         return f"ms_{expr.name}{'f' if expr.dtype is FLOAT32 else ''}"
     return None
 

@@ -48,6 +48,8 @@ template <class A> MS_INLINE A ms_abs(A a) { return a < 0 ? -a : a; }
 // As in NumPy, these round down, and give 0 for a divisor of 0.
 template <class A, class B> MS_INLINE auto ms_floordiv(A a, B b) { return b ? a / b - (a % b && (a ^ b) < 0) : 0; }
 template <class A, class B> MS_INLINE auto ms_mod(A a, B b) { return b ? a - ms_floordiv(a, b) * b : 0; }
+template <class A, class B> MS_INLINE auto ms_truncdiv(A a, B b) { return b ? a / b : 0; }
+template <class A, class B> MS_INLINE auto ms_truncmod(A a, B b) { return b ? a % b : 0; }
 
 namespace ms {
 
@@ -87,6 +89,7 @@ MS_INLINE unsigned shared_address(const void* pointer) { return __cvta_generic_t
 MS_INLINE void barrier() { __syncthreads(); }
 MS_INLINE void warpgroup_barrier(int group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
 MS_INLINE int warp_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
+template <class T> MS_INLINE T shuffle_xor(T value, int bits) { return (T)__shfl_xor_sync(0xffffffff, +value, bits); }
 
 // Asynchronous copies by threads. Where `valid` is false, they write zeros. Before sm_80 there are none to wait for.
 

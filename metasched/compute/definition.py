@@ -3,30 +3,58 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from metasched.ir.affine import Affine, affine
-from metasched.ir.expr import Access, Buffer, Const, Expr, Var, accesses, flattened, op, uncast, variables, walk, zero
+from metasched.ir.expr import (
+    ZERO,
+    Access,
+    Buffer,
+    Const,
+    Expr,
+    Var,
+    accesses,
+    flattened,
+    op,
+    ravel,
+    substitute,
+    uncast,
+    variables,
+    walk,
+)
 from metasched.ir.ranges import Ranges
+from metasched.ir.reducer import Reducer
+from metasched.ir.simplify import canonical
 
 
 @dataclass(frozen=True, eq=False)
 class Axis(Var):
     extent: int = 1
     reduces: bool = False
-    serial: int = field(default_factory=itertools.count().__next__, repr=False)  # the order of creation
+    serial: int = field(default_factory=itertools.count().__next__, repr=False, compare=False)  # the order of creation
 
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    """`buffer[indices]` is `body`, combined by `reducer` over the reduce axes, for all spatial axes."""
+    """`buffers[n][indices]` is `values[n]`, combined by `reducer` over the reduce axes, for all spatial axes."""
 
-    buffer: Buffer
+    buffers: tuple[Buffer, ...]  # several only for a reducer over tuples
     axes: tuple[Axis, ...]
     indices: tuple[Expr, ...]
-    body: Expr
-    reducer: str | None = None  # "sum", "max" or "min"
+    body: Expr  # the value, or a `tuple` of them
+    reducer: Reducer | None = None
+    DECLARES = ("buffers", "axes")
+
+    @property
+    def buffer(self) -> Buffer:
+        """The first result. All have the same shape and scope."""
+        return self.buffers[0]
+
+    @property
+    def values(self) -> tuple[Expr, ...]:
+        return self.body.children if len(self.buffers) > 1 else (self.body,)
 
     @cached_property
     def spatial_axes(self) -> tuple[Axis, ...]:
@@ -58,6 +86,15 @@ class Definition:
         all_forms = (tuple(map(affine, operand.indices)) for operand in self.operands)
         return tuple(forms if all(form.is_linear for form in forms) else None for forms in all_forms)
 
+    @cached_property
+    def operand_steps(self) -> tuple[dict[Expr, int], ...]:
+        """How many elements each operand moves in memory with the first step of each of its axes."""
+        return tuple(_steps(operand, self.axes) for operand in self.operands)
+
+    @cached_property
+    def result_steps(self) -> dict[Expr, int]:
+        return _steps(self.buffer.at(*self.indices), self.axes)
+
     def linear_read(self, buffer: Buffer) -> tuple[Affine, ...] | None:
         """The indices at which `buffer` is read, if it is read at just one place and they are linear."""
         found = [forms for operand, forms in zip(self.operands, self.operand_forms) if operand.buffer is buffer]
@@ -68,20 +105,24 @@ class Definition:
         """The operands, if the stage sums their product and does nothing else; otherwise none."""
         parts = [uncast(factor) for factor in flattened(self.body, "mul")]
         plain = tuple(part for part in parts if isinstance(part, Access))
-        return plain if self.reducer == "sum" and len(plain) == len(parts) else ()
+        return plain if self.reducer and self.reducer.name == "sum" and len(plain) == len(parts) else ()
 
     @cached_property
     def nodes(self) -> int:
         return sum(1 for _ in walk(self.body))
 
-    @property
-    def identity(self) -> Const:
-        """What a reduction starts from."""
-        dtype = self.buffer.dtype
-        if self.reducer == "sum":
-            return zero(dtype)
-        return Const(dtype.limits[self.reducer == "min"], dtype)
 
-    def combine(self, accumulator: Expr, value: Expr) -> Expr:
-        assert self.reducer is not None
-        return op("add" if self.reducer == "sum" else self.reducer, accumulator, value)
+def _steps(access: Access, axes: Sequence[Axis]) -> dict[Expr, int]:
+    offset = ravel(access.indices, access.buffer.shape)
+    origin: dict[Var, Expr] = dict.fromkeys(axes, ZERO)
+
+    def step(axis: Var) -> int:
+        moved = canonical(substitute(offset, {**origin, axis: Const(1)}) - substitute(offset, origin), Ranges())
+        return access.buffer.size if moved.terms else moved.constant  # data decides, so it may go anywhere
+
+    return {axis: step(axis) for axis in variables(offset)}
+
+
+def joined(values: Sequence[Expr]) -> Expr:
+    """The body of a stage with these values."""
+    return values[0] if len(values) == 1 else op("tuple", *values)

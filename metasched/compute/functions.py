@@ -1,34 +1,17 @@
-"""The reductions and elementwise functions of definitions. Float results are float32."""
+"""The elementwise functions of definitions. Float results are float32."""
 
-from metasched.compute.tensor import Axes, reduction
 from metasched.compute.value import (
     Operand,
     Value,
     arithmetic,
     arithmetic_dtype,
     as_value,
-    constant,
     converted,
     floating,
 )
 from metasched.errors import DefinitionError
 from metasched.ir.dtype import BOOL, FLOAT32, DType, as_dtype
-from metasched.ir.expr import Const, op
-
-
-def sum(value: Operand, axis: Axes) -> Value:
-    """The sum over one reduce axis or several, accumulated in float32 or in 32 bits or more."""
-    return reduction("sum", value, axis)
-
-
-def max(value: Operand, axis: Axes) -> Value:
-    """The greatest value over one reduce axis or several."""
-    return reduction("max", value, axis)
-
-
-def min(value: Operand, axis: Axes) -> Value:
-    """The least value over one reduce axis or several."""
-    return reduction("min", value, axis)
+from metasched.ir.expr import Const, constant, op
 
 
 def maximum(left: Operand, right: Operand) -> Value:

@@ -14,6 +14,7 @@ from metasched.compute.workload import Workload, check_workload
 from metasched.errors import ArgumentError
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, flattened, uncast, variables, walk
+from metasched.ir.reducer import Reducer
 
 Array = NDArray[Any]
 Box = tuple[range, ...]
@@ -28,7 +29,7 @@ def _erf(x: Array) -> Any:
     return erf(x)
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "eq", "ne")},
     **{name: getattr(np, name) for name in ("abs", "exp", "log", "sqrt", "tanh", "sin", "cos", "floor", "ceil")},
     "div": np.divide,
@@ -62,7 +63,7 @@ class Reference:
         expected, found = [tensor.shape for tensor in workload.inputs], [np.shape(array) for array in arrays]
         if expected != found:
             raise ArgumentError(f"{workload} takes arrays of shapes {expected}, not {found}")
-        self._stages = {stage.buffer: stage for stage in workload.stages}
+        self._stages = {buffer: stage for stage in workload.stages for buffer in stage.buffers}
         self._known: dict[Buffer, Array] = dict(zip(workload.inputs, map(np.asarray, arrays)))
         self._nudge = 0.0
         self._evaluate(self._stages)
@@ -74,7 +75,7 @@ class Reference:
         """
         touched: dict[Buffer, Definition] = {}
         for buffer, stage in self._stages.items():
-            if stage.reads & touched.keys() or any(_touchy_argument(x) is not None for x in walk(stage.body)):
+            if stage.reads & touched.keys() or _is_touchy(stage):
                 touched[buffer] = stage
         other = copy.copy(self)
         other._nudge, other._known = amount, {b: v for b, v in self._known.items() if b not in touched}
@@ -91,61 +92,67 @@ class Reference:
         box = tuple(map(range, buffer.shape)) if box is None else box
         if buffer in self._known:
             part = np.asarray(self._known[buffer][slices_of(box)])
-            return part.astype(_working(buffer.dtype), copy=False)
+            return part.astype(working_dtype(buffer.dtype), copy=False)
         stage = self._stages[buffer]
         spans = dict(zip(stage.axes, (*box, *(range(axis.extent) for axis in stage.reduce_axes))))
         with np.errstate(all="ignore"):
-            return self._in_chunks(stage, spans)
+            return self._in_chunks(stage, spans)[stage.buffers.index(buffer)]
 
-    def _in_chunks(self, stage: Definition, spans: dict[Axis, range]) -> Array:
+    def _in_chunks(self, stage: Definition, spans: dict[Axis, range]) -> list[Array]:
         """Halves the longest axis of the largest temporary until all temporaries are small."""
-        factors = flattened(stage.body, "mul") if stage.reducer == "sum" else [stage.body]
+        factors = flattened(stage.body, "mul") if stage.reducer and stage.reducer.name == "sum" else [stage.body]
         if len(factors) > 2:
             factors = list(stage.body.children)
         groups = [[axis for axis in stage.axes if axis in variables(factor)] for factor in factors]
-        largest = max([*groups, list(stage.spatial_axes)], key=lambda axes: math.prod(len(spans[a]) for a in axes))
+        groups.append(list(stage.axes if _has_own_reducer(stage) else stage.spatial_axes))
+        largest = max(groups, key=lambda axes: math.prod(len(spans[a]) for a in axes))
         if math.prod(len(spans[axis]) for axis in largest) <= CHUNK:
             return self._stage(stage, factors, spans)
         axis = max(largest, key=lambda each: len(spans[each]))
         span, middle = spans[axis], len(spans[axis]) // 2
-        halves = [self._in_chunks(stage, {**spans, axis: half}) for half in (span[:middle], span[middle:])]
-        if axis.reduces:
-            return np.asarray(_REDUCERS[stage.reducer](*halves))
-        return np.concatenate(halves, axis=stage.axes.index(axis))
+        first, second = (self._in_chunks(stage, {**spans, axis: half}) for half in (span[:middle], span[middle:]))
+        if stage.reducer and axis.reduces:
+            return combined(stage.reducer, first, second)
+        return [np.concatenate(halves, axis=stage.axes.index(axis)) for halves in zip(first, second)]
 
-    def _stage(self, stage: Definition, factors: list[Expr], spans: dict[Axis, range]) -> Array:
+    def _stage(self, stage: Definition, factors: list[Expr], spans: dict[Axis, range]) -> list[Array]:
         # Each axis gets a dimension of its own, so that NumPy's broadcasting enumerates the combinations.
         shape, rank = tuple(len(span) for span in spans.values()), len(stage.spatial_axes)
         grids: dict[Var, Array] = dict(zip(spans, np.ix_(*(np.arange(s.start, s.stop) for s in spans.values()))))
+        if stage.reducer and _has_own_reducer(stage):
+            arrays = [np.broadcast_to(self._shaken(value, grids), shape) for value in stage.values]
+            return _folded(stage.reducer, [array.reshape(*shape[:rank], -1) for array in arrays])
         arrays = [self._expr(factor, grids) for factor in factors]
         arrays = [array.reshape(array.shape or (1,) * len(shape)) for array in arrays]
         if len(arrays) == 2:
             result = _sum_of_products(arrays[0], arrays[1], shape, rank)
         elif stage.reducer:
             full = np.broadcast_to(arrays[0], arrays[0].shape[:rank] + shape[rank:])
-            result = _REDUCERS[stage.reducer].reduce(full, axis=tuple(range(rank, len(shape))))
+            result = _REDUCERS[stage.reducer.name].reduce(full, axis=tuple(range(rank, len(shape))))
         else:
             result = arrays[0]
-        return np.broadcast_to(result, shape[:rank]).astype(_working(stage.buffer.dtype), order="C")
+        return [np.broadcast_to(result, shape[:rank]).astype(working_dtype(stage.buffer.dtype), order="C")]
+
+    def _shaken(self, value: Expr, grids: Mapping[Var, Array]) -> Array:
+        """A user's reducer may compare its operands, so each is nudged by an amount of its own."""
+        array = self._expr(value, grids)
+        if not self._nudge or not _is_rounded(value):
+            return array
+        return np.asarray(array + self._nudge * _size(array) * np.random.default_rng(0).uniform(-1, 1, array.shape))
 
     def _expr(self, expr: Expr, grids: Mapping[Var, Array]) -> Array:
         match expr:
             case Var():
                 return grids[expr]
             case Const():
-                return np.asarray(expr.value, _working(expr.dtype))
+                return np.asarray(expr.value, working_dtype(expr.dtype))
             case Access():
                 return self._read(expr.buffer, [self._expr(index, grids) for index in expr.indices])
         assert isinstance(expr, Op)
         args = [self._expr(arg, grids) for arg in expr.args]
         if self._nudge and (touchy := _touchy_argument(expr)) is not None:
-            size = np.abs(args[touchy])
-            usual = np.median(np.nan_to_num(size.reshape(-1)[:: 1 + size.size // _MEDIAN_SAMPLES]))
-            args[touchy] = args[touchy] + self._nudge * (size + usual)
-        if expr.name == "cast":
-            rounded = args[0].astype(expr.dtype.numpy) if expr.dtype.is_half else args[0]
-            return np.asarray(rounded).astype(_working(expr.dtype), copy=False)
-        return np.asarray(_FUNCTIONS[expr.name](*args))
+            args[touchy] = args[touchy] + self._nudge * _size(args[touchy])
+        return _operation(expr, args)
 
     def _read(self, buffer: Buffer, indices: list[Array]) -> Array:
         # An index is out of bounds only in the branch of a `where` that is not taken.
@@ -160,26 +167,67 @@ class Reference:
         return values.squeeze().transpose(np.argsort(np.array(dims, int))).reshape(shape)
 
 
+def combined(reducer: Reducer, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+    """What a reducer makes of two partial results."""
+    operands: dict[Expr, Array] = dict(zip((*reducer.left, *reducer.right), (*left, *right)))
+
+    def value(expr: Expr) -> Array:
+        if isinstance(expr, Op):
+            return _operation(expr, [value(arg) for arg in expr.args])
+        return np.asarray(expr.value, working_dtype(expr.dtype)) if isinstance(expr, Const) else operands[expr]
+
+    return [np.broadcast_to(value(result), left[0].shape) for result in reducer.results]
+
+
+def _folded(reducer: Reducer, arrays: list[Array]) -> list[Array]:
+    """Reduces the last dimension, by combining its halves again and again."""
+    while half := arrays[0].shape[-1] // 2:
+        pairs = combined(reducer, [a[..., :half] for a in arrays], [a[..., half : 2 * half] for a in arrays])
+        arrays = [np.concatenate([pair, array[..., 2 * half :]], axis=-1) for pair, array in zip(pairs, arrays)]
+    return [np.array(array[..., 0]) for array in arrays]
+
+
+def _operation(expr: Op, args: list[Array]) -> Array:
+    if expr.name == "cast":
+        rounded = args[0].astype(expr.dtype.numpy) if expr.dtype.is_half else args[0]
+        return np.asarray(rounded).astype(working_dtype(expr.dtype), copy=False)
+    return np.asarray(FUNCTIONS[expr.name](*args))
+
+
+def _has_own_reducer(stage: Definition) -> bool:
+    return stage.reducer is not None and stage.reducer.name is None
+
+
+def _is_touchy(stage: Definition) -> bool:
+    if _has_own_reducer(stage) and any(map(_is_rounded, stage.values)):
+        return True
+    return any(_touchy_argument(node) is not None for node in walk(stage.body))
+
+
 def _touchy_argument(expr: Expr) -> int | None:
     """The computed float argument, if there is one, in which a tiny error can change `expr` a great deal."""
     if not isinstance(expr, Op) or (expr.name not in _TOUCHY and (expr.name != "cast" or expr.dtype.is_float)):
         return None
-    rounded = [n for n, arg in enumerate(expr.args) if arg.dtype.is_float and not _is_exact(arg)]
-    return next((n for n in rounded if expr.name != "div" or n == 1), None)
+    return next((n for n, arg in enumerate(expr.args) if _is_rounded(arg) and (expr.name != "div" or n == 1)), None)
 
 
-def _is_exact(expr: Expr) -> bool:
+def _is_rounded(expr: Expr) -> bool:
     source = uncast(expr)
-    return isinstance(source, Var | Const) or (
-        isinstance(source, Access) and getattr(source.buffer, "body", None) is None
-    )
+    is_input = isinstance(source, Access) and getattr(source.buffer, "body", None) is None
+    return expr.dtype.is_float and not is_input and not isinstance(source, Var | Const)
+
+
+def _size(array: Array) -> Array:
+    """Each element's size, plus the usual one: what is small may be the difference of larger values."""
+    size = np.abs(array)
+    return np.asarray(size + np.median(np.nan_to_num(size.reshape(-1)[:: 1 + size.size // _MEDIAN_SAMPLES])))
 
 
 def slices_of(box: Box) -> tuple[slice, ...]:
     return tuple(slice(span.start, span.stop) for span in box)
 
 
-def _working(dtype: DType) -> np.dtype[Any]:
+def working_dtype(dtype: DType) -> np.dtype[Any]:
     return np.dtype(np.float64) if dtype.is_float else dtype.numpy
 
 

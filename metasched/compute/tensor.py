@@ -6,18 +6,18 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, overload
 
-from metasched.compute.definition import Axis, Definition
-from metasched.compute.value import Operand, Value, arithmetic_dtype, as_value, converted
+from metasched.compute.definition import Axis, Definition, joined
+from metasched.compute.value import Operand, Value, as_value, converted
 from metasched.errors import DefinitionError
 from metasched.ir.dtype import BOOL, INDEX, DType, as_dtype
-from metasched.ir.expr import Access, Buffer, Expr, substitute, variables
+from metasched.ir.expr import MAX_ELEMENTS, MAX_RANK, Access, Buffer, Expr, substitute, variables
 from metasched.ir.printer import print_expr
 from metasched.ir.ranges import Ranges, guarded_nodes
+from metasched.ir.reducer import Reducer
 
-MAX_ELEMENTS, MAX_RANK = 2**48, 16
 Shape = int | Sequence[int]
 Axes = Value | Iterable[Value]
 
@@ -26,10 +26,11 @@ Axes = Value | Iterable[Value]
 class Tensor(Buffer):
     """An input, which has no body, or a stage computed from other tensors."""
 
-    axes: tuple[Axis, ...] = ()
-    body: Expr | None = None
-    reducer: str | None = None
-    is_implicit: bool = False  # a reduction inside an expression, which the user has not named
+    axes: tuple[Axis, ...] = field(default=(), compare=False)
+    body: Expr | None = field(default=None, compare=False)
+    reducer: Reducer | None = field(default=None, compare=False)
+    results: Sequence[Tensor] = field(default=(), compare=False)  # all those of its stage
+    is_implicit: bool = field(default=False, compare=False)  # a reduction inside an expression
 
     def __getitem__(self, key: Operand | tuple[Operand, ...]) -> Value:
         indices = [as_value(index) for index in (key if isinstance(key, tuple) else (key,))]
@@ -49,63 +50,103 @@ class Tensor(Buffer):
     @property
     def definition(self) -> Definition:
         assert self.body is not None
-        return Definition(self, self.axes, self.axes[: len(self.shape)], self.body, self.reducer)
+        return Definition(tuple(self.results), self.axes, self.axes[: len(self.shape)], self.body, self.reducer)
 
 
 def placeholder(shape: Shape, dtype: object = "float32", name: str = "input") -> Tensor:
     """An input of a workload."""
-    return Tensor(str(name), _shape(shape, name), as_dtype(dtype))
+    return Tensor(str(name), checked_shape(shape, name), as_dtype(dtype))
 
 
 def reduce_axis(extent: int, name: str = "r") -> Value:
-    """An axis from 0 to `extent - 1` for `sum`, `max` or `min` to run over."""
-    return Value(Axis(str(name), extent=_shape((extent,), name)[0], reduces=True))
+    """An axis from 0 to `extent - 1` for a reduction to run over."""
+    return Value(Axis(str(name), extent=checked_shape((extent,), name)[0], reduces=True))
 
 
-def compute(shape: Shape, function: Callable[..., Operand], name: str = "compute") -> Tensor:
-    """The tensor whose element at (i, j, ...) is `function(i, j, ...)`."""
-    name, extents = str(name), _shape(shape, name)
-    axes = tuple(Axis(label, extent=n) for label, n in zip(_axis_names(function, len(extents), name), extents))
+@overload
+def compute(
+    shape: Shape, function: Callable[..., Operand], name: str = ..., *, axes: Sequence[str] = ...
+) -> Tensor: ...
+@overload
+def compute(
+    shape: Shape, function: Callable[..., tuple[Operand, ...]], name: str = ..., *, axes: Sequence[str] = ...
+) -> tuple[Tensor, ...]: ...
+def compute(
+    shape: Shape, function: Callable[..., Any], name: str = "compute", *, axes: Sequence[str] = ()
+) -> Tensor | tuple[Tensor, ...]:
+    """The tensor whose element at (i, j, ...) is `function(i, j, ...)`; several, if that is a tuple.
+
+    Its axes are named after the function's parameters, unless `axes` names them.
+    """
+    name, extents = str(name), checked_shape(shape, name)
+    labels = _axis_names(function, len(extents), name)
+    own = tuple(Axis(str(label), extent=n) for label, n in zip([*axes, *labels[len(axes) :]], extents))
     try:
-        value = as_value(function(*map(Value, axes)))
+        made = function(*map(Value, own))
+        values = [as_value(part) for part in (made if isinstance(made, tuple) and made else [made])]
     except (TypeError, IndexError) as error:
         raise DefinitionError(
             f"the function of {name} failed: {error}; it must build one element, such as A[i, j] + 1,"
             " from operators and the functions of metasched"
         ) from error
-    if value.dtype is INDEX:
-        value = converted(value, DType.INT64)
-    body, reducer = value.expr, None
-    if isinstance(body, Access) and isinstance(inner := body.buffer, Tensor) and inner.is_implicit:
-        # The reduction is the whole expression, so it needs no stage of its own.
-        assert inner.body is not None
-        axes += inner.axes[len(inner.shape) :]
-        body, reducer = substitute(inner.body, dict(zip(inner.axes, body.indices))), inner.reducer
-    tensor = Tensor(name, extents, value.dtype, axes=axes, body=body, reducer=reducer)
-    _check(tensor, name)
-    return tensor
+    bodies = [(converted(value, DType.INT64) if value.dtype is INDEX else value).expr for value in values]
+    names = [f"{name}_{number}" for number in range(len(bodies))] if len(bodies) > 1 else [name]
+    tensors = _whole_reduction(names, own, bodies) or [
+        stage([label], own, [body])[0] for label, body in zip(names, bodies)
+    ]
+    return tuple(tensors) if isinstance(made, tuple) else tensors[0]
 
 
-def reduction(reducer: str, operand: Operand, axis: Axes) -> Value:
-    """Makes a stage of a reduction, over the other axes that it depends on, and gives its element."""
+def stage(
+    names: Sequence[str],
+    axes: Sequence[Axis],
+    values: Sequence[Expr],
+    reducer: Reducer | None = None,
+    is_implicit: bool = False,
+) -> list[Tensor]:
+    """The results of a new stage, whose spatial axes come first."""
+    shape = checked_shape([axis.extent for axis in axes if not axis.reduces], names[0])
+    body, results = joined(values), list[Tensor]()
+    for name, value in zip(names, values, strict=True):
+        results.append(Tensor(name, shape, value.dtype, "global", tuple(axes), body, reducer, results, is_implicit))
+    check_definition(results[0].definition, f"ms.{names[0]}" if is_implicit else names[0])
+    return results
+
+
+def reduction(name: str, reducer: Reducer, values: Sequence[Value], over: Sequence[Axis]) -> list[Value]:
+    """Makes a stage of a reduction, over the other axes that it depends on, and gives its elements."""
+    exprs = [value.expr for value in values]
+    free = [var for var in variables(*exprs) if isinstance(var, Axis) and var not in over]
+    free.sort(key=lambda var: var.serial)
+    own = [Axis(var.name, extent=var.extent) for var in free]
+    bodies = [substitute(expr, dict(zip(free, own))) for expr in exprs]
+    results = stage([name] * len(bodies), [*own, *over], bodies, reducer, is_implicit=True)
+    return [tensor[tuple(map(Value, free))] for tensor in results]
+
+
+def reduce_axes(axis: Axes, function: str) -> list[Axis]:
     given = [axis] if isinstance(axis, Value) or not isinstance(axis, Iterable) else list(axis)
     over = [a.expr for a in given if isinstance(a, Value) and isinstance(a.expr, Axis) and a.expr.reduces]
     if not over or len(set(over)) != len(given):
-        raise DefinitionError(f"ms.{reducer} needs one or more distinct axes from ms.reduce_axis")
-    value = as_value(operand)
-    dtype = arithmetic_dtype(value)
-    body = converted(value, DType.INT64 if dtype is INDEX else dtype).expr
-    free = [var for var in variables(body) if isinstance(var, Axis) and var not in over]
-    free.sort(key=lambda var: var.serial)
-    own = [Axis(var.name, extent=var.extent) for var in free]
-    body = substitute(body, dict(zip(free, own)))
-    shape = _shape([var.extent for var in free], reducer)
-    tensor = Tensor(reducer, shape, body.dtype, axes=(*own, *over), body=body, reducer=reducer, is_implicit=True)
-    _check(tensor, f"ms.{reducer}")
-    return tensor[tuple(map(Value, free))]
+        raise DefinitionError(f"ms.{function} needs one or more distinct axes from ms.reduce_axis")
+    return over
 
 
-def _shape(shape: object, name: str) -> tuple[int, ...]:
+def _whole_reduction(names: list[str], axes: tuple[Axis, ...], bodies: list[Expr]) -> list[Tensor]:
+    """If `bodies` are nothing but results of one reduction, that needs no stage of its own."""
+    first = bodies[0]
+    if not (isinstance(first, Access) and isinstance(inner := first.buffer, Tensor) and inner.is_implicit):
+        return []
+    elements: list[Expr] = [tensor.at(*first.indices) for tensor in inner.results]
+    if len(set(bodies).intersection(elements)) < len(bodies):
+        return []
+    labels = [names[bodies.index(x)] if x in bodies else f"{names[0]}_{inner.name}" for x in elements]
+    values = [substitute(value, dict(zip(inner.axes, first.indices))) for value in inner.definition.values]
+    results = stage(labels, axes + inner.definition.reduce_axes, values, inner.reducer)
+    return [results[elements.index(body)] for body in bodies]
+
+
+def checked_shape(shape: object, name: str) -> tuple[int, ...]:
     extents: list[Any] = list(shape) if isinstance(shape, Iterable) else [shape]
     for extent in extents:
         if isinstance(extent, bool) or not isinstance(extent, numbers.Integral) or int(extent) < 1:
@@ -119,7 +160,7 @@ def _shape(shape: object, name: str) -> tuple[int, ...]:
     return result
 
 
-def _axis_names(function: Callable[..., Operand], rank: int, name: str) -> list[str]:
+def _axis_names(function: Callable[..., Any], rank: int, name: str) -> list[str]:
     try:
         bound = inspect.signature(function).bind(*range(rank))
     except (TypeError, ValueError):
@@ -128,9 +169,8 @@ def _axis_names(function: Callable[..., Operand], rank: int, name: str) -> list[
     return named + ["ijlmnpqstuvwxyzo"[dim] for dim in range(len(named), rank)]
 
 
-def _check(tensor: Tensor, label: str) -> None:
+def check_definition(definition: Definition, label: str) -> None:
     """Proves that a stage uses only its own axes and reads only elements that exist."""
-    definition = tensor.definition
     for var in variables(definition.body):
         if var not in definition.axes:
             raise DefinitionError(

@@ -11,7 +11,7 @@ import numpy as np
 
 from metasched.errors import DefinitionError
 from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
-from metasched.ir.expr import Const, Expr, cast, op
+from metasched.ir.expr import Const, Expr, cast, constant, op
 
 # The compiler walks trees, recursively, so a value that is used twice counts twice.
 MAX_NODES, MAX_DEPTH = 20_000, 100
@@ -152,13 +152,6 @@ def as_value(operand: object) -> Value:
     raise DefinitionError(
         f"expected a number or an element of a tensor, such as A[i, j], but found a {type(operand).__name__}"
     )
-
-
-def constant(number: float, dtype: DType) -> Const:
-    """`number` rounded to `dtype`."""
-    with np.errstate(all="ignore"):
-        rounded = np.array(number).astype(dtype.numpy)
-    return Const(float(rounded) if dtype.is_float else rounded.item(), dtype)
 
 
 def converted(value: Value, dtype: DType) -> Value:

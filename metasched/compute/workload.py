@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from metasched.compute.definition import Definition
 from metasched.compute.tensor import Tensor
 from metasched.errors import ArgumentError, DefinitionError
-from metasched.ir.expr import Access, Const, Expr, Op, Var, walk
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, walk
+from metasched.ir.reducer import Reducer
 
 
 class Workload:
@@ -41,12 +42,13 @@ class Workload:
     @cached_property
     def key(self) -> str:
         """Identifies the structure, shapes and dtypes, and ignores names. Databases store it."""
-        numbers = {buffer: n for n, buffer in enumerate((*self.inputs, *(s.buffer for s in self.stages)))}
+        results = [buffer for stage in self.stages for buffer in stage.buffers]
+        numbers = {buffer: n for n, buffer in enumerate((*self.inputs, *results))}
 
-        def node(expr: Expr, stage: Definition) -> list[object]:
+        def node(expr: Expr, names: Sequence[Var]) -> list[object]:
             match expr:
                 case Var():
-                    return ["axis", stage.axes.index(expr)]
+                    return ["axis", names.index(expr)]
                 case Const():
                     return ["const", expr.dtype, repr(expr.value)]
                 case Access():
@@ -54,10 +56,20 @@ class Workload:
             assert isinstance(expr, Op)
             return [expr.name, expr.dtype]
 
+        def reducer(of: Reducer | None) -> object:
+            if of is None or of.name:
+                return of and of.name
+            return [[node(x, of.left + of.right) for x in walk(expr)] for expr in (*of.identity, *of.results)]
+
         structure = [
             [[tensor.shape, tensor.dtype] for tensor in self.inputs],
             [
-                [s.buffer.shape, [axis.extent for axis in s.axes], s.reducer, [node(x, s) for x in walk(s.body)]]
+                [
+                    s.buffer.shape,
+                    [axis.extent for axis in s.axes],
+                    reducer(s.reducer),
+                    [node(x, s.axes) for x in walk(s.body)],
+                ]
                 for s in self.stages
             ],
             [numbers[tensor] for tensor in self.outputs],
@@ -88,7 +100,7 @@ def _arithmetic(expr: Expr) -> int:
         return 0
     if expr.name == "select":
         return max(map(_arithmetic, expr.args[1:]))
-    return (expr.name != "cast") + sum(map(_arithmetic, expr.args))
+    return (expr.name not in ("cast", "tuple")) + sum(map(_arithmetic, expr.args))
 
 
 def _tensors(given: object, role: str) -> tuple[Tensor, ...]:
@@ -100,7 +112,7 @@ def _tensors(given: object, role: str) -> tuple[Tensor, ...]:
 
 
 def _producers_first(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> tuple[Definition, ...]:
-    ordered: dict[Tensor, Definition] = {}
+    ordered: dict[Buffer, Definition] = {}
     pending = list(reversed(outputs))
     while pending:
         tensor = pending[-1]
@@ -114,5 +126,5 @@ def _producers_first(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) ->
         if missing := [p for p in producers if p not in ordered and p not in inputs]:
             pending += reversed(missing)
         else:
-            ordered[tensor] = definition
-    return tuple(ordered.values())
+            ordered.update(dict.fromkeys(definition.buffers, definition))
+    return tuple(dict.fromkeys(ordered.values()))

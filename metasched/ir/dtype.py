@@ -13,6 +13,7 @@ class DType(StrEnum):
     BOOL = "bool"
     INT8 = "int8"
     UINT8 = "uint8"
+    INT16 = "int16"
     INT32 = "int32"
     INT64 = "int64"
     FLOAT16 = "float16"

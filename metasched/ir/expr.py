@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
+
+import numpy as np
 
 from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
 
 SCOPES = ("global", "shared", "local", "fragment")
+MAX_ELEMENTS, MAX_RANK = 2**48, 16
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
     """A dense row-major array. A `fragment` is spread over the registers of a warpgroup."""
 
-    name: str
+    name: str = field(compare=False)
     shape: tuple[int, ...]
     dtype: DType
     scope: str = "global"
@@ -73,7 +76,7 @@ class Expr:
 class Var(Expr):
     """A variable. Two are equal only if they are the same object."""
 
-    name: str
+    name: str = field(compare=False)
     dtype: DType = INDEX
     lanes: int = 1
 
@@ -132,11 +135,13 @@ MATH_FUNCTIONS = ("exp", "log", "sqrt", "tanh", "erf", "sin", "cos", "floor", "c
 OPERATIONS: dict[str, Operation] = {
     **dict.fromkeys(("neg", "abs"), Operation(1)),
     **dict.fromkeys(("add", "sub", "mul", "div", "floordiv", "mod", "min", "max", "xor"), Operation(2)),
+    **dict.fromkeys(("truncdiv", "truncmod"), Operation(2)),
     **dict.fromkeys(("lt", "le", "eq", "ne", "and", "or"), Operation(2, BOOL)),
     **dict.fromkeys(MATH_FUNCTIONS, Operation(1, FLOAT32)),
     "pow": Operation(2, FLOAT32),
     "not": Operation(1, BOOL),
     "select": Operation(3),  # evaluates only the branch that it takes
+    "tuple": Operation(None),  # the body of a stage with several results
     # Vectors: ramp(first, lanes), broadcast(scalar, lanes), pack(*scalars), lane(vector, position).
     "ramp": Operation(2),
     "broadcast": Operation(2),
@@ -146,6 +151,7 @@ OPERATIONS: dict[str, Operation] = {
     "address": Operation(1, DType.POINTER),
     "thread_slot": Operation(0, INDEX),  # which CPU thread of a parallel loop this is
     "warp_uniform": Operation(1),  # its argument, with a promise that a warp's threads agree on it
+    "shuffle_xor": Operation(2),  # (value, bits): the value of the warp's thread whose number differs in these bits
     "matrix_descriptor": Operation(4, DType.INT64),  # (address, leading bytes, stride bytes, swizzle bytes)
 }
 TRUE, FALSE, ZERO = Const(True, BOOL), Const(False, BOOL), Const(0)
@@ -179,6 +185,13 @@ def cast(value: Expr, dtype: DType) -> Expr:
     return value if value.dtype is dtype else Op("cast", (value,), dtype, value.lanes)
 
 
+def constant(number: float, dtype: DType) -> Const:
+    """`number` rounded to `dtype`."""
+    with np.errstate(all="ignore"):
+        rounded = np.array(number).astype(dtype.numpy)
+    return Const(float(rounded) if dtype.is_float else rounded.item(), dtype)
+
+
 def zero(dtype: DType) -> Const:
     return Const(0.0 if dtype.is_float else False if dtype is BOOL else 0, dtype)
 
@@ -208,6 +221,10 @@ def uncast(expr: Expr) -> Expr:
     return expr.args[0] if isinstance(expr, Op) and expr.name == "cast" else expr
 
 
+def first_lane(index: Expr) -> Expr:
+    return index.args[0] if isinstance(index, Op) and index.name == "ramp" else index
+
+
 def in_bounds(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
     return all_of(test for i, n in zip(indices, shape) for test in (op("le", 0, i), op("lt", i, n)))
 
@@ -218,6 +235,8 @@ def row_major_strides(shape: Sequence[int]) -> list[int]:
 
 def ravel(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
     """The row-major position of `indices` in `shape`."""
+    if indices and indices[-1].lanes > 1:
+        return op("ramp", ravel([*indices[:-1], first_lane(indices[-1])], shape), indices[-1].lanes)
     return total(index * stride for index, stride in zip(indices, row_major_strides(shape)))
 
 
@@ -234,6 +253,13 @@ def walk(expr: Expr) -> Iterator[Expr]:
         node = pending.pop()
         yield node
         pending.extend(reversed(node.children))
+
+
+def depth(expr: Expr) -> int:
+    level, count = [expr], 0
+    while level:
+        level, count = [child for node in level for child in node.children], count + 1
+    return count
 
 
 def variables(*exprs: Expr) -> list[Var]:

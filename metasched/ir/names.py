@@ -3,36 +3,53 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import chain, count
-
-from metasched.ir.expr import Buffer, Var
+from typing import Protocol
 
 _MAX_LENGTH = 48
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
 
 
 class Names:
     def __init__(self, is_reserved: Callable[[str], bool]) -> None:
         self._is_reserved = is_reserved
-        self._visible: dict[Var | Buffer, str] = {}
+        self._visible: dict[Named, str] = {}
+        self._taken: set[str] = set()
+        self._uses: dict[str, int] = {}  # how many numbered forms of each stem need not be tried again
+        self._declared: list[tuple[Named, str | None, str, int]] = []  # what undoes each declaration
 
-    def declare(self, thing: Var | Buffer) -> str:
-        stem = "_".join(re.findall(r"[A-Za-z0-9]+", thing.name[:_MAX_LENGTH])) or "v"
-        taken = set(self._visible.values())
-        candidates = chain([stem], (f"{stem}_v{number}" for number in count(2)))
-        safe = (f"v_{name}" if name[0].isdigit() or self._is_reserved(name) else name for name in candidates)
-        name = next(name for name in safe if name not in taken)
-        self._visible[thing] = name
+    def declare(self, thing: Named) -> str:
+        stem = "_".join(re.findall(r"[A-Za-z0-9]+", thing.name[: 2 * _MAX_LENGTH])) or "v"
+        number = before = self._uses.get(stem, 0)
+        while (name := self._numbered(stem, number := number + 1)) in self._taken:
+            pass
+        self._declared.append((thing, self._visible.get(thing), stem, before))
+        self._visible[thing], self._uses[stem] = name, number
+        self._taken.add(name)
         return name
 
-    def __getitem__(self, thing: Var | Buffer) -> str:
+    def _numbered(self, stem: str, number: int) -> str:
+        suffix = f"_v{number}" if number > 1 else ""
+        name = stem[: _MAX_LENGTH - len(suffix)].rstrip("_") + suffix
+        return self._numbered(f"v_{stem}", number) if name[0].isdigit() or self._is_reserved(name) else name
+
+    def __getitem__(self, thing: Named) -> str:
         return self._visible[thing]
 
-    def __contains__(self, thing: Var | Buffer) -> bool:
+    def __contains__(self, thing: Named) -> bool:
         return thing in self._visible
 
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Names declared inside are free again afterwards."""
-        outer = dict(self._visible)
+        outer = len(self._declared)
         yield
-        self._visible = outer
+        while len(self._declared) > outer:
+            thing, hidden, stem, uses = self._declared.pop()
+            self._uses[stem] = uses
+            self._taken.remove(self._visible.pop(thing))
+            if hidden is not None:
+                self._visible[thing] = hidden

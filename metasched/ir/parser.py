@@ -1,260 +1,240 @@
 """Reads the text that `printer` writes. The text goes through `ast` and is never executed."""
 
 import ast
-from collections import ChainMap
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import NoReturn
+import warnings
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from metasched.errors import ParseError
-from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
-from metasched.ir.expr import OPERATIONS, SCOPES, Access, Buffer, Const, Expr, Var, cast, op
+from metasched.ir.affine import affine
+from metasched.ir.dtype import BOOL, INDEX
+from metasched.ir.expr import SCOPES, TRUE, ZERO, Buffer, Const, Expr, Var, accesses
+from metasched.ir.expr_parser import (
+    OPERATORS,
+    ExprParser,
+    attributes,
+    buffer_type,
+    elements,
+    fail,
+    one_of,
+    target_names,
+    text,
+)
+from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.printer import LOOP_FUNCTIONS
 from metasched.ir.stmt import (
     BINDINGS,
-    INTRINSICS,
     SERIAL,
     Alloc,
-    Attr,
+    AllReduce,
     Attrs,
     Block,
     Body,
     Call,
+    Check,
     For,
     If,
+    Init,
+    KernelCall,
     Let,
+    Module,
     Program,
     Stmt,
     Store,
+    View,
+    While,
 )
 
-MAX_CHARACTERS = 1_000_000
-_OPERATORS: dict[type[ast.AST], str] = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "div",
-    ast.FloorDiv: "floordiv",
-    ast.Mod: "mod",
-    ast.BitXor: "xor",
-    ast.And: "and",
-    ast.Or: "or",
-    ast.Not: "not",
-    ast.USub: "neg",
-    ast.Lt: "lt",
-    ast.LtE: "le",
-    ast.Eq: "eq",
-    ast.NotEq: "ne",
-}
-_MIRRORED: dict[type[ast.AST], str] = {ast.Gt: "lt", ast.GtE: "le"}
+MAX_CHARACTERS, MAX_NESTING = 1_000_000, 180
 _LOOP_KINDS = {function: kind for kind, function in LOOP_FUNCTIONS.items()}
-_DTYPES = {dtype.value: dtype for dtype in DType}
+# Where each parsed statement stood, for the verifier to say.
+POSITIONS: WeakKeyDictionary[Stmt | Program, str] = WeakKeyDictionary()
 
 
-def parse(text: str) -> Program:
-    """The program that `text` describes. Raises `ParseError`, with the line and column."""
-    if not isinstance(text, str):
-        raise ParseError(f"expected text, not a {type(text).__name__}")
-    if len(text) > MAX_CHARACTERS:
-        raise ParseError(f"the text has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}")
+def functions_in(source: str) -> list[ast.FunctionDef]:
+    """The syntax trees of a text's functions, if it is within the limits."""
+    if not isinstance(source, str):
+        raise ParseError(f"expected text, not a {type(source).__name__}")
+    if len(source) > MAX_CHARACTERS:
+        raise ParseError(f"the text has {len(source):,} characters; the limit is {MAX_CHARACTERS:,}")
     try:
-        module = ast.parse(text)
-        if len(module.body) != 1 or not isinstance(module.body[0], ast.FunctionDef):
-            raise ParseError("line 1, column 1: expected exactly one function, `def main(inputs, *, outputs):`")
-        return _Parser().program(module.body[0])
+        with warnings.catch_warnings(action="ignore"):
+            nodes = _without_docstring(ast.parse(source.removeprefix("\ufeff")).body)
     except SyntaxError as error:
         raise ParseError(f"line {error.lineno or 1}, column {error.offset or 1}: {error.msg}") from None
     except ValueError as error:
         raise ParseError(f"the text cannot be read: {error}") from None
     except (RecursionError, MemoryError):
-        raise ParseError("the text is nested too deeply") from None
+        raise ParseError(f"the text is nested too deeply; the limit is {MAX_NESTING} levels") from None
+    if not nodes:
+        raise ParseError("line 1, column 1: expected a function, such as `def main(inputs, *, outputs):`")
+    functions = [x if isinstance(x, ast.FunctionDef) else fail(x, "expected only functions here") for x in nodes]
+    for function in functions:
+        _check_nesting(function)
+        function.body = _without_docstring(function.body)
+    return functions
 
 
-def _fail(node: ast.stmt | ast.expr | ast.arg, message: str) -> NoReturn:
-    raise ParseError(f"line {node.lineno}, column {node.col_offset + 1}: {message}")
+def parse_programs(functions: Sequence[ast.FunctionDef]) -> Program | Module:
+    """A kernel belongs to the function that launches it; a module has several functions that none launches."""
+    known: dict[str, Program] = {}
+    for node in functions:
+        if node.name in known:
+            fail(node, f"there are two functions called {node.name}")
+        known[node.name] = _Parser(known).program(node)
+    launched = {stmt.kernel for program in known.values() for stmt in program.body if isinstance(stmt, KernelCall)}
+    programs = tuple(program for program in known.values() if program not in launched)
+    return programs[0] if len(programs) == 1 else Module(programs)
 
 
-class _Parser:
-    def __init__(self) -> None:
-        self.names: ChainMap[str, Var | Buffer] = ChainMap()
+def _without_docstring(body: list[ast.stmt]) -> list[ast.stmt]:
+    match body:
+        case [ast.Expr(ast.Constant(value=str())), *rest]:
+            return rest
+    return body
 
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        self.names = self.names.new_child()
-        yield
-        self.names = self.names.parents
+
+def _check_nesting(function: ast.FunctionDef) -> None:
+    """The compiler recurses over trees. The operands of `and` and the loops of a `grid` nest too."""
+    pending: list[tuple[ast.AST, int]] = [(function, 0)]
+    while pending:
+        node, depth = pending.pop()
+        if depth > MAX_NESTING and isinstance(node, ast.stmt | ast.expr):
+            fail(node, f"the text is nested too deeply; the limit is {MAX_NESTING} levels")
+        levels = len(node.values) - 1 if isinstance(node, ast.BoolOp) else 1
+        levels = len(elements(node.target)) if isinstance(node, ast.For) else levels
+        pending += ((child, depth + levels) for child in ast.iter_child_nodes(node))
+
+
+class _Parser(ExprParser):
+    def __init__(self, functions: dict[str, Program]) -> None:
+        super().__init__()
+        self.functions = functions
 
     def program(self, node: ast.FunctionDef) -> Program:
         given = node.args
-        if given.posonlyargs or given.vararg or given.kwarg or given.defaults or not given.kwonlyargs:
-            _fail(node, "expected the inputs, then `*`, then the outputs")
+        if given.posonlyargs or given.vararg or given.kwarg or given.defaults or any(given.kw_defaults):
+            fail(node, "expected the inputs, then `*`, then the outputs")
+        found: Attrs = {}
+        match node.decorator_list:
+            case [ast.Call(ast.Name(id="attributes"), [], keywords)]:
+                found = attributes(keywords)
+            case [other, *_]:
+                fail(other, "expected one decorator, such as @attributes(target='sm_90')")
         inputs, outputs = (tuple(map(self.parameter, args)) for args in (given.args, given.kwonlyargs))
-        return Program(inputs, outputs, self.body(node.body))
-
-    def parameter(self, node: ast.arg) -> Buffer:
-        if node.annotation is None or node.arg in self.names:
-            _fail(node, f"{node.arg} needs a name of its own and a type such as float32[4, 8]")
-        return self.buffer(node.arg, node.annotation, "global")
-
-    def buffer(self, name: str, node: ast.expr, scope: str) -> Buffer:
-        match node:
-            case ast.Subscript(value=ast.Name(id=dtype)) if dtype in _DTYPES:
-                shape = tuple(_positive(extent) for extent in _elements(node.slice))
-                self.names[name] = buffer = Buffer(name, shape, _DTYPES[dtype], scope)
-                return buffer
-        _fail(node, "expected a type such as float32[4, 8]")
+        program = Program(inputs, outputs, self.body(node.body), found, node.name)
+        POSITIONS[program] = f"line {node.lineno}, column {node.col_offset + 1}"
+        return program
 
     def body(self, nodes: Sequence[ast.stmt]) -> Body:
+        body: list[Stmt] = []
         with self.scope():
-            return tuple(self.stmt(node) for node in nodes if not isinstance(node, ast.Pass))
+            for node in nodes:
+                if not isinstance(node, ast.Pass):
+                    body.append(self.stmt(node))
+                    POSITIONS[body[-1]] = f"line {node.lineno}, column {node.col_offset + 1}"
+        return tuple(body)
 
     def stmt(self, node: ast.stmt) -> Stmt:
         match node:
             case ast.For(iter=ast.Call(func=ast.Name(id=function)) as call, orelse=[]):
                 return self.loop(node, function, call)
+            case ast.While(orelse=[]):
+                return While(self.typed(node.test, BOOL), self.body(node.body))
             case ast.If():
                 return If(self.typed(node.test, BOOL), self.body(node.body), self.body(node.orelse))
-            case ast.With(items=[ast.withitem(ast.Call(ast.Name(id="stage"), [name]) as call, None)]):
-                return Block(str(_attr(name)), self.body(node.body), _attrs(call))
-            case ast.Assign([ast.Name(id=name)], ast.Call(ast.Name(id="alloc"), [kind, scope]) as call):
-                return Alloc(self.buffer(name, kind, _one_of(scope, SCOPES)), _attrs(call))
-            case ast.Assign(targets=[ast.Name(id=name)]):
-                value = self.expr(node.value)
-                self.names[name] = var = Var(name, value.dtype, value.lanes)
-                return Let(var, value)
+            case ast.With(items=[ast.withitem(ast.Call(ast.Name(id="stage"), [name], keywords), None)]):
+                guard = next((item for item in keywords if item.arg == "where"), None)
+                attrs = attributes([item for item in keywords if item is not guard])
+                if "where" in attrs:
+                    fail(node, "a stage has one predicate")
+                predicate = self.typed(guard.value, BOOL) if guard else TRUE
+                return Block(text(name), self.body(node.body), attrs, predicate)
+            case ast.With(items=[ast.withitem(ast.Call(ast.Name(id="init"), counters, []), None)]):
+                return Init(tuple(self.typed(counter, INDEX) for counter in counters), self.body(node.body))
+            case ast.Assign([ast.Name(id=name)], value):
+                return self.declaration(name, value)
             case ast.Assign(targets=[ast.Subscript() as element]):
                 target = self.access(element)
-                return Store(target, self.typed(node.value, target.dtype))
-            case ast.AugAssign(target=ast.Subscript() as element, op=ast.Add()):
+                return Store(target, self.typed(node.value, target.dtype, target.lanes))
+            case ast.AugAssign(target=ast.Subscript() as element) if type(node.op) in OPERATORS:
                 target = self.access(element)
-                return Store(target, target + self.typed(node.value, target.dtype))
-            case ast.Expr(ast.Call(func=ast.Name(id=name)) as call) if name in INTRINSICS:
-                _check_arity(call, name, INTRINSICS[name], len(call.args))
-                return Call(name, tuple(map(self.expr, call.args)), _attrs(call))
-        _fail(node, "this statement is not part of the program language")
+                return Store(target, self.operation(node, OPERATORS[type(node.op)], [element, node.value], None))
+            case ast.Expr(ast.Call(func=ast.Name(id=name)) as call):
+                return self.call(name, call)
+        fail(node, "this statement is not part of the program language")
+
+    def declaration(self, name: str, node: ast.expr) -> Stmt:
+        match node:
+            case ast.Call(ast.Name(id="alloc"), [kind, scope], keywords):
+                self.names[name] = buffer = Buffer(name, *buffer_type(kind), one_of(scope, SCOPES))
+                return Alloc(buffer, attributes(keywords))
+            case ast.Call(ast.Name(id="view"), [ast.Subscript() as region], []):
+                return self.view(name, region)
+            case ast.Call(ast.Name(id="alloc" | "view")):
+                fail(node, 'expected alloc(float32[4, 8], "local") or view(A[i, 0:8])')
+        value = self.expr(node)
+        self.names[name] = var = Var(name, value.dtype, value.lanes)
+        return Let(var, value)
+
+    def view(self, name: str, node: ast.Subscript) -> View:
+        source, parts = self.buffer(node.value), elements(node.slice)
+        if len(parts) != len(source.shape):
+            fail(node, f"{source.name} takes {len(source.shape)} indices, not {len(parts)}")
+        corner, shape = list[Expr](), dict[int, int]()
+        for dim, part in enumerate(parts):
+            if not isinstance(part, ast.Slice):
+                corner.append(self.typed(part, INDEX))
+                continue
+            corner.append(self.typed(part.lower, INDEX) if part.lower else ZERO)
+            length = affine((self.typed(part.upper, INDEX) if part.upper else Const(source.shape[dim])) - corner[-1])
+            if part.step or length.terms or not 0 < length.constant <= source.shape[dim]:
+                fail(part, f"a slice has no step, and a constant length from 1 to {source.shape[dim]}")
+            shape[dim] = length.constant
+        self.names[name] = buffer = Buffer(name, tuple(shape.values()), source.dtype, source.scope)
+        return View(buffer, source.at(*corner), tuple(shape))
+
+    def call(self, name: str, node: ast.Call) -> Stmt:
+        match name, node.args, {item.arg: item.value for item in node.keywords}:
+            case "all_reduce", [_, *_], {"over": over, "by": by} if len(node.keywords) == 2:
+                targets, var = tuple(map(self.access, node.args)), self.expr(over)
+                reducer = self.reducer(by, [target.dtype for target in targets])
+                return AllReduce(targets, var if isinstance(var, Var) else fail(over, "expected a variable"), reducer)
+            case "all_reduce", _, _:
+                fail(node, "expected all_reduce(elements, over=thread, by=reducer(...))")
+            case "check", [argument], _:
+                return Check(self.buffer(argument), attributes(node.keywords))
+            case "launch", [ast.Name(id=kernel), *arguments], _:
+                if kernel not in self.functions:
+                    fail(node.args[0], f"{kernel} is not a function above this one")
+                if any(isinstance(stmt, KernelCall) for stmt in self.functions[kernel].body):
+                    fail(node.args[0], f"{kernel} launches kernels itself, so it cannot be launched")
+                return KernelCall(self.functions[kernel], tuple(map(self.buffer, arguments)), attributes(node.keywords))
+        if name not in INTRINSICS:
+            fail(node, "this statement is not part of the program language")
+        return Call(name, tuple(map(self.expr, node.args)), attributes(node.keywords))
 
     def loop(self, node: ast.For, function: str, call: ast.Call) -> Stmt:
+        start = None
         if function == "bind" and len(call.args) == 2:
-            kind, extents = _one_of(call.args[1], BINDINGS), call.args[:1]
+            kind, extents = one_of(call.args[1], BINDINGS), call.args[:1]
         elif function == "grid" and call.args and not call.keywords:
             kind, extents = SERIAL, call.args
-        elif function in _LOOP_KINDS and len(call.args) == 1:
-            kind, extents = _LOOP_KINDS[function], call.args
+        elif function in _LOOP_KINDS and len(call.args) in (1, 2):
+            kind, extents = _LOOP_KINDS[function], call.args[-1:]
+            start = self.typed(call.args[0], INDEX) if len(call.args) == 2 else None
         else:
-            _fail(call, f"expected {'(n), '.join(_LOOP_KINDS)}(n), grid(n, ...) or bind(n, binding)")
-        names = [target.id for target in _elements(node.target) if isinstance(target, ast.Name)]
-        if not len(names) == len(extents) == len(_elements(node.target)):
-            _fail(node.target, f"expected {len(extents)} loop variable(s)")
+            fail(call, f"expected {'(n), '.join(_LOOP_KINDS)}(n), grid(n, ...) or bind(n, binding)")
+        names = target_names(node.target, len(extents), "loop variable")
         loops = [(Var(name), self.typed(extent, INDEX)) for name, extent in zip(names, extents)]
         with self.scope():
             self.names.update({var.name: var for var, _ in loops})
             body = self.body(node.body)
+        if start is not None:  # every loop counts from zero
+            if accesses(start):
+                fail(call.args[0], "a loop cannot start at an element of a buffer; give that a name first")
+            (var, stop), step = loops[0], Var("step")
+            loops, body = [(step, affine(stop - start).expr())], (Let(var, step + start), *body)
         for var, extent in reversed(loops):
-            body = (For(var, extent, body, kind, _attrs(call)),)
+            body = (For(var, extent, body, kind, attributes(call.keywords)),)
         return body[0]
-
-    def typed(self, node: ast.expr, dtype: DType) -> Expr:
-        expr = self.expr(node)
-        if expr.dtype is not dtype:
-            _fail(node, f"expected {dtype}, found {expr.dtype}")
-        return expr
-
-    def expr(self, node: ast.expr) -> Expr:
-        match node:
-            case ast.Constant(value=bool(value)):
-                return Const(value, BOOL)
-            case ast.Constant(value=int(number) | float(number)):
-                return Const(number, INDEX if isinstance(number, int) else FLOAT32)
-            case ast.UnaryOp(ast.USub(), ast.Constant(value=int(number) | float(number))):
-                return Const(-number, INDEX if isinstance(number, int) else FLOAT32)
-            case ast.Name():
-                var = self.names.get(node.id)
-                return var if isinstance(var, Var) else _fail(node, f"{node.id} is not a variable here")
-            case ast.Subscript():
-                return self.access(node)
-            case ast.IfExp():
-                taken = self.expr(node.body)
-                return op("select", self.typed(node.test, BOOL), taken, self.typed(node.orelse, taken.dtype))
-            case ast.UnaryOp(op=operator) if type(operator) in _OPERATORS:
-                return self.operation(_OPERATORS[type(operator)], [node.operand])
-            case ast.BinOp(left, symbol, right) | ast.Compare(left, [symbol], [right]):
-                if type(symbol) in _MIRRORED:
-                    return self.operation(_MIRRORED[type(symbol)], [right, left])
-                if type(symbol) in _OPERATORS:
-                    return self.operation(_OPERATORS[type(symbol)], [left, right])
-            case ast.BoolOp():
-                result = self.typed(node.values[0], BOOL)
-                for operand in node.values[1:]:
-                    result = op(_OPERATORS[type(node.op)], result, self.typed(operand, BOOL))
-                return result
-            case ast.Call(ast.Name(id="cast"), [operand, ast.Name(id=name)], []) if name in _DTYPES:
-                return cast(self.expr(operand), _DTYPES[name])
-            case ast.Call(ast.Name(id=name), [operand], []) if name in _DTYPES:
-                return _constant(operand, _DTYPES[name])
-            case ast.Call(ast.Name(id=name), operands, []) if name in OPERATIONS and name != "select":
-                _check_arity(node, name, OPERATIONS[name].arity, len(operands))
-                return self.operation(name, operands)
-        _fail(node, "this expression is not part of the program language")
-
-    def operation(self, name: str, nodes: Sequence[ast.expr]) -> Expr:
-        if name in ("ramp", "broadcast"):
-            return op(name, self.expr(nodes[0]), _positive(nodes[1]))
-        if name in ("lane", "matrix_descriptor") or not nodes:
-            return op(name, *map(self.expr, nodes))
-        first = self.expr(nodes[0])
-        return op(name, first, *(self.typed(node, first.dtype) for node in nodes[1:]))
-
-    def access(self, node: ast.Subscript) -> Access:
-        buffer = self.names.get(node.value.id) if isinstance(node.value, ast.Name) else None
-        if not isinstance(buffer, Buffer):
-            _fail(node, f"{ast.unparse(node.value)} is not a buffer here")
-        indices = _elements(node.slice)
-        if len(indices) != len(buffer.shape):
-            _fail(node, f"{buffer.name} takes {len(buffer.shape)} indices, not {len(indices)}")
-        return buffer.at(*(self.typed(index, INDEX) for index in indices))
-
-
-def _elements(node: ast.expr) -> Sequence[ast.expr]:
-    return node.elts if isinstance(node, ast.Tuple) else [node]
-
-
-def _check_arity(node: ast.expr, name: str, arity: int | None, count: int) -> None:
-    if count != arity and (arity is not None or count == 0):
-        _fail(node, f"{name} takes {'one or more' if arity is None else arity} arguments, not {count}")
-
-
-def _literal(node: ast.expr) -> object:
-    try:
-        return ast.literal_eval(node)
-    except (ValueError, TypeError):
-        _fail(node, "expected a literal")
-
-
-def _positive(node: ast.expr) -> int:
-    value = _literal(node)
-    return value if type(value) is int and value > 0 else _fail(node, "expected a positive integer")
-
-
-def _one_of(node: ast.expr, choices: Sequence[str]) -> str:
-    value = _literal(node)
-    return str(value) if value in choices else _fail(node, f"expected one of {', '.join(map(repr, choices))}")
-
-
-def _constant(node: ast.expr, dtype: DType) -> Const:
-    value = _literal(node)
-    if dtype.is_float and (isinstance(value, int | float) or value in ("inf", "-inf", "nan")):
-        return Const(float(value), dtype)
-    if isinstance(value, int) and dtype.limits[0] <= value <= dtype.limits[1]:
-        return Const(value, dtype)
-    _fail(node, f"{value!r} is not a value of {dtype}")
-
-
-def _attr(node: ast.expr) -> Attr:
-    value = _literal(node)
-    if isinstance(value, int | str) or (isinstance(value, tuple) and all(type(x) is int for x in value)):
-        return value
-    _fail(node, "expected an integer, a string or a tuple of integers")
-
-
-def _attrs(call: ast.Call) -> Attrs:
-    return {item.arg or _fail(call, "`**` is not allowed"): _attr(item.value) for item in call.keywords}

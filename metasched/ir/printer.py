@@ -3,31 +3,41 @@
 import json
 import keyword
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
-from metasched.ir.expr import OPERATIONS, Access, Buffer, Const, Expr, Op, Var
+from metasched.ir.expr import OPERATIONS, TRUE, Access, Buffer, Const, Expr, Op, Var
+from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.names import Names
+from metasched.ir.reducer import Reducer
 from metasched.ir.stmt import (
     BINDINGS,
-    INTRINSICS,
     PARALLEL,
     SERIAL,
     UNROLLED,
     VECTORIZED,
     Alloc,
+    AllReduce,
     Attr,
     Attrs,
     Block,
     Body,
     Call,
+    Check,
     For,
     If,
+    Init,
+    KernelCall,
     Let,
     Program,
     Stmt,
     Store,
+    View,
+    While,
 )
+from metasched.ir.trees import map_bodies
 
 # Each operator's symbol and Python's precedence for it.
 INFIX = {
@@ -41,27 +51,43 @@ INFIX = {
 }
 _NOT, _COMPARISON, _NEGATION, _ATOM = 3, 4, 8, 9
 LOOP_FUNCTIONS = {SERIAL: "range", PARALLEL: "parallel", VECTORIZED: "vectorized", UNROLLED: "unrolled"}
-_RESERVED = {*DType, *OPERATIONS, *INTRINSICS, *LOOP_FUNCTIONS.values(), "alloc", "bind", "cast", "grid", "stage"}
+_WORDS = "alloc all_reduce bind cast check grid init launch reduce reducer stage sum view"
+_RESERVED = {*DType, *OPERATIONS, *INTRINSICS, *LOOP_FUNCTIONS.values(), *_WORDS.split()}
 
 
-def print_program(program: Program) -> str:
-    return "\n".join(_Printer().program(program)) + "\n"
+def print_programs(programs: Iterable[Program]) -> str:
+    """Each program, after the kernels that it launches."""
+    printer, listed = TextPrinter(), list(programs)
+    for program in listed:  # these are called by name, so they choose first
+        printer.functions.declare(program)
+    calls = {program: [stmt.kernel for stmt in program.body if isinstance(stmt, KernelCall)] for program in listed}
+    functions = dict.fromkeys(function for program in listed for function in (*calls[program], program))
+    return "\n\n\n".join("\n".join(printer.program(function)) for function in functions) + "\n"
+
+
+def print_head(stmt: Stmt) -> str:
+    """The first line of a statement."""
+    return TextPrinter().stmt(map_bodies(stmt, lambda _: ()))[0].rstrip(":")
 
 
 def print_expr(expr: Expr) -> str:
-    return _Printer().expr(expr)
+    return TextPrinter().expr(expr)
 
 
-class _Printer:
+class TextPrinter:
     def __init__(self) -> None:
         self.names = Names(lambda name: name in _RESERVED or keyword.iskeyword(name))
+        self.functions = Names(keyword.iskeyword)
 
-    def program(self, program: Program) -> Iterator[str]:
-        def parameters(buffers: Iterable[Buffer]) -> list[str]:
-            return [f"{self.names.declare(buffer)}: {_buffer_type(buffer)}" for buffer in buffers]
+    def program(self, program: Program) -> list[str]:
+        with self.names.scope():
+            inputs, outputs = self.parameters(program.inputs), self.parameters(program.outputs)
+            head = f"def {call_text(self.function(program), [*inputs, *(['*'] if outputs else []), *outputs])}:"
+            decorators = [f"@{call_text('attributes', [], program.attrs)}"] if program.attrs else []
+            return [*decorators, head, *self.body(program.body)]
 
-        yield f"def main({', '.join([*parameters(program.inputs), '*', *parameters(program.outputs)])}):"
-        yield from self.body(program.body)
+    def parameters(self, buffers: Iterable[Buffer]) -> list[str]:
+        return [f"{self.names.declare(buffer)}: {type_text(buffer)}" for buffer in buffers]
 
     def body(self, body: Body) -> list[str]:
         with self.names.scope():
@@ -74,8 +100,16 @@ class _Printer:
             case If():
                 lines = [f"if {self.expr(stmt.condition)}:", *self.body(stmt.body)]
                 return [*lines, "else:", *self.body(stmt.orelse)] if stmt.orelse else lines
+            case While():
+                return [f"while {self.expr(stmt.condition)}:", *self.body(stmt.body)]
             case Block():
-                return [f"with {_call('stage', [_literal(stmt.name)], stmt.attrs)}:", *self.body(stmt.body)]
+                guard = [] if stmt.predicate == TRUE else [f"where={self.expr(stmt.predicate)}"]
+                return [
+                    f"with {call_text('stage', [literal_text(stmt.name), *guard], stmt.attrs)}:",
+                    *self.body(stmt.body),
+                ]
+            case Init():
+                return [f"with {call_text('init', map(self.expr, stmt.counters))}:", *self.body(stmt.body)]
             case Store():
                 target, value = self.expr(stmt.target), stmt.value
                 if isinstance(value, Op) and value.name == "add" and value.args[0] == stmt.target:
@@ -85,10 +119,37 @@ class _Printer:
                 text = self.expr(stmt.value)
                 return [f"{self.names.declare(stmt.var)} = {text}"]
             case Alloc():
-                arguments = [_buffer_type(stmt.buffer), _literal(stmt.buffer.scope)]
-                return [f"{self.names.declare(stmt.buffer)} = {_call('alloc', arguments, stmt.attrs)}"]
+                arguments = [type_text(stmt.buffer), literal_text(stmt.buffer.scope)]
+                return [f"{self.names.declare(stmt.buffer)} = {call_text('alloc', arguments, stmt.attrs)}"]
             case Call():
-                return [_call(stmt.name, map(self.expr, stmt.args), stmt.attrs)]
+                return [call_text(stmt.name, map(self.expr, stmt.args), stmt.attrs)]
+            case View():
+                region = self.region(stmt)
+                return [f"{self.names.declare(stmt.buffer)} = view({region})"]
+            case AllReduce():
+                how = f"over={self.name(stmt.over)}", f"by={self.reducer(stmt.reducer)}"
+                return [call_text("all_reduce", [*map(self.expr, stmt.targets), *how])]
+            case Check():
+                return [call_text("check", [self.name(stmt.argument)], stmt.attrs)]
+            case KernelCall():
+                return [call_text("launch", [self.function(stmt.kernel), *map(self.name, stmt.arguments)], stmt.attrs)]
+
+    def region(self, view: View) -> str:
+        def part(dim: int, start: Expr) -> str:
+            if dim not in view.dims:
+                return self.expr(start)
+            length = view.buffer.shape[view.dims.index(dim)]
+            stop = Const(start.value + length) if isinstance(start, Const) else start + length
+            return f"{self.expr(start)}:{self.expr(stop)}"
+
+        parts = (part(dim, start) for dim, start in enumerate(view.corner.indices))
+        return f"{self.name(view.corner.buffer)}[{', '.join(parts) or '()'}]"
+
+    def reducer(self, reducer: Reducer) -> str:
+        with self.names.scope():
+            operands = ", ".join(map(self.names.declare, reducer.left + reducer.right))
+            results, identity = (tuple_text(list(map(self.expr, x))) for x in (reducer.results, reducer.identity))
+        return f"reducer(lambda {operands}: {results}, identity={identity})"
 
     def loop(self, loop: For) -> list[str]:
         loops = [loop]
@@ -96,11 +157,11 @@ class _Printer:
             loops.append(loop := inner)
         extents = [self.expr(each.extent) for each in loops]
         if len(loops) > 1:
-            source = _call("grid", extents, {})
+            source = call_text("grid", extents)
         elif loop.kind in BINDINGS:
-            source = _call("bind", [*extents, _literal(loop.kind)], loop.attrs)
+            source = call_text("bind", [*extents, literal_text(loop.kind)], loop.attrs)
         else:
-            source = _call(LOOP_FUNCTIONS[loop.kind], extents, loop.attrs)
+            source = call_text(LOOP_FUNCTIONS[loop.kind], extents, loop.attrs)
         with self.names.scope():
             targets = ", ".join(self.names.declare(each.var) for each in loops)
             return [f"for {targets} in {source}:", *self.body(loop.body)]
@@ -128,30 +189,40 @@ class _Printer:
             return f"not {self.expr(args[0], _NOT)}", _NOT
         if name == "neg" and not isinstance(args[0], Const):
             return f"-{self.expr(args[0], _ATOM)}", _NEGATION
-        return _call(name, [*map(self.expr, args), *([expr.dtype] if name == "cast" else [])], {}), _ATOM
+        return call_text(name, [*map(self.expr, args), *([expr.dtype] if name == "cast" else [])]), _ATOM
 
     def name(self, thing: Var | Buffer) -> str:
         return self.names[thing] if thing in self.names else self.names.declare(thing)
+
+    def function(self, program: Program) -> str:
+        return self.functions[program] if program in self.functions else self.functions.declare(program)
 
 
 def _is_plain(loop: For) -> bool:
     return loop.kind == SERIAL and not loop.attrs and isinstance(loop.extent, Const)
 
 
-def _buffer_type(buffer: Buffer) -> str:
+def type_text(buffer: Buffer) -> str:
     return f"{buffer.dtype}[{', '.join(map(str, buffer.shape)) or '()'}]"
 
 
 def _constant(const: Const) -> str:
     if not math.isfinite(const.value):
         return f'{const.dtype}("{const.value}")'
-    return repr(const.value) if const.dtype in (INDEX, FLOAT32, BOOL) else f"{const.dtype}({const.value!r})"
+    if const.dtype is FLOAT32:  # the shortest text that rounds to it, if it does so by way of a double too
+        short = str(np.float32(const.value))
+        return short if np.float32(float(short)) == const.value else repr(const.value)
+    return repr(const.value) if const.dtype in (INDEX, BOOL) else f"{const.dtype}({const.value!r})"
 
 
-def _literal(value: Attr) -> str:
+def tuple_text(parts: Sequence[str]) -> str:
+    return parts[0] if len(parts) == 1 else f"({', '.join(parts)})"
+
+
+def literal_text(value: Attr) -> str:
     return json.dumps(value) if isinstance(value, str) and value.isascii() else repr(value)
 
 
-def _call(function: str, arguments: Iterable[str], attrs: Attrs) -> str:
-    keywords = (f"{key}={_literal(value)}" for key, value in attrs.items())
+def call_text(function: str, arguments: Iterable[str], attrs: Attrs | None = None) -> str:
+    keywords = (f"{key}={literal_text(value)}" for key, value in (attrs or {}).items())
     return f"{function}({', '.join([*arguments, *keywords])})"

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 
 from metasched.ir.affine import Affine, affine
 from metasched.ir.dtype import INDEX
-from metasched.ir.expr import Const, Expr, Op, Var, cast, op, uncast
-from metasched.ir.stmt import Block, Body, For, If, Let, Stmt
+from metasched.ir.expr import Const, Expr, Op, Var, accesses, cast, op, uncast
+from metasched.ir.stmt import Block, Body, For, If, Init, Let, Stmt, While
+from metasched.ir.trees import written
 
 Interval = tuple[int, int]  # both ends included
 _Terms = frozenset[tuple[Expr, int]]
@@ -30,6 +31,12 @@ class Ranges:
 
     def inside(self, loop: For) -> Ranges:
         return self.with_var(loop.var, (0, max(self.of(loop.extent)[1] - 1, 0)))
+
+    def in_branch(self, stmt: If, taken: bool) -> Ranges:
+        """A condition says nothing for long about memory that its branch writes."""
+        read = {access.buffer for access in accesses(stmt.condition)}
+        is_stale = read and read & written(stmt.body if taken else stmt.orelse)
+        return self if is_stale else self.assuming(stmt.condition, taken)
 
     def after(self, stmt: Stmt) -> Ranges:
         """What holds for the statements that follow `stmt` in its body."""
@@ -119,6 +126,9 @@ class Ranges:
         if name == "select":
             taken, other = self.assuming(args[0]).of(args[1]), self.assuming(args[0], False).of(args[2])
             return min(taken[0], other[0]), max(taken[1], other[1])
+        if name in ("truncdiv", "truncmod"):
+            largest = max(map(abs, self.of(args[0])))
+            return -largest, largest
         if name == "abs":
             low, high = self.of(args[0])
             return max(low, -high, 0), max(-low, high)
@@ -172,11 +182,11 @@ def with_ranges(body: Body, ranges: Ranges) -> Iterator[tuple[Stmt, Ranges]]:
         match stmt:
             case For():
                 yield from with_ranges(stmt.body, ranges.inside(stmt))
-            case Block():
+            case Block() | Init() | While():
                 yield from with_ranges(stmt.body, ranges)
             case If():
-                yield from with_ranges(stmt.body, ranges.assuming(stmt.condition))
-                yield from with_ranges(stmt.orelse, ranges.assuming(stmt.condition, False))
+                yield from with_ranges(stmt.body, ranges.in_branch(stmt, True))
+                yield from with_ranges(stmt.orelse, ranges.in_branch(stmt, False))
         ranges = ranges.after(stmt)
 
 

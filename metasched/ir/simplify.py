@@ -7,7 +7,8 @@ from metasched.ir.affine import NOTHING, Affine, affine, atom
 from metasched.ir.dtype import INDEX
 from metasched.ir.expr import FALSE, TRUE, Const, Expr, Op, Var, all_of, as_int, flattened, map_children, op
 from metasched.ir.ranges import Interval, Ranges
-from metasched.ir.stmt import Body, For, If, Let, Stmt, map_bodies, map_own_exprs
+from metasched.ir.stmt import Body, For, If, Let, Stmt
+from metasched.ir.trees import map_bodies, map_own_exprs
 
 
 def simplify(expr: Expr, ranges: Ranges) -> Expr:
@@ -34,8 +35,8 @@ def _simplify_stmt(old: Stmt, ranges: Ranges) -> Body:
     if isinstance(stmt, If):
         if isinstance(stmt.condition, Const):
             return simplify_body(stmt.body if stmt.condition.value else stmt.orelse, ranges)
-        body = simplify_body(stmt.body, ranges.assuming(stmt.condition))
-        orelse = simplify_body(stmt.orelse, ranges.assuming(stmt.condition, False))
+        body = simplify_body(stmt.body, ranges.in_branch(stmt, True))
+        orelse = simplify_body(stmt.orelse, ranges.in_branch(stmt, False))
         return (If(stmt.condition, body, orelse),)
     if isinstance(stmt, Let) and isinstance(stmt.value, Const) and stmt.var.dtype is INDEX:
         return ()  # its range is one value, which takes its place wherever it is used

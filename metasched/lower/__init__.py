@@ -6,15 +6,20 @@ Whatever has one right answer is decided here; whatever a search should choose i
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from metasched.errors import BuildError, unknown
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify_body
-from metasched.ir.stmt import Alloc, Body, Program
+from metasched.ir.stmt import Body, Program
 from metasched.lower.accumulators import promote_accumulators
+from metasched.lower.bindings import fuse_bound_loops, hoist_bound_loops
 from metasched.lower.copies import distribute_copies, issue_async_copies
+from metasched.lower.host import map_kernels, size_launches, split_host
 from metasched.lower.memory import allocate_shared, flatten, move_large_tiles_to_scratch
 from metasched.lower.persistence import expand_persistence
 from metasched.lower.pipelines import expand_pipelines
+from metasched.lower.reductions import expand_reductions
 from metasched.lower.roles import specialize_roles
+from metasched.lower.shorthand import expand_shorthand
 from metasched.lower.tensor_cores import lower_tensor_cores
 from metasched.lower.unroll import drop_unit_extents, unroll
 from metasched.lower.vectorize import vectorize
@@ -26,53 +31,75 @@ Pass = Callable[[Program, Target], Program]
 
 def _each_kernel(change: Callable[[Body, Target], Body]) -> Pass:
     def run(program: Program, target: Target) -> Program:
-        parts = ((stmt,) if isinstance(stmt, Alloc) else change((stmt,), target) for stmt in program.body)
-        return replace(program, body=tuple(stmt for part in parts for stmt in part))
+        return map_kernels(program, lambda kernel: replace(kernel, body=change(kernel.body, target)))
 
     run.__name__ = change.__name__
     return run
 
 
-def simplify(program: Program, target: Target) -> Program:
-    return replace(program, body=simplify_body(program.body, Ranges()))
+def simplify_offsets(kernel: Body, target: Target) -> Body:
+    return simplify_body(kernel, Ranges())
+
+
+def simplify(kernel: Body, target: Target) -> Body:
+    return simplify_body(kernel, Ranges())
 
 
 GPU_PASSES: tuple[Pass, ...] = (
+    expand_shorthand,
+    split_host,
     _each_kernel(drop_unit_extents),
     _each_kernel(interleave_virtual_threads),
+    _each_kernel(hoist_bound_loops),
+    _each_kernel(expand_reductions),
+    _each_kernel(fuse_bound_loops),
     _each_kernel(expand_persistence),
     _each_kernel(lower_tensor_cores),
     _each_kernel(specialize_roles),
     _each_kernel(expand_pipelines),
     _each_kernel(distribute_copies),
     flatten,
-    simplify,
+    _each_kernel(simplify_offsets),
     _each_kernel(vectorize),
     _each_kernel(issue_async_copies),
     _each_kernel(unroll),
     _each_kernel(allocate_shared),
-    simplify,
+    _each_kernel(simplify),
+    size_launches,
 )
 CPU_PASSES: tuple[Pass, ...] = (
+    expand_shorthand,
+    split_host,
     _each_kernel(drop_unit_extents),
     _each_kernel(promote_accumulators),
     _each_kernel(distribute_copies),
     move_large_tiles_to_scratch,
     flatten,
-    simplify,
+    _each_kernel(simplify_offsets),
     _each_kernel(vectorize),
     _each_kernel(unroll),
-    simplify,
+    _each_kernel(simplify),
 )
+
+
+def remaining_passes(program: Program, is_gpu: bool) -> tuple[Pass, ...]:
+    """A program names the last pass that it has been through, so lowering can go on from its text."""
+    passes, done = GPU_PASSES if is_gpu else CPU_PASSES, program.attrs.get("after")
+    names = [run.__name__ for run in passes]
+    if done is not None and done not in names:
+        raise BuildError(unknown("pass", done, names))
+    return passes if done is None else passes[names.index(str(done)) + 1 :]
 
 
 def lowering_steps(program: Program, target: Target) -> Iterator[tuple[str, Program]]:
     """Each pass's name and result."""
-    for run in GPU_PASSES if target.is_gpu else CPU_PASSES:
-        program = run(program, target)
+    for run in remaining_passes(program, target.is_gpu):
+        attrs = {**program.attrs, "target": target.name, "cores": target.cores, "after": run.__name__}
+        program = replace(run(program, target), attrs=attrs)
         yield run.__name__, program
 
 
 def lower(program: Program, target: Target) -> Program:
-    *_, (_, lowered) = lowering_steps(program, target)
-    return lowered
+    for _, lowered in lowering_steps(program, target):
+        program = lowered
+    return program

@@ -3,20 +3,9 @@
 import math
 from dataclasses import replace
 
-from metasched.ir.expr import Buffer, rewrite, variables
-from metasched.ir.stmt import (
-    SERIAL,
-    UNROLLED,
-    VECTORIZED,
-    Alloc,
-    Block,
-    Body,
-    For,
-    Stmt,
-    Store,
-    map_bodies,
-    perfect_nest,
-)
+from metasched.ir.expr import Buffer, Const, accesses, rewrite, variables
+from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Alloc, Block, Body, For, Stmt, Store
+from metasched.ir.trees import map_bodies, perfect_nest
 from metasched.target import Target
 
 _MAX_ELEMENTS = 1024
@@ -32,6 +21,11 @@ def promote_accumulators(kernel: Body, target: Target) -> Body:
 def _promoted(stmt: Stmt) -> Stmt | None:
     loops, body = perfect_nest((stmt,))
     if not loops or len(body) != 1 or not isinstance(update := body[0], Store):
+        return None
+    others = (read for read in accesses(update.value) if read != update.target)
+    if any(read.buffer is update.target.buffer for read in others) or accesses(update.target) != [update.target]:
+        return None
+    if not all(isinstance(loop.extent, Const) and loop.count > 0 for loop in loops):
         return None
     moving = variables(update.target)
     repeating = [loop for loop in loops if loop.var not in moving]

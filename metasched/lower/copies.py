@@ -3,25 +3,9 @@
 import math
 from dataclasses import replace
 
-from metasched.ir.expr import TRUE, Access, Const, Expr, Op, Var, is_zero, op
-from metasched.ir.stmt import (
-    SERIAL,
-    UNROLLED,
-    VECTORIZED,
-    Block,
-    Body,
-    Call,
-    For,
-    If,
-    Stmt,
-    Store,
-    int_attr,
-    loop_nest,
-    perfect_nest,
-    substitute_body,
-    transform,
-    without,
-)
+from metasched.ir.expr import TRUE, Access, Const, Expr, Op, Var, first_lane, is_zero, op, unravel
+from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Block, Body, Call, For, If, Stmt, Store, int_attr, without
+from metasched.ir.trees import loop_nest, perfect_nest, substitute_body, transform
 from metasched.lower.launch import launch_loops
 from metasched.lower.pipelines import fills_shared
 from metasched.schedule.atoms import CP_ASYNC_BYTES
@@ -41,7 +25,7 @@ def distribute_copies(kernel: Body, target: Target) -> Body:
             body = _cooperative(stmt.body, width, threads.var % count, count)
         else:
             body = _in_vectors(stmt.body, width)
-        return (Block(stmt.name, body, without(stmt.attrs, "vector_width", "threads", "engine")),)
+        return (Block(stmt.name, body, without(stmt.attrs, "vector_width", "cooperative", "threads", "engine")),)
 
     return transform(kernel, change)
 
@@ -52,7 +36,8 @@ def _cooperative(body: Body, width: int, thread: Expr, threads: int) -> Body:
     width = width if size % width == 0 else 1
     turn, lane, turns = Var("turn"), Var("lane"), -(-size // (width * threads))
     vector = turn * threads + thread
-    inner = substitute_body(inner, {loop.var: vector * width + lane for loop in loops})
+    point = unravel(vector * width + lane, [loop.count for loop in loops])
+    inner = substitute_body(inner, {loop.var: value for loop, value in zip(loops, point)})
     guarded = If(op("lt", vector, size // width), loop_nest([(lane, width)], inner, VECTORIZED))
     return loop_nest([(turn, turns)], (guarded,), UNROLLED if turns <= _MAX_UNROLLED_TURNS else SERIAL)
 
@@ -62,6 +47,8 @@ def _in_vectors(body: Body, width: int) -> Body:
         return body
     if len(loop.body) == 1 and isinstance(loop.body[0], For):
         return (replace(loop, body=_in_vectors(loop.body, width)),)
+    if loop.kind not in (SERIAL, UNROLLED) or not isinstance(loop.extent, Const):
+        return body
     width, lane = math.gcd(width, loop.count), Var("lane")
     inner = loop_nest([(lane, width)], substitute_body(loop.body, {loop.var: loop.var * width + lane}), VECTORIZED)
     return (replace(loop, extent=Const(loop.count // width), body=inner),)
@@ -81,8 +68,8 @@ def issue_async_copies(kernel: Body, target: Target) -> Body:
         if not isinstance(source, Access) or source.buffer.scope != "global" or nbytes not in CP_ASYNC_BYTES:
             return None
         # With a false condition nothing is read, but the address is kept inside the tensor all the same.
-        origin = source.buffer.at(op("select", condition, _first_index(source), 0))
-        addresses = op("address", stmt.target.buffer.at(_first_index(stmt.target))), op("address", origin)
+        origin = source.buffer.at(op("select", condition, first_lane(source.indices[0]), 0))
+        addresses = op("address", stmt.target.buffer.at(first_lane(stmt.target.indices[0]))), op("address", origin)
         return (Call("cp_async", (*addresses, condition), {"bytes": nbytes}),)
 
     def change(stmt: Stmt) -> Body | None:
@@ -96,8 +83,3 @@ def issue_async_copies(kernel: Body, target: Target) -> Body:
 
 def _is_all_zero(value: Expr) -> bool:
     return is_zero(value.args[0] if isinstance(value, Op) and value.name == "broadcast" else value)
-
-
-def _first_index(access: Access) -> Expr:
-    (index,) = access.indices
-    return index.args[0] if isinstance(index, Op) and index.name == "ramp" else index

@@ -3,19 +3,9 @@
 from dataclasses import replace
 
 from metasched.ir.expr import ZERO, Access, Buffer, Expr, op, ravel
-from metasched.ir.stmt import (
-    PARALLEL,
-    Alloc,
-    Body,
-    For,
-    Program,
-    Stmt,
-    allocations,
-    int_attr,
-    replace_buffers,
-    statements,
-    transform,
-)
+from metasched.ir.stmt import PARALLEL, Alloc, Body, For, KernelCall, Program, Stmt, int_attr
+from metasched.ir.trees import allocations, replace_buffers, statements, transform
+from metasched.lower.host import map_kernels
 from metasched.lower.launch import launch_loops, with_thread_loop
 from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.schedule.resources import round_up, shared_footprint
@@ -26,17 +16,21 @@ _MAX_STACK_BYTES, _CACHE_LINE_BYTES = 16 * 1024, 64
 
 
 def flatten(program: Program, target: Target) -> Program:
-    """Makes every buffer one-dimensional."""
-    allocs = [stmt for stmt in statements(program.body) if isinstance(stmt, Alloc)]
+    """Makes every buffer of the kernels one-dimensional."""
+    return map_kernels(program, _flattened)
+
+
+def _flattened(kernel: Program) -> Program:
+    allocs = [stmt for stmt in statements(kernel.body) if isinstance(stmt, Alloc)]
     swizzles = {alloc.buffer: int_attr(alloc.attrs, "swizzle") for alloc in allocs}
-    flat = {buffer: buffer.reshaped((buffer.size,)) for buffer in (*program.inputs, *program.outputs, *swizzles)}
+    flat = {buffer: buffer.reshaped((buffer.size,)) for buffer in (*kernel.inputs, *kernel.outputs, *swizzles)}
 
     def offset(access: Access) -> list[Expr]:
         width = swizzles.get(access.buffer)
         return [_swizzled(access, width) if width else ravel(access.indices, access.buffer.shape)]
 
-    inputs, outputs = (tuple(flat[buffer] for buffer in side) for side in (program.inputs, program.outputs))
-    return Program(inputs, outputs, replace_buffers(program.body, flat, offset))
+    inputs, outputs = (tuple(flat[buffer] for buffer in side) for side in (kernel.inputs, kernel.outputs))
+    return replace(kernel, inputs=inputs, outputs=outputs, body=replace_buffers(kernel.body, flat, offset))
 
 
 def _swizzled(access: Access, width: int) -> Expr:
@@ -58,24 +52,38 @@ def allocate_shared(kernel: Body, target: Target) -> Body:
         offset += shared_footprint(alloc.buffer.nbytes, "swizzle" in alloc.attrs)
     threads = launch_loops(kernel)[1]
     body = (*placed, *_without_allocs(threads.body, {alloc.buffer for alloc in shared}))
-    return with_thread_loop(kernel, replace(threads, body=body, attrs={"shared_bytes": offset}))
+    return with_thread_loop(kernel, replace(threads, body=body))
 
 
 def move_large_tiles_to_scratch(program: Program, target: Target) -> Program:
     """Gives each CPU thread a row of scratch memory for every tile that its stack might not hold."""
-    parallel = tuple(stmt for stmt in statements(program.body) if isinstance(stmt, For) and stmt.kind == PARALLEL)
+    host: list[Stmt] = []
+    for stmt in program.body:
+        if isinstance(stmt, KernelCall):
+            kernel = _with_scratch(stmt.kernel, target)
+            scratch = [buffer.reshaped(buffer.shape) for buffer in kernel.outputs[len(stmt.kernel.outputs) :]]
+            host += map(Alloc, scratch)
+            stmt = replace(stmt, kernel=kernel, arguments=(*stmt.arguments, *scratch))
+        host.append(stmt)
+    return replace(program, body=tuple(host))
+
+
+def _with_scratch(kernel: Program, target: Target) -> Program:
+    parallel = tuple(stmt for stmt in statements(kernel.body) if isinstance(stmt, For) and stmt.kind == PARALLEL)
     private = {alloc.buffer for alloc in allocations(parallel, "local")}
     scratch = {
-        tile: Buffer(tile.name, (target.cores, round_up(tile.size, _CACHE_LINE_BYTES)), tile.dtype)
-        for tile in (alloc.buffer for alloc in allocations(program.body, "local"))
+        tile: Buffer(
+            tile.name, (target.cores if tile in private else 1, round_up(tile.size, _CACHE_LINE_BYTES)), tile.dtype
+        )
+        for tile in (alloc.buffer for alloc in allocations(kernel.body, "local"))
         if tile.nbytes > _MAX_STACK_BYTES
     }
 
     def reindex(access: Access) -> list[Expr]:
         return [op("thread_slot") if access.buffer in private else ZERO, ravel(access.indices, access.buffer.shape)]
 
-    body = replace_buffers(_without_allocs(program.body, set(scratch)), scratch, reindex)
-    return replace(program, body=(*map(Alloc, scratch.values()), *body))
+    body = replace_buffers(_without_allocs(kernel.body, set(scratch)), scratch, reindex)
+    return replace(kernel, outputs=(*kernel.outputs, *scratch.values()), body=body) if scratch else kernel
 
 
 def _without_allocs(body: Body, buffers: set[Buffer]) -> Body:

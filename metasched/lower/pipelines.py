@@ -4,30 +4,17 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
-from metasched.ir.expr import Const, Expr, Var, op
-from metasched.ir.stmt import (
-    UNROLLED,
-    Alloc,
-    Block,
-    Body,
-    Call,
-    For,
-    If,
-    Stmt,
-    int_attr,
-    map_bodies,
-    replace_buffers,
-    stores,
-    substitute_body,
-    without,
-)
+from metasched.errors import BuildError
+from metasched.ir.expr import Const, Expr, Var, accesses, op
+from metasched.ir.stmt import UNROLLED, Alloc, Block, Body, Call, For, If, Stmt, int_attr, without
+from metasched.ir.trees import map_bodies, replace_buffers, stores, substitute_body, written
 from metasched.target import Target
 
 _BARRIER = Call("barrier")
 
 
 def fills_shared(stmt: Stmt) -> bool:
-    return isinstance(stmt, Block) and any(store.target.buffer.scope == "shared" for store in stores(stmt.body))
+    return isinstance(stmt, Block) and "cooperative" in stmt.attrs
 
 
 class Ring(NamedTuple):
@@ -47,6 +34,15 @@ class Ring(NamedTuple):
         body = replace_buffers(loop.body, slotted, lambda access: (slot, *access.indices))
         allocs = tuple(stmt for stmt in body if isinstance(stmt, Alloc) and stmt.buffer.scope == "shared")
         copies = tuple(stmt for stmt in body if isinstance(stmt, Block) and fills_shared(stmt))
+        sources = {read.buffer for store in stores(copies) for read in accesses(store.value)}
+        if (
+            not written(copies) <= set(slotted.values())
+            or sources & written(body)
+            or not isinstance(loop.extent, Const)
+        ):
+            raise BuildError(
+                "a pipelined loop needs a constant extent, its own tiles, and sources that it leaves alone"
+            )
         return Ring(depth, slot, allocs, copies, tuple(stmt for stmt in body if stmt not in allocs + copies))
 
 

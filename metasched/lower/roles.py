@@ -9,22 +9,8 @@ from dataclasses import replace
 
 from metasched.ir.dtype import DType
 from metasched.ir.expr import ZERO, Buffer, Const, Expr, Var, op
-from metasched.ir.stmt import (
-    UNROLLED,
-    Alloc,
-    Body,
-    Call,
-    For,
-    If,
-    Let,
-    Stmt,
-    allocations,
-    int_attr,
-    loop_nest,
-    statements,
-    stores,
-    substitute_body,
-)
+from metasched.ir.stmt import UNROLLED, Alloc, Body, Call, For, If, Let, Stmt, int_attr
+from metasched.ir.trees import allocations, loop_nest, statements, stores, substitute_body
 from metasched.lower.launch import launch_loops, with_thread_loop
 from metasched.lower.pipelines import Ring
 from metasched.lower.tma import tma_loads

@@ -1,19 +1,11 @@
 """Lowers a warpgroup's work to threads: tensor-core instructions, and fragments spread over registers."""
 
-from metasched.ir.expr import ZERO, Access, Buffer, Const, Expr, Var, accesses, op, substitute, total, variables
-from metasched.ir.stmt import (
-    THREAD,
-    UNROLLED,
-    VECTORIZED,
-    WARPGROUP,
-    Alloc,
-    Block,
-    Body,
-    Call,
-    For,
-    Let,
-    Stmt,
-    Store,
+from metasched.errors import BuildError
+from metasched.ir.affine import affine
+from metasched.ir.dtype import FLOAT32
+from metasched.ir.expr import ZERO, Access, Buffer, Const, Expr, Var, accesses, cast, op, substitute, total, variables
+from metasched.ir.stmt import THREAD, UNROLLED, VECTORIZED, WARPGROUP, Alloc, Block, Body, Call, For, Let, Stmt, Store
+from metasched.ir.trees import (
     all_accesses,
     allocations,
     loop_nest,
@@ -45,7 +37,7 @@ def lower_tensor_cores(kernel: Body, target: Target) -> Body:
         if not isinstance(stmt, Block) or all(a.buffer.scope != "fragment" for a in all_accesses(stmt.body)):
             return None
         if "atom" in stmt.attrs:
-            return (_instruction(stmt),)
+            return (_instruction(stmt, atom),)
         if stmt.attrs.get("engine") != "tma":
             return (Block(stmt.name, _own_elements(stmt, atom, thread)),)
         staged = StagedStore(stmt, groups, is_leader=op("eq", thread % WARPGROUP_THREADS, 0))
@@ -61,12 +53,9 @@ def lower_tensor_cores(kernel: Body, target: Target) -> Body:
     return with_thread_loop(kernel, threads)
 
 
-def _instruction(block: Block) -> Call:
-    (m, n, k), (store,) = perfect_nest(block.body)
-    assert isinstance(store, Store)
+def _instruction(block: Block, atom: Atom) -> Call:
+    (m, n, k), store, (a, b) = _product(block, atom)
     corner = dict.fromkeys((m.var, n.var, k.var), ZERO)
-    operands = [access for access in accesses(store.value) if access.buffer.scope == "shared"]
-    a, b = sorted(operands, key=lambda access: n.var in variables(access))
     transposed = [k.var not in variables(operand.indices[-1]) for operand in (a, b)]
     descriptors = [_descriptor(operand, substitute(operand, corner)) for operand in (a, b)]
     attrs = {
@@ -76,6 +65,34 @@ def _instruction(block: Block) -> Call:
         "transpose_b": transposed[1],
     }
     return Call("wgmma", (op("address", substitute(store.target, corner)), *descriptors), attrs)
+
+
+def _product(block: Block, atom: Atom) -> tuple[list[For], Store, list[Access]]:
+    """The loops, the update and the operands A and B of a block, which must do just what the atom does."""
+    loops, body = perfect_nest(block.body)
+    if len(loops) == 3 and len(body) == 1 and isinstance(store := body[0], Store):
+        m, n, k = loops
+        operands = sorted(accesses(store.value)[1:], key=lambda access: n.var in variables(access))
+        terms = [[cast(operand, FLOAT32) for operand in order] for order in (operands, operands[::-1])]
+        if (
+            len(operands) == 2
+            and store.value in [store.target + left * right for left, right in terms]
+            and (m.count, k.count) == (atom.m, atom.k)
+            and n.count in range(atom.min_n, atom.max_n + 1, atom.min_n)
+            and {(x.buffer.scope, x.dtype) for x in operands} in [{("shared", dtype)} for dtype in atom.dtypes]
+            and _is_matrix(store.target, m, n)
+            and all(_is_matrix(x, side, k) or _is_matrix(x, k, side) for x, side in zip(operands, (m, n)))
+        ):
+            return loops, store, operands
+    raise BuildError(f"{block.name} is not the product of two shared tiles that {atom.name} computes")
+
+
+def _is_matrix(access: Access, *loops: For) -> bool:
+    """Whether each index is one loop's variable, from a corner that is a multiple of its extent."""
+    corners = [affine(index - loop.var) for index, loop in zip(access.indices, loops)]
+    return len(access.indices) == len(loops) and all(
+        corner.is_multiple_of(x.count) for corner, x in zip(corners, loops)
+    )
 
 
 def _descriptor(operand: Access, corner: Expr) -> Expr:

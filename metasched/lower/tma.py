@@ -9,7 +9,8 @@ from metasched.errors import BuildError
 from metasched.ir.expr import ZERO, Access, Buffer, Expr, Op, op, substitute
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify
-from metasched.ir.stmt import Alloc, Attrs, Block, Body, Call, For, If, Stmt, Store, perfect_nest, stores, transform
+from metasched.ir.stmt import Alloc, Attrs, Block, Body, Call, For, If, Stmt, Store
+from metasched.ir.trees import perfect_nest, stores, transform
 from metasched.schedule.atoms import swizzle_bytes
 
 

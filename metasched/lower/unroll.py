@@ -3,25 +3,8 @@
 from dataclasses import replace
 
 from metasched.ir.expr import ZERO, Const, Var, variables
-from metasched.ir.stmt import (
-    BINDINGS,
-    SERIAL,
-    UNROLLED,
-    Alloc,
-    Block,
-    Body,
-    For,
-    If,
-    Stmt,
-    all_accesses,
-    int_attr,
-    map_bodies,
-    replace_buffers,
-    statements,
-    substitute_body,
-    transform,
-    without,
-)
+from metasched.ir.stmt import BINDINGS, SERIAL, UNROLLED, Alloc, Block, Body, For, If, Stmt, While, int_attr, without
+from metasched.ir.trees import all_accesses, map_bodies, replace_buffers, statements, substitute_body, transform
 from metasched.target import Target
 
 _MAX_REGISTER_ARRAY = 256  # a larger array lives in memory however it is indexed
@@ -41,9 +24,7 @@ def drop_unit_extents(kernel: Body, target: Target) -> Body:
     kernel = substitute_body(kernel, dict.fromkeys(unit_loops, ZERO))
     tiles = [stmt.buffer for stmt in statements(kernel) if isinstance(stmt, Alloc) and 1 in stmt.buffer.shape]
     squeezed = {tile: tile.reshaped(extent for extent in tile.shape if extent > 1) for tile in tiles}
-    kernel = replace_buffers(kernel, squeezed, lambda a: [i for i, n in zip(a.indices, a.buffer.shape) if n > 1])
-    # A kernel stays one statement, even if its outermost loop has gone.
-    return kernel if len(kernel) == 1 else (Block("kernel", kernel),)
+    return replace_buffers(kernel, squeezed, lambda a: [i for i, n in zip(a.indices, a.buffer.shape) if n > 1])
 
 
 def unroll(kernel: Body, target: Target) -> Body:
@@ -72,5 +53,5 @@ def _work(body: Body) -> float:
         if isinstance(stmt, For):
             work += (stmt.count if isinstance(stmt.extent, Const) else float("inf")) * _work(stmt.body)
         else:
-            work += _work(stmt.body) if isinstance(stmt, Block | If) else 1
+            work += _work(stmt.body) if isinstance(stmt, Block | If | While) else 1
     return work

@@ -5,20 +5,24 @@ from dataclasses import replace
 from metasched.ir.affine import Affine, affine
 from metasched.ir.dtype import FLOAT32, INDEX, DType
 from metasched.ir.expr import (
+    TRUE,
     ZERO,
     Access,
     Const,
     Expr,
     Op,
     Var,
+    accesses,
     all_of,
     flattened,
     map_children,
     op,
     substitute,
     variables,
+    zero,
 )
-from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Body, For, If, Let, Stmt, Store, substitute_body, transform
+from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Body, For, If, Let, Stmt, Store
+from metasched.ir.trees import statements, substitute_body, transform, written
 from metasched.target import Target
 
 _CPU_VECTOR_OPERATIONS = ("add", "sub", "mul", "div", "neg")
@@ -41,28 +45,38 @@ class _Vectorizer:
     def __init__(self, loop: For, target: Target) -> None:
         self.scalar = replace(loop, kind=UNROLLED if target.is_gpu else SERIAL)
         self.lane, self.lanes, self.target = loop.var, loop.count, target
-        self.loaded: dict[Access, Var] = {}
+        self.loaded: dict[Expr, Var] = {}
+        self.changing = written(loop.body)
+        self.declared = {stmt.var for stmt in statements(loop.body) if isinstance(stmt, Let)}
 
     def loop(self) -> Body:
+        match self.scalar.body:
+            case (If(guard, body, ()),):
+                pass
+            case body:
+                guard = TRUE
         try:
-            match self.scalar.body:
-                case (Store() as store,):
-                    return self.store(store)
-                case (If(body=(Store() as store,), orelse=()) as guard,):
-                    if self.is_uniform(guard.condition):
-                        return (If(self.at(guard.condition, 0), self.store(store)),)
-                    whole = all_of(self.at(guard.condition, lane) for lane in reversed(range(self.lanes)))
-                    return (If(whole, self.store(store), (self.scalar,)),)
+            vectors = self.body(body)
         except _NotVectorizable:
-            pass
-        return (self.scalar,)
+            return (self.scalar,)
+        if self.is_uniform(guard):
+            return vectors if guard == TRUE else (If(self.at(guard, 0), vectors),)
+        return (If(all_of(self.at(guard, lane) for lane in reversed(range(self.lanes))), vectors, (self.scalar,)),)
 
-    def store(self, store: Store) -> Body:
-        target = self.run(store.target)
-        if target is None:
+    def body(self, body: Body) -> Body:
+        if len(body) == 1 and isinstance(store := body[0], Store) and (target := self.run(store.target)):
+            body = (Store(target, self.vector(store.value, guarded=False)),)
+        elif self.target.is_gpu and not any(buffer.scope == "shared" for buffer in self.changing):
+            # Registers take no vectors, but what goes into them can still be loaded as one.
+            simple = (
+                replace(s, value=self.with_vector_loads(s.value)) if isinstance(s, Store | Let) else s for s in body
+            )
+            body = (replace(self.scalar, body=tuple(simple)),)
+            if not self.loaded:
+                raise _NotVectorizable
+        else:
             raise _NotVectorizable
-        value = self.vector(store.value, guarded=False)
-        return *(Let(var, access) for access, var in self.loaded.items()), Store(target, value)
+        return *(Let(var, load) for load, var in self.loaded.items()), *body
 
     def vector(self, expr: Expr, guarded: bool) -> Expr:
         """`guarded` says that `expr` stands in a branch, out of which no load may move."""
@@ -79,21 +93,32 @@ class _Vectorizer:
             return op(expr.name, *(self.vector(arg, guarded) for arg in expr.args))
         raise _NotVectorizable  # the C compiler gets the plain loop, and may do better
 
-    def with_vector_loads(self, expr: Expr) -> Expr:
+    def with_vector_loads(self, expr: Expr, guard: Expr = TRUE) -> Expr:
+        """Takes elements from vectors that are loaded beforehand, where `guard` holds."""
         if isinstance(expr, Access):
-            if run := self.run(expr):
-                var = self.loaded.setdefault(run, Var(f"{expr.buffer.name}_lanes", expr.dtype, self.lanes))
-                return op("lane", var, self.lane)
-            return expr
-        if isinstance(expr, Op) and expr.name == "select":
-            return op("select", self.with_vector_loads(expr.args[0]), *expr.args[1:])
-        return map_children(expr, self.with_vector_loads)
+            if expr.buffer in self.changing or not (run := self.run(expr)):
+                return expr
+            load = run if guard == TRUE else op("select", guard, run, op("broadcast", zero(run.dtype), self.lanes))
+            return op(
+                "lane",
+                self.loaded.setdefault(load, Var(f"{expr.buffer.name}_lanes", expr.dtype, self.lanes)),
+                self.lane,
+            )
+        if isinstance(expr, Op) and expr.name in ("select", "and", "or"):  # these may skip their later arguments
+            test, *rest = expr.args
+            if expr.name == "select" and self.is_uniform(test):
+                test = self.at(test, 0)
+                rest[0] = self.with_vector_loads(rest[0], test if guard == TRUE else op("and", guard, test))
+            return op(expr.name, self.with_vector_loads(test, guard), *rest)
+        return map_children(expr, lambda child: self.with_vector_loads(child, guard))
 
     def run(self, access: Access) -> Access | None:
         """All lanes of `access` as one, if they are contiguous and the hardware can move them at once."""
         start = self.without_lane(affine(access.indices[0]))
         nbytes = self.lanes * access.dtype.itemsize
-        if start is None or nbytes & (nbytes - 1) or access.dtype is DType.BOOL:
+        if start is None or not self.is_settled(access.indices[0]):
+            return None
+        if nbytes & (nbytes - 1) or access.dtype is DType.BOOL:
             return None
         if self.target.is_gpu and (
             access.buffer.scope == "local" or nbytes > self.target.vector_bytes or not start.is_multiple_of(self.lanes)
@@ -113,7 +138,11 @@ class _Vectorizer:
             rest = self.without_lane(affine(left - right if test.name == "lt" else right - left))
             return rest is not None and rest.is_multiple_of(self.lanes)
 
-        return all(map(holds, flattened(condition, "and")))
+        return self.is_settled(condition) and all(map(holds, flattened(condition, "and")))
+
+    def is_settled(self, expr: Expr) -> bool:
+        """Whether `expr` can be evaluated before the loop's body."""
+        return self.declared.isdisjoint(variables(expr)) and all(a.buffer not in self.changing for a in accesses(expr))
 
     def without_lane(self, form: Affine) -> Affine | None:
         """`form - lane`, if that does not depend on the lane."""

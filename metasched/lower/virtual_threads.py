@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
-from metasched.ir.stmt import VECTORIZED, VTHREAD, Block, Body, For, Stmt, allocations, replace_buffers, transform, uses
+from metasched.ir.expr import variables
+from metasched.ir.stmt import VECTORIZED, VTHREAD, Block, Body, For, Let, Stmt
+from metasched.ir.trees import allocations, replace_buffers, transform, uses
 from metasched.target import Target
 
 
@@ -25,8 +27,12 @@ def _sink(virtual: For, body: Body) -> Body:
             return stmt
         if isinstance(stmt, Block) and "vector_width" in stmt.attrs:  # its innermost loop becomes a vector
             return replace(stmt, body=(For(virtual.var, virtual.extent, stmt.body),))
-        if isinstance(stmt, Block) or (isinstance(stmt, For) and stmt.kind != VECTORIZED):
+        if isinstance(stmt, Block) or (
+            isinstance(stmt, For) and stmt.kind != VECTORIZED and virtual.var not in variables(stmt.extent)
+        ):
             return replace(stmt, body=_sink(virtual, stmt.body))
         return For(virtual.var, virtual.extent, (stmt,))
 
-    return tuple(map(sunk, body))
+    # A variable that differs between virtual threads holds the rest of its body together.
+    cut = next((n for n, stmt in enumerate(body) if isinstance(stmt, Let) and uses((stmt,), virtual.var)), len(body))
+    return *map(sunk, body[:cut]), *([For(virtual.var, virtual.extent, body[cut:])] if body[cut:] else [])

@@ -1,21 +1,26 @@
-"""Checks the arrays of a call against the workload."""
+"""Checks the arrays of a call against what the code expects."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError
 from metasched.ir.expr import Buffer
 from metasched.runtime.arrays import NUMPY, Argument
 from metasched.target import Target
 
 
+class Signature(NamedTuple):
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    updates_outputs: bool = False  # it may read them, or leave some elements as they were
+
+
 def checked_arguments(
-    workload: Workload, target: Target, arrays: Sequence[Any], out: Sequence[Any] | None
+    signature: Signature, target: Target, arrays: Sequence[Any], out: Sequence[Any] | None
 ) -> tuple[list[Argument], list[Argument]]:
     """The inputs, and the outputs if the caller gave any."""
-    inputs = _matching(arrays, workload.inputs, "input")
-    outputs = [] if out is None else _matching(out, workload.outputs, "output")
+    inputs = _matching(arrays, signature.inputs, "input")
+    outputs = [] if out is None else _matching(out, signature.outputs, "output")
     devices = [argument.library.device for argument in inputs + outputs]
     if not target.is_gpu and any(device is not None for device in devices):
         raise ArgumentError("an array is on a GPU device, but the kernel was tuned for the CPU; move it")
@@ -23,7 +28,7 @@ def checked_arguments(
         places = ", ".join("cpu" if device is None else f"cuda:{device}" for device in devices)
         raise ArgumentError(f"the arrays are on different devices ({places}); move them to one")
     if outputs:
-        _check_writable(workload, inputs, outputs)
+        _check_writable(signature, inputs, outputs)
     return inputs, outputs
 
 
@@ -43,9 +48,9 @@ def _matching(arrays: Sequence[Any], tensors: Sequence[Buffer], role: str) -> li
     return arguments
 
 
-def _check_writable(workload: Workload, inputs: list[Argument], outputs: list[Argument]) -> None:
-    earlier = [(tensor, each.library.byte_range(each.array)) for tensor, each in zip(workload.inputs, inputs)]
-    for tensor, (array, library, _) in zip(workload.outputs, outputs):
+def _check_writable(signature: Signature, inputs: list[Argument], outputs: list[Argument]) -> None:
+    earlier = [(tensor, each.library.byte_range(each.array)) for tensor, each in zip(signature.inputs, inputs)]
+    for tensor, (array, library, _) in zip(signature.outputs, outputs):
         if library is NUMPY and not array.flags.writeable:
             raise ArgumentError(f"the output {tensor.name} is read-only")
         if any(extent > 1 and stride == 0 for extent, stride in zip(array.shape, library.byte_strides(array))):

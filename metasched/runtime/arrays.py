@@ -41,6 +41,9 @@ class Library(ABC):
     def assign(self, destination: Any, source: Any) -> None:
         destination[...] = source
 
+    def clear(self, array: Any) -> None:
+        array[...] = 0
+
     def keep_for_graph(self, temporaries: list[Any]) -> None:
         """Makes sure that memory which a CUDA graph has just captured is not handed out again."""
         return
@@ -78,6 +81,9 @@ class _CuPy(_NumPy):
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         return self._cupy.empty(shape, dtype.numpy)
+
+    def clear(self, array: Any) -> None:
+        array.data.memset_async(0, array.nbytes)
 
     def stream(self) -> int:
         return int(self._cupy.cuda.get_current_stream().ptr)

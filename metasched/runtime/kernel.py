@@ -1,108 +1,21 @@
-"""The callable that users get: it hands the compiled kernel dense, aligned memory on its device."""
-
-from typing import Any
+"""What a search gives: a callable that knows how it was made and how fast it is."""
 
 from metasched.codegen.source import Binary
 from metasched.compute.workload import Workload
-from metasched.errors import ArgumentError
-from metasched.ir.dtype import DType
-from metasched.ir.expr import Buffer
-from metasched.runtime.arguments import checked_arguments
-from metasched.runtime.arrays import NUMPY, Argument, Library, cupy_library
-from metasched.runtime.cpu import CpuExecutable
+from metasched.runtime.arguments import Signature
+from metasched.runtime.function import Function
 from metasched.schedule.trace import Trace
 from metasched.target import Target
 
-_GPU_ALIGNMENT = 16
 
-
-class Kernel:
+class Kernel(Function):
     """A tuned kernel. `kernel(*inputs)` returns the result, or a tuple; `out=` takes arrays to fill."""
 
     def __init__(
         self, workload: Workload, target: Target, binary: Binary, trace: Trace, latency_us: float, origin: str
     ) -> None:
-        self.workload, self.target, self.trace = workload, target, trace
-        self.source, self.latency_us, self.origin = binary.source.text, latency_us, origin
-        self._binary = binary
-        self._cpu = None if target.is_gpu else CpuExecutable(binary)
-        self._on_gpu: dict[int, Any] = {}
+        super().__init__(Signature(workload.inputs, workload.outputs), target, binary)
+        self.workload, self.trace, self.latency_us, self.origin = workload, trace, latency_us, origin
 
     def __repr__(self) -> str:
         return f"<Kernel {self.workload} on {self.target}: {self.latency_us:.4g} µs, {self.origin}>"
-
-    def __call__(self, *arrays: Any, out: Any = None) -> Any:
-        given = out if out is None or isinstance(out, tuple | list) else (out,)
-        inputs, outputs = checked_arguments(self.workload, self.target, arrays, given)
-        first = (*inputs, *outputs, Argument(None, NUMPY))[0]
-        if self._cpu:
-            results = self._run(first.library, inputs, outputs)
-        else:
-            import cupy
-
-            with cupy.cuda.Device(first.library.device or 0):
-                run = self._run_with_copies if first.library.device is None else self._run
-                results = run(first.library, inputs, outputs)
-        results = list(given or ()) or [first.like_given(result) for result in results]
-        return results[0] if len(results) == 1 else tuple(results)
-
-    def _run(self, library: Library, inputs: list[Argument], outputs: list[Argument]) -> list[Any]:
-        """Runs where the arrays are. A view that the kernel cannot use as it is goes through a copy."""
-        sources = [self._dense(each, tensor, read=True) for each, tensor in zip(inputs, self.workload.inputs)]
-        results = [self._dense(each, tensor, read=False) for each, tensor in zip(outputs, self.workload.outputs)]
-        results = results or [Argument(library.empty(t.shape, t.dtype), library) for t in self.workload.outputs]
-        pointers = [each.library.address(each.array) for each in sources + results]
-        if self._cpu:
-            self._cpu(pointers)
-        else:
-            # The library's allocator is ordered by stream, so no other stream gets this memory meanwhile.
-            scratch = [library.empty((size,), DType.UINT8) for size in self._binary.source.scratch_bytes]
-            launch = self._executable(library.device or 0)
-            launch([*pointers, *map(library.address, scratch)], library.stream())
-            copies = [used.array for used, given in zip(sources + results, inputs + outputs) if used is not given]
-            if copies or scratch:
-                library.keep_for_graph(copies + scratch)
-        for given, result in zip(outputs, results):
-            if result is not given:
-                given.library.assign(given.array, result.array)
-        return [result.array for result in results]
-
-    def _dense(self, argument: Argument, tensor: Buffer, read: bool) -> Argument:
-        array, library, _ = argument
-        alignment = tensor.dtype.itemsize if library.device is None else _GPU_ALIGNMENT
-        if library.is_contiguous(array) and library.address(array) % alignment == 0:
-            return argument
-        copy = library.empty(tensor.shape, tensor.dtype)
-        if read:
-            library.assign(copy, array)
-        return Argument(copy, library)
-
-    def _run_with_copies(self, library: Library, inputs: list[Argument], outputs: list[Argument]) -> list[Any]:
-        """Runs a GPU kernel on arrays in the host's memory."""
-        import cupy
-
-        gpu, stream, uploaded = cupy_library(0), cupy.cuda.get_current_stream(), []
-        for argument, tensor in zip(inputs, self.workload.inputs):
-            array, owner, _ = self._dense(argument, tensor, read=True)
-            uploaded.append(Argument(gpu.empty(tensor.shape, tensor.dtype), gpu))
-            uploaded[-1].array.data.copy_from_host_async(owner.address(array), tensor.nbytes)
-            stream.synchronize()
-        owners = [output.library for output in outputs] or [library] * len(self.workload.outputs)
-        results = [owner.empty(tensor.shape, tensor.dtype) for owner, tensor in zip(owners, self.workload.outputs)]
-        for on_gpu, owner, result in zip(self._run(gpu, uploaded, []), owners, results):
-            on_gpu.data.copy_to_host_async(owner.address(result), on_gpu.nbytes)
-        stream.synchronize()
-        for output, result in zip(outputs, results):
-            output.library.assign(output.array, result)
-        return results
-
-    def _executable(self, device: int) -> Any:
-        if device not in self._on_gpu:
-            import cupy
-
-            from metasched.runtime.cuda import CudaExecutable
-
-            if (arch := f"sm_{cupy.cuda.Device(device).compute_capability}") != self.target.arch:
-                raise ArgumentError(f"the device cuda:{device} is {arch}, but the kernel was tuned for {self.target}")
-            self._on_gpu[device] = CudaExecutable(self._binary)
-        return self._on_gpu[device]

@@ -4,17 +4,18 @@ import math
 from typing import NamedTuple
 
 from metasched.errors import Rejection, ScheduleError
-from metasched.ir.stmt import Attrs, int_attr
+from metasched.ir.stmt import THREADS, Attrs, int_attr
 from metasched.schedule.atoms import TMA_MAX_BOX, swizzle_bytes
 from metasched.schedule.resources import (
     MBARRIER_BYTES,
     register_cap,
     resident_blocks,
     shared_footprint,
+    shuffle_group,
     split_registers,
 )
 from metasched.schedule.state import Kernel
-from metasched.schedule.tiles import digits_of, masked_axes
+from metasched.schedule.tiles import digits_of, masked_axes, volume
 from metasched.schedule.traffic import Traffic
 from metasched.target import MAX_THREADS, WARPGROUP_THREADS, Target
 
@@ -40,7 +41,7 @@ def thread_launch(
         raise ScheduleError(f"specialize and TMA need {kernel.root.stage.name} to be tensorized")
     cap = register_cap(threads, int_attr(attrs, "blocks_per_sm", 1))
     registers = _OVERHEAD_REGISTERS + accumulators + 4 * math.isqrt(accumulators)
-    shared = _tile_bytes(operands, int_attr(attrs, "pipeline", 1), swizzled=False)
+    shared = _tile_bytes(operands, int_attr(attrs, "pipeline", 1), swizzled=False) + _exchange_bytes(kernel, threads)
     return _fitted(Launch(threads, registers, cap, shared), min(registers, cap), attrs, target)
 
 
@@ -66,6 +67,21 @@ def warpgroup_launch(
         shared += shared_footprint(consumers * results * itemsize, swizzled=True)
     launch = Launch(threads, registers, split.consumer, shared, stores_by_tma=_stores_by_tma(kernel))
     return _fitted(launch, at_launch, attrs, target)
+
+
+def _exchange_bytes(kernel: Kernel, threads: int) -> int:
+    """The shared memory through which threads combine what shuffles cannot."""
+    nbytes = 0
+    for member in kernel.members:
+        bound = [loop for loop in member.loops if member.kind(loop) in THREADS]
+        for position, loop in enumerate(bound):
+            if (
+                loop.reduces
+                and (group := shuffle_group(loop.extent, volume(bound[position + 1 :]), threads)) < loop.extent
+            ):
+                sizes = (threads // group * buffer.dtype.itemsize for buffer in member.definition.buffers)
+                nbytes += sum(shared_footprint(size, swizzled=False) for size in sizes)
+    return nbytes
 
 
 def _stores_by_tma(kernel: Kernel) -> bool:

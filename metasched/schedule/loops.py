@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from metasched.compute.definition import Axis
-from metasched.ir.expr import Expr, Var, substitute, unravel
-from metasched.ir.stmt import BINDINGS, PARALLEL, UNROLLED, VECTORIZED
+from metasched.ir.expr import Expr, Op, Var, rewrite, substitute, unravel
+from metasched.ir.simplify import simplify
+from metasched.ir.stmt import BINDINGS, PARALLEL, THREADS, UNROLLED, VECTORIZED
 from metasched.schedule.recorder import Recorder, primitive
 from metasched.schedule.state import Choice, Digit, Illegal, Loop, Nest, Stage, positive, value_of
 
@@ -75,32 +76,39 @@ class LoopPrimitives(Recorder):
         Accesses find the old axes by division: this is how a convolution becomes a matrix product.
         """
         nest = self._same_kind(loops)
-        old = [loop.digits[0].axis for loop in loops]
-        if len(set(old)) < len(old) or any(x.digits != (Digit(a, a.extent, 1),) for x, a in zip(loops, old)):
-            raise Illegal("each loop must be a different, whole axis")
-        if self._state.attached(nest):
-            raise Illegal("it must come before stages are attached")
+        old = self._whole_axes(loops)
         if len(loops) == 1:
             return loops[0]
         extents = [axis.extent for axis in old]
         axis = Axis("".join(a.name for a in old), extent=math.prod(extents), reduces=old[0].reduces)
-        values: dict[Var, Expr] = dict(zip(old, unravel(axis, extents)))
-        before = nest.definition
-        nest.definition = replace(
-            before,
-            axes=tuple(axis if a is old[-1] else a for a in before.axes if a not in old[:-1]),
-            indices=tuple(substitute(index, values) for index in before.indices),
-            body=substitute(before.body, values),
-        )
-        merged = Loop(nest.stage, (Digit(axis, axis.extent, 1),), axis.extent)
-        nest.loops = [merged if loop is loops[-1] else loop for loop in nest.loops if loop not in loops[:-1]]
-        return merged
+        return _replace_axes(nest, loops, [axis], unravel(axis, extents))[0]
+
+    @primitive
+    def split_axis(self, loop: Loop, inner: int | Choice) -> list[Loop]:
+        """Replaces a whole axis by two, so that accesses which divide it by `inner` no longer need to.
+
+        This is how the output channel of a grouped convolution becomes a group and a channel in it.
+        """
+        nest, size = self._free(loop), positive(inner, "the inner extent")
+        (old,) = self._whole_axes([loop])
+        if old.extent % size:
+            raise Illegal(f"{size} does not divide the extent {old.extent}")
+        parts = ("outer", old.extent // size), ("inner", size)
+        new = [Axis(f"{old.name}_{part}", extent=extent, reduces=old.reduces) for part, extent in parts]
+        loops = _replace_axes(nest, [loop], new, [new[0] * size + new[1]])
+        ranges = nest.definition.ranges
+
+        def resolve(node: Expr) -> Expr | None:
+            return simplify(node, ranges) if isinstance(node, Op) and node.name in ("floordiv", "mod") else None
+
+        nest.definition = replace(nest.definition, body=rewrite(nest.definition.body, resolve))
+        return loops
 
     @primitive
     def bind(self, loop: Loop, binding: str, *, extent_range: Sequence[int] | None = None) -> None:
         """Runs a loop across a GPU's blocks, virtual threads, threads or warpgroups.
 
-        A plan is rejected if the loop's extent is outside `extent_range`.
+        Threads may also share a reduce loop. A plan is rejected if the loop's extent is outside `extent_range`.
         """
         if binding not in BINDINGS:
             raise Illegal(f"the binding must be one of {', '.join(BINDINGS)}, not {binding!r}")
@@ -115,7 +123,7 @@ class LoopPrimitives(Recorder):
 
     @primitive
     def vectorize(self, loop: Loop) -> None:
-        """Runs the innermost loop with vector instructions."""
+        """Runs the innermost loop with vector instructions. A reduce loop gets an accumulator for each lane."""
         self._mark(loop, VECTORIZED)
 
     @primitive
@@ -131,8 +139,8 @@ class LoopPrimitives(Recorder):
         nest = self._state.owner(loop)
         if loop in nest.kinds:
             raise Illegal(f"the loop is already {nest.kinds[loop]}")
-        if loop.reduces and kind != UNROLLED:
-            raise Illegal("the iterations of a reduce loop depend on each other")
+        if loop.reduces and kind not in (UNROLLED, VECTORIZED, *THREADS):
+            raise Illegal("the iterations of a reduce loop depend on each other; use rfactor, or bind it to threads")
         nest.kinds[loop] = kind
         return nest
 
@@ -142,7 +150,7 @@ class LoopPrimitives(Recorder):
         if loop in nest.kinds or loop in nest.loop_attrs:
             raise Illegal("the loop is already bound or annotated")
         for other in self._state.nests.values():
-            if other.attach is loop:
+            if other.attach is loop or other.host is loop:
                 raise Illegal(f"{other.stage.name} is attached to the loop; reshape loops before attaching")
         return nest
 
@@ -151,6 +159,31 @@ class LoopPrimitives(Recorder):
         if len({(loop.stage, loop.reduces) for loop in loops}) != 1:
             raise Illegal("it needs loops of one stage, all spatial or all reducing")
         return nests[0]
+
+    def _whole_axes(self, loops: Sequence[Loop]) -> list[Axis]:
+        axes, nest = [loop.digits[0].axis for loop in loops], self._state.owner(loops[0])
+        parts = [loop for loop in nest.loops if any(digit.axis in axes for digit in loop.digits)]
+        is_whole = all(x.digits == (Digit(axis, axis.extent, 1),) for x, axis in zip(loops, axes))
+        if not is_whole or not len(set(axes)) == len(axes) == len(parts):
+            raise Illegal("each loop must be a different, whole axis")
+        if self._state.attached(nest):
+            raise Illegal("it must come before stages are attached")
+        return axes
+
+
+def _replace_axes(nest: Nest, loops: Sequence[Loop], new: list[Axis], values: Sequence[Expr]) -> list[Loop]:
+    """Puts `new` axes where the last of `loops` was. `values` are the old axes in terms of them."""
+    before, old = nest.definition, [loop.digits[0].axis for loop in loops]
+    known = dict[Var, Expr](zip(old, values))
+    nest.definition = replace(
+        before,
+        axes=tuple(x for axis in before.axes if axis not in old[:-1] for x in (new if axis is old[-1] else [axis])),
+        indices=tuple(substitute(index, known) for index in before.indices),
+        body=substitute(before.body, known),
+    )
+    made = [Loop(nest.stage, (Digit(axis, axis.extent, 1),), axis.extent) for axis in new]
+    nest.loops = [x for loop in nest.loops if loop not in loops[:-1] for x in (made if loop is loops[-1] else [loop])]
+    return made
 
 
 def _padded(nest: Nest, loop: Loop, extent: int) -> tuple[Digit, ...]:

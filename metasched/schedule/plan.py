@@ -7,9 +7,21 @@ import math
 from typing import NamedTuple
 
 from metasched.errors import Rejection, ScheduleError
-from metasched.ir.stmt import BINDINGS, BLOCK, PARALLEL, THREAD, UNROLLED, VECTORIZED, VTHREAD, WARPGROUP, int_attr
+from metasched.ir.stmt import (
+    BLOCK,
+    BLOCKS,
+    PARALLEL,
+    THREADS,
+    UNROLLED,
+    VECTORIZED,
+    VTHREAD,
+    WARPGROUP,
+    int_attr,
+    sizes_attr,
+)
 from metasched.schedule.atoms import ATOMS
 from metasched.schedule.launch import Launch, thread_launch, warpgroup_launch
+from metasched.schedule.sharing import shared_loops
 from metasched.schedule.state import Kernel, State
 from metasched.schedule.tiles import check_structure, loops_inside, masked_axes, volume
 from metasched.schedule.traffic import Digits, Traffic, operand_traffic, store_pattern
@@ -29,6 +41,7 @@ class KernelPlan(NamedTuple):
     inner_points: int  # iterations of one thread's innermost loops
     unrolled: int  # how many of those are unrolled
     lanes: int
+    exchanges: int  # steps in which threads combine their partial results
     atom: tuple[int, ...]  # the tensor-core instruction's m, n and k, if there is one
     operands: tuple[Traffic, ...]
     result_bytes: int
@@ -46,18 +59,57 @@ def plan(state: State, target: Target) -> Plan:
 
 def _plan_kernel(kernel: Kernel, target: Target) -> KernelPlan:
     check_structure(kernel)
-    root, definition, writer = kernel.root, kernel.root.definition, kernel.follower or kernel.root
-    kinds = [root.kind(loop) for loop in root.loops]
-    spread = {kind: loop.extent for kind, loop in zip(kinds, root.loops) if kind in BINDINGS or kind == PARALLEL}
-    _check_bindings(kernel, kinds, target)
+    _check_bindings(kernel, target)
+    spread = {kernel.root.kind(loop): loop.extent for loop in kernel.root.loops if kernel.root.is_spread(loop)}
+    parts = [_plan_stage(kernel.seen_from(member), spread, target) for member in kernel.members]
+    return parts[0] if len(parts) == 1 else _together(kernel, parts, target)
+
+
+def _together(kernel: Kernel, parts: list[KernelPlan], target: Target) -> KernelPlan:
+    """The plan of stages that share loops: that of the largest, with the work of the others added."""
+    largest, outside = max(parts, key=lambda part: part.points), kernel.reads
+    operands = {
+        read.buffer: traffic  # a second read of a tensor finds it in a register or the cache
+        for member, part in zip(kernel.members, parts)
+        for read, traffic in zip(member.definition.operands, part.operands)
+        if read.buffer in outside
+    }
+    read = {buffer for member in kernel.members for buffer in member.definition.reads}
+    kept = sum(
+        volume(loop for loop in member.loops[len(shared_loops(kernel, member)) :] if not loop.reduces)
+        for member in kernel.members
+        if read.intersection(member.definition.buffers)
+    )
+    accumulators, launch = kept + max(part.accumulators for part in parts), largest.launch
+    if target.is_gpu:
+        attrs = {key: value for each in kernel.root.loop_attrs.values() for key, value in each.items()}
+        launch = thread_launch(kernel, launch.threads, accumulators, (), attrs, target)
+    return parts[-1]._replace(
+        digits=tuple(digit for part in parts for digit in part.digits),
+        launch=launch,
+        points=largest.points,
+        useful_points=largest.useful_points,
+        point_cost=sum(part.points * part.point_cost for part in parts) // largest.points,
+        masked=any(part.masked for part in parts),
+        accumulators=accumulators,
+        inner_points=largest.inner_points,
+        unrolled=largest.unrolled,
+        lanes=largest.lanes,
+        exchanges=sum(part.exchanges for part in parts),
+        operands=tuple(operands.values()),
+    )
+
+
+def _plan_stage(kernel: Kernel, spread: dict[str, int], target: Target) -> KernelPlan:
+    root, definition = kernel.root, kernel.root.definition
+    kinds, outer = [root.kind(loop) for loop in root.loops], sum(map(root.is_spread, root.loops))
+    threads = math.prod([spread.get(binding, 1) for binding in THREADS])
     attrs = {key: value for each in root.loop_attrs.values() for key, value in each.items()}
     depth = int_attr(attrs, "pipeline", 1)
-    first_inner = max([len(spread), *(root.loops.index(n.attach) + 1 for n in kernel.tiles.values() if n.attach)])
+    first_inner = max([outer, *(root.loops.index(n.attach) + 1 for n in kernel.tiles.values() if n.attach)])
     digits = Digits.of(kernel, first_inner)
     asynchronous = depth > 1 or "specialize" in attrs
-    operands = tuple(
-        operand_traffic(kernel, n, digits, len(spread), asynchronous) for n in range(len(definition.operands))
-    )
+    operands = tuple(operand_traffic(kernel, n, digits, outer, asynchronous) for n in range(len(definition.operands)))
     accumulators = spread.get(VTHREAD, 1)
     if kernel.follower:
         accumulators *= volume(loop for loop in loops_inside(root, kernel.follower.attach) if not loop.reduces)
@@ -66,10 +118,10 @@ def _plan_kernel(kernel: Kernel, target: Target) -> KernelPlan:
         accumulators //= WARPGROUP_THREADS
         launch = warpgroup_launch(kernel, spread[WARPGROUP], accumulators, operands, attrs, target)
     elif target.is_gpu:
-        launch = thread_launch(kernel, spread[THREAD], accumulators, operands, attrs, target)
+        launch = thread_launch(kernel, threads, accumulators, operands, attrs, target)
     else:
         launch = Launch()
-    tasks = spread.get(BLOCK) or spread.get(PARALLEL, 1)
+    tasks = math.prod([spread.get(kind, 1) for kind in (*BLOCKS, PARALLEL)])
     if tasks > MAX_BLOCKS:
         raise Rejection("too many blocks", f"{tasks:,}")
     store_width, store_sectors = store_pattern(kernel, digits)
@@ -91,34 +143,41 @@ def _plan_kernel(kernel: Kernel, target: Target) -> KernelPlan:
         inner_points=volume(digits.innermost),
         unrolled=_unrolled(kernel, first_inner, spread.get(VTHREAD, 1), int_attr(attrs, "unroll_limit")),
         lanes=root.loops[-1].extent if kinds[-1] == VECTORIZED else 1,
+        exchanges=sum(loop.extent.bit_length() - 1 for loop in root.loops[:outer] if loop.reduces),
         atom=atom,
         operands=operands,
-        result_bytes=writer.buffer.nbytes,
-        result_cost=writer.definition.nodes if kernel.follower else 0,
+        result_bytes=sum([buffer.nbytes for buffer in kernel.results]),
+        result_cost=kernel.follower.definition.nodes if kernel.follower else 0,
         store_width=store_width,
         store_sectors=store_sectors,
     )
 
 
-def _check_bindings(kernel: Kernel, kinds: list[str], target: Target) -> None:
+def _check_bindings(kernel: Kernel, target: Target) -> None:
     root = kernel.root
-    spread = tuple(kind for kind in kinds if kind in BINDINGS or kind == PARALLEL)
-    allowed: list[tuple[str, ...]] = [(), (PARALLEL,)]
-    if target.is_gpu:
-        allowed = [(BLOCK, WARPGROUP)] if "atom" in root.attrs else [(BLOCK, THREAD), (BLOCK, VTHREAD, THREAD)]
-    if spread not in allowed or ("atom" in root.attrs and ATOMS[str(root.attrs["atom"])].arch != target.arch):
-        raise ScheduleError(
-            f"on {target.name}, {root.stage.name} cannot have the outer loops {list(spread)}"
-            + (f" and the atom {root.attrs['atom']}" if "atom" in root.attrs else f"; it takes one of {allowed}")
+    spread = [root.kind(loop) for loop in root.loops if root.is_spread(loop)]
+    if "atom" in root.attrs:
+        arch = ATOMS[str(root.attrs["atom"])].arch
+        fits, wanted = (
+            spread == [BLOCK, WARPGROUP] and arch == target.arch,
+            f"its atom takes {arch}, {BLOCK}, {WARPGROUP}",
         )
+    elif target.is_gpu:
+        in_order = [binding for binding in (*BLOCKS, VTHREAD, *THREADS) if binding in spread]
+        fits = bool(spread) and spread == in_order and spread[0] in BLOCKS and spread[-1] in THREADS
+        wanted = "bind loops to blocks, perhaps virtual threads, and threads, in this order, with x after y and z"
+    else:
+        fits, wanted = spread in ([], [PARALLEL]), "it takes at most one parallel loop"
+    if not fits:
+        raise ScheduleError(f"on {target.name}, {root.stage.name} cannot have the outer loops {spread}; {wanted}")
     if (root.buffer.scope == "fragment") != ("atom" in root.attrs):
         raise ScheduleError(f"{root.stage.name} must have both a fragment result and tensorize, or neither")
     for loop, attrs in root.loop_attrs.items():
-        limits = attrs.get("extent_range")
-        if isinstance(limits, tuple) and not limits[0] <= loop.extent <= limits[1]:
+        limits = sizes_attr(attrs, "extent_range")
+        if limits and not limits[0] <= loop.extent <= limits[1]:
             raise Rejection(f"{root.kind(loop)} outside {limits[0]} to {limits[1]}", str(loop.extent))
-        if "blocks_per_sm" in attrs and root.kind(loop) != BLOCK:
-            raise ScheduleError(f"persist: only the block loop of {root.stage.name} can be persistent")
+        if "blocks_per_sm" in attrs and (root.kind(loop) != BLOCK or set(spread) & set(BLOCKS[:-1])):
+            raise ScheduleError(f"persist: the loop must be the only block loop of {root.stage.name}")
         hosted = [nest.attach is loop for nest in kernel.tiles.values() if nest.buffer.scope == "shared"]
         if "pipeline" in attrs and (loop in root.kinds or not loop.reduces or not hosted or not all(hosted)):
             raise ScheduleError("pipeline: it needs a serial reduce loop, with every shared tile attached to it")

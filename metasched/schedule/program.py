@@ -1,10 +1,9 @@
 """Builds the loop program that a schedule describes. Tiles are compact, and indexed from their corner."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from metasched.compute.definition import Axis
-from metasched.ir.affine import Affine
+from metasched.compute.definition import Axis, Definition
 from metasched.ir.expr import (
     ZERO,
     Access,
@@ -13,77 +12,134 @@ from metasched.ir.expr import (
     Expr,
     Var,
     all_of,
-    in_bounds,
+    map_children,
     op,
     ravel,
     rewrite,
     substitute,
-    total,
-    unravel,
-    zero,
 )
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify_body
-from metasched.ir.stmt import BINDINGS, PARALLEL, Alloc, Block, Body, For, If, Program, Stmt, Store, loop_nest, without
+from metasched.ir.stmt import VECTORIZED, Alloc, AllReduce, Block, Body, For, If, Program, Stmt, Store
+from metasched.ir.trees import accumulate, loop_nest
+from metasched.schedule.counters import Cache, Counters, axis_value, counted, places
+from metasched.schedule.sharing import matching_axes, shared_loops
 from metasched.schedule.state import Digit, Kernel, Loop, Nest, State
 from metasched.schedule.tiles import (
     check_structure,
+    first_serial_reduce,
     loops_inside,
     masked_axes,
     padded_axes,
-    read_tile,
-    spans,
     spatial_digits,
     volume,
 )
 
-Counters = Mapping[Digit, Expr]  # the value of each digit at some place in the program
+
+class _Kept(NamedTuple):
+    """A result that one iteration of shared loops holds, for the other stages in them."""
+
+    storage: Buffer
+    producer: Definition
+    digits: list[list[Digit]]  # of each spatial axis, those inside the shared loops
+
+    def at(self, values: Mapping[Var, Expr]) -> Access:
+        """The element for these values of the producer's axes."""
+        counts = ([values.get(d.axis, ZERO) // d.stride % d.extent for d in ds] for ds in self.digits)
+        return self.storage.at(*(ravel(each, [d.extent for d in ds]) for each, ds in zip(counts, self.digits)))
 
 
 def build_program(state: State) -> Program:
-    workload, buffers = state.workload, [nest.buffer for nest in state.nests.values()]
-    body: list[Stmt] = [Alloc(b) for b in buffers if b.scope == "global" and b not in workload.outputs]
-    for kernel in state.kernels():
+    workload, kernels = state.workload, state.kernels()
+    for kernel in kernels:
         check_structure(kernel)
-        body += _KernelBuilder(kernel).loops_from(0, {})
+    body: list[Stmt] = [Alloc(b) for kernel in kernels for b in kernel.results if b not in workload.outputs]
+    for kernel in kernels:
+        body += _in_shared_loops(kernel) if len(kernel.members) > 1 else _StageBuilder(kernel, {}).loops_from(0, {})
     return Program(workload.inputs, workload.outputs, simplify_body(tuple(body), Ranges()))
 
 
-class _KernelBuilder:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.root, self.definition = kernel, kernel.root, kernel.root.definition
-        loops = self.root.loops
-        self.tiles = {buffer: read_tile(self.root, nest) for buffer, nest in kernel.tiles.items()}
-        self.storage = {buffer: buffer.reshaped(tile.stored_shape) for buffer, tile in self.tiles.items()}
+def _in_shared_loops(kernel: Kernel) -> Body:
+    kept, read = {}, {buffer for member in kernel.members for buffer in member.definition.reads}
+    for member in kernel.members:
+        digits = spatial_digits(member, member.loops[len(shared_loops(kernel, member)) :])
+        for buffer in filter(read.__contains__, member.definition.buffers):
+            storage = Buffer(f"{buffer.name}_kept", tuple(map(volume, digits)), buffer.dtype, "local")
+            kept[buffer] = _Kept(storage, member.definition, digits)
+    root, outer = _StageBuilder(kernel, kept), shared_loops(kernel, kernel.root)
+    counting = [Var(root.name_of(loop)) for loop in outer]
+    body: Body = tuple(Alloc(each.storage) for each in kept.values())
+    for member in kernel.members:
+        builder, own = _StageBuilder(kernel.seen_from(member), kept), shared_loops(kernel, member)
+        builder.repeated_by, builder.first_own = counting[len(own) :], len(own)
+        counters = {d: value for loop, var in zip(own, counting) for d, value in builder.enter(loop, var).items()}
+        body += builder.loops_from(len(own), counters)
+    for loop, var in reversed(list(zip(outer, counting))):
+        body = (root.for_loop(loop, var, body),)
+    return body
+
+
+class _StageBuilder:
+    def __init__(self, kernel: Kernel, kept: Mapping[Buffer, _Kept]) -> None:
+        self.kernel, self.root, self.definition, self.kept = kernel, kernel.root, kernel.root.definition, kept
+        root, loops = self.root, self.root.loops
+        self.tiles = {buffer: Cache.of(root, nest) for buffer, nest in kernel.tiles.items()}
         if kernel.follower:
-            self.result_digits = spatial_digits(self.root, loops_inside(self.root, kernel.follower.attach))
-            self.storage[self.root.buffer] = self.root.buffer.reshaped(map(volume, self.result_digits))
-        self.first_reduce = next((n for n, loop in enumerate(loops) if loop.reduces), None)
-        # The root's own block holds the loops that have nothing else in them.
-        hosts = {nest.attach for nest in (*kernel.tiles.values(), kernel.follower) if nest}
-        hosts |= {loop for loop in loops if self.root.kind(loop) in (*BINDINGS, PARALLEL)}
-        outer = max((n + 1 for n, loop in enumerate(loops) if loop in hosts), default=0)
-        self.block_start = len(loops) - 3 if "atom" in self.root.attrs else outer
+            self.result_digits = spatial_digits(root, loops_inside(root, kernel.follower.attach))
+            self.result_tile = root.buffer.reshaped(map(volume, self.result_digits))
+        self.first_reduce = first_serial_reduce(root) if self.definition.reducer else None
+        self.first_own = 0  # the loops before this one are shared with other stages
+        self.reduced_by: list[Var] = []  # the thread loops that share the reduction
+        self.repeated_by: list[Var] = []  # those along which all threads do the same
+        # A reduction that cannot just add into its result goes through partial results of its own.
+        self.lanes = loops[-1] if loops[-1].reduces and root.kind(loops[-1]) == VECTORIZED else None
+        self.partial_digits = spatial_digits(root, loops[self.first_reduce :])
+        shape = *map(volume, self.partial_digits), self.lanes.extent if self.lanes else 1
+        self.partials = [Buffer(f"{b.name}_partial", shape, b.dtype, "local") for b in self.definition.buffers]
+        is_divided = self.lanes or any(loop.reduces and root.is_spread(loop) for loop in loops)
+        if not self.definition.reducer or not (is_divided or len(self.partials) > 1 or len(kernel.members) > 1):
+            self.partials = []
+
+    @property
+    def block_start(self) -> int:
+        """The stage's own block holds the loops that have nothing else in them."""
+        if "atom" in self.root.attrs:
+            return len(self.root.loops) - 3
+        hosts = {nest.attach for nest in (*self.kernel.tiles.values(), self.kernel.follower) if nest}
+        outer = (n + 1 for n, loop in enumerate(self.root.loops) if loop in hosts or self.root.is_spread(loop))
+        return max(outer, default=0) if len(self.kernel.members) == 1 else self.first_own
 
     def loops_from(self, position: int, counters: Counters) -> Body:
         body = self.loop(position, counters) if position < len(self.root.loops) else self.update(counters)
         if position == self.block_start:
             body = (Block(self.root.stage.name, body, self.root.attrs),)
-        return (self.initialise(position, counters), *body) if position == self.first_reduce else body
+        if position != self.first_reduce:
+            return body
+        if not self.partials:
+            return self.initialise(position, counters), *body
+        return *map(Alloc, self.partials), self.initialise_partials(counters), *body, self.finish(counters)
 
     def loop(self, position: int, counters: Counters) -> Body:
         loop, follower = self.root.loops[position], self.kernel.follower
         var = Var(self.name_of(loop))
-        counters = {**counters, **_count(loop.digits, var)}
-        caches = [nest for nest in self.kernel.tiles.values() if nest.attach is loop]
+        counters = {**counters, **self.enter(loop, var)}
+        caches = [cache for cache in self.tiles.values() if cache.nest.attach is loop]
         body = (
-            *(Alloc(self.storage[nest.buffer]) for nest in caches),
-            *(self.fill(nest, counters) for nest in caches),
+            *(Alloc(cache.storage) for cache in caches),
+            *(cache.fill(counters) for cache in caches),
             *self.loops_from(position + 1, counters),
         )
         if follower and follower.attach is loop:
-            body = (Alloc(self.storage[self.root.buffer]), *body, self.follow(follower, counters))
-        return (For(var, Const(loop.extent), body, self.root.kind(loop), self.root.loop_attrs.get(loop, {})),)
+            body = (Alloc(self.result_tile), *body, self.follow(follower, counters))
+        return (self.for_loop(loop, var, body),)
+
+    def enter(self, loop: Loop, var: Var) -> dict[Digit, Expr]:
+        if loop.reduces and self.root.is_spread(loop):
+            self.reduced_by.append(var)
+        return counted(loop.digits, var)
+
+    def for_loop(self, loop: Loop, var: Var, body: Body) -> For:
+        return For(var, Const(loop.extent), body, self.root.kind(loop), self.root.loop_attrs.get(loop, {}))
 
     def name_of(self, loop: Loop) -> str:
         def name(axis: Axis) -> str:
@@ -93,39 +149,93 @@ class _KernelBuilder:
         return "_".join(map(name, dict.fromkeys(digit.axis for digit in loop.digits)))
 
     def axes(self, counters: Counters) -> dict[Var, Expr]:
-        return {axis: _position(axis, counters, counters) for axis in self.definition.axes}
+        return {axis: axis_value(axis, counters, counters) for axis in self.definition.axes}
 
-    def result(self, counters: Counters) -> Access:
-        """The element that the root stage writes."""
+    def result(self, buffer: Buffer, counters: Counters) -> Access:
+        """The element that the stage writes, in its follower's tile or in global memory."""
         if not self.kernel.follower:
-            return self.root.buffer.at(*(substitute(i, self.axes(counters)) for i in self.definition.indices))
-        indices = [ravel([counters[d] for d in ds], [d.extent for d in ds]) for ds in self.result_digits]
-        return self.storage[self.root.buffer].at(*indices)
+            return buffer.at(*(substitute(index, self.axes(counters)) for index in self.definition.indices))
+        return self.result_tile.at(*places(self.result_digits, counters))
 
-    def masked(self, axes: Iterable[Axis], counters: Counters, store: Store) -> Body:
+    def masked(self, axes: Iterable[Axis], counters: Counters, body: Body) -> Body:
         values = self.axes(counters)
-        return (If(all_of(op("lt", values[axis], axis.extent) for axis in axes), (store,)),)
+        return (If(all_of(op("lt", values[axis], axis.extent) for axis in axes), body),)
+
+    def stored_once(self, counters: Counters, body: Body) -> Body:
+        """Guards stores to global memory: of the threads that have the same result, the first writes it."""
+        is_first = all_of(op("eq", var, 0) for var in self.reduced_by + self.repeated_by)
+        return self.masked([a for a in padded_axes(self.root) if not a.reduces], counters, (If(is_first, body),))
 
     def update(self, counters: Counters) -> Body:
-        def from_tile(node: Expr) -> Expr | None:
-            if isinstance(node, Access) and node.buffer in self.tiles:
-                return self.tile_element(node.buffer, counters)
-            return None
+        axes, reducer = self.axes(counters), self.definition.reducer
 
-        value = rewrite(substitute(self.definition.body, self.axes(counters)), from_tile)
-        target = self.result(counters)
-        value = self.definition.combine(target, value) if self.definition.reducer else value
-        return self.masked(masked_axes(self.kernel), counters, Store(target, value))
+        def read(node: Expr) -> Expr:
+            if isinstance(node, Access) and node.buffer in self.tiles:
+                return self.tiles[node.buffer].element(counters)
+            if isinstance(node, Access) and (kept := self.kept.get(node.buffer)):
+                pairs = matching_axes(kept.producer, self.definition, node) or {}
+                return kept.at({theirs: axes[own] for theirs, own in pairs.items()})
+            return axes[node] if isinstance(node, Var) else map_children(node, read)
+
+        values = list(map(read, self.definition.values))
+        if reducer is None:
+            body = self.deliver(values, counters)
+        elif self.partials:
+            digits = self.lanes.digits if self.lanes else ()
+            body = accumulate(reducer, self.partial(counters, *places([digits], counters)), values)
+        else:
+            body = accumulate(reducer, [self.result(self.root.buffer, counters)], values)
+        return self.masked(masked_axes(self.kernel), counters, body)
+
+    def deliver(self, values: Sequence[Expr], counters: Counters) -> Body:
+        """Puts finished values wherever they are wanted."""
+        private, public = [], []
+        for buffer, value in zip(self.definition.buffers, values):
+            if buffer in self.kept:
+                private.append(Store(self.kept[buffer].at(self.axes(counters)), value))
+                value = private[-1].target
+            if self.kernel.follower:
+                private.append(Store(self.result(buffer, counters), value))
+            elif buffer in self.kernel.results:
+                public.append(Store(self.result(buffer, counters), value))
+        return *private, *(self.stored_once(counters, tuple(public)) if public else ())
 
     def initialise(self, position: int, counters: Counters) -> Block:
+        assert self.definition.reducer
         loops, counters = self.over_tile(spatial_digits(self.root, self.root.loops[position:]), counters)
-        masks = [] if self.kernel.follower else [axis for axis in padded_axes(self.root) if not axis.reduces]
-        store = self.masked(masks, counters, Store(self.result(counters), self.definition.identity))
-        return Block(f"{self.root.stage.name}_init", loop_nest(loops, store))
+        body: Body = (Store(self.result(self.root.buffer, counters), *self.definition.reducer.identity),)
+        body = body if self.kernel.follower else self.stored_once(counters, body)
+        return Block(f"{self.root.stage.name}_init", loop_nest(loops, body))
+
+    def partial(self, counters: Counters, lane: Expr) -> list[Access]:
+        return [buffer.at(*places(self.partial_digits, counters), lane) for buffer in self.partials]
+
+    def initialise_partials(self, counters: Counters) -> Block:
+        assert self.definition.reducer
+        (loops, counters), lane = self.over_tile(self.partial_digits, counters), Var("v")
+        body = tuple(map(Store, self.partial(counters, lane), self.definition.reducer.identity))
+        return Block(f"{self.root.stage.name}_init", loop_nest([*loops, (lane, self.partials[0].shape[-1])], body))
+
+    def finish(self, counters: Counters) -> Block:
+        """Combines the partial results of all lanes, and then of all threads."""
+        reducer, lane = self.definition.reducer, Var("v")
+        assert reducer
+        loops, counters = self.over_tile(self.partial_digits, counters)
+        totals, others = self.partial(counters, ZERO), self.partials[0].shape[-1] - 1
+        body = (
+            *(
+                loop_nest([(lane, others)], accumulate(reducer, totals, self.partial(counters, lane + 1)))
+                if others
+                else ()
+            ),
+            *(AllReduce(tuple(totals), var, reducer) for var in reversed(self.reduced_by)),
+            *self.deliver(totals, counters),
+        )
+        return Block(f"{self.root.stage.name}_finish", loop_nest(loops, body))
 
     def follow(self, nest: Nest, counters: Counters) -> Block:
         loops, counters = self.over_tile(self.result_digits, counters)
-        own, produced, result = nest.definition, self.root.buffer, self.result(counters)
+        own, produced, result = nest.definition, self.root.buffer, self.result(self.root.buffer, counters)
         read = next(operand for operand in own.operands if operand.buffer is produced)
         values: dict[Var, Expr] = dict.fromkeys(own.axes, ZERO)
         for axis, index in zip(read.indices, self.definition.indices):
@@ -133,69 +243,11 @@ class _KernelBuilder:
                 values[axis] = substitute(index, self.axes(counters))
         value = rewrite(own.body, lambda node: result if node == read else None)
         store = Store(own.buffer.at(*(substitute(i, values) for i in own.indices)), substitute(value, values))
-        masks = [axis for axis in padded_axes(self.root) if not axis.reduces]
-        return Block(nest.stage.name, loop_nest(loops, self.masked(masks, counters, store)), nest.attrs)
+        return Block(nest.stage.name, loop_nest(loops, self.stored_once(counters, (store,))), nest.attrs)
 
     def over_tile(self, digits: list[list[Digit]], counters: Counters) -> tuple[list[tuple[Var, int]], Counters]:
         """A loop for each spatial axis, which runs through these digits of it."""
         loops = [(Var(axis.name), volume(ds)) for axis, ds in zip(self.definition.spatial_axes, digits)]
         for (var, _), each in zip(loops, digits):
-            counters = {**counters, **_count(each, var)}
+            counters = {**counters, **counted(each, var)}
         return loops, counters
-
-    def tile_element(self, buffer: Buffer, counters: Counters) -> Access:
-        tile = self.tiles[buffer]
-        if self.kernel.tiles[buffer].attrs.get("packed"):
-            return self.storage[buffer].at(*(counters[digit] for digit in tile.digits))
-        indices = [_offset(form, tile.digits, counters) + _backward_reach(form, tile.digits) for form in tile.forms]
-        return self.storage[buffer].at(*indices)
-
-    def fill(self, nest: Nest, counters: Counters) -> Block:
-        """Copies a tile in. What lies outside the tensor becomes zero."""
-        tile = self.tiles[nest.buffer]
-        outer = [digit for digit in counters if digit not in tile.digits]
-        corner = [_offset(f, outer, counters) + f.constant - _backward_reach(f, tile.digits) for f in tile.forms]
-        loops = [(Var(f"x{dim}"), extent) for dim, extent in enumerate(tile.shape)]
-        local: Sequence[Expr] = [var for var, _ in loops]
-        if nest.buffer.scope == "shared":  # one flat loop, which the threads will share out
-            loops = [(Var("x"), math.prod(tile.shape))]
-            local = unravel(loops[0][0], tile.shape)
-        offsets = local
-        if nest.attrs.get("packed"):
-            offsets = [_offset(form, tile.digits, dict(zip(tile.digits, local))) for form in tile.forms]
-            loops = _in_source_order(loops, tile.digits, tile.forms)
-        point = [start + offset for start, offset in zip(corner, offsets)]
-        value = substitute(nest.definition.body, dict(zip(nest.definition.axes, point)))
-        value = op("select", in_bounds(point, nest.buffer.shape), value, zero(value.dtype))
-        attrs = without(nest.attrs, "packed", "row_gap")
-        return Block(nest.stage.name, loop_nest(loops, (Store(self.storage[nest.buffer].at(*local), value),)), attrs)
-
-
-def _count(digits: Sequence[Digit], var: Var) -> dict[Digit, Expr]:
-    return dict(zip(digits, unravel(var, [digit.extent for digit in digits])))
-
-
-def _position(axis: Expr, digits: Iterable[Digit], counters: Counters) -> Expr:
-    """How far `digits` have moved `axis`."""
-    return total(counters[d] * d.stride for d in digits if d.axis is axis and d.extent > 1)
-
-
-def _offset(form: Affine, digits: Sequence[Digit], counters: Counters) -> Expr:
-    return total(_position(axis, digits, counters) * coefficient for axis, coefficient in form.terms.items())
-
-
-def _backward_reach(form: Affine, digits: Sequence[Digit]) -> int:
-    """How far below its start an index goes, if some axis runs backwards in it."""
-    reach = spans(digits)
-    return sum(-coefficient * reach.get(axis, 0) for axis, coefficient in form.terms.items() if coefficient < 0)
-
-
-def _in_source_order(
-    loops: list[tuple[Var, int]], digits: Sequence[Digit], forms: Sequence[Affine]
-) -> list[tuple[Var, int]]:
-    """Orders the loops of a packing copy so that it reads memory in sequence."""
-    if len(loops) != len(digits):
-        return loops
-    axes = [form.only_atom for form in forms]
-    order = sorted(range(len(digits)), key=lambda n: (axes.index(digits[n].axis), -digits[n].stride))
-    return [loops[n] for n in order]

@@ -57,6 +57,8 @@ def primitive(
             result = method(self, *args, **kwargs)
         except Illegal as error:
             raise ScheduleError(f"{name}: {error}") from None
+        except (TypeError, AttributeError) as error:
+            raise ScheduleError(f"{name}: an argument is missing or of the wrong type: {error}") from error
         # Callers go on using their lists, so the record keeps copies.
         *given, made = [tuple(value) if isinstance(value, list) else value for value in (*args, result)]
         self._steps.append(Step(name, tuple(given), kwargs, made))

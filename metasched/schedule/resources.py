@@ -1,5 +1,6 @@
 """How a GPU's registers and shared memory are shared out. Plans and lowering both use these rules."""
 
+import math
 from typing import NamedTuple
 
 from metasched.schedule.atoms import SWIZZLE_ALIGNMENT, VECTOR_BYTES
@@ -17,6 +18,11 @@ def round_up(value: int, multiple: int) -> int:
 def shared_footprint(nbytes: int, swizzled: bool) -> int:
     """The room that a shared buffer takes. Swizzled buffers come first, so these sizes keep all aligned."""
     return round_up(nbytes, SWIZZLE_ALIGNMENT if swizzled else VECTOR_BYTES)
+
+
+def shuffle_group(extent: int, stride: int, threads: int) -> int:
+    """How many of `extent` threads, `stride` apart in a block of `threads`, can combine values by shuffles."""
+    return math.gcd(extent, WARP) if stride == 1 and threads % WARP == 0 else 1
 
 
 def register_cap(threads: int, resident: int) -> int:

@@ -1,6 +1,8 @@
 """The schedule: every primitive, and views of its state for rules to decide by."""
 
 from metasched.compute.definition import Definition
+from metasched.compute.tensor import Tensor
+from metasched.errors import ScheduleError, unknown
 from metasched.ir.stmt import Program
 from metasched.schedule.hardware import HardwarePrimitives
 from metasched.schedule.loops import LoopPrimitives
@@ -25,6 +27,22 @@ class Schedule(SamplingPrimitives, LoopPrimitives, StagePrimitives, HardwarePrim
     def decisions(self) -> tuple[Decision, ...]:
         return tuple(self._decisions)
 
+    def stage(self, position: int | str | Tensor) -> Stage:
+        """A stage by its place in the current order, its name or its tensor. The trace records the place."""
+        if isinstance(position, str | Tensor):
+            nests, name = list(self._state.nests.values()), position if isinstance(position, str) else position.name
+            found = [n for n, nest in enumerate(nests) if position in (nest.stage.name, *nest.definition.buffers)]
+            if not found:
+                raise ScheduleError(f"stage: {unknown('stage', name, (nest.stage.name for nest in nests))}")
+            if len(found) > 1:
+                raise ScheduleError(f"stage: {len(found)} stages are called {name!r}; give its tensor or its position")
+            position = found[0]
+        return super().stage(position)
+
+    def stages(self) -> list[Stage]:
+        """All stages, producers first."""
+        return [self.stage(position) for position in range(len(self._state.nests))]
+
     def program(self) -> Program:
         """The loop program that the schedule describes."""
         return build_program(self._state)
@@ -34,6 +52,10 @@ class Schedule(SamplingPrimitives, LoopPrimitives, StagePrimitives, HardwarePrim
         return plan(self._state, target)
 
     # Looking changes nothing, so the methods below leave no mark on the trace.
+
+    def untouched(self) -> list[int]:
+        """The positions of the stages about whose loops nothing has been decided."""
+        return [position for position, stage in enumerate(self._state.nests) if self.is_untouched(stage)]
 
     def definition(self, stage: Stage) -> Definition:
         return self._state.nest(stage).definition
@@ -45,9 +67,9 @@ class Schedule(SamplingPrimitives, LoopPrimitives, StagePrimitives, HardwarePrim
         return [nest.stage for nest in self._state.consumers(self._state.nest(stage))]
 
     def is_output(self, stage: Stage) -> bool:
-        return self._state.nest(stage).buffer in self.workload.outputs
+        return any(buffer in self.workload.outputs for buffer in self.definition(stage).buffers)
 
     def is_untouched(self, stage: Stage) -> bool:
-        """Whether the stage still exists, and is neither attached, bound nor annotated."""
+        """Whether the stage still exists, and nothing has been decided about its loops."""
         nest = self._state.nests.get(stage)
-        return nest is not None and not (nest.attach or nest.kinds or nest.loop_attrs)
+        return nest is not None and self._state.is_untouched(nest)

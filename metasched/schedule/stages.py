@@ -1,9 +1,10 @@
 """Primitives that add, remove and place stages."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
-from metasched.compute.definition import Axis, Definition
+from metasched.compute.definition import Axis, Definition, joined
 from metasched.ir.expr import (
     SCOPES,
     TRUE,
@@ -25,6 +26,7 @@ from metasched.ir.expr import (
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify
 from metasched.schedule.recorder import Recorder, primitive
+from metasched.schedule.sharing import check_sharing
 from metasched.schedule.state import Choice, Illegal, Loop, Nest, Stage, positive, value_of, whole_loops
 
 
@@ -43,8 +45,10 @@ class StagePrimitives(Recorder):
         source = nest.definition
         if source.reducer or not all(isinstance(index, Axis) for index in source.indices):
             raise Illegal(f"{stage.name} is not an elementwise stage over its own axes")
-        if nest.attach or self._state.attached(nest):
-            raise Illegal(f"{stage.name} is attached, or has stages attached")
+        if nest.attach or self._state.attached(nest) or self._state.is_sharing(nest):
+            raise Illegal(f"{stage.name} is attached, has stages attached, or shares loops")
+        if source.buffer.scope != "global":
+            raise Illegal(f"{stage.name} is a cache")
         if source.buffer not in consumer.definition.reads:
             raise Illegal(f"{into.name} does not read {stage.name}")
 
@@ -85,7 +89,7 @@ class StagePrimitives(Recorder):
         cache = Buffer(f"{read.buffer.name}_{scope}", shape, replaced.dtype, _scope(scope))
         body = rewrite(before.body, lambda node: cache.at(*indices) if node == replaced else None)
         nest.definition = replace(before, body=body)
-        copy = Nest.of(Definition(cache, axes, axes, cast(value, cache.dtype)))
+        copy = Nest.of(Definition((cache,), axes, axes, cast(value, cache.dtype)))
         self._state.insert(copy, nest, after=False)
         return copy.stage
 
@@ -96,36 +100,69 @@ class StagePrimitives(Recorder):
         result, axes = nest.buffer, _axes_of(nest.buffer)
         if nest.attach or result.scope != "global":
             raise Illegal(f"{stage.name} is attached, or does not write to global memory")
+        if len(nest.definition.buffers) > 1:
+            raise Illegal(f"{stage.name} has several results, which it always accumulates locally")
         cache = Buffer(f"{result.name}_{scope}", result.shape, result.dtype, _scope(scope))
-        nest.definition = replace(nest.definition, buffer=cache)
-        write_back = Nest.of(Definition(result, axes, axes, cache.at(*axes)))
+        nest.definition = replace(nest.definition, buffers=(cache,))
+        write_back = Nest.of(Definition((result,), axes, axes, cache.at(*axes)))
         write_back.stage.name = cache.name
         self._state.insert(write_back, nest, after=True)
         return write_back.stage
 
     @primitive
-    def rfactor(self, stage: Stage, parts: int, *, interleave: bool = False) -> Stage:
+    def rfactor(
+        self, stage: Stage, parts: int | Choice, *, interleave: bool = False, over: Loop | None = None
+    ) -> Stage:
         """Adds a stage that reduces `parts` pieces of a reduction, and leaves this one to combine them.
 
         A piece is a run of the reduction's elements or, with `interleave`, every `parts`-th of them.
+        With `over`, only that reduce loop is cut, and the pieces are the new stage's first axis, not its last.
         """
         nest = self._state.nest(stage)
-        whole = nest.definition
-        if not whole.reducer or len(nest.loops) != len(whole.axes) or nest.kinds or self._state.attached(nest):
+        whole, reducer = nest.definition, nest.definition.reducer
+        if not reducer or not self._state.is_untouched(nest):
             raise Illegal(f"{stage.name} must be a reduction whose loops are not yet scheduled")
-        extents = [axis.extent for axis in whole.reduce_axes]
+        if over is not None and (self._state.owner(over) is not nest or not over.reduces):
+            raise Illegal(f"`over` must be a reduce loop of {stage.name}")
+        cut = (over.digits[0].axis,) if over else whole.reduce_axes
+        extents = [axis.extent for axis in cut]
         length, count = math.prod(extents), positive(parts, "parts")
         part, step = Axis("part", extent=count), Axis("step", extent=-(-length // count), reduces=True)
         position = step * count + part if interleave else part * step.extent + step
-        value = substitute(whole.body, dict(zip(whole.reduce_axes, unravel(position, extents))))
-        value = op("select", op("lt", position, length), value, whole.identity)
-        own, across = (*whole.spatial_axes, part), Axis("part", extent=count, reduces=True)
-        pieces = Buffer(f"{whole.buffer.name}_parts", tuple(axis.extent for axis in own), whole.buffer.dtype)
-        partial = Nest.of(Definition(pieces, (*own, step), own, value, whole.reducer))
-        nest.definition = replace(whole, axes=(*whole.spatial_axes, across), body=pieces.at(*own[:-1], across))
+        values = [substitute(value, dict(zip(cut, unravel(position, extents)))) for value in whole.values]
+        if length % count:
+            values = [op("select", op("lt", position, length), *pair) for pair in zip(values, reducer.identity)]
+        own = (part, *whole.spatial_axes) if over else (*whole.spatial_axes, part)
+        steps = tuple(step if axis is cut[-1] else axis for axis in whole.reduce_axes if axis not in cut[:-1])
+        pieces = tuple(Buffer(f"{b.name}_parts", tuple(axis.extent for axis in own), b.dtype) for b in whole.buffers)
+        partial = Nest.of(Definition(pieces, own + steps, own, joined(values), reducer))
+        across = Axis("part", extent=count, reduces=True)
+        reads = [buffer.at(*(across if axis is part else axis for axis in own)) for buffer in pieces]
+        nest.definition = replace(whole, axes=(*whole.spatial_axes, across), body=joined(reads))
         nest.loops = whole_loops(stage, nest.definition)
         self._state.insert(partial, nest, after=False)
         return partial.stage
+
+    @primitive
+    def transform_layout(self, stage: Stage, order: Sequence[int]) -> None:
+        """Stores an intermediate result with its dimensions in this order."""
+        nest = self._state.nest(stage)
+        before, dims = nest.definition, [value_of(dim) for dim in order]
+        if sorted(dims) != list(range(len(before.indices))):
+            raise Illegal(f"the order must list each of the {len(before.indices)} dimensions of {stage.name} once")
+        if nest.buffer.scope != "global" or any(buffer in self.workload.outputs for buffer in before.buffers):
+            raise Illegal(f"{stage.name} must be in global memory, and not an output")
+        moved = {buffer: buffer.reshaped(buffer.shape[dim] for dim in dims) for buffer in before.buffers}
+
+        def move(node: Expr) -> Expr | None:
+            if isinstance(node, Access) and node.buffer in moved:
+                return moved[node.buffer].at(*(node.indices[dim] for dim in dims))
+            return None
+
+        for consumer in self._state.consumers(nest):
+            consumer.definition = replace(consumer.definition, body=rewrite(consumer.definition.body, move))
+        indices = tuple(before.indices[dim] for dim in dims)
+        nest.definition = replace(before, buffers=tuple(moved.values()), indices=indices)
 
     @primitive
     def compute_at(self, stage: Stage, loop: Loop) -> None:
@@ -133,8 +170,8 @@ class StagePrimitives(Recorder):
         nest, consumer = self._state.nest(stage), self._state.owner(loop)
         if nest.buffer.scope not in ("shared", "local") or self._state.consumers(nest) != [consumer]:
             raise Illegal(f"{stage.name} must be a shared or local stage from cache_read on {loop.stage.name}")
-        if nest.definition.reducer or self._state.attached(nest):
-            raise Illegal(f"{stage.name} must be a plain copy, with nothing attached")
+        if nest.definition.reducer or not (nest.attach or self._state.is_untouched(nest)):
+            raise Illegal(f"{stage.name} must be a plain copy, whose own loops are not scheduled")
         if consumer.definition.linear_read(nest.buffer) is None:
             raise Illegal(f"{stage.name} must be read at one linear index; merge axes before cache_read")
         nest.attach = loop
@@ -145,9 +182,24 @@ class StagePrimitives(Recorder):
         nest, producer = self._state.nest(stage), self._state.owner(loop)
         if producer.buffer.scope not in ("local", "fragment") or self._state.consumers(producer) != [nest]:
             raise Illegal(f"{stage.name} must be the only consumer of a result that cache_write made local")
-        if nest.attach or self._state.attached(nest) or not follows_elementwise(nest.definition, producer.buffer):
-            raise Illegal(f"{stage.name} must be unattached, and take each element of its producer to one of its own")
+        if not self._state.is_untouched(nest) or not follows_elementwise(nest.definition, producer.buffer):
+            raise Illegal(f"{stage.name} must be unscheduled, and take each element of its producer to one of its own")
         nest.attach, nest.follows = loop, True
+
+    @primitive
+    def compute_with(self, stage: Stage, loop: Loop) -> None:
+        """Runs a stage inside another's outer loops, down to `loop`, which its own outer loops must match.
+
+        What the stages read of each other stays in registers. A stage that has no loop over threadIdx.x
+        is repeated by each of those threads.
+        """
+        nest, host = self._state.nest(stage), self._state.owner(loop)
+        if nest is host or nest.attach or self._state.attached(nest) or self._state.is_sharing(nest) or host.host:
+            raise Illegal(f"{stage.name} must stand on its own, and `loop` be that of another stage which does")
+        trial = self._state.copy()
+        trial.nest(stage).host = loop
+        check_sharing(trial.kernel(trial.nest(host.stage)))
+        nest.host = loop
 
     @primitive
     def vector_width(self, stage: Stage, width: int | Choice) -> None:

@@ -5,11 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from metasched.compute.definition import Axis, Definition
 from metasched.compute.workload import Workload
 from metasched.errors import ScheduleError
 from metasched.ir.expr import Buffer
-from metasched.ir.stmt import SERIAL, Attr, Attrs
+from metasched.ir.stmt import BINDINGS, PARALLEL, SERIAL, Attr, Attrs
+
+_SPREAD = frozenset((*BINDINGS, PARALLEL))
 
 
 class Illegal(ScheduleError):
@@ -48,15 +52,15 @@ class Loop:
 class Choice:
     """A handle on a sampled integer. Primitives take one wherever they take an integer."""
 
-    value: int
+    value: int  # in this schedule; another sample of the same sketch has another
 
 
 def value_of(number: int | Choice) -> int:
     if isinstance(number, Choice):
         return number.value
-    if type(number) is not int:
+    if type(number) is not int and not isinstance(number, np.integer):
         raise Illegal(f"expected an integer or a sampled value, not {number!r}")
-    return number
+    return int(number)
 
 
 def positive(number: int | Choice, what: str) -> int:
@@ -81,6 +85,7 @@ class Nest:
     attrs: dict[str, Attr] = field(default_factory=dict)
     attach: Loop | None = None
     follows: bool = False  # attached as the consumer of the stage that owns the loop, not as its producer
+    host: Loop | None = None  # the last of another stage's outer loops, which this one's stand for
 
     @staticmethod
     def of(definition: Definition) -> Nest:
@@ -96,20 +101,35 @@ class Nest:
     def kind(self, loop: Loop) -> str:
         return self.kinds.get(loop, SERIAL)
 
+    def is_spread(self, loop: Loop) -> bool:
+        """Whether the loop's iterations run side by side, on threads or cores."""
+        return self.kinds.get(loop) in _SPREAD
+
     def annotate(self, loop: Loop, **attrs: Attr) -> None:
         self.loop_attrs[loop] = {**self.loop_attrs.get(loop, {}), **attrs}
 
     def copy(self) -> Nest:
         own = list(self.loops), dict(self.kinds), dict(self.loop_attrs), dict(self.attrs)
-        return Nest(self.stage, self.definition, *own, self.attach, self.follows)
+        return Nest(self.stage, self.definition, *own, self.attach, self.follows, self.host)
 
 
 class Kernel(NamedTuple):
-    """A stage that is attached to none, with the stages that are attached to it."""
+    """A stage that stands on its own, with the stages that run inside its loops."""
 
     root: Nest
-    tiles: dict[Buffer, Nest]  # its producers, by what they produce
+    tiles: dict[Buffer, Nest]  # its attached producers, by what they produce
     follower: Nest | None
+    members: list[Nest]  # the root and the stages that share its outer loops, producers first
+    results: list[Buffer]  # what it writes to global memory
+
+    @property
+    def reads(self) -> set[Buffer]:
+        """What it needs from outside."""
+        parts = [nest.definition for nest in (*self.members, *self.tiles.values(), self.follower) if nest]
+        return {buffer for part in parts for buffer in part.reads}.difference(*(part.buffers for part in parts))
+
+    def seen_from(self, member: Nest) -> Kernel:
+        return self._replace(root=member)
 
 
 @dataclass(slots=True)
@@ -142,27 +162,52 @@ class State:
         return nest
 
     def producers(self, nest: Nest) -> list[Nest]:
-        return [other for other in self.nests.values() if other.buffer in nest.definition.reads]
+        reads = nest.definition.reads
+        return [other for other in self.nests.values() if not reads.isdisjoint(other.definition.buffers)]
 
     def consumers(self, nest: Nest) -> list[Nest]:
-        buffer = nest.buffer
-        return [other for other in self.nests.values() if buffer in other.definition.reads]
+        buffers = nest.definition.buffers
+        return [other for other in self.nests.values() if not other.definition.reads.isdisjoint(buffers)]
 
     def attached(self, nest: Nest) -> list[Nest]:
         return [other for other in self.nests.values() if other.attach and other.attach.stage is nest.stage]
+
+    def is_untouched(self, nest: Nest) -> bool:
+        """Whether the stage still has a plain loop for each axis, in order, and stands alone."""
+        if nest.attach or nest.kinds or nest.loop_attrs or self.attached(nest) or self.is_sharing(nest):
+            return False
+        return [loop.digits for loop in nest.loops] == [((axis, axis.extent, 1),) for axis in nest.definition.axes]
+
+    def is_sharing(self, nest: Nest) -> bool:
+        return bool(nest.host) or any(other.host and other.host.stage is nest.stage for other in self.nests.values())
 
     def insert(self, nest: Nest, beside: Nest, after: bool) -> None:
         order = list(self.nests.values())
         order.insert(list(self.nests).index(beside.stage) + after, nest)
         self.nests = {each.stage: each for each in order}
 
+    def kernel(self, root: Nest) -> Kernel:
+        attached = self.attached(root)
+        follower = next((nest for nest in attached if nest.follows), None)
+        tiles = {nest.buffer: nest for nest in attached if not nest.follows}
+        members = [
+            nest for nest in self.nests.values() if nest is root or (nest.host and nest.host.stage is root.stage)
+        ]
+        if len(members) == len(root.definition.buffers) == 1:
+            return Kernel(root, tiles, follower, members, [(follower or root).buffer])
+        inside = {nest.stage for nest in members}
+        wanted = {*self.workload.outputs}.union(*(n.definition.reads for s, n in self.nests.items() if s not in inside))
+        results = [buffer for nest in members for buffer in nest.definition.buffers if buffer in wanted]
+        return Kernel(root, tiles, follower, members, results)
+
     def kernels(self) -> list[Kernel]:
-        """In launch order. A kernel waits for the place of its follower, whose inputs come before that."""
-        last_stages = {}
-        for root in self.nests.values():
-            if not root.attach:
-                attached = self.attached(root)
-                follower = next((nest for nest in attached if nest.follows), None)
-                tiles = {nest.buffer: nest for nest in attached if not nest.follows}
-                last_stages[(follower or root).stage] = Kernel(root, tiles, follower)
-        return [last_stages[stage] for stage in self.nests if stage in last_stages]
+        """In launch order."""
+        pending = [self.kernel(nest) for nest in self.nests.values() if not nest.attach and not nest.host]
+        ordered: list[Kernel] = []
+        while len(pending) > 1:
+            unfinished = {buffer for kernel in pending for buffer in kernel.results}
+            ready = next((n for n, kernel in enumerate(pending) if not kernel.reads & unfinished), None)
+            if ready is None:
+                raise ScheduleError("compute_with: a stage between two that share loops must share them too")
+            ordered.append(pending.pop(ready))
+        return ordered + pending

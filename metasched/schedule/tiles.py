@@ -8,8 +8,9 @@ from metasched.compute.definition import Axis
 from metasched.errors import ScheduleError
 from metasched.ir.affine import Affine
 from metasched.ir.expr import Expr
-from metasched.ir.stmt import BINDINGS, BLOCK, PARALLEL, VECTORIZED, int_attr
-from metasched.schedule.state import Digit, Kernel, Loop, Nest
+from metasched.ir.stmt import BLOCKS, VECTORIZED, int_attr
+from metasched.schedule.sharing import check_sharing
+from metasched.schedule.state import Digit, Illegal, Kernel, Loop, Nest
 
 
 class Tile(NamedTuple):
@@ -47,7 +48,9 @@ def read_tile(root: Nest, cache: Nest) -> Tile:
     assert forms is not None
     loops = loops_inside(root, cache.attach)
     if cache.buffer.scope == "shared":  # it serves every thread of the block
-        loops = [loop for loop in root.loops if loop in loops or root.kind(loop) in BINDINGS[1:]]
+        loops = [
+            loop for loop in root.loops if loop in loops or (root.is_spread(loop) and root.kind(loop) not in BLOCKS)
+        ]
     used = {axis for form in forms for axis in form.terms}
     digits = [digit for digit in digits_of(loops) if digit.axis in used]
     shape = tuple(d.extent for d in digits) if cache.attrs.get("packed") else bounding_box(forms, digits)
@@ -85,16 +88,30 @@ def masked_axes(kernel: Kernel) -> list[Axis]:
 
 def check_structure(kernel: Kernel) -> None:
     """Checks what no single primitive can, since a later one may move the loops."""
+    if len(kernel.members) > 1:
+        try:
+            check_sharing(kernel)
+        except Illegal as error:
+            raise ScheduleError(f"compute_with: {error}") from None
+    for member in kernel.members:
+        _check_nest(kernel.seen_from(member))
+
+
+def first_serial_reduce(root: Nest) -> int:
+    """The position of the first reduce loop that one thread runs through."""
+    return next((n for n, loop in enumerate(root.loops) if loop.reduces and not root.is_spread(loop)), len(root.loops))
+
+
+def _check_nest(kernel: Kernel) -> None:
     root, name = kernel.root, kernel.root.stage.name
     kinds = [root.kind(loop) for loop in root.loops]
-    spread = [kind for kind in kinds if kind in BINDINGS or kind == PARALLEL]
+    spread = [root.kind(loop) for loop in root.loops if root.is_spread(loop)]
     if root.buffer.scope != "global" and not kernel.follower:
         raise ScheduleError(f"{name} is {root.buffer.scope}, so it needs compute_at or reverse_compute_at")
     if kinds[: len(spread)] != spread:
         raise ScheduleError(f"the bound and parallel loops of {name} must be its outermost")
     if VECTORIZED in kinds[:-1]:
         raise ScheduleError(f"only the innermost loop of {name} can be vectorized")
-    first_reduce = next((n for n, loop in enumerate(root.loops) if loop.reduces), len(kinds))
     innermost = len(kinds) - (3 if "atom" in root.attrs else kinds[-1] == VECTORIZED)
     for nest in (*kernel.tiles.values(), *filter(None, [kernel.follower])):
         assert nest.attach is not None
@@ -103,9 +120,9 @@ def check_structure(kernel: Kernel) -> None:
             raise ScheduleError(
                 f"{nest.stage.name} must be attached inside all bound loops, and outside vector and tensor loops"
             )
-        if nest.follows and position >= first_reduce:
+        if nest.follows and position >= first_serial_reduce(root):
             raise ScheduleError(f"{nest.stage.name} must be attached outside the reduce loops of {name}")
-        if nest.buffer.scope == "shared" and BLOCK not in spread:
+        if nest.buffer.scope == "shared" and not set(spread) & set(BLOCKS):
             raise ScheduleError(f"{nest.stage.name} is shared, so a loop of {name} must be bound to blocks")
 
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from metasched.errors import ScheduleError
 from metasched.schedule.recorder import PRIMITIVES, Decision, Recorder, Step
 from metasched.schedule.sampling import DECISION_KINDS
@@ -79,7 +81,7 @@ class Trace:
                 return refs[value]
             if isinstance(value, list | tuple | range):
                 return tuple(literal(item, declares) for item in value)
-            return value
+            return value.item() if isinstance(value, np.generic) else value
 
         def instruction(step: Step) -> Instruction:
             kwargs = tuple((key, literal(value)) for key, value in step.kwargs.items() if key != "decision")

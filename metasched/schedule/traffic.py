@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from metasched.ir.affine import Affine
 from metasched.ir.expr import Expr, row_major_strides
-from metasched.ir.stmt import THREAD, UNROLLED, VTHREAD, int_attr
+from metasched.ir.stmt import THREADS, UNROLLED, VECTORIZED, VTHREAD, int_attr
 from metasched.schedule.atoms import CP_ASYNC_BYTES, VECTOR_BYTES
 from metasched.schedule.state import Digit, Kernel, Nest
 from metasched.schedule.tiles import bounding_box, digits_of, loops_inside, read_tile, volume
@@ -48,7 +48,7 @@ class Digits(NamedTuple):
     def of(kernel: Kernel, first_inner: int) -> "Digits":
         root = kernel.root
         virtual = [loop for loop in root.loops if root.kind(loop) == VTHREAD]
-        threads = digits_of(loop for loop in root.loops if root.kind(loop) == THREAD)
+        threads = digits_of(loop for loop in root.loops if root.kind(loop) in THREADS)
         unrolled = digits_of(loop for loop in root.loops if root.kind(loop) == UNROLLED)
         return Digits(threads, digits_of([*virtual, *root.loops[first_inner:]]), unrolled)
 
@@ -62,9 +62,9 @@ def operand_traffic(kernel: Kernel, position: int, digits: Digits, spread: int, 
     reads = min(volume(own), math.prod(bounding_box(forms, own))) if forms else volume(own)
     register_reads = volume(digit for digit in digits.unrolled if digit in own)
     if cache is None:
-        lanes = _lanes(digits.threads, _axis_strides(forms or (), buffer.shape))
-        sectors = _sectors(lanes, itemsize) if forms else WARP // 2
-        return Traffic("global", itemsize, buffer.nbytes, reads, register_reads, wavefronts=sectors)
+        steps = root.definition.operand_steps[position]
+        sectors, width = _sectors(_lanes(digits.threads, steps), itemsize), _vector_width(root, steps, itemsize)
+        return Traffic("global", itemsize, buffer.nbytes, reads, register_reads, width, sectors)
     tile = read_tile(root, cache)
     width = _fill_width(cache, tile.shape, tile.stored_shape)
     engine = "tma" if cache.attrs.get("engine") == "tma" else "threads"
@@ -96,11 +96,18 @@ def operand_traffic(kernel: Kernel, position: int, digits: Digits, spread: int, 
 def store_pattern(kernel: Kernel, digits: Digits) -> tuple[int, int]:
     """The elements in each store of the result, and the sectors that one store of a warp touches."""
     definition, writer = kernel.root.definition, kernel.follower or kernel.root
-    axes = definition.spatial_axes
-    strides: dict[Expr, int] = dict(zip(axes, row_major_strides([axis.extent for axis in axes])))
-    run = volume(digit for digit in digits.innermost if digit.axis is axes[-1] and digit.stride == 1)
-    width = math.gcd(int_attr(writer.attrs, "vector_width", 1), run, axes[-1].extent)
-    return width, _sectors(_lanes(digits.threads, strides), writer.buffer.dtype.itemsize)
+    last, steps, itemsize = definition.spatial_axes[-1], definition.result_steps, writer.buffer.dtype.itemsize
+    run = volume(digit for digit in digits.innermost if digit.axis is last and digit.stride == 1)
+    width = math.gcd(int_attr(writer.attrs, "vector_width", 1), run, last.extent)
+    width = width if kernel.follower else _vector_width(kernel.root, steps, itemsize)
+    return width, _sectors(_lanes(digits.threads, steps), itemsize)
+
+
+def _vector_width(root: Nest, steps: Mapping[Expr, int], itemsize: int) -> int:
+    """The elements in each access of a vectorized loop to a tensor in which the axes move by `steps`."""
+    loop = root.loops[-1]
+    is_run = root.kind(loop) == VECTORIZED and steps.get(loop.digits[-1].axis, 0) * loop.digits[-1].stride == 1
+    return loop.extent if is_run and loop.extent * itemsize <= VECTOR_BYTES else 1
 
 
 def _fill_width(cache: Nest, shape: Sequence[int], stored_shape: Sequence[int]) -> int:

@@ -1,9 +1,10 @@
 """What the search needs from its replaceable parts."""
 
 import random
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from enum import StrEnum
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from metasched.codegen.source import Binary, Source
 from metasched.schedule.plan import Plan
@@ -47,6 +48,7 @@ class Race(NamedTuple):
 Mutator = Callable[[Sketch, Sequence[Decision], random.Random], Sequence[Decision] | None]
 
 
+@runtime_checkable
 class CostModel(Protocol):
     def update(self, plans: Sequence[Plan], latencies: Sequence[float | None]) -> None:
         """Learns from all measurements so far. None stands for a failure."""
@@ -73,16 +75,25 @@ class Builder(Protocol):
         """Ends the builds in progress, and refuses further ones."""
 
 
+@runtime_checkable
 class Runner(Protocol):
-    """Called from one thread at a time."""
+    """Called from one thread at a time. A class that derives from it need only define `measure`."""
 
-    shares_cores: bool  # then nothing else may run while it measures
+    shares_cores: bool = True  # then nothing else may run while it measures
 
+    @abstractmethod
     def measure(self, binary: Binary, best_us: float | None) -> float | Failure:
         """Checks a kernel's result, and then times it: roughly, if it is far behind `best_us`."""
 
     def race(self, binaries: Sequence[Binary], best_us: float, seconds: float) -> Race | Failure:
         """Checks and times kernels of about the same speed, in turns, for about `seconds`."""
+        results = [self.measure(binary, best_us) for binary in binaries]
+        failures = (result for result in results if isinstance(result, Failure))
+        return next(failures, None) or Race([result for result in results if not isinstance(result, Failure)])
 
     def interrupt(self) -> None:
         """Ends the measurement in progress, if there is one."""
+        return
+
+    def close(self) -> None:
+        return

@@ -1,5 +1,7 @@
 """Moves candidates through the builder and the runner, so that neither waits for the model."""
 
+import math
+import numbers
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -7,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from metasched.codegen.source import Binary
+from metasched.errors import ArgumentError
 from metasched.search.interfaces import Builder, Candidate, Failure, FailureKind, Runner
 
 
@@ -90,7 +93,10 @@ class Pipeline:
 
     def _measure(self, candidate: Candidate, binary: Binary) -> None:
         if not self._stopped:
-            self._report(Outcome(candidate, self._runner.measure(binary, self.best_us), binary))
+            result = self._runner.measure(binary, self.best_us)
+            if not isinstance(result, Failure) and not (isinstance(result, numbers.Real) and 0 < result < math.inf):
+                raise ArgumentError(f"a runner's measure must give microseconds or a Failure, not {result!r:.80}")
+            self._report(Outcome(candidate, result if isinstance(result, Failure) else float(result), binary))
 
     def _report(self, outcome: Outcome) -> None:
         if not (isinstance(outcome.result, Failure) and outcome.result.kind is FailureKind.INTERRUPTED):

@@ -28,8 +28,8 @@ class Sampler:
         try:
             schedule = sketch.sample(self.rng, decisions)
             return Candidate(sketch, schedule.decisions, schedule.plan(self.target))
-        except Rejection as rejection:
-            self.rejections[rejection.reason] += 1
+        except ScheduleError as error:  # in a space made by hand, a step may be legal for only some decisions
+            self.rejections[error.reason if isinstance(error, Rejection) else str(error)] += 1
             return None
 
     def recognise(self, trace: Trace) -> Candidate | None:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
+from metasched.errors import ArgumentError
 from metasched.schedule.plan import Plan
 from metasched.search.interfaces import Candidate, CostModel, Mutator
 from metasched.search.sampler import Sampler
@@ -76,6 +77,8 @@ class Evolution:
 
     def _scored(self, candidates: list[Candidate]) -> list[tuple[float, Candidate]]:
         scores = self._model.predict([candidate.plan for candidate in candidates]) if candidates else []
+        if len(scores) != len(candidates):
+            raise ArgumentError(f"the cost model gave {len(scores)} predictions for {len(candidates)} plans")
         return sorted(zip(scores, candidates), key=lambda pair: pair[0])
 
     def _children(self, parents: list[Candidate], count: int, known: set[Plan]) -> list[Candidate]:

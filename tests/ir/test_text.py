@@ -1,7 +1,6 @@
 import pytest
 
 import metasched as ms
-from metasched.ir.equal import first_difference
 
 HEAD = "def main(A: float32[4], *, B: float32[4]):\n"
 EVERYTHING = """\
@@ -33,7 +32,7 @@ def test_names_do_not_matter_but_which_variable_is_meant_does():
         return ms.parse(HEAD + f"    for {outer}, {inner} in grid(4, 4):\n        B[{index}] = A[0]")
 
     assert ms.structural_equal(program("i", "j", "i"), program("j", "i", "j"))
-    difference = first_difference(program("i", "j", "i"), program("i", "j", "j"))
+    difference = ms.first_difference(program("i", "j", "i"), program("i", "j", "j"))
     assert difference == "program.body[0].body[0].body[0].target.indices[0]: i is not j"
 
 

@@ -16,7 +16,7 @@ from tests.support import CPU, is_running, wait_for
 
 WORKLOAD = ms.workload("gemm", m=16, n=16, k=32, epilogue="bias")
 GOOD = generate(ms.Schedule(WORKLOAD).program(), CPU)
-LAST = "kernel_1(const float* restrict bias, float* restrict biased, float* restrict C) {"
+LAST = "kernel_1(const float* restrict bias, const float* restrict C, float* restrict biased) {"
 
 
 def planted(old, new):

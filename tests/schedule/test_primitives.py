@@ -114,9 +114,7 @@ def test_a_plan_that_does_not_fit_says_why(choices, reason):
         sketch.replay([*categorical(*choices[:4]), tiles, *categorical(*choices[4:])]).plan(HOPPER)
 
 
-@pytest.mark.parametrize(
-    "decisions", [[], None, [3], categorical(0, 0), [("SamplePerfectTile", [1])], categorical(None)]
-)
+@pytest.mark.parametrize("decisions", [[], None, [3], categorical(0), [("SamplePerfectTile", [1])], categorical(None)])
 def test_replay_wants_exactly_the_decisions_of_its_sketch(decisions):
     with pytest.raises(ms.ScheduleError, match="the sketch takes"):
         sketch_named(ms.workload("GMM:0"), HOPPER, "plain").replay(decisions)

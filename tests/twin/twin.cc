@@ -35,6 +35,7 @@ struct Groups {
 struct Thread {
   ucontext_t context;
   bool done = false, fenced = false, needs_proxy_fence = false;
+  long long offered;  // to a shuffle
   Groups copies, products, stores;
 };
 
@@ -218,6 +219,15 @@ char* shared_bytes(int offset, long long size) {
 
 void barrier() { meet(run.block, run.threads.size()); }
 void warpgroup_barrier(int group) { meet(run.warpgroups[group], 128); }
+
+// Every thread of the warp must take part, or the others wait for ever.
+void exchange(void* value, int bytes, int bits) {
+  if (bits >= kWarp) fail("a shuffle reaches outside its warp");
+  memcpy(&self().offered, value, bytes);
+  meet(run.warps[threadIdx.x / kWarp], kWarp);
+  memcpy(value, &run.threads[threadIdx.x ^ bits].offered, bytes);
+  meet(run.warps[threadIdx.x / kWarp], kWarp);
+}
 
 void start_copy(void* to, const void* from, int bytes) {
   const auto copy = [=] { from ? memcpy(to, from, bytes) : memset(to, 0, bytes); };

@@ -29,6 +29,8 @@ inline long long ms_min(long long a, long long b) { return a < b ? a : b; }
 inline long long ms_abs(long long a) { return a < 0 ? -a : a; }
 inline long long ms_mod(long long a, long long b) { return b ? (a % b + b) % b : 0; }
 inline long long ms_floordiv(long long a, long long b) { return b ? (a - ms_mod(a, b)) / b : 0; }
+inline long long ms_truncdiv(long long a, long long b) { return b ? a / b : 0; }
+inline long long ms_truncmod(long long a, long long b) { return a - ms_truncdiv(a, b) * b - a * !b; }
 
 namespace ms {
 
@@ -73,6 +75,8 @@ template <class T, int Size> Pointer<T> shared(int offset) { return {(T*)shared_
 
 void barrier(), warpgroup_barrier(int group);
 inline int warp_uniform(int value) { return value; }
+void exchange(void* value, int bytes, int bits);
+template <class T> T shuffle_xor(T value, int bits) { return exchange(&value, sizeof value, bits), value; }
 
 void start_copy(void* to, const void* from_or_null, int bytes), wait_for_copies(int pending);
 void cp_async_commit();

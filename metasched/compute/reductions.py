@@ -1,0 +1,156 @@
+"""The reductions of definitions: the built-in ones, and those that users make with `reducer`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from metasched.compute.functions import cast, where
+from metasched.compute.reference import Array, combined, working_dtype
+from metasched.compute.tensor import Axes, reduce_axes, reduction
+from metasched.compute.value import Operand, Value, arithmetic_dtype, as_value, converted
+from metasched.errors import DefinitionError
+from metasched.ir.dtype import BOOL, INDEX, DType
+from metasched.ir.expr import Const, Expr, Var, accesses, constant, ravel, variables
+from metasched.ir.reducer import Reducer, built_in_reducer
+
+_PROBES = 256
+
+
+def sum(value: Operand, axis: Axes) -> Value:
+    """The sum over one reduce axis or several, accumulated in float32 or in 32 bits or more."""
+    return _built_in("sum", value, axis)
+
+
+def max(value: Operand, axis: Axes) -> Value:
+    """The greatest value over one reduce axis or several."""
+    return _built_in("max", value, axis)
+
+
+def min(value: Operand, axis: Axes) -> Value:
+    """The least value over one reduce axis or several."""
+    return _built_in("min", value, axis)
+
+
+def argmax(value: Operand, axis: Axes) -> Value:
+    """Where the first NaN is, or else the first greatest value, as int64. Several axes count as one, row-major."""
+    return _position("argmax", value, axis)
+
+
+def argmin(value: Operand, axis: Axes) -> Value:
+    """Where the first NaN is, or else the first least value, as int64. Several axes count as one, row-major."""
+    return _position("argmin", value, axis)
+
+
+@dataclass(frozen=True)
+class reducer:
+    """A reduction of your own, called as `sum` is. It takes and gives a tuple if `identity` is one.
+
+    `combine(a, b)` must be commutative and associative, and leave `a` as it is if `b` is the identity.
+    """
+
+    combine: Callable[[Any, Any], Any]
+    identity: float | Sequence[float]
+    name: str = "reducer"
+
+    def __call__(self, value: Operand | Sequence[Operand], axis: Axes) -> Any:
+        name, identity = str(self.name), _parts(self.identity)
+        values = [as_value(part) for part in _parts(value)]
+        if not values or len(values) != len(identity):
+            raise DefinitionError(f"{name} has an identity of {len(identity)} values, but got {len(values)} to reduce")
+        values = [value if value.dtype is BOOL else _widened(value) for value in values]
+        made = self._for_dtypes([value.dtype for value in values])
+        check_reducer(made, [value.expr for value in values], name)
+        results = reduction(name, made, values, reduce_axes(axis, name))
+        return tuple(results) if isinstance(self.identity, Sequence) else results[0]
+
+    def _for_dtypes(self, dtypes: list[DType]) -> Reducer:
+        left, right = (tuple(Var(f"{side}{n}", dtype) for n, dtype in enumerate(dtypes)) for side in "ab")
+        sides = [tuple(map(Value, x)) if isinstance(self.identity, Sequence) else Value(x[0]) for x in (left, right)]
+        try:
+            results = [as_value(part) for part in _parts(self.combine(*sides))]
+        except (TypeError, ValueError, IndexError) as error:
+            raise DefinitionError(
+                f"the function of {self.name} failed: {error}; it takes two partial results"
+            ) from error
+        if len(results) != len(dtypes):
+            raise DefinitionError(f"the function of {self.name} must give {len(dtypes)} values, not {len(results)}")
+        for result, dtype in zip(results, dtypes):
+            if result.dtype.is_float and not dtype.is_float:
+                raise DefinitionError(f"{self.name} makes a float of an operand that is {dtype}; cast the operand")
+        exprs = tuple(cast(result, dtype).expr for result, dtype in zip(results, dtypes))
+        return Reducer(left, right, exprs, tuple(map(self._start, _parts(self.identity), dtypes)))
+
+    def _start(self, given: object, dtype: DType) -> Const:
+        number = as_value(given).expr
+        if isinstance(number, Const) and math.isinf(number.value):  # for an integer, the end of its range
+            return Const(constant(dtype.limits[number.value > 0], dtype).value, dtype)
+        if not isinstance(number, Const) or not (dtype.is_float or constant(number.value, dtype).value == number.value):
+            raise DefinitionError(f"the identity of {self.name} must be a number of the dtype {dtype}")
+        return constant(number.value, dtype)
+
+
+def check_reducer(reducer: Reducer, values: Sequence[Expr], name: str) -> None:
+    """Tries the laws that schedules rely on, with a few small operands, among which ties are common."""
+    if any(accesses(x) or not {*variables(x)} <= {*reducer.left, *reducer.right} for x in reducer.results):
+        raise DefinitionError(f"the function of {name} may use only its two arguments")
+    rng = np.random.default_rng(0)
+
+    def operand() -> list[Array]:
+        draws = {
+            x: x.value if isinstance(x, Const) else rng.integers(1, 4, _PROBES) - (x.dtype is BOOL) for x in values
+        }
+        return [np.full(_PROBES, draws[value]).astype(working_dtype(value.dtype)) for value in values]
+
+    def both(left: list[Array], right: list[Array]) -> list[Array]:
+        with np.errstate(all="ignore"):
+            return combined(reducer, left, right)
+
+    a, b, c = operand(), operand(), operand()
+    nothing = [np.full(_PROBES, start.value, working_dtype(start.dtype)) for start in reducer.identity]
+    laws: tuple[tuple[str, list[list[Array]], list[Array], list[Array]], ...] = (
+        ("combine(identity, identity) must be the identity", [], both(nothing, nothing), nothing),
+        ("combine(identity, a) must be a", [a], both(nothing, a), a),
+        ("combine(a, identity) must be a", [a], both(a, nothing), a),
+        ("combine(a, b) must equal combine(b, a), ties included", [a, b], both(a, b), both(b, a)),
+        ("combine must be associative", [a, b, c], both(both(a, b), c), both(a, both(b, c))),
+    )
+    for law, operands, found, expected in laws:
+        agree = np.all([np.isclose(x, y, rtol=1e-5, equal_nan=True) for x, y in zip(found, expected)], axis=0)
+        if not agree.all():
+            *given, one, other = ([x[agree.argmin()].item() for x in each] for each in (*operands, found, expected))
+            case = "".join(f"{letter} = {value}, " for letter, value in zip("abc", given))
+            raise DefinitionError(f"{name} may run in any order, so {law}; but {case}{one} is not {other}")
+
+
+def _parts(given: object) -> list[Any]:
+    return list(given) if isinstance(given, tuple | list) else [given]
+
+
+def _widened(value: Value) -> Value:
+    dtype = arithmetic_dtype(value)
+    return converted(value, DType.INT64 if dtype is INDEX else dtype)
+
+
+def _built_in(name: str, operand: Operand, axis: Axes) -> Value:
+    value = _widened(as_value(operand))
+    return reduction(name, built_in_reducer(name, value.dtype), [value], reduce_axes(axis, name))[0]
+
+
+def _position(name: str, operand: Operand, axis: Axes) -> Value:
+    over, value = reduce_axes(axis, name), _widened(as_value(operand))
+    extents = [each.extent for each in over]
+    position = Value(over[0] if len(over) == 1 else ravel(over, extents))
+
+    def combine(a: tuple[Value, Value], b: tuple[Value, Value]) -> tuple[Value, Value]:
+        beats, ties = a[0] > b[0] if name == "argmax" else a[0] < b[0], a[0] == b[0]
+        wins = beats | (ties & (a[1] < b[1]))
+        if value.dtype.is_float:
+            wins = wins | ((a[0] != a[0]) & ((b[0] == b[0]) | (a[1] < b[1])))
+        return where(wins, a[0], b[0]), where(wins, a[1], b[1])
+
+    worst = -math.inf if name == "argmax" else math.inf
+    narrow = cast(position, DType.INT32 if math.prod(extents) < 2**31 else DType.INT64)
+    return cast(reducer(combine, (worst, math.inf), name)((value, narrow), list(map(Value, over)))[1], DType.INT64)

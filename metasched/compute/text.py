@@ -1,0 +1,145 @@
+"""The text form of a workload: its stages, in the expression syntax of programs."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from metasched.compute.definition import Axis, Definition
+from metasched.compute.reductions import check_reducer
+from metasched.compute.reference import FUNCTIONS
+from metasched.compute.tensor import Tensor, stage
+from metasched.compute.value import MAX_DEPTH, MAX_NODES
+from metasched.compute.workload import Workload
+from metasched.errors import DefinitionError
+from metasched.ir.dtype import INDEX
+from metasched.ir.expr import Buffer, Expr, Op, depth, walk
+from metasched.ir.expr_parser import ExprParser, buffer_type, elements, fail, lambda_names, positive, target_names, text
+from metasched.ir.printer import TextPrinter, call_text, literal_text, tuple_text, type_text
+from metasched.ir.reducer import BUILT_IN_REDUCERS, built_in_reducer
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What structural equality compares of a workload."""
+
+    inputs: tuple[Buffer, ...]
+    stages: tuple[Definition, ...]
+    outputs: tuple[Buffer, ...]
+    DECLARES = ("inputs",)
+
+
+def print_workload(workload: Workload) -> str:
+    printer = TextPrinter()
+    lines = [
+        f"@workload({literal_text(workload.name)})",
+        f"def main({', '.join(printer.parameters(workload.inputs))}):",
+    ]
+    lines += [f"    {_stage_text(printer, each)}" for each in workload.stages]
+    return "\n".join([*lines, f"    return {', '.join(map(printer.name, workload.outputs))}", ""])
+
+
+def _stage_text(printer: TextPrinter, definition: Definition) -> str:
+    with printer.names.scope():
+        spatial, reducing = (
+            ", ".join(map(printer.names.declare, axes)) for axes in (definition.spatial_axes, definition.reduce_axes)
+        )
+        value = tuple_text([printer.expr(each) for each in definition.values])
+        if reducer := definition.reducer:
+            extents = [str(axis.extent) for axis in definition.reduce_axes]
+            each = f"{value} for {reducing} in {call_text('grid' if len(extents) > 1 else 'range', extents)}"
+            value = f"{reducer.name}({each})" if reducer.name else f"reduce(({each}), by={printer.reducer(reducer)})"
+    function = f"lambda {spatial}: {value}" if spatial else f"lambda: {value}"
+    targets = ", ".join(map(printer.names.declare, definition.buffers))
+    return f"{targets} = {call_text('compute', [*map(type_text, definition.buffers), function])}"
+
+
+def is_workload(node: ast.FunctionDef) -> bool:
+    marks = (getattr(getattr(each, "func", each), "id", None) for each in node.decorator_list)
+    return "workload" in marks
+
+
+def parse_workload(node: ast.FunctionDef) -> Workload:
+    return _Parser().workload(node)
+
+
+class _Parser(ExprParser):
+    def workload(self, node: ast.FunctionDef) -> Workload:
+        given = node.args
+        if given.posonlyargs or given.vararg or given.kwonlyargs or given.kwarg or given.defaults:
+            fail(node, "a workload takes only its inputs, and returns its outputs")
+        match node.decorator_list:
+            case [ast.Name()]:
+                name = node.name
+            case [ast.Call(args=[label], keywords=[])]:
+                name = text(label)
+            case _:
+                fail(node.decorator_list[0], 'expected only @workload or @workload("name")')
+        inputs = [self.placeholder(arg) for arg in given.args]
+        if not node.body or not isinstance(last := node.body[-1], ast.Return) or last.value is None:
+            fail(node.body[-1] if node.body else node, "a workload ends by returning its outputs")
+        place: ast.stmt = last
+        try:
+            for place in node.body[:-1]:
+                self.stage(place)
+            place, outputs = last, map(self.buffer, elements(last.value))
+            return Workload(inputs, [output for output in outputs if isinstance(output, Tensor)], name)
+        except DefinitionError as error:
+            fail(place, str(error))
+
+    def placeholder(self, node: ast.arg) -> Tensor:
+        buffer = self.parameter(node)
+        if buffer.dtype is INDEX:
+            fail(node, "no tensor has the dtype index")
+        self.names[node.arg] = tensor = Tensor(buffer.name, buffer.shape, buffer.dtype)
+        return tensor
+
+    def stage(self, node: ast.stmt) -> None:
+        match node:
+            case ast.Assign([target], ast.Call(ast.Name(id="compute"), [_, *_, ast.Lambda() as function] as args, [])):
+                types = [buffer_type(each) for each in args[:-1]]
+            case _:
+                fail(node, "expected a stage, such as B = compute(float32[4], lambda i: A[i] + 1.0)")
+        names, labels, shape = target_names(target, len(types), "tensor"), lambda_names(function), types[0][0]
+        if any(each != shape or dtype is INDEX for each, dtype in types) or len(labels) != len(shape):
+            fail(function, "expected one shape, an index for each of its dimensions, and dtypes other than index")
+        axes, dtypes = [Axis(x, extent=n) for x, n in zip(labels, shape)], [dtype for _, dtype in types]
+        reducer, body = None, function.body
+        match body:
+            case ast.Call(ast.Name(id=name), [ast.GeneratorExp() as terms], []) if name in BUILT_IN_REDUCERS:
+                reducer = built_in_reducer(name, dtypes[0])
+                if len(dtypes) > 1 or dtypes[0].itemsize < 4:
+                    fail(body, f"{name} gives one float32, int32 or int64")
+            case ast.Call(ast.Name(id="reduce"), [ast.GeneratorExp() as terms], [ast.keyword("by", by)]):
+                reducer = self.reducer(by, dtypes)
+        if reducer:
+            axes, body = [*axes, *_reduce_axes(terms)], terms.elt
+        if len(elements(body)) != len(dtypes) or (len(dtypes) > 1 and not reducer):
+            fail(body, "a stage has one value, or a reduction with as many as it has results")
+        with self.scope():
+            self.names.update({axis.name: axis for axis in axes})
+            values = list(map(self.typed, elements(body), dtypes))
+        _check_expressions([*values, *(reducer.results if reducer else ())])
+        if reducer:
+            check_reducer(reducer, values, names[0])
+        self.names.update(zip(names, stage(names, axes, values, reducer)))
+
+
+def _reduce_axes(terms: ast.GeneratorExp) -> Iterator[Axis]:
+    for each in terms.generators:
+        match each:
+            case ast.comprehension(target, ast.Call(ast.Name(id=function), [_, *more] as extents, []), []) if (
+                function == "grid" or (function == "range" and not more)
+            ):
+                for name, extent in zip(target_names(target, len(extents), "axis"), extents):
+                    yield Axis(name, extent=positive(extent), reduces=True)
+            case _:
+                fail(each.iter, "expected range(n) or grid(n, ...), with no condition")
+
+
+def _check_expressions(exprs: list[Expr]) -> None:
+    nodes = [node for expr in exprs for node in walk(expr)]
+    if len(nodes) > MAX_NODES or max(map(depth, exprs)) > MAX_DEPTH:
+        raise DefinitionError(f"an expression has more than {MAX_NODES:,} operations or {MAX_DEPTH} levels")
+    for node in nodes:
+        if isinstance(node, Op) and node.name not in FUNCTIONS and node.name != "cast":
+            raise DefinitionError(f"{node.name} is an operation of programs, not of definitions")

@@ -1,0 +1,32 @@
+"""What a rule, mutator, cost model or runner of your own is written against. docs/extending.md has examples."""
+
+from metasched.codegen.source import Binary
+from metasched.cost_model import XGBoostModel
+from metasched.cost_model.features import features
+from metasched.runners import LocalRunner
+from metasched.schedule.plan import Plan
+from metasched.search.interfaces import CostModel, Failure, FailureKind, Mutator, Race, Runner
+from metasched.space.fusion import absorb_producers, cache_result
+from metasched.space.generator import Rule
+from metasched.space.mutators import MUTATORS
+from metasched.target import Target, resolve_target
+
+__all__ = [
+    "MUTATORS",
+    "Binary",
+    "CostModel",
+    "Failure",
+    "FailureKind",
+    "LocalRunner",
+    "Mutator",
+    "Plan",
+    "Race",
+    "Rule",
+    "Runner",
+    "Target",
+    "XGBoostModel",
+    "absorb_producers",
+    "cache_result",
+    "features",
+    "resolve_target",
+]

@@ -1,0 +1,45 @@
+"""Evaluates integer and boolean expressions at many points at once."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metasched.ir.expr import Const, Expr, Op, Var
+
+Points = NDArray[Any]
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "floordiv", "mod", "xor")},
+    **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne")},
+    "truncdiv": lambda a, b: (a - np.fmod(a, b)) // b,
+    "truncmod": np.fmod,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "not": np.logical_not,
+    "select": np.where,
+    "warp_uniform": np.asarray,
+}
+
+
+def evaluate(expr: Expr, known: Mapping[Var, Points]) -> Points | None:
+    """None if the value depends on memory, on floats or on a variable that is not `known`."""
+    if isinstance(expr, Var):
+        return known.get(expr)
+    if expr.dtype.is_float:
+        return None
+    if isinstance(expr, Const):
+        return np.asarray(expr.value, expr.dtype.numpy)
+    if not isinstance(expr, Op) or (expr.name not in _FUNCTIONS and expr.name != "cast"):
+        return None
+    args = []
+    for arg in expr.args:
+        if (value := evaluate(arg, known)) is None:
+            return None
+        args.append(value)
+    with np.errstate(all="ignore"):
+        return np.asarray(args[0] if expr.name == "cast" else _FUNCTIONS[expr.name](*args)).astype(expr.dtype.numpy)

@@ -1,0 +1,41 @@
+"""The hardware instructions that a program may call. docs/programs.md describes them."""
+
+from typing import NamedTuple
+
+from metasched.ir.dtype import BOOL, INDEX, DType
+
+_ADDRESS, _DESCRIPTOR = DType.POINTER, DType.INT64
+_BOX = ("shape", "box", "swizzle")
+
+
+class Intrinsic(NamedTuple):
+    args: tuple[DType, ...] = ()
+    attrs: tuple[str, ...] = ()  # the compile-time operands, in the order of its wrapper's template
+    takes_coordinates: bool = False  # an index for each dimension of a tensor follows the arguments
+
+
+INTRINSICS = {
+    "barrier": Intrinsic(),
+    "warpgroup_barrier": Intrinsic((INDEX,)),
+    "cp_async": Intrinsic((_ADDRESS, _ADDRESS, BOOL), ("bytes",)),
+    "cp_async_commit": Intrinsic(),
+    "cp_async_wait": Intrinsic((), ("pending",)),
+    "cp_async_wait_all": Intrinsic(),
+    "cp_async_arrive": Intrinsic((_ADDRESS,)),
+    "mbarrier_init": Intrinsic((_ADDRESS, INDEX)),
+    "mbarrier_arrive": Intrinsic((_ADDRESS,)),
+    "mbarrier_arrive_expect": Intrinsic((_ADDRESS, INDEX)),
+    "mbarrier_wait": Intrinsic((_ADDRESS, INDEX)),
+    "fence_async_proxy": Intrinsic(),
+    "tma_load": Intrinsic((_ADDRESS, _ADDRESS, _ADDRESS), _BOX, takes_coordinates=True),
+    "tma_store": Intrinsic((_ADDRESS, _ADDRESS), _BOX, takes_coordinates=True),
+    "tma_store_commit": Intrinsic(),
+    "tma_store_wait": Intrinsic(),
+    "wgmma": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR), ("n", "bfloat16", "transpose_a", "transpose_b")),
+    "wgmma_fence": Intrinsic(),
+    "wgmma_commit": Intrinsic(),
+    "wgmma_wait": Intrinsic((), ("pending",)),
+    "pin_registers": Intrinsic((_ADDRESS,), ("count",)),
+    "release_registers": Intrinsic((), ("keep",)),
+    "acquire_registers": Intrinsic((), ("total",)),
+}

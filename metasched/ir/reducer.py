@@ -1,0 +1,41 @@
+"""Reducers: how two partial results, each a tuple of values, become one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from metasched.ir.dtype import DType
+from metasched.ir.expr import Const, Expr, Var, op, substitute, zero
+
+BUILT_IN_REDUCERS = {"sum": "add", "max": "max", "min": "min"}
+
+
+@dataclass(frozen=True, eq=False)
+class Reducer:
+    """`results` combine `left` and `right`. It is commutative and associative, so any order will do."""
+
+    left: tuple[Var, ...]
+    right: tuple[Var, ...]
+    results: tuple[Expr, ...]
+    identity: tuple[Const, ...]
+    DECLARES = ("left", "right")
+
+    def combine(self, left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
+        values = dict(zip((*self.left, *self.right), (*left, *right), strict=True))
+        return [substitute(result, values) for result in self.results]
+
+    @cached_property
+    def name(self) -> str | None:
+        """That of the built-in reducer which does the same, if there is one."""
+        for name in BUILT_IN_REDUCERS if len(self.identity) == 1 else ():
+            other = built_in_reducer(name, self.identity[0].dtype)
+            if (self.identity, [*self.results]) == (other.identity, other.combine(self.left, self.right)):
+                return name
+        return None
+
+
+@cache
+def built_in_reducer(name: str, dtype: DType) -> Reducer:
+    left, right = Var("a", dtype), Var("b", dtype)
+    identity = zero(dtype) if name == "sum" else Const(dtype.limits[name == "min"], dtype)
+    return Reducer((left,), (right,), (op(BUILT_IN_REDUCERS[name], left, right),), (identity,))

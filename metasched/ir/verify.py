@@ -1,0 +1,238 @@
+"""Checks what every program must satisfy, on any target and after any pass."""
+
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from metasched.errors import ProgramError
+from metasched.ir.dtype import BOOL, INDEX, DType
+from metasched.ir.evaluate import evaluate
+from metasched.ir.expr import Access, Buffer, Const, Expr, Var, first_lane, variables, walk
+from metasched.ir.intrinsics import INTRINSICS
+from metasched.ir.parser import POSITIONS
+from metasched.ir.printer import print_expr, print_head
+from metasched.ir.sampling import Visit, evaluated_nodes, visits
+from metasched.ir.signatures import MAX_LANES, type_fault, type_name
+from metasched.ir.stmt import (
+    BINDINGS,
+    SERIAL,
+    THREADS,
+    VECTORIZED,
+    Alloc,
+    AllReduce,
+    Attr,
+    Attrs,
+    Block,
+    Body,
+    Call,
+    Check,
+    For,
+    If,
+    Init,
+    KernelCall,
+    Let,
+    Program,
+    Stmt,
+    Store,
+    View,
+    While,
+)
+from metasched.ir.trees import own_exprs, written
+
+
+def _at_least(least: int) -> tuple[str, Callable[[Attr], bool]]:
+    return f"an integer from {least} to 2**31", lambda value: isinstance(value, int) and least <= value < 2**31
+
+
+def _among(*choices: Attr) -> tuple[str, Callable[[Attr], bool]]:
+    return " or ".join(map(repr, choices)), lambda value: value in choices and type(value) is type(choices[0])
+
+
+def _is_sizes(value: Attr) -> bool:
+    return isinstance(value, tuple) and all(isinstance(size, int) and size > 0 for size in value)
+
+
+# The attributes that lowering reads. Any other is carried along, and never reaches generated code.
+_ATTRIBUTES = {
+    **dict.fromkeys(("vector_width", "pipeline", "blocks_per_sm", "blocks", "threads", "cores"), _at_least(1)),
+    **dict.fromkeys(("alignment", "n", "count", "keep", "total"), _at_least(1)),
+    **dict.fromkeys(("unroll_limit", "offset", "shared_bytes", "pending"), _at_least(0)),
+    **dict.fromkeys(("bfloat16", "transpose_a", "transpose_b", "specialize", "exclusive"), _among(True, False)),
+    **dict.fromkeys(("shape", "box"), ("a tuple of positive integers", _is_sizes)),
+    **dict.fromkeys(("target", "after"), ("a string", lambda value: isinstance(value, str))),
+    "swizzle": _among(32, 64, 128),
+    "bytes": _among(4, 8, 16),
+    "engine": _among("tma", "threads"),
+    "atom": _among("wgmma"),
+    "device": _among("cpu", "cuda"),
+}
+
+
+def refuse(place: Stmt | Program, message: str) -> NoReturn:
+    head = f"def {place.name}" if isinstance(place, Program) else print_head(place)
+    raise ProgramError(f"{POSITIONS[place] + ': ' if place in POSITIONS else ''}{message}, in `{head:.120}`")
+
+
+def verify_program(program: Program) -> None:
+    """Raises `ProgramError`. It finds most accesses that are out of bounds, but cannot prove that there are none."""
+    _Verifier(program).run()
+    for stmt, visit in visits(program.body):
+        if isinstance(stmt, View):
+            extents = dict(zip(stmt.dims, stmt.buffer.shape))
+            _check_bounds(stmt, stmt.corner, [extents.get(dim, 1) for dim in range(len(stmt.corner.indices))], visit)
+        for node, here in (pair for expr in own_exprs(stmt) for pair in evaluated_nodes(expr, visit)):
+            if isinstance(node, Access):
+                _check_bounds(stmt, node, [index.lanes for index in node.indices], here)
+    for kernel in dict.fromkeys(stmt.kernel for stmt in program.body if isinstance(stmt, KernelCall)):
+        verify_program(kernel)
+
+
+def _check_bounds(stmt: Stmt, access: Access, lengths: Sequence[int], visit: Visit) -> None:
+    for index, length, size in zip(access.indices, lengths, access.buffer.shape):
+        first = evaluate(first_lane(index), visit.known)
+        if first is not None and (case := visit.example((first < 0) | (first + length > size), index)) is not None:
+            refuse(stmt, f"{print_expr(access):.120} is outside the shape {list(access.buffer.shape)}{case}")
+
+
+class _Verifier:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.visible: set[Var | Buffer] = {*program.inputs, *program.outputs}
+        self.owners: dict[Buffer, Buffer] = {}  # whose memory each view is
+        self.threads: dict[Var, set[Var]] = {}  # the thread variables that each variable depends on
+
+    def run(self) -> None:
+        program, parameters = self.program, self.program.inputs + self.program.outputs
+        self.attrs(program, program.attrs)
+        if len(set(parameters)) < len(parameters) or any(x.dtype in (INDEX, DType.POINTER) for x in parameters):
+            refuse(program, "the parameters must be distinct, and none of the dtype index")
+        self.body(program.body, ())
+
+    def body(self, body: Body, around: tuple[Stmt, ...]) -> None:
+        declared = []
+        for position, stmt in enumerate(body):
+            for node in (node for expr in own_exprs(stmt) for node in walk(expr)):
+                if fault := type_fault(node):
+                    refuse(stmt, fault)
+                if isinstance(node, Var | Access):
+                    self.is_declared(stmt, node if isinstance(node, Var) else node.buffer)
+            self.attrs(stmt, getattr(stmt, "attrs", {}))
+            self.placement(stmt, around, body[:position] if isinstance(stmt, Init) else ())
+            self.stmt(stmt, around)
+            if isinstance(stmt, Let | Alloc | View):
+                declared.append(self.declare(stmt, stmt.var if isinstance(stmt, Let) else stmt.buffer))
+        self.visible.difference_update(declared)
+
+    def placement(self, stmt: Stmt, around: tuple[Stmt, ...], before: Body) -> None:
+        kinds = [outer.kind for outer in around if isinstance(outer, For)]
+        if isinstance(stmt, Check | KernelCall) and around:
+            refuse(stmt, "the host's statements stand at the top of a function")
+        if isinstance(stmt, Init) and not (around and isinstance(around[-1], Block)):
+            refuse(stmt, "init stands directly inside a stage")
+        if isinstance(stmt, Init) and not all(isinstance(other, Let | Alloc | View) for other in before):
+            refuse(stmt, "only declarations may come before init")
+        if VECTORIZED in kinds and not isinstance(stmt, Store | Let | If | Block | Init | View | Alloc):
+            refuse(stmt, "a vectorized loop must be innermost, and hold no instructions")
+        if isinstance(stmt, For) and stmt.kind in BINDINGS and stmt.kind in kinds:
+            refuse(stmt, f"a loop around this one is already bound to {stmt.kind}")
+        if isinstance(stmt, AllReduce) or (isinstance(stmt, Call) and stmt.name == "barrier"):
+            tests = [expr for outer in around for expr in own_exprs(outer)]
+            if diverging := self.depends_on(*tests):
+                refuse(stmt, f"all threads must get here, but that depends on {min(var.name for var in diverging)}")
+
+    def stmt(self, stmt: Stmt, around: tuple[Stmt, ...]) -> None:
+        inside = (*around, stmt)
+        match stmt:
+            case For():
+                self.expect(stmt, [stmt.extent], INDEX)
+                most = MAX_LANES if stmt.kind == VECTORIZED else 2**63
+                if stmt.kind != SERIAL and not (isinstance(stmt.extent, Const) and 0 < stmt.count <= most):
+                    refuse(stmt, f"only a serial loop can have an extent that is not a constant from 1 to {most:,}")
+                self.threads[stmt.var] = {stmt.var} if stmt.kind in THREADS else self.depends_on(stmt.extent)
+                self.declare(stmt, stmt.var)
+                self.body(stmt.body, inside)
+                self.visible.remove(stmt.var)
+            case If() | While() | Block() | Init():
+                self.expect(stmt, own_exprs(stmt), INDEX if isinstance(stmt, Init) else BOOL)
+                self.body(stmt.body, inside)
+                self.body(stmt.orelse if isinstance(stmt, If) else (), inside)
+            case Let():
+                self.expect(stmt, [stmt.value], stmt.var.dtype, stmt.var.lanes)
+                if stmt.var.dtype is DType.POINTER:
+                    refuse(stmt, "an address can only be given to an instruction")
+                self.threads[stmt.var] = self.depends_on(stmt.value)
+            case Store():
+                self.expect(stmt, [stmt.value], stmt.target.dtype, stmt.target.lanes)
+            case View():
+                self.owners[stmt.buffer] = self.owners.get(stmt.corner.buffer, stmt.corner.buffer)
+            case AllReduce():
+                self.all_reduce(stmt, around)
+            case Call():
+                self.call(stmt)
+            case Check() if stmt.argument not in self.program.inputs + self.program.outputs:
+                refuse(stmt, "only an argument can be checked")
+            case KernelCall():
+                self.launch(stmt)
+        if isinstance(stmt, Store | AllReduce | Call):
+            self.is_writable(stmt, list(written((stmt,))))
+
+    def all_reduce(self, stmt: AllReduce, around: tuple[Stmt, ...]) -> None:
+        if not any(isinstance(x, For) and x.var is stmt.over and x.kind in THREADS for x in around):
+            refuse(stmt, f"{stmt.over.name} must be the variable of a loop that is bound to threads")
+        for target, result in zip(stmt.targets, stmt.reducer.results, strict=True):
+            self.expect(stmt, [target], result.dtype)
+            if target.buffer.scope != "local" or target.dtype is INDEX:
+                refuse(stmt, "all_reduce combines elements of local buffers, of any dtype but index")
+
+    def call(self, call: Call) -> None:
+        expected = INTRINSICS[call.name]
+        if set(call.attrs) != set(expected.attrs):
+            refuse(call, f"{call.name} takes the attributes {list(expected.attrs)}")
+        rank = len(shape) if isinstance(shape := call.attrs.get("shape"), tuple) and expected.takes_coordinates else 0
+        dtypes = [*expected.args, *[INDEX] * rank]
+        if len(call.args) != len(dtypes):
+            refuse(call, f"{call.name} takes {len(dtypes)} arguments, not {len(call.args)}")
+        for arg, dtype in zip(call.args, dtypes):
+            self.expect(call, [arg], dtype)
+
+    def launch(self, call: KernelCall) -> None:
+        kernel, parameters = call.kernel, call.kernel.inputs + call.kernel.outputs
+        if len(call.arguments) != len(parameters):
+            refuse(call, f"{kernel.name} takes {len(parameters)} buffers, not {len(call.arguments)}")
+        for argument, parameter in zip(call.arguments, parameters):
+            self.is_declared(call, argument)
+            if (argument.dtype, argument.size) != (parameter.dtype, parameter.size) or argument in self.owners:
+                refuse(call, f"{argument.name} must be a whole buffer of {parameter.size:,} {parameter.dtype}")
+        outputs = call.arguments[len(kernel.inputs) :]
+        self.is_writable(call, outputs)
+        if any(call.arguments.count(output) > 1 for output in outputs):
+            refuse(call, "a buffer that a kernel writes can be only one of its arguments")
+        if any(isinstance(stmt, Check | KernelCall) for stmt in kernel.body):
+            refuse(call, f"{kernel.name} is a host function, not a kernel")
+
+    def depends_on(self, *exprs: Expr) -> set[Var]:
+        return {thread for var in variables(*exprs) for thread in self.threads.get(var, ())}
+
+    def declare(self, stmt: Stmt, thing: Var | Buffer) -> Var | Buffer:
+        if thing in self.visible:
+            refuse(stmt, f"{thing.name} is declared twice")
+        self.visible.add(thing)
+        return thing
+
+    def is_declared(self, stmt: Stmt, thing: Var | Buffer) -> None:
+        if thing not in self.visible:
+            refuse(stmt, f"{thing.name} is not declared here")
+
+    def is_writable(self, stmt: Stmt, buffers: Sequence[Buffer]) -> None:
+        for buffer in buffers:
+            if (owner := self.owners.get(buffer, buffer)) in self.program.inputs:
+                refuse(stmt, f"the input {owner.name} is written; outputs are the parameters after the *")
+
+    def expect(self, stmt: Stmt, exprs: Sequence[Expr], dtype: DType, lanes: int = 1) -> None:
+        for expr in exprs:
+            if (expr.dtype, expr.lanes) != (dtype, lanes):
+                refuse(stmt, f"expected {type_name(Var('', dtype, lanes))}, found {type_name(expr)}")
+
+    def attrs(self, place: Stmt | Program, attrs: Attrs) -> None:
+        for key, value in attrs.items():
+            if key in _ATTRIBUTES and not _ATTRIBUTES[key][1](value):
+                refuse(place, f"{key} must be {_ATTRIBUTES[key][0]}")

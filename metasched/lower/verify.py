@@ -1,0 +1,137 @@
+"""Checks what a program must satisfy to be right on one target."""
+
+import math
+
+from metasched.ir.evaluate import evaluate
+from metasched.ir.expr import TRUE, Access, Expr, Op, accesses, first_lane, in_bounds, is_zero, op, walk
+from metasched.ir.sampling import Visit, evaluated_nodes, visits
+from metasched.ir.stmt import (
+    BINDINGS,
+    PARALLEL,
+    Alloc,
+    AllReduce,
+    Block,
+    Call,
+    Check,
+    For,
+    If,
+    KernelCall,
+    Program,
+    Stmt,
+    Store,
+    int_attr,
+    sizes_attr,
+)
+from metasched.ir.trees import allocations, own_exprs, perfect_nest, statements
+from metasched.ir.verify import refuse
+from metasched.lower import remaining_passes
+from metasched.lower.host import kernels_of, launch_shape, required_check, split_host
+from metasched.lower.shorthand import expand_shorthand
+from metasched.schedule.atoms import VECTOR_BYTES
+from metasched.target import Target
+
+_GPU_OPERATIONS = ("address", "warp_uniform", "shuffle_xor", "matrix_descriptor")
+
+
+def needs_gpu(program: Program) -> bool:
+    return any(_gpu_feature(stmt) for each in (program, *kernels_of(program)) for stmt in statements(each.body))
+
+
+def verify_for(program: Program, target: Target) -> None:
+    """Raises `ProgramError`. The program must have passed `verify_program`."""
+    remaining = remaining_passes(program, target.is_gpu)
+    for stmt in (stmt for each in (program, *kernels_of(program)) for stmt in statements(each.body)):
+        if feature := _cpu_feature(stmt) if target.is_gpu else _gpu_feature(stmt):
+            refuse(stmt, f"{feature} cannot run on {target.name}")
+    _verify_checks(program, target, is_host=split_host not in remaining)
+    for each in (program, *kernels_of(program)) if target.is_gpu else ():
+        _verify_accesses(each, has_own_vectors=expand_shorthand not in remaining)
+    for call in program.body if target.is_gpu and not remaining else ():
+        if isinstance(call, KernelCall):
+            _verify_launch(call, target)
+
+
+def _gpu_feature(stmt: Stmt) -> str | None:
+    if isinstance(stmt, For) and stmt.kind in BINDINGS:
+        return f"a loop bound to {stmt.kind}"
+    if isinstance(stmt, Alloc) and stmt.buffer.scope in ("shared", "fragment"):
+        return f"a {stmt.buffer.scope} buffer"
+    if isinstance(stmt, Call | AllReduce):
+        return getattr(stmt, "name", "all_reduce")
+    return _first_operation(stmt, _GPU_OPERATIONS)
+
+
+def _cpu_feature(stmt: Stmt) -> str | None:
+    is_parallel = isinstance(stmt, For) and stmt.kind == PARALLEL
+    return "a parallel loop" if is_parallel else _first_operation(stmt, ("thread_slot",))
+
+
+def _first_operation(stmt: Stmt, names: tuple[str, ...]) -> str | None:
+    return next((x.name for expr in own_exprs(stmt) for x in walk(expr) if isinstance(x, Op) and x.name in names), None)
+
+
+def _verify_checks(program: Program, target: Target, is_host: bool) -> None:
+    checks = {stmt.argument: stmt for stmt in program.body if isinstance(stmt, Check)}
+    for argument in program.inputs + program.outputs:
+        needs, check = required_check(program, argument, target.is_gpu), checks.get(argument)
+        if check is None and not is_host:
+            continue
+        if check is None or check.attrs != needs:
+            wanted = ", ".join(f"{key}={value!r}" for key, value in needs.items())
+            refuse(check or program, f"the kernels need check({argument.name}, {wanted})")
+    for stmt in program.body if is_host else ():
+        if not isinstance(stmt, Check | KernelCall) and not (isinstance(stmt, Alloc) and stmt.buffer.scope == "global"):
+            refuse(stmt, "the host of a lowered program only checks, allocates global memory and launches")
+
+
+def _verify_accesses(program: Program, has_own_vectors: bool) -> None:
+    """Vectors must be aligned, and TMA knows no mask but the bounds of its tensor."""
+    masks: dict[Stmt, Expr] = {}
+    for stmt, visit in visits(program.body):
+        if isinstance(stmt, Block) and stmt.attrs.get("engine") == "tma":
+            masks.update([_mask_and_bounds_differ(stmt)])
+        if stmt in masks and _somewhere(masks[stmt], visit) is not None:
+            refuse(stmt, "a copy by TMA must be masked by the bounds of its tensor, and by nothing else")
+        if isinstance(stmt, Call) and "shape" in stmt.attrs:
+            tensor = accesses(stmt.args[-1 - len(shape := sizes_attr(stmt.attrs, "shape"))])[0].buffer
+            if math.prod(shape) != tensor.size or len(shape) != len(sizes_attr(stmt.attrs, "box")):
+                refuse(stmt, f"the shape must be that of {tensor.name}, and the box have as many dimensions")
+        for node, here in (x for expr in own_exprs(stmt) if has_own_vectors for x in evaluated_nodes(expr, visit)):
+            if isinstance(node, Access) and node.lanes > 1:
+                case = _somewhere(op("ne", first_lane(node.indices[-1]) % node.lanes, 0), here)
+                if (
+                    case is not None
+                    or VECTOR_BYTES % (node.lanes * node.dtype.itemsize)
+                    or node.buffer.scope == "local"
+                ):
+                    refuse(stmt, f"a vector must be aligned, of up to {VECTOR_BYTES} bytes, and not local{case or ''}")
+
+
+def _mask_and_bounds_differ(copy: Block) -> tuple[Stmt, Expr]:
+    """The statement inside the loops of a TMA copy, and the condition under which TMA would not do the same."""
+    body = perfect_nest(copy.body)[1]
+    match body:
+        case (If(mask, (Store(element),), ()),) | (Store(element, mask),) if element.buffer.scope == "global":
+            mask = mask if isinstance(body[0], If) else TRUE
+        case (Store(value=Op("select", (mask, Access() as element, other))),) if is_zero(other):
+            pass
+        case (Store(value=Access() as element),):
+            mask = TRUE
+        case _:
+            refuse(copy, "TMA can only copy a tile, with zeros outside its tensor")
+    return body[0], op("ne", mask, in_bounds(element.indices, element.buffer.shape))
+
+
+def _somewhere(condition: Expr, visit: Visit) -> str | None:
+    holds = evaluate(condition, visit.known)
+    return None if holds is None else visit.example(holds, condition)
+
+
+def _verify_launch(call: KernelCall, target: Target) -> None:
+    end = 0
+    for alloc in sorted(allocations(call.kernel.body, "shared"), key=lambda each: int_attr(each.attrs, "offset")):
+        if "offset" not in alloc.attrs or (offset := int_attr(alloc.attrs, "offset")) < end or offset % VECTOR_BYTES:
+            refuse(alloc, f"a shared buffer needs an offset that is a multiple of {VECTOR_BYTES}, past the last one")
+        end = offset + alloc.buffer.nbytes
+    if call.attrs != (shape := launch_shape(call.kernel, target)):
+        refuse(call, f"the kernel needs {', '.join(f'{key}={value}' for key, value in shape.items())}")

@@ -1,0 +1,68 @@
+"""Stages that share their outer loops. Each iteration keeps its own results, so it may read no others."""
+
+from functools import lru_cache
+
+from metasched.compute.definition import Axis, Definition
+from metasched.ir.expr import Access, Var, substitute, variables
+from metasched.ir.simplify import simplify
+from metasched.ir.stmt import THREAD, THREADS
+from metasched.schedule.state import Illegal, Kernel, Loop, Nest
+
+
+def shared_loops(kernel: Kernel, member: Nest) -> list[Loop]:
+    """The member's own versions of the loops that all share. It may lack the last, over threadIdx.x."""
+    root, last = kernel.root, next(nest.host for nest in kernel.members if nest.host)
+    if last not in root.loops:
+        raise Illegal(f"the shared loop of {root.stage.name} was split, fused or merged")
+    is_repeated = root.kind(last) == THREAD and THREAD not in member.kinds.values()
+    return member.loops[: root.loops.index(last) + 1 - is_repeated]
+
+
+@lru_cache(maxsize=1024)
+def matching_axes(producer: Definition, consumer: Definition, read: Access) -> dict[Var, Var] | None:
+    """Which of its own axes a consumer puts in the place of each of its producer's; None if it is not so simple."""
+    made = [simplify(index, producer.ranges) for index in producer.indices]
+    wanted = [simplify(index, consumer.ranges) for index in read.indices]
+    pairs = dict(zip(variables(*made), variables(*wanted)))
+    is_alike = all(isinstance(x, Axis) and isinstance(y, Axis) and x.extent == y.extent for x, y in pairs.items())
+    return pairs if is_alike and [substitute(index, pairs) for index in made] == wanted else None
+
+
+def check_sharing(kernel: Kernel) -> None:
+    root, outer = kernel.root, shared_loops(kernel, kernel.root)
+    expected = [(root.kind(loop), loop.extent) for loop in outer]
+    if kernel.tiles or kernel.follower or len({nest.host for nest in kernel.members}) > 2:
+        raise Illegal(f"all must share one loop of {root.stage.name}, to which nothing may be attached")
+    for member in kernel.members:
+        name, own = member.stage.name, shared_loops(kernel, member)
+        found = [(member.kind(loop), loop.extent) for loop in own]
+        if found != expected and (
+            found != expected[:-1] or expected[-1][0] != THREAD or THREAD in member.kinds.values()
+        ):
+            raise Illegal(f"the outer loops of {name} are {found}, but those of {root.stage.name} are {expected}")
+        if any(loop.reduces and member.kind(loop) not in THREADS for loop in own):
+            raise Illegal(f"a reduce loop of {name} is shared, so its result would not be finished")
+        if any(member.is_spread(loop) for loop in member.loops[len(own) :]):
+            raise Illegal(f"every bound or parallel loop of {name} must be shared")
+        for producer in kernel.members:
+            for read in member.definition.operands:
+                if read.buffer in producer.definition.buffers and not _is_own(kernel, producer, member, read):
+                    raise Illegal(f"{name} reads elements of {producer.stage.name} that other iterations compute")
+
+
+def _is_own(kernel: Kernel, producer: Nest, consumer: Nest, read: Access) -> bool:
+    def placement(nest: Nest, axis: Var | None) -> list[tuple[int, int, int, int]]:
+        """How the shared loops move `axis`."""
+        found = []
+        for position, loop in enumerate(shared_loops(kernel, nest)):
+            period = 1
+            for digit in reversed(loop.digits):
+                if digit.axis is axis and digit.extent > 1:
+                    found.append((position, period, digit.extent, digit.stride))
+                period *= digit.extent
+        return found
+
+    pairs = matching_axes(producer.definition, consumer.definition, read)
+    return pairs is not None and all(
+        placement(producer, axis) == placement(consumer, pairs.get(axis)) for axis in producer.definition.spatial_axes
+    )

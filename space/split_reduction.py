@@ -1,0 +1,67 @@
+"""Cuts a long reduction with few results into pieces that fill the machine, and adds those up in a second kernel."""
+
+import math
+from collections.abc import Iterator
+
+from metasched.schedule.schedule import Schedule
+from metasched.schedule.state import Stage
+from metasched.space.fallback import one_by_one
+from metasched.space.fusion import absorb_producers
+from metasched.space.register_tiles import register_tiling
+from metasched.space.row_groups import row_group
+from metasched.space.rows import schedule_rows
+from metasched.space.structure import LONGEST_RUN, has_reuse, is_streaming, runs_along_memory
+from metasched.target import Target
+
+# The least work that is worth a piece of its own, and the results that keep one core busy.
+_SHORTEST_ROW, _SHORTEST_COLUMN, _SHORTEST_TILED = 2048, 16, 128
+_ROWS_PER_CORE, _COLUMNS_PER_SM, _TILED_PER_SM = 4, 4096, 2048
+
+
+def split_reduction(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
+    if not sch.definition(stage).reducer:
+        return
+    if is_streaming(sch.definition(stage)):  # a tiled stage takes its producers into its copies
+        absorb_producers(sch, stage)
+    definition = sch.definition(stage)
+    length, results = math.prod(axis.extent for axis in definition.reduce_axes), definition.buffer.size
+    if not is_streaming(definition):
+        wanted = min(_TILED_PER_SM * target.cores // results, length // _SHORTEST_TILED)
+        if (
+            target.is_gpu
+            and has_reuse(definition)
+            and wanted >= 4
+            and (partial := _cut(sch, stage, wanted, exact=True))
+        ):
+            _, sch = next(register_tiling(sch, partial, target))
+            one_by_one(sch, stage, target)
+            yield "split register tiles", sch
+    elif runs_along_memory(definition):
+        wanted = max(
+            min(_ROWS_PER_CORE * target.cores // results, length // _SHORTEST_ROW), length // LONGEST_RUN // 32
+        )
+        if wanted >= 2:
+            partial = sch.rfactor(stage, _near_divisor(length, wanted) or wanted)
+            if all(schedule_rows(sch, row_group(sch, each, with_columns=False), target) for each in (partial, stage)):
+                yield "split rows", sch
+    elif target.is_gpu:
+        wanted = min(_COLUMNS_PER_SM * target.cores // results, length // _SHORTEST_COLUMN)
+        if wanted >= 2 and (partial := _cut(sch, stage, wanted, exact=False)):
+            one_by_one(sch, partial, target)
+            if schedule_rows(sch, row_group(sch, stage, with_columns=False), target):
+                yield "split columns", sch
+
+
+def _cut(sch: Schedule, stage: Stage, wanted: int, exact: bool) -> Stage | None:
+    """Cuts the longest reduce axis into about so many pieces. If `exact`, they must be equal."""
+    reducing = [loop for loop in sch.loops(stage) if loop.reduces]
+    longest = max(reducing, key=lambda loop: loop.extent)
+    wanted = min(wanted, longest.extent)
+    parts = _near_divisor(longest.extent, wanted) or (0 if exact else wanted)
+    if parts < 2 or math.prod(loop.extent for loop in reducing) > parts * LONGEST_RUN:
+        return None
+    return sch.rfactor(stage, parts, over=longest)
+
+
+def _near_divisor(number: int, wanted: int) -> int | None:
+    return next((n for n in range(wanted, wanted // 2, -1) if number % n == 0), None)
