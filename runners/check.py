@@ -18,7 +18,7 @@ _ELEMENT_SLACK = 8  # one element may be this many times further off than the no
 _LONG_REDUCTION = 2**15  # past this length, float32's limit grows as rounding does: with the square root
 _LEAST_FINITE = 0.75
 _FEW_ELEMENTS, _OTHER_DRAWS = 64, 4
-_WINDOW_ELEMENTS, _DRAW_CHUNK = 2**22, 2**24
+_WINDOW_ELEMENTS, _DRAW_CHUNK, _GAP_CHUNK = 2**22, 2**18, 2**16
 
 
 def random_inputs(workload: Workload, seed: int = 0) -> list[Array]:
@@ -107,6 +107,11 @@ def to_host(array: Any) -> Array:
 
 def _gap(left: Array, right: Array) -> Array:
     """How far apart the elements are: infinitely, if just one is NaN."""
+    if left.size > _GAP_CHUNK:  # whole temporaries would cost more than the arithmetic
+        gaps, flat = np.empty(left.size, np.float32), (left.reshape(-1), right.reshape(-1))
+        for part in (slice(start, start + _GAP_CHUNK) for start in range(0, left.size, _GAP_CHUNK)):
+            gaps[part] = _gap(flat[0][part], flat[1][part])
+        return gaps.reshape(left.shape)
     same = (left == right) | ((left != left) & (right != right))
     distance = np.nan_to_num(np.abs(left.astype(float) - right), nan=np.inf, posinf=np.inf)
     return np.where(same, 0, np.maximum(distance, left.dtype.kind != "f")).astype(np.float32)

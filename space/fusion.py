@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 
+from metasched.compute.definition import COSTLY
 from metasched.ir.affine import affine
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, as_int, depth, walk
 from metasched.schedule.schedule import Schedule
@@ -11,7 +12,6 @@ from metasched.space.structure import is_streaming, streamed_operands
 
 # Inlining copies expressions, and a chain of stages that each use a value twice would double at every link.
 _MAX_NODES, _MAX_DEPTH = 400, 100
-_COSTLY = ("exp", "log", "tanh", "erf", "sin", "cos", "pow")
 
 
 def inline_elementwise(sch: Schedule, stages: Sequence[Stage]) -> None:
@@ -25,7 +25,7 @@ def inline_elementwise(sch: Schedule, stages: Sequence[Stage]) -> None:
 def is_worth_keeping(sch: Schedule, stage: Stage) -> bool:
     """Whether it is costly, and both a reduction along rows and another stage read it: a softmax's exp."""
     definition, readers = sch.definition(stage), list(map(sch.definition, sch.consumers(stage)))
-    is_costly = any(isinstance(node, Op) and node.name in _COSTLY for node in walk(definition.body))
+    is_costly = any(isinstance(node, Op) and node.name in COSTLY for node in walk(definition.body))
     return is_costly and len(readers) > 1 and any(each.reducer and is_streaming(each) for each in readers)
 
 

@@ -15,7 +15,7 @@ from metasched.runners.check import random_inputs
 from metasched.search.interfaces import FailureKind
 from metasched.target import resolve_target
 from metasched.tuning import Request, search
-from tests import random_workloads
+from tests import programs, random_workloads
 from tests.support import fault_of, valid_sample
 
 pytestmark = pytest.mark.gpu
@@ -48,6 +48,30 @@ def test_random_candidates_are_right(seed):
         (random_workloads.definition(rng), 0),
     ][seed % 5]
     assert_right(sampled_kernel(workload, sketch, seed), random_inputs(workload))
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_random_reductions_are_right(seed):
+    rng = random.Random(seed)
+    workload = (random_workloads.normalisation, random_workloads.operator)[seed % 3 == 0](rng)
+    count = len(ms.sketches(workload, "cuda"))
+    assert_right(sampled_kernel(workload, rng.choice((0, rng.randrange(count))), seed), random_inputs(workload))
+
+
+@pytest.mark.parametrize("case", programs.ON_GPU, ids=lambda case: case.name)
+def test_parsed_programs_run(case):
+    case.check(ms.build(ms.parse(case.text)))
+    case.check(ms.build(ms.parse(str(ms.lowered(ms.parse(case.text))))))
+
+
+def test_a_built_program_starts_from_zeros_or_from_what_out_holds():
+    import cupy
+
+    text = "def add(A: float32[8], *, B: float32[8]):\n    for t in bind(4, 'threadIdx.x'):\n        B[t] += A[t]"
+    add, ones = ms.build(ms.parse(text)), cupy.ones(8, cupy.float32)
+    assert add(ones).tolist() == [1] * 4 + [0] * 4
+    assert add(ones, out=cupy.full(16, 2, cupy.float32)[::2]).tolist() == [3] * 4 + [2] * 4
+    assert add(ones.get(), out=np.full(8, 2, np.float32)).tolist() == [3] * 4 + [2] * 4
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@
 #pragma GCC optimize("no-tree-loop-if-convert")
 #endif
 
-float expf(float), logf(float), sqrtf(float), tanhf(float), erff(float), sinf(float), cosf(float);
+float logf(float), sqrtf(float), tanhf(float), erff(float), sinf(float), cosf(float);
 float floorf(float), ceilf(float), rintf(float), fabsf(float), powf(float, float);
 
 #define MS_INF __builtin_inff()
@@ -43,6 +43,18 @@ static inline unsigned ms_pick(unsigned test, unsigned a, unsigned b) { return (
 
 static inline float ms_maxf(float a, float b) { return ms_value(ms_pick((a > b) | (a != a), ms_bits(a), ms_bits(b))); }
 static inline float ms_minf(float a, float b) { return ms_value(ms_pick((a < b) | (a != a), ms_bits(a), ms_bits(b))); }
+
+// The library's expf is a call, which keeps a loop from being vectorised. This one is off by about an ulp at most.
+static inline float ms_expf(float x) {
+  x = ms_minf(ms_maxf(x, -104.0f), 89.0f);
+  float shifted = x * 1.44269504f + 0x1.8p23f, whole = shifted - 0x1.8p23f;  // the sum rounds to an integer
+  float r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+  float series = 1 / 2.0f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)))));
+  // The power of two comes in two halves, since all of it may not be a normal float.
+  unsigned power = ms_bits(shifted) - ms_bits(0x1.8p23f) + 2 * 127, half = power >> 1;
+  return (1 + (r + r * r * series)) * ms_value(half << 23 & 0x7f800000) * ms_value((power - half) << 23 & 0x7f800000);
+}
+#define expf ms_expf
 
 // Half-precision values are kept as their bits.
 typedef unsigned short ms_float16, ms_bfloat16;

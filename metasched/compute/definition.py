@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from metasched.ir.affine import Affine, affine
+from metasched.ir.dtype import BOOL, INDEX
 from metasched.ir.expr import (
     ZERO,
     Access,
     Buffer,
     Const,
     Expr,
+    Op,
     Var,
     accesses,
     flattened,
@@ -27,6 +29,8 @@ from metasched.ir.expr import (
 from metasched.ir.ranges import Ranges
 from metasched.ir.reducer import Reducer
 from metasched.ir.simplify import canonical
+
+COSTLY = ("exp", "log", "tanh", "erf", "sin", "cos", "pow")
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +114,12 @@ class Definition:
     @cached_property
     def nodes(self) -> int:
         return sum(1 for _ in walk(self.body))
+
+    @cached_property
+    def instructions(self) -> int:
+        """Roughly what the body's arithmetic takes. That on indices is mostly shared or hoisted, so it is left out."""
+        on_data = {node for node in walk(self.body) if isinstance(node, Op) and node.args[0].dtype is not INDEX}
+        return sum(8 if node.name in COSTLY else node.dtype is not BOOL for node in on_data)
 
 
 def _steps(access: Access, axes: Sequence[Axis]) -> dict[Expr, int]:

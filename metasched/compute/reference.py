@@ -20,6 +20,7 @@ Array = NDArray[Any]
 Box = tuple[range, ...]
 
 CHUNK = 2**25  # the most elements in one temporary array
+_CACHED_CHUNK = 2**17  # without BLAS, temporaries are best kept in the cache
 WHOLE = 2**27  # a stage with more elements is evaluated only where it is read
 
 
@@ -95,25 +96,37 @@ class Reference:
             return part.astype(working_dtype(buffer.dtype), copy=False)
         stage = self._stages[buffer]
         spans = dict(zip(stage.axes, (*box, *(range(axis.extent) for axis in stage.reduce_axes))))
+        results = [np.empty(tuple(map(len, box)), working_dtype(each.dtype)) for each in stage.buffers]
         with np.errstate(all="ignore"):
-            return self._in_chunks(stage, spans)[stage.buffers.index(buffer)]
+            self._in_chunks(stage, spans, results)
+        return results[stage.buffers.index(buffer)]
 
-    def _in_chunks(self, stage: Definition, spans: dict[Axis, range]) -> list[Array]:
-        """Halves the longest axis of the largest temporary until all temporaries are small."""
+    def _in_chunks(self, stage: Definition, spans: dict[Axis, range], results: list[Array]) -> None:
+        """Halves an axis of the largest temporary until all temporaries are small."""
         factors = flattened(stage.body, "mul") if stage.reducer and stage.reducer.name == "sum" else [stage.body]
         if len(factors) > 2:
             factors = list(stage.body.children)
         groups = [[axis for axis in stage.axes if axis in variables(factor)] for factor in factors]
+        is_product = len(factors) == 2 and set(groups[0]) != set(groups[1])
         groups.append(list(stage.axes if _has_own_reducer(stage) else stage.spatial_axes))
         largest = max(groups, key=lambda axes: math.prod(len(spans[a]) for a in axes))
-        if math.prod(len(spans[axis]) for axis in largest) <= CHUNK:
-            return self._stage(stage, factors, spans)
-        axis = max(largest, key=lambda each: len(spans[each]))
-        span, middle = spans[axis], len(spans[axis]) // 2
-        first, second = (self._in_chunks(stage, {**spans, axis: half}) for half in (span[:middle], span[middle:]))
+        if math.prod(len(spans[axis]) for axis in largest) <= (CHUNK if is_product else min(CHUNK, _CACHED_CHUNK)):
+            for result, values in zip(results, self._stage(stage, factors, spans)):
+                result[...] = values
+            return
+        # BLAS likes square blocks, and everything else whole rows.
+        axis = max(largest, key=lambda each: len(spans[each]) if is_product else len(spans[each]) > 1)
+        middle = len(spans[axis]) // 2
         if stage.reducer and axis.reduces:
-            return combined(stage.reducer, first, second)
-        return [np.concatenate(halves, axis=stage.axes.index(axis)) for halves in zip(first, second)]
+            others = list(map(np.empty_like, results))
+            self._in_chunks(stage, {**spans, axis: spans[axis][:middle]}, results)
+            self._in_chunks(stage, {**spans, axis: spans[axis][middle:]}, others)
+            for result, values in zip(results, combined(stage.reducer, results, others)):
+                result[...] = values
+            return
+        for half in slice(middle), slice(middle, None):
+            part = (*[slice(None)] * stage.axes.index(axis), half)
+            self._in_chunks(stage, {**spans, axis: spans[axis][half]}, [result[part] for result in results])
 
     def _stage(self, stage: Definition, factors: list[Expr], spans: dict[Axis, range]) -> list[Array]:
         # Each axis gets a dimension of its own, so that NumPy's broadcasting enumerates the combinations.
@@ -131,7 +144,7 @@ class Reference:
             result = _REDUCERS[stage.reducer.name].reduce(full, axis=tuple(range(rank, len(shape))))
         else:
             result = arrays[0]
-        return [np.broadcast_to(result, shape[:rank]).astype(working_dtype(stage.buffer.dtype), order="C")]
+        return [result]
 
     def _shaken(self, value: Expr, grids: Mapping[Var, Array]) -> Array:
         """A user's reducer may compare its operands, so each is nudged by an amount of its own."""
@@ -176,7 +189,7 @@ def combined(reducer: Reducer, left: Sequence[Array], right: Sequence[Array]) ->
             return _operation(expr, [value(arg) for arg in expr.args])
         return np.asarray(expr.value, working_dtype(expr.dtype)) if isinstance(expr, Const) else operands[expr]
 
-    return [np.broadcast_to(value(result), left[0].shape) for result in reducer.results]
+    return [np.array(np.broadcast_to(value(result), left[0].shape)) for result in reducer.results]
 
 
 def _folded(reducer: Reducer, arrays: list[Array]) -> list[Array]:

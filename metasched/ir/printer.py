@@ -220,6 +220,8 @@ def tuple_text(parts: Sequence[str]) -> str:
 
 
 def literal_text(value: Attr) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(literal_text, value))}{',' * (len(value) == 1)})"
     return json.dumps(value) if isinstance(value, str) and value.isascii() else repr(value)
 
 

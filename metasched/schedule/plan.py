@@ -35,7 +35,7 @@ class KernelPlan(NamedTuple):
     depth: int  # of the pipeline
     points: int  # iterations of the root stage's body, padding included
     useful_points: int
-    point_cost: int  # the size of that body
+    point_cost: int  # its instructions
     masked: bool
     accumulators: int  # for each thread
     inner_points: int  # iterations of one thread's innermost loops
@@ -80,6 +80,8 @@ def _together(kernel: Kernel, parts: list[KernelPlan], target: Target) -> Kernel
         for member in kernel.members
         if read.intersection(member.definition.buffers)
     )
+    if sum(len(member.definition.reads & outside) for member in kernel.members) > len(outside):
+        kept = max(kept, largest.unrolled)  # compilers hold on to what is read twice
     accumulators, launch = kept + max(part.accumulators for part in parts), largest.launch
     if target.is_gpu:
         attrs = {key: value for each in kernel.root.loop_attrs.values() for key, value in each.items()}
@@ -137,7 +139,7 @@ def _plan_stage(kernel: Kernel, spread: dict[str, int], target: Target) -> Kerne
         depth=depth,
         points=volume(root.loops),
         useful_points=math.prod([axis.extent for axis in definition.axes]),
-        point_cost=1 if definition.factors else definition.nodes,
+        point_cost=1 if definition.factors else 1 + definition.instructions,
         masked=bool(masked_axes(kernel)),
         accumulators=accumulators,
         inner_points=volume(digits.innermost),

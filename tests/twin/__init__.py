@@ -83,11 +83,13 @@ class Twin:
             _compile("\n".join(parts), path := f"{folder}/kernels.so", "-O0", str(_runtime()[1]))
             self.library = ctypes.CDLL(path)
 
-    def __call__(self, inputs, order=ORDERS[0]):
+    def __call__(self, inputs, order=ORDERS[0], zeroed=False):
         tensors = (*self.workload.inputs, *self.workload.outputs)
         memory = [_aligned(size) for size in (*(t.nbytes for t in tensors), *self.source.scratch_bytes)]
         for place, array in zip(memory, inputs):
             place[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        for place in memory[len(inputs) : len(tensors)] if zeroed else ():
+            place[:] = 0
         for launch in self.source.launches:
             values = [_Pointer(memory[n].ctypes.data, memory[n].size, 0) for n in launch.buffers]
             values += [_tensor_map(spec, memory[spec.buffer]) for spec in launch.tensor_maps]
