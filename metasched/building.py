@@ -1,9 +1,14 @@
 """`lower` and `build`: from a schedule or a program, perhaps one that was parsed, to code that can be called."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, BuildError, ProgramError, unknown
+from metasched.ir.parser import MAX_NESTING
 from metasched.ir.stmt import Module, Program
 from metasched.ir.verify import verify_program
 from metasched.lower import lowering_steps, remaining_passes
@@ -17,6 +22,7 @@ from metasched.target import Target, resolve_target
 from metasched.text import target_of
 
 Buildable = Workload | Schedule | Program | Module
+_FRAMES_PER_LEVEL = 16
 
 
 def lowered(what: Buildable, target: str | Target | None = None, *, until: str | None = None) -> Program:
@@ -24,7 +30,8 @@ def lowered(what: Buildable, target: str | Target | None = None, *, until: str |
 
     With `until`, lowering stops after the pass of that name.
     """
-    return _lowered(*_prepared(what, target), until)
+    with _deep_stack():
+        return _lowered(*_prepared(what, target), until)
 
 
 def build(what: Buildable, target: str | Target | None = None) -> Function:
@@ -32,10 +39,22 @@ def build(what: Buildable, target: str | Target | None = None) -> Function:
 
     The target is the one that the program names, or else that which its loops call for.
     """
-    program, hardware = _prepared(what, target)
-    binary = compile_source(generate(_lowered(program, hardware), hardware))
+    with _deep_stack():
+        program, hardware = _prepared(what, target)
+        binary = compile_source(generate(_lowered(program, hardware), hardware))
     signature = Signature(program.inputs, program.outputs, updates_outputs=isinstance(what, Program | Module))
     return Function(signature, hardware, binary)
+
+
+@contextmanager
+def _deep_stack() -> Iterator[None]:
+    """Passes take several frames for each level of a tree, so the deepest text needs more than Python's default."""
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(before, _FRAMES_PER_LEVEL * MAX_NESTING))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(before)
 
 
 def _prepared(what: Buildable, asked: str | Target | None) -> tuple[Program, Target]:

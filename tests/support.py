@@ -1,5 +1,6 @@
 """Helpers for running schedules in this process and comparing them with the reference."""
 
+import os
 import random
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import time
 from dataclasses import replace
 
 import numpy as np
+from hypothesis import strategies
 
 import metasched as ms
 from metasched.codegen import generate
@@ -17,6 +19,8 @@ from metasched.runtime.cpu import CpuExecutable
 from metasched.target import Target, local_cpu
 from tests.twin import ORDERS, Twin
 
+SCALE = int(os.environ.get("METASCHED_EXAMPLES", "1"))  # multiplies the number of random cases
+generators = strategies.integers(0, 2**32).map(random.Random)
 CPU = local_cpu()
 # With few SMs, even small problems make each persistent block take several tiles.
 HOPPER = Target("sm_90", cores=2, shared_bytes=227 * 1024, threads_per_sm=2048)

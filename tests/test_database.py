@@ -18,10 +18,21 @@ from metasched.target import Target
 from tests.support import AMPERE, CPU, HOPPER, assert_right, fault_of, run_on_cpu, valid_sample
 
 WORKLOAD = ms.workload("gemm", m=8, n=8, k=8, dtype="float16")
-DEEP = ms.workload("gemm", m=1, n=1, k=20_000)
+VARIED = [
+    ms.workload("conv2d", n=1, h=17, w=17, c=112, k=64, kernel=3, groups=2, dtype="float16", epilogue="relu"),
+    ms.workload("gemm", m=1, n=1, k=20_000, epilogue="relu"),
+    ms.workload("rms_norm", m=4, n=64),
+    WORKLOAD,
+]
 SCHEDULE = valid_sample(ms.sketches(WORKLOAD, HOPPER)[0], HOPPER)
 WINNER = Winner(SCHEDULE.trace, 2.0, generate(SCHEDULE.program(), HOPPER))
 CARD = replace(HOPPER, device="one card")
+
+
+def transposed_operand(sch, stage, target):
+    if sch.workload is WORKLOAD and sch.definition(stage).reducer:
+        sch.transform_layout(sch.cache_read(stage, 0, "global"), [1, 0])
+        yield "transposed", sch
 
 
 def edit(path, statement):
@@ -87,11 +98,10 @@ def test_a_file_that_is_not_ours_to_write_is_refused_and_unchanged(db, spoil, me
 
 
 def test_every_primitive_gives_the_same_source_in_a_new_process(db):
-    keys = {"n": 1, "h": 17, "w": 17, "c": 56, "k": 64, "kernel": 3, "dtype": "float16", "epilogue": "relu"}
-    workloads, sources, used = [ms.workload("conv2d", **keys), WORKLOAD, DEEP], [], set()
+    sources, used = [], set()
     with Database(db) as database:
-        for workload, target in product(workloads, (CPU, HOPPER)):
-            for sketch in ms.sketches(workload, target):
+        for workload, target in product(VARIED, (CPU, HOPPER)):
+            for sketch in ms.sketches(workload, target, [transposed_operand, "default"]):
                 schedule = valid_sample(sketch, target)
                 database.add(workload, target, Record(schedule.trace, 1.0))
                 sources.append(generate(schedule.program(), target).text)
@@ -102,8 +112,8 @@ import metasched as ms
 from metasched.codegen import generate
 from metasched.database import Database
 from tests.support import CPU, HOPPER
-from tests.test_database import DEEP, WORKLOAD, product
-for workload, target in product([ms.workload("conv2d", **{keys}), WORKLOAD, DEEP], (CPU, HOPPER)):
+from tests.test_database import VARIED, product
+for workload, target in product(VARIED, (CPU, HOPPER)):
     for record in Database({str(db)!r}).records(workload, target):
         record.trace.apply(schedule := ms.Schedule(workload))
         print(generate(schedule.program(), target).text, end="")

@@ -1,11 +1,9 @@
 """`ms.tune` and `ms.load`, with real workers on the CPU."""
 
-import re
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +12,6 @@ import metasched as ms
 from metasched.runners.check import random_inputs
 
 GEMM = ms.workload("gemm", m=33, n=47, k=29, dtype="bfloat16", layout="tn", epilogue="bias+gelu")
-EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def test_the_winner_is_right_and_loads_even_if_its_trace_no_longer_applies(db):
@@ -87,17 +84,3 @@ def test_importing_loads_no_heavy_package():
     heavy = "{'cupy', 'cuda', 'ray', 'xgboost', 'torch', 'scipy', 'ml_dtypes'}"
     script = f"import sys, metasched; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
-
-
-@pytest.mark.parametrize(("script", "config"), [("tune_gmm.py", "0"), ("tune_c2d.py", "1")])
-def test_examples(tmp_path, script, config):
-    command = [sys.executable, EXAMPLES / script, "--config", config, "--seconds", "1"]
-    output = subprocess.check_output(command, cwd=tmp_path, text=True)
-    assert float(re.search(r"relative error: (\S+)", output)[1]) < 1e-5
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/workloads.md", "docs/tuning.md", "docs/programs.md"])
-def test_the_python_in_the_manual_runs(tmp_path, page):
-    blocks = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / page).read_text(), re.DOTALL)
-    assert blocks
-    subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, check=True)

@@ -11,7 +11,6 @@ from metasched.compute.tensor import Tensor, stage
 from metasched.compute.value import MAX_DEPTH, MAX_NODES
 from metasched.compute.workload import Workload
 from metasched.errors import DefinitionError
-from metasched.ir.dtype import INDEX
 from metasched.ir.expr import Buffer, Expr, Op, depth, walk
 from metasched.ir.expr_parser import ExprParser, buffer_type, elements, fail, lambda_names, positive, target_names, text
 from metasched.ir.printer import TextPrinter, call_text, literal_text, tuple_text, type_text
@@ -88,8 +87,6 @@ class _Parser(ExprParser):
 
     def placeholder(self, node: ast.arg) -> Tensor:
         buffer = self.parameter(node)
-        if buffer.dtype is INDEX:
-            fail(node, "no tensor has the dtype index")
         self.names[node.arg] = tensor = Tensor(buffer.name, buffer.shape, buffer.dtype)
         return tensor
 
@@ -100,8 +97,8 @@ class _Parser(ExprParser):
             case _:
                 fail(node, "expected a stage, such as B = compute(float32[4], lambda i: A[i] + 1.0)")
         names, labels, shape = target_names(target, len(types), "tensor"), lambda_names(function), types[0][0]
-        if any(each != shape or dtype is INDEX for each, dtype in types) or len(labels) != len(shape):
-            fail(function, "expected one shape, an index for each of its dimensions, and dtypes other than index")
+        if any(each != shape for each, _ in types) or len(labels) != len(shape):
+            fail(function, "expected one shape, and an index for each of its dimensions")
         axes, dtypes = [Axis(x, extent=n) for x, n in zip(labels, shape)], [dtype for _, dtype in types]
         reducer, body = None, function.body
         match body:

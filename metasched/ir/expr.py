@@ -81,10 +81,22 @@ class Var(Expr):
     lanes: int = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Const(Expr):
+    """Two are equal if they are the same value of one dtype: NaN equals NaN, and -0.0 is not 0.0."""
+
     value: float
     dtype: DType = INDEX
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Const) or self.dtype is not other.dtype:
+            return False
+        if self.value == other.value:
+            return self.value != 0 or self.is_zero == other.is_zero
+        return self.value != self.value and other.value != other.value
+
+    def __hash__(self) -> int:
+        return hash(self.value) if self.value == self.value else 0
 
     @property
     def is_zero(self) -> bool:

@@ -169,6 +169,8 @@ def lambda_names(node: ast.Lambda) -> list[str]:
 def buffer_type(node: ast.expr) -> tuple[tuple[int, ...], DType]:
     match node:
         case ast.Subscript(value=ast.Name(id=dtype)) if dtype in _DTYPES:
+            if _DTYPES[dtype] is INDEX:
+                fail(node, "an index has no fixed width, so no buffer holds one; use int32 or int64")
             shape = tuple(map(positive, elements(node.slice)))
             if len(shape) > MAX_RANK or Buffer("", shape, BOOL).size > MAX_ELEMENTS:
                 fail(node, f"the limits of a buffer are 2**48 elements and {MAX_RANK} dimensions")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from metasched.ir.affine import NOTHING, Affine, affine, atom
 from metasched.ir.dtype import INDEX
@@ -19,8 +20,9 @@ def simplify(expr: Expr, ranges: Ranges) -> Expr:
 
 def simplify_body(body: Body, ranges: Ranges) -> Body:
     result: list[Stmt] = []
-    for stmt in body:
-        result += _simplify_stmt(stmt, ranges)
+    for old in body:
+        stmt = map_own_exprs(old, partial(simplify, ranges=ranges))
+        result += _simplify_inside(stmt, ranges)
         ranges = ranges.after(stmt)
     return tuple(result)
 
@@ -30,8 +32,8 @@ def canonical(expr: Expr, ranges: Ranges) -> Affine:
     return _recombined(affine(expr, lambda part: _of_atom(part, ranges)), ranges)
 
 
-def _simplify_stmt(old: Stmt, ranges: Ranges) -> Body:
-    stmt = map_own_exprs(old, lambda expr: simplify(expr, ranges))
+def _simplify_inside(stmt: Stmt, ranges: Ranges) -> Body:
+    """What becomes of a statement whose own expressions are already simple."""
     if isinstance(stmt, If):
         if isinstance(stmt.condition, Const):
             return simplify_body(stmt.body if stmt.condition.value else stmt.orelse, ranges)
@@ -78,7 +80,7 @@ def _select(expr: Op, ranges: Ranges) -> Expr:
         isinstance(taken, Op)
         and taken.name == "select"
         and isinstance(other, Const)
-        and repr(taken.args[2]) == repr(other)
+        and taken.args[2] == other
         and not _reads_memory(taken.args[0])
     ):
         return op("select", all_of(flattened(condition, "and") + flattened(taken.args[0], "and")), *taken.args[1:])

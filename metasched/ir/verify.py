@@ -96,15 +96,15 @@ def _check_bounds(stmt: Stmt, access: Access, lengths: Sequence[int], visit: Vis
 class _Verifier:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.visible: set[Var | Buffer] = {*program.inputs, *program.outputs}
+        self.visible: set[Var | Buffer] = set()
         self.owners: dict[Buffer, Buffer] = {}  # whose memory each view is
         self.threads: dict[Var, set[Var]] = {}  # the thread variables that each variable depends on
 
     def run(self) -> None:
         program, parameters = self.program, self.program.inputs + self.program.outputs
         self.attrs(program, program.attrs)
-        if len(set(parameters)) < len(parameters) or any(x.dtype in (INDEX, DType.POINTER) for x in parameters):
-            refuse(program, "the parameters must be distinct, and none of the dtype index")
+        for parameter in parameters:
+            self.declare(program, parameter)
         self.body(program.body, ())
 
     def body(self, body: Body, around: tuple[Stmt, ...]) -> None:
@@ -180,8 +180,8 @@ class _Verifier:
             refuse(stmt, f"{stmt.over.name} must be the variable of a loop that is bound to threads")
         for target, result in zip(stmt.targets, stmt.reducer.results, strict=True):
             self.expect(stmt, [target], result.dtype)
-            if target.buffer.scope != "local" or target.dtype is INDEX:
-                refuse(stmt, "all_reduce combines elements of local buffers, of any dtype but index")
+            if target.buffer.scope != "local":
+                refuse(stmt, "all_reduce combines elements of local buffers")
 
     def call(self, call: Call) -> None:
         expected = INTRINSICS[call.name]
@@ -212,9 +212,11 @@ class _Verifier:
     def depends_on(self, *exprs: Expr) -> set[Var]:
         return {thread for var in variables(*exprs) for thread in self.threads.get(var, ())}
 
-    def declare(self, stmt: Stmt, thing: Var | Buffer) -> Var | Buffer:
+    def declare(self, stmt: Stmt | Program, thing: Var | Buffer) -> Var | Buffer:
         if thing in self.visible:
             refuse(stmt, f"{thing.name} is declared twice")
+        if isinstance(thing, Buffer) and thing.dtype in (INDEX, DType.POINTER):
+            refuse(stmt, f"no buffer holds the dtype {thing.dtype}")
         self.visible.add(thing)
         return thing
 

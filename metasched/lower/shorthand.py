@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from metasched.ir.dtype import INDEX, DType
 from metasched.ir.expr import (
     TRUE,
     Access,
@@ -12,6 +13,7 @@ from metasched.ir.expr import (
     Var,
     accesses,
     all_of,
+    cast,
     map_children,
     op,
     substitute,
@@ -60,8 +62,13 @@ class _Expander:
             case View():
                 return self.view(stmt)
             case Let() if stmt.var.lanes > 1:
-                lanes = Buffer(stmt.var.name, (stmt.var.lanes,), stmt.var.dtype, "local")
-                filled = self.vector_store(lanes.at(op("ramp", 0, lanes.size)), stmt.value)
+                lanes = Buffer(
+                    stmt.var.name,
+                    (stmt.var.lanes,),
+                    DType.INT64 if stmt.var.dtype is INDEX else stmt.var.dtype,
+                    "local",
+                )
+                filled = self.vector_store(lanes.at(op("ramp", 0, lanes.size)), cast(stmt.value, lanes.dtype))
                 self.vectors[stmt.var] = lanes
                 return Alloc(lanes), *filled
             case Store() if stmt.target.lanes > 1:
@@ -102,7 +109,7 @@ class _Expander:
     def expr(self, expr: Expr, lane: Expr | None = None) -> Expr:
         """`expr`, or one lane of it, without views or vectors."""
         if isinstance(expr, Var):
-            return self.vectors[expr].at(lane) if lane and expr in self.vectors else expr
+            return cast(self.vectors[expr].at(lane), expr.dtype) if lane and expr in self.vectors else expr
         if isinstance(expr, Op) and expr.name == "lane":
             return self.expr(*expr.args)
         expr = map_children(expr, lambda child: self.expr(child, lane))

@@ -58,6 +58,8 @@ def test_tune_reports_the_winner_and_a_way_to_call_it_that_works(run, tmp_path):
     schedule = ms.Schedule(ms.workload("gemm", m=48, n=40, k=24))
     exec(run("show", *SMALL, "--as", "trace").stdout, {"sch": schedule})
     assert ms.structural_equal(ms.parse(run("show", *SMALL, "--as", "program").stdout), schedule.program())
+    assert ms.structural_equal(ms.parse(run("show", *SMALL, "--as", "definition").stdout), schedule.workload)
+    assert ms.structural_equal(ms.parse(run("show", *SMALL, "--as", "lowered").stdout), ms.lowered(schedule))
     assert run("show", *SMALL).stdout == ms.load(schedule.workload, "cpu", tmp_path / "metasched.db").source
 
 

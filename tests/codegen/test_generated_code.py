@@ -34,6 +34,21 @@ def test_names_stay_text(target, name):
     source = assert_right(schedule, target)
     assert "abort()" not in source.text and ms.structural_equal(ms.parse(str(schedule.program())), schedule.program())
     assert not target.is_gpu or compile_cuda(source.text, "sm_90")[0]
+    least = ms.reducer(ms.minimum, np.inf, name)
+    low = ms.compute(8, lambda i: least(a[i, r], r), name, axes=[name])
+    workload = ms.Workload([a], [ms.compute((8, 16), lambda i, j: a[i, j] - low[i], name, axes=[name] * 2)], name)
+    assert ms.structural_equal(ms.parse(ms.unparse(workload)), workload)
+    assert "abort()" not in assert_right(first_schedule(workload, target), target).text
+
+
+def test_exp_on_the_cpu_is_within_two_ulps_everywhere():
+    x = np.arange(0, 2**32, 4099, dtype=np.uint32).view(np.float32)
+    x[:2], given = (np.inf, -np.inf), ms.placeholder(x.size)
+    found = ms.build(ms.Workload([given], [ms.compute(x.size, lambda i: ms.exp(given[i]))]), "cpu")(x)
+    with np.errstate(all="ignore"):
+        expected = np.exp(x.astype(float)).astype(np.float32)
+    np.testing.assert_array_equal(np.isnan(found), np.isnan(x))
+    np.testing.assert_array_max_ulp(found[x == x], expected[x == x], 2)
 
 
 @both_targets

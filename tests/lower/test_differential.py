@@ -1,7 +1,4 @@
-"""Random schedules of random workloads, against the reference. METASCHED_EXAMPLES multiplies their number."""
-
-import os
-import random
+"""Random schedules of random workloads, against the reference."""
 
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -10,11 +7,11 @@ import metasched as ms
 from metasched.codegen.compilers import compile_cuda
 from metasched.lower import lowering_steps
 from tests import random_workloads
-from tests.support import AMPERE, CPU, HOPPER, assert_right, valid_sample
+from tests.random_programs import mutated
+from tests.support import AMPERE, CPU, HOPPER, SCALE, assert_right, generators, valid_sample
 
-SCALE = int(os.environ.get("METASCHED_EXAMPLES", "1"))
 HALVES = random_workloads.FLOATS[1:]
-generators = st.integers(0, 2**32).map(random.Random)
+MULTI_STAGE = [random_workloads.definition, random_workloads.normalisation] * 2 + [random_workloads.operator]
 kinds = st.sampled_from([random_workloads.gemm, random_workloads.conv2d, random_workloads.definition])
 
 
@@ -63,8 +60,18 @@ def test_hopper_schedules(rng):
     assert "ms::wgmma<" in assert_right_and_compiles(schedule, HOPPER).text
 
 
-@settings(max_examples=40 * SCALE)
-@given(kinds, st.sampled_from([CPU, HOPPER]), generators)
+@settings(max_examples=100 * SCALE)
+@given(st.sampled_from(MULTI_STAGE), generators)
+def test_definitions_of_several_stages_on_the_cpu_and_on_the_twin(make, rng):
+    workload = make(rng)
+    for target in CPU, HOPPER:
+        sketches = ms.sketches(workload, target)
+        schedule = random_schedule(sketches[: rng.choice((1, len(sketches)))], target, rng)
+        assert_right_and_compiles(schedule, target) if target.is_gpu else assert_right(schedule, target)
+
+
+@settings(max_examples=50 * SCALE)
+@given(kinds | st.sampled_from(MULTI_STAGE), st.sampled_from([CPU, HOPPER]), generators)
 def test_traces_and_every_step_of_lowering_survive_their_text(make, target, rng):
     workload = make(rng)
     schedule = random_schedule(ms.sketches(workload, target)[:3], target, rng)
@@ -75,3 +82,5 @@ def test_traces_and_every_step_of_lowering_survive_their_text(make, target, rng)
     for name, step in [("scheduled", program), *lowering_steps(program, target)]:
         parsed = ms.parse(str(step))
         assert ms.structural_equal(parsed, step) and str(parsed) == str(step), name
+        assert not ms.structural_equal(parsed, mutated(step, rng)), name
+        ms.verify(parsed, target)

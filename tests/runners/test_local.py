@@ -37,7 +37,7 @@ def runner():
         ("biased[i * 16 + j] =", "if (j < 15) biased[i * 16 + j] =", FailureKind.WRONG, "[0, 15] is nan"),
         (" + bias[j]", "", FailureKind.WRONG, "elements are wrong"),
         (LAST, LAST + "biased[256] = 0;", FailureKind.WRONG, "wrote outside"),
-        (LAST, LAST + "static int n; if (++n > 2) C[0] = 9;", FailureKind.WRONG, "1 of 256"),
+        (LAST, LAST + "static int n; if (++n > 2) ((float*)C)[0] = 9;", FailureKind.WRONG, "1 of 256"),
         (LAST, LAST + "static int n; if (++n == 5) __builtin_trap();", FailureKind.CRASH, "worker died"),
         (LAST, LAST + "for (volatile int n = 1; n;) {}", FailureKind.TIMEOUT, "killed after 2 s"),
     ],
@@ -77,5 +77,5 @@ def test_a_kernel_that_never_ends_in_the_final_race_is_killed(runner):
 
 
 def test_every_finalist_is_checked_after_the_race(runner):
-    drifting = planted(LAST, LAST + "static int n; if (++n > 9) C[0] = 9;")
+    drifting = planted(LAST, LAST + "static int n; if (++n > 9) ((float*)C)[0] = 9;")
     assert runner.race([drifting, compile_source(GOOD)], 1.0, seconds=0.05).kind is FailureKind.WRONG
