@@ -111,6 +111,8 @@ def triangle(A: float32[9], *, sums: float32[9], pairs: int64[()]):
         for j in range(i):
             sums[i] += A[j]
             pairs[()] += cast(j, int64)
+        for j in range(i % 1):
+            pairs[()] = int64(0)
 """,
         lambda a: (np.cumsum(a) - a, 84),
     ),

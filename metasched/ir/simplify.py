@@ -42,6 +42,8 @@ def _simplify_inside(stmt: Stmt, ranges: Ranges) -> Body:
         return (If(stmt.condition, body, orelse),)
     if isinstance(stmt, Let) and isinstance(stmt.value, Const) and stmt.var.dtype is INDEX:
         return ()  # its range is one value, which takes its place wherever it is used
+    if isinstance(stmt, For) and ranges.of(stmt.extent)[1] <= 0:
+        return ()
     if isinstance(stmt, For):
         return (replace(stmt, body=simplify_body(stmt.body, ranges.inside(stmt))),)
     return (map_bodies(stmt, lambda inner: simplify_body(inner, ranges)),)
