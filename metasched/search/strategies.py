@@ -88,6 +88,8 @@ class Evolution:
             sketch, decisions, _plan = parents[int(len(parents) * self._rng.random() ** 2)]
             for _ in range(self._rng.choice((1, 1, 2, 3))):
                 decisions = tuple(self._rng.choice(self._mutators)(sketch, decisions, self._rng) or decisions)
+                if sum(value is not None for _, value in decisions) < len(sketch.trace.sampling):
+                    break  # the rest is left to chance, and a mutator needs all
             child = self._sampler.candidate(sketch, decisions)
             if child and child.plan not in known and child.plan not in self._sampler.taken:
                 known.add(child.plan)
