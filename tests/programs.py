@@ -142,6 +142,19 @@ def stale(A: int32[()], *, B: int32[2]):
     ),
     Case(
         """\
+def overlapping(A: float32[8, 8], *, B: float32[4], C: float32[5], J: int32[5]):
+    for k in range(8):
+        for i in unrolled(8):
+            B[i // 2] += A[k, i]
+    with stage("running", vector_width=4):
+        for i in range(4):
+            C[i + 1] = C[i] + A[0, i]
+    J[ramp(cast(J[0], index), 3)] = broadcast(int32(2), 3)
+""",
+        lambda a: (a.sum(0).reshape(4, 2).sum(1), [0, *a[0, :4].cumsum()], [2, 2, 2, 0, 0]),
+    ),
+    Case(
+        """\
 def pooled(A: uint8[4, 4], *, B: int16[2, 2]):
     T = alloc(uint8[4], "global")
     for x in range(4):
@@ -248,6 +261,43 @@ def reversed_rows(A: float32[3, 40], *, B: float32[3, 40]):
             B[i, t] = row[1 - t // 20, 19 - t % 20]
 """,
         lambda a: a[:, ::-1],
+    ),
+    Case(
+        """\
+def dependent_fills(A: float32[4], *, B: float32[8]):
+    for b in bind(1, "blockIdx.x"):
+        S = alloc(float32[8], "shared")
+        U = alloc(float32[8], "shared")
+        with stage("zero"):
+            for x in range(8):
+                S[x] = 0.0
+        with stage("copy"):
+            for x in range(4):
+                S[x + 1] = A[x]
+        with stage("reverse"):
+            for x in range(8):
+                U[x] = S[7 - x]
+        for k in range(2):
+            with stage("last wins"):
+                for x in range(2):
+                    U[x * (1 - k)] = A[x]
+        for t in bind(8, "threadIdx.x"):
+            B[t] = U[t]
+""",
+        lambda a: [a[1], a[1], 0, *a[::-1], 0],
+    ),
+    Case(
+        """\
+def persistent(A: float32[300, 2, 8], *, B: float32[300, 2, 8]):
+    for b in bind(300, "blockIdx.x", blocks_per_sm=1):
+        for v in bind(2, "vthread.x"):
+            S = alloc(float32[8], "shared")
+            for t in bind(8, "threadIdx.x"):
+                S[t] = A[b, v, t]
+            for t in bind(8, "threadIdx.x"):
+                B[b, v, t] = S[7 - t]
+""",
+        lambda a: a[..., ::-1],
     ),
     Case(
         """\

@@ -121,6 +121,11 @@ def test_an_absent_architecture_compiles_but_does_not_run():
             "   with stage('s'):\n    for x in range(8): T[x] = A[x]\n   B[t] += T[t]",
             "a pipelined loop needs",
         ),
+        (
+            "for k in range(3, pipeline=2):\n  T = alloc(float32[8], 'shared')\n"
+            "  for t in bind(8, 'threadIdx.x'): T[t] = 0\n  with stage('s'):\n   for x in range(4): T[x] = A[x]",
+            "each filled once",
+        ),
     ],
 )
 def test_what_a_gpu_cannot_launch_is_explained(body, message):

@@ -1,11 +1,13 @@
 """Prints C with OpenMP and the vector extensions of GCC and Clang."""
 
+from collections.abc import Iterator
+
 from metasched.codegen.printer import Printer, header
 from metasched.codegen.source import Launch, Source
 from metasched.errors import BuildError
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Expr, Op
-from metasched.ir.stmt import PARALLEL, UNROLLED, Alloc, For, KernelCall, Program, Store
+from metasched.ir.expr import Access, Expr, Op, accesses, variables
+from metasched.ir.stmt import PARALLEL, UNROLLED, Alloc, Block, Body, For, If, KernelCall, Program, Stmt, Store
 from metasched.target import Target
 
 _CHUNKS_PER_CORE = 16
@@ -34,6 +36,12 @@ class _CPrinter(Printer):
             return [f"#pragma omp parallel for num_threads({self.target.cores}) schedule(dynamic, {chunk})"]
         return [f"#pragma GCC unroll {min(loop.count, 1024)}"] if loop.kind == UNROLLED else []
 
+    def stmt(self, stmt: Stmt) -> list[str]:
+        lines = super().stmt(stmt)
+        if isinstance(stmt, For) and any(_is_running_sum(inner, stmt) for inner in _outside_loops(stmt.body)):
+            lines.insert(-1, "  MS_IN_ORDER;")
+        return lines
+
     def alloc(self, alloc: Alloc) -> str:
         buffer = alloc.buffer
         return f"_Alignas(64) {self.type(buffer.dtype)} {self.names.declare(buffer)}[{buffer.size}];"
@@ -53,3 +61,15 @@ class _CPrinter(Printer):
         if expr.name == "thread_slot":
             return "ms_thread_slot()"
         raise BuildError(f"C has no operation {expr.name}")
+
+
+def _outside_loops(body: Body) -> Iterator[Stmt]:
+    for stmt in body:
+        yield from _outside_loops(stmt.body) if isinstance(stmt, Block | If) else [stmt]
+
+
+def _is_running_sum(stmt: Stmt, loop: For) -> bool:
+    """Whether each step of the loop updates one and the same float."""
+    if not isinstance(stmt, Store) or not stmt.target.dtype.is_float or stmt.target.lanes > 1:
+        return False
+    return loop.var not in variables(stmt.target) and stmt.target in accesses(stmt.value)

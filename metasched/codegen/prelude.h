@@ -5,6 +5,8 @@
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC optimize("no-tree-loop-if-convert")
 #endif
+// It also misplaces the terms of some sums of floats that it vectorises in order, which gains nothing anyway.
+#define MS_IN_ORDER __asm__ volatile("")
 
 float logf(float), sqrtf(float), tanhf(float), erff(float), sinf(float), cosf(float);
 float floorf(float), ceilf(float), rintf(float), fabsf(float), powf(float, float);

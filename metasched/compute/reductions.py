@@ -13,7 +13,7 @@ from metasched.compute.tensor import Axes, reduce_axes, reduction
 from metasched.compute.value import Operand, Value, arithmetic_dtype, as_value, converted
 from metasched.errors import DefinitionError
 from metasched.ir.dtype import BOOL, INDEX, DType
-from metasched.ir.expr import Const, Expr, Var, accesses, constant, ravel, variables
+from metasched.ir.expr import Const, Expr, Op, Var, accesses, constant, ravel, uncast, variables
 from metasched.ir.reducer import Reducer, built_in_reducer
 
 _PROBES = 256
@@ -99,9 +99,7 @@ def check_reducer(reducer: Reducer, values: Sequence[Expr], name: str) -> None:
     rng = np.random.default_rng(0)
 
     def operand() -> list[Array]:
-        draws = {
-            x: x.value if isinstance(x, Const) else rng.integers(1, 4, _PROBES) - (x.dtype is BOOL) for x in values
-        }
+        draws = {value: _probes(value, rng) for value in values}
         return [np.full(_PROBES, draws[value]).astype(working_dtype(value.dtype)) for value in values]
 
     def both(left: list[Array], right: list[Array]) -> list[Array]:
@@ -118,11 +116,24 @@ def check_reducer(reducer: Reducer, values: Sequence[Expr], name: str) -> None:
         ("combine must be associative", [a, b, c], both(both(a, b), c), both(a, both(b, c))),
     )
     for law, operands, found, expected in laws:
-        agree = np.all([np.isclose(x, y, rtol=1e-5, equal_nan=True) for x, y in zip(found, expected)], axis=0)
+        agree = np.all(
+            [np.isclose(x, y, rtol=1e-5, atol=1e-6, equal_nan=True) for x, y in zip(found, expected)], axis=0
+        )
         if not agree.all():
             *given, one, other = ([x[agree.argmin()].item() for x in each] for each in (*operands, found, expected))
             case = "".join(f"{letter} = {value}, " for letter, value in zip("abc", given))
             raise DefinitionError(f"{name} may run in any order, so {law}; but {case}{one} is not {other}")
+
+
+def _probes(value: Expr, rng: np.random.Generator) -> Array | float:
+    """Negative ones too, unless the operand plainly never is."""
+    source = uncast(value)
+    if isinstance(source, Const) or source.dtype is BOOL:
+        return source.value if isinstance(source, Const) else rng.integers(0, 2, _PROBES)
+    name, args = (source.name, source.args) if isinstance(source, Op) else ("", ())
+    is_square = name == "mul" and args[0] == args[1]
+    is_positive = source.dtype in (INDEX, DType.UINT8) or name in ("abs", "exp", "sqrt") or is_square
+    return rng.integers(1, 4, _PROBES) if is_positive else rng.integers(-2, 3, _PROBES)
 
 
 def _parts(given: object) -> list[Any]:

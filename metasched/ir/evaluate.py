@@ -1,15 +1,19 @@
 """Evaluates integer and boolean expressions at many points at once."""
 
+import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from metasched.ir.expr import Const, Expr, Op, Var
+from metasched.ir.affine import Affine, affine
+from metasched.ir.expr import Access, Const, Expr, Op, Var, ravel, variables
+from metasched.ir.stmt import For
 
 Points = NDArray[Any]
+_MOST_POINTS = 2**18
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "floordiv", "mod", "xor")},
@@ -24,6 +28,19 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "select": np.where,
     "warp_uniform": np.asarray,
 }
+
+
+def are_distinct(access: Access, loops: Sequence[For]) -> bool:
+    """Whether each iteration of these loops surely meets another element, whatever the loops around them do."""
+    if not all(isinstance(loop.extent, Const) and loop.count > 0 for loop in loops):
+        return False
+    own, counts = {loop.var for loop in loops}, [loop.count for loop in loops]
+    if math.prod(counts) > _MOST_POINTS:
+        return False
+    terms = affine(ravel(access.indices, access.buffer.shape)).terms
+    moving = Affine({atom: scale for atom, scale in terms.items() if own.intersection(variables(atom))})
+    places = evaluate(moving.expr(), dict(zip((loop.var for loop in loops), np.indices(counts))))
+    return places is not None and len(np.unique(places)) == math.prod(counts)
 
 
 def evaluate(expr: Expr, known: Mapping[Var, Points]) -> Points | None:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from metasched.errors import ParseError
 from metasched.ir.affine import affine
 from metasched.ir.dtype import BOOL, INDEX
-from metasched.ir.expr import SCOPES, TRUE, ZERO, Buffer, Const, Expr, Var, accesses
+from metasched.ir.expr import SCOPES, TRUE, ZERO, Buffer, Const, Expr, Var, accesses, depth
 from metasched.ir.expr_parser import (
     OPERATORS,
     ExprParser,
@@ -44,8 +44,10 @@ from metasched.ir.stmt import (
     View,
     While,
 )
+from metasched.ir.trees import statements, substitute_body
 
 MAX_CHARACTERS, MAX_NESTING = 1_000_000, 180
+_DEEPEST_START = 6
 _LOOP_KINDS = {function: kind for kind, function in LOOP_FUNCTIONS.items()}
 # Where each parsed statement stood, for the verifier to say.
 POSITIONS: WeakKeyDictionary[Stmt | Program, str] = WeakKeyDictionary()
@@ -98,12 +100,12 @@ def _check_nesting(function: ast.FunctionDef) -> None:
     """The compiler recurses over trees. The operands of `and` and the loops of a `grid` nest too."""
     pending: list[tuple[ast.AST, int]] = [(function, 0)]
     while pending:
-        node, depth = pending.pop()
-        if depth > MAX_NESTING and isinstance(node, ast.stmt | ast.expr):
+        node, level = pending.pop()
+        if level > MAX_NESTING and isinstance(node, ast.stmt | ast.expr):
             fail(node, f"the text is nested too deeply; the limit is {MAX_NESTING} levels")
         levels = len(node.values) - 1 if isinstance(node, ast.BoolOp) else 1
         levels = len(elements(node.target)) if isinstance(node, ast.For) else levels
-        pending += ((child, depth + levels) for child in ast.iter_child_nodes(node))
+        pending += ((child, level + levels) for child in ast.iter_child_nodes(node))
 
 
 class _Parser(ExprParser):
@@ -152,6 +154,8 @@ class _Parser(ExprParser):
                 return Block(text(name), self.body(node.body), attrs, predicate)
             case ast.With(items=[ast.withitem(ast.Call(ast.Name(id="init"), counters, []), None)]):
                 return Init(tuple(self.typed(counter, INDEX) for counter in counters), self.body(node.body))
+            case ast.Assign([ast.Name(id=name)]) | ast.AugAssign(ast.Name(id=name)) if name in self.names:
+                fail(node, f'{name} cannot be assigned again; what changes is a buffer: alloc(float32[()], "local")')
             case ast.Assign([ast.Name(id=name)], value):
                 return self.declaration(name, value)
             case ast.Assign(targets=[ast.Subscript() as element]):
@@ -231,10 +235,12 @@ class _Parser(ExprParser):
             self.names.update({var.name: var for var, _ in loops})
             body = self.body(node.body)
         if start is not None:  # every loop counts from zero
-            if accesses(start):
-                fail(call.args[0], "a loop cannot start at an element of a buffer; give that a name first")
-            (var, stop), step = loops[0], Var("step")
-            loops, body = [(step, affine(stop - start).expr())], (Let(var, step + start), *body)
+            if accesses(start) or depth(start) > _DEEPEST_START:
+                fail(call.args[0], "a loop must start at a short expression that reads no buffer; name it first")
+            ((var, stop),) = loops
+            loops, moved = [(var, affine(stop - start).expr())], substitute_body(body, {var: var + start})
+            for old, new in zip(statements(body), statements(body := moved)):
+                POSITIONS[new] = POSITIONS.get(old, f"line {node.lineno}")
         for var, extent in reversed(loops):
             body = (For(var, extent, body, kind, attributes(call.keywords)),)
         return body[0]

@@ -6,7 +6,7 @@ from typing import NoReturn
 from metasched.errors import ProgramError
 from metasched.ir.dtype import BOOL, INDEX, DType
 from metasched.ir.evaluate import evaluate
-from metasched.ir.expr import Access, Buffer, Const, Expr, Var, first_lane, variables, walk
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, first_lane, variables, walk
 from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.parser import POSITIONS
 from metasched.ir.printer import print_expr, print_head
@@ -82,6 +82,11 @@ def verify_program(program: Program) -> None:
         for node, here in (pair for expr in own_exprs(stmt) for pair in evaluated_nodes(expr, visit)):
             if isinstance(node, Access):
                 _check_bounds(stmt, node, [index.lanes for index in node.indices], here)
+            elif isinstance(node, Op) and node.name == "lane":
+                lane = evaluate(node.args[1], here.known)
+                case = None if lane is None else here.example((lane < 0) | (lane >= node.args[0].lanes), node.args[1])
+                if case is not None:
+                    refuse(stmt, f"the vector has no such lane{case}")
     for kernel in dict.fromkeys(stmt.kernel for stmt in program.body if isinstance(stmt, KernelCall)):
         verify_program(kernel)
 
@@ -99,6 +104,7 @@ class _Verifier:
         self.visible: set[Var | Buffer] = set()
         self.owners: dict[Buffer, Buffer] = {}  # whose memory each view is
         self.threads: dict[Var, set[Var]] = {}  # the thread variables that each variable depends on
+        self.private_to: dict[Buffer, set[str]] = {}  # the thread loops around each allocation
 
     def run(self) -> None:
         program, parameters = self.program, self.program.inputs + self.program.outputs
@@ -126,6 +132,10 @@ class _Verifier:
         kinds = [outer.kind for outer in around if isinstance(outer, For)]
         if isinstance(stmt, Check | KernelCall) and around:
             refuse(stmt, "the host's statements stand at the top of a function")
+        if isinstance(stmt, Alloc):
+            self.private_to[stmt.buffer] = {kind for kind in kinds if kind in THREADS}
+            if stmt.buffer.scope in ("shared", "fragment") and not around:
+                refuse(stmt, f"a {stmt.buffer.scope} buffer belongs to a block, so allocate it inside the kernel")
         if isinstance(stmt, Init) and not (around and isinstance(around[-1], Block)):
             refuse(stmt, "init stands directly inside a stage")
         if isinstance(stmt, Init) and not all(isinstance(other, Let | Alloc | View) for other in before):
@@ -176,12 +186,14 @@ class _Verifier:
             self.is_writable(stmt, list(written((stmt,))))
 
     def all_reduce(self, stmt: AllReduce, around: tuple[Stmt, ...]) -> None:
-        if not any(isinstance(x, For) and x.var is stmt.over and x.kind in THREADS for x in around):
+        threads = {loop.kind: loop.var for loop in around if isinstance(loop, For) and loop.kind in THREADS}
+        if stmt.over not in threads.values():
             refuse(stmt, f"{stmt.over.name} must be the variable of a loop that is bound to threads")
         for target, result in zip(stmt.targets, stmt.reducer.results, strict=True):
             self.expect(stmt, [target], result.dtype)
-            if target.buffer.scope != "local":
-                refuse(stmt, "all_reduce combines elements of local buffers")
+            is_own = self.private_to.get(self.owners.get(target.buffer, target.buffer)) == threads.keys()
+            if target.buffer.scope != "local" or not is_own:
+                refuse(stmt, "all_reduce combines elements of local buffers, allocated inside the thread loops")
 
     def call(self, call: Call) -> None:
         expected = INTRINSICS[call.name]

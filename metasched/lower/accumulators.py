@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from metasched.ir.evaluate import are_distinct
 from metasched.ir.expr import Buffer, Const, accesses, rewrite, variables
 from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Alloc, Block, Body, For, Stmt, Store
 from metasched.ir.trees import map_bodies, perfect_nest
@@ -40,6 +41,8 @@ def _promoted(stmt: Stmt) -> Stmt | None:
         any(loop.kind not in (UNROLLED, VECTORIZED) for loop in tile)
         or math.prod(x.count for x in tile) > _MAX_ELEMENTS
     ):
+        return None
+    if not are_distinct(update.target, tile):
         return None
     registers = Buffer("registers", tuple(loop.count for loop in tile), update.target.dtype, "local")
     held = registers.at(*(loop.var for loop in tile))

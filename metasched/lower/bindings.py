@@ -4,11 +4,9 @@ import math
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from metasched.errors import BuildError
-from metasched.ir.evaluate import evaluate
-from metasched.ir.expr import Const, Expr, Var, accesses, all_of, op, ravel, unravel, variables
+from metasched.ir.evaluate import are_distinct
+from metasched.ir.expr import Const, Expr, Var, accesses, all_of, op, unravel, variables
 from metasched.ir.stmt import (
     BLOCK,
     BLOCKS,
@@ -95,7 +93,10 @@ def _block_loops(body: Body) -> tuple[list[For], Body]:
     if not is_outermost or not all(
         isinstance(x, Alloc) or (isinstance(x, Let) and not accesses(x.value)) for x in allocs
     ):
-        raise BuildError("blocks cannot wait for each other, so the loops bound to them must be a kernel's outermost")
+        raise BuildError(
+            "blocks cannot wait for each other, so the loops bound to them must be a kernel's outermost,"
+            " after no value that is read from memory"
+        )
     assert isinstance(last, For | Block)
     inner, rest = _block_loops(last.body)
     return [last, *inner] if isinstance(last, For) else inner, (*allocs, *rest)
@@ -170,11 +171,4 @@ def _is_cooperative(stmt: Stmt, varying: set[Var]) -> bool:
         return False
     if _varies(own_exprs(store), varying) or any(read.buffer is tile for read in accesses(store.value)):
         return False
-    if not all(isinstance(loop.extent, Const) and loop.kind not in _THREAD_KINDS for loop in loops):
-        return False
-    if not 0 < (count := math.prod(max(loop.count, 0) for loop in loops)) <= tile.size:
-        return False
-    points = dict.fromkeys(variables(store.target), np.zeros(1, int))
-    points |= zip((loop.var for loop in loops), np.indices([loop.count for loop in loops]))
-    places = evaluate(ravel(store.target.indices, tile.shape), points)
-    return places is not None and len(np.unique(places)) == count
+    return all(loop.kind not in _THREAD_KINDS for loop in loops) and are_distinct(store.target, loops)

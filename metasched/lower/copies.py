@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from metasched.ir.expr import TRUE, Access, Const, Expr, Op, Var, first_lane, is_zero, op, unravel
 from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Block, Body, Call, For, If, Stmt, Store, int_attr, without
-from metasched.ir.trees import loop_nest, perfect_nest, substitute_body, transform
+from metasched.ir.trees import all_accesses, loop_nest, perfect_nest, substitute_body, transform, written
 from metasched.lower.launch import launch_loops
 from metasched.lower.pipelines import fills_shared
 from metasched.schedule.atoms import CP_ASYNC_BYTES
@@ -47,7 +47,9 @@ def _in_vectors(body: Body, width: int) -> Body:
         return body
     if len(loop.body) == 1 and isinstance(loop.body[0], For):
         return (replace(loop, body=_in_vectors(loop.body, width)),)
-    if loop.kind not in (SERIAL, UNROLLED) or not isinstance(loop.extent, Const):
+    changed = written(loop.body)
+    is_plain = sum(access.buffer in changed for access in all_accesses(loop.body)) == 1  # no step reads another's work
+    if loop.kind not in (SERIAL, UNROLLED) or not isinstance(loop.extent, Const) or not is_plain:
         return body
     width, lane = math.gcd(width, loop.count), Var("lane")
     inner = loop_nest([(lane, width)], substitute_body(loop.body, {loop.var: loop.var * width + lane}), VECTORIZED)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from metasched.errors import BuildError
-from metasched.ir.expr import Buffer, accesses
+from metasched.ir.expr import Buffer, accesses, variables
 from metasched.ir.stmt import Alloc, Attrs, Block, Body, Check, KernelCall, Let, Program, Stmt, int_attr
-from metasched.ir.trees import all_accesses, allocations, replace_buffers, substitute_body, written
+from metasched.ir.trees import all_accesses, all_exprs, allocations, replace_buffers, written
 from metasched.lower.launch import launch_loops
 from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.schedule.resources import round_up
@@ -26,11 +26,11 @@ def split_host(program: Program, target: Target) -> Program:
     """Makes a function of each kernel, and leaves the host to launch them."""
     checked, arguments = {s.argument for s in program.body if isinstance(s, Check)}, program.inputs + program.outputs
     host: list[Stmt] = [Check(x, required_check(program, x, target.is_gpu)) for x in arguments if x not in checked]
-    visible, rest = list(arguments), program.body
+    visible, constants, rest = list(arguments), list[Let](), program.body
     while rest:
         stmt, rest = rest[0], rest[1:]
         if isinstance(stmt, Let) and not accesses(stmt.value):
-            rest = substitute_body(rest, {stmt.var: stmt.value})
+            constants.append(stmt)
         elif isinstance(stmt, Alloc):
             # Whatever its scope, it outlives a kernel, and only global memory does.
             visible.append(scratch := replace(stmt.buffer.reshaped(stmt.buffer.shape), scope="global"))
@@ -40,8 +40,14 @@ def split_host(program: Program, target: Target) -> Program:
             host.append(stmt)
         else:
             if isinstance(stmt, Let):  # the host reads no memory, so all that may use the value is one kernel
+                if any(isinstance(later, Check | KernelCall) for later in rest):
+                    raise BuildError(f"{stmt.var.name} is read from memory, which a function that launches cannot do")
                 stmt, rest = Block("kernel", (stmt, *rest)), ()
-            host.append(_outlined((stmt,), visible, f"kernel_{sum(isinstance(x, KernelCall) for x in host)}"))
+            host.append(
+                _outlined(
+                    _with_constants(stmt, constants), visible, f"kernel_{sum(isinstance(x, KernelCall) for x in host)}"
+                )
+            )
     return map_kernels(replace(program, body=tuple(host)), _with_private_allocs)
 
 
@@ -76,6 +82,16 @@ def map_kernels(program: Program, change: Callable[[Program], Program]) -> Progr
     changed = {kernel: change(kernel) for kernel in kernels_of(program)}
     body = (replace(s, kernel=changed[s.kernel]) if isinstance(s, KernelCall) else s for s in program.body)
     return replace(program, body=tuple(body))
+
+
+def _with_constants(stmt: Stmt, constants: list[Let]) -> Body:
+    """A kernel, after those of the host's constants that it needs."""
+    body, needed = [stmt], set(variables(*all_exprs((stmt,))))
+    for constant in reversed(constants):
+        if constant.var in needed:
+            body.append(constant)
+            needed.update(variables(constant.value))
+    return tuple(reversed(body))
 
 
 def _outlined(body: Body, visible: list[Buffer], name: str) -> KernelCall:

@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from metasched.ir.expr import Const, Var
-from metasched.ir.stmt import Body, For, Let, int_attr
+from metasched.ir.stmt import Body, Call, For, Let, int_attr
+from metasched.ir.trees import transform, written
 from metasched.lower.launch import launch_loops
+from metasched.lower.pipelines import fills_shared
 from metasched.target import Target
 
 
@@ -15,5 +17,8 @@ def expand_persistence(kernel: Body, target: Target) -> Body:
         return kernel
     block, turn = Var("block"), Var("turn")
     turns = (Const(tiles.count + grid - 1) - block) // grid
-    own_tiles = For(turn, turns, (Let(tiles.var, turn * grid + block), *threads.body), attrs={"rolled": True})
+    # Fills have barriers of their own. What threads write to shared memory may still be read for the last tile.
+    others = transform(threads.body, lambda stmt: () if fills_shared(stmt) else None)
+    wait = [Call("barrier")] if any(buffer.scope == "shared" for buffer in written(others)) else []
+    own_tiles = For(turn, turns, (Let(tiles.var, turn * grid + block), *threads.body, *wait), attrs={"rolled": True})
     return (replace(tiles, var=block, extent=Const(grid), body=(replace(threads, body=(own_tiles,)),)),)

@@ -5,9 +5,9 @@ from itertools import groupby
 from typing import NamedTuple
 
 from metasched.errors import BuildError
-from metasched.ir.expr import Const, Expr, Var, accesses, op
-from metasched.ir.stmt import UNROLLED, Alloc, Block, Body, Call, For, If, Stmt, int_attr, without
-from metasched.ir.trees import map_bodies, replace_buffers, stores, substitute_body, written
+from metasched.ir.expr import Const, Expr, Var, op, variables
+from metasched.ir.stmt import UNROLLED, Alloc, Block, Body, Call, For, If, Let, Stmt, int_attr, without
+from metasched.ir.trees import all_accesses, all_exprs, map_bodies, replace_buffers, substitute_body, written
 from metasched.target import Target
 
 _BARRIER = Call("barrier")
@@ -34,16 +34,17 @@ class Ring(NamedTuple):
         body = replace_buffers(loop.body, slotted, lambda access: (slot, *access.indices))
         allocs = tuple(stmt for stmt in body if isinstance(stmt, Alloc) and stmt.buffer.scope == "shared")
         copies = tuple(stmt for stmt in body if isinstance(stmt, Block) and fills_shared(stmt))
-        sources = {read.buffer for store in stores(copies) for read in accesses(store.value)}
-        if (
-            not written(copies) <= set(slotted.values())
-            or sources & written(body)
-            or not isinstance(loop.extent, Const)
-        ):
+        work = tuple(stmt for stmt in body if stmt not in allocs + copies)
+        lets = {stmt.var for stmt in work if isinstance(stmt, Let)}
+        touched = {access.buffer for access in all_accesses(copies)}
+        is_movable = not touched & written(work) and lets.isdisjoint(variables(*all_exprs(copies)))
+        is_own = written(copies) <= set(slotted.values()) and _are_independent(copies)
+        if not (is_movable and is_own and isinstance(loop.extent, Const)):
             raise BuildError(
-                "a pipelined loop needs a constant extent, its own tiles, and sources that it leaves alone"
+                "a pipelined loop needs a constant extent, and tiles of its own that are each filled once,"
+                " from nothing that the loop computes"
             )
-        return Ring(depth, slot, allocs, copies, tuple(stmt for stmt in body if stmt not in allocs + copies))
+        return Ring(depth, slot, allocs, copies, work)
 
 
 def expand_pipelines(kernel: Body, target: Target) -> Body:
@@ -57,12 +58,19 @@ def expand_pipelines(kernel: Body, target: Target) -> Body:
     def visit(body: Body) -> Body:
         result: list[Stmt] = []
         for needs_barriers, run in groupby(body, _is_filled_by_all):
-            inside = [new for stmt in run for new in synchronised(stmt)]
-            # The first barrier waits for the readers of the last tiles; the second, for the writers of these.
-            result += [_BARRIER, *inside, _BARRIER] if needs_barriers else inside
+            inside = tuple(new for stmt in run for new in synchronised(stmt))
+            # The first barrier waits for the readers of the last tiles; the others, for the writers of these.
+            for fills in ([inside] if _are_independent(inside) else zip(inside)) if needs_barriers else ():
+                result += [_BARRIER, *fills]
+            result += [_BARRIER] if needs_barriers else inside
         return tuple(result)
 
     return visit(kernel)
+
+
+def _are_independent(fills: Body) -> bool:
+    touched = [access.buffer for access in all_accesses(fills)]
+    return all(touched.count(tile) == 1 for tile in written(fills))
 
 
 def _is_filled_by_all(stmt: Stmt) -> bool:

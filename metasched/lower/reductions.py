@@ -13,10 +13,9 @@ def expand_reductions(kernel: Body, target: Target) -> Body:
     threads = [loop for loop in perfect_nest(kernel)[0] if loop.kind in THREADS]
     loops = (stmt for stmt in statements(threads[-1].body if threads else ()) if isinstance(stmt, For | While))
     repeated = {stmt for loop in loops for stmt in statements(loop.body) if isinstance(stmt, AllReduce)}
-    is_persistent = any("blocks_per_sm" in loop.attrs for loop in perfect_nest(kernel)[0])
 
     def change(stmt: Stmt) -> Body | None:
-        return _expanded(stmt, threads, is_persistent or stmt in repeated) if isinstance(stmt, AllReduce) else None
+        return _expanded(stmt, threads, stmt in repeated) if isinstance(stmt, AllReduce) else None
 
     return transform(kernel, change)
 

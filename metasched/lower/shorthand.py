@@ -14,6 +14,7 @@ from metasched.ir.expr import (
     accesses,
     all_of,
     cast,
+    first_lane,
     map_children,
     op,
     substitute,
@@ -95,6 +96,11 @@ class _Expander:
 
     def vector_store(self, target: Access, value: Expr) -> Body:
         lane = Var("lane")
+        # The place is fixed before any lane is written, which may change what it is read from.
+        fixed = [Let(Var("index"), self.expr(first_lane(index))) for index in target.indices]
+        if any(accesses(each.value) for each in fixed):
+            *outer, last = (each.var for each in fixed)
+            return *fixed, *self.vector_store(target.buffer.at(*outer, op("ramp", last, target.lanes)), value)
         element, scalar = self.expr(target, lane), self.expr(value, lane)
         assert isinstance(element, Access)
         if all(read.buffer is not element.buffer or read == element for read in accesses(scalar)):

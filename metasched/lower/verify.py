@@ -30,6 +30,7 @@ from metasched.lower.shorthand import expand_shorthand
 from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.target import Target
 
+_SET_BY_PASSES = ("cooperative", "threads", "asynchronous", "swizzle", "offset")
 _GPU_OPERATIONS = ("address", "warp_uniform", "shuffle_xor", "matrix_descriptor")
 
 
@@ -43,6 +44,9 @@ def verify_for(program: Program, target: Target) -> None:
     for stmt in (stmt for each in (program, *kernels_of(program)) for stmt in statements(each.body)):
         if feature := _cpu_feature(stmt) if target.is_gpu else _gpu_feature(stmt):
             refuse(stmt, f"{feature} cannot run on {target.name}")
+        if expand_shorthand in remaining and isinstance(stmt, Block | Alloc):
+            for key in filter(stmt.attrs.__contains__, _SET_BY_PASSES):
+                refuse(stmt, f"the attribute {key} is for lowering to set")
     _verify_checks(program, target, is_host=split_host not in remaining)
     for each in (program, *kernels_of(program)) if target.is_gpu else ():
         _verify_accesses(each, has_own_vectors=expand_shorthand not in remaining)

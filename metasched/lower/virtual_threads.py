@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from metasched.ir.expr import variables
+from metasched.ir.expr import accesses, variables
 from metasched.ir.stmt import VECTORIZED, VTHREAD, Block, Body, For, Let, Stmt
-from metasched.ir.trees import allocations, replace_buffers, transform, uses
+from metasched.ir.trees import allocations, own_exprs, replace_buffers, statements, transform, uses, written
 from metasched.target import Target
 
 
@@ -12,11 +12,26 @@ def interleave_virtual_threads(kernel: Body, target: Target) -> Body:
     def change(stmt: Stmt) -> Body | None:
         if not isinstance(stmt, For) or stmt.kind != VTHREAD:
             return None
-        private = [alloc.buffer for alloc in allocations(stmt.body, "local")]
+        scopes = ["local"] if _fills_alike(stmt) else ["local", "shared"]
+        private = [alloc.buffer for scope in scopes for alloc in allocations(stmt.body, scope)]
         copies = {buffer: buffer.reshaped((stmt.count, *buffer.shape)) for buffer in private}
         return _sink(stmt, replace_buffers(stmt.body, copies, lambda access: (stmt.var, *access.indices)))
 
     return transform(kernel, change)
+
+
+def _fills_alike(virtual: For) -> bool:
+    """Whether all virtual threads would put the same in shared memory, so that one copy serves them."""
+    varying = {virtual.var, *(stmt.var for stmt in statements(virtual.body) if isinstance(stmt, Let))}
+
+    def varies(stmt: Stmt) -> bool:
+        reads = (access for expr in own_exprs(stmt) for access in accesses(expr))
+        return not varying.isdisjoint(variables(*own_exprs(stmt))) or any(x.buffer.scope == "local" for x in reads)
+
+    return not any(
+        varies(stmt) and any(buffer.scope == "shared" for buffer in written((stmt,)))
+        for stmt in statements(virtual.body)
+    )
 
 
 def _sink(virtual: For, body: Body) -> Body:

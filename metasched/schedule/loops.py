@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from metasched.compute.definition import Axis
 from metasched.ir.expr import Expr, Op, Var, rewrite, substitute, unravel
+from metasched.ir.signatures import MAX_LANES
 from metasched.ir.simplify import simplify
 from metasched.ir.stmt import BINDINGS, PARALLEL, THREADS, UNROLLED, VECTORIZED
 from metasched.schedule.recorder import Recorder, primitive
@@ -112,9 +113,10 @@ class LoopPrimitives(Recorder):
         """
         if binding not in BINDINGS:
             raise Illegal(f"the binding must be one of {', '.join(BINDINGS)}, not {binding!r}")
+        low, high = map(value_of, (0, 0) if extent_range is None else extent_range)
         nest = self._mark(loop, binding)
         if extent_range is not None:
-            nest.annotate(loop, extent_range=(value_of(extent_range[0]), value_of(extent_range[1])))
+            nest.annotate(loop, extent_range=(low, high))
 
     @primitive
     def parallel(self, loop: Loop) -> None:
@@ -133,6 +135,8 @@ class LoopPrimitives(Recorder):
     @primitive
     def auto_unroll(self, loop: Loop, limit: int | Choice) -> None:
         """Inside `loop`, unrolls each loop that runs at most `limit` statements in all."""
+        if not 0 <= value_of(limit) < 2**31:
+            raise Illegal("the limit must be from 0 to 2**31")
         self._state.owner(loop).annotate(loop, unroll_limit=value_of(limit))
 
     def _mark(self, loop: Loop, kind: str) -> Nest:
@@ -141,6 +145,8 @@ class LoopPrimitives(Recorder):
             raise Illegal(f"the loop is already {nest.kinds[loop]}")
         if loop.reduces and kind not in (UNROLLED, VECTORIZED, *THREADS):
             raise Illegal("the iterations of a reduce loop depend on each other; use rfactor, or bind it to threads")
+        if kind == VECTORIZED and loop.extent > MAX_LANES:
+            raise Illegal(f"a vector has at most {MAX_LANES} lanes; split the loop first")
         nest.kinds[loop] = kind
         return nest
 

@@ -57,7 +57,7 @@ def primitive(
             result = method(self, *args, **kwargs)
         except Illegal as error:
             raise ScheduleError(f"{name}: {error}") from None
-        except (TypeError, AttributeError) as error:
+        except (TypeError, AttributeError, ValueError, IndexError) as error:
             raise ScheduleError(f"{name}: an argument is missing or of the wrong type: {error}") from error
         # Callers go on using their lists, so the record keeps copies.
         *given, made = [tuple(value) if isinstance(value, list) else value for value in (*args, result)]

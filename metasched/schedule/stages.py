@@ -172,6 +172,8 @@ class StagePrimitives(Recorder):
             raise Illegal(f"{stage.name} must be a shared or local stage from cache_read on {loop.stage.name}")
         if nest.definition.reducer or not (nest.attach or self._state.is_untouched(nest)):
             raise Illegal(f"{stage.name} must be a plain copy, whose own loops are not scheduled")
+        if nest.definition.indices not in ((), nest.definition.axes):
+            raise Illegal(f"the axes of {stage.name} were merged or split, so a tile is no longer a box of them")
         if consumer.definition.linear_read(nest.buffer) is None:
             raise Illegal(f"{stage.name} must be read at one linear index; merge axes before cache_read")
         nest.attach = loop

@@ -10,7 +10,7 @@ import numpy as np
 from metasched.compute.definition import Axis, Definition
 from metasched.compute.workload import Workload
 from metasched.errors import ScheduleError
-from metasched.ir.expr import Buffer
+from metasched.ir.expr import MAX_ELEMENTS, Buffer
 from metasched.ir.stmt import BINDINGS, PARALLEL, SERIAL, Attr, Attrs
 
 _SPREAD = frozenset((*BINDINGS, PARALLEL))
@@ -66,6 +66,8 @@ def value_of(number: int | Choice) -> int:
 def positive(number: int | Choice, what: str) -> int:
     if (value := value_of(number)) < 1:
         raise Illegal(f"{what} must be at least 1, not {value}")
+    if value > MAX_ELEMENTS:
+        raise Illegal(f"{what} must be at most 2**48")
     return value
 
 

@@ -73,7 +73,7 @@ def operand_traffic(kernel: Kernel, position: int, digits: Digits, spread: int, 
     read_width = wavefronts = 1
     if digits.threads and not cache.attrs.get("packed"):
         strides = _axis_strides(tile.forms, tile.stored_shape)
-        read_width = _read_width(tile.digits, own, strides, itemsize)
+        read_width = _read_width(tile.digits, [d for d in own if d in tile.digits], strides, itemsize)
         wavefronts = _wavefronts(_lanes(digits.threads, strides), read_width, itemsize)
     return Traffic(
         scope=buffer.scope,

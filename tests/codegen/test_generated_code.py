@@ -41,6 +41,12 @@ def test_names_stay_text(target, name):
     assert "abort()" not in assert_right(first_schedule(workload, target), target).text
 
 
+def test_a_sum_of_permuted_terms_survives_the_vectoriser_of_gcc_12():
+    a, t, r, s = ms.placeholder((8, 8)), ms.placeholder((8, 8, 5), "int32"), ms.reduce_axis(8), ms.reduce_axis(5)
+    total = ms.compute((), lambda: ms.sum(t[r, 0, (2 * s - 3) % 5] + 2 * ms.where(s >= 1, a[s, 2 * s - 1], 0), [r, s]))
+    assert_right(ms.Schedule(ms.Workload([a, t], [total])), CPU)
+
+
 def test_exp_on_the_cpu_is_within_two_ulps_everywhere():
     x = np.arange(0, 2**32, 4099, dtype=np.uint32).view(np.float32)
     x[:2], given = (np.inf, -np.inf), ms.placeholder(x.size)

@@ -50,6 +50,11 @@ def test_reducers_over_one_value_of_any_dtype():
         np.testing.assert_allclose(found, [(1 + x / 99).prod(1), (x > 2.7).any(1)], rtol=1e-5)
 
 
+def test_zero_is_the_identity_of_a_maximum_of_magnitudes():
+    largest = ms.compute(6, lambda i: ms.reducer(ms.maximum, 0)(abs(X[i, R]), R))
+    assert ms.reference(ms.Workload([X], [largest]), np.full(X.shape, -2.0)).tolist() == [2] * 6
+
+
 def test_a_reducer_that_adds_is_a_sum():
     own, built_in = (ms.compute(6, lambda i, f=f: f(X[i, R], R)) for f in (ms.reducer(lambda a, b: a + b, 0), ms.sum))
     assert ms.Workload([X], [own]).key == ms.Workload([X], [built_in]).key
@@ -79,6 +84,8 @@ def _careless_softmax(a, b):
     [
         (_careless_argmax, (-1, -math.inf), (R, X[0, R]), r"combine\(b, a\), ties included; but a = "),
         (_careless_softmax, (-math.inf, 0), (X[0, R], 1.0), r"must be the identity; but \[-inf, nan\]"),
+        (ms.maximum, 0, X[0, R], r"combine\(identity, a\) must be a; but a = \[-"),
+        (lambda a, b: ms.where(abs(a) > abs(b), a, b), 0, X[0, R], "ties included"),
         (lambda a, b: a + b, 1, X[0, R], "must be the identity"),
         (lambda a, b: ms.where(a * b == 0, a + b, (a + b) / 2), 0, X[0, R], "must be associative"),
         (lambda a, b: a + b + X[0, 0], 0, X[0, R], "only its two arguments"),

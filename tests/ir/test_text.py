@@ -45,11 +45,15 @@ def test_what_people_write_becomes_canonical():
         V = view(A[:2])\r
 '''
     assert str(ms.parse(written)).splitlines()[1:] == [
-        "    for step in range(3):",
-        "        i = step + 1",
-        "        B[i] = B[i] - (int32(2) if 1.0 <= A[i] else int32(3))",
+        "    for i in range(3):",
+        "        B[i + 1] = B[i + 1] - (int32(2) if 1.0 <= A[i + 1] else int32(3))",
         "        V = view(A[0:2])",
     ]
+
+
+def test_a_chain_of_constants_is_not_multiplied_out():
+    chain = "".join(f"    x{n + 1} = x{n} * x{n}\n" for n in range(60))
+    assert ms.build(ms.parse(f"{HEAD}    x0 = 1.0\n{chain}    B[0] = x60"))(np.ones(4, np.float32))[0] == 1
 
 
 def test_a_name_gets_a_suffix_only_where_it_would_hide_another():
@@ -102,6 +106,7 @@ def test_text_just_within_the_limit_prints_compares_and_builds(body):
         ("B[0] = lane(A[ramp(0, 4)], 4)", "the position of one of its lanes"),
         ("B[0] = A[" + "9" * 30 + "]", "does not fit in 64 bits"),
         ("B[0] = A[0] if 0 < 1 < 2 else 0", "cannot be chained"),
+        ("s = 0.0\n    for i in range(4): s = s + A[i]", "line 3, column 24: s cannot be assigned again"),
         ("V = view(A[0:4:2])", "a slice has no step"),
         ("for i in range(4): V = view(A[0:i])", "a constant length"),
         ("T = alloc(float32[99999999, 99999999], 'local')", "the limits of a buffer"),

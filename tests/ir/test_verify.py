@@ -36,6 +36,12 @@ KERNEL = "def k(X: float32[8], *, Y: float32[8]): pass\n"
         ("cp_async_wait(pending='1>(); abort<1')", "pending must be an integer"),
         ("cp_async_wait()", r"takes the attributes \['pending'\]"),
         ("mbarrier_arrive(B[0])", "expected pointer, found float32"),
+        ("T = alloc(float32[2], 'shared')", "belongs to a block"),
+        ("for i in range(3): B[i] = lane(A[ramp(0, 2)], i)", "no such lane when i = 2"),
+        (
+            f"T = alloc(float32[()], 'local')\n for t in bind(8, 'threadIdx.x'): all_reduce(T[()], over=t, {SUM})",
+            "inside",
+        ),
         ("barrier(1)", "takes 0 arguments"),
         ("if True: check(A)", "at the top of a function"),
         ("launch(k, B, A)", "the input A is written"),
@@ -79,6 +85,7 @@ def test_a_tree_that_no_text_could_give_is_refused():
     ("body", "target", "message"),
     [
         (THREADS + "pass", "cpu", "a loop bound to threadIdx.x cannot run on cpu"),
+        ("with stage('s', threads=4): pass", "sm_90", "the attribute threads is for lowering to set"),
         ("for i in parallel(2): pass", "sm_90", "a parallel loop cannot run on sm_90"),
         ("check(A, device='cuda', alignment=16)", "cpu", r"need check\(A, device='cpu', alignment=4\)"),
     ],

@@ -40,6 +40,15 @@ def test_any_number_of_threads_shares_a_tiled_reduction(threads, binding):
     assert assert_right(sch, HOPPER).launches[0].shared_bytes == sch.plan(HOPPER)[0].launch.shared_bytes
 
 
+def test_a_virtual_thread_has_a_local_tile_of_its_own():
+    sch = ms.Schedule(ms.workload("gemm", m=4, n=4, k=4))
+    tile, (i, j, _) = sch.cache_read(C := sch.stage("C"), 0, "local"), sch.loops(C)
+    for loop, binding in zip([*sch.split(i, [2, 2]), j], ["blockIdx.x", "vthread.x", "threadIdx.x"]):
+        sch.bind(loop, binding)
+    sch.compute_at(tile, j)
+    assert_right(sch, HOPPER)
+
+
 def test_a_persistent_block_reduces_many_rows():
     x, r = ms.placeholder((9, 64)), ms.reduce_axis(64)
     sch = ms.Schedule(ms.Workload([x], [ms.compute(9, lambda i: ms.sum(x[i, r], r))]))
