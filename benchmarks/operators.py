@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from racing import Call, input_sets, race, set_up_pytorch
 
 from metasched.cli.spec import read_workload
-from metasched.tuning import Request, search
+from metasched.request import Request
+from metasched.tuning import search
 from metasched.workloads.classic import FAMILIES
 
 NORMS = [f"{name} m=8192 n=4096 dtype=float16" for name in ("softmax", "layer_norm", "rms_norm")]
@@ -96,7 +97,7 @@ def main() -> None:
     options, ratios = parser.parse_args(), []
     set_up_pytorch()
     for name in options.names:
-        workload, op, keys, _ = read_workload([name])
+        workload, op, keys, *_ = read_workload([name])
         kernel, progress, _ = search(workload, Request(options.target, options.seconds, db=options.db))
         sets, rivals = input_sets(workload, options.target), peers(op, keys)
         first = next(iter(rivals.values()))

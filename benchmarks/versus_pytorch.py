@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from racing import Call, input_sets, race, set_up_pytorch
 from rows import ROWS, workload
 
-from metasched.tuning import Request, search
+from metasched.request import Request
+from metasched.tuning import search
 
 ACTIVATIONS = {"relu": F.relu, "gelu": F.gelu, "silu": F.silu}
 

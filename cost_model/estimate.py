@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from metasched.compute.workload import Workload
 from metasched.schedule.plan import KernelPlan
 from metasched.target import WARP, WARPGROUP_THREADS, Target
 
@@ -27,6 +28,16 @@ class Estimate(NamedTuple):
 
 def estimate(kernel: KernelPlan, target: Target) -> Estimate:
     return (_on_gpu if target.is_gpu else _on_cpu)(kernel, target)
+
+
+def floor_us(workload: Workload, target: Target) -> float:
+    """Roughly what no kernel can beat: the arithmetic at its peak rate, or the bytes at memory's."""
+    if not target.is_gpu:
+        return workload.flops / (target.vector_bytes * target.cores * _CPU_CYCLES_PER_US)
+    is_narrow = all(tensor.dtype.itemsize < 4 for tensor in workload.inputs)
+    products = _TENSOR_PRODUCTS_PER_CYCLE if is_narrow else _SCHEDULERS * WARP
+    cycles = max(workload.flops / 2 / products, workload.nbytes / _DRAM_BYTES_PER_CYCLE) / target.cores
+    return _LAUNCH_US + cycles / _GPU_CYCLES_PER_US
 
 
 def _bottleneck(*cycles: float) -> float:

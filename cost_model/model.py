@@ -29,7 +29,7 @@ _PARAMETERS = {
 
 class XGBoostModel:
     def __init__(self, target: Target, seed: int = 0) -> None:
-        self._features = lru_cache(maxsize=1 << 13)(partial(features, target=target))
+        self._features = lru_cache(maxsize=1 << 12)(partial(features, target=target))
         self._seed = seed % 2**31
         self._booster: Any = None
         if target.is_gpu:  # the import takes seconds, which the first builds hide; on a CPU it would skew times

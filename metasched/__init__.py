@@ -53,7 +53,7 @@ from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
 from metasched.space import sketches
 from metasched.text import first_difference, parse, structural_equal, unparse, verify
-from metasched.tuning import load, tune
+from metasched.tuning import load, tune, tune_all
 from metasched.version import VERSION as __version__
 from metasched.workloads import workload
 
@@ -114,6 +114,7 @@ __all__ = [
     "sum",
     "tanh",
     "tune",
+    "tune_all",
     "unparse",
     "verify",
     "where",

@@ -8,7 +8,7 @@ import os
 import platform
 import re
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -31,6 +31,7 @@ class Target:
     vector_registers: int = 16
     shared_bytes: int = 0  # the most that one block can have
     threads_per_sm: int = 0
+    selector: str = field(default="", compare=False)  # the CUDA_VISIBLE_DEVICES that leaves only this GPU
 
     @property
     def is_gpu(self) -> bool:
@@ -109,8 +110,16 @@ def _best_present() -> Target:
     return gpu or local_cpu()
 
 
+def architecture_name(target: object) -> str:
+    """`auto`, `cpu`, `cuda` or `sm_N`, found without looking at this machine."""
+    name = target.name if isinstance(target, Target) else str(target)
+    if name not in ("auto", "cpu", "cuda") and not re.fullmatch(r"sm_\d+a?", name):
+        raise TargetError(unknown("target", target, ["auto", "cpu", "cuda", *_ARCHITECTURES]))
+    return name.removesuffix("a") if name.startswith("sm_") else name
+
+
 def _architecture(name: object) -> Target:
-    arch = str(name).removesuffix("a") if re.fullmatch(r"sm_\d+a", str(name)) else str(name)
+    arch = architecture_name(name)
     if (gpu := _gpu_if_any()) and gpu.arch == arch:
         return gpu
     if arch not in _ARCHITECTURES:
@@ -156,12 +165,16 @@ def cuda_driver() -> ctypes.CDLL:
         raise TargetError("no NVIDIA driver was found (libcuda.so.1); install one, or use the target cpu") from None
 
 
-@cache
 def local_gpu() -> Target:
-    """The first visible GPU. Asks the driver directly, which needs no package and makes no context."""
+    return local_gpus()[0]
+
+
+@cache
+def local_gpus() -> tuple[Target, ...]:
+    """The visible GPUs. Asks the driver directly, which needs no package and makes no context."""
     driver = cuda_driver()
-    device, version = ctypes.c_int(), ctypes.c_int()
-    if status := driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
+    count, version = ctypes.c_int(), ctypes.c_int()
+    if (status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) or not count.value:
         raise TargetError(
             f"the NVIDIA driver found no usable GPU (CUDA error {status});"
             " check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the target cpu"
@@ -172,6 +185,13 @@ def local_gpu() -> Target:
             f"the NVIDIA driver supports CUDA {version.value // 1000}, and metasched needs 13;"
             " install driver 580 or later, or use the target cpu"
         )
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    selectors = visible.split(",")[: count.value] if visible else map(str, range(count.value))
+    return tuple(_gpu(driver, ordinal, selector.strip()) for ordinal, selector in enumerate(selectors))
+
+
+def _gpu(driver: ctypes.CDLL, ordinal: int, selector: str) -> Target:
+    driver.cuDeviceGet(ctypes.byref(device := ctypes.c_int()), ordinal)
 
     def attribute(number: int) -> int:  # numbered as in CUdevice_attribute
         value = ctypes.c_int()
@@ -188,4 +208,5 @@ def local_gpu() -> Target:
         memory_bytes=memory.value,
         shared_bytes=attribute(97),
         threads_per_sm=attribute(39),
+        selector=selector,
     )

@@ -1,5 +1,7 @@
-"""Builds and measures candidates, each in a worker process that can be killed."""
+"""Builders and runners, and the farms that put them to work: on this machine, or on a Ray cluster."""
 
+from metasched.runners.farm import Equipment, LocalFarm
 from metasched.runners.local import LocalBuilder, LocalRunner
+from metasched.runners.ray_farm import RayFarm
 
-__all__ = ["LocalBuilder", "LocalRunner"]
+__all__ = ["Equipment", "LocalBuilder", "LocalFarm", "LocalRunner", "RayFarm"]

@@ -34,6 +34,9 @@ class Bench:
         baseline = device.baseline()
         self._baseline = baseline if baseline and not isinstance(self._checked_run(baseline), Failure) else None
 
+    def prepare(self) -> None:
+        """A bench that answers is ready."""
+
     def measure(self, binary: Binary, best_us: float | None) -> float | Failure:
         contender = self._device.load(binary)
         rough = self._checked_run(contender)

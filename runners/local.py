@@ -1,22 +1,24 @@
 """The builder and the runner that use this machine."""
 
 import os
-import queue
-from collections.abc import Callable, Sequence
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.codegen.source import Binary, Source
 from metasched.compute.workload import Workload
-from metasched.errors import BuildError, TuningError
+from metasched.errors import BuildError, TargetError, TuningError
 from metasched.runners.bench import make_bench
-from metasched.runners.worker import Worker, WorkerFailure, WorkerTimeout
+from metasched.runners.worker import Worker, WorkerFailure, WorkerTimeout, in_own_folder
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Failure, FailureKind, Race, Runner
-from metasched.target import Target, usable_cores
+from metasched.target import Target
 
 _START_SECONDS = 600.0  # a runner's start includes the reference of a workload of any size
 _BUILD_SECONDS, _LEAST_RUN_SECONDS = 20.0, 3.0
@@ -24,96 +26,136 @@ _MOST_CALLS = 200  # a measurement may last as long as this many calls of the be
 _SLOWEST_FLOPS = {True: 2e11, False: 5e8}  # on a GPU and on a CPU: anything slower is taken to be stuck
 
 
+# What says that the machine failed, not the candidate: a full disk, too little memory, or a kill from outside.
+_MACHINE_FAULT = re.compile(
+    r"No space left|quota exceeded|out.?of.?memory|MemoryError|Cannot allocate|memory exhausted"
+    r"|died \((Killed|Terminated)\)|Killed signal|exited with -(9|15):",
+    re.IGNORECASE,
+)
+
+
+def _failure(kind: FailureKind, detail: str) -> Failure:
+    return Failure(FailureKind.LOST if _MACHINE_FAULT.search(detail) else kind, detail)
+
+
 class Toolchain:
     """What a build worker holds."""
 
-    def __init__(self, workload: Workload, target: Target) -> None:
-        self._workload, self._target = workload, target
+    def __init__(self) -> None:
         os.nice(10)  # the runner and the search must not wait for a core
 
-    def build(self, recipe: Trace | Source) -> Binary | Failure:
+    def build(self, workload: Workload, target: Target, recipe: Trace | Source) -> Binary | Failure | TargetError:
         try:
             if isinstance(recipe, Trace):
-                recipe.apply(schedule := Schedule(self._workload))
-                recipe = generate(schedule.program(), self._target)
+                recipe.apply(schedule := Schedule(workload))
+                recipe = generate(schedule.program(), target)
             return compile_source(recipe)
         except BuildError as error:
-            return Failure(FailureKind.BUILD, str(error))
+            return _failure(FailureKind.BUILD, str(error))
+        except TargetError as error:  # this machine has no compiler
+            return error
 
 
 class _Slot:
-    """A worker that is replaced when it fails."""
+    """A worker that is replaced when it fails. One call runs at a time, and any thread may interrupt it."""
 
-    def __init__(self, factory: Callable[..., object], *args: object) -> None:
-        self._make = partial(Worker, factory, *args)
+    def __init__(self, make: Callable[[], Worker]) -> None:
+        self._make = make
         self._worker: Worker | None = None
-        self.interrupted = False
-
-    def start(self) -> Worker:
-        self._worker = self._worker or self._make()
-        return self._worker
+        self._calling, self._starting = threading.Lock(), threading.Lock()
+        self._is_interrupted = self._is_closed = False
 
     def call(self, method: str, *args: object, timeout: float, kinds: tuple[FailureKind, FailureKind]) -> Any:
         """The method's result, or a failure of the first kind for a crash and of the second for a timeout."""
-        worker, is_ready = self.start(), False
-        try:
-            if self.interrupted:
-                return Failure(FailureKind.INTERRUPTED)
-            worker.wait_until_ready(_START_SECONDS)
-            is_ready = True
-            return worker.call(method, *args, timeout=timeout)
-        except WorkerFailure as failure:
-            self._worker = None
-            if self.interrupted:
-                return Failure(FailureKind.INTERRUPTED)
-            if not is_ready:
-                raise TuningError(f"a worker could not start: {failure}") from None
-            return Failure(kinds[isinstance(failure, WorkerTimeout)], str(failure))
+        with self._calling:
+            with self._starting:
+                if self._is_closed:
+                    return Failure(FailureKind.INTERRUPTED)
+                self._worker = worker = self._worker or self._make()
+            has_started = False
+            try:
+                worker.wait_until_ready(_START_SECONDS)
+                has_started = True
+                return worker.call(method, *args, timeout=timeout)
+            except WorkerFailure as error:
+                self._worker, was_interrupted, self._is_interrupted = None, self._is_interrupted, False
+                if was_interrupted:
+                    return Failure(FailureKind.INTERRUPTED)
+                failure = _failure(kinds[isinstance(error, WorkerTimeout)], str(error))
+                if not has_started and failure.kind is not FailureKind.LOST:
+                    raise TuningError(f"a worker could not start: {error}") from None
+                return failure
 
     def interrupt(self) -> None:
-        self.interrupted = True
-        if worker := self._worker:
-            worker.kill()
+        with self._starting:
+            if worker := self._worker:
+                self._is_interrupted = True
+                worker.kill()
+
+    def discard(self) -> None:
+        with self._calling:
+            if self._worker:
+                self._worker.close()
+            self._worker, self._is_interrupted = None, False
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.close()
-        self._worker = None
+        self._is_closed = True
+        self.interrupt()
+        self.discard()
 
 
 class LocalBuilder:
-    def __init__(self, workload: Workload, target: Target, timeout: float = _BUILD_SECONDS) -> None:
-        self.slots, self._timeout = usable_cores(), timeout
-        self._all = [_Slot(Toolchain, workload, target) for _ in range(self.slots)]
-        self._idle: queue.LifoQueue[_Slot] = queue.LifoQueue()
-        for slot in self._all:
-            self._idle.put(slot)
+    """Has a worker for each thread that builds at once."""
 
-    def build(self, recipe: Trace | Source) -> Binary | Failure:
-        slot = self._idle.get()
+    def __init__(self, timeout: float = _BUILD_SECONDS) -> None:
+        self._timeout, self._lock, self._is_closed = timeout, threading.Lock(), False
+        self._all: list[_Slot] = []
+        self._idle: list[_Slot] = []
+
+    def build(self, workload: Workload, target: Target, recipe: Trace | Source) -> Binary | Failure:
+        with self._lock:
+            if self._is_closed:
+                return Failure(FailureKind.INTERRUPTED)
+            if not self._idle:
+                self._all.append(_Slot(partial(Worker, Toolchain)))
+                self._idle.append(self._all[-1])
+            slot = self._idle.pop()
         try:
             kinds = FailureKind.BUILD, FailureKind.BUILD_TIMEOUT
-            built: Binary | Failure = slot.call("build", recipe, timeout=self._timeout, kinds=kinds)
-            return built
+            built: Binary | Failure | TargetError = slot.call(
+                "build", workload, target, recipe, timeout=self._timeout, kinds=kinds
+            )
         finally:
-            self._idle.put(slot)
-
-    def interrupt(self) -> None:
-        for slot in self._all:
-            slot.interrupt()
+            self._idle.append(slot)
+        if isinstance(built, TargetError):
+            raise built
+        return built
 
     def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        for slot in self._all:
+            slot.interrupt()
         for slot in self._all:
             slot.close()
 
 
 class LocalRunner(Runner):
+    """Checks and times kernels in a worker that sees only the target's own GPU."""
+
     def __init__(self, workload: Workload, target: Target, timeout: float | None = None) -> None:
-        self.shares_cores = not target.is_gpu
         work = workload.flops + 10 * workload.nbytes
         self._timeout = timeout or _LEAST_RUN_SECONDS + work / _SLOWEST_FLOPS[target.is_gpu]
-        self._slot = _Slot(make_bench, workload, target)
-        self._slot.start()  # the reference is computed while the first candidates are built
+        own_gpu = {"CUDA_VISIBLE_DEVICES": target.selector} if target.selector else {}
+
+        def environment(inherited: Mapping[str, str], folder: Path) -> dict[str, str]:
+            return in_own_folder(inherited, folder) | own_gpu
+
+        self._slot = _Slot(partial(Worker, make_bench, workload, target, environment=environment))
+
+    def prepare(self) -> Failure | None:
+        result: Failure | None = self._call("prepare", timeout=self._timeout)
+        return result
 
     def measure(self, binary: Binary, best_us: float | None) -> float | Failure:
         result: float | Failure = self._call("measure", binary, best_us, timeout=self._deadline(best_us))
@@ -136,8 +178,7 @@ class LocalRunner(Runner):
 
     def _call(self, method: str, *args: object, timeout: float) -> Any:
         result = self._slot.call(method, *args, timeout=timeout, kinds=(FailureKind.CRASH, FailureKind.TIMEOUT))
-        if isinstance(result, Failure) or self._slot.interrupted:
+        if isinstance(result, Failure):
             # A faulty kernel may have damaged anything in its process, so the next one gets another.
-            self._slot.close()
-            self._slot.interrupted = False
+            self._slot.discard()
         return result

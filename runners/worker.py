@@ -9,14 +9,22 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
-from metasched.errors import Error
+from metasched.errors import Error, TuningError
 
 _LOG_CHARACTERS = 600
+
+
+Environment = Callable[[Mapping[str, str], Path], dict[str, str]]  # from the parent's, and the worker's own folder
+
+
+def in_own_folder(inherited: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """Its temporary files go in a folder that is removed with it, since a killed process removes none."""
+    return {**inherited, "TMPDIR": str(folder)}
 
 
 class WorkerFailure(Exception):
@@ -30,18 +38,25 @@ class WorkerTimeout(WorkerFailure):
 class Worker:
     """Starts at once, and makes `factory(*args)` in the background. It dies when its parent does."""
 
-    def __init__(self, factory: Callable[..., object], *args: object) -> None:
+    def __init__(self, factory: Callable[..., object], *args: object, environment: Environment = in_own_folder) -> None:
+        try:
+            self._start(factory, args, environment)
+        except OSError as error:
+            shutil.rmtree(getattr(self, "_folder", ""), ignore_errors=True)
+            raise TuningError(f"a worker could not start: {error}") from None
+
+    def _start(self, factory: Callable[..., object], args: tuple[object, ...], environment: Environment) -> None:
         self._connection, theirs = Pipe()
-        lifeline, self._lifeline = os.pipe()
-        # Its temporary files go in a folder of its own, since a killed process removes none.
         self._folder = tempfile.mkdtemp(prefix="metasched-")
+        lifeline, self._lifeline = os.pipe()
         paths = os.pathsep.join([str(Path(sys.modules["metasched"].__path__[0]).parent), *filter(None, sys.path)])
+        start = f"from {__name__} import serve; serve({theirs.fileno()}, {lifeline})"
         with open(Path(self._folder, "log"), "wb") as log:
             # Not multiprocessing, which would import the user's script again.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()}, {lifeline})"],
+                [sys.executable, "-P", "-c", start, self._folder],
                 pass_fds=(theirs.fileno(), lifeline),
-                env={**os.environ, "PYTHONPATH": paths, "TMPDIR": self._folder},
+                env={**environment(os.environ, Path(self._folder)), "PYTHONPATH": paths},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -50,13 +65,14 @@ class Worker:
             )
         theirs.close()
         os.close(lifeline)
-        self._connection.send((factory, args))
-        self._is_ready = False
+        self.is_ready, self._closing = False, threading.Lock()
+        with contextlib.suppress(OSError):  # a dead worker shows in the answer
+            self._connection.send((factory, args))
 
     def wait_until_ready(self, timeout: float) -> None:
-        if not self._is_ready:
+        if not self.is_ready:
             self._receive(timeout)
-            self._is_ready = True
+            self.is_ready = True
 
     def call(self, method: str, *args: object, timeout: float) -> Any:
         with contextlib.suppress(OSError):  # a dead worker shows in the answer
@@ -70,7 +86,10 @@ class Worker:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        if not self._connection.closed:
+        with self._closing:
+            if self._connection.closed:
+                return
+            self.is_ready = False
             self.kill()
             self._process.wait()
             self._connection.close()
@@ -104,7 +123,7 @@ class Worker:
 def serve(descriptor: int, lifeline: int) -> None:
     def follow_parent() -> None:
         os.read(lifeline, 1)  # returns only when the parent's end closes
-        shutil.rmtree(os.environ["TMPDIR"], ignore_errors=True)
+        shutil.rmtree(sys.argv[1], ignore_errors=True)
         os.killpg(0, signal.SIGKILL)
 
     watcher = threading.Thread(target=follow_parent)

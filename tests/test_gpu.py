@@ -10,11 +10,12 @@ import pytest
 import metasched as ms
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
+from metasched.request import Request
 from metasched.runners import LocalRunner
 from metasched.runners.check import random_inputs
 from metasched.search.interfaces import FailureKind
 from metasched.target import resolve_target
-from metasched.tuning import Request, search
+from metasched.tuning import search
 from tests import programs, random_workloads
 from tests.support import fault_of, valid_sample
 

@@ -25,6 +25,7 @@ class Description(NamedTuple):
     op: str
     parameters: dict[str, object]  # every key, with defaults filled in
     given: tuple[str, ...] = ()  # the keys that the user set
+    uses: int = 1  # its `count`: how often it runs, which weighs it against others
 
 
 def _classic(
@@ -53,6 +54,10 @@ OPERATORS |= {
 def workload(op: str, /, **parameters: object) -> Workload:
     """A built-in operator such as `"gemm"`, or a classic workload such as `"C2D:0"`."""
     return describe(op, parameters).workload
+
+
+def is_operator(name: str) -> bool:
+    return name.lower() in map(str.lower, OPERATORS)
 
 
 def describe(op: str, given: Mapping[str, object]) -> Description:

@@ -7,28 +7,24 @@ from typing import Annotated
 import typer
 
 from metasched.building import lowered
-from metasched.cli.display import err, live_progress, out, print_result, print_rows
+from metasched.cli.db import app as db_commands
+from metasched.cli.display import live_progress, out, print_result, print_results, print_rows
 from metasched.cli.doctor import examine
-from metasched.cli.spec import read_workload
+from metasched.cli.options import DatabasePath, Json, Rules, TargetName, Words
+from metasched.cli.spec import read_workload, read_workloads
 from metasched.database import DEFAULT_PATH
-from metasched.errors import TargetError
+from metasched.errors import TargetError, TuningError
+from metasched.request import ORIGINS, Request
 from metasched.schedule.schedule import Schedule
 from metasched.space import sketches
 from metasched.target import resolve_target
 from metasched.text import unparse
-from metasched.tuning import ORIGINS, Request, search, stored_winner
+from metasched.tuning import Result, search_all, stored_winner
 from metasched.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-Words = Annotated[
-    list[str],
-    typer.Argument(metavar="WORKLOAD", help="OP key=value..., a classic name such as GMM:3, or my_op.py:name"),
-]
-TargetName = Annotated[str, typer.Option("--target", help="auto, cpu, cuda, or an architecture such as sm_90.")]
-DatabasePath = Annotated[str, typer.Option("--db", help="The tuning database.")]
-Rules = Annotated[str, typer.Option(help="The design space: default or classic.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object for each workload.")]
+app.add_typer(db_commands, name="db")
 
 
 class Form(StrEnum):
@@ -52,33 +48,50 @@ def _options(
 def tune(
     words: Words,
     target: TargetName = "auto",
-    seconds: Annotated[float | None, typer.Option(help="This run's wall time; 20 if --trials is not given.")] = None,
-    trials: Annotated[int | None, typer.Option(help="Measurements in all, with those in the database.")] = None,
+    seconds: Annotated[
+        float | None, typer.Option(help="This run's wall time; 20 a workload if --trials is not given.")
+    ] = None,
+    trials: Annotated[
+        int | None, typer.Option(help="Measurements for each workload, with those in the database.")
+    ] = None,
     db: DatabasePath = DEFAULT_PATH,
     seed: Annotated[int, typer.Option(help="Seeds the search.")] = 0,
     origins: Annotated[str, typer.Option(help="Who may compete, separated by commas.")] = ",".join(ORIGINS),
     strategy: Annotated[str, typer.Option(help="evolution or random.")] = "evolution",
     rules: Rules = "default",
+    ray: Annotated[str | None, typer.Option(help="local, or the address of a Ray cluster to join.")] = None,
+    device: Annotated[str | None, typer.Option(help="Part of a model's name, if there are several.")] = None,
+    scheduler: Annotated[str, typer.Option(help="How workloads share the time: gain or round_robin.")] = "gain",
     as_json: Json = False,
 ) -> None:
-    """Search for the fastest correct kernel, and store it."""
-    description = read_workload(words)
-    workload, names = description.workload, [name.strip() for name in origins.split(",")]
-    request = Request(target, seconds, trials, db, seed, None, names, strategy, rules)
-    budget, hardware = request.budget(), resolve_target(target, present=True)
-    err.print(f"Tuning {workload} on {hardware}")
-    with live_progress(workload, budget) as report:
-        result = search(workload, request._replace(target=hardware), report)
-    if not as_json:
-        print_result(description, request, result)
-        return
+    """Search for the fastest correct kernel of each workload, and store it."""
+    descriptions, names = read_workloads(words), [name.strip() for name in origins.split(",")]
+    workloads = [each.workload for each in descriptions]
+    distinct = list({workload.key: workload for workload in workloads}.values())
+    request = Request(
+        target, seconds, trials, db, seed, ray, names, strategy, rules, device=device, scheduler=scheduler
+    )
+    with live_progress(distinct, request.budget(len(distinct))) as report:
+        results = search_all(workloads, [each.uses for each in descriptions], request, report)
+    for description, result in zip(descriptions, results):
+        if isinstance(result, Result) and as_json:
+            print(json.dumps(_summary(result)))
+        elif isinstance(result, Result) and len(results) == 1:
+            print_result(description, request, result)
+    if len(results) > 1 and not as_json:
+        print_results([result for result in results if isinstance(result, Result)])
+    if errors := [result for result in results if isinstance(result, BaseException)]:
+        raise errors[0] if len(errors) == 1 else TuningError("\n".join(dict.fromkeys(map(str, errors))))
+
+
+def _summary(result: Result) -> dict[str, object]:
     kernel, progress, race = result
-    summary = {
-        "workload": workload.name,
-        "target": hardware.name,
-        "device": hardware.device,
+    return {
+        "workload": kernel.workload.name,
+        "target": kernel.target.name,
+        "device": kernel.target.device,
         "latency_us": kernel.latency_us,
-        "tflops": workload.flops / kernel.latency_us / 1e6,
+        "tflops": kernel.workload.flops / kernel.latency_us / 1e6,
         "baseline": race.baseline if race else None,
         "baseline_us": race.baseline_us if race else None,
         "origin": kernel.origin,
@@ -87,21 +100,25 @@ def tune(
         "seconds": round(progress.seconds, 3),
         "stopped": progress.stopped_because,
     }
-    print(json.dumps(summary))
 
 
 @app.command("list")
 def list_workloads(words: Words, as_json: Json = False) -> None:
-    """Show how a workload was read. Tunes nothing."""
-    description = read_workload(words)
-    workload, facts = description.workload, {"op": description.op, **description.parameters, "count": 1}
-    if as_json:
-        print(json.dumps(facts))
-        return
-    rows = [(key, str(value)) for key, value in facts.items() if value != ""]
-    for role, tensors in ("input", workload.inputs), ("output", workload.outputs):
-        rows += [(role, f"{tensor.name}: {tensor.dtype}{list(tensor.shape)}") for tensor in tensors]
-    print_rows([*rows, ("operations", f"{workload.flops:,}")])
+    """Show how the workloads were read. Tunes nothing."""
+    for number, description in enumerate(read_workloads(words)):
+        workload, facts = (
+            description.workload,
+            {"op": description.op, **description.parameters, "count": description.uses},
+        )
+        if as_json:
+            print(json.dumps(facts))
+            continue
+        rows = [(key, str(value)) for key, value in facts.items() if value != ""]
+        for role, tensors in ("input", workload.inputs), ("output", workload.outputs):
+            rows += [(role, f"{tensor.name}: {tensor.dtype}{list(tensor.shape)}") for tensor in tensors]
+        if number:
+            print()
+        print_rows([*rows, ("operations", f"{workload.flops:,}")])
 
 
 @app.command("sketches")

@@ -1,8 +1,9 @@
 """What the command shows to people. Users' text is always shown as it is, never read as markup."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 
 from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -12,8 +13,13 @@ from rich.text import Text
 from metasched.cli.spec import CUSTOM
 from metasched.compute.workload import Workload
 from metasched.database import DEFAULT_PATH
-from metasched.search.tuner import Budget, Progress
-from metasched.tuning import Request, Result
+from metasched.request import Request
+from metasched.runtime.kernel import Kernel
+from metasched.search.interfaces import Race
+from metasched.search.task import Progress
+from metasched.search.tuner import Budget
+from metasched.target import Target
+from metasched.tuning import Report, Result
 from metasched.workloads import Description
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -30,32 +36,58 @@ def print_rows(rows: list[tuple[str, str]]) -> None:
         out.print(Text.assemble((f"{label:<{width}}  ", "bold"), value))
 
 
+def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    cells = [list(map(str, row)) for row in (heads, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for row in cells:
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths))
+        out.print(line.rstrip(), style="bold" if row is cells[0] else None)
+
+
+def duration(microseconds: float) -> str:
+    return f"{microseconds:.4g} µs" if microseconds < 1000 else f"{microseconds / 1000:,.2f} ms"
+
+
 def speed(workload: Workload, microseconds: float) -> str:
-    time = f"{microseconds:.4g} µs" if microseconds < 1000 else f"{microseconds / 1000:,.2f} ms"
+    time = duration(microseconds)
     return f"{time}, {workload.flops / microseconds / 1e6:.3g} TFLOP/s" if workload.flops else time
 
 
 @contextmanager
-def live_progress(workload: Workload, budget: Budget) -> Iterator[Callable[[Progress], None]]:
+def live_progress(workloads: Sequence[Workload], budget: Budget) -> Iterator[Report]:
     """A bar on a terminal; elsewhere, a line for each new best."""
     columns = (SpinnerColumn(), BarColumn(24), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     with Bars(*columns, console=err, transient=True, refresh_per_second=4, disable=not err.is_terminal) as bars:
-        task, shown = bars.add_task("starting", total=1), None
+        bar, shown, is_alone = bars.add_task("starting", total=1), list[float | None](), len(workloads) == 1
 
-        def report(progress: Progress) -> None:
-            nonlocal shown
-            trials = progress.earlier_trials + progress.trials
-            failed = f", {progress.failures.total()} failed" if progress.failures else ""
-            text = f"{trials} trials{failed}" + (
-                f", best {speed(workload, progress.best_us)}" if progress.best_us else ""
+        def report(target: Target, progress: Sequence[Progress]) -> None:
+            if not shown:
+                err.print(f"Tuning {workloads[0] if is_alone else f'{len(workloads)} workloads'} on {target}")
+            trials = sum(each.earlier_trials + each.trials for each in progress)
+            failed = sum(each.failures.total() for each in progress)
+            counts, bests = f"{trials} trials{f', {failed} failed' * bool(failed)}", [x.best_us for x in progress]
+            for workload, best, before in zip_longest(workloads, bests, shown):
+                if best and best != before and not err.is_terminal:
+                    which = "" if is_alone else f" for {workload}"
+                    err.print(f"{progress[0].seconds:6.1f} s  {counts}, best{which} {speed(workload, best)}")
+            shown[:] = bests
+            state = (
+                f"best {speed(workloads[0], bests[0])}" if is_alone and bests[0] else f"{sum(map(bool, bests))} kernels"
             )
-            shares = [used / limit for used, limit in zip((progress.seconds, trials), budget) if limit]
-            bars.update(task, description=text, completed=min(max(shares, default=0), 0.999))
-            if not err.is_terminal and progress.best_us != shown:
-                err.print(f"{progress.seconds:6.1f} s  {text}")
-            shown = progress.best_us
+            used = progress[0].seconds, trials / len(workloads)
+            share = max((part / limit for part, limit in zip(used, budget) if limit), default=0)
+            bars.update(bar, description=f"{counts}, {state}", completed=min(share, 0.999))
 
         yield report
+
+
+def print_results(results: Sequence[Result]) -> None:
+    def row(kernel: Kernel, progress: Progress, race: Race | None) -> tuple[object, ...]:
+        peer = f"{race.baseline_us / kernel.latency_us:.2f}× {race.baseline}" if race and race.baseline_us else ""
+        counts = progress.trials, progress.failures.total()
+        return kernel.workload, speed(kernel.workload, kernel.latency_us), peer, *counts, progress.stopped_because
+
+    print_table(("workload", "winner", "speed", "trials", "failed", "stopped"), [row(*result) for result in results])
 
 
 def print_result(description: Description, request: Request, result: Result) -> None:

@@ -10,13 +10,41 @@ from pathlib import Path
 from metasched.compute.workload import Workload
 from metasched.errors import DefinitionError, unknown
 from metasched.workloads import Description, describe
+from metasched.workloads.parameters import integer
+from metasched.workloads.registry import is_operator
 
 CUSTOM = "custom"
 
 
+def read_workloads(words: Sequence[str]) -> list[Description]:
+    """Each word that is no `key=value` starts another workload."""
+    groups: list[list[str]] = []
+    for word in (part for each in words for part in ([each] if ".py" in each.lower() else each.split() or [each])):
+        starts = "=" not in word or ".py" in word.lower()
+        # After an operator with keys, a word that names nothing is more likely a slip in a key.
+        if groups and starts and ".py" not in word.lower() and ":" not in word and not is_operator(word):
+            starts = False
+        groups.append([word]) if starts or not groups else groups[-1].append(word)
+    return [_with_count(group) for group in groups]
+
+
 def read_workload(words: Sequence[str]) -> Description:
+    first, *others = read_workloads(words)
+    if others:
+        raise DefinitionError(f"this command takes one workload, not {1 + len(others)}")
+    return first
+
+
+def _with_count(words: list[str]) -> Description:
+    counts = [word.removeprefix("count=") for word in words[1:] if word.startswith("count=")]
+    if len(counts) > 1:
+        raise DefinitionError("count is given twice")
+    description = _described(words[0], [word for word in words[1:] if not word.startswith("count=")])
+    return description._replace(uses=integer("count", counts[0])) if counts else description
+
+
+def _described(first: str, settings: list[str]) -> Description:
     """From `OP key=value...`, `GMM:3` or `my_op.py:name`."""
-    first, *settings = " ".join(words).split() if " " in words[0] and ".py" not in words[0].lower() else words
     path, _, name = first.rpartition(":") if ".py:" in first.lower() else (first, "", "")
     if path.lower().endswith(".py"):
         if settings:

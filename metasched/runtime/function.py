@@ -1,8 +1,10 @@
 """The callable that users get: it hands the compiled kernel dense, aligned memory on its device."""
 
+from functools import cached_property
 from typing import Any
 
-from metasched.codegen.source import Binary
+from metasched.codegen.compilers import compile_source
+from metasched.codegen.source import Binary, Source
 from metasched.errors import ArgumentError
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Buffer
@@ -16,11 +18,19 @@ from metasched.target import Target, resolve_target
 class Function:
     """Compiled code. `function(*inputs)` returns the result, or a tuple; `out=` takes arrays to fill."""
 
-    def __init__(self, signature: Signature, target: Target, binary: Binary) -> None:
-        self.target, self.source = target, binary.source.text
-        self._signature, self._binary = signature, binary
-        self._cpu = None if target.is_gpu else CpuExecutable(binary)
+    def __init__(self, signature: Signature, target: Target, code: Binary | Source) -> None:
+        """Nothing is compiled or loaded before the first call."""
+        self.target, self.source = target, (code.source if isinstance(code, Binary) else code).text
+        self._signature, self._code = signature, code
         self._on_gpu: dict[int, Any] = {}
+
+    @cached_property
+    def _binary(self) -> Binary:
+        return self._code if isinstance(self._code, Binary) else compile_source(self._code)
+
+    @cached_property
+    def _cpu(self) -> CpuExecutable | None:
+        return None if self.target.is_gpu else CpuExecutable(self._binary)
 
     def __repr__(self) -> str:
         return f"<Function on {self.target}>"
@@ -32,7 +42,7 @@ class Function:
         if self._cpu:
             results = self._run(first.library, inputs, outputs)
         else:
-            resolve_target(self.target, present=True)
+            resolve_target("cuda", present=True)
             import cupy
 
             with cupy.cuda.Device(first.library.device or 0):

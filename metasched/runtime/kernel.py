@@ -1,6 +1,6 @@
 """What a search gives: a callable that knows how it was made and how fast it is."""
 
-from metasched.codegen.source import Binary
+from metasched.codegen.source import Binary, Source
 from metasched.compute.workload import Workload
 from metasched.runtime.arguments import Signature
 from metasched.runtime.function import Function
@@ -12,7 +12,7 @@ class Kernel(Function):
     """A tuned kernel. `kernel(*inputs)` returns the result, or a tuple; `out=` takes arrays to fill."""
 
     def __init__(
-        self, workload: Workload, target: Target, binary: Binary, trace: Trace, latency_us: float, origin: str
+        self, workload: Workload, target: Target, binary: Binary | Source, trace: Trace, latency_us: float, origin: str
     ) -> None:
         super().__init__(Signature(workload.inputs, workload.outputs), target, binary)
         self.workload, self.trace, self.latency_us, self.origin = workload, trace, latency_us, origin

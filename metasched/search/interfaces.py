@@ -2,15 +2,18 @@
 
 import random
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from enum import StrEnum
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from metasched.codegen.source import Binary, Source
+from metasched.compute.workload import Workload
 from metasched.schedule.plan import Plan
 from metasched.schedule.recorder import Decision
 from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
+from metasched.target import Target
 
 
 class Candidate(NamedTuple):
@@ -29,6 +32,7 @@ class FailureKind(StrEnum):
     CRASH = "crash"
     TIMEOUT = "timeout"
     WRONG = "wrong result"
+    LOST = "machine failure"  # the machine, its memory or its disk failed, so the candidate is tried again
     INTERRUPTED = "interrupted"  # the search stopped first, which says nothing about the candidate
 
 
@@ -65,13 +69,11 @@ class Strategy(Protocol):
 
 
 class Builder(Protocol):
-    """Called from `slots` threads at once."""
+    """Called from several threads at once."""
 
-    slots: int
+    def build(self, workload: Workload, target: Target, recipe: Trace | Source) -> Binary | Failure: ...
 
-    def build(self, recipe: Trace | Source) -> Binary | Failure: ...
-
-    def interrupt(self) -> None:
+    def close(self) -> None:
         """Ends the builds in progress, and refuses further ones."""
 
 
@@ -79,7 +81,9 @@ class Builder(Protocol):
 class Runner(Protocol):
     """Called from one thread at a time. A class that derives from it need only define `measure`."""
 
-    shares_cores: bool = True  # then nothing else may run while it measures
+    def prepare(self) -> Failure | None:
+        """Does what is slow before the first measurement. Other runners may be measuring meanwhile."""
+        return None
 
     @abstractmethod
     def measure(self, binary: Binary, best_us: float | None) -> float | Failure:
@@ -97,3 +101,28 @@ class Runner(Protocol):
 
     def close(self) -> None:
         return
+
+
+class Machine(NamedTuple):
+    id: str
+    build_slots: int
+    stations: Mapping[str, str]  # the id and the name of each place where it measures: a GPU, or its cores
+    hosts_driver: bool = False
+
+
+class Farm(Protocol):
+    """Machines that build and measure for one target. They may come and go."""
+
+    target: Target
+
+    def machines(self) -> Sequence[Machine]: ...
+
+    def build(self, machine: str, workload: Workload, recipe: Trace | Source) -> Future[Any]:
+        """A `Binary` or a `Failure`. An exception says that the machine cannot build at all."""
+
+    def call(self, station: str, method: str, *args: object) -> Future[Any]:
+        """Calls `prepare`, `measure`, `race` or `release` with a workload first, or `interrupt`."""
+
+    def stop_builds(self) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,111 +1,285 @@
-"""Moves candidates through the builder and the runner, so that neither waits for the model."""
+"""Hands builds and measurements to the machines of a farm as they fall free, and retries what a machine loses.
 
-import math
-import numbers
+All of its state belongs to one thread of its own, so that devices are fed while the search is thinking.
+"""
+
 import queue
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
-from metasched.codegen.source import Binary
-from metasched.errors import ArgumentError
-from metasched.search.interfaces import Builder, Candidate, Failure, FailureKind, Runner
+from metasched.compute.workload import Workload
+from metasched.errors import TuningError
+from metasched.search.interfaces import Failure, FailureKind, Farm, Machine
+
+_ATTEMPTS = 4
+_AHEAD = 2  # calls sent to a station at once, so that it never waits for a message
+_MOST_RUNNERS, _RUNNER_BYTES, _COPIES = 16, 2**30, 8  # a runner holds a process, and copies of its arrays
+_PREPARING = 2  # runners that one station starts at once
+_PATIENCE_SECONDS = 60.0  # for a machine to come, when there is none
+_TICK_SECONDS = 0.1
+_INTERRUPTED = Failure(FailureKind.INTERRUPTED)
 
 
-class Outcome(NamedTuple):
-    candidate: Candidate
-    result: float | Failure
-    binary: Binary | None = None
+class Answer(NamedTuple):
+    result: Any  # what the method gave, a `Failure`, or the exception that kept it from running
+    station: str = ""  # the name of the one that ran it
+
+
+@dataclass(eq=False)
+class Job:
+    """`build`, or a method of a runner. `then` is called on the pipeline's thread."""
+
+    workload: Workload
+    method: str
+    args: Callable[[], tuple[Any, ...]]  # asked for at the last moment, when the best time is known best
+    then: Callable[[Answer], None]
+    attempts: int = 0
+
+
+@dataclass
+class _Station:
+    running: list[Job] = field(default_factory=list)
+    runners: dict[Workload, bool] = field(default_factory=dict)  # whether each is ready; the stalest first
+    unfit: dict[Workload, BaseException] = field(default_factory=dict)
+    false_starts: int = 0
+
+    @property
+    def preparing(self) -> int:
+        return sum(not is_ready for is_ready in self.runners.values())
+
+
+@dataclass
+class _Host:
+    building: int = 0
+    unfit: BaseException | None = None
 
 
 class Pipeline:
-    def __init__(self, builder: Builder, runner: Runner) -> None:
-        self._builder, self._runner = builder, runner
-        self._builds, self._runs = ThreadPoolExecutor(builder.slots), ThreadPoolExecutor(1)
-        self._finished: queue.Queue[Outcome | BaseException] = queue.Queue()
-        self._lock, self._stopped = threading.Lock(), False
-        self._building = 0
-        self._built: list[tuple[Candidate, Binary]] = []
-        self.in_flight = 0
-        self.best_us: float | None = None
+    def __init__(self, farm: Farm, workloads: Sequence[Workload]) -> None:
+        self._farm, self._expected = farm, list(workloads)
+        self._takes_turns = not farm.target.is_gpu  # whatever else a CPU does disturbs its timings
+        self._builds, self._runs = deque[Job](), deque[Job]()
+        self._hosts: dict[str, _Host] = {}
+        self._stations: dict[str, _Station] = {}
+        self._withdrawn: set[Workload] = set()
+        self._last_served = time.monotonic()
+        self._driver_waits, self._driver_may_work, self._idle = False, threading.Event(), threading.Event()
+        self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.fault: BaseException | None = None  # what has stopped it for good
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
 
-    @property
-    def batch_size(self) -> int:
-        return max(8, 2 * self._builder.slots)
+    # These methods may be called from any thread.
 
-    @property
-    def is_hungry(self) -> bool:
-        """Whether it is time to propose more. On shared cores, that must wait until measuring is over."""
-        return self.in_flight <= (0 if self._runner.shares_cores else self._builder.slots * 3 // 2)
+    def submit(self, job: Job) -> None:
+        self._events.put(partial(self._enqueue, job))
 
-    def submit(self, candidates: Sequence[Candidate]) -> None:
-        self.in_flight += len(candidates)
-        with self._lock:
-            self._building += len(candidates)
-        for candidate in candidates:
-            self._start(self._builds, self._build, candidate)
+    def withdraw(self, workload: Workload) -> None:
+        """Ends the workload's builds and measurements that have not begun, and any later ones."""
+        self._events.put(partial(self._withdraw, [workload]))
 
-    def next_outcome(self, timeout: float) -> Outcome | None:
-        try:
-            outcome = self._finished.get(timeout=timeout)
-        except queue.Empty:
-            return None
-        if isinstance(outcome, BaseException):
-            raise outcome
-        self.in_flight -= 1
-        return outcome
+    def is_quiet_for_driver(self) -> bool:
+        """Asks to use the driver's cores. Once this is true, nothing is timed on them until `driver_is_done`."""
+        if self._takes_turns:
+            self._events.put(partial(self._set_driver_waits, True))
+        return not self._takes_turns or self._driver_may_work.wait(_TICK_SECONDS / 10)
 
-    def stop(self, grace_seconds: float) -> list[Outcome]:
-        """Abandons the builds, gives the running measurement a moment, and returns what has finished."""
-        with self._lock:
-            self._stopped = True
-        self._builds.shutdown(wait=False, cancel_futures=True)
-        self._builder.interrupt()
-        idle = self._runs.submit(lambda: None)
-        while not _finishes(idle, grace_seconds):
-            self._runner.interrupt()
-            grace_seconds = 0.1
-        self._runs.shutdown()
-        self._builds.shutdown()
-        finished = (self._finished.get() for _ in range(self._finished.qsize()))
-        return [outcome for outcome in finished if isinstance(outcome, Outcome)]
+    def driver_is_done(self) -> None:
+        done = threading.Event()
+        self._events.put(partial(self._set_driver_waits, False))
+        self._events.put(done.set)
+        done.wait()
 
-    def _start(self, pool: ThreadPoolExecutor, job: Callable[..., None], *args: object) -> None:
-        def report(future: Future[None]) -> None:
-            if not future.cancelled() and (error := future.exception()):
-                self._finished.put(error)
+    def drain(self, grace_seconds: float) -> None:
+        """Abandons all builds, and gives running measurements a moment. Afterwards only runners take jobs."""
+        cleared = threading.Event()
+        for event in partial(self._withdraw, self._expected), self._farm.stop_builds, self._idle.clear, cleared.set:
+            self._events.put(event)
+        cleared.wait()
+        while not self._idle.wait(grace_seconds) and not self.fault:
+            self._events.put(self._interrupt_stations)
+            grace_seconds = _TICK_SECONDS
+        self._events.put(self._withdrawn.clear)
 
-        pool.submit(job, *args).add_done_callback(report)
+    def close(self) -> None:
+        self._events.put(None)
+        self._thread.join()
 
-    def _build(self, candidate: Candidate) -> None:
-        built = self._builder.build(candidate.trace)
-        with self._lock:
-            self._building -= 1
-            if isinstance(built, Failure):
-                self._report(Outcome(candidate, built))
+    # The rest runs on the pipeline's thread.
+
+    def _serve(self) -> None:
+        event: Callable[[], None] | None = _nothing
+        while event:
+            try:
+                event()
+                if self._events.empty() and not self.fault:
+                    self._dispatch()
+            except Exception as error:
+                self.fault = self.fault or error
+            try:
+                event = self._events.get(timeout=_TICK_SECONDS)
+            except queue.Empty:
+                event = _nothing
+
+    def _enqueue(self, job: Job, first: bool = False) -> None:
+        waiting = self._builds if job.method == "build" else self._runs
+        if job.workload in self._withdrawn:
+            job.then(Answer(_INTERRUPTED))
+        else:
+            waiting.appendleft(job) if first else waiting.append(job)
+
+    def _withdraw(self, workloads: Iterable[Workload]) -> None:
+        self._withdrawn.update(workloads)
+        self._expected = [workload for workload in self._expected if workload not in self._withdrawn]
+        jobs, self._builds, self._runs = [*self._builds, *self._runs], deque(), deque()
+        for job in jobs:
+            self._enqueue(job)
+
+    def _set_driver_waits(self, waits: bool) -> None:
+        self._driver_waits = waits
+        if not waits:
+            self._driver_may_work.clear()
+
+    def _interrupt_stations(self) -> None:
+        for key, station in self._stations.items():
+            if station.running:
+                self._farm.call(key, "interrupt")
+
+    def _dispatch(self) -> None:
+        machines, is_disturbing = self._farm.machines(), False
+        self._forget_the_lost(machines)
+        for machine in machines:
+            host = self._hosts.setdefault(machine.id, _Host())
+            stations = {key: self._stations.setdefault(key, _Station()) for key in machine.stations}
+            is_timing = self._takes_turns and any(station.running for station in stations.values())
+            is_noisy = host.building or any(station.preparing for station in stations.values())
+            gives_way = machine.hosts_driver and self._driver_waits
+            # A CPU builds a few rounds ahead, and then measures them all.
+            has_backlog = self._takes_turns and bool(stations) and len(self._runs) >= 2 * machine.build_slots
+            may_time = not (is_noisy or gives_way) and (is_timing or has_backlog or not self._builds or host.unfit)
+            for key, station in stations.items():
+                if may_time or not self._takes_turns:
+                    self._start_runs(key, machine.stations[key], station)
+            is_timing = self._takes_turns and any(station.running for station in stations.values())
+            is_disturbing |= is_timing and machine.hosts_driver
+            if not is_timing:
+                for key, station in stations.items():
+                    self._start_runners(key, station)
+                if not has_backlog or self._needs_other_work(stations.values()):
+                    self._start_builds(machine, host)
+        if self._driver_waits and not is_disturbing:
+            self._driver_may_work.set()
+        if not any(station.running for station in self._stations.values()):
+            self._idle.set()
+        self._fail_the_hopeless(machines)
+
+    def _needs_other_work(self, stations: Iterable[_Station]) -> bool:
+        return all(job.workload in station.unfit for station in stations for job in self._runs)
+
+    def _forget_the_lost(self, machines: Sequence[Machine]) -> None:
+        present = {key for machine in machines for key in machine.stations}
+        self._stations = {key: each for key, each in self._stations.items() if key in present or each.running}
+
+    def _fail_the_hopeless(self, machines: Sequence[Machine]) -> None:
+        """Ends the jobs that every machine has turned out to be unable to do."""
+        hosts = [self._hosts[machine.id] for machine in machines if machine.build_slots]
+        stations = [self._stations[key] for machine in machines for key in machine.stations]
+        if hosts and stations:
+            self._last_served = time.monotonic()
+        elif time.monotonic() > self._last_served + _PATIENCE_SECONDS:
+            raise TuningError(f"there has been no machine to {'measure' if hosts else 'build'} on for a minute")
+        while self._builds and hosts and all(host.unfit for host in hosts):
+            self._builds.popleft().then(Answer(hosts[0].unfit))
+        for workload in stations[0].unfit if stations else ():
+            if all(workload in station.unfit for station in stations):
+                for job in [job for job in self._runs if job.workload is workload]:
+                    self._runs.remove(job)
+                    job.then(Answer(stations[0].unfit[workload]))
+
+    def _start_builds(self, machine: Machine, host: _Host) -> None:
+        def built(job: Job, result: Any) -> None:
+            host.building -= 1
+            if isinstance(result, BaseException):  # the machine's fault, so another may do better
+                host.unfit = result
+                self._enqueue(job, first=True)
             else:
-                self._built.append((candidate, built))
-            if not self._stopped and not (self._runner.shares_cores and self._building):
-                for ready in self._built:
-                    self._start(self._runs, self._measure, *ready)
-                self._built = []
+                self._finish(job, Answer(result))
 
-    def _measure(self, candidate: Candidate, binary: Binary) -> None:
-        if not self._stopped:
-            result = self._runner.measure(binary, self.best_us)
-            if not isinstance(result, Failure) and not (isinstance(result, numbers.Real) and 0 < result < math.inf):
-                raise ArgumentError(f"a runner's measure must give microseconds or a Failure, not {result!r:.80}")
-            self._report(Outcome(candidate, result if isinstance(result, Failure) else float(result), binary))
+        while self._builds and host.building < machine.build_slots and not host.unfit:
+            job = self._builds.popleft()
+            host.building += 1
+            self._when_done(self._farm.build(machine.id, job.workload, *job.args()), partial(built, job))
 
-    def _report(self, outcome: Outcome) -> None:
-        if not (isinstance(outcome.result, Failure) and outcome.result.kind is FailureKind.INTERRUPTED):
-            self._finished.put(outcome)
+    def _start_runs(self, key: str, name: str, station: _Station) -> None:
+        def ran(job: Job, result: Any) -> None:
+            station.running.remove(job)
+            if isinstance(result, Failure) and station.runners.get(job.workload):  # its process is replaced
+                del station.runners[job.workload]
+            self._finish(job, Answer(result, name))
+
+        while len(station.running) < _AHEAD:
+            job = next((job for job in self._runs if station.runners.get(job.workload)), None)
+            if job is None or (station.running and job.method == "race"):  # another station may be free sooner
+                return
+            self._runs.remove(job)
+            station.running.append(job)
+            station.runners[job.workload] = station.runners.pop(job.workload)
+            self._when_done(self._farm.call(key, job.method, job.workload, *job.args()), partial(ran, job))
+
+    def _start_runners(self, key: str, station: _Station) -> None:
+        """For the jobs that wait first. A GPU also starts those that will be needed, while it has room."""
+
+        def started(workload: Workload, result: Any) -> None:
+            station.runners[workload] = True
+            station.false_starts = station.false_starts + 1 if result else 0
+            if result:
+                del station.runners[workload]
+                if isinstance(result, BaseException):
+                    station.unfit[workload] = result
+                elif station.false_starts >= _ATTEMPTS:
+                    station.unfit[workload] = TuningError(f"a worker could not start: {result.detail}")
+
+        needed = dict.fromkeys(job.workload for waiting in (self._runs, self._builds) for job in waiting)
+        for workload in {**needed, **dict.fromkeys(self._expected[: 1 if self._takes_turns else None])}:
+            if workload in station.runners or workload in station.unfit or station.preparing >= _PREPARING:
+                continue
+            if workload in needed:
+                self._make_room(key, station, workload)
+            if self._has_room(station, workload):
+                station.runners[workload] = False
+                self._when_done(self._farm.call(key, "prepare", workload), partial(started, workload))
+
+    def _make_room(self, key: str, station: _Station, newcomer: Workload) -> None:
+        waiting = [*station.running, *self._runs]
+        if all(job.workload is not newcomer for job in self._runs):  # then its turn has not come yet
+            waiting += self._builds
+        busy = {job.workload for job in waiting}
+        for workload in [each for each, is_ready in station.runners.items() if is_ready and each not in busy]:
+            if not self._has_room(station, newcomer):
+                del station.runners[workload]
+                self._farm.call(key, "release", workload)
+
+    def _has_room(self, station: _Station, newcomer: Workload) -> bool:
+        needed = sum(_RUNNER_BYTES + _COPIES * workload.nbytes for workload in (*station.runners, newcomer))
+        fits = len(station.runners) < _MOST_RUNNERS and needed <= self._farm.target.memory_bytes / 2
+        return fits or not station.runners
+
+    def _finish(self, job: Job, answer: Answer) -> None:
+        job.attempts += 1
+        if isinstance(answer.result, Failure) and answer.result.kind is FailureKind.LOST and job.attempts < _ATTEMPTS:
+            self._enqueue(job, first=True)
+        else:
+            job.then(answer)
+
+    def _when_done(self, future: Future[Any], handle: Callable[[Any], None]) -> None:
+        future.add_done_callback(lambda done: self._events.put(lambda: handle(done.exception() or done.result())))
 
 
-def _finishes(future: Future[None], seconds: float) -> bool:
-    try:
-        future.result(seconds)
-    except TimeoutError:
-        return False
-    return True
+def _nothing() -> None:
+    return

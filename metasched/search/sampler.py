@@ -16,11 +16,24 @@ from metasched.target import Target
 _PATIENCE = 300
 
 
+class PlanSet:
+    """Keeps only hashes, so that a long search does not grow by kilobytes with each trial."""
+
+    def __init__(self) -> None:
+        self._hashes: set[int] = set()
+
+    def add(self, plan: Plan) -> None:
+        self._hashes.add(hash(plan))
+
+    def __contains__(self, plan: Plan) -> bool:
+        return hash(plan) in self._hashes
+
+
 class Sampler:
     def __init__(self, sketches: Sequence[Sketch], target: Target, seed: int) -> None:
         self.target, self.rng = target, random.Random(seed)
         self.rejections: Counter[str] = Counter()
-        self.taken: set[Plan] = set()  # measured, or on the way there
+        self.taken = PlanSet()  # measured, or on the way there
         self._by_trace = {sketch.trace: sketch for sketch in sketches}
         self._fruitless = dict.fromkeys(sketches, 0)
 
@@ -41,7 +54,7 @@ class Sampler:
         except ScheduleError:
             return None
 
-    def fresh(self, known: set[Plan]) -> Iterator[Candidate]:
+    def fresh(self, known: set[Plan] | PlanSet) -> Iterator[Candidate]:
         """Random candidates that are neither taken nor in `known`, to which they are added."""
         while live := [sketch for sketch, misses in self._fruitless.items() if misses < _PATIENCE]:
             sketch = self.rng.choice(live)

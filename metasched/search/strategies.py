@@ -16,7 +16,8 @@ _FIRST_IMMIGRANTS, _IMMIGRANTS, _ELITES = 512, 96, 16
 _LEAST_EXPLORATION, _MOST_EXPLORATION, _STALE_TRIALS = 0.15, 0.7, 48
 _NEIGHBOURS_SHARE = 0.6  # of the explorers; the rest are newcomers
 _HOPELESS = 16  # times slower than the favourite, as the model sees it
-_RETRAIN_GROWTH = 1.1  # the model is retrained whenever its data has grown by this factor
+_RETRAIN_SHARE = 0.1  # the model is retrained whenever its data has grown by this much
+_MOST_MEASURED = 2048
 
 
 class RandomSearch:
@@ -38,20 +39,25 @@ class Evolution:
     def __init__(self, sampler: Sampler, model: CostModel, mutators: Sequence[Mutator]) -> None:
         self._sampler, self._model, self._mutators, self._rng = sampler, model, mutators, sampler.rng
         self._measured: list[tuple[Candidate, float | None]] = []
-        self._trained_on = self._stale = 0
+        self._untrained = self._stale = 0
         self._best_us = math.inf
         self._population: list[Candidate] = []  # unmeasured, the most promising first
 
     def observe(self, candidate: Candidate, latency_us: float | None) -> None:
         self._sampler.taken.add(candidate.plan)
         self._measured.append((candidate, latency_us))
+        self._untrained += 1
+        if len(self._measured) > _MOST_MEASURED:  # the best stay, and a sample of the others
+            self._measured.sort(key=lambda pair: pair[1] or math.inf)
+            best, others = self._measured[: _MOST_MEASURED // 4], self._measured[_MOST_MEASURED // 4 :]
+            self._measured = best + self._rng.sample(others, _MOST_MEASURED // 2)
         self._stale = 0 if latency_us and latency_us < self._best_us * 0.99 else self._stale + 1
         self._best_us = min(self._best_us, latency_us or math.inf)
 
     def propose(self, count: int) -> list[Candidate]:
-        if len(self._measured) > self._trained_on * _RETRAIN_GROWTH:
+        if self._untrained > (len(self._measured) - self._untrained) * _RETRAIN_SHARE:
             self._model.update([c.plan for c, _ in self._measured], [latency for _, latency in self._measured])
-            self._trained_on = len(self._measured)
+            self._untrained = 0
         known = {candidate.plan for candidate in self._population}
         immigrants = list(islice(self._sampler.fresh(known), _IMMIGRANTS if self._population else _FIRST_IMMIGRANTS))
         arrivals = self._scored(immigrants)
@@ -69,7 +75,8 @@ class Evolution:
             scored = sorted(scored + self._scored(children), key=lambda pair: pair[0])
         ranked = [candidate for _, candidate in scored]
         batch = self._choose(count, ranked, neighbours, newcomers)
-        self._sampler.taken.update(candidate.plan for candidate in batch)
+        for candidate in batch:
+            self._sampler.taken.add(candidate.plan)
         rest = [candidate for candidate in ranked if candidate.plan not in self._sampler.taken]
         # Once random draws have dried up, what is dropped here could not be found again.
         self._population = rest[:_POPULATION] if immigrants else rest

@@ -1,207 +1,154 @@
-"""One workload's search, from the records of earlier runs to a winner that has been timed again."""
+"""The tuning loop: it shares a budget and a farm among the searches of one or more workloads."""
 
 import math
-import time
-import warnings
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import queue
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from metasched.codegen.source import Binary
-from metasched.compute.workload import Workload
-from metasched.database import Database, Record, Winner
-from metasched.errors import TuningError, TuningWarning
-from metasched.schedule.trace import Trace
-from metasched.search.interfaces import Builder, Failure, FailureKind, Race, Runner, Strategy
+from metasched.database import Database
+from metasched.errors import DatabaseError, Error
+from metasched.search.interfaces import Farm
 from metasched.search.interrupt import deferred_interrupt
-from metasched.search.pipeline import Outcome, Pipeline
-from metasched.search.sampler import Sampler
+from metasched.search.pipeline import Pipeline
+from metasched.search.schedulers import Scheduler, by_gain
+from metasched.search.task import Task, warn
 
-_FINALISTS, _FINALIST_MARGIN = 6, 1.15
 _MOST_RACE_SECONDS = 1.0
-_HOPELESS_FAILURES = 24  # with no success among them
+_LEAST_BATCH, _MOST_BATCH = 8, 256
+_BUILDS_PER_STATION = 24  # further cores would only queue up candidates that an older model chose
 _POLL_SECONDS = 0.1
 
 
 class Budget(NamedTuple):
     seconds: float | None  # of this run
-    trials: int | None  # in all, with those in the database
-
-
-@dataclass
-class Progress:
-    started: float
-    earlier_trials: int = 0
-    trials: int = 0  # of this run
-    best_us: float | None = None
-    failures: Counter[str] = field(default_factory=Counter)
-    stopped_because: str = ""
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self.started
-
-
-class Finalist(NamedTuple):
-    latency_us: float
-    trace: Trace
-    binary: Binary
-
-    @property
-    def winner(self) -> Winner:
-        return Winner(self.trace, self.latency_us, self.binary.source)
+    trials: int | None  # for each workload, with those in the database
 
 
 @dataclass
 class Tuner:
-    workload: Workload
-    sampler: Sampler
-    strategy: Strategy
-    builder: Builder
-    runner: Runner
+    """Afterwards each task has its winner first among its finalists, or says why it has none."""
+
+    tasks: Sequence[Task]
+    farm: Farm
     database: Database
     budget: Budget
-    progress: Progress
-    report: Callable[[Progress], None]
+    scheduler: Scheduler = by_gain
+    report: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
-        self._target = self.sampler.target
-        self._finalists: list[Finalist] = []
-        self._last_failure = ""
+        self._landed: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._trials = math.inf if self.budget.trials is None else self.budget.trials
+        self._fault: Error | None = None  # what ends the run early
 
-    def run(self) -> tuple[Finalist, Race | None]:
-        """The winner, and the final race if there was time and need for one."""
-        self._resume()
-        pipeline, race = Pipeline(self.builder, self.runner), None
-        try:
+    def run(self) -> None:
+        with closing(Pipeline(self.farm, [task.workload for task in self.tasks])) as self._pipeline:
             try:
-                with deferred_interrupt() as check_interrupt:
-                    self.progress.stopped_because = self._search(pipeline, check_interrupt)
-            finally:
-                for outcome in pipeline.stop(grace_seconds=0.5):
-                    self._record(outcome)
-            race = self._race()
-        except KeyboardInterrupt:
-            if not self._finalists:
-                raise
-            self.progress.stopped_because = "interrupted"
-        if not self._finalists:
-            raise TuningError(self._why_nothing_works())
-        return self._finalists[0], race
+                try:
+                    with deferred_interrupt() as check_interrupt:
+                        self._search(check_interrupt)
+                finally:
+                    self._pipeline.drain(grace_seconds=0.5)
+                    self._land(0)
+                self._race()
+            except KeyboardInterrupt:
+                if not any(task.finalists for task in self.tasks):
+                    raise
+                for task in self.tasks:
+                    task.progress.stopped_because = "interrupted"
+        if self._fault and not any(task.finalists for task in self.tasks):
+            raise self._fault
+        if self._fault:
+            warn(f"the search stopped early, with the best so far: {self._fault}")
 
-    def _resume(self) -> None:
-        records = self.database.records(self.workload, self._target)
-        self.progress.earlier_trials = len(records)
-        for record in records:
-            if candidate := self.sampler.recognise(record.trace):
-                self.strategy.observe(candidate, record.latency_us)
-        # If the winner is damaged, the best record stands in for it.
-        stored = self.database.winner(self.workload, self._target)
-        failed = {record.trace for record in records if record.failure}
-        timed = [(r.latency_us, r.trace) for r in records if r.latency_us is not None and r.trace not in failed]
-        if stored or timed:
-            latency, trace = (stored.latency_us, stored.trace) if stored else min(timed, key=lambda pair: pair[0])
-            if isinstance(binary := self.builder.build(stored.source if stored else trace), Binary):
-                self._admit(Finalist(latency, trace, binary), is_stored=bool(stored))
-
-    def _search(self, pipeline: Pipeline, check_interrupt: Callable[[], None]) -> str:
-        seconds, trials = (math.inf if limit is None else limit for limit in self.budget)
-        deadline = seconds - 2 * self._race_seconds
-        exhausted = False
-        while True:
-            self.report(self.progress)
+    def _search(self, check_interrupt: Callable[[], None]) -> None:
+        for task in self.tasks:
             check_interrupt()
-            pipeline.best_us = self.progress.best_us
-            remaining = trials - self.progress.earlier_trials - self.progress.trials
-            if self._finalists and (remaining <= 0 or self.progress.seconds >= deadline):
-                return "the trials are spent" if remaining <= 0 else "the time is spent"
-            if not self._finalists and self.progress.trials >= _HOPELESS_FAILURES:
-                return "every candidate failed"
-            # However small the budget, the search goes on until it has one kernel that works.
-            wanted = min(pipeline.batch_size, max(remaining, 1) - pipeline.in_flight)
-            if pipeline.is_hungry and wanted > 0 and not exhausted:
-                batch = self.strategy.propose(int(wanted))
-                exhausted = not batch
-                pipeline.submit(batch)
-            if exhausted and not pipeline.in_flight:
-                return "the space is exhausted"
-            timeout = _POLL_SECONDS
-            while outcome := pipeline.next_outcome(timeout):
-                self._record(outcome)
-                timeout = 0
+            task.start(self._pipeline, self.database, self._landed.put)
+        while live := self._live_tasks():
+            self.report()
+            check_interrupt()
+            stations, slots = self._capacity()
+            is_hungry = sum(task.in_flight for task in live) <= slots * 3 // 2 + stations
+            asking = [task for task in live if task.room(self._trials) > 0] if is_hungry else []
+            if asking and self._pipeline.is_quiet_for_driver():
+                self._propose(asking, min(max(_LEAST_BATCH, 2 * slots), _MOST_BATCH))
+            elif not asking:
+                self._pipeline.driver_is_done()
+            self._land(0 if asking else _POLL_SECONDS)
+
+    def _live_tasks(self) -> list[Task]:
+        deadline = (self.budget.seconds or math.inf) - (1 + self._race_rounds) * self._race_seconds
+        for task in self.tasks:
+            if not task.progress.stopped_because:
+                reason = task.reason_to_stop(self._trials, is_late=task.progress.seconds >= deadline)
+                task.progress.stopped_because = reason or (str(self._fault) if self._fault else "")
+                if task.progress.stopped_because:
+                    self._pipeline.withdraw(task.workload)
+        return [task for task in self.tasks if not task.progress.stopped_because]
+
+    def _propose(self, asking: list[Task], batch: int) -> None:
+        # Every workload gets a kernel before any is improved.
+        if lacking := [task for task in asking if not task.finalists and not task.in_flight]:
+            task = lacking[0]
+            batch = max(_LEAST_BATCH, batch // len(lacking))
+        else:
+            task = max([task for task in asking if task.finalists] or asking, key=self.scheduler)
+        try:
+            if self.budget.trials is not None:
+                task.count_earlier_trials()
+            if (room := task.room(self._trials)) > 0 and not task.reason_to_stop(self._trials, is_late=False):
+                task.propose(int(min(batch, room)))
+        except DatabaseError as error:
+            self._fault = error
+        finally:
+            self._pipeline.driver_is_done()
+
+    def _race(self) -> None:
+        if self._pipeline.fault:
+            return
+        for task in self.tasks:
+            task.start_race(self._race_seconds)
+        while any(task.in_flight for task in self.tasks if task.finalists) and not self._pipeline.fault:
+            self._land(_POLL_SECONDS)
+
+    def _land(self, timeout: float) -> None:
+        """Takes in what has finished, and stores it in one transaction."""
+        try:
+            self._landed.get(timeout=timeout)()
+            for _ in range(self._landed.qsize()):
+                self._landed.get()()
+        except queue.Empty:
+            pass
+        finally:
+            self._save()
+        for fault in self._pipeline.fault, *(task.error for task in self.tasks):
+            if fault and not isinstance(fault, Error):
+                raise fault
+        if isinstance(self._pipeline.fault, Error):
+            self._fault = self._fault or self._pipeline.fault
+
+    def _save(self) -> None:
+        changed = [task for task in self.tasks if task.has_news]
+        if changed and not isinstance(self._fault, DatabaseError):
+            try:
+                with self.database.transaction():
+                    for task in changed:
+                        task.save()
+            except DatabaseError as error:
+                self._fault = error
+
+    def _capacity(self) -> tuple[int, int]:
+        """The stations, and the builds that are worth running at once."""
+        machines = () if self._pipeline.fault else self.farm.machines()
+        stations = max(1, sum(len(machine.stations) for machine in machines))
+        return stations, max(1, min(sum(machine.build_slots for machine in machines), _BUILDS_PER_STATION * stations))
+
+    @property
+    def _race_rounds(self) -> int:
+        return math.ceil(len(self.tasks) / self._capacity()[0])
 
     @property
     def _race_seconds(self) -> float:
-        return min(_MOST_RACE_SECONDS, (self.budget.seconds or 10) / 20)
-
-    def _record(self, outcome: Outcome) -> None:
-        candidate, result, binary = outcome
-        trace = candidate.trace
-        self.progress.trials += 1
-        self.strategy.observe(candidate, None if isinstance(result, Failure) else result)
-        if isinstance(result, Failure):
-            self.database.add(self.workload, self._target, Record(trace, None, result.kind, result.detail))
-            self._note(result, candidate.sketch.name)
-        else:
-            assert binary is not None
-            self._admit(Finalist(result, trace, binary))
-            self.database.add(self.workload, self._target, Record(trace, result))
-
-    def _note(self, failure: Failure, which: str) -> None:
-        self.progress.failures[failure.kind] += 1
-        self._last_failure = f"{failure.kind}: {failure.detail}"
-        if failure.kind is FailureKind.WRONG and self.progress.failures[failure.kind] == 1:
-            warnings.warn(
-                f"compiler fault: a candidate ({which}) for {self.workload} gave a wrong result"
-                f" ({failure.detail}) and was rejected; please report this, with its trace from the database",
-                TuningWarning,
-                stacklevel=2,
-            )
-
-    def _admit(self, finalist: Finalist, is_stored: bool = False) -> None:
-        self._finalists = sorted([*self._finalists, finalist], key=lambda each: each.latency_us)[:_FINALISTS]
-        if self._finalists[0] is finalist:
-            self.progress.best_us = finalist.latency_us
-            if not is_stored:  # at once, so that a run that is killed still leaves its best kernel
-                self.database.set_winner(self.workload, self._target, finalist.winner)
-
-    def _race(self) -> Race | None:
-        """Times the finalists again, in turns: the best of many noisy times is partly luck."""
-        if not self._finalists:
-            return None
-        close = [f for f in self._finalists if f.latency_us <= self._finalists[0].latency_us * _FINALIST_MARGIN]
-        race = self.runner.race([finalist.binary for finalist in close], close[0].latency_us, self._race_seconds)
-        if isinstance(race, Failure):
-            self._drop_the_guilty()
-            return None
-        retimed = (finalist._replace(latency_us=new) for finalist, new in zip(close, race.latencies))
-        self._finalists = []
-        self._admit(min(retimed, key=lambda each: each.latency_us))
-        return race
-
-    def _drop_the_guilty(self) -> None:
-        """A race failed as a whole, so the winner is the best finalist that still passes on its own."""
-        while self._finalists:
-            best, *others = self._finalists
-            result = self.runner.measure(best.binary, best.latency_us)
-            if not isinstance(result, Failure):
-                self._finalists = []
-                self._admit(best._replace(latency_us=result))
-                return
-            self._finalists = others
-            self._note(result, "a finalist")
-            if result.kind is not FailureKind.TIMEOUT:  # that may be only a busy machine, and withdraws nothing
-                self.database.add(self.workload, self._target, Record(best.trace, None, *result))
-                self.database.drop_winner(self.workload, self._target, best.trace)
-
-    def _why_nothing_works(self) -> str:
-        def counted(counter: Counter[str]) -> str:
-            return ", ".join(f"{reason} ({count})" for reason, count in counter.most_common(4))
-
-        start = f"no correct kernel was found for {self.workload} on {self._target}"
-        if self.progress.failures:
-            return f"{start}: {counted(self.progress.failures)}. The last was {self._last_failure}"
-        if self.sampler.rejections:
-            return f"{start}: every candidate was rejected, for {counted(self.sampler.rejections)}"
-        return f"{start}: the database holds a failure for every candidate; try another database"
+        return min(_MOST_RACE_SECONDS, (self.budget.seconds or 10 * self._race_rounds) / 20 / self._race_rounds)

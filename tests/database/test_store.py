@@ -26,6 +26,7 @@ VARIED = [
 ]
 SCHEDULE = valid_sample(ms.sketches(WORKLOAD, HOPPER)[0], HOPPER)
 WINNER = Winner(SCHEDULE.trace, 2.0, generate(SCHEDULE.program(), HOPPER))
+TRACES = [valid_sample(ms.sketches(WORKLOAD, HOPPER)[0], HOPPER, seed).trace for seed in range(3)]
 CARD = replace(HOPPER, device="one card")
 
 
@@ -46,7 +47,7 @@ def test_what_is_stored_comes_back_whatever_the_workload_is_called(db):
     with Database(db) as database:
         for record in records:
             database.add(named, CARD, record)
-        database.set_winner(named, CARD, WINNER)
+        database.offer_winner(named, CARD, WINNER)
     with Database(db, create=False) as database:
         assert (database.records(WORKLOAD, CARD), database.winner(WORKLOAD, CARD)) == (records, WINNER)
         assert database.winner(WORKLOAD, HOPPER) == WINNER and database.winner(WORKLOAD, AMPERE) is None
@@ -62,7 +63,7 @@ def test_layouts_dtypes_and_devices_have_separate_records(db):
     with Database(db) as database:
         for latency, task in enumerate(tasks, 1):
             database.add(*task, Record(WINNER.trace, latency))
-            database.set_winner(*task, WINNER._replace(latency_us=latency))
+            database.offer_winner(*task, WINNER._replace(latency_us=latency))
         assert [database.winner(*task).latency_us for task in tasks] == list(range(1, 9))
         assert [[r.latency_us for r in database.records(*task)] for task in tasks] == [[n] for n in range(1, 9)]
 
@@ -72,8 +73,8 @@ def test_layouts_dtypes_and_devices_have_separate_records(db):
 )
 def test_a_damaged_record_is_skipped_and_named(db, damage):
     with Database(db) as database:
-        for latency in (1.0, 2.0, 3.0):
-            database.add(WORKLOAD, CARD, Record(WINNER.trace, latency))
+        for latency, trace in zip((1.0, 2.0, 3.0), TRACES):
+            database.add(WORKLOAD, CARD, Record(trace, latency))
         edit(db, f"UPDATE measurements SET {damage} WHERE id = 2")
         with pytest.warns(ms.TuningWarning, match="skipped measurement 2"):
             assert [record.latency_us for record in database.records(WORKLOAD, CARD)] == [1.0, 3.0]
@@ -112,18 +113,18 @@ import metasched as ms
 from metasched.codegen import generate
 from metasched.database import Database
 from tests.support import CPU, HOPPER
-from tests.test_database import VARIED, product
+from tests.database.test_store import VARIED, product
 for workload, target in product(VARIED, (CPU, HOPPER)):
     for record in Database({str(db)!r}).records(workload, target):
         record.trace.apply(schedule := ms.Schedule(workload))
         print(generate(schedule.program(), target).text, end="")
 """
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     assert subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True) == "".join(sources)
 
 
 def test_a_stored_database_of_format_1_opens_whole(db):
-    db.write_bytes(Path(__file__).with_name("data").joinpath("format-1.sqlite").read_bytes())
+    db.write_bytes(Path(__file__).parent.with_name("data").joinpath("format-1.sqlite").read_bytes())
     small = ms.workload("gemm", m=20, n=24, k=16, dtype="float16", epilogue="bias+relu")
     large = ms.workload("gemm", m=4096, n=3072, k=768, dtype="float16", layout="nt", epilogue="bias+gelu")
     cpu = Target("x86_64", cores=2, device="AMD EPYC", vector_bytes=32)

@@ -50,10 +50,10 @@ def test_only_the_guilty_candidate_fails(runner, old, new, kind, detail):
 
 
 def test_a_compiler_error_is_reported():
-    with closing(LocalBuilder(WORKLOAD, CPU)) as builder:
-        failure = builder.build(replace(GOOD, text="#error planted"))
+    with closing(LocalBuilder()) as builder:
+        failure = builder.build(WORKLOAD, CPU, replace(GOOD, text="#error planted"))
         assert failure.kind is FailureKind.BUILD and "planted" in failure.detail
-        assert builder.build(ms.Schedule(WORKLOAD).trace).source == GOOD
+        assert builder.build(WORKLOAD, CPU, ms.Schedule(WORKLOAD).trace).source == GOOD
 
 
 def test_a_compile_that_never_ends_is_killed_with_its_children(tmp_path, monkeypatch):
@@ -64,10 +64,10 @@ def test_a_compile_that_never_ends_is_killed_with_its_children(tmp_path, monkeyp
     )
     compiler.chmod(0o755)
     monkeypatch.setitem(os.environ, "CC", str(compiler))
-    with closing(LocalBuilder(WORKLOAD, CPU, timeout=3)) as builder:
-        assert builder.build(replace(GOOD, text="// endless")).kind is FailureKind.BUILD_TIMEOUT
+    with closing(LocalBuilder(timeout=3)) as builder:
+        assert builder.build(WORKLOAD, CPU, replace(GOOD, text="// endless")).kind is FailureKind.BUILD_TIMEOUT
         wait_for(lambda: not is_running(int(pid.read_text())))
-        assert builder.build(GOOD).source == GOOD
+        assert builder.build(WORKLOAD, CPU, GOOD).source == GOOD
 
 
 def test_a_kernel_that_never_ends_in_the_final_race_is_killed(runner):

@@ -1,0 +1,14 @@
+"""The arguments and options that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+Words = Annotated[
+    list[str],
+    typer.Argument(metavar="WORKLOAD", help="OP key=value..., a classic name such as GMM:3, or my_op.py:name"),
+]
+TargetName = Annotated[str, typer.Option("--target", help="auto, cpu, cuda, or an architecture such as sm_90.")]
+DatabasePath = Annotated[str, typer.Option("--db", help="The tuning database.")]
+Rules = Annotated[str, typer.Option(help="The design space: default or classic.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object for each workload.")]

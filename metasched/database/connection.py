@@ -1,0 +1,115 @@
+"""Opens a SQLite file as a database of today's format, or refuses it and leaves it as it is."""
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from metasched.database import schema
+from metasched.errors import ArgumentError, DatabaseError
+from metasched.version import VERSION
+
+_BUSY_SECONDS = 30
+
+
+class Connection:
+    """A SQLite file, or memory if `path` is None. Without `create` it is only read, and never changed."""
+
+    def __init__(self, path: str | os.PathLike[str] | None, *, create: bool = True) -> None:
+        if path is not None and (not isinstance(path, str | os.PathLike) or not os.fspath(path)):
+            raise ArgumentError(f"db must be a path, or None to store nothing, not {path!r}")
+        self.path = None if path is None else Path(os.path.expanduser(path))
+        if not create and not (self.path and self.path.exists()):
+            raise DatabaseError(f"there is no database at {path}; tune first, or name another with db")
+        if self.path and not self.path.absolute().parent.is_dir():
+            raise DatabaseError(f"the folder of the database {self.path} does not exist; create it")
+        with self._explained():
+            self._sqlite = _connect(self.path.absolute() if self.path else ":memory:")
+            try:
+                self._prepare(create)
+            except BaseException:
+                self._sqlite.close()
+                raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._sqlite.close()
+
+    def execute(self, statement: str, *values: object) -> list[Any]:
+        return list(self.stream(statement, *values))
+
+    def stream(self, statement: str, *values: object) -> Iterator[Any]:
+        with self._explained():
+            for row in self._sqlite.execute(statement, values):  # noqa: UP028, since that would close a closed cursor
+                yield row
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All of it is stored, or none. One inside another is part of that."""
+        if self._sqlite.in_transaction:
+            yield
+            return
+        self.execute("BEGIN IMMEDIATE")
+        try:
+            yield
+            self.execute("COMMIT")
+        finally:
+            with suppress(sqlite3.Error):
+                self._sqlite.rollback()
+
+    def _prepare(self, create: bool) -> None:
+        if create and self._is_empty():
+            with self.transaction():
+                if self._is_empty():  # another process may have been first
+                    for statement in schema.TABLES:
+                        self.execute(statement)
+                    self.execute(f"PRAGMA application_id = {schema.APPLICATION_ID}")
+                    self.execute(f"PRAGMA user_version = {schema.FORMAT}")
+        if self.execute("PRAGMA application_id")[0][0] != schema.APPLICATION_ID:
+            raise DatabaseError(f"{self.path} is not a metasched database; it is unchanged, so name another with db")
+        check_format(self._format(), str(self.path))
+        if self._format() < schema.FORMAT:
+            if not create:  # a reader migrates a temporary copy
+                with closing(self._sqlite) as file:
+                    self._sqlite = _connect("")
+                    file.backup(self._sqlite)
+            self._migrate()
+
+    def _migrate(self) -> None:
+        with self.transaction():
+            for migration in schema.MIGRATIONS[self._format() - 1 :]:
+                for statement in migration.statements:
+                    self.execute(statement)
+            self.execute(f"PRAGMA user_version = {schema.FORMAT}")
+
+    def _format(self) -> int:
+        return int(self.execute("PRAGMA user_version")[0][0])
+
+    def _is_empty(self) -> bool:
+        return not self.execute("SELECT 1 FROM sqlite_master LIMIT 1")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise DatabaseError(f"cannot use the database {self.path}: {error}") from None
+
+
+def check_format(found: object, name: str) -> None:
+    if type(found) is not int or not 1 <= found <= schema.FORMAT:
+        raise DatabaseError(
+            f"{name} has format {found!r:.20}, and metasched {VERSION} reads up to format {schema.FORMAT};"
+            " nothing was changed, so upgrade metasched or name another file"
+        )
+
+
+def _connect(location: str | Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(location, timeout=_BUSY_SECONDS, isolation_level=None)
+    connection.text_factory = lambda data: data.decode(errors="replace")
+    connection.execute("PRAGMA trusted_schema = OFF")
+    return connection

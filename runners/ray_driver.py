@@ -1,0 +1,229 @@
+"""Ray's driver. It has a process of its own, so Ray's settings, signals and fatal errors never reach the user's."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from metasched.errors import Error, TargetError
+from metasched.runners import ray_nodes
+from metasched.runners.farm import STATION_THREADS
+from metasched.runners.ray_nodes import StationActor, Survey
+from metasched.search.interfaces import Failure, FailureKind, Machine
+from metasched.target import Target, usable_cores
+from metasched.version import VERSION
+
+_OBJECT_STORE_BYTES = 256 * 2**20
+_LOOK_SECONDS = 1.0  # between looks for nodes that have joined or left
+_WAIT_SECONDS = 0.01
+_STRAGGLER_SECONDS, _SURVEY_SECONDS = 8.0, 60.0
+
+
+Request = tuple[int, str, str, tuple[Any, ...]]  # a ticket, a machine or a station, a method and its arguments
+
+
+class News(NamedTuple):
+    results: list[tuple[int, Any]]  # by ticket; an exception is to be raised
+    machines: list[Machine]
+    warnings: list[str]
+
+
+@dataclass
+class _Station:
+    actor: Any
+    target: Target | None = None  # known once it has opened
+    name: str = ""
+
+
+@dataclass
+class _Node:
+    id: str
+    name: str
+    cpus: int
+    gpus: int  # those that may still be of use
+    survey: Survey | None = None  # None while it is in doubt
+    is_being_surveyed: bool = False
+    stations: dict[str, _Station] = field(default_factory=dict)
+
+    @property
+    def pinned(self) -> dict[str, Any]:
+        return {"scheduling_strategy": NodeAffinitySchedulingStrategy(self.id, soft=False)}
+
+
+class Driver:
+    def __init__(self, address: str, equipment: bytes) -> None:
+        quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
+        if address == "local":
+            own = {"include_dashboard": False, "num_cpus": usable_cores(), "object_store_memory": _OBJECT_STORE_BYTES}
+            ray.init("local", **quiet, **own)
+        else:
+            ray.init(address, **quiet)
+        self._equipment, self._numbers = equipment, count()
+        self._here = None if "://" in address else ray.get_runtime_context().get_node_id()
+        self._build = ray.remote(num_cpus=1, max_retries=0)(ray_nodes.build)
+        self._survey = ray.remote(num_cpus=0, max_retries=0)(ray_nodes.surveyor(VERSION))
+        self._actor = ray.remote(num_cpus=0, max_concurrency=STATION_THREADS)(StationActor)
+        self._nodes: dict[str, _Node] = {}
+        self._pending: dict[Any, Callable[[Any], None]] = {}
+        self._builds: dict[Any, int] = {}
+        self._results: list[tuple[int, Any]] = []
+        self._problems: list[str] = []
+        self._on_gpu, self._looked = False, 0.0
+        self._target: Target | None = None
+
+    def devices(self, on_gpu: bool | None) -> list[Target]:
+        """Opens a station on each GPU or, if not `on_gpu`, each node. None stands for GPUs if there are any."""
+        has_gpus = any(node["Alive"] and node["Resources"].get("GPU", 0) >= 1 for node in ray.nodes())
+        if on_gpu and not has_gpus:
+            raise TargetError("the Ray cluster has no GPU; add a node with one, or use the target cpu")
+        self._on_gpu, started = has_gpus if on_gpu is None else on_gpu, time.monotonic()
+        are_taken = self._on_gpu and ray.available_resources().get("GPU", 0) < 1  # by other jobs
+        while True:
+            self._step()
+            for node in self._nodes.values():
+                if node.survey and node.survey.cpu is None:
+                    raise TargetError(_mismatch(node, node.survey))
+            found = [each.target for node in self._nodes.values() for each in node.stations.values() if each.target]
+            waited = time.monotonic() - started
+            if not self._pending or waited > (_STRAGGLER_SECONDS if found or are_taken else _SURVEY_SECONDS):
+                break
+        if not found:
+            kind = "GPU" if self._on_gpu else "node with a CPU"
+            raise TargetError(f"the Ray cluster has no usable {kind}: {'; '.join(self._problems) or 'none is free'}")
+        if not any(node.cpus for node in self._nodes.values()):
+            raise TargetError("the Ray cluster has no CPUs to build on; start a node with --num-cpus above 0")
+        return found
+
+    def use(self, target: Target) -> list[Machine]:
+        self._target = target
+        for node in self._nodes.values():
+            self._dismiss_other_models(node)
+        return self._machines()
+
+    def exchange(self, requests: Sequence[Request]) -> News:
+        for request in requests:
+            self._start(request)
+        self._step()
+        news = News(self._results, self._machines(), self._problems)
+        self._results, self._problems = [], []
+        return news
+
+    def close(self) -> None:
+        ray.shutdown()
+
+    def _start(self, request: Request) -> None:
+        ticket, place, method, args = request
+        if method == "stop_builds":
+            for ref, waiting in self._builds.items():
+                ray.cancel(ref, force=True)
+                del self._pending[ref]
+                self._results.append((waiting, Failure(FailureKind.INTERRUPTED)))
+            self._builds = {}
+            self._results.append((ticket, None))
+            return
+        node = self._nodes.get(place.partition("/")[0])
+        if node and method == "build":
+            ref = self._build.options(**node.pinned).remote(self._equipment, args[0], self._target, args[1])
+            self._builds[ref] = ticket
+        elif node and place in node.stations:
+            ref = node.stations[place].actor.call.remote(method, ray.put(args))
+        else:
+            self._results.append((ticket, Failure(FailureKind.LOST, "its node has left the cluster")))
+            return
+        self._pending[ref] = partial(self._answered, ticket, node, place)
+
+    def _answered(self, ticket: int, node: _Node, place: str, result: Any) -> None:
+        if isinstance(result, RayError):  # the node gets no more work until it has been seen to be alive
+            node.survey = None
+            if station := node.stations.pop(place, None):
+                ray.kill(station.actor)
+            result = Failure(FailureKind.LOST, f"Ray lost it on {node.name}: {_summary(result)}")
+        self._results.append((ticket, result))
+
+    def _step(self) -> None:
+        if time.monotonic() > self._looked + _LOOK_SECONDS:
+            self._look()
+        refs = list(self._pending)
+        if not refs or not ray.wait(refs, timeout=_WAIT_SECONDS)[0]:
+            time.sleep(0 if refs else _WAIT_SECONDS)
+            return
+        for ref in ray.wait(refs, num_returns=len(refs), timeout=0)[0]:
+            self._builds.pop(ref, None)
+            try:
+                result = ray.get(ref)
+            except RayTaskError as error:
+                result = (
+                    error.cause
+                    if isinstance(error.cause, Error)
+                    else TargetError(f"a Ray worker failed: {_summary(error.cause)}")
+                )
+            except RayError as error:
+                result = error
+            self._pending.pop(ref)(result)
+
+    def _look(self) -> None:
+        alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+        self._nodes = {key: node for key, node in self._nodes.items() if key in alive}
+        for key, facts in alive.items():
+            cpus, gpus = (int(facts["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
+            node = self._nodes.setdefault(key, _Node(key, facts["NodeManagerHostname"], cpus, gpus))
+            if (cpus or (gpus and self._on_gpu)) and not node.survey and not node.is_being_surveyed:
+                node.is_being_surveyed = True
+                self._pending[self._survey.options(**node.pinned).remote()] = partial(self._surveyed, node)
+        self._looked = time.monotonic()
+
+    def _surveyed(self, node: _Node, result: Any) -> None:
+        node.is_being_surveyed = False
+        if isinstance(result, RayError):
+            return
+        node.survey = Survey(f"one that fails ({result})") if isinstance(result, Error) else Survey(*result)
+        if node.survey.cpu is None:
+            self._problems.append(_mismatch(node, node.survey))
+            return
+        wanted = node.gpus if self._on_gpu else self._target is None or str(node.survey.cpu) == str(self._target)
+        for _ in range(wanted - len(node.stations)):
+            actor = self._actor.options(num_gpus=int(self._on_gpu), **node.pinned).remote(self._equipment, self._on_gpu)
+            node.stations[key := f"{node.id}/{next(self._numbers)}"] = _Station(actor)
+            self._pending[actor.open.remote()] = partial(self._opened, node, key)
+
+    def _opened(self, node: _Node, key: str, result: Any) -> None:
+        if not isinstance(result, BaseException):
+            node.stations[key].target, node.stations[key].name = result
+            self._dismiss_other_models(node)
+            return
+        ray.kill(node.stations.pop(key).actor)
+        if isinstance(result, RayError):
+            node.survey = None
+        else:
+            node.gpus -= self._on_gpu
+            self._problems.append(f"a device of {node.name} is not used: {result}")
+
+    def _dismiss_other_models(self, node: _Node) -> None:
+        for key, station in list(node.stations.items()):
+            if self._target and station.target and str(station.target) != str(self._target):
+                ray.kill(node.stations.pop(key).actor)
+                node.gpus -= self._on_gpu
+
+    def _machines(self) -> list[Machine]:
+        machines = []
+        for node in self._nodes.values():
+            # C is compiled for the processor that compiles it.
+            if node.survey and node.survey.cpu and (self._on_gpu or str(node.survey.cpu) == str(self._target)):
+                stations = {key: each.name for key, each in node.stations.items() if each.target}
+                machines.append(Machine(node.id, node.cpus, stations, hosts_driver=node.id == self._here))
+        return machines
+
+
+def _mismatch(node: _Node, survey: Survey) -> str:
+    return f"the driver has metasched {VERSION}, but the node {node.name} has {survey.version}; install the same on all"
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"

@@ -1,0 +1,155 @@
+"""The farm that is a Ray cluster: a private instance on this machine, or one that is running."""
+
+import contextlib
+import importlib.util
+import pickle
+import queue
+import socket
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from itertools import count
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from metasched.codegen.source import Source
+from metasched.compute.workload import Workload
+from metasched.errors import TargetError, TuningError, TuningWarning
+from metasched.runners.farm import Equipment, choose_model
+from metasched.runners.worker import Worker, WorkerFailure, WorkerTimeout, in_own_folder
+from metasched.schedule.trace import Trace
+from metasched.search.interfaces import Machine
+from metasched.target import Target, architecture_name
+
+_REACH_SECONDS, _JOIN_SECONDS, _START_SECONDS = 4.0, 12.0, 120.0
+_SILENCE_SECONDS, _CLOSE_SECONDS = 30.0, 10.0
+
+
+def private_environment(inherited: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """By default Ray listens on the machine's outside address, and asks cloud metadata servers where it is.
+
+    With all of these settings it binds and connects to loopback only.
+    """
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")  # then Ray believes that it knows
+    return {
+        **{key: value for key, value in in_own_folder(inherited, folder).items() if not key.startswith("RAY_")},
+        "HOME": str(folder),  # its authentication token goes there too
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # it applies on Linux as well
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+    }
+
+
+def _make_driver(address: str, equipment: bytes) -> object:
+    from metasched.runners.ray_driver import Driver
+
+    return Driver(address, equipment)
+
+
+class RayFarm:
+    def __init__(
+        self, address: str, target: str | Target, device: str | None = None, equipment: Equipment | None = None
+    ) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise TargetError("tuning on Ray needs metasched's `ray` extra (in a checkout: pip install '.[ray]')")
+        kind, is_private = architecture_name(target), address == "local"
+        if not is_private:
+            _check_reachable(address)
+        environment = private_environment if is_private else lambda inherited, _: dict(inherited)
+        self._worker = Worker(_make_driver, address, _pickled(equipment or Equipment()), environment=environment)
+        try:
+            self._wait_for_driver(address)
+            on_gpu = None if kind == "auto" else kind != "cpu"
+            found: list[Target] = self._worker.call("devices", on_gpu, timeout=_START_SECONDS)
+            fitting = [each for each in found if each.arch == kind or not kind.startswith("sm_")]
+            if not fitting:
+                raise TargetError(f"the Ray cluster has no {kind}, only {'; '.join(dict.fromkeys(map(str, found)))}")
+            wanted = str(target) if isinstance(target, Target) and target.device else device
+            self.target = choose_model(fitting, wanted, "the Ray cluster")
+            self._machines: list[Machine] = self._worker.call("use", self.target, timeout=_SILENCE_SECONDS)
+        except BaseException as error:
+            self._shut_down()
+            raise TargetError(str(error)) if isinstance(error, WorkerFailure) else error from None
+        self._outbox: queue.SimpleQueue[tuple[int, str, str, tuple[object, ...]]] = queue.SimpleQueue()
+        self._futures: dict[int, Future[Any]] = {}
+        self._tickets, self._is_closing = count(), False
+        self._fault: TuningError | None = None
+        self._thread = threading.Thread(target=self._exchange, daemon=True)
+        self._thread.start()
+
+    def machines(self) -> Sequence[Machine]:
+        if self._fault:
+            raise self._fault
+        return self._machines
+
+    def build(self, machine: str, workload: Workload, recipe: Trace | Source) -> Future[Any]:
+        return self.call(machine, "build", workload, recipe)
+
+    def call(self, station: str, method: str, *args: object) -> Future[Any]:
+        self._futures[ticket := next(self._tickets)] = future = Future[Any]()
+        self._outbox.put((ticket, station, method, args))
+        return future
+
+    def stop_builds(self) -> None:
+        self.call("", "stop_builds")
+
+    def close(self) -> None:
+        self._is_closing = True
+        self._thread.join(1)
+        if self._thread.is_alive():  # the cluster does not answer
+            self._worker.kill()
+            self._thread.join()
+        self._shut_down()
+
+    def _wait_for_driver(self, address: str) -> None:
+        what = "a local Ray instance did not start" if address == "local" else f"cannot join Ray at {address}"
+        try:
+            self._worker.wait_until_ready(_START_SECONDS if address == "local" else _JOIN_SECONDS)
+        except WorkerTimeout as failure:
+            hint = "; check that this is the head's address, and that this machine is a node (ray start --address)"
+            raise TargetError(f"{what} ({failure}){hint * (address != 'local')}") from None
+        except WorkerFailure as failure:
+            raise TargetError(f"{what}: {failure}") from None
+
+    def _exchange(self) -> None:
+        try:
+            while not self._is_closing:
+                requests = [self._outbox.get() for _ in range(self._outbox.qsize())]
+                results, self._machines, problems = self._worker.call("exchange", requests, timeout=_SILENCE_SECONDS)
+                for ticket, result in results:
+                    future = self._futures.pop(ticket)
+                    future.set_exception(result) if isinstance(result, BaseException) else future.set_result(result)
+                for problem in problems:
+                    warnings.warn(problem, TuningWarning, stacklevel=1)
+        except Exception as error:
+            self._fault = TuningError(f"the Ray cluster was lost: {error}")
+
+    def _shut_down(self) -> None:
+        with contextlib.suppress(WorkerFailure):
+            if self._worker.is_ready:
+                self._worker.call("close", timeout=_CLOSE_SECONDS)
+        self._worker.close()
+
+
+def _pickled(equipment: Equipment) -> bytes:
+    """Parts of the user's own may live in a script that no node can import, so those are sent whole."""
+    if equipment == Equipment():
+        return pickle.dumps(equipment)
+    from ray import cloudpickle
+
+    return bytes(cloudpickle.dumps(equipment))
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if not parts.hostname or not parts.port:
+            raise ValueError("expected local, auto, HOST:PORT or ray://HOST:PORT")
+        socket.create_connection((parts.hostname, parts.port), _REACH_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise TargetError(f"cannot reach Ray at {address}: {error}; check the address of the head") from None

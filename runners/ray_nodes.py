@@ -1,0 +1,70 @@
+"""What runs on the nodes of a Ray cluster: the same builder and stations as on one machine."""
+
+import os
+import pickle
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+from metasched.codegen.source import Source
+from metasched.compute.workload import Workload
+from metasched.runners.farm import Equipment
+from metasched.runners.station import Station, station_name
+from metasched.schedule.trace import Trace
+from metasched.search.interfaces import Builder
+from metasched.target import Target, local_cpu
+
+
+class Survey(NamedTuple):
+    version: str
+    cpu: Target | None = None  # None if the version is another
+
+
+def surveyor(expected_version: str) -> Callable[[], tuple[Any, ...]]:
+    """A closure, since Ray sends those whole: the node may have another metasched, or none."""
+
+    def survey() -> tuple[Any, ...]:
+        try:
+            from metasched.version import VERSION
+        except ImportError:
+            return ("none",)
+        if expected_version != VERSION:
+            return (VERSION,)
+        from metasched.target import local_cpu
+
+        return VERSION, local_cpu()
+
+    return survey
+
+
+@cache
+def _equipment(pickled: bytes) -> Equipment:
+    # Ray limits each of its workers to one thread, which would slow the reference and flatter us against NumPy.
+    os.environ.pop("OMP_NUM_THREADS", None)
+    equipment: Equipment = pickle.loads(pickled)
+    return equipment
+
+
+@cache
+def _builder(equipment: bytes) -> Builder:
+    """It lasts as long as Ray's worker process, which is used for task after task."""
+    return _equipment(equipment).builder()
+
+
+def build(equipment: bytes, workload: Workload, target: Target, recipe: Trace | Source) -> Any:
+    return _builder(equipment).build(workload, target, recipe)
+
+
+class StationActor:
+    def __init__(self, equipment: bytes, on_gpu: bool) -> None:
+        self._equipment, self._on_gpu = equipment, on_gpu
+
+    def open(self) -> tuple[Target, str]:
+        """Ray has narrowed CUDA_VISIBLE_DEVICES to the actor's own GPU."""
+        equipment = _equipment(self._equipment)
+        target = equipment.gpus()[0] if self._on_gpu else local_cpu()
+        self._station = Station(target, equipment.runner)
+        return target, station_name(target)
+
+    def call(self, method: str, args: tuple[Any, ...]) -> Any:
+        return getattr(self._station, method)(*args)

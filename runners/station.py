@@ -1,0 +1,70 @@
+"""A station: one GPU, or one machine's cores, with a runner for each workload that is measured there."""
+
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from metasched.compute.workload import Workload
+from metasched.errors import ArgumentError
+from metasched.search.interfaces import Failure, Runner
+from metasched.target import Target
+
+RunnerFactory = Callable[[Workload, Target], Runner]
+
+
+def station_name(target: Target) -> str:
+    """What a record says of where it was measured."""
+    return socket.gethostname() + (f", GPU {target.selector}" if target.is_gpu else "")
+
+
+class Station:
+    """Its methods may be called from several threads. Only one thing is timed at once."""
+
+    def __init__(self, target: Target, make_runner: RunnerFactory) -> None:
+        self._target, self._make_runner = target, make_runner
+        self._runners: dict[str, Runner] = {}
+        self._timing, self._making = threading.Lock(), threading.Lock()
+        self._current: Runner | None = None
+
+    def prepare(self, workload: Workload) -> Failure | None:
+        return self._runner(workload).prepare()
+
+    def measure(self, workload: Workload, *args: Any) -> Any:
+        return self._alone(workload, "measure", args)
+
+    def race(self, workload: Workload, *args: Any) -> Any:
+        return self._alone(workload, "race", args)
+
+    def interrupt(self) -> None:
+        if runner := self._current:
+            runner.interrupt()
+
+    def release(self, workload: Workload) -> None:
+        with self._making:
+            runner = self._runners.pop(workload.key, None)
+        if runner:
+            runner.close()
+
+    def close(self) -> None:
+        with self._making:
+            runners, self._runners = list(self._runners.values()), {}
+        for runner in runners:
+            runner.close()
+
+    def _runner(self, workload: Workload) -> Runner:
+        with self._making:
+            if workload.key not in self._runners:
+                runner: object = self._make_runner(workload, self._target)
+                if not isinstance(runner, Runner):
+                    raise ArgumentError(f"{runner!r:.80} is not a runner; derive it from ms.extend.Runner")
+                self._runners[workload.key] = runner
+            return self._runners[workload.key]
+
+    def _alone(self, workload: Workload, method: str, args: tuple[Any, ...]) -> Any:
+        with self._timing:
+            self._current = self._runner(workload)
+            try:
+                return getattr(self._current, method)(*args)
+            finally:
+                self._current = None

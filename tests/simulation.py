@@ -1,0 +1,86 @@
+"""A simulated farm: nothing is compiled, and a time is a formula of the plan."""
+
+import math
+import threading
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import metasched as ms
+from metasched.codegen.source import Binary, Source
+from metasched.cost_model import XGBoostModel
+from metasched.database import Database
+from metasched.runners import Equipment, LocalFarm
+from metasched.search.interfaces import Race, Runner
+from metasched.search.sampler import Sampler
+from metasched.search.strategies import Evolution, RandomSearch
+from metasched.search.task import Progress, Task
+from metasched.search.tuner import Budget, Tuner
+from metasched.space.mutators import MUTATORS
+from tests.support import AMPERE
+
+WORKLOAD = ms.workload("GMM:2")
+CARD = replace(AMPERE, device="simulated card", memory_bytes=2**36, selector="0")
+
+
+def simulated_us(plan):
+    """An optimum that the first-principles estimate knows nothing of."""
+    kernel = plan[0]
+    fills = kernel.operands[0].fills if kernel.operands else 1
+    misses = kernel.launch.threads / 64, kernel.accumulators / 4, kernel.depth / 3, (fills or 1) / 64
+    return 10 * (1 + sum(abs(math.log2(miss)) for miss in misses))
+
+
+class EchoBuilder:
+    """The source is the trace."""
+
+    def build(self, workload, target, recipe):
+        return Binary(recipe if isinstance(recipe, Source) else Source(target.arch, recipe.to_json(), (), ()), b"")
+
+    def close(self):
+        pass
+
+
+class SimulatedRunner(Runner):
+    def __init__(self, workload, target):
+        self.workload, self.target = workload, target
+
+    def measure(self, binary, best_us):
+        ms.Trace.from_json(binary.source.text).apply(schedule := ms.Schedule(self.workload))
+        return simulated_us(schedule.plan(self.target))
+
+
+class Lab:
+    """Makes runners that report to it. `fault(number of the measurement)` may give a failure."""
+
+    def __init__(self, fault=lambda number: None, race_fault=lambda: None):
+        self.fault, self.race_fault = fault, race_fault
+        self.measured, self.interrupted = [], threading.Event()
+
+    def __call__(self, workload, target):
+        lab, time_of = self, SimulatedRunner(workload, target).measure
+
+        class Reporting(Runner):
+            def measure(self, binary, best_us):
+                lab.measured.append(binary.source.text)
+                return lab.fault(len(lab.measured)) or time_of(binary, best_us)
+
+            def race(self, binaries, best_us, seconds):
+                return lab.race_fault() or Race([time_of(binary, best_us) for binary in binaries])
+
+            def interrupt(self):
+                lab.interrupted.set()
+
+        return Reporting()
+
+
+def make_task(workload=WORKLOAD, target=CARD, evolve=False, rules="default", seed=0, **more):
+    sampler = Sampler(ms.sketches(workload, target, rules), target, seed)
+    strategy = Evolution(sampler, XGBoostModel(target), MUTATORS) if evolve else RandomSearch(sampler)
+    return Task(workload, sampler, strategy, Progress(time.monotonic()), **more)
+
+
+def run(tasks, trials, runner=SimulatedRunner, db=None, seconds=None, farm=None, builder=EchoBuilder, **more):
+    farm = farm or LocalFarm(tasks[0].sampler.target, equipment=Equipment(runner, builder))
+    with closing(farm), Database(db) as database:
+        Tuner(tasks, farm, database, Budget(seconds, trials), **more).run()
