@@ -10,7 +10,7 @@ run: $(VENV)/.installed
 	$(BIN)/metasched tune gemm m=1024 n=1024 k=1024 $(if $(CUDA),dtype=float16 layout=nt) --seconds 10
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
 # mypy and import-linter do not follow the mapping of folders in pyproject.toml, so they read an installed copy.
 lint: $(VENV)/.installed-dev

@@ -2,13 +2,16 @@
 
 import contextlib
 import importlib.util
+import os
 import pickle
 import queue
 import socket
+import tempfile
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -25,21 +28,32 @@ from metasched.target import Target, architecture_name
 
 _REACH_SECONDS, _JOIN_SECONDS, _START_SECONDS = 4.0, 12.0, 120.0
 _SILENCE_SECONDS, _CLOSE_SECONDS = 30.0, 10.0
+_LONGEST_FOLDER = 12  # Ray makes sockets some 90 bytes below it, and the path of a socket has at most 107
 
 
-def private_environment(inherited: Mapping[str, str], folder: Path) -> dict[str, str]:
+def loopback_settings(folder: Path) -> dict[str, str]:
     """By default Ray listens on the machine's outside address, and asks cloud metadata servers where it is.
 
-    With all of these settings it binds and connects to loopback only.
+    With all of these variables it binds and connects to loopback only.
     """
     (folder / "ray_bootstrap_config.yaml").write_text("{}")  # then Ray believes that it knows
     return {
-        **{key: value for key, value in in_own_folder(inherited, folder).items() if not key.startswith("RAY_")},
         "HOME": str(folder),  # its authentication token goes there too
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # it applies on Linux as well
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",
     }
+
+
+def private_worker(factory: Callable[..., object], *args: object) -> Worker:
+    """A process in which to start Ray nodes that keep to loopback, whatever the user's own settings for Ray are."""
+
+    def environment(inherited: Mapping[str, str], folder: Path) -> dict[str, str]:
+        kept = {key: value for key, value in inherited.items() if not key.startswith("RAY_")}
+        return in_own_folder(kept, folder) | loopback_settings(folder)
+
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
+    return Worker(factory, *args, environment=environment, inside=None if is_short else "/tmp")
 
 
 def _make_driver(address: str, equipment: bytes) -> object:
@@ -57,8 +71,8 @@ class RayFarm:
         kind, is_private = architecture_name(target), address == "local"
         if not is_private:
             _check_reachable(address)
-        environment = private_environment if is_private else lambda inherited, _: dict(inherited)
-        self._worker = Worker(_make_driver, address, _pickled(equipment or Equipment()), environment=environment)
+        start = private_worker if is_private else partial(Worker, environment=lambda inherited, _: dict(inherited))
+        self._worker = start(_make_driver, address, _pickled(equipment or Equipment()))
         try:
             self._wait_for_driver(address)
             on_gpu = None if kind == "auto" else kind != "cpu"
@@ -124,7 +138,8 @@ class RayFarm:
                 for problem in problems:
                     warnings.warn(problem, TuningWarning, stacklevel=1)
         except Exception as error:
-            self._fault = TuningError(f"the Ray cluster was lost: {error}")
+            reason = f"no answer for {_SILENCE_SECONDS:g} s" if isinstance(error, WorkerTimeout) else error
+            self._fault = TuningError(f"the Ray cluster was lost: {reason}")
 
     def _shut_down(self) -> None:
         with contextlib.suppress(WorkerFailure):

@@ -38,8 +38,15 @@ class WorkerTimeout(WorkerFailure):
 class Worker:
     """Starts at once, and makes `factory(*args)` in the background. It dies when its parent does."""
 
-    def __init__(self, factory: Callable[..., object], *args: object, environment: Environment = in_own_folder) -> None:
+    def __init__(
+        self,
+        factory: Callable[..., object],
+        *args: object,
+        environment: Environment = in_own_folder,
+        inside: str | None = None,  # where its own folder is made
+    ) -> None:
         try:
+            self._folder = tempfile.mkdtemp(prefix="metasched-", dir=inside)
             self._start(factory, args, environment)
         except OSError as error:
             shutil.rmtree(getattr(self, "_folder", ""), ignore_errors=True)
@@ -47,7 +54,6 @@ class Worker:
 
     def _start(self, factory: Callable[..., object], args: tuple[object, ...], environment: Environment) -> None:
         self._connection, theirs = Pipe()
-        self._folder = tempfile.mkdtemp(prefix="metasched-")
         lifeline, self._lifeline = os.pipe()
         paths = os.pathsep.join([str(Path(sys.modules["metasched"].__path__[0]).parent), *filter(None, sys.path)])
         start = f"from {__name__} import serve; serve({theirs.fileno()}, {lifeline})"

@@ -2,9 +2,11 @@
 
 import os
 import random
+import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -64,6 +66,24 @@ def command(*arguments):
 def is_running(pid):
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
     return state.strip()[:1] not in ("", "Z")
+
+
+def descendants(pid):
+    table = subprocess.check_output(["ps", "-A", "-o", "ppid=", "-o", "pid="], text=True).splitlines()
+    found = [pid]
+    for ancestor in found:
+        found += [int(child) for parent, child in map(str.split, table) if int(parent) == ancestor]
+    return found[1:]
+
+
+def stored(db, columns="trace"):
+    """The measurements, read as another program would while a tuner is writing."""
+    try:
+        with closing(sqlite3.connect(f"file:{db}?mode=rw", uri=True)) as connection:
+            rows = connection.execute(f"SELECT {columns} FROM measurements ORDER BY id")
+            return [row if "," in columns else row[0] for row in rows]
+    except sqlite3.OperationalError:
+        return []
 
 
 def wait_for(condition, seconds=120):

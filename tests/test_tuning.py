@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import metasched as ms
+from metasched.runners import LocalRunner
 from metasched.runners.check import random_inputs
+from tests.support import stored
 
 GEMM = ms.workload("gemm", m=33, n=47, k=29, dtype="bfloat16", layout="tn", epilogue="bias+gelu")
 
@@ -84,3 +86,36 @@ def test_importing_loads_no_heavy_package():
     heavy = "{'cupy', 'cuda', 'ray', 'xgboost', 'torch', 'scipy', 'ml_dtypes'}"
     script = f"import sys, metasched; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_equal_workloads_are_tuned_once_and_one_that_fails_spoils_no_other(db):
+    def picky(workload, target):
+        if workload is refused:
+            raise ms.TuningError("not this one")
+        return LocalRunner(workload, target)
+
+    renamed, refused = ms.Workload(GEMM.inputs, GEMM.outputs, name="again"), ms.workload("gemm", m=9, n=9, k=9)
+    workloads = [GEMM, refused, ms.workload("softmax", m=8, n=64), renamed]
+    with pytest.warns(ms.TuningWarning, match="not this one"):
+        first, missing, softmax, again = ms.tune_all(
+            workloads, [1, 2, 3, 4], target="cpu", trials=3, db=db, runner=picky
+        )
+    assert missing is None and first.source == again.source and again.workload is renamed
+    assert len(stored(db)) == 6 and softmax(np.zeros((8, 64), "f"))[0, 0] == 1 / 64
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"workloads": GEMM}, "expected a list of workloads"),
+        ({"counts": [1]}, "a positive number for each of the 2 workloads"),
+        ({"counts": [1, 0]}, "a positive number for each"),
+        ({"scheduler": "round-robin"}, "did you mean 'round_robin'"),
+        ({"second": 1}, "did you mean 'seconds'"),
+        ({"ray": True}, "ray must be a name or None"),
+    ],
+)
+def test_a_bad_request_for_several_is_refused(db, arguments, message):
+    with pytest.raises(ms.ArgumentError, match=message):
+        ms.tune_all(**{"workloads": [GEMM, GEMM], "target": "cpu", "db": db, **arguments})
+    assert not db.exists()

@@ -71,6 +71,7 @@ class Pipeline:
         self._last_served = time.monotonic()
         self._driver_waits, self._driver_may_work, self._idle = False, threading.Event(), threading.Event()
         self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.machines: Sequence[Machine] = farm.machines()  # as last seen
         self.fault: BaseException | None = None  # what has stopped it for good
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
@@ -152,7 +153,8 @@ class Pipeline:
                 self._farm.call(key, "interrupt")
 
     def _dispatch(self) -> None:
-        machines, is_disturbing = self._farm.machines(), False
+        self.machines = machines = self._farm.machines()
+        is_disturbing = False
         self._forget_the_lost(machines)
         for machine in machines:
             host = self._hosts.setdefault(machine.id, _Host())

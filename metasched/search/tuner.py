@@ -141,7 +141,7 @@ class Tuner:
 
     def _capacity(self) -> tuple[int, int]:
         """The stations, and the builds that are worth running at once."""
-        machines = () if self._pipeline.fault else self.farm.machines()
+        machines = self._pipeline.machines
         stations = max(1, sum(len(machine.stations) for machine in machines))
         return stations, max(1, min(sum(machine.build_slots for machine in machines), _BUILDS_PER_STATION * stations))
 

@@ -2,17 +2,14 @@
 
 import json
 import os
-import signal
-import sqlite3
 import subprocess
 import sys
 import textwrap
-from contextlib import closing
 
 import pytest
 
 import metasched as ms
-from tests.support import command, is_running, wait_for
+from tests.support import command
 
 SMALL = ("gemm", "m=48", "n=40", "k=24", "--target", "cpu")
 MY_OP = """
@@ -37,14 +34,6 @@ def run(tmp_path):
         return done
 
     return run
-
-
-def stored(folder):
-    try:
-        with closing(sqlite3.connect(f"file:{folder}/metasched.db?mode=rw", uri=True)) as connection:
-            return [trace for (trace,) in connection.execute("SELECT trace FROM measurements")]
-    except sqlite3.OperationalError:
-        return []
 
 
 def test_tune_reports_the_winner_and_a_way_to_call_it_that_works(run, tmp_path):
@@ -75,6 +64,14 @@ def test_json_is_all_that_standard_output_holds(run):
         "failed": 0,
     }
     assert result.items() >= (expected | {"stopped": "the space is exhausted"}).items()
+
+
+def test_several_workloads_get_a_line_each(run):
+    lines = run("tune", *SMALL, "count=3", "softmax", "m=4", "n=32", "--trials", 2, "--json").stdout.splitlines()
+    assert [(each["workload"].split()[0], each["trials"]) for each in map(json.loads, lines)] == [
+        ("gemm", 2),
+        ("softmax", 2),
+    ]
 
 
 def test_list_shows_how_the_input_was_read(run):
@@ -116,21 +113,3 @@ def test_an_error_is_one_message_and_status_2(run, tmp_path, arguments, environm
 
 def test_doctor_tries_a_kernel(run):
     assert "CPU kernels  ok" in run("doctor").stdout
-
-
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=lambda how: how.name)
-def test_a_stopped_search_leaves_no_process_and_goes_on_from_where_it_was(run, tmp_path, ctrl_c, how):
-    arguments = "tune", *SMALL, "--json"
-    process = subprocess.Popen(command(*arguments, "--trials", 500), cwd=tmp_path, stdout=subprocess.PIPE)
-    wait_for(lambda: len(stored(tmp_path)) >= 6)
-    family = subprocess.check_output(["ps", "-A", "-o", "ppid=", "-o", "pid="], text=True).splitlines()
-    workers = [int(pid) for parent, pid in map(str.split, family) if int(parent) == process.pid]
-    process.send_signal(how)
-    output = process.communicate()[0]
-    assert how is signal.SIGKILL or json.loads(output)["stopped"] == "interrupted"
-    assert len(workers) > 1
-    wait_for(lambda: not any(map(is_running, workers)))
-    done = len(stored(tmp_path))
-    assert "kernel_0" in run("show", *SMALL).stdout
-    assert json.loads(run(*arguments, "--trials", done + 5).stdout)["trials"] == 5
-    assert len(set(stored(tmp_path))) == done + 5

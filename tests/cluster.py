@@ -1,0 +1,63 @@
+"""A real Ray cluster of several nodes, on loopback only. It lives in a worker process, and dies with this one."""
+
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+from metasched.runners.ray_farm import private_worker
+
+_SECONDS = 120
+
+
+class _Nodes:
+    def __init__(self):
+        from ray.cluster_utils import Cluster
+
+        self._cluster, self._nodes = Cluster(), []
+
+    def add(self, cpus, gpus, variables):
+        with mock.patch.dict(os.environ, variables):
+            self._nodes.append(self._cluster.add_node(num_cpus=cpus, num_gpus=gpus, include_dashboard=False))
+        return len(self._nodes) - 1
+
+    def kill(self, number):
+        self._cluster.remove_node(self._nodes[number], allow_graceful=False)
+
+    def living(self):
+        return sum(node["Alive"] for node in self._cluster.global_state.node_table())
+
+    def admission(self):
+        """The address, and what a driver needs: the token, and the settings that keep it on loopback."""
+        wanted = ("HOME", "RAY_AUTH_MODE", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_")
+        return self._cluster.address, {key: value for key, value in os.environ.items() if key.startswith(wanted)}
+
+    def close(self):
+        self._cluster.shutdown()
+
+
+class LoopbackCluster:
+    """The first node is the head. `variables` are added to the environment of a node's processes."""
+
+    def __init__(self):
+        self._worker = private_worker(_Nodes)
+        self._worker.wait_until_ready(_SECONDS)
+
+    def add_node(self, cpus=1, gpus=0, **variables):
+        return self._worker.call("add", cpus, gpus, variables, timeout=_SECONDS)
+
+    def kill_node(self, number):
+        self._worker.call("kill", number, timeout=_SECONDS)
+
+    def living_nodes(self):
+        return self._worker.call("living", timeout=_SECONDS)
+
+    @contextmanager
+    def joined(self):
+        """Gives the address. Meanwhile this process and its children may use it."""
+        address, variables = self._worker.call("admission", timeout=_SECONDS)
+        with mock.patch.dict(os.environ, variables):
+            yield address
+
+    def close(self):
+        self._worker.call("close", timeout=_SECONDS)
+        self._worker.close()

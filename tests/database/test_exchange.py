@@ -1,0 +1,113 @@
+"""Merging, exporting and importing, and the way from an older format."""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import metasched as ms
+from metasched.database import Database, Record, schema
+from metasched.database.exchange import absorb, exported, imported
+from tests.database.test_store import CARD, TRACES, WINNER, WORKLOAD
+
+DATA = Path(__file__).parent.with_name("data")
+EXPORT = (DATA / "format-1.jsonl").read_text()
+
+
+def rows_of(data):
+    with Database(None) as database:
+        absorb(database, imported(io.BytesIO(data), "export"))
+        return list(database.rows())
+
+
+@pytest.fixture
+def format_1(db):
+    return shutil.copy(DATA / "format-1.sqlite", db)
+
+
+def test_an_export_of_format_1_holds_all_that_its_database_does(format_1):
+    with Database(format_1) as database:
+        rows = list(database.rows())
+        assert len(rows) == 5 and rows == rows_of(EXPORT.encode()) == rows_of("".join(exported(database)).encode())
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        EXPORT.encode("utf-8-sig"),
+        EXPORT.encode("utf-16"),
+        EXPORT.replace("\n", "\r\n\r\n").encode(),
+        2 * EXPORT.encode(),
+    ],
+    ids=["BOM", "UTF-16", "CRLF and blank lines", "joined"],
+)
+def test_an_export_is_read_as_people_save_it(data):
+    assert rows_of(data) == rows_of(EXPORT.encode())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"latency_us": -1}, "line 4: -1.0 is not a time"),
+        ({"latency_us": float("nan")}, "line 4: latency_us cannot be nan"),
+        ({"table": "measurements; DROP TABLE winners"}, "line 4: unknown table"),
+        ({"trace": {"no": "trace"}}, "line 4: .*trace"),
+        ({"device": None}, "line 4: device cannot be None"),
+        ({"metasched": "database", "format": 99}, "has format 99, .* upgrade metasched"),
+    ],
+)
+def test_one_bad_line_is_named_and_nothing_is_imported(change, message):
+    lines = EXPORT.splitlines()
+    lines[3] = json.dumps(json.loads(lines[3]) | change)
+    with Database(None) as database:
+        with pytest.raises(ms.DatabaseError, match=message):
+            absorb(database, imported(io.BytesIO("\n".join(lines).encode()), "export"))
+        assert not list(database.rows())
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_merging_keeps_each_candidate_once_and_the_faster_winner(order):
+    with Database(None) as one, Database(None) as other:
+        for database, traces, latency in (one, TRACES[:2], 5.0), (other, TRACES[1:], 4.0):
+            for trace in traces:
+                database.add(WORKLOAD, CARD, Record(trace, latency))
+            database.offer_winner(WORKLOAD, CARD, WINNER._replace(latency_us=latency))
+        into, source = (one, other)[::order]
+        assert absorb(into, source.rows())["measurements"] == 1
+        assert len(into.records(WORKLOAD, CARD)) == 3 and into.winner(WORKLOAD, CARD).latency_us == 4
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_kernel_found_wrong_in_one_database_wins_in_no_merge(order):
+    with Database(None) as trusting, Database(None) as warned:
+        trusting.offer_winner(WORKLOAD, CARD, WINNER)
+        warned.add(WORKLOAD, CARD, Record(WINNER.trace, None, "wrong result"))
+        into, source = (trusting, warned)[::order]
+        absorb(into, source.rows())
+        assert into.winner(WORKLOAD, CARD) is None
+
+
+def pretend_format_2(monkeypatch, *statements):
+    migration = schema.Migration(statements, lambda table, row: row | {"arch": "new " + row["arch"]})
+    monkeypatch.setattr(schema, "MIGRATIONS", [migration])
+    monkeypatch.setattr(schema, "FORMAT", 2)
+
+
+def test_an_older_format_is_migrated_once_and_a_reader_leaves_the_file_alone(format_1, monkeypatch):
+    pretend_format_2(monkeypatch, *(f"UPDATE {table} SET arch = 'new ' || arch" for table in schema.COLUMNS))
+    before, expected = format_1.read_bytes(), rows_of(EXPORT.encode())
+    assert all(row["arch"].startswith("new ") for _, row in expected)
+    for create, is_changed in (False, False), (True, True), (True, True):
+        with Database(format_1, create=create) as database:
+            assert list(database.rows()) == expected
+        assert (format_1.read_bytes() != before) == is_changed
+
+
+def test_a_migration_that_fails_changes_nothing(format_1, monkeypatch):
+    pretend_format_2(monkeypatch, "DELETE FROM winners", "not SQL")
+    before = format_1.read_bytes()
+    with pytest.raises(ms.DatabaseError, match="syntax error"):
+        Database(format_1)
+    assert format_1.read_bytes() == before

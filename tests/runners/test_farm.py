@@ -1,0 +1,89 @@
+"""How this machine's GPUs are shared out. The driver and the devices are simulated."""
+
+import os
+import threading
+import time
+from collections import Counter
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+
+import metasched as ms
+from metasched import target as targets
+from metasched.runners import Equipment, LocalFarm, LocalRunner, local
+from tests.simulation import WORKLOAD, EchoBuilder, SimulatedRunner, make_task, run
+from tests.support import stored
+
+MODELS = {"0": b"Big card", "1": b"Big card", "2": b"Small card"}
+ATTRIBUTES = {75: 8, 76: 6, 16: 2, 97: 99 * 1024, 39: 1536}
+
+
+def visible():
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(MODELS)).split(",")
+
+
+def answer(pointer, value):
+    pointer._obj.value = value
+
+
+@pytest.fixture(autouse=True)
+def three_gpus(monkeypatch):
+    driver = SimpleNamespace(
+        cuInit=lambda flags: 0,
+        cuDeviceGetCount=lambda out: answer(out, len(visible())),
+        cuDriverGetVersion=lambda out: answer(out, 13000),
+        cuDeviceGet=answer,
+        cuDeviceGetAttribute=lambda out, number, device: answer(out, ATTRIBUTES[number]),
+        cuDeviceGetName=lambda name, size, device: setattr(name, "value", MODELS[visible()[device.value]]),
+        cuDeviceTotalMem_v2=lambda out, device: answer(out, 2**36),
+    )
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(targets, "cuda_driver", lambda: driver)
+    monkeypatch.setattr(targets, "_has_cupy", lambda: True)
+    targets.local_gpus.cache_clear()
+    yield
+    targets.local_gpus.cache_clear()
+
+
+def test_each_gpu_measures_one_thing_at_a_time_and_records_name_it(db):
+    busy, most, both_busy = Counter(), Counter(), threading.Event()
+
+    class Counting(SimulatedRunner):
+        def measure(self, *args):
+            busy[gpu := self.target.selector] += 1
+            most[gpu] = max(most[gpu], busy[gpu])
+            if len(+busy) == 2:
+                both_busy.set()
+            assert both_busy.wait(60)
+            time.sleep(0.005)
+            busy[gpu] -= 1
+            return super().measure(*args)
+
+    with pytest.warns(ms.TuningWarning, match="Only Big card"):
+        farm = LocalFarm("cuda", equipment=Equipment(Counting, EchoBuilder))
+    run([make_task(workload, farm.target) for workload in (WORKLOAD, ms.workload("GMM:0"))], 16, db=db, farm=farm)
+    assert most == {"0": 1, "1": 1} and {station[-5:] for station in stored(db, "station")} == {"GPU 0", "GPU 1"}
+
+
+@pytest.mark.parametrize(("variable", "device", "gpu"), [("1", None, "GPU 1"), ("2,0", "small", "GPU 2")])
+def test_only_the_chosen_gpus_are_used(db, monkeypatch, variable, device, gpu):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", variable)
+    farm = LocalFarm("auto", device, Equipment(SimulatedRunner, EchoBuilder))
+    run([make_task(target=farm.target)], 6, db=db, farm=farm)
+    assert {station[-5:] for station in stored(db, "station")} == {gpu}
+
+
+def test_an_unknown_model_is_refused_with_those_there_are():
+    with pytest.raises(ms.TargetError, match=r"is called 'Huge'; it has 2 × Big card .*; 1 × Small card"):
+        ms.tune(WORKLOAD, db=None, device="Huge")
+
+
+def report_the_visible_gpu(workload, target):
+    return SimpleNamespace(prepare=lambda: os.environ["CUDA_VISIBLE_DEVICES"])
+
+
+def test_a_runners_process_sees_only_its_own_gpu(monkeypatch):
+    monkeypatch.setattr(local, "make_bench", report_the_visible_gpu)
+    with closing(LocalRunner(WORKLOAD, targets.local_gpus()[1])) as runner:
+        assert runner.prepare() == "1"

@@ -1,0 +1,111 @@
+"""How work is handed to machines that are slow, busy or failing. All of them are simulated."""
+
+import threading
+import time
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+import metasched as ms
+from metasched.search import pipeline
+from metasched.search.interfaces import Failure, FailureKind
+from tests.simulation import CARD, EchoBuilder, Lab, SimulatedRunner, make_task, run
+from tests.support import CPU, stored
+
+LOST = Failure(FailureKind.LOST, "planted")
+
+
+def gemms(count):
+    return [ms.workload("gemm", m=64 * (number + 1), n=64, k=64) for number in range(count)]
+
+
+def test_a_slow_build_holds_up_nothing_else():
+    class OneSlowBuild(EchoBuilder):
+        def build(self, *args):
+            if first.acquire(blocking=False):
+                assert others_are_done.wait(60)
+            return super().build(*args)
+
+    first, others_are_done, task = threading.Lock(), threading.Event(), make_task()
+    run([task], 40, builder=OneSlowBuild, report=lambda: task.progress.trials == 39 and others_are_done.set())
+    assert (task.progress.trials, task.error) == (40, None)
+
+
+def test_a_cpu_does_nothing_else_while_it_times():
+    busy, overlaps = Counter(), []
+
+    @contextmanager
+    def doing(what):
+        busy[what] += 1
+        overlaps.append(set(+busy))
+        time.sleep(0.003)
+        yield
+        busy[what] -= 1
+
+    class Builder(EchoBuilder):
+        def build(self, *args):
+            with doing(threading.current_thread()):
+                return super().build(*args)
+
+    class Runner(SimulatedRunner):
+        def measure(self, *_):
+            with doing("timing"):
+                return 1.0
+
+    task = make_task(target=CPU)
+    task.strategy.propose = doing("thinking")(task.strategy.propose)
+    run([task], 60, Runner, builder=Builder)
+    assert [each for each in overlaps if "timing" in each] == [{"timing"}] * (60 + len(task.race.latencies))
+
+
+def test_what_a_machine_loses_is_tried_again(db):
+    lab, task = Lab(fault=lambda number: LOST if number in (2, 3, 9) else None), make_task()
+    run([task], 12, lab, db)
+    assert len(lab.measured) == 15 and len(set(stored(db))) == 12 and not task.progress.failures
+
+
+def test_a_candidate_that_is_lost_every_time_gets_no_bad_mark(db):
+    lab = Lab(fault=lambda _: LOST if lab.measured[-1] == lab.measured[0] else None)
+    with pytest.warns(ms.TuningWarning, match="given up after several tries: planted"):
+        run([make_task()], 8, lab, db)
+    assert lab.measured.count(lab.measured[0]) == 4 and stored(db, "failure") == [None] * 7
+
+
+def test_a_workload_whose_runner_never_fits_in_memory_fails_alone():
+    class Cramped(SimulatedRunner):
+        def prepare(self):
+            return Failure(FailureKind.LOST, "out of memory") if self.workload is large.workload else None
+
+    small, large = map(make_task, gemms(2))
+    run([large, small], 6, Cramped)
+    assert small.progress.trials == 6 and "could not start: out of memory" in str(large.why_nothing_works())
+
+
+def test_more_workloads_than_fit_on_a_device_take_turns():
+    alive, most = set(), []
+
+    class Counting(SimulatedRunner):
+        def prepare(self):
+            alive.add(self)
+            most.append(len(alive))
+
+        def close(self):
+            alive.discard(self)
+
+    tasks = [make_task(workload, replace(CARD, memory_bytes=5 * 2**30)) for workload in gemms(6)]
+    run(tasks, 12, Counting)
+    assert [task.progress.trials for task in tasks] == [12] * 6 and all(task.race for task in tasks)
+    assert max(most) <= 3 and not alive  # two have room, and one may be on its way out
+
+
+def test_a_farm_that_stays_empty_ends_the_search_with_the_best_so_far(monkeypatch):
+    def lose_all_machines():
+        if task.finalists:
+            monkeypatch.setattr(ms.runners.LocalFarm, "machines", lambda _: [])
+
+    monkeypatch.setattr(pipeline, "_PATIENCE_SECONDS", 0.3)
+    with pytest.warns(ms.TuningWarning, match="best so far: there has been no machine to build on"):
+        run([task := make_task()], 1000, report=lose_all_machines)
+    assert task.finalists
