@@ -4,6 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from metasched.target import Target
 _START_SECONDS = 600.0  # a runner's start includes the reference of a workload of any size
 _BUILD_SECONDS, _LEAST_RUN_SECONDS = 20.0, 3.0
 _MOST_CALLS = 200  # a measurement may last as long as this many calls of the best kernel
+_SPARE_SHARE = 1 / 64  # of the memory: a runner for larger arrays keeps no spare
 _SLOWEST_FLOPS = {True: 2e11, False: 5e8}  # on a GPU and on a CPU: anything slower is taken to be stuck
 
 
@@ -62,6 +64,8 @@ class _Slot:
     def __init__(self, make: Callable[[], Worker]) -> None:
         self._make = make
         self._worker: Worker | None = None
+        self._spare: Worker | None = None
+        self.keeps_spare = False  # whether a second worker is started with each new one, to take its place
         self._calling, self._starting = threading.Lock(), threading.Lock()
         self._is_interrupted = self._is_closed = False
 
@@ -71,7 +75,7 @@ class _Slot:
             with self._starting:
                 if self._is_closed:
                     return Failure(FailureKind.INTERRUPTED)
-                self._worker = worker = self._worker or self._make()
+                self._worker = worker = self._worker or self._replacement()
             has_started = False
             try:
                 worker.wait_until_ready(_START_SECONDS)
@@ -102,6 +106,15 @@ class _Slot:
         self._is_closed = True
         self.interrupt()
         self.discard()
+        if self._spare:
+            self._spare.close()
+
+    def _replacement(self) -> Worker:
+        worker, self._spare = self._spare or self._make(), None
+        if self.keeps_spare:
+            with suppress(TuningError):  # the next failure will show why
+                self._spare = self._make()
+        return worker
 
 
 class LocalBuilder:
@@ -152,6 +165,8 @@ class LocalRunner(Runner):
             return in_own_folder(inherited, folder) | own_gpu
 
         self._slot = _Slot(partial(Worker, make_bench, workload, target, environment=environment))
+        # On a CPU, starting a spare would disturb the timings.
+        self._has_room_for_spare = target.is_gpu and workload.nbytes < target.memory_bytes * _SPARE_SHARE
 
     def prepare(self) -> Failure | None:
         result: Failure | None = self._call("prepare", timeout=self._timeout)
@@ -181,4 +196,6 @@ class LocalRunner(Runner):
         if isinstance(result, Failure):
             # A faulty kernel may have damaged anything in its process, so the next one gets another.
             self._slot.discard()
+            # Most searches have no faulty candidate, but where there is one, its relatives follow.
+            self._slot.keeps_spare = self._has_room_for_spare and not result.kind.is_blameless
         return result

@@ -17,7 +17,7 @@ from metasched.search.interfaces import FailureKind
 from metasched.target import resolve_target
 from metasched.tuning import search
 from tests import programs, random_workloads
-from tests.support import fault_of, valid_sample
+from tests.support import fault_of, stored, valid_sample
 
 pytestmark = pytest.mark.gpu
 
@@ -175,3 +175,10 @@ def test_tune_races_cublas_and_load_gives_the_same_kernel(db, dtype, layout, bat
     kernel, _, race = search(workload, Request("cuda", trials=4, db=db))
     assert race.baseline == "cuBLAS" and race.baseline_us > 0
     assert ms.load(workload, db=db).source == kernel.source
+
+
+def test_a_private_ray_instance_tunes_on_the_gpu(db):
+    pytest.importorskip("ray")
+    workload = ms.workload("gemm", m=256, n=128, k=64, dtype="float16")
+    assert_right(kernel := ms.tune(workload, "cuda", trials=4, db=db, ray="local"), random_inputs(workload))
+    assert ms.load(workload, db=db).source == kernel.source and "GPU" in stored(db, "station")[0]

@@ -35,6 +35,10 @@ class FailureKind(StrEnum):
     LOST = "machine failure"  # the machine, its memory or its disk failed, so the candidate is tried again
     INTERRUPTED = "interrupted"  # the search stopped first, which says nothing about the candidate
 
+    @property
+    def is_blameless(self) -> bool:
+        return self in (FailureKind.LOST, FailureKind.INTERRUPTED)
+
 
 class Failure(NamedTuple):
     kind: FailureKind

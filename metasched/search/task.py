@@ -22,7 +22,6 @@ from metasched.search.sampler import Sampler
 _FINALISTS, _FINALIST_MARGIN = 6, 1.15
 _HOPELESS_FAILURES = 24  # with no success among them
 _REMEMBERED = 2048  # of the records of earlier runs, so many of the best and of the latest teach the model
-_BLAMELESS = (FailureKind.LOST, FailureKind.INTERRUPTED)
 
 
 @dataclass
@@ -181,7 +180,7 @@ class Task:
         self.is_resuming = False
         if isinstance(answer.result, Binary):
             self._admit(Finalist(latency_us, trace, answer.result))
-        elif answer.result.kind not in _BLAMELESS:
+        elif not answer.result.kind.is_blameless:
             self._retimed.append(trace)
 
     def _record(self, candidate: Candidate, trace: Trace, binary: Binary, answer: Answer) -> None:
@@ -230,7 +229,7 @@ class Task:
             self.race = race
             retimed = (finalist._replace(latency_us=_microseconds(new)) for finalist, new in zip(close, race.latencies))
             self._crown(min(retimed, key=lambda each: each.latency_us))
-        elif race.kind not in _BLAMELESS:
+        elif not race.kind.is_blameless:
             self._try_alone()
 
     def _try_alone(self) -> None:
@@ -242,7 +241,7 @@ class Task:
         (result, station), best = answer, self.finalists[0]
         if not isinstance(result, Failure):
             self._crown(best._replace(latency_us=_microseconds(result)))
-        elif result.kind not in _BLAMELESS:
+        elif not result.kind.is_blameless:
             self._retimed.append(self.finalists.pop(0).trace)
             self._note(result, "a finalist")
             if result.kind is not FailureKind.TIMEOUT:  # that may be only a busy machine, and withdraws nothing

@@ -16,7 +16,7 @@ from metasched.search.schedulers import Scheduler, by_gain
 from metasched.search.task import Task, warn
 
 _MOST_RACE_SECONDS = 1.0
-_LEAST_BATCH, _MOST_BATCH = 8, 256
+_LEAST_BATCH, _MOST_BATCH = 8, 512
 _BUILDS_PER_STATION = 24  # further cores would only queue up candidates that an older model chose
 _POLL_SECONDS = 0.1
 
@@ -40,6 +40,7 @@ class Tuner:
     def __post_init__(self) -> None:
         self._landed: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._trials = math.inf if self.budget.trials is None else self.budget.trials
+        self._pace = 0  # the trials that ended while the last batch was being chosen
         self._fault: Error | None = None  # what ends the run early
 
     def run(self) -> None:
@@ -70,10 +71,12 @@ class Tuner:
             self.report()
             check_interrupt()
             stations, slots = self._capacity()
-            is_hungry = sum(task.in_flight for task in live) <= slots * 3 // 2 + stations
+            reserve = max(slots // 2, 2 * self._pace)  # enough to last while the next batch is chosen
+            is_hungry = sum(task.in_flight for task in live) <= slots + stations + reserve
             asking = [task for task in live if task.room(self._trials) > 0] if is_hungry else []
             if asking and self._pipeline.is_quiet_for_driver():
-                self._propose(asking, min(max(_LEAST_BATCH, 2 * slots), _MOST_BATCH))
+                self._propose(asking, min(max(_LEAST_BATCH, 2 * slots, 2 * self._pace), _MOST_BATCH))
+                self._pace = self._landed.qsize()
             elif not asking:
                 self._pipeline.driver_is_done()
             self._land(0 if asking else _POLL_SECONDS)

@@ -13,7 +13,7 @@ import metasched as ms
 from metasched import target as targets
 from metasched.runners import Equipment, LocalFarm, LocalRunner, local
 from tests.simulation import WORKLOAD, EchoBuilder, SimulatedRunner, make_task, run
-from tests.support import stored
+from tests.support import descendants, is_running, stored
 
 MODELS = {"0": b"Big card", "1": b"Big card", "2": b"Small card"}
 ATTRIBUTES = {75: 8, 76: 6, 16: 2, 97: 99 * 1024, 39: 1536}
@@ -81,6 +81,21 @@ def test_an_unknown_model_is_refused_with_those_there_are():
 
 def report_the_visible_gpu(workload, target):
     return SimpleNamespace(prepare=lambda: os.environ["CUDA_VISIBLE_DEVICES"])
+
+
+def crash_on_order(workload, target):
+    return SimpleNamespace(measure=lambda crashes, _: os.abort() if crashes else os.getpid())
+
+
+def test_after_one_faulty_kernel_a_spare_process_is_kept_ready(monkeypatch):
+    monkeypatch.setattr(local, "make_bench", crash_on_order)
+    before = set(descendants(os.getpid()))
+    with closing(LocalRunner(WORKLOAD, targets.local_gpu())) as runner:
+        assert runner.measure(True, None).kind == "crash"
+        second, started = runner.measure(False, None), set(descendants(os.getpid())) - before
+        assert runner.measure(True, None).kind == "crash"
+        assert runner.measure(False, None) in started - {second}
+    assert not any(map(is_running, set(descendants(os.getpid())) - before))
 
 
 def test_a_runners_process_sees_only_its_own_gpu(monkeypatch):
