@@ -13,13 +13,16 @@ from pathlib import Path
 import metasched as ms
 from metasched.codegen.compilers import compile_source
 from metasched.request import Request
-from metasched.runners.check import random_inputs
+from metasched.runners.check import Checker
 from metasched.target import resolve_target, usable_cores
 from metasched.tuning import search
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.cluster import LoopbackCluster
-from tests.support import fault_of
+
+# By the number of the measurement.
+IN_CUDA = {20: "__trap();", 120: 'for (;;) asm volatile("nanosleep.u32 1000;");'}
+IN_C = {20: "__builtin_trap();", 120: "for (volatile int n = 1; n;) {}"}
 
 
 class Planting(ms.extend.LocalRunner):
@@ -27,8 +30,7 @@ class Planting(ms.extend.LocalRunner):
 
     def measure(self, binary, best_us):
         self.measured += 1
-        trap, wait = ("__trap();", "nanosleep.u32 1000;") if binary.source.is_cuda else ("__builtin_trap();", "nop")
-        if fault := {20: trap, 120: f'for (;;) __asm__ volatile("{wait}");'}.get(self.measured):
+        if fault := (IN_CUDA if binary.source.is_cuda else IN_C).get(self.measured):
             text = re.sub(r"kernel_0\([^{]*\{", lambda start: start[0] + fault, binary.source.text, count=1)
             binary = compile_source(replace(binary.source, text=text))
         return super().measure(binary, best_us)
@@ -44,11 +46,12 @@ def trials_a_second(label, workload, request):
     first = []
     kernel, progress, _ = search(workload, request, report)
     trials, seconds = progress.trials, progress.seconds
-    inputs = random_inputs(workload)
+    checker = Checker.with_random_inputs(workload)
+    fault = checker.fault([kernel(*checker.inputs).reshape(-1).view("uint8")])
     print(
         f"{label}: {trials} trials in {seconds:.1f} s, the first after {first[0]:.1f} s; {progress.stopped_because};"
         f" failed: {', '.join(progress.failures.elements()) or 'none'}; winner {kernel.latency_us:.1f} µs,"
-        f" {fault_of(workload, inputs, [kernel(*inputs)]) or 'right'}",
+        f" {fault or 'right'}",
         flush=True,
     )
     return trials / seconds, trials / (seconds - first[0])

@@ -101,9 +101,11 @@ class Connection:
 
 
 def check_format(found: object, name: str) -> None:
-    if type(found) is not int or not 1 <= found <= schema.FORMAT:
+    if type(found) is not int:
+        raise DatabaseError(f"the format of {name} must be an integer, not {found!r:.20}; nothing was changed")
+    if not 1 <= found <= schema.FORMAT:
         raise DatabaseError(
-            f"{name} has format {found!r:.20}, and metasched {VERSION} reads up to format {schema.FORMAT};"
+            f"{name} has format {found}, and metasched {VERSION} reads up to format {schema.FORMAT};"
             " nothing was changed, so upgrade metasched or name another file"
         )
 

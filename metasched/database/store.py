@@ -183,7 +183,7 @@ def checked_row(table: str, row: Row) -> Row:
     if not result.get("failure"):
         _latency(result["latency_us"])
     if table == "winners":
-        Source.from_json(result["source"])
+        result["source"] = Source.from_json(result["source"]).to_json()
     return result
 
 

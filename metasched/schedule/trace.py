@@ -30,7 +30,7 @@ class Ref(NamedTuple):
 class Instruction:
     primitive: str
     args: tuple[Any, ...]  # literals, `Ref`s and tuples of those
-    kwargs: tuple[tuple[str, Any], ...]
+    kwargs: tuple[tuple[str, Any], ...]  # sorted, since the order of keys in JSON means nothing
     results: Ref | tuple[Ref, ...] | None
     decision: Any = None
 
@@ -84,7 +84,7 @@ class Trace:
             return value.item() if isinstance(value, np.generic) else value
 
         def instruction(step: Step) -> Instruction:
-            kwargs = tuple((key, literal(value)) for key, value in step.kwargs.items() if key != "decision")
+            kwargs = tuple((key, literal(value)) for key, value in sorted(step.kwargs.items()) if key != "decision")
             decision = next(remaining) if step.primitive in DECISION_KINDS else None
             return Instruction(step.primitive, literal(step.args), kwargs, literal(step.result, True), decision)
 
@@ -154,7 +154,7 @@ def _read_instruction(
     outputs = _frozen(results)
     if outputs is not None and not all(type(x) is Ref for x in (outputs if type(outputs) is tuple else [outputs])):
         raise ValueError(f"the results of {name} are not handles")
-    named = tuple((key, _frozen(value)) for key, value in kwargs.items())
+    named = tuple((key, _frozen(value)) for key, value in sorted(kwargs.items()))
     return Instruction(name, tuple(map(_frozen, args)), named, outputs, _frozen(decision))
 
 

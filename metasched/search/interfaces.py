@@ -59,7 +59,7 @@ Mutator = Callable[[Sketch, Sequence[Decision], random.Random], Sequence[Decisio
 @runtime_checkable
 class CostModel(Protocol):
     def update(self, plans: Sequence[Plan], latencies: Sequence[float | None]) -> None:
-        """Learns from all measurements so far. None stands for a failure."""
+        """Learns from the measurements so far, or a sample of them. None stands for a failure."""
 
     def predict(self, plans: Sequence[Plan]) -> Sequence[float]:
         """A rough time for each plan, in any unit."""

@@ -22,6 +22,10 @@ def rows_of(data):
         return list(database.rows())
 
 
+def reversed_dict(pairs):
+    return dict(reversed(pairs))
+
+
 @pytest.fixture
 def format_1(db):
     return shutil.copy(DATA / "format-1.sqlite", db)
@@ -40,8 +44,11 @@ def test_an_export_of_format_1_holds_all_that_its_database_does(format_1):
         EXPORT.encode("utf-16"),
         EXPORT.replace("\n", "\r\n\r\n").encode(),
         2 * EXPORT.encode(),
+        "\n".join(
+            json.dumps(json.loads(line, object_pairs_hook=reversed_dict)) for line in EXPORT.splitlines()
+        ).encode(),
     ],
-    ids=["BOM", "UTF-16", "CRLF and blank lines", "joined"],
+    ids=["BOM", "UTF-16", "CRLF and blank lines", "joined", "keys reversed"],
 )
 def test_an_export_is_read_as_people_save_it(data):
     assert rows_of(data) == rows_of(EXPORT.encode())
