@@ -15,7 +15,7 @@ from metasched.codegen.source import Binary, Source
 from metasched.compute.workload import Workload
 from metasched.errors import BuildError, TargetError, TuningError
 from metasched.runners.bench import make_bench
-from metasched.runners.worker import Worker, WorkerFailure, WorkerTimeout, in_own_folder
+from metasched.runners.worker import MachineFailure, Worker, WorkerFailure, WorkerTimeout, in_own_folder
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Failure, FailureKind, Race, Runner
@@ -30,7 +30,7 @@ _SLOWEST_FLOPS = {True: 2e11, False: 5e8}  # on a GPU and on a CPU: anything slo
 
 # What says that the machine failed, not the candidate: a full disk, too little memory, or a kill from outside.
 _MACHINE_FAULT = re.compile(
-    r"No space left|quota exceeded|out.?of.?memory|MemoryError|Cannot allocate|memory exhausted"
+    r"No space left|quota exceeded|Read-only file system|out.?of.?memory|MemoryError|Cannot allocate|memory exhausted"
     r"|died \((Killed|Terminated)\)|Killed signal|exited with -(9|15):",
     re.IGNORECASE,
 )
@@ -75,7 +75,10 @@ class _Slot:
             with self._starting:
                 if self._is_closed:
                     return Failure(FailureKind.INTERRUPTED)
-                self._worker = worker = self._worker or self._replacement()
+                try:
+                    self._worker = worker = self._worker or self._replacement()
+                except MachineFailure as error:
+                    return Failure(FailureKind.LOST, str(error))
             has_started = False
             try:
                 worker.wait_until_ready(_START_SECONDS)
@@ -85,7 +88,10 @@ class _Slot:
                 self._worker, was_interrupted, self._is_interrupted = None, self._is_interrupted, False
                 if was_interrupted:
                     return Failure(FailureKind.INTERRUPTED)
-                failure = _failure(kinds[isinstance(error, WorkerTimeout)], str(error))
+                kind = (
+                    FailureKind.LOST if isinstance(error, MachineFailure) else kinds[isinstance(error, WorkerTimeout)]
+                )
+                failure = _failure(kind, str(error))
                 if not has_started and failure.kind is not FailureKind.LOST:
                     raise TuningError(f"a worker could not start: {error}") from None
                 return failure
@@ -112,7 +118,7 @@ class _Slot:
     def _replacement(self) -> Worker:
         worker, self._spare = self._spare or self._make(), None
         if self.keeps_spare:
-            with suppress(TuningError):  # the next failure will show why
+            with suppress(MachineFailure):  # the next failure will show why
                 self._spare = self._make()
         return worker
 

@@ -1,6 +1,7 @@
 """Ray's driver. It has a process of its own, so Ray's settings, signals and fatal errors never reach the user's."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from metasched.version import VERSION
 _OBJECT_STORE_BYTES = 256 * 2**20
 _LOOK_SECONDS = 1.0  # between looks for nodes that have joined or left
 _WAIT_SECONDS = 0.01
+_BUILD_SECONDS, _PING_SECONDS = 45.0, 10.0  # after these, a worker is taken to be frozen or its cores to be taken
 _STRAGGLER_SECONDS, _SURVEY_SECONDS = 8.0, 60.0
 
 
@@ -35,11 +37,18 @@ class News(NamedTuple):
     warnings: list[str]
 
 
+class _Pending(NamedTuple):
+    then: Callable[[Any], None]
+    station: str = ""  # the one that is to answer
+    deadline: float = math.inf
+
+
 @dataclass
 class _Station:
     actor: Any
     target: Target | None = None  # known once it has opened
     name: str = ""
+    is_being_pinged: bool = False
 
 
 @dataclass
@@ -50,6 +59,8 @@ class _Node:
     gpus: int  # those that may still be of use
     survey: Survey | None = None  # None while it is in doubt
     is_being_surveyed: bool = False
+    can_build: bool = False  # a CPU of it has been seen to be free: another job may hold them all
+    is_being_probed: bool = False
     stations: dict[str, _Station] = field(default_factory=dict)
 
     @property
@@ -69,9 +80,10 @@ class Driver:
         self._here = None if "://" in address else ray.get_runtime_context().get_node_id()
         self._build = ray.remote(num_cpus=1, max_retries=0)(ray_nodes.build)
         self._survey = ray.remote(num_cpus=0, max_retries=0)(ray_nodes.surveyor(VERSION))
+        self._probe = ray.remote(num_cpus=1, max_retries=0)(lambda: None)
         self._actor = ray.remote(num_cpus=0, max_concurrency=STATION_THREADS)(StationActor)
         self._nodes: dict[str, _Node] = {}
-        self._pending: dict[Any, Callable[[Any], None]] = {}
+        self._pending: dict[Any, _Pending] = {}
         self._builds: dict[Any, int] = {}
         self._results: list[tuple[int, Any]] = []
         self._problems: list[str] = []
@@ -83,16 +95,23 @@ class Driver:
         has_gpus = any(node["Alive"] and node["Resources"].get("GPU", 0) >= 1 for node in ray.nodes())
         if on_gpu and not has_gpus:
             raise TargetError("the Ray cluster has no GPU; add a node with one, or use the target cpu")
-        self._on_gpu, started = has_gpus if on_gpu is None else on_gpu, time.monotonic()
+        self._on_gpu = has_gpus if on_gpu is None else on_gpu
         are_taken = self._on_gpu and ray.available_resources().get("GPU", 0) < 1  # by other jobs
+        end, found = time.monotonic() + (_STRAGGLER_SECONDS if are_taken else _SURVEY_SECONDS), list[Target]()
         while True:
             self._step()
             for node in self._nodes.values():
                 if node.survey and node.survey.cpu is None:
                     raise TargetError(_mismatch(node, node.survey))
+            had_none = not found
             found = [each.target for node in self._nodes.values() for each in node.stations.values() if each.target]
-            waited = time.monotonic() - started
-            if not self._pending or waited > (_STRAGGLER_SECONDS if found or are_taken else _SURVEY_SECONDS):
+            if found and had_none:
+                end = time.monotonic() + _STRAGGLER_SECONDS
+            is_settled = not any(
+                node.is_being_surveyed or not all(each.target for each in node.stations.values())
+                for node in self._nodes.values()
+            )
+            if is_settled or time.monotonic() > end:
                 break
         if not found:
             kind = "GPU" if self._on_gpu else "node with a CPU"
@@ -132,20 +151,32 @@ class Driver:
         if node and method == "build":
             ref = self._build.options(**node.pinned).remote(self._equipment, args[0], self._target, args[1])
             self._builds[ref] = ticket
+            deadline = time.monotonic() + _BUILD_SECONDS
+            self._pending[ref] = _Pending(partial(self._answered, ticket, node, place), deadline=deadline)
         elif node and place in node.stations:
             ref = node.stations[place].actor.call.remote(method, ray.put(args))
+            self._pending[ref] = _Pending(partial(self._answered, ticket, node, place), place)
         else:
             self._results.append((ticket, Failure(FailureKind.LOST, "its node has left the cluster")))
-            return
-        self._pending[ref] = partial(self._answered, ticket, node, place)
 
     def _answered(self, ticket: int, node: _Node, place: str, result: Any) -> None:
-        if isinstance(result, RayError):  # the node gets no more work until it has been seen to be alive
-            node.survey = None
-            if station := node.stations.pop(place, None):
-                ray.kill(station.actor)
+        if isinstance(result, RayError):
+            self._doubt(node, place, result)
             result = Failure(FailureKind.LOST, f"Ray lost it on {node.name}: {_summary(result)}")
         self._results.append((ticket, result))
+
+    def _doubt(self, node: _Node, place: str, error: RayError) -> None:
+        """The node gets no more work until it has been seen to be alive."""
+        node.survey, node.can_build = None, False
+        if station := node.stations.pop(place, None):
+            ray.kill(station.actor)
+            for ref in [ref for ref, pending in self._pending.items() if pending.station == place]:
+                self._settle(ref, error)
+
+    def _settle(self, ref: Any, result: Any) -> None:
+        self._builds.pop(ref, None)
+        if pending := self._pending.pop(ref, None):
+            pending.then(result)
 
     def _step(self) -> None:
         if time.monotonic() > self._looked + _LOOK_SECONDS:
@@ -155,7 +186,6 @@ class Driver:
             time.sleep(0 if refs else _WAIT_SECONDS)
             return
         for ref in ray.wait(refs, num_returns=len(refs), timeout=0)[0]:
-            self._builds.pop(ref, None)
             try:
                 result = ray.get(ref)
             except RayTaskError as error:
@@ -166,9 +196,13 @@ class Driver:
                 )
             except RayError as error:
                 result = error
-            self._pending.pop(ref)(result)
+            self._settle(ref, result)
 
     def _look(self) -> None:
+        for ref in [ref for ref, pending in self._pending.items() if time.monotonic() > pending.deadline]:
+            if ref in self._builds:
+                ray.cancel(ref, force=True)
+            self._settle(ref, RayError("no answer came"))
         alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
         self._nodes = {key: node for key, node in self._nodes.items() if key in alive}
         for key, facts in alive.items():
@@ -176,8 +210,24 @@ class Driver:
             node = self._nodes.setdefault(key, _Node(key, facts["NodeManagerHostname"], cpus, gpus))
             if (cpus or (gpus and self._on_gpu)) and not node.survey and not node.is_being_surveyed:
                 node.is_being_surveyed = True
-                self._pending[self._survey.options(**node.pinned).remote()] = partial(self._surveyed, node)
+                self._pending[self._survey.options(**node.pinned).remote()] = _Pending(partial(self._surveyed, node))
+            if cpus and not node.can_build and not node.is_being_probed:
+                node.is_being_probed = True
+                self._pending[self._probe.options(**node.pinned).remote()] = _Pending(partial(self._probed, node))
+            for place, station in node.stations.items():
+                if station.target and not station.is_being_pinged:
+                    station.is_being_pinged, then = True, partial(self._pinged, node, place)
+                    self._pending[station.actor.ping.remote()] = _Pending(then, place, time.monotonic() + _PING_SECONDS)
         self._looked = time.monotonic()
+
+    def _probed(self, node: _Node, result: Any) -> None:
+        node.is_being_probed, node.can_build = False, result is None
+
+    def _pinged(self, node: _Node, place: str, result: Any) -> None:
+        if place in node.stations:
+            node.stations[place].is_being_pinged = False
+            if isinstance(result, RayError):
+                self._doubt(node, place, result)
 
     def _surveyed(self, node: _Node, result: Any) -> None:
         node.is_being_surveyed = False
@@ -191,7 +241,7 @@ class Driver:
         for _ in range(wanted - len(node.stations)):
             actor = self._actor.options(num_gpus=int(self._on_gpu), **node.pinned).remote(self._equipment, self._on_gpu)
             node.stations[key := f"{node.id}/{next(self._numbers)}"] = _Station(actor)
-            self._pending[actor.open.remote()] = partial(self._opened, node, key)
+            self._pending[actor.open.remote()] = _Pending(partial(self._opened, node, key))
 
     def _opened(self, node: _Node, key: str, result: Any) -> None:
         if not isinstance(result, BaseException):
@@ -217,7 +267,9 @@ class Driver:
             # C is compiled for the processor that compiles it.
             if node.survey and node.survey.cpu and (self._on_gpu or str(node.survey.cpu) == str(self._target)):
                 stations = {key: each.name for key, each in node.stations.items() if each.target}
-                machines.append(Machine(node.id, node.cpus, stations, hosts_driver=node.id == self._here))
+                machines.append(
+                    Machine(node.id, node.cpus * node.can_build, stations, node.id == self._here, node.name)
+                )
         return machines
 
 

@@ -72,7 +72,10 @@ class RayFarm:
         if not is_private:
             _check_reachable(address)
         start = private_worker if is_private else partial(Worker, environment=lambda inherited, _: dict(inherited))
-        self._worker = start(_make_driver, address, _pickled(equipment or Equipment()))
+        try:
+            self._worker = start(_make_driver, address, _pickled(equipment or Equipment()))
+        except WorkerFailure as failure:
+            raise TuningError(str(failure)) from None
         try:
             self._wait_for_driver(address)
             on_gpu = None if kind == "auto" else kind != "cpu"

@@ -66,5 +66,8 @@ class StationActor:
         self._station = Station(target, equipment.runner)
         return target, station_name(target)
 
+    def ping(self) -> None:
+        """Every deadline of a measurement is kept in here, so the driver checks that this still runs."""
+
     def call(self, method: str, args: tuple[Any, ...]) -> Any:
         return getattr(self._station, method)(*args)

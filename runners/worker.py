@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
-from metasched.errors import Error, TuningError
+from metasched.errors import Error
 
 _LOG_CHARACTERS = 600
 
@@ -35,6 +35,10 @@ class WorkerTimeout(WorkerFailure):
     pass
 
 
+class MachineFailure(WorkerFailure):
+    """The operating system refused something: a file, memory or a process."""
+
+
 class Worker:
     """Starts at once, and makes `factory(*args)` in the background. It dies when its parent does."""
 
@@ -50,7 +54,7 @@ class Worker:
             self._start(factory, args, environment)
         except OSError as error:
             shutil.rmtree(getattr(self, "_folder", ""), ignore_errors=True)
-            raise TuningError(f"a worker could not start: {error}") from None
+            raise MachineFailure(f"a worker could not start: {error}") from None
 
     def _start(self, factory: Callable[..., object], args: tuple[object, ...], environment: Environment) -> None:
         self._connection, theirs = Pipe()
@@ -114,7 +118,7 @@ class Worker:
         else:
             if succeeded:
                 return value
-            failure = WorkerFailure(value)
+            failure = value
         self.close()
         raise failure
 
@@ -122,7 +126,9 @@ class Worker:
         self.kill()
         code = self._process.wait()
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        log = Path(self._folder, "log").read_text(errors="replace")[-_LOG_CHARACTERS:].strip()
+        log = ""
+        with contextlib.suppress(OSError):
+            log = Path(self._folder, "log").read_text(errors="replace")[-_LOG_CHARACTERS:].strip()
         return f"the worker died ({cause}){': ' + log if log else ''}"
 
 
@@ -143,7 +149,10 @@ def serve(descriptor: int, lifeline: int) -> None:
             method, args = connection.recv()
             connection.send((True, getattr(held, method)(*args)))
     except Exception as error:
-        explained = isinstance(error, Error)
+        message = str(error) if isinstance(error, Error) else traceback.format_exception_only(error)[-1].strip()
+        cause = error.__context__ if isinstance(error, Error) else error
         with contextlib.suppress(OSError):
-            connection.send((False, str(error) if explained else traceback.format_exception_only(error)[-1].strip()))
+            connection.send(
+                (False, (MachineFailure if isinstance(cause, OSError | MemoryError) else WorkerFailure)(message))
+            )
     watcher.join()

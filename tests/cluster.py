@@ -23,8 +23,11 @@ class _Nodes:
     def kill(self, number):
         self._cluster.remove_node(self._nodes[number], allow_graceful=False)
 
-    def living(self):
-        return sum(node["Alive"] for node in self._cluster.global_state.node_table())
+    def take_a_cpu(self):
+        import ray
+
+        self._cluster.connect()
+        ray.get(ray.util.placement_group([{"CPU": 1}]).ready())
 
     def admission(self):
         """The address, and what a driver needs: the token, and the settings that keep it on loopback."""
@@ -32,6 +35,9 @@ class _Nodes:
         return self._cluster.address, {key: value for key, value in os.environ.items() if key.startswith(wanted)}
 
     def close(self):
+        import ray
+
+        ray.shutdown()
         self._cluster.shutdown()
 
 
@@ -48,8 +54,9 @@ class LoopbackCluster:
     def kill_node(self, number):
         self._worker.call("kill", number, timeout=_SECONDS)
 
-    def living_nodes(self):
-        return self._worker.call("living", timeout=_SECONDS)
+    def take_a_cpu(self):
+        """As another job would."""
+        self._worker.call("take_a_cpu", timeout=_SECONDS)
 
     @contextmanager
     def joined(self):

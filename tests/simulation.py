@@ -50,6 +50,11 @@ class SimulatedRunner(Runner):
         return simulated_us(schedule.plan(self.target))
 
 
+class Steady(SimulatedRunner):
+    def measure(self, binary, best_us):
+        return 100.0
+
+
 class Lab:
     """Makes runners that report to it. `fault(number of the measurement)` may give a failure."""
 

@@ -68,6 +68,10 @@ def is_running(pid):
     return state.strip()[:1] not in ("", "Z")
 
 
+def title(pid):
+    return subprocess.run(["ps", "-ww", "-o", "args=", "-p", str(pid)], capture_output=True, text=True).stdout
+
+
 def descendants(pid):
     table = subprocess.check_output(["ps", "-A", "-o", "ppid=", "-o", "pid="], text=True).splitlines()
     found = [pid]

@@ -13,7 +13,7 @@ from metasched.cli.doctor import examine
 from metasched.cli.options import DatabasePath, Json, Rules, TargetName, Words
 from metasched.cli.spec import read_workload, read_workloads
 from metasched.database import DEFAULT_PATH
-from metasched.errors import TargetError, TuningError
+from metasched.errors import DatabaseError, TargetError, TuningError
 from metasched.request import ORIGINS, Request
 from metasched.schedule.schedule import Schedule
 from metasched.space import sketches
@@ -80,7 +80,10 @@ def tune(
             print_result(description, request, result)
     if len(results) > 1 and not as_json:
         print_results([result for result in results if isinstance(result, Result)])
-    if errors := [result for result in results if isinstance(result, BaseException)]:
+    errors = [result for result in results if isinstance(result, BaseException)]
+    if any(isinstance(result, Result) and not result.progress.is_stored for result in results):
+        errors.append(DatabaseError(f"what was found last is not in {db}; mend that, and run the same command"))
+    if errors:
         raise errors[0] if len(errors) == 1 else TuningError("\n".join(dict.fromkeys(map(str, errors))))
 
 

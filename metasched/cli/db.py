@@ -65,20 +65,24 @@ def export(
     """Write everything as JSON Lines."""
     with Database(db, create=False) as database:
         if file == "-":
-            sys.stdout.writelines(exported(database))
+            with _explained("standard output"):
+                sys.stdout.writelines(exported(database))
+                sys.stdout.flush()
             return
         with _explained(file):
             path = Path(file).expanduser()
             if path.is_file() and path.stat().st_size and _starts_like_sqlite(path):
                 raise DatabaseError(f"{file} is a database, and would be lost; name the database with --db")
             # A file that is there stays whole until the new one is.
-            partial = path if path.exists() and not path.is_file() else path.with_name(f".{path.name}.{os.getpid()}")
+            is_special = path.is_symlink() or (path.exists() and not path.is_file())
+            partial = path if is_special else path.with_name(f".{path.name}.{os.getpid()}")
             try:
                 with partial.open("w") as output:
                     output.writelines(exported(database))
-                partial.replace(path)
+                if not is_special:
+                    partial.replace(path)
             finally:
-                if partial != path:
+                if not is_special:
                     partial.unlink(missing_ok=True)
 
 
@@ -107,6 +111,8 @@ def _starts_like_sqlite(path: Path) -> bool:
 def _explained(file: str) -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:
+        raise
     except (OSError, RuntimeError) as error:
         raise DatabaseError(f"cannot use {file}: {getattr(error, 'strerror', None) or error}") from None
 

@@ -105,6 +105,8 @@ def print_result(description: Description, request: Request, result: Result) -> 
     if progress.failures:
         rows.append(("failed", ", ".join(f"{kind}: {count}" for kind, count in progress.failures.most_common())))
     print_rows(rows)
+    if not progress.is_stored:
+        return
     out.print("\nTo call it:\n")
     for line in _usage(description, request, kernel.workload):
         out.print(f"    {line}")

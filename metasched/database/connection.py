@@ -40,12 +40,8 @@ class Connection:
         self._sqlite.close()
 
     def execute(self, statement: str, *values: object) -> list[Any]:
-        return list(self.stream(statement, *values))
-
-    def stream(self, statement: str, *values: object) -> Iterator[Any]:
         with self._explained():
-            for row in self._sqlite.execute(statement, values):  # noqa: UP028, since that would close a closed cursor
-                yield row
+            return self._sqlite.execute(statement, values).fetchall()
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -78,6 +74,8 @@ class Connection:
                     self._sqlite = _connect("")
                     file.backup(self._sqlite)
             self._migrate()
+        if create and self.path and not all(os.access(each, os.W_OK) for each in (self.path, self.path.parent)):
+            raise DatabaseError(f"the database {self.path} or its folder is read-only; name another with db")
 
     def _migrate(self) -> None:
         with self.transaction():

@@ -22,6 +22,8 @@ DEFAULT_PATH = "metasched.db"
 GENERATED = "generated"
 DAMAGE = (ScheduleError, ValueError, TypeError, KeyError, RecursionError)  # what reading a damaged row raises
 _OF_TASK = "WHERE workload = ? AND device = ?"
+_PAGE_ROWS = 500
+_DISQUALIFYING = ("wrong result", "crash")  # wherever that was found, the kernel must not be used
 
 
 class Record(NamedTuple):
@@ -127,12 +129,18 @@ class Database(Connection):
     def rows(self) -> Iterator[tuple[str, Row]]:
         """Every sound row, with its table."""
         for table, columns in schema.COLUMNS.items():
-            for number, *values in self.stream(f"SELECT rowid, {', '.join(columns)} FROM {table} ORDER BY rowid"):
-                row = None
-                with self.skipped_if_damaged(f"row {number} of {table}"):
-                    row = checked_row(table, dict(zip(columns, values)))
-                if row:
-                    yield table, row
+            query, page = (
+                f"SELECT rowid, {', '.join(columns)} FROM {table} WHERE rowid > ? ORDER BY rowid LIMIT ?",
+                [[0]],
+            )
+            # In pages, since no tuner can write while a query is open, and whoever takes the rows may be slow.
+            while page := self.execute(query, page[-1][0], _PAGE_ROWS):
+                for number, *values in page:
+                    row = None
+                    with self.skipped_if_damaged(f"row {number} of {table}"):
+                        row = checked_row(table, dict(zip(columns, values)))
+                    if row:
+                        yield table, row
 
     def put(self, table: str, row: Row) -> bool:
         """Stores a measurement that is new, or a winner that is better. Gives whether it did."""
@@ -144,14 +152,14 @@ class Database(Connection):
         verb = "INSERT OR IGNORE" if table == "measurements" else "REPLACE"
         self.execute(f"{verb} INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", *row.values())
         is_stored = bool(self.execute("SELECT changes()")[0][0])
-        if row.get("failure") == "wrong result":  # wherever that was found, the kernel must not be used
+        if row.get("failure") in _DISQUALIFYING:
             self.execute(f"DELETE FROM winners {_OF_TASK} AND trace = ?", *key, row["trace"])
         return is_stored
 
     def _is_better(self, winner: Row) -> bool:
         key = winner["workload"], winner["device"]
-        wrong = f"SELECT 1 FROM measurements {_OF_TASK} AND digest = ? AND failure = 'wrong result'"
-        if self.execute(wrong, *key, _digest(winner["trace"])):
+        wrong = f"SELECT 1 FROM measurements {_OF_TASK} AND digest = ? AND failure IN (?, ?)"
+        if self.execute(wrong, *key, _digest(winner["trace"]), *_DISQUALIFYING):
             return False
         query = f"SELECT trace, latency_us, source, origin FROM winners {_OF_TASK} AND origin = ?"
         try:

@@ -112,6 +112,7 @@ class Machine(NamedTuple):
     build_slots: int
     stations: Mapping[str, str]  # the id and the name of each place where it measures: a GPU, or its cores
     hosts_driver: bool = False
+    name: str = "this machine"
 
 
 class Farm(Protocol):

@@ -6,7 +6,8 @@ All of its state belongs to one thread of its own, so that devices are fed while
 import queue
 import threading
 import time
-from collections import deque
+import warnings
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -14,7 +15,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from metasched.compute.workload import Workload
-from metasched.errors import TuningError
+from metasched.errors import TuningError, TuningWarning
+from metasched.search.health import Health
 from metasched.search.interfaces import Failure, FailureKind, Farm, Machine
 
 _ATTEMPTS = 4
@@ -22,6 +24,7 @@ _AHEAD = 2  # calls sent to a station at once, so that it never waits for a mess
 _MOST_RUNNERS, _RUNNER_BYTES, _COPIES = 16, 2**30, 8  # a runner holds a process, and copies of its arrays
 _PREPARING = 2  # runners that one station starts at once
 _PATIENCE_SECONDS = 60.0  # for a machine to come, when there is none
+_STRAGGLER_SECONDS = 2.0
 _TICK_SECONDS = 0.1
 _INTERRUPTED = Failure(FailureKind.INTERRUPTED)
 
@@ -39,15 +42,18 @@ class Job:
     method: str
     args: Callable[[], tuple[Any, ...]]  # asked for at the last moment, when the best time is known best
     then: Callable[[Answer], None]
-    attempts: int = 0
+    lost_at: list[Health] = field(default_factory=list)
+
+    def suits(self, place: Health, places: Iterable[Health]) -> bool:
+        """It goes back to where it was lost only if there is nowhere else."""
+        return place not in self.lost_at or all(each in self.lost_at or each.verdict for each in places)
 
 
 @dataclass
 class _Station:
     running: list[Job] = field(default_factory=list)
     runners: dict[Workload, bool] = field(default_factory=dict)  # whether each is ready; the stalest first
-    unfit: dict[Workload, BaseException] = field(default_factory=dict)
-    false_starts: int = 0
+    health: defaultdict[Workload, Health] = field(default_factory=lambda: defaultdict(Health))
 
     @property
     def preparing(self) -> int:
@@ -56,8 +62,8 @@ class _Station:
 
 @dataclass
 class _Host:
-    building: int = 0
-    unfit: BaseException | None = None
+    building: dict[Job, float] = field(default_factory=dict)  # when each began
+    health: Health = field(default_factory=Health)
 
 
 class Pipeline:
@@ -66,9 +72,11 @@ class Pipeline:
         self._takes_turns = not farm.target.is_gpu  # whatever else a CPU does disturbs its timings
         self._builds, self._runs = deque[Job](), deque[Job]()
         self._hosts: dict[str, _Host] = {}
+        self._builders: list[Health] = []  # of the hosts that are present, and have cores
         self._stations: dict[str, _Station] = {}
         self._withdrawn: set[Workload] = set()
         self._last_served = time.monotonic()
+        self.is_hurried = False  # then a CPU times without waiting for a build that straggles
         self._driver_waits, self._driver_may_work, self._idle = False, threading.Event(), threading.Event()
         self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.machines: Sequence[Machine] = farm.machines()  # as last seen
@@ -128,12 +136,11 @@ class Pipeline:
             except queue.Empty:
                 event = _nothing
 
-    def _enqueue(self, job: Job, first: bool = False) -> None:
-        waiting = self._builds if job.method == "build" else self._runs
+    def _enqueue(self, job: Job) -> None:
         if job.workload in self._withdrawn:
             job.then(Answer(_INTERRUPTED))
         else:
-            waiting.appendleft(job) if first else waiting.append(job)
+            (self._builds if job.method == "build" else self._runs).append(job)
 
     def _withdraw(self, workloads: Iterable[Workload]) -> None:
         self._withdrawn.update(workloads)
@@ -160,11 +167,14 @@ class Pipeline:
             host = self._hosts.setdefault(machine.id, _Host())
             stations = {key: self._stations.setdefault(key, _Station()) for key in machine.stations}
             is_timing = self._takes_turns and any(station.running for station in stations.values())
-            is_noisy = host.building or any(station.preparing for station in stations.values())
+            since = time.monotonic() - _STRAGGLER_SECONDS if self.is_hurried else 0
+            is_building = any(start > since for start in host.building.values())
+            is_noisy = is_building or any(station.preparing for station in stations.values())
             gives_way = machine.hosts_driver and self._driver_waits
             # A CPU builds a few rounds ahead, and then measures them all.
             has_backlog = self._takes_turns and bool(stations) and len(self._runs) >= 2 * machine.build_slots
-            may_time = not (is_noisy or gives_way) and (is_timing or has_backlog or not self._builds or host.unfit)
+            can_build = len(host.building) < machine.build_slots and self._next_build(host)
+            may_time = not (is_noisy or gives_way) and (is_timing or has_backlog or not can_build)
             for key, station in stations.items():
                 if may_time or not self._takes_turns:
                     self._start_runs(key, machine.stations[key], station)
@@ -172,7 +182,7 @@ class Pipeline:
             is_disturbing |= is_timing and machine.hosts_driver
             if not is_timing:
                 for key, station in stations.items():
-                    self._start_runners(key, station)
+                    self._start_runners(key, machine.stations[key], station)
                 if not has_backlog or self._needs_other_work(stations.values()):
                     self._start_builds(machine, host)
         if self._driver_waits and not is_disturbing:
@@ -182,40 +192,47 @@ class Pipeline:
         self._fail_the_hopeless(machines)
 
     def _needs_other_work(self, stations: Iterable[_Station]) -> bool:
-        return all(job.workload in station.unfit for station in stations for job in self._runs)
+        return all(station.health[job.workload].is_resting for station in stations for job in self._runs)
 
     def _forget_the_lost(self, machines: Sequence[Machine]) -> None:
         present = {key for machine in machines for key in machine.stations}
         self._stations = {key: each for key, each in self._stations.items() if key in present or each.running}
+        self._builders = [self._hosts.setdefault(each.id, _Host()).health for each in machines if each.build_slots]
 
     def _fail_the_hopeless(self, machines: Sequence[Machine]) -> None:
         """Ends the jobs that every machine has turned out to be unable to do."""
-        hosts = [self._hosts[machine.id] for machine in machines if machine.build_slots]
         stations = [self._stations[key] for machine in machines for key in machine.stations]
-        if hosts and stations:
+        if self._builders and stations:
             self._last_served = time.monotonic()
         elif time.monotonic() > self._last_served + _PATIENCE_SECONDS:
-            raise TuningError(f"there has been no machine to {'measure' if hosts else 'build'} on for a minute")
-        while self._builds and hosts and all(host.unfit for host in hosts):
-            self._builds.popleft().then(Answer(hosts[0].unfit))
-        for workload in stations[0].unfit if stations else ():
-            if all(workload in station.unfit for station in stations):
+            raise TuningError(f"no machine has been free to {'measure' if self._builders else 'build'} for a minute")
+        while self._builds and self._builders and all(health.verdict for health in self._builders):
+            self._builds.popleft().then(Answer(self._builders[0].verdict))
+        for workload, health in stations[0].health.items() if stations else ():
+            if all(station.health[workload].verdict for station in stations):
                 for job in [job for job in self._runs if job.workload is workload]:
                     self._runs.remove(job)
-                    job.then(Answer(stations[0].unfit[workload]))
+                    job.then(Answer(health.verdict))
+
+    def _next_build(self, host: _Host) -> Job | None:
+        waiting = () if host.health.is_resting else self._builds
+        return next((job for job in waiting if job.suits(host.health, self._builders)), None)
+
+    def _next_run(self, station: _Station) -> Job | None:
+        for job in self._runs:
+            health, others = station.health[job.workload], (x.health[job.workload] for x in self._stations.values())
+            if station.runners.get(job.workload) and not health.is_resting and job.suits(health, others):
+                return job
+        return None
 
     def _start_builds(self, machine: Machine, host: _Host) -> None:
         def built(job: Job, result: Any) -> None:
-            host.building -= 1
-            if isinstance(result, BaseException):  # the machine's fault, so another may do better
-                host.unfit = result
-                self._enqueue(job, first=True)
-            else:
-                self._finish(job, Answer(result))
+            del host.building[job]
+            self._finish(job, Answer(result), host.health, machine.name)
 
-        while self._builds and host.building < machine.build_slots and not host.unfit:
-            job = self._builds.popleft()
-            host.building += 1
+        while len(host.building) < machine.build_slots and (job := self._next_build(host)):
+            self._builds.remove(job)
+            host.building[job] = time.monotonic()
             self._when_done(self._farm.build(machine.id, job.workload, *job.args()), partial(built, job))
 
     def _start_runs(self, key: str, name: str, station: _Station) -> None:
@@ -223,33 +240,31 @@ class Pipeline:
             station.running.remove(job)
             if isinstance(result, Failure) and station.runners.get(job.workload):  # its process is replaced
                 del station.runners[job.workload]
-            self._finish(job, Answer(result, name))
+            self._finish(job, Answer(result, name), station.health[job.workload], name)
 
-        while len(station.running) < _AHEAD:
-            job = next((job for job in self._runs if station.runners.get(job.workload)), None)
-            if job is None or (station.running and job.method == "race"):  # another station may be free sooner
+        while len(station.running) < _AHEAD and (job := self._next_run(station)):
+            if station.running and job.method == "race":  # another station may be free sooner
                 return
             self._runs.remove(job)
             station.running.append(job)
             station.runners[job.workload] = station.runners.pop(job.workload)
             self._when_done(self._farm.call(key, job.method, job.workload, *job.args()), partial(ran, job))
 
-    def _start_runners(self, key: str, station: _Station) -> None:
+    def _start_runners(self, key: str, name: str, station: _Station) -> None:
         """For the jobs that wait first. A GPU also starts those that will be needed, while it has room."""
 
         def started(workload: Workload, result: Any) -> None:
             station.runners[workload] = True
-            station.false_starts = station.false_starts + 1 if result else 0
             if result:
                 del station.runners[workload]
-                if isinstance(result, BaseException):
-                    station.unfit[workload] = result
-                elif station.false_starts >= _ATTEMPTS:
-                    station.unfit[workload] = TuningError(f"a worker could not start: {result.detail}")
+                if isinstance(result, Failure):  # no candidate has run, so none is to blame
+                    result = result._replace(kind=FailureKind.LOST)
+                if not self._has_failed(station.health[workload], name, result):
+                    raise result
 
         needed = dict.fromkeys(job.workload for waiting in (self._runs, self._builds) for job in waiting)
         for workload in {**needed, **dict.fromkeys(self._expected[: 1 if self._takes_turns else None])}:
-            if workload in station.runners or workload in station.unfit or station.preparing >= _PREPARING:
+            if workload in station.runners or station.health[workload].is_resting or station.preparing >= _PREPARING:
                 continue
             if workload in needed:
                 self._make_room(key, station, workload)
@@ -272,12 +287,18 @@ class Pipeline:
         fits = len(station.runners) < _MOST_RUNNERS and needed <= self._farm.target.memory_bytes / 2
         return fits or not station.runners
 
-    def _finish(self, job: Job, answer: Answer) -> None:
-        job.attempts += 1
-        if isinstance(answer.result, Failure) and answer.result.kind is FailureKind.LOST and job.attempts < _ATTEMPTS:
-            self._enqueue(job, first=True)
+    def _finish(self, job: Job, answer: Answer, health: Health, place: str) -> None:
+        if self._has_failed(health, place, answer.result) and len(job.lost_at) + 1 < _ATTEMPTS:
+            job.lost_at.append(health)
+            self._enqueue(job)  # last, so that other jobs show whether the machine is at fault
         else:
             job.then(answer)
+
+    def _has_failed(self, health: Health, place: str, result: Any) -> bool:
+        had_verdict, has_failed = health.verdict, health.note(result)
+        if health.verdict and not had_verdict and max(len(self._builders), len(self._stations)) > 1:
+            warnings.warn(f"{place} is left out for now: {health.verdict}", TuningWarning, stacklevel=1)
+        return has_failed
 
     def _when_done(self, future: Future[Any], handle: Callable[[Any], None]) -> None:
         future.add_done_callback(lambda done: self._events.put(lambda: handle(done.exception() or done.result())))

@@ -1,11 +1,13 @@
 """One workload's search, from the records of earlier runs to a winner that has been timed again."""
 
+import heapq
 import math
 import numbers
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ from metasched.search.pipeline import Answer, Job, Pipeline
 from metasched.search.sampler import Sampler
 
 _FINALISTS, _FINALIST_MARGIN = 6, 1.15
+_STAND_INS = 2  # earlier candidates that are built again beside a stored winner, in case it fails
 _HOPELESS_FAILURES = 24  # with no success among them
 _REMEMBERED = 2048  # of the records of earlier runs, so many of the best and of the latest teach the model
 
@@ -32,6 +35,7 @@ class Progress:
     best_us: float | None = None
     failures: Counter[str] = field(default_factory=Counter)
     stopped_because: str = ""
+    is_stored: bool = True  # whether the database has all that was found
 
     @property
     def seconds(self) -> float:
@@ -63,10 +67,11 @@ class Task:
         self.error: BaseException | None = None
         self.in_flight = self.stale = 0  # `stale` counts the trials since the best last improved
         self.is_exhausted = False
-        self._target, self._last_failure, self._losses, self._stored = self.sampler.target, "", 0, 0
+        self._target, self._last_failure, self._stored = self.sampler.target, "", 0
         self._unsaved: list[Record] = []
         self._saved_best: Finalist | None = None
         self._retimed: list[Trace] = []  # a stored winner with one of these traces gives way to ours
+        self._suspects: list[Trace] = []  # finalists that failed alone
         self._withdrawn: list[Trace] = []
 
     def start(self, pipeline: Pipeline, database: Database, post: Callable[[Callable[[], None]], None]) -> None:
@@ -77,14 +82,17 @@ class Task:
         for record in records:
             if candidate := self.sampler.recognise(record.trace):
                 self.strategy.observe(candidate, record.latency_us)
-        # If the winner is damaged, the best record stands in for it.
-        stored = database.winner(self.workload, self._target)
         failed = {record.trace for record in records if record.failure}
         timed = [(r.latency_us, r.trace) for r in records if r.latency_us is not None and r.trace not in failed]
-        self.is_resuming = bool(stored or timed)
-        if self.is_resuming:
-            latency, trace = (stored.latency_us, stored.trace) if stored else min(timed, key=lambda pair: pair[0])
-            recipe: Trace | Source = stored.source if stored else trace
+        fastest = heapq.nsmallest(_STAND_INS, timed, key=lambda pair: pair[0])
+        recipes: dict[Trace, tuple[float, Trace | Source]] = {trace: (latency, trace) for latency, trace in fastest}
+        if stored := database.winner(self.workload, self._target):
+            # It has won a race, so a better time of another was probably luck. The next race will tell.
+            behind = math.nextafter(stored.latency_us, math.inf)
+            recipes = {trace: (max(latency, behind), trace) for latency, trace in fastest}
+            recipes[stored.trace] = stored.latency_us, stored.source
+        self._resuming = len(recipes)
+        for trace, (latency, recipe) in recipes.items():
             self._ask("build", (recipe,), partial(self._resumed, latency, trace))
 
     def count_earlier_trials(self) -> None:
@@ -93,10 +101,10 @@ class Task:
 
     def reason_to_stop(self, trials: float, is_late: bool) -> str | None:
         """However small the budget, the search goes on until it has one kernel that works."""
-        if self.error or self._losses >= _HOPELESS_FAILURES:
+        if self.error:
             return "its machines keep failing"
         is_spent = self.progress.earlier_trials + self.progress.trials >= trials
-        if self.finalists and (is_spent or is_late):
+        if self.finalists and (is_spent or is_late) and not self._resuming:
             return "the trials are spent" if is_spent else "the time is spent"
         if not self.finalists and self.progress.trials >= _HOPELESS_FAILURES:
             return "every candidate failed"
@@ -105,7 +113,7 @@ class Task:
     def room(self, trials: float) -> float:
         """How many more candidates may be proposed now."""
         remaining = trials - self.progress.earlier_trials - self.progress.trials
-        return 0 if self.is_exhausted or self.is_resuming else max(remaining, 1) - self.in_flight
+        return 0 if self.is_exhausted or self._resuming else max(remaining, 1) - self.in_flight
 
     def propose(self, count: int) -> None:
         batch = self.strategy.propose(count)
@@ -129,13 +137,16 @@ class Task:
     def has_news(self) -> bool:
         return bool(self._unsaved or self._withdrawn) or self._saved_best is not next(iter(self.finalists), None)
 
-    def save(self) -> None:
-        """The best goes with the measurements, so that a run that is killed still leaves its best kernel."""
-        self._stored += sum(self._database.add(self.workload, self._target, record) for record in self._unsaved)
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Writes its news, which are kept if the commit fails. The best goes too, in case the run is killed."""
+        added = sum(self._database.add(self.workload, self._target, record) for record in self._unsaved)
         for trace in self._withdrawn:
             self._database.drop_winner(self.workload, self._target, trace)
         if self.finalists and self.finalists[0] is not self._saved_best:
             self._database.offer_winner(self.workload, self._target, self.finalists[0].winner, self._retimed)
+        yield
+        self._stored += added
         self._unsaved, self._withdrawn, self._saved_best = [], [], next(iter(self.finalists), None)
 
     def why_nothing_works(self) -> BaseException:
@@ -177,19 +188,20 @@ class Task:
             record(answer)
 
     def _resumed(self, latency_us: float, trace: Trace, answer: Answer) -> None:
-        self.is_resuming = False
+        self._resuming -= 1
         if isinstance(answer.result, Binary):
             self._admit(Finalist(latency_us, trace, answer.result))
-        elif not answer.result.kind.is_blameless:
+        elif answer.result.kind is FailureKind.BUILD:
             self._retimed.append(trace)
 
     def _record(self, candidate: Candidate, trace: Trace, binary: Binary, answer: Answer) -> None:
         result, station = answer
-        if isinstance(result, Failure) and result.kind is FailureKind.INTERRUPTED:
+        if isinstance(result, Failure) and result.kind.is_blameless:
+            if result.kind is FailureKind.LOST:
+                self._note(result, candidate.sketch.name)
             return
         self.progress.trials += 1
         self.stale += 1
-        self._losses = self._losses + 1 if isinstance(result, Failure) and result.kind is FailureKind.LOST else 0
         if not isinstance(result, Failure):
             latency = _microseconds(result)
             self.stale *= latency > 0.99 * (self.progress.best_us or math.inf)
@@ -198,9 +210,8 @@ class Task:
             self._unsaved.append(Record(trace, latency, station=station))
             return
         self._note(result, candidate.sketch.name)
-        if result.kind is not FailureKind.LOST:
-            self.strategy.observe(candidate, None)
-            self._unsaved.append(Record(trace, None, *result, station))
+        self.strategy.observe(candidate, None)
+        self._unsaved.append(Record(trace, None, *result, station))
 
     def _note(self, failure: Failure, which: str) -> None:
         self.progress.failures[failure.kind] += 1
@@ -220,7 +231,7 @@ class Task:
         self.progress.best_us = self.finalists[0].latency_us
 
     def _crown(self, finalist: Finalist) -> None:
-        self._retimed += [each.trace for each in self.finalists]
+        self._retimed += [*self._suspects, *(each.trace for each in self.finalists)]
         self.finalists = []
         self._admit(finalist)
 
@@ -242,7 +253,7 @@ class Task:
         if not isinstance(result, Failure):
             self._crown(best._replace(latency_us=_microseconds(result)))
         elif not result.kind.is_blameless:
-            self._retimed.append(self.finalists.pop(0).trace)
+            self._suspects.append(self.finalists.pop(0).trace)
             self._note(result, "a finalist")
             if result.kind is not FailureKind.TIMEOUT:  # that may be only a busy machine, and withdraws nothing
                 self._unsaved.append(Record(best.trace, None, *result, station))

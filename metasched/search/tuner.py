@@ -2,8 +2,9 @@
 
 import math
 import queue
+import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from metasched.search.schedulers import Scheduler, by_gain
 from metasched.search.task import Task, warn
 
 _MOST_RACE_SECONDS = 1.0
+_TURN_SECONDS = 0.2  # what a further round of races takes, beside its timings
 _LEAST_BATCH, _MOST_BATCH = 8, 512
 _BUILDS_PER_STATION = 24  # further cores would only queue up candidates that an older model chose
 _POLL_SECONDS = 0.1
@@ -58,10 +60,14 @@ class Tuner:
                     raise
                 for task in self.tasks:
                     task.progress.stopped_because = "interrupted"
+        self._save()
         if self._fault and not any(task.finalists for task in self.tasks):
             raise self._fault
-        if self._fault:
-            warn(f"the search stopped early, with the best so far: {self._fault}")
+        for task in self.tasks:
+            task.progress.is_stored = not task.has_news
+        faults = self._fault, *(task.error for task in self.tasks if task.finalists)
+        for fault in dict.fromkeys(map(str, filter(None, faults))):
+            warn(f"the search stopped early, with the best so far: {fault}")
 
     def _search(self, check_interrupt: Callable[[], None]) -> None:
         for task in self.tasks:
@@ -75,17 +81,18 @@ class Tuner:
             is_hungry = sum(task.in_flight for task in live) <= slots + stations + reserve
             asking = [task for task in live if task.room(self._trials) > 0] if is_hungry else []
             if asking and self._pipeline.is_quiet_for_driver():
-                self._propose(asking, min(max(_LEAST_BATCH, 2 * slots, 2 * self._pace), _MOST_BATCH))
+                self._propose(asking, max(_LEAST_BATCH, 2 * slots))
                 self._pace = self._landed.qsize()
             elif not asking:
                 self._pipeline.driver_is_done()
             self._land(0 if asking else _POLL_SECONDS)
 
     def _live_tasks(self) -> list[Task]:
-        deadline = (self.budget.seconds or math.inf) - (1 + self._race_rounds) * self._race_seconds
+        is_late = self._seconds_left <= self._race_seconds + self._all_races_seconds
+        self._pipeline.is_hurried = is_late
         for task in self.tasks:
             if not task.progress.stopped_because:
-                reason = task.reason_to_stop(self._trials, is_late=task.progress.seconds >= deadline)
+                reason = task.reason_to_stop(self._trials, is_late)
                 task.progress.stopped_because = reason or (str(self._fault) if self._fault else "")
                 if task.progress.stopped_because:
                     self._pipeline.withdraw(task.workload)
@@ -98,11 +105,13 @@ class Tuner:
             batch = max(_LEAST_BATCH, batch // len(lacking))
         else:
             task = max([task for task in asking if task.finalists] or asking, key=self.scheduler)
+            # Fast machines get larger batches, but none that is large beside what the search has learnt from.
+            batch = max(batch, min(2 * self._pace, task.progress.trials // 4))
         try:
             if self.budget.trials is not None:
                 task.count_earlier_trials()
             if (room := task.room(self._trials)) > 0 and not task.reason_to_stop(self._trials, is_late=False):
-                task.propose(int(min(batch, room)))
+                task.propose(int(min(batch, room, _MOST_BATCH)))
         except DatabaseError as error:
             self._fault = error
         finally:
@@ -113,8 +122,13 @@ class Tuner:
             return
         for task in self.tasks:
             task.start_race(self._race_seconds)
+        end = time.monotonic() + max(self._seconds_left, self._all_races_seconds)
         while any(task.in_flight for task in self.tasks if task.finalists) and not self._pipeline.fault:
             self._land(_POLL_SECONDS)
+            # A workload whose race has not begun by then keeps its best of the search.
+            if time.monotonic() > end and any(task.race for task in self.tasks):
+                for task in self.tasks:
+                    self._pipeline.withdraw(task.workload)
 
     def _land(self, timeout: float) -> None:
         """Takes in what has finished, and stores it in one transaction."""
@@ -125,7 +139,8 @@ class Tuner:
         except queue.Empty:
             pass
         finally:
-            self._save()
+            if not isinstance(self._fault, DatabaseError):  # then there is one more try, at the end
+                self._save()
         for fault in self._pipeline.fault, *(task.error for task in self.tasks):
             if fault and not isinstance(fault, Error):
                 raise fault
@@ -133,20 +148,28 @@ class Tuner:
             self._fault = self._fault or self._pipeline.fault
 
     def _save(self) -> None:
-        changed = [task for task in self.tasks if task.has_news]
-        if changed and not isinstance(self._fault, DatabaseError):
-            try:
-                with self.database.transaction():
+        try:
+            if changed := [task for task in self.tasks if task.has_news]:
+                with ExitStack() as saving, self.database.transaction():
                     for task in changed:
-                        task.save()
-            except DatabaseError as error:
-                self._fault = error
+                        saving.enter_context(task.saving())
+        except DatabaseError as error:
+            self._fault = error
 
     def _capacity(self) -> tuple[int, int]:
         """The stations, and the builds that are worth running at once."""
         machines = self._pipeline.machines
         stations = max(1, sum(len(machine.stations) for machine in machines))
         return stations, max(1, min(sum(machine.build_slots for machine in machines), _BUILDS_PER_STATION * stations))
+
+    @property
+    def _seconds_left(self) -> float:
+        return (self.budget.seconds or math.inf) - self.tasks[0].progress.seconds
+
+    @property
+    def _all_races_seconds(self) -> float:
+        turns = min((self._race_rounds - 1) * _TURN_SECONDS, (self.budget.seconds or math.inf) / 10)
+        return self._race_rounds * self._race_seconds + turns
 
     @property
     def _race_rounds(self) -> int:

@@ -36,6 +36,12 @@ def test_what_is_exported_or_merged_arrives_whole_and_once():
     assert db_command("export --db merged.db") == db_command("export")
 
 
+def test_an_export_goes_through_a_link(tmp_path):
+    (tmp_path / "link").symlink_to("real")
+    db_command("export link")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "real").read_text() == db_command("export")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

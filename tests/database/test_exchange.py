@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import metasched as ms
-from metasched.database import Database, Record, schema
+from metasched.database import Database, Record, connection, schema
 from metasched.database.exchange import absorb, exported, imported
 from tests.database.test_store import CARD, TRACES, WINNER, WORKLOAD
 
@@ -87,13 +87,21 @@ def test_merging_keeps_each_candidate_once_and_the_faster_winner(order):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_kernel_found_wrong_in_one_database_wins_in_no_merge(order):
+@pytest.mark.parametrize("fault", ["wrong result", "crash"])
+def test_a_kernel_found_faulty_in_one_database_wins_in_no_merge(order, fault):
     with Database(None) as trusting, Database(None) as warned:
         trusting.offer_winner(WORKLOAD, CARD, WINNER)
-        warned.add(WORKLOAD, CARD, Record(WINNER.trace, None, "wrong result"))
+        warned.add(WORKLOAD, CARD, Record(WINNER.trace, None, fault))
         into, source = (trusting, warned)[::order]
         absorb(into, source.rows())
         assert into.winner(WORKLOAD, CARD) is None
+
+
+def test_a_slow_reader_of_an_export_keeps_no_tuner_from_writing(format_1, monkeypatch):
+    monkeypatch.setattr(connection, "_BUSY_SECONDS", 0)
+    with Database(format_1, create=False) as reader, Database(format_1) as writer:
+        for _, trace in zip(reader.rows(), TRACES):
+            assert writer.add(WORKLOAD, CARD, Record(trace, 1.0))
 
 
 def pretend_format_2(monkeypatch, *statements):

@@ -43,7 +43,7 @@ def edit(path, statement):
 
 def test_what_is_stored_comes_back_whatever_the_workload_is_called(db):
     named = ms.Workload(WORKLOAD.inputs, WORKLOAD.outputs, name="'); DROP TABLE winners; --\0\udc80")
-    records = [Record(WINNER.trace, 2.0), Record(WINNER.trace, None, "crash", "why")]
+    records = [Record(WINNER.trace, 2.0), Record(WINNER.trace, None, "timeout", "why")]
     with Database(db) as database:
         for record in records:
             database.add(named, CARD, record)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from collections import Counter
@@ -16,7 +17,7 @@ from metasched.runners import Equipment, LocalBuilder, LocalFarm, LocalRunner, R
 from tests.cluster import LoopbackCluster
 from tests.sabotage import IN_COMPILER, IN_KERNEL, Saboteur
 from tests.simulation import make_task, run
-from tests.support import command, descendants, is_running, stored, wait_for
+from tests.support import command, descendants, is_running, stored, title, wait_for
 
 SMALL = ("gemm", "m=48", "n=40", "k=24", "--target", "cpu", "--json")
 WORKLOAD = ms.workload("gemm", m=48, n=40, k=24)
@@ -57,14 +58,9 @@ def result_of(process):
     return json.loads(output)
 
 
-def workers(pid=None):
-    """The processes below `pid` that build or measure, with their compilers."""
-
-    def is_worker(pid):
-        words = subprocess.run(["ps", "-o", "args=", "-p", str(pid)], capture_output=True, text=True).stdout
-        return "metasched.runners.worker" in words or words.startswith("sleep")
-
-    return set(filter(is_worker, descendants(pid or os.getpid())))
+def workers():
+    """The processes below this one that build or measure, with their compilers."""
+    return {each for each in descendants(os.getpid()) if re.search("metasched.runners.worker|^sleep", title(each))}
 
 
 def test_a_candidate_is_blamed_for_its_own_faults_and_not_for_those_of_its_machine(ray, saboteur, db):

@@ -49,6 +49,11 @@ def test_only_the_guilty_candidate_fails(runner, old, new, kind, detail):
     assert runner.measure(compile_source(GOOD), None) > 0
 
 
+def test_what_the_operating_system_refuses_is_not_the_candidates_fault(runner):
+    unloadable = replace(compile_source(GOOD), image=b"as if its folder might hold no code")
+    assert runner.measure(unloadable, None).kind is FailureKind.LOST
+
+
 def test_a_compiler_error_is_reported():
     with closing(LocalBuilder()) as builder:
         failure = builder.build(WORKLOAD, CPU, replace(GOOD, text="#error planted"))

@@ -4,11 +4,12 @@ import ipaddress
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,8 +19,8 @@ import metasched as ms
 from metasched.runners import Equipment, LocalRunner, RayFarm, ray_farm
 from metasched.runners.check import random_inputs
 from tests.cluster import LoopbackCluster
-from tests.simulation import CARD, EchoBuilder, SimulatedRunner, make_task, run
-from tests.support import CPU, command, fault_of, stored, wait_for
+from tests.simulation import CARD, EchoBuilder, SimulatedRunner, Steady, make_task, run
+from tests.support import CPU, command, descendants, fault_of, stored, title, wait_for
 
 WORKLOAD = ms.workload("gemm", m=48, n=40, k=24)
 
@@ -104,6 +105,26 @@ def test_a_cluster_that_cannot_serve_is_refused_with_the_reason(cluster, tmp_pat
         monkeypatch.setenv("RAY_AUTH_TOKEN", "not the token")
         assert re.search("cannot join Ray at .*token", refusal("cpu"), re.IGNORECASE | re.DOTALL)
     assert not stored(db)
+
+
+def test_a_node_that_another_job_holds_and_a_frozen_actor_hold_up_nothing(cluster, db):
+    def freeze_once():
+        if stored(db) and not frozen:
+            frozen.extend(pid for pid in descendants(os.getpid()) if "ray::StationActor" in title(pid))
+            os.kill(frozen[0], signal.SIGSTOP)
+
+    cluster.add_node()
+    cluster.add_node()
+    cluster.take_a_cpu()
+    frozen = []
+    with cluster.joined() as address:
+        farm = RayFarm(address, "cpu", equipment=Equipment(Steady, EchoBuilder))
+        wait_for(lambda: any(machine.build_slots for machine in farm.machines()))
+        assert sorted(machine.build_slots for machine in farm.machines()) == [0, 1]
+        run([task := make_task(WORKLOAD, CPU)], 100, db=db, farm=farm, report=freeze_once)
+    with suppress(ProcessLookupError):
+        os.kill(frozen[0], signal.SIGKILL)
+    assert stored(db, "failure") == [None] * 100 and task.race
 
 
 def test_if_the_head_dies_the_best_so_far_is_returned(cluster, db, monkeypatch):

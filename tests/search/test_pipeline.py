@@ -3,18 +3,49 @@
 import threading
 import time
 from collections import Counter
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 
 import metasched as ms
-from metasched.search import pipeline
-from metasched.search.interfaces import Failure, FailureKind
-from tests.simulation import CARD, EchoBuilder, Lab, SimulatedRunner, make_task, run
+from metasched.runners import Equipment, LocalFarm
+from metasched.search import health, pipeline
+from metasched.search.interfaces import Failure, FailureKind, Machine
+from tests.simulation import CARD, EchoBuilder, Lab, SimulatedRunner, Steady, make_task, run
 from tests.support import CPU, stored
 
 LOST = Failure(FailureKind.LOST, "planted")
+
+
+@pytest.fixture(autouse=True)
+def short_rests(monkeypatch):
+    monkeypatch.setattr(health, "_FIRST_REST_SECONDS", 0.01)
+
+
+class TwoMachines(LocalFarm):
+    """On the one called bad, each method in `faults` fails at once."""
+
+    def __init__(self, faults):
+        super().__init__(CARD, equipment=Equipment(SimulatedRunner, EchoBuilder))
+        self._faults = faults
+
+    def machines(self):
+        return [Machine(name, 1, {name: name}, name=name) for name in ("bad", "good")]
+
+    def build(self, machine, *args):
+        return self._failed(machine, "build") or super().build(machine, *args)
+
+    def call(self, station, method, *args):
+        return self._failed(station, method) or super().call(next(iter(self._stations)), method, *args)
+
+    def _failed(self, place, method):
+        if place == "bad" and (fault := self._faults.get(method)):
+            future = Future()
+            future.set_exception(fault) if isinstance(fault, Exception) else future.set_result(fault)
+            return future
+        return None
 
 
 def gemms(count):
@@ -70,7 +101,45 @@ def test_a_candidate_that_is_lost_every_time_gets_no_bad_mark(db):
     lab = Lab(fault=lambda _: LOST if lab.measured[-1] == lab.measured[0] else None)
     with pytest.warns(ms.TuningWarning, match="given up after several tries: planted"):
         run([make_task()], 8, lab, db)
-    assert lab.measured.count(lab.measured[0]) == 4 and stored(db, "failure") == [None] * 7
+    assert lab.measured.count(lab.measured[0]) == 4 and stored(db, "failure") == [None] * 8
+
+
+@pytest.mark.filterwarnings("ignore:.* is left out for now")
+@pytest.mark.parametrize("fault", [LOST, ms.TuningError("planted")], ids=["lost", "error"])
+@pytest.mark.parametrize("method", ["build", "prepare", "measure"])
+def test_a_bad_machine_costs_no_candidate_while_there_is_a_good_one(db, method, fault):
+    run([task := make_task()], 40, db=db, farm=TwoMachines({method: fault}))
+    assert stored(db, "failure") == [None] * 40 and not task.progress.failures and not task.error and task.race
+
+
+def test_a_machine_that_keeps_failing_is_named():
+    with pytest.warns(ms.TuningWarning, match="bad is left out for now: no compiler"):
+        run([make_task()], 8, farm=TwoMachines({"build": ms.TargetError("no compiler")}))
+
+
+def test_a_fault_that_passes_costs_nothing_but_time():
+    class Late(SimulatedRunner):
+        def prepare(self):
+            return faults.pop() if faults else None
+
+    faults = [LOST] * 5
+    run([task := make_task()], 6, Late)
+    assert task.progress.trials == 6 and not faults
+
+
+def test_out_of_time_a_cpu_waits_for_no_straggling_build(monkeypatch):
+    class Endless(EchoBuilder):
+        def build(self, *args):
+            assert not first.acquire(blocking=False) or closed.wait(60)
+            return super().build(*args)
+
+        def close(self):
+            closed.set()
+
+    monkeypatch.setattr(pipeline, "_STRAGGLER_SECONDS", 0.1)
+    first, closed = threading.Lock(), threading.Event()
+    run([task := make_task(target=CPU)], None, Steady, seconds=0.3, builder=Endless)
+    assert task.race and not task.error
 
 
 def test_a_workload_whose_runner_never_fits_in_memory_fails_alone():
@@ -80,7 +149,7 @@ def test_a_workload_whose_runner_never_fits_in_memory_fails_alone():
 
     small, large = map(make_task, gemms(2))
     run([large, small], 6, Cramped)
-    assert small.progress.trials == 6 and "could not start: out of memory" in str(large.why_nothing_works())
+    assert small.progress.trials == 6 and "keeps failing: out of memory" in str(large.why_nothing_works())
 
 
 def test_more_workloads_than_fit_on_a_device_take_turns():
@@ -103,9 +172,9 @@ def test_more_workloads_than_fit_on_a_device_take_turns():
 def test_a_farm_that_stays_empty_ends_the_search_with_the_best_so_far(monkeypatch):
     def lose_all_machines():
         if task.finalists:
-            monkeypatch.setattr(ms.runners.LocalFarm, "machines", lambda _: [])
+            monkeypatch.setattr(LocalFarm, "machines", lambda _: [])
 
     monkeypatch.setattr(pipeline, "_PATIENCE_SECONDS", 0.3)
-    with pytest.warns(ms.TuningWarning, match="best so far: there has been no machine to build on"):
+    with pytest.warns(ms.TuningWarning, match="best so far: no machine has been free to build"):
         run([task := make_task()], 1000, report=lose_all_machines)
     assert task.finalists

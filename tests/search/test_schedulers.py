@@ -2,12 +2,7 @@
 
 import metasched as ms
 from metasched.search.schedulers import by_gain, round_robin
-from tests.simulation import SimulatedRunner, make_task, run
-
-
-class Steady(SimulatedRunner):
-    def measure(self, binary, best_us):
-        return 100.0
+from tests.simulation import Steady, make_task, run
 
 
 def shares(scheduler, *options):

@@ -14,7 +14,8 @@ from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution, RandomSearch
 from metasched.space.mutators import MUTATORS
 from metasched.target import Target
-from tests.simulation import CARD, WORKLOAD, Lab, make_task, run, simulated_us
+from tests.simulation import CARD, WORKLOAD, EchoBuilder, Lab, make_task, run, simulated_us
+from tests.support import stored
 
 
 def tune(lab, trials, db=None, seconds=None, report=lambda _: None, **options):
@@ -116,6 +117,40 @@ def test_a_stored_winner_is_withdrawn_for_a_fault_but_not_for_a_busy_machine(db,
         tune(Lab(fault=lambda _: Failure(kind), race_fault=lambda: Failure(kind)), 5, db)
     with Database(db) as database:
         assert database.winner(WORKLOAD, CARD) == (best.winner if is_kept else None)
+
+
+def test_if_the_stored_winner_crashes_the_next_best_takes_its_place(db):
+    best, _ = tune(Lab(), 20, db)
+    crash = Failure(FailureKind.CRASH)
+    lab = Lab(lambda _: crash if lab.measured[-1] == best.binary.source.text else None, race_fault=lambda: crash)
+    second, _ = tune(lab, 20, db)
+    assert second.trace != best.trace and second.latency_us == sorted(filter(None, stored(db, "latency_us")))[1]
+
+
+def test_a_stored_winner_outlasts_a_rebuild_that_times_out(db):
+    class Busy(EchoBuilder):
+        def build(self, workload, target, recipe):
+            built = super().build(workload, target, recipe)
+            return Failure(FailureKind.BUILD_TIMEOUT) if built == best.binary else built
+
+    best, _ = tune(Lab(), 20, db)
+    run([make_task()], 20, db=db, builder=Busy)
+    with Database(db) as database:
+        assert database.winner(WORKLOAD, CARD) == best.winner
+
+
+def test_what_a_busy_database_refused_is_stored_at_the_end(db, monkeypatch):
+    def refuse_once(database, *args):
+        if len(lab.measured) > 3 and not refused:
+            refused.append(True)
+            raise ms.DatabaseError("database is locked")
+        return add(database, *args)
+
+    add, lab, refused = Database.add, Lab(), []
+    monkeypatch.setattr(Database, "add", refuse_once)
+    with pytest.warns(ms.TuningWarning, match="database is locked"):
+        _, progress = tune(lab, 1000, db)
+    assert progress.is_stored and len(stored(db)) == progress.trials > 3
 
 
 def test_ctrl_c_in_the_final_race_returns_the_best_so_far(ctrl_c):
