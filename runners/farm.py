@@ -15,7 +15,7 @@ from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Builder, Machine
 from metasched.target import Target, local_gpus, resolve_target, usable_cores
 
-STATION_THREADS = 8  # for measurements that run or wait, runners that start, and an interrupt
+STATION_THREADS = 16  # for measurements that run or wait, runners that start, and an interrupt
 
 
 class Equipment(NamedTuple):
@@ -30,7 +30,7 @@ def choose_model(found: Sequence[Target], wanted: str | None, place: str) -> Tar
     """Times compare only within one model, so a run takes one: the commonest of those whose name has `wanted`."""
     counts = Counter(map(str, found))
     matching = Counter(name for name in map(str, found) if (wanted or "").casefold() in name.casefold())
-    listing = "; ".join(f"{count} × {name}" for name, count in counts.items())
+    listing = "; ".join(f"{count} × {name}" for name, count in counts.most_common())
     if not matching:
         raise TargetError(f"no device of {place} is called {wanted!r}; it has {listing}")
     ((name, _),) = matching.most_common(1)

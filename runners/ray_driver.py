@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -28,11 +28,11 @@ _BUILD_SECONDS, _PING_SECONDS = 45.0, 10.0  # after these, a worker is taken to 
 _STRAGGLER_SECONDS, _SURVEY_SECONDS = 8.0, 60.0
 
 
-Request = tuple[int, str, str, tuple[Any, ...]]  # a ticket, a machine or a station, a method and its arguments
+Request = tuple[int, str, str, bytes]  # a ticket, a machine or a station, a method and its pickled arguments
 
 
 class News(NamedTuple):
-    results: list[tuple[int, Any]]  # by ticket; an exception is to be raised
+    results: list[tuple[int, Any]]  # by ticket: pickled, a `Failure`, or an exception to be raised
     machines: list[Machine]
     warnings: list[str]
 
@@ -63,6 +63,10 @@ class _Node:
     is_being_probed: bool = False
     stations: dict[str, _Station] = field(default_factory=dict)
 
+    @cached_property
+    def build(self) -> Any:
+        return ray.remote(num_cpus=1, max_retries=0, **self.pinned)(ray_nodes.build)
+
     @property
     def pinned(self) -> dict[str, Any]:
         return {"scheduling_strategy": NodeAffinitySchedulingStrategy(self.id, soft=False)}
@@ -78,10 +82,11 @@ class Driver:
             ray.init(address, **quiet)
         self._equipment, self._numbers = equipment, count()
         self._here = None if "://" in address else ray.get_runtime_context().get_node_id()
-        self._build = ray.remote(num_cpus=1, max_retries=0)(ray_nodes.build)
         self._survey = ray.remote(num_cpus=0, max_retries=0)(ray_nodes.surveyor(VERSION))
         self._probe = ray.remote(num_cpus=1, max_retries=0)(lambda: None)
-        self._actor = ray.remote(num_cpus=0, max_concurrency=STATION_THREADS)(StationActor)
+        # Ray gives its workers a low priority, but a device must not wait for the cores that are building.
+        urgent = {"env_vars": {"RAY_worker_niceness": "0"}}
+        self._actor = ray.remote(num_cpus=0, max_concurrency=STATION_THREADS, runtime_env=urgent)(StationActor)
         self._nodes: dict[str, _Node] = {}
         self._pending: dict[Any, _Pending] = {}
         self._builds: dict[Any, int] = {}
@@ -149,12 +154,12 @@ class Driver:
             return
         node = self._nodes.get(place.partition("/")[0])
         if node and method == "build":
-            ref = self._build.options(**node.pinned).remote(self._equipment, args[0], self._target, args[1])
+            ref = node.build.remote(self._equipment, args)
             self._builds[ref] = ticket
             deadline = time.monotonic() + _BUILD_SECONDS
             self._pending[ref] = _Pending(partial(self._answered, ticket, node, place), deadline=deadline)
         elif node and place in node.stations:
-            ref = node.stations[place].actor.call.remote(method, ray.put(args))
+            ref = node.stations[place].actor.call.remote(method, args)
             self._pending[ref] = _Pending(partial(self._answered, ticket, node, place), place)
         else:
             self._results.append((ticket, Failure(FailureKind.LOST, "its node has left the cluster")))
@@ -211,6 +216,8 @@ class Driver:
             if (cpus or (gpus and self._on_gpu)) and not node.survey and not node.is_being_surveyed:
                 node.is_being_surveyed = True
                 self._pending[self._survey.options(**node.pinned).remote()] = _Pending(partial(self._surveyed, node))
+                if self._on_gpu or self._target is None:  # every worker takes seconds to start, so both start at once
+                    self._open_stations(node)
             if cpus and not node.can_build and not node.is_being_probed:
                 node.is_being_probed = True
                 self._pending[self._probe.options(**node.pinned).remote()] = _Pending(partial(self._probed, node))
@@ -236,24 +243,28 @@ class Driver:
         node.survey = Survey(f"one that fails ({result})") if isinstance(result, Error) else Survey(*result)
         if node.survey.cpu is None:
             self._problems.append(_mismatch(node, node.survey))
-            return
-        wanted = node.gpus if self._on_gpu else self._target is None or str(node.survey.cpu) == str(self._target)
-        for _ in range(wanted - len(node.stations)):
+        elif self._on_gpu or self._target is None or str(node.survey.cpu) == str(self._target):
+            self._open_stations(node)
+
+    def _open_stations(self, node: _Node) -> None:
+        for _ in range((node.gpus if self._on_gpu else 1) - len(node.stations)):
             actor = self._actor.options(num_gpus=int(self._on_gpu), **node.pinned).remote(self._equipment, self._on_gpu)
             node.stations[key := f"{node.id}/{next(self._numbers)}"] = _Station(actor)
             self._pending[actor.open.remote()] = _Pending(partial(self._opened, node, key))
 
     def _opened(self, node: _Node, key: str, result: Any) -> None:
+        if key not in node.stations:
+            return
         if not isinstance(result, BaseException):
             node.stations[key].target, node.stations[key].name = result
             self._dismiss_other_models(node)
             return
         ray.kill(node.stations.pop(key).actor)
-        if isinstance(result, RayError):
-            node.survey = None
-        else:
+        if not isinstance(result, RayError):
             node.gpus -= self._on_gpu
             self._problems.append(f"a device of {node.name} is not used: {result}")
+        elif node.survey and node.survey.cpu:  # another version is no reason to try again
+            node.survey = None
 
     def _dismiss_other_models(self, node: _Node) -> None:
         for key, station in list(node.stations.items()):
@@ -267,9 +278,8 @@ class Driver:
             # C is compiled for the processor that compiles it.
             if node.survey and node.survey.cpu and (self._on_gpu or str(node.survey.cpu) == str(self._target)):
                 stations = {key: each.name for key, each in node.stations.items() if each.target}
-                machines.append(
-                    Machine(node.id, node.cpus * node.can_build, stations, node.id == self._here, node.name)
-                )
+                slots = node.cpus + node.cpus // 4  # the rest wait in Ray, so that no core waits for a message
+                machines.append(Machine(node.id, slots * node.can_build, stations, node.id == self._here, node.name))
         return machines
 
 

@@ -80,6 +80,7 @@ class RayFarm:
             self._wait_for_driver(address)
             on_gpu = None if kind == "auto" else kind != "cpu"
             found: list[Target] = self._worker.call("devices", on_gpu, timeout=_START_SECONDS)
+            found.sort(key=str)  # so that a tie between models goes the same way in every run
             fitting = [each for each in found if each.arch == kind or not kind.startswith("sm_")]
             if not fitting:
                 raise TargetError(f"the Ray cluster has no {kind}, only {'; '.join(dict.fromkeys(map(str, found)))}")
@@ -89,7 +90,7 @@ class RayFarm:
         except BaseException as error:
             self._shut_down()
             raise TargetError(str(error)) if isinstance(error, WorkerFailure) else error from None
-        self._outbox: queue.SimpleQueue[tuple[int, str, str, tuple[object, ...]]] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[int, str, str, bytes]] = queue.SimpleQueue()
         self._futures: dict[int, Future[Any]] = {}
         self._tickets, self._is_closing = count(), False
         self._fault: TuningError | None = None
@@ -102,11 +103,11 @@ class RayFarm:
         return self._machines
 
     def build(self, machine: str, workload: Workload, recipe: Trace | Source) -> Future[Any]:
-        return self.call(machine, "build", workload, recipe)
+        return self.call(machine, "build", workload, self.target, recipe)
 
     def call(self, station: str, method: str, *args: object) -> Future[Any]:
         self._futures[ticket := next(self._tickets)] = future = Future[Any]()
-        self._outbox.put((ticket, station, method, args))
+        self._outbox.put((ticket, station, method, pickle.dumps(args)))
         return future
 
     def stop_builds(self) -> None:
@@ -137,7 +138,10 @@ class RayFarm:
                 results, self._machines, problems = self._worker.call("exchange", requests, timeout=_SILENCE_SECONDS)
                 for ticket, result in results:
                     future = self._futures.pop(ticket)
-                    future.set_exception(result) if isinstance(result, BaseException) else future.set_result(result)
+                    if isinstance(result, BaseException):
+                        future.set_exception(result)
+                    else:
+                        future.set_result(pickle.loads(result) if isinstance(result, bytes) else result)
                 for problem in problems:
                     warnings.warn(problem, TuningWarning, stacklevel=1)
         except Exception as error:

@@ -6,11 +6,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from metasched.codegen.source import Source
-from metasched.compute.workload import Workload
 from metasched.runners.farm import Equipment
 from metasched.runners.station import Station, station_name
-from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Builder
 from metasched.target import Target, local_cpu
 
@@ -51,8 +48,11 @@ def _builder(equipment: bytes) -> Builder:
     return _equipment(equipment).builder()
 
 
-def build(equipment: bytes, workload: Workload, target: Target, recipe: Trace | Source) -> Any:
-    return _builder(equipment).build(workload, target, recipe)
+# Arguments and results are already pickled, since Ray's own pickler takes milliseconds over a workload.
+
+
+def build(equipment: bytes, args: bytes) -> bytes:
+    return pickle.dumps(_builder(equipment).build(*pickle.loads(args)))
 
 
 class StationActor:
@@ -69,5 +69,5 @@ class StationActor:
     def ping(self) -> None:
         """Every deadline of a measurement is kept in here, so the driver checks that this still runs."""
 
-    def call(self, method: str, args: tuple[Any, ...]) -> Any:
-        return getattr(self._station, method)(*args)
+    def call(self, method: str, args: bytes) -> bytes:
+        return pickle.dumps(getattr(self._station, method)(*pickle.loads(args)))

@@ -7,7 +7,7 @@ from typing import Any
 
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError
-from metasched.search.interfaces import Failure, Runner
+from metasched.search.interfaces import Failure, FailureKind, Runner
 from metasched.target import Target
 
 RunnerFactory = Callable[[Workload, Target], Runner]
@@ -26,6 +26,7 @@ class Station:
         self._runners: dict[str, Runner] = {}
         self._timing, self._making = threading.Lock(), threading.Lock()
         self._current: Runner | None = None
+        self._interrupts = 0
 
     def prepare(self, workload: Workload) -> Failure | None:
         return self._runner(workload).prepare()
@@ -37,6 +38,8 @@ class Station:
         return self._alone(workload, "race", args)
 
     def interrupt(self) -> None:
+        """Ends the measurement that is running, and those that wait for it."""
+        self._interrupts += 1
         if runner := self._current:
             runner.interrupt()
 
@@ -62,7 +65,10 @@ class Station:
             return self._runners[workload.key]
 
     def _alone(self, workload: Workload, method: str, args: tuple[Any, ...]) -> Any:
+        interrupts = self._interrupts
         with self._timing:
+            if self._interrupts != interrupts:
+                return Failure(FailureKind.INTERRUPTED)
             self._current = self._runner(workload)
             try:
                 return getattr(self._current, method)(*args)

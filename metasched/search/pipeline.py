@@ -4,6 +4,7 @@ All of its state belongs to one thread of its own, so that devices are fed while
 """
 
 import queue
+import sys
 import threading
 import time
 import warnings
@@ -20,12 +21,13 @@ from metasched.search.health import Health
 from metasched.search.interfaces import Failure, FailureKind, Farm, Machine
 
 _ATTEMPTS = 4
-_AHEAD = 2  # calls sent to a station at once, so that it never waits for a message
+# So that a station never waits for a message, it is sent two calls, and as many as it has answered in the last moment.
+_LEAST_AHEAD, _MOST_AHEAD, _MOMENT_SECONDS = 2, 8, 0.25
 _MOST_RUNNERS, _RUNNER_BYTES, _COPIES = 16, 2**30, 8  # a runner holds a process, and copies of its arrays
 _PREPARING = 2  # runners that one station starts at once
 _PATIENCE_SECONDS = 60.0  # for a machine to come, when there is none
 _STRAGGLER_SECONDS = 2.0
-_TICK_SECONDS = 0.1
+_TICK_SECONDS, _SWITCH_SECONDS = 0.1, 0.0005
 _INTERRUPTED = Failure(FailureKind.INTERRUPTED)
 
 
@@ -55,6 +57,13 @@ class _Station:
     runners: dict[Workload, bool] = field(default_factory=dict)  # whether each is ready; the stalest first
     health: defaultdict[Workload, Health] = field(default_factory=lambda: defaultdict(Health))
 
+    answered: deque[float] = field(default_factory=lambda: deque(maxlen=_MOST_AHEAD - _LEAST_AHEAD))  # when
+
+    @property
+    def is_fed(self) -> bool:
+        since = time.monotonic() - _MOMENT_SECONDS
+        return len(self.running) >= _LEAST_AHEAD + sum(moment > since for moment in self.answered)
+
     @property
     def preparing(self) -> int:
         return sum(not is_ready for is_ready in self.runners.values())
@@ -81,6 +90,9 @@ class Pipeline:
         self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.machines: Sequence[Machine] = farm.machines()  # as last seen
         self.fault: BaseException | None = None  # what has stopped it for good
+        # By default, each step of a message would wait 5 ms for the thinking search to give up the interpreter.
+        self._usual_switch_seconds = sys.getswitchinterval()
+        sys.setswitchinterval(min(_SWITCH_SECONDS, self._usual_switch_seconds))
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
@@ -119,6 +131,7 @@ class Pipeline:
     def close(self) -> None:
         self._events.put(None)
         self._thread.join()
+        sys.setswitchinterval(self._usual_switch_seconds)
 
     # The rest runs on the pipeline's thread.
 
@@ -238,11 +251,12 @@ class Pipeline:
     def _start_runs(self, key: str, name: str, station: _Station) -> None:
         def ran(job: Job, result: Any) -> None:
             station.running.remove(job)
+            station.answered.append(time.monotonic())
             if isinstance(result, Failure) and station.runners.get(job.workload):  # its process is replaced
                 del station.runners[job.workload]
             self._finish(job, Answer(result, name), station.health[job.workload], name)
 
-        while len(station.running) < _AHEAD and (job := self._next_run(station)):
+        while not station.is_fed and (job := self._next_run(station)):
             if station.running and job.method == "race":  # another station may be free sooner
                 return
             self._runs.remove(job)

@@ -77,7 +77,7 @@ class Tuner:
             self.report()
             check_interrupt()
             stations, slots = self._capacity()
-            reserve = max(slots // 2, 2 * self._pace)  # enough to last while the next batch is chosen
+            reserve = max(slots // 2, self._pace)  # enough to last while the next batch is chosen
             is_hungry = sum(task.in_flight for task in live) <= slots + stations + reserve
             asking = [task for task in live if task.room(self._trials) > 0] if is_hungry else []
             if asking and self._pipeline.is_quiet_for_driver():

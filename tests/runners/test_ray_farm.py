@@ -38,6 +38,7 @@ class Witness(LocalRunner):
 
 
 def simulated_gpus():
+    assert os.nice(0) < 15, "a station has the low priority of Ray's other workers"
     return [replace(CARD, device=os.environ["MODEL"], selector=os.environ["CUDA_VISIBLE_DEVICES"])]
 
 
