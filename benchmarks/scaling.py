@@ -112,7 +112,7 @@ def on_ray(stack, devices, measure_seconds):
     cluster.add_node(cpus=4, gpus=devices)
     equipment = Equipment(partial(SleepingRunner, measure_seconds), partial(SleepingBuilder, 0), lambda: [CARD])
     farm = RayFarm(stack.enter_context(cluster.joined()), "cuda", equipment=equipment)
-    while len(farm.machines()[0].stations) < devices:
+    while sum(len(each.stations) for each in farm.machines() if each.build_slots) < devices:
         time.sleep(0.1)
     return farm
 

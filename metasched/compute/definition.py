@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from metasched.ir.affine import Affine, affine
+from metasched.ir.caching import Caching
 from metasched.ir.dtype import BOOL, INDEX
 from metasched.ir.expr import (
     ZERO,
@@ -41,7 +42,7 @@ class Axis(Var):
 
 
 @dataclass(frozen=True, eq=False)
-class Definition:
+class Definition(Caching):
     """`buffers[n][indices]` is `values[n]`, combined by `reducer` over the reduce axes, for all spatial axes."""
 
     buffers: tuple[Buffer, ...]  # several only for a reducer over tuples

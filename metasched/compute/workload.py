@@ -11,11 +11,12 @@ from functools import cached_property
 from metasched.compute.definition import Definition
 from metasched.compute.tensor import Tensor
 from metasched.errors import ArgumentError, DefinitionError
+from metasched.ir.caching import Caching
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, walk
 from metasched.ir.reducer import Reducer
 
 
-class Workload:
+class Workload(Caching):
     """A kernel's job: to compute `outputs` from `inputs`, which it takes in this order."""
 
     def __init__(self, inputs: Iterable[Tensor], outputs: Iterable[Tensor], name: str | None = None) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+from metasched.ir.caching import Caching
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Const, Expr, Var, op, substitute, zero
 
@@ -11,7 +12,7 @@ BUILT_IN_REDUCERS = {"sum": "add", "max": "max", "min": "min"}
 
 
 @dataclass(frozen=True, eq=False)
-class Reducer:
+class Reducer(Caching):
     """`results` combine `left` and `right`. It is commutative and associative, so any order will do."""
 
     left: tuple[Var, ...]

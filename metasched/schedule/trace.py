@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metasched.errors import ScheduleError
+from metasched.ir.caching import Caching
 from metasched.schedule.recorder import PRIMITIVES, Decision, Recorder, Step
 from metasched.schedule.sampling import DECISION_KINDS
 from metasched.schedule.state import Choice, Loop, Stage
@@ -62,7 +63,7 @@ class Instruction:
 
 
 @dataclass(frozen=True)
-class Trace:
+class Trace(Caching):
     """`str` gives Python that repeats it on `sch = ms.Schedule(workload)`. It holds no user's names."""
 
     instructions: tuple[Instruction, ...]

@@ -1,3 +1,4 @@
+import io
 import math
 import pickle
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 
 import metasched as ms
+from metasched.compute.definition import Axis
 
 A, H = ms.placeholder((4, 6), name="A"), ms.placeholder(4, "float16", name="H")
 ROWS = ms.placeholder(5, "int32", name="rows")
@@ -119,3 +121,15 @@ def test_a_deep_workload_reaches_a_worker_whole():
         y = ms.compute(4, lambda i, y=y: y[i] + 1)
     workload = ms.Workload([x], [y])
     assert pickle.loads(pickle.dumps(workload)).key == workload.key
+
+
+def test_a_workload_can_be_pickled_while_another_thread_analyses_it():
+    class Interrupted(pickle.Pickler):
+        def reducer_override(self, value):
+            if isinstance(value, Axis):  # in the middle of a stage
+                ms.sketches(workload, "sm_90")
+            return NotImplemented
+
+    workload, file = ms.workload("gemm", m=8, n=8, k=8), io.BytesIO()
+    Interrupted(file).dump(workload)
+    assert pickle.loads(file.getvalue()).key == workload.key
