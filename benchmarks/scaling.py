@@ -30,7 +30,7 @@ from metasched.target import resolve_target
 WORKLOAD = ms.workload("C2D:2")  # its space is too large to exhaust
 CARD = replace(resolve_target("sm_90"), device="simulated card", memory_bytes=2**36, selector="0")
 BUILD_SECONDS, MEASURE_SECONDS, CORES_PER_DEVICE = 0.3, 0.05, 12
-WARM_SECONDS = 5
+WARM_SECONDS = 20
 
 
 class SleepingBuilder:
@@ -109,7 +109,7 @@ def on_ray(stack, devices, measure_seconds):
     from tests.cluster import LoopbackCluster
 
     cluster = stack.enter_context(closing(LoopbackCluster()))
-    cluster.add_node(cpus=4, gpus=devices)
+    cluster.add_node(cpus=8, gpus=devices)
     equipment = Equipment(partial(SleepingRunner, measure_seconds), partial(SleepingBuilder, 0), lambda: [CARD])
     farm = RayFarm(stack.enter_context(cluster.joined()), "cuda", equipment=equipment)
     while sum(len(each.stations) for each in farm.machines() if each.build_slots) < devices:
@@ -119,7 +119,7 @@ def on_ray(stack, devices, measure_seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=25, help="for each row")
+    parser.add_argument("--seconds", type=float, default=45, help="for each row")
     parser.add_argument("--ray", action="store_true")
     parser.add_argument("--memory", action="store_true", help="one saturated run, with the driver's memory over time")
     options = parser.parse_args()

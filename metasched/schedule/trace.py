@@ -122,6 +122,10 @@ class Trace(Caching):
         return "".join(f"{instruction}\n" for instruction in self.instructions)
 
     def to_json(self) -> str:
+        return self._json
+
+    @cached_property
+    def _json(self) -> str:
         rows = [
             [
                 each.primitive,

@@ -257,7 +257,8 @@ class Pipeline:
             self._finish(job, Answer(result, name), station.health[job.workload], name)
 
         while not station.is_fed and (job := self._next_run(station)):
-            if station.running and job.method == "race":  # another station may be free sooner
+            idle = sum(not x.running and x.runners.get(job.workload, False) for x in self._stations.values())
+            if station.running and (job.method == "race" or len(self._runs) <= idle):  # another is free sooner
                 return
             self._runs.remove(job)
             station.running.append(job)
