@@ -140,14 +140,16 @@ class Task:
     @contextmanager
     def saving(self) -> Iterator[None]:
         """Writes its news, which are kept if the commit fails. The best goes too, in case the run is killed."""
-        added = sum(self._database.add(self.workload, self._target, record) for record in self._unsaved)
+        were_new = [self._database.add(self.workload, self._target, record) for record in self._unsaved]
         for trace in self._withdrawn:
             self._database.drop_winner(self.workload, self._target, trace)
         if self.finalists and self.finalists[0] is not self._saved_best:
             self._database.offer_winner(self.workload, self._target, self.finalists[0].winner, self._retimed)
         yield
-        self._stored += added
+        self._stored = self.progress.trials
         self._unsaved, self._withdrawn, self._saved_best = [], [], next(iter(self.finalists), None)
+        if not all(were_new):  # another tuner has measured the same, which must count once
+            self.count_earlier_trials()
 
     def why_nothing_works(self) -> BaseException:
         def counted(counter: Counter[str]) -> str:

@@ -8,7 +8,7 @@ import pytest
 
 import metasched as ms
 from metasched.cost_model import XGBoostModel
-from metasched.database import Database
+from metasched.database import Database, Record
 from metasched.search.interfaces import Failure, FailureKind
 from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution, RandomSearch
@@ -151,6 +151,16 @@ def test_what_a_busy_database_refused_is_stored_at_the_end(db, monkeypatch):
     with pytest.warns(ms.TuningWarning, match="database is locked"):
         _, progress = tune(lab, 1000, db)
     assert progress.is_stored and len(stored(db)) == progress.trials > 3
+
+
+def test_a_candidate_that_another_tuner_stores_meanwhile_counts_once(db):
+    def store_it_first(number):
+        with Database(db) as other:
+            other.add(WORKLOAD, CARD, Record(ms.Trace.from_json(lab.measured[number - 1]), 50.0))
+
+    lab = Lab(fault=store_it_first)
+    _, progress = tune(lab, 30, db)
+    assert len(stored(db)) == progress.earlier_trials + progress.trials >= 30
 
 
 def test_ctrl_c_in_the_final_race_returns_the_best_so_far(ctrl_c):
