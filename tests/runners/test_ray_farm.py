@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import threading
-import time
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,14 +25,14 @@ WORKLOAD = ms.workload("gemm", m=48, n=40, k=24)
 
 
 class Witness(LocalRunner):
-    """Notes each measurement in a file named after its node. On the doomed node, the third one hangs."""
+    """Notes each measurement in a file named after its node. The third waits until the late node has had one."""
 
     def measure(self, binary, best_us):
         notes = Path(os.environ["NOTES"])
         with notes.open("a") as file:
             file.write("measuring\n")
-        if notes.name == "doomed" and len(notes.read_text().split()) == 3:
-            time.sleep(600)
+        if len(notes.read_text().split()) == 3:
+            wait_for(notes.with_name("late").exists)
         return super().measure(binary, best_us)
 
 
@@ -59,7 +58,6 @@ def test_a_node_dies_and_another_joins_and_no_measurement_is_lost_or_stored_twic
         if measured_on("doomed") >= 3 and not replaced:
             cluster.kill_node(doomed)
             replaced.append(cluster.add_node(NOTES=str(tmp_path / "late")))
-            wait_for(lambda: sum(len(machine.stations) for machine in farm.machines()) >= 2)
 
     cluster.add_node(cpus=0)
     cluster.add_node(NOTES=str(tmp_path / "steady"))
