@@ -89,7 +89,7 @@ class Driver:
         self._actor = ray.remote(num_cpus=0, max_concurrency=STATION_THREADS, runtime_env=urgent)(StationActor)
         self._nodes: dict[str, _Node] = {}
         self._pending: dict[Any, _Pending] = {}
-        self._builds: dict[Any, int] = {}
+        self._builds: set[Any] = set()
         self._results: list[tuple[int, Any]] = []
         self._problems: list[str] = []
         self._on_gpu, self._looked = False, 0.0
@@ -145,17 +145,15 @@ class Driver:
     def _start(self, request: Request) -> None:
         ticket, place, method, args = request
         if method == "stop_builds":
-            for ref, waiting in self._builds.items():
+            for ref in list(self._builds):
                 ray.cancel(ref, force=True)
-                del self._pending[ref]
-                self._results.append((waiting, Failure(FailureKind.INTERRUPTED)))
-            self._builds = {}
+                self._settle(ref, Failure(FailureKind.INTERRUPTED))
             self._results.append((ticket, None))
             return
         node = self._nodes.get(place.partition("/")[0])
         if node and method == "build":
             ref = node.build.remote(self._equipment, args)
-            self._builds[ref] = ticket
+            self._builds.add(ref)
             deadline = time.monotonic() + _BUILD_SECONDS
             self._pending[ref] = _Pending(partial(self._answered, ticket, node, place), deadline=deadline)
         elif node and place in node.stations:
@@ -179,7 +177,7 @@ class Driver:
                 self._settle(ref, error)
 
     def _settle(self, ref: Any, result: Any) -> None:
-        self._builds.pop(ref, None)
+        self._builds.discard(ref)
         if pending := self._pending.pop(ref, None):
             pending.then(result)
 

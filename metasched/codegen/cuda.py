@@ -7,8 +7,7 @@ from metasched.ir.dtype import DType
 from metasched.ir.expr import Access, Buffer, Expr, Op, Var
 from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.stmt import UNROLLED, Alloc, Body, Call, For, KernelCall, Program, Store, int_attr, sizes_attr
-from metasched.ir.trees import statements, uses
-from metasched.lower.host import kernels_of
+from metasched.ir.trees import kernels_of, statements, uses
 from metasched.lower.launch import launch_loops
 from metasched.target import Target
 

@@ -44,7 +44,7 @@ from metasched.ir.stmt import (
     View,
     While,
 )
-from metasched.ir.trees import statements, substitute_body
+from metasched.ir.trees import kernels_of, statements, substitute_body
 
 MAX_CHARACTERS, MAX_NESTING = 1_000_000, 180
 _DEEPEST_START = 6
@@ -84,7 +84,7 @@ def parse_programs(functions: Sequence[ast.FunctionDef]) -> Program | Module:
         if node.name in known:
             fail(node, f"there are two functions called {node.name}")
         known[node.name] = _Parser(known).program(node)
-    launched = {stmt.kernel for program in known.values() for stmt in program.body if isinstance(stmt, KernelCall)}
+    launched = {kernel for program in known.values() for kernel in kernels_of(program)}
     programs = tuple(program for program in known.values() if program not in launched)
     return programs[0] if len(programs) == 1 else Module(programs)
 
@@ -211,7 +211,7 @@ class _Parser(ExprParser):
             case "launch", [ast.Name(id=kernel), *arguments], _:
                 if kernel not in self.functions:
                     fail(node.args[0], f"{kernel} is not a function above this one")
-                if any(isinstance(stmt, KernelCall) for stmt in self.functions[kernel].body):
+                if kernels_of(self.functions[kernel]):
                     fail(node.args[0], f"{kernel} launches kernels itself, so it cannot be launched")
                 return KernelCall(self.functions[kernel], tuple(map(self.buffer, arguments)), attributes(node.keywords))
         if name not in INTRINSICS:

@@ -37,7 +37,7 @@ from metasched.ir.stmt import (
     View,
     While,
 )
-from metasched.ir.trees import map_bodies
+from metasched.ir.trees import kernels_of, map_bodies
 
 # Each operator's symbol and Python's precedence for it.
 INFIX = {
@@ -60,8 +60,7 @@ def print_programs(programs: Iterable[Program]) -> str:
     printer, listed = TextPrinter(), list(programs)
     for program in listed:  # these are called by name, so they choose first
         printer.functions.declare(program)
-    calls = {program: [stmt.kernel for stmt in program.body if isinstance(stmt, KernelCall)] for program in listed}
-    functions = dict.fromkeys(function for program in listed for function in (*calls[program], program))
+    functions = dict.fromkeys(function for program in listed for function in (*kernels_of(program), program))
     return "\n\n\n".join("\n".join(printer.program(function)) for function in functions) + "\n"
 
 

@@ -5,7 +5,24 @@ from dataclasses import replace
 
 from metasched.ir.expr import Access, Buffer, Const, Expr, Var, rewrite, substitute, variables, walk
 from metasched.ir.reducer import Reducer
-from metasched.ir.stmt import SERIAL, Alloc, AllReduce, Block, Body, Call, For, If, Init, Let, Stmt, Store, View, While
+from metasched.ir.stmt import (
+    SERIAL,
+    Alloc,
+    AllReduce,
+    Block,
+    Body,
+    Call,
+    For,
+    If,
+    Init,
+    KernelCall,
+    Let,
+    Program,
+    Stmt,
+    Store,
+    View,
+    While,
+)
 
 
 def loop_nest(loops: Sequence[tuple[Var, int]], body: Body, kind: str = SERIAL) -> Body:
@@ -162,3 +179,7 @@ def replace_buffers(body: Body, buffers: Mapping[Buffer, Buffer], reindex: Calla
 
 def allocations(body: Body, scope: str) -> list[Alloc]:
     return [stmt for stmt in statements(body) if isinstance(stmt, Alloc) and stmt.buffer.scope == scope]
+
+
+def kernels_of(program: Program) -> list[Program]:
+    return list(dict.fromkeys(stmt.kernel for stmt in program.body if isinstance(stmt, KernelCall)))

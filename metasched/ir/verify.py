@@ -36,7 +36,7 @@ from metasched.ir.stmt import (
     View,
     While,
 )
-from metasched.ir.trees import own_exprs, written
+from metasched.ir.trees import kernels_of, own_exprs, written
 
 
 def _at_least(least: int) -> tuple[str, Callable[[Attr], bool]]:
@@ -87,7 +87,7 @@ def verify_program(program: Program) -> None:
                 case = None if lane is None else here.example((lane < 0) | (lane >= node.args[0].lanes), node.args[1])
                 if case is not None:
                     refuse(stmt, f"the vector has no such lane{case}")
-    for kernel in dict.fromkeys(stmt.kernel for stmt in program.body if isinstance(stmt, KernelCall)):
+    for kernel in kernels_of(program):
         verify_program(kernel)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from metasched.errors import BuildError
 from metasched.ir.expr import Buffer, accesses, variables
 from metasched.ir.stmt import Alloc, Attrs, Block, Body, Check, KernelCall, Let, Program, Stmt, int_attr
-from metasched.ir.trees import all_accesses, all_exprs, allocations, replace_buffers, written
+from metasched.ir.trees import all_accesses, all_exprs, allocations, kernels_of, replace_buffers, written
 from metasched.lower.launch import launch_loops
 from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.schedule.resources import round_up
@@ -72,10 +72,6 @@ def launch_shape(kernel: Program, target: Target) -> Attrs:
         if value > limit:
             raise BuildError(f"{kernel.name} needs {key}={value:,}, and the limit of {target.name} is {limit:,}")
     return shape
-
-
-def kernels_of(program: Program) -> list[Program]:
-    return list(dict.fromkeys(stmt.kernel for stmt in program.body if isinstance(stmt, KernelCall)))
 
 
 def map_kernels(program: Program, change: Callable[[Program], Program]) -> Program:

@@ -22,10 +22,10 @@ from metasched.ir.stmt import (
     int_attr,
     sizes_attr,
 )
-from metasched.ir.trees import allocations, own_exprs, perfect_nest, statements
+from metasched.ir.trees import allocations, kernels_of, own_exprs, perfect_nest, statements
 from metasched.ir.verify import refuse
 from metasched.lower import remaining_passes
-from metasched.lower.host import kernels_of, launch_shape, required_check, split_host
+from metasched.lower.host import launch_shape, required_check, split_host
 from metasched.lower.shorthand import expand_shorthand
 from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.target import Target

@@ -112,6 +112,8 @@ class Pipeline:
         return not self._takes_turns or self._driver_may_work.wait(_TICK_SECONDS / 10)
 
     def driver_is_done(self) -> None:
+        if not self._takes_turns:
+            return
         done = threading.Event()
         self._events.put(partial(self._set_driver_waits, False))
         self._events.put(done.set)

@@ -85,11 +85,11 @@ class Task:
         failed = {record.trace for record in records if record.failure}
         timed = [(r.latency_us, r.trace) for r in records if r.latency_us is not None and r.trace not in failed]
         fastest = heapq.nsmallest(_STAND_INS, timed, key=lambda pair: pair[0])
-        recipes: dict[Trace, tuple[float, Trace | Source]] = {trace: (latency, trace) for latency, trace in fastest}
-        if stored := database.winner(self.workload, self._target):
-            # It has won a race, so a better time of another was probably luck. The next race will tell.
-            behind = math.nextafter(stored.latency_us, math.inf)
-            recipes = {trace: (max(latency, behind), trace) for latency, trace in fastest}
+        stored = database.winner(self.workload, self._target)
+        # The winner has won a race, so a better time of another was probably luck. The next race will tell.
+        least_us = math.nextafter(stored.latency_us, math.inf) if stored else 0
+        recipes: dict[Trace, tuple[float, Trace | Source]] = {t: (max(us, least_us), t) for us, t in fastest}
+        if stored:
             recipes[stored.trace] = stored.latency_us, stored.source
         self._resuming = len(recipes)
         for trace, (latency, recipe) in recipes.items():
