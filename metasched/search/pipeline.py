@@ -56,7 +56,6 @@ class _Station:
     running: list[Job] = field(default_factory=list)
     runners: dict[Workload, bool] = field(default_factory=dict)  # whether each is ready; the stalest first
     health: defaultdict[Workload, Health] = field(default_factory=lambda: defaultdict(Health))
-
     answered: deque[float] = field(default_factory=lambda: deque(maxlen=_MOST_AHEAD - _LEAST_AHEAD))  # when
 
     @property
@@ -176,35 +175,43 @@ class Pipeline:
 
     def _dispatch(self) -> None:
         self.machines = machines = self._farm.machines()
-        is_disturbing = False
         self._forget_the_lost(machines)
+        is_disturbing = False
         for machine in machines:
             host = self._hosts.setdefault(machine.id, _Host())
             stations = {key: self._stations.setdefault(key, _Station()) for key in machine.stations}
-            is_timing = self._takes_turns and any(station.running for station in stations.values())
-            since = time.monotonic() - _STRAGGLER_SECONDS if self.is_hurried else 0
-            is_building = any(start > since for start in host.building.values())
-            is_noisy = is_building or any(station.preparing for station in stations.values())
-            gives_way = machine.hosts_driver and self._driver_waits
-            # A CPU builds a few rounds ahead, and then measures them all.
-            has_backlog = self._takes_turns and bool(stations) and len(self._runs) >= 2 * machine.build_slots
-            can_build = len(host.building) < machine.build_slots and self._next_build(host)
-            may_time = not (is_noisy or gives_way) and (is_timing or has_backlog or not can_build)
-            for key, station in stations.items():
-                if may_time or not self._takes_turns:
-                    self._start_runs(key, machine.stations[key], station)
-            is_timing = self._takes_turns and any(station.running for station in stations.values())
-            is_disturbing |= is_timing and machine.hosts_driver
-            if not is_timing:
+            if self._takes_turns:
+                is_disturbing |= self._take_turns(machine, host, stations) and machine.hosts_driver
+            else:
                 for key, station in stations.items():
+                    self._start_runs(key, machine.stations[key], station)
                     self._start_runners(key, machine.stations[key], station)
-                if not has_backlog or self._needs_other_work(stations.values()):
-                    self._start_builds(machine, host)
+                self._start_builds(machine, host)
         if self._driver_waits and not is_disturbing:
             self._driver_may_work.set()
         if not any(station.running for station in self._stations.values()):
             self._idle.set()
         self._fail_the_hopeless(machines)
+
+    def _take_turns(self, machine: Machine, host: _Host, stations: dict[str, _Station]) -> bool:
+        """A CPU builds a few rounds ahead, and then measures them all. Gives whether it is measuring."""
+        since = time.monotonic() - _STRAGGLER_SECONDS if self.is_hurried else 0
+        is_building = any(start > since for start in host.building.values())
+        is_noisy = is_building or any(station.preparing for station in stations.values())
+        gives_way = machine.hosts_driver and self._driver_waits
+        has_begun = any(station.running for station in stations.values())
+        has_backlog = bool(stations) and len(self._runs) >= 2 * machine.build_slots
+        can_build = len(host.building) < machine.build_slots and self._next_build(host)
+        if not (is_noisy or gives_way) and (has_begun or has_backlog or not can_build):
+            for key, station in stations.items():
+                self._start_runs(key, machine.stations[key], station)
+        if any(station.running for station in stations.values()):
+            return True
+        for key, station in stations.items():
+            self._start_runners(key, machine.stations[key], station)
+        if not has_backlog or self._needs_other_work(stations.values()):
+            self._start_builds(machine, host)
+        return False
 
     def _needs_other_work(self, stations: Iterable[_Station]) -> bool:
         return all(station.health[job.workload].is_resting for station in stations for job in self._runs)
