@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from metasched.ir.expr import Access, Buffer, Const, Expr, Var, rewrite, substitute, variables, walk
+from metasched.ir.expr import Access, Buffer, Const, Expr, Var, accesses, rewrite, substitute, variables, walk
 from metasched.ir.reducer import Reducer
 from metasched.ir.stmt import (
     SERIAL,
@@ -104,6 +104,13 @@ def written(body: Body) -> set[Buffer]:
 
 def uses(body: Body, var: Var) -> bool:
     return var in variables(*all_exprs(body))
+
+
+def varies(stmt: Stmt, varying: set[Var]) -> bool:
+    """Whether the statement's own expressions use one of `varying`, or memory that each thread has for itself."""
+    reads = (read for expr in own_exprs(stmt) for read in accesses(expr))
+    is_private = any(read.buffer.scope in ("local", "fragment") for read in reads)
+    return is_private or not varying.isdisjoint(variables(*own_exprs(stmt)))
 
 
 def map_own_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:

@@ -6,7 +6,7 @@ from functools import partial
 
 from metasched.errors import BuildError
 from metasched.ir.evaluate import are_distinct
-from metasched.ir.expr import Const, Expr, Var, accesses, all_of, op, unravel, variables
+from metasched.ir.expr import Const, Var, accesses, all_of, op, unravel
 from metasched.ir.stmt import (
     BLOCK,
     BLOCKS,
@@ -28,12 +28,12 @@ from metasched.ir.stmt import (
 from metasched.ir.trees import (
     allocations,
     map_bodies,
-    own_exprs,
     perfect_nest,
     replace_buffers,
     statements,
     substitute_body,
     transform,
+    varies,
 )
 from metasched.target import Target
 
@@ -147,21 +147,16 @@ def _mark_fills(body: Body, varying: set[Var], diverges: bool) -> Body:
     """Marks the copies into shared memory that all threads would make alike. Later passes share those out."""
     result: list[Stmt] = []
     for stmt in body:
-        varies = _varies(own_exprs(stmt), varying)
-        if isinstance(stmt, Let) and varies:
+        differs = varies(stmt, varying)
+        if isinstance(stmt, Let) and differs:
             varying = varying | {stmt.var}
         if isinstance(stmt, Block):
             is_fill = not diverges and _is_cooperative(stmt, varying)
             stmt = replace(
                 stmt, attrs={**without(stmt.attrs, "cooperative"), **({"cooperative": True} if is_fill else {})}
             )
-        result.append(map_bodies(stmt, partial(_mark_fills, varying=varying, diverges=diverges or varies)))
+        result.append(map_bodies(stmt, partial(_mark_fills, varying=varying, diverges=diverges or differs)))
     return tuple(result)
-
-
-def _varies(exprs: tuple[Expr, ...], varying: set[Var]) -> bool:
-    is_private = (read.buffer.scope in ("local", "fragment") for expr in exprs for read in accesses(expr))
-    return not varying.isdisjoint(variables(*exprs)) or any(is_private)
 
 
 def _is_cooperative(stmt: Stmt, varying: set[Var]) -> bool:
@@ -169,6 +164,6 @@ def _is_cooperative(stmt: Stmt, varying: set[Var]) -> bool:
     loops, body = perfect_nest(stmt.body if isinstance(stmt, Block) else ())
     if len(body) != 1 or not isinstance(store := body[0], Store) or (tile := store.target.buffer).scope != "shared":
         return False
-    if _varies(own_exprs(store), varying) or any(read.buffer is tile for read in accesses(store.value)):
+    if varies(store, varying) or any(read.buffer is tile for read in accesses(store.value)):
         return False
     return all(loop.kind not in _THREAD_KINDS for loop in loops) and are_distinct(store.target, loops)

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from metasched.ir.expr import accesses, variables
+from metasched.ir.expr import variables
 from metasched.ir.stmt import VECTORIZED, VTHREAD, Block, Body, For, Let, Stmt
-from metasched.ir.trees import allocations, own_exprs, replace_buffers, statements, transform, uses, written
+from metasched.ir.trees import allocations, replace_buffers, statements, transform, uses, varies, written
 from metasched.target import Target
 
 
@@ -23,13 +23,8 @@ def interleave_virtual_threads(kernel: Body, target: Target) -> Body:
 def _fills_alike(virtual: For) -> bool:
     """Whether all virtual threads would put the same in shared memory, so that one copy serves them."""
     varying = {virtual.var, *(stmt.var for stmt in statements(virtual.body) if isinstance(stmt, Let))}
-
-    def varies(stmt: Stmt) -> bool:
-        reads = (access for expr in own_exprs(stmt) for access in accesses(expr))
-        return not varying.isdisjoint(variables(*own_exprs(stmt))) or any(x.buffer.scope == "local" for x in reads)
-
     return not any(
-        varies(stmt) and any(buffer.scope == "shared" for buffer in written((stmt,)))
+        varies(stmt, varying) and any(buffer.scope == "shared" for buffer in written((stmt,)))
         for stmt in statements(virtual.body)
     )
 
