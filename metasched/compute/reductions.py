@@ -5,18 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from metasched.compute.functions import cast, where
-from metasched.compute.reference import Array, combined, working_dtype
+from metasched.compute.laws import check_reducer
 from metasched.compute.tensor import Axes, reduce_axes, reduction
 from metasched.compute.value import Operand, Value, arithmetic_dtype, as_value, converted
 from metasched.errors import DefinitionError
 from metasched.ir.dtype import BOOL, INDEX, DType
-from metasched.ir.expr import Const, Expr, Op, Var, accesses, constant, ravel, uncast, variables
+from metasched.ir.expr import Const, Var, constant, ravel
 from metasched.ir.reducer import Reducer, built_in_reducer
-
-_PROBES = 256
 
 
 def sum(value: Operand, axis: Axes) -> Value:
@@ -90,50 +86,6 @@ class reducer:
         if not isinstance(number, Const) or not (dtype.is_float or constant(number.value, dtype).value == number.value):
             raise DefinitionError(f"the identity of {self.name} must be a number of the dtype {dtype}")
         return constant(number.value, dtype)
-
-
-def check_reducer(reducer: Reducer, values: Sequence[Expr], name: str) -> None:
-    """Tries the laws that schedules rely on, with a few small operands, among which ties are common."""
-    if any(accesses(x) or not {*variables(x)} <= {*reducer.left, *reducer.right} for x in reducer.results):
-        raise DefinitionError(f"the function of {name} may use only its two arguments")
-    rng = np.random.default_rng(0)
-
-    def operand() -> list[Array]:
-        draws = {value: _probes(value, rng) for value in values}
-        return [np.full(_PROBES, draws[value]).astype(working_dtype(value.dtype)) for value in values]
-
-    def both(left: list[Array], right: list[Array]) -> list[Array]:
-        with np.errstate(all="ignore"):
-            return combined(reducer, left, right)
-
-    a, b, c = operand(), operand(), operand()
-    nothing = [np.full(_PROBES, start.value, working_dtype(start.dtype)) for start in reducer.identity]
-    laws: tuple[tuple[str, list[list[Array]], list[Array], list[Array]], ...] = (
-        ("combine(identity, identity) must be the identity", [], both(nothing, nothing), nothing),
-        ("combine(identity, a) must be a", [a], both(nothing, a), a),
-        ("combine(a, identity) must be a", [a], both(a, nothing), a),
-        ("combine(a, b) must equal combine(b, a), ties included", [a, b], both(a, b), both(b, a)),
-        ("combine must be associative", [a, b, c], both(both(a, b), c), both(a, both(b, c))),
-    )
-    for law, operands, found, expected in laws:
-        agree = np.all(
-            [np.isclose(x, y, rtol=1e-5, atol=1e-6, equal_nan=True) for x, y in zip(found, expected)], axis=0
-        )
-        if not agree.all():
-            *given, one, other = ([x[agree.argmin()].item() for x in each] for each in (*operands, found, expected))
-            case = "".join(f"{letter} = {value}, " for letter, value in zip("abc", given))
-            raise DefinitionError(f"{name} may run in any order, so {law}; but {case}{one} is not {other}")
-
-
-def _probes(value: Expr, rng: np.random.Generator) -> Array | float:
-    """Negative ones too, unless the operand plainly never is."""
-    source = uncast(value)
-    if isinstance(source, Const) or source.dtype is BOOL:
-        return source.value if isinstance(source, Const) else rng.integers(0, 2, _PROBES)
-    name, args = (source.name, source.args) if isinstance(source, Op) else ("", ())
-    is_square = name == "mul" and args[0] == args[1]
-    is_positive = source.dtype in (INDEX, DType.UINT8) or name in ("abs", "exp", "sqrt") or is_square
-    return rng.integers(1, 4, _PROBES) if is_positive else rng.integers(-2, 3, _PROBES)
 
 
 def _parts(given: object) -> list[Any]:

@@ -200,6 +200,12 @@ def _folded(reducer: Reducer, arrays: list[Array]) -> list[Array]:
     return [np.array(array[..., 0]) for array in arrays]
 
 
+def foreign_operations(*exprs: Expr) -> list[str]:
+    """Those that programs have, but definitions and the reference do not."""
+    names = (node.name for expr in exprs for node in walk(expr) if isinstance(node, Op))
+    return [name for name in names if name not in FUNCTIONS and name != "cast"]
+
+
 def _operation(expr: Op, args: list[Array]) -> Array:
     if expr.name == "cast":
         rounded = args[0].astype(expr.dtype.numpy) if expr.dtype.is_half else args[0]

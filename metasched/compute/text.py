@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from metasched.compute.definition import Axis, Definition
-from metasched.compute.reductions import check_reducer
-from metasched.compute.reference import FUNCTIONS
+from metasched.compute.laws import check_reducer
+from metasched.compute.reference import foreign_operations
 from metasched.compute.tensor import Tensor, stage
 from metasched.compute.value import MAX_DEPTH, MAX_NODES
 from metasched.compute.workload import Workload
 from metasched.errors import DefinitionError
-from metasched.ir.expr import Buffer, Expr, Op, depth, walk
+from metasched.ir.expr import Buffer, Expr, depth, walk
 from metasched.ir.expr_parser import ExprParser, buffer_type, elements, fail, lambda_names, positive, target_names, text
 from metasched.ir.printer import TextPrinter, call_text, literal_text, tuple_text, type_text
 from metasched.ir.reducer import BUILT_IN_REDUCERS, built_in_reducer
@@ -137,6 +137,5 @@ def _check_expressions(exprs: list[Expr]) -> None:
     nodes = [node for expr in exprs for node in walk(expr)]
     if len(nodes) > MAX_NODES or max(map(depth, exprs)) > MAX_DEPTH:
         raise DefinitionError(f"an expression has more than {MAX_NODES:,} operations or {MAX_DEPTH} levels")
-    for node in nodes:
-        if isinstance(node, Op) and node.name not in FUNCTIONS and node.name != "cast":
-            raise DefinitionError(f"{node.name} is an operation of programs, not of definitions")
+    for name in foreign_operations(*exprs):
+        raise DefinitionError(f"{name} is an operation of programs, not of definitions")

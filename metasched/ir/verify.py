@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from metasched.errors import ProgramError
+from metasched.ir.divergence import divergent
 from metasched.ir.dtype import BOOL, INDEX, DType
 from metasched.ir.evaluate import evaluate
-from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, first_lane, variables, walk
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, first_lane, walk
 from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.parser import POSITIONS
 from metasched.ir.printer import print_expr, print_head
@@ -74,8 +75,16 @@ def refuse(place: Stmt | Program, message: str) -> NoReturn:
 
 def verify_program(program: Program) -> None:
     """Raises `ProgramError`. It finds most accesses that are out of bounds, but cannot prove that there are none."""
-    _Verifier(program).run()
-    for stmt, visit in visits(program.body):
+    for each in program, *kernels_of(program):
+        _Verifier(each).run()
+        # Once an all_reduce has become shuffles, nothing shows that its result is the same in every thread.
+        for stmt, threads in divergent(each.body, follows_locals="after" not in program.attrs).items():
+            refuse(stmt, f"all threads must get here, but that depends on {min(var.name for var in threads)}")
+        _check_accesses(each.body)
+
+
+def _check_accesses(body: Body) -> None:
+    for stmt, visit in visits(body):
         if isinstance(stmt, View):
             extents = dict(zip(stmt.dims, stmt.buffer.shape))
             _check_bounds(stmt, stmt.corner, [extents.get(dim, 1) for dim in range(len(stmt.corner.indices))], visit)
@@ -87,8 +96,6 @@ def verify_program(program: Program) -> None:
                 case = None if lane is None else here.example((lane < 0) | (lane >= node.args[0].lanes), node.args[1])
                 if case is not None:
                     refuse(stmt, f"the vector has no such lane{case}")
-    for kernel in kernels_of(program):
-        verify_program(kernel)
 
 
 def _check_bounds(stmt: Stmt, access: Access, lengths: Sequence[int], visit: Visit) -> None:
@@ -103,7 +110,6 @@ class _Verifier:
         self.program = program
         self.visible: set[Var | Buffer] = set()
         self.owners: dict[Buffer, Buffer] = {}  # whose memory each view is
-        self.threads: dict[Var, set[Var]] = {}  # the thread variables that each variable depends on
         self.private_to: dict[Buffer, set[str]] = {}  # the thread loops around each allocation
 
     def run(self) -> None:
@@ -144,10 +150,6 @@ class _Verifier:
             refuse(stmt, "a vectorized loop must be innermost, and hold no instructions")
         if isinstance(stmt, For) and stmt.kind in BINDINGS and stmt.kind in kinds:
             refuse(stmt, f"a loop around this one is already bound to {stmt.kind}")
-        if isinstance(stmt, AllReduce) or (isinstance(stmt, Call) and stmt.name == "barrier"):
-            tests = [expr for outer in around for expr in own_exprs(outer)]
-            if diverging := self.depends_on(*tests):
-                refuse(stmt, f"all threads must get here, but that depends on {min(var.name for var in diverging)}")
 
     def stmt(self, stmt: Stmt, around: tuple[Stmt, ...]) -> None:
         inside = (*around, stmt)
@@ -157,7 +159,6 @@ class _Verifier:
                 most = MAX_LANES if stmt.kind == VECTORIZED else 2**63
                 if stmt.kind != SERIAL and not (isinstance(stmt.extent, Const) and 0 < stmt.count <= most):
                     refuse(stmt, f"only a serial loop can have an extent that is not a constant from 1 to {most:,}")
-                self.threads[stmt.var] = {stmt.var} if stmt.kind in THREADS else self.depends_on(stmt.extent)
                 self.declare(stmt, stmt.var)
                 self.body(stmt.body, inside)
                 self.visible.remove(stmt.var)
@@ -169,7 +170,6 @@ class _Verifier:
                 self.expect(stmt, [stmt.value], stmt.var.dtype, stmt.var.lanes)
                 if stmt.var.dtype is DType.POINTER:
                     refuse(stmt, "an address can only be given to an instruction")
-                self.threads[stmt.var] = self.depends_on(stmt.value)
             case Store():
                 self.expect(stmt, [stmt.value], stmt.target.dtype, stmt.target.lanes)
             case View():
@@ -220,9 +220,6 @@ class _Verifier:
             refuse(call, "a buffer that a kernel writes can be only one of its arguments")
         if any(isinstance(stmt, Check | KernelCall) for stmt in kernel.body):
             refuse(call, f"{kernel.name} is a host function, not a kernel")
-
-    def depends_on(self, *exprs: Expr) -> set[Var]:
-        return {thread for var in variables(*exprs) for thread in self.threads.get(var, ())}
 
     def declare(self, stmt: Stmt | Program, thing: Var | Buffer) -> Var | Buffer:
         if thing in self.visible:

@@ -2,6 +2,7 @@
 
 import math
 
+from metasched.compute.laws import order_fault
 from metasched.ir.evaluate import evaluate
 from metasched.ir.expr import TRUE, Access, Expr, Op, accesses, first_lane, in_bounds, is_zero, op, walk
 from metasched.ir.sampling import Visit, evaluated_nodes, visits
@@ -44,6 +45,8 @@ def verify_for(program: Program, target: Target) -> None:
     for stmt in (stmt for each in (program, *kernels_of(program)) for stmt in statements(each.body)):
         if feature := _cpu_feature(stmt) if target.is_gpu else _gpu_feature(stmt):
             refuse(stmt, f"{feature} cannot run on {target.name}")
+        if isinstance(stmt, AllReduce) and (fault := order_fault(stmt.reducer)):
+            refuse(stmt, f"threads combine their values in any order, so {fault}")
         if expand_shorthand in remaining and isinstance(stmt, Block | Alloc):
             for key in filter(stmt.attrs.__contains__, _SET_BY_PASSES):
                 refuse(stmt, f"the attribute {key} is for lowering to set")

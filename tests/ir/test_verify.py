@@ -28,8 +28,6 @@ KERNEL = "def k(X: float32[8], *, Y: float32[8]): pass\n"
         ("with init(): pass", "directly inside a stage"),
         ("with stage('s'):\n  B[0] = 0\n  with init(): pass", "only declarations"),
         (THREADS + "for u in bind(8, 'threadIdx.x'): pass", "already bound"),
-        (THREADS + "u = t // 2\n  if u < 1: barrier()", "all threads must get here, but that depends on t"),
-        (THREADS + f"for i in range(t): all_reduce(T[()], over=t, {SUM})", "all threads must get here"),
         (THREADS + f"all_reduce(B[t], over=t, {SUM})", "elements of local buffers"),
         (THREADS + f"for i in range(2): all_reduce(T[()], over=i, {SUM})", "bound to threads"),
         ("T = alloc(float32[2], 'shared', offset='0); abort(')", "offset must be an integer"),
@@ -72,6 +70,12 @@ def test_guarded_accesses_pass(body):
     assert ms.verify(ms.parse(HEAD + body)) is None
 
 
+@pytest.mark.parametrize("combine", ["sqrt(a * a + b * b)", "cast(truncdiv(cast(a + b, int32), int32(1)), float32)"])
+def test_a_reducer_needs_neither_a_true_identity_nor_operations_of_definitions(combine):
+    body = THREADS + f"all_reduce(T[()], over=t, by=reducer(lambda a, b: {combine}, identity=0))"
+    assert ms.verify(ms.parse(HEAD + body), HOPPER) is None
+
+
 def test_a_tree_that_no_text_could_give_is_refused():
     program = ms.parse(HEAD + "x = A[0]\n B[0] = x")
     let, store = program.body
@@ -85,6 +89,8 @@ def test_a_tree_that_no_text_could_give_is_refused():
     ("body", "target", "message"),
     [
         (THREADS + "pass", "cpu", "a loop bound to threadIdx.x cannot run on cpu"),
+        (THREADS + "all_reduce(T[()], over=t, by=reducer(lambda a, b: a - b, identity=0))", "sm_90", "must equal"),
+        (THREADS + "all_reduce(T[()], over=t, by=reducer(lambda a, b: (a + b) / 2, identity=0))", "sm_90", "associat"),
         ("with stage('s', threads=4): pass", "sm_90", "the attribute threads is for lowering to set"),
         ("for i in parallel(2): pass", "sm_90", "a parallel loop cannot run on sm_90"),
         ("check(A, device='cuda', alignment=16)", "cpu", r"need check\(A, device='cpu', alignment=4\)"),
