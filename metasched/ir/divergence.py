@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from metasched.ir.expr import Access, Buffer, Expr, Var, walk
-from metasched.ir.stmt import THREADS, AllReduce, Block, Body, Call, For, If, Init, Let, Stmt, Store, View, While
-from metasched.ir.trees import own_exprs
+from metasched.ir.stmt import THREADS, AllReduce, Block, Body, For, If, Init, Let, Stmt, Store, View, While
+from metasched.ir.trees import is_barrier, own_exprs
 
 _Threads = frozenset[Var]  # the variables of the thread loops that something depends on
 _Contents = dict[Buffer, _Threads]  # of local buffers
@@ -30,7 +30,7 @@ class _Flow:
 
     def body(self, body: Body, contents: _Contents, control: _Threads) -> _Contents:
         for stmt in body:
-            if control and (isinstance(stmt, AllReduce) or (isinstance(stmt, Call) and stmt.name == "barrier")):
+            if control and (isinstance(stmt, AllReduce) or is_barrier(stmt)):
                 self.found[stmt] = control
             contents = self.stmt(stmt, contents, control)
         return contents

@@ -102,6 +102,10 @@ def written(body: Body) -> set[Buffer]:
     return {target.buffer for target in targets}
 
 
+def is_barrier(stmt: Stmt) -> bool:
+    return isinstance(stmt, Call) and stmt.name == "barrier"
+
+
 def uses(body: Body, var: Var) -> bool:
     return var in variables(*all_exprs(body))
 

@@ -27,6 +27,7 @@ from metasched.ir.stmt import (
 )
 from metasched.ir.trees import (
     allocations,
+    is_barrier,
     map_bodies,
     perfect_nest,
     replace_buffers,
@@ -108,11 +109,11 @@ def _for_whole_block(body: Body, threads: dict[str, For]) -> Body:
     body = replace_buffers(body, {b: replace(b, scope="shared") for b in outside}, lambda access: access.indices)
     result: list[Stmt] = []
     for stmt in body:
-        if isinstance(stmt, Alloc | Let) or _is_barrier(stmt) or _is_cooperative(stmt, set()):
+        if isinstance(stmt, Alloc | Let) or is_barrier(stmt) or _is_cooperative(stmt, set()):
             result.append(stmt)
         elif isinstance(stmt, For) and stmt.kind in _THREAD_KINDS:
             result += [_BARRIER, *_inside_thread_loops(stmt, threads), _BARRIER]
-        elif _has_loops(stmt, _THREAD_KINDS) or any(map(_is_barrier, statements((stmt,)))):
+        elif _has_loops(stmt, _THREAD_KINDS) or any(map(is_barrier, statements((stmt,)))):
             result.append(map_bodies(stmt, lambda inner: _for_whole_block(inner, threads)))
         else:
             result += [_BARRIER, If(all_of(op("eq", loop.var, 0) for loop in threads.values()), (stmt,)), _BARRIER]
@@ -131,10 +132,6 @@ def _inside_thread_loops(outermost: For, threads: dict[str, For]) -> Body:
         return (replace(stmt, over=renamed.get(stmt.over, stmt.over)),) if isinstance(stmt, AllReduce) else None
 
     return transform(substitute_body(loops[-1].body, renamed), rename)
-
-
-def _is_barrier(stmt: Stmt) -> bool:
-    return isinstance(stmt, Call) and stmt.name == "barrier"
 
 
 def _without_idle_barriers(body: Body) -> Body:
