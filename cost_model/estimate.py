@@ -4,12 +4,14 @@ import math
 from typing import NamedTuple
 
 from metasched.compute.workload import Workload
+from metasched.ir.stmt import UNROLLED
 from metasched.schedule.plan import KernelPlan
 from metasched.target import WARP, WARPGROUP_THREADS, Target
 
 # Typical of recent hardware. The learned model corrects them, so they need only be the right size.
 _GPU_CYCLES_PER_US, _CPU_CYCLES_PER_US, _LAUNCH_US = 1750, 3000, 1.5
 _SCHEDULERS, _TENSOR_PRODUCTS_PER_CYCLE, _SHARED_BYTES_PER_CYCLE = 4, 2048, 128
+_WARP_PRODUCTS_PER_CYCLE = {"mma": 1300, "mma_int8": 2600, "mma_tf32": 600, "mma_3xtf32": 180}
 _L2_BYTES_PER_CYCLE, _DRAM_BYTES_PER_CYCLE = 40, 13  # for each SM
 _MEMORY_LATENCY, _EXCHANGE_LATENCY, _SECTOR_BYTES = 700, 30, 32
 _CPU_L2_BYTES = 512 * 1024
@@ -34,7 +36,7 @@ def floor_us(workload: Workload, target: Target) -> float:
     """Roughly what no kernel can beat: the arithmetic at its peak rate, or the bytes at memory's."""
     if not target.is_gpu:
         return workload.flops / (target.vector_bytes * target.cores * _CPU_CYCLES_PER_US)
-    is_narrow = all(tensor.dtype.itemsize < 4 for tensor in workload.inputs)
+    is_narrow = any(tensor.dtype.itemsize < 4 for tensor in workload.inputs[:1]) or "tf32" in workload.math
     products = _TENSOR_PRODUCTS_PER_CYCLE if is_narrow else _SCHEDULERS * WARP
     cycles = max(workload.flops / 2 / products, workload.nbytes / _DRAM_BYTES_PER_CYCLE) / target.cores
     return _LAUNCH_US + cycles / _GPU_CYCLES_PER_US
@@ -53,16 +55,29 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
     copy_instructions = fetched_bytes = 0.0
     for tile in tiles:
         elements = math.prod(tile.tile_shape) * tile.fills
+        if tile.scope == "fragment":  # each warp fills its own, mostly from L1, and decodes it on the way
+            copy_instructions += elements * warps / WARP * (0.25 + tile.fill_cost / 10)
+            continue
         fetched_bytes += elements * tile.itemsize * max(1, _SECTOR_BYTES / (tile.run * tile.itemsize))
         if tile.engine != "tma":
             copy_instructions += elements / tile.fill_width / WARP * (6 + tile.fill_cost / 4)
     filling = fetched_bytes / _L2_BYTES_PER_CYCLE
     steps = max((tile.fills for tile in tiles), default=points / launch.threads / max(8, kernel.unrolled))
-    if kernel.atom:
-        m, n, k = kernel.atom
+    # A tensor-core tile of m × n reads each element of A for n products, and each of B for m.
+    loads = sum(points / side * tiles[0].itemsize for side in kernel.atom[:2]) / _SHARED_BYTES_PER_CYCLE
+    if kernel.atom_name in _WARP_PRODUCTS_PER_CYCLE:
+        arithmetic = points / _WARP_PRODUCTS_PER_CYCLE[kernel.atom_name] + copy_instructions / _SCHEDULERS
+        finishing = kernel.accumulators * warps * (3 + kernel.exchanges + kernel.result_cost / _SCHEDULERS)
+        # A pipeline hides the latency of shared tiles. That of fragments is shared by the steps that are unrolled.
+        turns_unrolled = math.prod(extent for kind, _, extent, _ in kernel.digits if kind == UNROLLED)
+        is_streamed = any(tile.scope == "fragment" for tile in tiles)
+        ahead = math.sqrt(turns_unrolled) if is_streamed else 1 + 4 * (kernel.depth - 1)
+        stalls = steps * (_MEMORY_LATENCY / ahead + 60) / together
+        busy = _bottleneck(arithmetic, loads, filling) * max(1, launch.registers / launch.register_cap) ** 4
+        cycles = busy * (1 + _SCHEDULERS / (warps * together)) + finishing / together + stalls
+    elif kernel.atom:
         warps -= WARPGROUP_THREADS // WARP
         arithmetic = points / _TENSOR_PRODUCTS_PER_CYCLE
-        loads = points / (m * n * k) * (m + n) * k * kernel.operands[0].itemsize / _SHARED_BYTES_PER_CYCLE
         filling = max(filling, copy_instructions)
         storing = 0.3 if launch.stores_by_tma else 3
         finishing = kernel.accumulators * warps * (storing + kernel.result_cost / _SCHEDULERS)

@@ -45,7 +45,7 @@ def _of_kernel(kernel: KernelPlan, guess: Estimate, target: Target) -> list[floa
         kernel.unrolled / kernel.inner_points,
         kernel.lanes,
         kernel.exchanges,
-        kernel.atom[1] if kernel.atom else 0,
+        *(kernel.atom or (0, 0, 0)),
         kernel.store_width,
         kernel.store_sectors,
         sum(operand.stored_bytes for operand in kernel.operands),

@@ -30,6 +30,7 @@ from metasched.compute.functions import (
 )
 from metasched.compute.reductions import argmax, argmin, max, min, reducer, sum
 from metasched.compute.reference import reference
+from metasched.compute.size import Size
 from metasched.compute.tensor import Tensor, compute, placeholder, reduce_axis
 from metasched.compute.workload import Workload
 from metasched.errors import (
@@ -56,6 +57,7 @@ from metasched.text import first_difference, parse, structural_equal, unparse, v
 from metasched.tuning import load, tune, tune_all
 from metasched.version import VERSION as __version__
 from metasched.workloads import workload
+from metasched.workloads.quantize import Quantized, quantize
 
 __all__ = [
     "ArgumentError",
@@ -69,8 +71,10 @@ __all__ = [
     "ParseError",
     "Program",
     "ProgramError",
+    "Quantized",
     "Schedule",
     "ScheduleError",
+    "Size",
     "Sketch",
     "TargetError",
     "Tensor",
@@ -101,6 +105,7 @@ __all__ = [
     "minimum",
     "parse",
     "placeholder",
+    "quantize",
     "reduce_axis",
     "reducer",
     "reference",

@@ -24,6 +24,10 @@ class Rejection(ScheduleError):
         self.reason = reason
 
 
+class Mismatch(ScheduleError):
+    """A library's kernel does not compute what some stages do."""
+
+
 class ParseError(Error):
     """Text is not a valid program or definition."""
 
@@ -34,6 +38,10 @@ class ProgramError(Error):
 
 class TargetError(Error):
     """The target is unknown, or this machine lacks what it needs."""
+
+
+class LibraryUnavailable(TargetError):
+    """This machine lacks what it takes to build or to call a library."""
 
 
 class BuildError(Error):

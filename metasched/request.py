@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from metasched.compute.workload import Workload
 from metasched.cost_model import XGBoostModel
-from metasched.database import DEFAULT_PATH, GENERATED
-from metasched.errors import ArgumentError, unknown
+from metasched.database import DEFAULT_PATH
+from metasched.errors import ArgumentError, TuningError, unknown
+from metasched.library import CUBLAS, CUTLASS, GENERATED, ORIGINS
 from metasched.runners import Equipment, LocalFarm, LocalRunner, RayFarm
 from metasched.schedule.sketch import Sketch
 from metasched.search.interfaces import CostModel, Farm, Mutator, Runner, Strategy
@@ -18,15 +19,23 @@ from metasched.search.schedulers import SCHEDULERS
 from metasched.search.strategies import Evolution, RandomSearch
 from metasched.search.tuner import Budget
 from metasched.space import sketches
-from metasched.space.generator import Rules
+from metasched.space.generator import Rules, library_sketches
 from metasched.space.handwritten import Space, sketches_of
+from metasched.space.libraries import refusals
 from metasched.space.mutators import MUTATORS
 from metasched.target import Target
 
 DEFAULT_SECONDS = 20.0
-ORIGINS = (GENERATED, "cutlass", "cublas")
 STRATEGIES = ("evolution", "random")
 DatabasePath = str | os.PathLike[str] | None
+
+
+def checked_origins(given: object) -> list[str]:
+    origins = list(given) if isinstance(given, list | tuple | set) else [given]
+    for origin in origins or [None]:
+        if origin not in ORIGINS:
+            raise ArgumentError(unknown("origin", origin, ORIGINS))
+    return list(map(str, origins))
 
 
 class Request(NamedTuple):
@@ -59,12 +68,7 @@ class Request(NamedTuple):
             raise ArgumentError(f"seed must be an integer, not {self.seed!r}")
         if self.strategy not in STRATEGIES:
             raise ArgumentError(unknown("strategy", self.strategy, STRATEGIES))
-        origins = list(self.origins) if isinstance(self.origins, list | tuple | set) else [self.origins]
-        for origin in origins:
-            if origin not in ORIGINS:
-                raise ArgumentError(unknown("origin", origin, ORIGINS))
-        if GENERATED not in origins:
-            raise ArgumentError(f"this version has no library candidates, so origins must include {GENERATED!r}")
+        checked_origins(self.origins)
         for key, value in ("ray", self.ray), ("device", self.device):
             if value is not None and not (isinstance(value, str) and value):
                 raise ArgumentError(f"{key} must be a name or None, not {value!r}")
@@ -93,9 +97,23 @@ class Request(NamedTuple):
         return Evolution(sampler, model, self.mutators)
 
     def make_space(self, workload: Workload, target: Target) -> list[Sketch]:
-        return (
-            sketches(workload, target, self.rules) if self.space is None else sketches_of(self.space, workload, target)
-        )
+        """Libraries join the default space. Another is searched alone, unless nothing else may compete."""
+        origins = checked_origins(self.origins)
+        if self.space is None:
+            own = sketches(workload, target, self.rules)
+            is_default = "default" in (self.rules if isinstance(self.rules, list | tuple) else [self.rules])
+        else:
+            own, is_default = sketches_of(self.space, workload, target), False
+        own = [sketch for sketch in own if sketch.trace.origin in origins]
+        libraries = [x for x in (CUBLAS, CUTLASS) if x in origins and target.is_gpu and (is_default or not own)]
+        space = own + [sketch for library in libraries for sketch in library_sketches(workload, target, library)]
+        if not space and GENERATED in origins:
+            raise ArgumentError(f"the rules or the space call a library that is not among the origins {origins}")
+        if not space:
+            reasons = "".join(f" ({reason})" for reason in refusals(workload, target, origins))
+            whom = " and ".join(origins)
+            raise TuningError(f"{whom} cannot compute {workload} on {target}{reasons}; add the origin {GENERATED}")
+        return space
 
     def make_farm(self) -> Farm:
         equipment = Equipment(self.runner)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from metasched.compute.tensor import check_definition
 from metasched.compute.text import Graph, is_workload, parse_workload, print_workload
-from metasched.compute.workload import Workload
+from metasched.compute.workload import Workload, check_workload
 from metasched.errors import ArgumentError, TargetError
 from metasched.ir.equal import difference
 from metasched.ir.expr_parser import fail
@@ -38,7 +38,8 @@ def structural_equal(left: Tree, right: Tree) -> bool:
 def first_difference(left: Tree, right: Tree) -> str | None:
     """The path to the first place where the two differ, and how; None if they are structurally equal."""
     trees = (
-        Graph(x.inputs, x.stages, x.outputs) if isinstance(x, Workload) else x for x in map(_checked, (left, right))
+        Graph(x.inputs, x.stages, x.outputs, "+".join(x.math)) if isinstance(x, Workload) else x
+        for x in map(_checked, (left, right))
     )
     root = type(left).__name__.lower()
     if type(left) is not type(right):
@@ -73,6 +74,8 @@ def target_of(program: Program, asked: str | Target | None) -> Target:
 
 
 def _checked(tree: Tree) -> Tree:
+    if isinstance(tree, Workload):
+        check_workload(tree)
     if not isinstance(tree, Tree):
         hint = "; use its program()" if hasattr(tree, "program") else ""
         raise ArgumentError(f"expected a Workload, a Program or a Module, not a {type(tree).__name__}{hint}")

@@ -9,21 +9,35 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
+from metasched.codegen import cutlass_builds
 from metasched.codegen.compilers import c_compiler, has_openmp, nvrtc
+from metasched.codegen.source import Source
 from metasched.compute.workload import Workload, check_workload
 from metasched.cost_model.estimate import floor_us
-from metasched.database import DEFAULT_PATH, GENERATED, Database, Winner
-from metasched.errors import ArgumentError, DatabaseError, DefinitionError, TuningWarning, unknown
+from metasched.database import DEFAULT_PATH, Database, Winner
+from metasched.entrants import entrants
+from metasched.errors import (
+    ArgumentError,
+    DatabaseError,
+    DefinitionError,
+    LibraryUnavailable,
+    TuningError,
+    TuningWarning,
+    unknown,
+)
 from metasched.ir.trees import allocations
-from metasched.request import ORIGINS, DatabasePath, Request
+from metasched.library import GENERATED, ORIGINS
+from metasched.request import DatabasePath, Request, checked_origins
 from metasched.runners import LocalRunner
+from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
 from metasched.search.interfaces import CostModel, Mutator, Race, Runner
+from metasched.search.progress import Progress
 from metasched.search.sampler import Sampler
 from metasched.search.schedulers import SCHEDULERS
-from metasched.search.task import Progress, Task
+from metasched.search.task import Task
 from metasched.search.tuner import Tuner
 from metasched.space import sketches
 from metasched.space.generator import Rules
@@ -86,21 +100,47 @@ def tune_all(
     return [result.kernel if isinstance(result, Result) else None for result in results]
 
 
-def load(workload: Workload, target: str | Target = "auto", db: DatabasePath = DEFAULT_PATH) -> Kernel:
+def load(
+    workload: Workload,
+    target: str | Target = "auto",
+    db: DatabasePath = DEFAULT_PATH,
+    *,
+    origins: Sequence[str] = ORIGINS,
+) -> Kernel:
     """The best kernel in `db` for the workload on this device. It never tunes, and compiles at the first call."""
+    check_workload(workload, may_be_dynamic=True)
+    if workload.sizes:
+        return DynamicKernel(workload, [load(each, target, db, origins=origins) for each in workload.instances])
     hardware = resolve_target(target, present=True)
-    trace, latency_us, source, origin = stored_winner(workload, hardware, db)
-    return Kernel(workload, hardware, source, trace, latency_us, origin)
+    winners = stored_winners(workload, hardware, db, origins)
+    best_us = {winner.origin: winner.latency_us for winner in winners}
+    if len(winners) > 1 and (obstacle := _obstacle(winners[0].source)):
+        warnings.warn(f"{obstacle}. The {winners[1].origin} kernel is used instead", TuningWarning, stacklevel=2)
+        del winners[0]
+    trace, latency_us, source, origin = winners[0]
+    return Kernel(workload, hardware, source, trace, latency_us, origin, best_us)
 
 
-def stored_winner(workload: Workload, target: Target, db: DatabasePath) -> Winner:
+def stored_winners(workload: Workload, target: Target, db: DatabasePath, origins: Sequence[str]) -> list[Winner]:
+    """The fastest first. There is at least one."""
     check_workload(workload)
+    wanted = checked_origins(origins)
     with Database(db, create=False) as database:
-        if winner := database.winner(workload, target):
-            return winner
+        if winners := [winner for winner in database.winners(workload, target) if winner.origin in wanted]:
+            return winners
         others = "; ".join(device for device in database.devices(workload) if device != str(target))
+    kind = "" if len(set(wanted)) == len(ORIGINS) else f"{' or '.join(wanted)} "
     elsewhere = f", only on {others}" if others else ""
-    raise DatabaseError(f"{db} has no kernel for {workload} on {target}{elsewhere}; tune it first")
+    raise DatabaseError(f"{db} has no {kind}kernel for {workload} on {target}{elsewhere}; tune it first")
+
+
+def _obstacle(source: Source) -> LibraryUnavailable | None:
+    try:
+        if not all(cutlass_builds.cached(text, source.arch) for text in source.cutlass_texts):
+            cutlass_builds.toolchain()
+    except LibraryUnavailable as error:
+        return error
+    return None
 
 
 def search(workload: Workload, request: Request, report: Report = lambda *_: None) -> Result:
@@ -115,50 +155,77 @@ def search_all(
     workloads: Sequence[Workload], counts: Sequence[float] | None, request: Request, report: Report = lambda *_: None
 ) -> list[Result | BaseException]:
     """A result for each workload, or why it has none. Equal workloads are tuned once, with their counts added."""
-    started, weights = time.monotonic(), _weights(workloads, counts)
+    started, counts = time.monotonic(), _checked_counts(workloads, counts)
     if not workloads:
         return []
+    instances, weights = [workload.instances for workload in workloads], dict[str, float]()
+    for group, count in zip(instances, counts):
+        for instance in group:
+            weights[instance.key] = weights.get(instance.key, 0) + count / len(group)
     budget = request.budget(len(weights))
     if request.ray:  # before the seconds that Ray takes to start
         with Database(request.db):
             pass
     with closing(request.make_farm()) as farm:
-        target, distinct = farm.target, {workload.key: workload for workload in reversed(workloads)}
-        tasks = {key: _task(distinct[key], weight, target, request, started) for key, weight in weights.items()}
-        progress = [task.progress for task in tasks.values()]
-        with Database(request.db) as database:
-            scheduler = SCHEDULERS[request.scheduler]
-            Tuner(list(tasks.values()), farm, database, budget, scheduler, partial(report, target, progress)).run()
-    return [_result(workload, tasks[workload.key], target, request) for workload in workloads]
+        target, distinct = farm.target, {each.key: each for group in reversed(instances) for each in group}
+        tasks, refused = dict[str, Task](), dict[str, TuningError]()
+        for key, weight in weights.items():
+            try:
+                tasks[key] = _task(distinct[key], weight, target, request, started)
+            except TuningError as error:  # none of the origins can compute it, which spoils no other workload
+                refused[key] = error
+        progress = [tasks[key].progress if key in tasks else Progress(started) for key in weights]
+        if tasks:
+            with Database(request.db) as database:
+                scheduler, show = SCHEDULERS[request.scheduler], partial(report, target, progress)
+                Tuner(list(tasks.values()), farm, database, budget, scheduler, show).run()
+    results = ([refused.get(x.key) or _result(x, tasks[x.key], target, request) for x in group] for group in instances)
+    return list(map(_together, workloads, results))
 
 
-def _weights(workloads: Sequence[Workload], counts: Sequence[float] | None) -> dict[str, float]:
+def _together(workload: Workload, results: list[Result | BaseException]) -> Result | BaseException:
+    """The result of a workload, from those at its samples. The race is that of the largest."""
+    found = [result for result in results if isinstance(result, Result)]
+    if len(found) < len(results) or not workload.sizes:
+        return next((result for result in results if result not in found), results[0])
+    kernel = DynamicKernel(workload, [result.kernel for result in found])
+    return Result(kernel, Progress.total([result.progress for result in found]), found[-1].race)
+
+
+def _checked_counts(workloads: Sequence[Workload], counts: Sequence[float] | None) -> list[float]:
     if not isinstance(workloads, list | tuple):
         raise ArgumentError(f"expected a list of workloads, not {workloads!r:.80}")
     given = [1] * len(workloads) if counts is None else list(counts) if isinstance(counts, Iterable) else []
     if len(given) != len(workloads) or not all(isinstance(x, numbers.Real) and 0 < float(x) < math.inf for x in given):
         raise ArgumentError(f"counts must be a positive number for each of the {len(workloads)} workloads")
-    weights: dict[str, float] = {}
-    for workload, count in zip(workloads, given):
-        check_workload(workload)
-        weights[workload.key] = weights.get(workload.key, 0) + float(count)
-    return weights
+    for workload in workloads:
+        check_workload(workload, may_be_dynamic=True)
+    return list(map(float, given))
 
 
 def _task(workload: Workload, count: float, target: Target, request: Request, started: float) -> Task:
     space = request.make_space(workload, target)
+    generated = [sketch for sketch in space if sketch.trace.origin == GENERATED]
     _check_machine(space[0] if request.space is None else sketches(workload, target)[0], target, request.ray)
-    sampler = Sampler(space, target, int(request.seed))
-    return Task(workload, sampler, request.make_strategy(sampler), Progress(started), count, floor_us(workload, target))
+    sampler = Sampler(generated, target, int(request.seed))
+    calls = [schedule.trace for schedule in entrants((x for x in space if x not in generated), target)]
+    origins = {sketch.trace.origin for sketch in space}
+    strategy, floor = request.make_strategy(sampler), floor_us(workload, target)
+    return Task(workload, sampler, strategy, Progress(started), count, floor, calls, origins)
 
 
 def _result(workload: Workload, task: Task, target: Target, request: Request) -> Result | BaseException:
     if not task.finalists:
         return task.why_nothing_works()
     latency_us, trace, binary = task.finalists[0]
+    for each in (champion.binary for champion in task.champions if request.ray):  # so that `load` need not build
+        for text, image in zip(each.source.cutlass_texts, each.libraries):
+            cutlass_builds.keep(text, target.arch, image)
     # Another machine's C may use instructions that this one lacks.
     code = binary.source if request.ray and not target.is_gpu else binary
-    return Result(Kernel(workload, target, code, trace, latency_us, GENERATED), task.progress, task.race)
+    best_us = {champion.trace.origin: champion.latency_us for champion in task.champions}
+    kernel = Kernel(workload, target, code, trace, latency_us, trace.origin, best_us, sorted(task.progress.unbuilt))
+    return Result(kernel, task.progress, task.race)
 
 
 def _check_machine(sketch: Sketch, target: Target, ray: str | None) -> None:

@@ -3,9 +3,11 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from metasched.codegen.source import Binary
 from metasched.compute.workload import Workload
+from metasched.errors import LibraryUnavailable, ScheduleError
 from metasched.runners.device import Contender, Device
 from metasched.search.interfaces import Failure, FailureKind, Race
 from metasched.target import Target
@@ -19,7 +21,7 @@ def make_bench(workload: Workload, target: Target) -> "Bench":
     if target.is_gpu:
         from metasched.runners.gpu import Gpu
 
-        device = Gpu(workload)
+        device = Gpu(workload, target)
     else:
         from metasched.runners.cpu import Cpu
 
@@ -31,15 +33,19 @@ class Bench:
     def __init__(self, device: Device) -> None:
         self._device = device
         # A library is a baseline only if its result is right too. Loading it now keeps that out of the race.
-        baseline = device.baseline()
-        self._baseline = baseline if baseline and not isinstance(self._checked_run(baseline), Failure) else None
+        self._baseline = None
+        with suppress(ScheduleError, LibraryUnavailable):
+            if (baseline := device.baseline()) and not isinstance(self._checked_run(baseline), Failure):
+                self._baseline = baseline
 
     def prepare(self) -> None:
         """A bench that answers is ready."""
 
     def measure(self, binary: Binary, best_us: float | None) -> float | Failure:
-        contender = self._device.load(binary)
-        rough = self._checked_run(contender)
+        try:
+            rough = self._checked_run(contender := self._device.load(binary))
+        except LibraryUnavailable as error:
+            return Failure(FailureKind.UNAVAILABLE, str(error))
         if isinstance(rough, Failure):
             return rough
         if best_us is not None and rough > 2 * _HOPELESS * best_us + 1000:  # even allowing for a cold start

@@ -1,6 +1,7 @@
 """Decides whether a kernel's output is right."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from functools import reduce
 from typing import Any, NamedTuple
@@ -10,10 +11,10 @@ import numpy as np
 from metasched.compute.reference import WHOLE, Array, Box, Reference, slices_of
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Buffer, walk
+from metasched.ir.expr import Access, Buffer, Op, uncast, walk
 
-# Limits on ‖out − ref‖ / ‖ref‖, by the coarsest float type in the workload.
-ERROR_LIMITS = {DType.FLOAT32: 1e-5, DType.FLOAT16: 1e-3, DType.BFLOAT16: 5e-3}
+# Limits on ‖out − ref‖ / ‖ref‖, by the coarsest float type in the workload, or by its `math`.
+ERROR_LIMITS = {DType.FLOAT32: 1e-5, DType.FLOAT16: 1e-3, DType.BFLOAT16: 5e-3, "tf32": 1e-3, "fast": 1e-3}
 _ELEMENT_SLACK = 8  # one element may be this many times further off than the norm
 _LONG_REDUCTION = 2**15  # past this length, float32's limit grows as rounding does: with the square root
 _LEAST_FINITE = 0.75
@@ -22,8 +23,8 @@ _WINDOW_ELEMENTS, _DRAW_CHUNK, _GAP_CHUNK = 2**22, 2**18, 2**16
 
 
 def random_inputs(workload: Workload, seed: int = 0) -> list[Array]:
-    """Floats uniform in [-1, 1), and integers over the range of a byte."""
-    rng, arrays = np.random.default_rng(seed), []
+    """Floats uniform in [-1, 1), and integers over the range of a byte, or with any bits if they hold bit fields."""
+    rng, arrays, packed = np.random.default_rng(seed), [], _read_only_in_fields(workload)
     for tensor in workload.inputs:
         flat = np.empty(tensor.size, tensor.dtype.numpy)
         low, high = tensor.dtype.limits
@@ -31,6 +32,8 @@ def random_inputs(workload: Workload, seed: int = 0) -> list[Array]:
             part = flat[start : start + _DRAW_CHUNK]
             if tensor.dtype.is_float:
                 part[:] = rng.random(part.size, np.float32) * 2 - 1
+            elif tensor in packed:
+                part[:] = rng.integers(int(low), int(high), part.size, part.dtype, endpoint=True)
             else:
                 least = int(max(low, -128))
                 part[:] = rng.integers(least, int(min(high, least + 255)), part.size, np.int16, endpoint=True)
@@ -38,11 +41,18 @@ def random_inputs(workload: Workload, seed: int = 0) -> list[Array]:
     return arrays
 
 
+def _read_only_in_fields(workload: Workload) -> set[Buffer]:
+    nodes = [node for stage in workload.stages for node in walk(stage.body)]
+    words = (uncast(node.args[0]) for node in nodes if isinstance(node, Op) and node.name in ("shl", "shr", "bitand"))
+    reads, in_fields = (Counter(x.buffer for x in each if isinstance(x, Access)) for each in (nodes, words))
+    return {buffer for buffer, count in in_fields.items() if count == reads[buffer]}
+
+
 def error_limit(workload: Workload) -> float:
     dtypes = {node.dtype for stage in workload.stages for node in walk(stage.body)}
     longest = max(math.prod(axis.extent for axis in stage.reduce_axes) for stage in workload.stages)
     accumulation = ERROR_LIMITS[DType.FLOAT32] * max(1, math.sqrt(longest / _LONG_REDUCTION))
-    return max([accumulation, *(limit for dtype, limit in ERROR_LIMITS.items() if dtype in dtypes)])
+    return max([accumulation, *(limit for cause, limit in ERROR_LIMITS.items() if cause in (*dtypes, *workload.math))])
 
 
 class Window(NamedTuple):

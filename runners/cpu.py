@@ -3,14 +3,18 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from metasched.codegen.source import Binary
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import FLOAT32
+from metasched.ir.expr import Buffer
+from metasched.library.gemm import Gemm
+from metasched.library.product import Product
 from metasched.runners.device import POISON, Contender, Device
-from metasched.runners.matmul import Matmul
 from metasched.runtime.cpu import CpuExecutable
 
 _SAMPLE_US = 2000
@@ -32,14 +36,21 @@ class Cpu(Device):
         return _contender(lambda: executable(pointers))
 
     def baseline(self) -> Contender | None:
-        product = Matmul.of(self.workload)
+        workload, product = self.workload, Product.of(self.workload.stages[:1])
         # NumPy has BLAS only for float32; its own loops for other types would be no peer.
-        if not product or any(t.dtype is not FLOAT32 for t in (*self.workload.inputs, *self.workload.outputs)):
+        if len(workload.stages) > 1 or any(tensor.dtype is not FLOAT32 for tensor in workload.inputs):
             return None
-        a, b = self.inputs[product.a], self.inputs[product.b]
-        a, b = a.mT if product.transpose_a else a, b.mT if product.transpose_b else b
-        out = self.outputs[0].view(np.float32).reshape(self.workload.outputs[0].shape)
-        once, sampler = _contender(lambda: np.matmul(a, b, out=out))
+        gemm, arrays = Gemm.of(product), dict[Buffer, Any](zip(workload.inputs, self.inputs))
+
+        def matrices(array: Any, rows: int, columns: int, steps: tuple[int, ...]) -> Any:
+            return as_strided(array, (gemm.batch, rows, columns), [step * FLOAT32.itemsize for step in steps])
+
+        a, b = (
+            matrices(arrays[x.buffer], side, gemm.k, (x.batch_step, *(x.leading, 1)[:: 1 if x.runs_along_k else -1]))
+            for x, side in ((gemm.a, gemm.m), (gemm.b, gemm.n))
+        )
+        out = matrices(self.outputs[0].view(np.float32), gemm.m, gemm.n, (gemm.batch_step, gemm.leading, 1))
+        once, sampler = _contender(lambda: np.matmul(a, b.mT, out=out))
         return Contender(_alone(once), lambda rough_us: _alone(sampler(rough_us)))
 
 

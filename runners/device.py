@@ -33,7 +33,8 @@ class Device(ABC):
     def load(self, binary: Binary) -> Contender: ...
 
     @abstractmethod
-    def baseline(self) -> Contender | None: ...
+    def baseline(self) -> Contender | None:
+        """One call of a library that does the whole workload. It may also raise `ScheduleError` if there is none."""
 
     @abstractmethod
     def poison(self) -> None:

@@ -53,7 +53,7 @@ class LocalFarm:
         self._stations = {name: Station(each, equipment.runner) for name, each in own.items()}
         self._machine = Machine("local", usable_cores(), {name: name for name in own}, hosts_driver=True)
         self._builder = equipment.builder()
-        self._threads = ThreadPoolExecutor(self._machine.build_slots + STATION_THREADS * len(own))
+        self._threads = ThreadPoolExecutor(2 * self._machine.build_slots + STATION_THREADS * len(own))
 
     def machines(self) -> Sequence[Machine]:
         return [self._machine]

@@ -7,12 +7,15 @@ from typing import Any
 import cupy
 import numpy as np
 
+from metasched.codegen import generate
 from metasched.codegen.source import Binary
 from metasched.compute.workload import Workload
-from metasched.runners.cublas import cublas_matmul
+from metasched.library import CUBLAS
 from metasched.runners.device import POISON, Contender, Device
 from metasched.runners.screen import Screen
 from metasched.runtime.cuda import CudaExecutable
+from metasched.schedule.schedule import Schedule
+from metasched.target import Target
 
 _MOST_SETS, _SETS_BYTES = 32, 120e6
 _SAMPLE_US, _LONGEST_SAMPLE_US, _MOST_LAUNCHES = 500, 10_000, 128
@@ -21,8 +24,8 @@ _SAMPLE_US, _LONGEST_SAMPLE_US, _MOST_LAUNCHES = 500, 10_000, 128
 class Gpu(Device):
     baseline_name = "cuBLAS"
 
-    def __init__(self, workload: Workload) -> None:
-        self._stream = cupy.cuda.Stream(non_blocking=True)
+    def __init__(self, workload: Workload, target: Target) -> None:
+        self._target, self._stream = target, cupy.cuda.Stream(non_blocking=True)
         self._stream.use()
         super().__init__(workload, _allocate)
         self._screen = Screen(workload, self.checker)
@@ -44,8 +47,8 @@ class Gpu(Device):
         return self._contender(lambda at: executable([*at, *(a.data.ptr for a in scratch)], self._stream.ptr))
 
     def baseline(self) -> Contender | None:
-        call = cublas_matmul(self.workload, self._stream.ptr)
-        return self._contender(call) if call else None
+        (sch := Schedule(self.workload)).offload(sch.stages(), CUBLAS)
+        return self.load(Binary(generate(sch.program(), self._target), b""))
 
     def _contender(self, launch: Callable[[Sequence[int]], None]) -> Contender:
         sets = [[array.data.ptr for array in arrays] for arrays in self._sets]

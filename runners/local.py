@@ -13,7 +13,8 @@ from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.codegen.source import Binary, Source
 from metasched.compute.workload import Workload
-from metasched.errors import BuildError, TargetError, TuningError
+from metasched.errors import BuildError, LibraryUnavailable, TargetError, TuningError
+from metasched.library import CUTLASS
 from metasched.runners.bench import make_bench
 from metasched.runners.worker import MachineFailure, Worker, WorkerFailure, WorkerTimeout, in_own_folder
 from metasched.schedule.schedule import Schedule
@@ -22,7 +23,7 @@ from metasched.search.interfaces import Failure, FailureKind, Race, Runner
 from metasched.target import Target
 
 _START_SECONDS = 600.0  # a runner's start includes the reference of a workload of any size
-_BUILD_SECONDS, _LEAST_RUN_SECONDS = 20.0, 3.0
+_BUILD_SECONDS, SLOW_BUILD_SECONDS, _LEAST_RUN_SECONDS = 20.0, 900.0, 3.0
 _MOST_CALLS = 200  # a measurement may last as long as this many calls of the best kernel
 _SPARE_SHARE = 1 / 64  # of the memory: a runner for larger arrays keeps no spare
 _SLOWEST_FLOPS = {True: 2e11, False: 5e8}  # on a GPU and on a CPU: anything slower is taken to be stuck
@@ -54,6 +55,8 @@ class Toolchain:
             return compile_source(recipe)
         except BuildError as error:
             return _failure(FailureKind.BUILD, str(error))
+        except LibraryUnavailable as error:
+            return Failure(FailureKind.UNAVAILABLE, str(error))
         except TargetError as error:  # this machine has no compiler
             return error
 
@@ -141,8 +144,9 @@ class LocalBuilder:
             slot = self._idle.pop()
         try:
             kinds = FailureKind.BUILD, FailureKind.BUILD_TIMEOUT
+            timeout = SLOW_BUILD_SECONDS if recipe.origin == CUTLASS else self._timeout
             built: Binary | Failure | TargetError = slot.call(
-                "build", workload, target, recipe, timeout=self._timeout, kinds=kinds
+                "build", workload, target, recipe, timeout=timeout, kinds=kinds
             )
         finally:
             self._idle.append(slot)
@@ -199,7 +203,7 @@ class LocalRunner(Runner):
 
     def _call(self, method: str, *args: object, timeout: float) -> Any:
         result = self._slot.call(method, *args, timeout=timeout, kinds=(FailureKind.CRASH, FailureKind.TIMEOUT))
-        if isinstance(result, Failure):
+        if isinstance(result, Failure) and result.kind is not FailureKind.UNAVAILABLE:
             # A faulty kernel may have damaged anything in its process, so the next one gets another.
             self._slot.discard()
             # Most searches have no faulty candidate, but where there is one, its relatives follow.

@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from metasched.errors import Error, TargetError
 from metasched.runners import ray_nodes
 from metasched.runners.farm import STATION_THREADS
+from metasched.runners.local import SLOW_BUILD_SECONDS
 from metasched.runners.ray_nodes import StationActor, Survey
 from metasched.search.interfaces import Failure, FailureKind, Machine
 from metasched.target import Target, usable_cores
@@ -151,10 +152,11 @@ class Driver:
             self._results.append((ticket, None))
             return
         node = self._nodes.get(place.partition("/")[0])
-        if node and method == "build":
-            ref = node.build.remote(self._equipment, args)
+        if node and method in ("build", "build_slowly"):
+            is_slow = method != "build"  # then it takes no CPU of Ray's, or quick builds might find none
+            ref = (node.build.options(num_cpus=0) if is_slow else node.build).remote(self._equipment, args)
             self._builds.add(ref)
-            deadline = time.monotonic() + _BUILD_SECONDS
+            deadline = time.monotonic() + _BUILD_SECONDS + SLOW_BUILD_SECONDS * is_slow
             self._pending[ref] = _Pending(partial(self._answered, ticket, node, place), deadline=deadline)
         elif node and place in node.stations:
             ref = node.stations[place].actor.call.remote(method, args)

@@ -17,9 +17,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from metasched.codegen.cutlass_builds import CACHE_VARIABLE, cache_folder
 from metasched.codegen.source import Source
 from metasched.compute.workload import Workload
 from metasched.errors import TargetError, TuningError, TuningWarning
+from metasched.library import CUTLASS
 from metasched.runners.farm import Equipment, choose_model
 from metasched.runners.worker import Worker, WorkerFailure, WorkerTimeout, in_own_folder
 from metasched.schedule.trace import Trace
@@ -50,7 +52,7 @@ def private_worker(factory: Callable[..., object], *args: object) -> Worker:
 
     def environment(inherited: Mapping[str, str], folder: Path) -> dict[str, str]:
         kept = {key: value for key, value in inherited.items() if not key.startswith("RAY_")}
-        return in_own_folder(kept, folder) | loopback_settings(folder)
+        return in_own_folder(kept, folder) | loopback_settings(folder) | {CACHE_VARIABLE: str(cache_folder())}
 
     is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
     return Worker(factory, *args, environment=environment, inside=None if is_short else "/tmp")
@@ -103,7 +105,9 @@ class RayFarm:
         return self._machines
 
     def build(self, machine: str, workload: Workload, recipe: Trace | Source) -> Future[Any]:
-        return self.call(machine, "build", workload, self.target, recipe)
+        return self.call(
+            machine, "build_slowly" if recipe.origin == CUTLASS else "build", workload, self.target, recipe
+        )
 
     def call(self, station: str, method: str, *args: object) -> Future[Any]:
         self._futures[ticket := next(self._tickets)] = future = Future[Any]()

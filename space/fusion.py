@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-from metasched.compute.definition import COSTLY
+from metasched.compute.definition import COSTLY, follows_elementwise
 from metasched.ir.affine import affine
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, as_int, depth, walk
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.stages import follows_elementwise
 from metasched.schedule.state import Stage
 from metasched.space.structure import is_streaming, streamed_operands
 

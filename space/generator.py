@@ -5,6 +5,7 @@ from typing import Any
 
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, unknown
+from metasched.library import CUBLAS, CUTLASS
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
 from metasched.schedule.state import Stage
@@ -13,9 +14,11 @@ from metasched.space.cpu import cpu_tiling
 from metasched.space.fallback import complete, fallback
 from metasched.space.fusion import inline_elementwise, split_divided_axes
 from metasched.space.hopper import hopper_tiling
+from metasched.space.libraries import cublas, cutlass
 from metasched.space.register_tiles import register_tiling
 from metasched.space.rows import shared_rows
 from metasched.space.split_reduction import split_reduction
+from metasched.space.warp_tiles import streamed_products, warp_tiling
 from metasched.target import Target, resolve_target
 
 # A rule schedules one stage in its own copy of the schedule, and yields each variant with its name.
@@ -24,8 +27,13 @@ Rule = Callable[[Schedule, Stage, Target], Iterable[tuple[str, Schedule]]]
 Rules = str | Rule | Sequence[str | Rule]
 
 RULE_SETS: dict[str, Sequence[Rule]] = {
-    "default": (hopper_tiling, register_tiling, classic_tiling, cpu_tiling, shared_rows, split_reduction, fallback),
+    "default": (
+        *(hopper_tiling, warp_tiling, streamed_products),
+        *(register_tiling, classic_tiling, cpu_tiling, shared_rows, split_reduction, fallback),
+    ),
     "classic": (classic_tiling, cpu_tiling),
+    CUTLASS: (cutlass,),
+    CUBLAS: (cublas,),
 }
 _MAX_SKETCHES = 32
 
@@ -52,6 +60,16 @@ def sketches(workload: Workload, target: str | Target = "auto", rules: Rules = "
     for _, schedule in variants:
         complete(schedule, hardware)
     return [Sketch(workload, schedule.trace, ", ".join(names)) for names, schedule in variants]
+
+
+def library_sketches(workload: Workload, target: Target, library: str) -> list[Sketch]:
+    """Those in which the library takes every stage that it can. Any other stage gets its first generated variant."""
+
+    def rule(schedule: Schedule, stage: Stage, target: Target) -> list[tuple[str, Schedule]]:
+        offered = _applied(RULE_SETS[library][0], schedule.copy(), stage, target)
+        return offered or [(name, x) for (name,), x in _variants((), schedule, stage, target, RULE_SETS["default"])[:1]]
+
+    return [sketch for sketch in sketches(workload, target, rule) if sketch.trace.origin == library]
 
 
 def _listed(rules: Rules) -> list[Rule]:

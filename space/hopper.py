@@ -1,13 +1,14 @@
 """The Hopper space: persistent blocks in which a producer warpgroup feeds wgmma through a ring of tiles."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 
 from metasched.ir.stmt import BLOCK, WARPGROUP
 from metasched.schedule.atoms import VECTOR_BYTES, WGMMA, tma_load_obstacle, tma_store_obstacle
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.state import Choice, Loop, Stage
+from metasched.schedule.state import Stage
 from metasched.space.fusion import cache_operands, cache_result
-from metasched.space.structure import Contraction, covering, merged
+from metasched.space.products import as_matrix_product, tile_size
 from metasched.target import Target
 
 # Widths that are no power of two can fill the last wave of blocks better.
@@ -17,20 +18,13 @@ _MAX_GROUP = 16
 
 
 def hopper_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
-    definition = sch.definition(stage)
-    roles, dtypes = Contraction.of(definition), {factor.dtype for factor in definition.factors}
-    if target.arch != WGMMA.arch or roles is None or len(dtypes) != 1 or not dtypes <= set(WGMMA.dtypes):
+    if not (axes := as_matrix_product(sch, stage, [WGMMA], target)):
         return
-    loops = dict(zip(definition.axes, sch.loops(stage)))
-
-    batch, *parts = ([loops[axis] for axis in axes] for axes in roles)
-    m, n, k = (merged(sch, part) for part in parts)
+    _, batch, m, n, k = axes
     result = cache_result(sch, stage, "fragment")
     caches = cache_operands(sch, stage, "shared", gather=lambda _: True)
 
-    def tile(loop: Loop, counts: Sequence[int], unit: int = 1) -> Choice:
-        return sch.sample_categorical(covering(counts, -(-loop.extent // unit)))
-
+    tile = partial(tile_size, sch)
     m0, consumers, m1, m2 = sch.split(m, [None, tile(m, (1, 2), WGMMA.m), tile(m, (1, 2), WGMMA.m), WGMMA.m])
     n0, n1 = sch.split(n, [None, tile(n, _TILE_WIDTHS)])
     steps, k1, k2 = sch.split(k, [None, tile(k, (2, 4, 8), WGMMA.k), WGMMA.k])

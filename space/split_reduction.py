@@ -3,24 +3,29 @@
 import math
 from collections.abc import Iterator
 
+from metasched.schedule.atoms import WARP_ATOMS
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Stage
 from metasched.space.fallback import one_by_one
 from metasched.space.fusion import absorb_producers
+from metasched.space.products import as_matrix_product
 from metasched.space.register_tiles import register_tiling
 from metasched.space.row_groups import row_group
 from metasched.space.rows import schedule_rows
 from metasched.space.structure import LONGEST_RUN, has_reuse, is_streaming, runs_along_memory
+from metasched.space.warp_tiles import warp_tiling
 from metasched.target import Target
 
 # The least work that is worth a piece of its own, and the results that keep one core busy.
 _SHORTEST_ROW, _SHORTEST_COLUMN, _SHORTEST_TILED = 2048, 16, 128
 _ROWS_PER_CORE, _COLUMNS_PER_SM, _TILED_PER_SM = 4, 4096, 2048
+_SHORTEST_TENSOR, _TENSOR_RESULTS_PER_SM = 256, 16384
 
 
 def split_reduction(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
     if not sch.definition(stage).reducer:
         return
+    yield from _split_warp_tiles(sch.copy(), stage, target)
     if is_streaming(sch.definition(stage)):  # a tiled stage takes its producers into its copies
         absorb_producers(sch, stage)
     definition = sch.definition(stage)
@@ -50,6 +55,18 @@ def split_reduction(sch: Schedule, stage: Stage, target: Target) -> Iterator[tup
             one_by_one(sch, partial, target)
             if schedule_rows(sch, row_group(sch, stage, with_columns=False), target):
                 yield "split columns", sch
+
+
+def _split_warp_tiles(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
+    if not (product := as_matrix_product(sch, stage, WARP_ATOMS, target)):
+        return
+    results, length = sch.definition(stage).buffer.size, product.k.extent
+    most = min(_TENSOR_RESULTS_PER_SM * target.cores // results, length // _SHORTEST_TENSOR)
+    if counts := sorted({_near_divisor(length, most >> halvings) or 0 for halvings in range(5)} - {0, 1}):
+        partial = sch.rfactor(stage, sch.sample_categorical(counts), over=product.k)
+        for _, tiled in warp_tiling(sch, partial, target):
+            one_by_one(tiled, stage, target)
+            yield "split mma tiles", tiled
 
 
 def _cut(sch: Schedule, stage: Stage, wanted: int, exact: bool) -> Stage | None:

@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import signal
 
 import pytest
@@ -6,6 +7,9 @@ from hypothesis import HealthCheck, Phase, settings
 
 import metasched as ms
 from metasched.target import resolve_target
+
+# Tests share the cores, and threads that spin while they wait would take them from each other.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
 
 # Seeded, so that a failure repeats; not shrunk, since each example runs a compiler.
 settings.register_profile(

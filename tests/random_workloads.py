@@ -17,18 +17,18 @@ def _epilogue(rng):
     return "+".join(rng.choices(STEPS, k=rng.choice((0, 0, 1, 2, 3))))
 
 
-def gemm(rng, dtypes=FLOATS, most=72):
+def gemm(rng, dtypes=FLOATS, most=72, **more):
     return ms.workload(
         "gemm",
         **{key: _size(rng, most) for key in "mnk"},
         batch=rng.choice((1, 1, 2, 3)),
         dtype=rng.choice(dtypes),
         layout=rng.choice(("nn", "nt", "tn", "tt")),
-        epilogue=_epilogue(rng),
+        **{"epilogue": _epilogue(rng), **more},
     )
 
 
-def conv2d(rng, dtypes=FLOATS, groups=(1, 1, 1, 2)):
+def conv2d(rng, dtypes=FLOATS, groups=(1, 1, 1, 2), **more):
     count, kernel, dilation = (
         rng.choice(groups),
         (rng.randint(1, 3), rng.randint(1, 3)),
@@ -48,8 +48,59 @@ def conv2d(rng, dtypes=FLOATS, groups=(1, 1, 1, 2)):
         groups=count,
         dtype=rng.choice(dtypes),
         layout=rng.choice(("nhwc", "nhwc", "nchw", "nhwc_hwio")),
-        epilogue=_epilogue(rng),
+        **{"epilogue": _epilogue(rng), **more},
     )
+
+
+def conv_gradient(rng, dtypes=FLOATS, **more):
+    op = rng.choice(("conv2d_transpose", "conv2d_backward_weight"))
+    keys = {
+        "n": rng.randint(1, 3),
+        "h": rng.randint(5, 8),
+        "w": rng.randint(5, 8),
+        "c": _size(rng, 16),
+        "k": _size(rng, 16),
+    }
+    keys |= {key: (rng.randint(1, 3), rng.randint(1, 3)) for key in ("kernel", "stride")}
+    keys |= {"padding": (rng.randint(0, 2), rng.randint(0, 1)), "dilation": rng.choice((1, 1, 2))}
+    if op == "conv2d_transpose":
+        keys |= {"output_padding": [rng.randrange(stride) for stride in keys["stride"]], "epilogue": _epilogue(rng)}
+    return ms.workload(op, **keys, dtype=rng.choice(dtypes), layout=rng.choice(("nhwc", "nchw")), **more)
+
+
+def quantized_gemm(rng):
+    group = rng.choice((0, 0, 8, 32, 64, 128))
+    return ms.workload(
+        "quantized_gemm",
+        m=_size(rng, 24),
+        n=_size(rng, 72),
+        k=group * rng.randint(1, 5) or _size(rng, 400),
+        dtype=rng.choice(FLOATS[1:]),
+        weight_dtype=rng.choice(("int4", "int8")),
+        group=group,
+        zero_points=rng.random() < 0.3,
+        epilogue=_epilogue(rng),
+        bias_shape=rng.choice(("vector", "row", "full")),
+    )
+
+
+def tensor_product(rng):
+    """A contraction in any of the dtypes that tensor cores take."""
+    floats = rng.choice([(FLOATS[1:], {}), (["float32"], {"math": rng.choice(("tf32", "3xtf32", "tf32+fast"))})])
+    signs = ["int8", "uint8"]
+    integers = signs, {"weight_dtype": rng.choice(signs), "epilogue": rng.choice(("", "bias+relu"))}
+    dtypes, keys = rng.choice((floats, floats, integers))
+    return rng.choice(
+        (
+            lambda: gemm(rng, dtypes, most=rng.choice((72, 200)), **keys, shared_b=rng.random() < 0.5),
+            lambda: ms.workload(
+                "gemm", m=_size(rng, 24), n=_size(rng, 40), k=512 * rng.randint(1, 3), dtype=dtypes[0], **keys
+            ),
+            lambda: conv2d(rng, dtypes, groups=[1], **keys),
+            lambda: conv_gradient(rng, floats[0], **floats[1]),
+            lambda: quantized_gemm(rng),
+        )
+    )()
 
 
 def _read(rng, tensor, axes):

@@ -12,9 +12,10 @@ from metasched.cost_model import XGBoostModel
 from metasched.database import Database
 from metasched.runners import Equipment, LocalFarm
 from metasched.search.interfaces import Race, Runner
+from metasched.search.progress import Progress
 from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution, RandomSearch
-from metasched.search.task import Progress, Task
+from metasched.search.task import Task
 from metasched.search.tuner import Budget, Tuner
 from metasched.space.mutators import MUTATORS
 from tests.support import AMPERE

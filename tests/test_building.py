@@ -115,7 +115,7 @@ def test_an_absent_architecture_compiles_but_does_not_run():
         ("for y in bind(2, 'threadIdx.y'):\n  B[y] = 0\n  for x in bind(2, 'threadIdx.x'): pass", "directly inside"),
         ("for t in bind(2048, 'threadIdx.x'): pass", "threads=2,048, and the limit of sm_90 is 1,024"),
         ("for t in bind(2, 'threadIdx.x'):\n  T = alloc(float32[99999], 'shared')", "shared_bytes=400,000"),
-        ("for t in bind(2, 'warpgroup'):\n  B[t] = 0", "the pass lower_tensor_cores cannot lower"),
+        ("for t in bind(2, 'warpgroup'):\n  B[t] = 0", "only around a stage that is tensorized"),
         (
             "for t in bind(8, 'threadIdx.x'):\n  T = alloc(float32[8], 'shared')\n  for k in range(3, pipeline=2):\n"
             "   with stage('s'):\n    for x in range(8): T[x] = A[x]\n   B[t] += T[t]",

@@ -1,6 +1,7 @@
 """What only a real GPU can show."""
 
 import random
+import re
 from contextlib import closing
 from dataclasses import replace
 
@@ -10,10 +11,12 @@ import pytest
 import metasched as ms
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
+from metasched.entrants import entrants
 from metasched.request import Request
 from metasched.runners import LocalRunner
 from metasched.runners.check import random_inputs
 from metasched.search.interfaces import FailureKind
+from metasched.space.generator import library_sketches
 from metasched.target import resolve_target
 from metasched.tuning import search
 from tests import programs, random_workloads
@@ -49,6 +52,67 @@ def test_random_candidates_are_right(seed):
         (random_workloads.definition(rng), 0),
     ][seed % 5]
     assert_right(sampled_kernel(workload, sketch, seed), random_inputs(workload))
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_warp_products_are_right(seed):
+    workload = random_workloads.tensor_product(rng := random.Random(seed))
+    fitting = [n for n, sketch in enumerate(ms.sketches(workload, "cuda")) if re.search(r"\bmma", sketch.name)]
+    assert_right(sampled_kernel(workload, rng.choice(fitting), seed), random_inputs(workload))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_calls_of_cublas_are_right(seed):
+    rng = random.Random(seed)
+    keys = {"epilogue": "", "shared_b": seed % 2} if seed % 3 else {"math": "tf32"}
+    workload = random_workloads.gemm(rng, most=300, **keys)
+    workload = ms.workload("gemm", m=36, n=20, k=68, dtype="int8", batch=seed + 1) if seed < 2 else workload
+    gpu = resolve_target("cuda")
+    (schedule,) = entrants(library_sketches(workload, gpu, "cublas"), gpu)
+    assert_right(
+        ms.Kernel(workload, gpu, generate(schedule.program(), gpu), None, 1, "cublas"), random_inputs(workload)
+    )
+
+
+@pytest.mark.parametrize("ray", [None, "local"])
+def test_each_origin_is_stored_loaded_and_captured(db, ray, torch):
+    workload = ms.workload("gemm", m=96, n=65, k=64, dtype="float16", layout="nt", epilogue="bias")
+    ms.tune(workload, "cuda", trials=1, db=db, origins=["cutlass"], ray=ray)
+    assert ms.tune(workload, "cuda", trials=4, db=db, origins=["generated", "cublas"], ray=ray).origin != "cutlass"
+    arrays = [torch.from_numpy(array).cuda() for array in random_inputs(workload)]
+    for origin in "generated", "cutlass", "cublas":
+        expected = (kernel := ms.load(workload, db=db, origins=[origin]))(*arrays)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            captured = kernel(*arrays)
+        graph.replay()
+        assert kernel.origin == origin and torch.equal(captured, expected)
+        torch.testing.assert_close(expected, arrays[0] @ arrays[1].T + arrays[2], atol=0.02, rtol=0.01)
+
+
+def test_a_dynamic_kernel_is_captured_at_any_size(torch):
+    import cupy
+
+    kernel = ms.tune(
+        ms.workload("gemm", m="dynamic:16,128", n=64, k=36), "cuda", trials=1, db=None, origins=["generated"]
+    )
+    for rows in 1, 17, 100, 129:
+        a, b = torch.randn(rows, 36, device="cuda"), torch.randn(36, 64, device="cuda")
+        on_cupy = kernel(cupy.asarray(a), cupy.asarray(b))
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            captured = kernel(a, b)
+        graph.replay()
+        torch.testing.assert_close(captured, (a.double() @ b.double()).float(), atol=1e-4, rtol=1e-4)
+        assert torch.equal(captured, torch.as_tensor(on_cupy))
+
+
+def test_fast_math_stays_within_its_limit_over_a_wide_range():
+    x = ms.placeholder(2**16)
+    functions = ms.erf, ms.tanh, ms.sigmoid, lambda value: ms.log(abs(value) + 2)
+    workload = ms.Workload([x], [ms.compute(x.shape, lambda i, f=f: f(x[i])) for f in functions], math="fast")
+    values = np.sinh(np.linspace(-12, 12, x.size, dtype=np.float32))
+    kernel = ms.build(workload, "cuda")
+    assert "ms_fast_erf(" in kernel.source.partition("// MS_TWIN")[2]
+    np.testing.assert_allclose(kernel(values), ms.reference(workload, values), rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -87,7 +151,7 @@ def test_a_built_program_starts_from_zeros_or_from_what_out_holds():
     ids=str,
 )
 def test_awkward_sizes_tune(workload):
-    kernel, progress, _ = search(workload, Request("cuda", trials=8, db=None))
+    kernel, progress, _ = search(workload, Request("cuda", trials=8, db=None, origins=["generated"]))
     assert not progress.failures
     assert_right(kernel, random_inputs(workload, seed=5))
 
@@ -158,7 +222,8 @@ def test_only_the_guilty_candidate_fails(planted, kind):
     good, _ = sampled_source(workload, sketch=-1)
     prelude, kernel = good.text.split('extern "C"')
     text = f'{prelude}__device__ volatile int launches;\nextern "C"' + kernel.replace(") {", ") {" + planted, 1)
-    with closing(LocalRunner(workload, resolve_target("cuda"), timeout=3)) as runner:
+    timeout = 3 if kind is FailureKind.TIMEOUT else 60  # other tests may be sharing the GPU
+    with closing(LocalRunner(workload, resolve_target("cuda"), timeout=timeout)) as runner:
         assert runner.measure(compile_source(replace(good, text=text)), None).kind is kind
         assert runner.measure(compile_source(good), None) > 0
 

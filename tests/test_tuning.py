@@ -69,7 +69,7 @@ def test_load_never_tunes_and_creates_nothing(db):
         ({"trials": -1}, "trials must be an integer"),
         ({"seed": "x"}, "seed must be an integer"),
         ({"origins": ["cutlas"]}, "did you mean 'cutlass'"),
-        ({"origins": ["cublas"]}, "must include 'generated'"),
+        ({"origins": ["cublas"]}, r"cublas cannot compute gemm .*on a GPU.*add the origin generated"),
         ({"strategy": "genetic"}, "unknown strategy"),
         ({"target": "sm_75"}, "not this machine's GPU|no NVIDIA driver|no usable GPU"),
         ({"db": "no/such/folder/x.db"}, "folder of the database"),

@@ -24,7 +24,8 @@ class Family(NamedTuple):
 
 
 def _gmm(dtype: DType, out_dtype: DType, batch: int, m: int, n: int, k: int) -> Workload:
-    return matmul((batch,), m, n, k, dtype, out_dtype, "nn", [], names="XYZ")
+    x, y = placeholder((batch, m, k), dtype, "X"), placeholder((batch, k, n), dtype, "Y")
+    return stored_as([x, y], matmul(x, y, "nn", "Z"), out_dtype)
 
 
 def _c2d(dtype: DType, out_dtype: DType, **sizes: int) -> Workload:

@@ -10,13 +10,13 @@ from metasched.compute.tensor import Tensor, compute, placeholder, reduce_axis
 from metasched.compute.value import Value
 from metasched.compute.workload import Workload
 from metasched.errors import DefinitionError
-from metasched.workloads.epilogue import epilogue_steps, with_epilogue
-from metasched.workloads.parameters import choice, dtypes, integer, pair, pair_text
+from metasched.workloads.epilogue import Epilogue
+from metasched.workloads.parameters import choice, dtypes, integer, pair, pair_text, weights_dtype
 
 T = TypeVar("T")
 
 # The order of the data's dimensions, and of the weights'.
-_LAYOUTS = {"nhwc": ("nhwc", "ohwi"), "nchw": ("nchw", "oihw"), "nhwc_hwio": ("nhwc", "hwio")}
+LAYOUTS = {"nhwc": ("nhwc", "ohwi"), "nchw": ("nchw", "oihw"), "nhwc_hwio": ("nhwc", "hwio")}
 
 
 def conv2d(
@@ -35,25 +35,30 @@ def conv2d(
     out_dtype: object = None,
     layout: object = "nhwc",
     epilogue: object = None,
+    bias_shape: object = "vector",
+    residual_shape: object = "full",
+    weight_dtype: object = None,
 ) -> tuple[Workload, dict[str, object]]:
     """`k` filters over `n` images of `h` × `w` pixels and `c` channels."""
     n, h, w, c, k = (integer(key, value) for key, value in zip("nhwck", (n, h, w, c, k)))
     kernel, stride, dilation = pair("kernel", kernel), pair("stride", stride), pair("dilation", dilation)
     padding, groups = pair("padding", padding, least=0), integer("groups", groups)
     dtype, out_dtype = dtypes(dtype, out_dtype)
-    layout, steps = choice("layout", layout, list(_LAYOUTS)), epilogue_steps(epilogue)
+    layout, steps = choice("layout", layout, list(LAYOUTS)), Epilogue.of(epilogue, bias_shape, residual_shape)
     if c % groups or k % groups:
         raise DefinitionError(f"groups={groups} must divide both c={c} and k={k}")
-    data_order, weight_order = _LAYOUTS[layout]
+    data_order, weight_order = LAYOUTS[layout]
     image = placeholder(ordered(data_order, {"n": n, "h": h, "w": w, "c": c}), dtype, "inputs")
     filters = {"o": k, "h": kernel[0], "w": kernel[1], "i": c // groups}
-    weight = placeholder(ordered(weight_order, filters), dtype, "weight")
-    result = convolve(padded(image, data_order, padding), weight, _LAYOUTS[layout], stride, dilation)
-    keys: dict[str, object] = {"n": n, "h": h, "w": w, "c": c, "k": k}
-    for key, value in ("kernel", kernel), ("stride", stride), ("padding", padding), ("dilation", dilation):
-        keys[key] = pair_text(value)
-    keys.update(groups=groups, dtype=dtype, out_dtype=out_dtype, layout=layout, epilogue="+".join(steps))
-    return with_epilogue([image, weight], result, steps, out_dtype, data_order.index("c")), keys
+    weight = placeholder(ordered(weight_order, filters), weights_dtype(dtype, weight_dtype), "weight")
+    result = convolve(padded(image, data_order, padding), weight, LAYOUTS[layout], stride, dilation)
+    keys = window_keys((n, h, w, c, k), kernel=kernel, stride=stride, padding=padding, dilation=dilation)
+    keys.update(groups=groups, dtype=dtype, out_dtype=out_dtype, layout=layout, **steps.keys, weight_dtype=weight.dtype)
+    return steps.after([image, weight], result, out_dtype, data_order.index("c"), row_rank=4), keys
+
+
+def window_keys(sizes: Sequence[int], **pairs: tuple[int, int]) -> dict[str, object]:
+    return {**dict(zip("nhwck", sizes)), **{key: pair_text(value) for key, value in pairs.items()}}
 
 
 def ordered(order: str, by_letter: Mapping[str, T]) -> tuple[T, ...]:
@@ -75,7 +80,9 @@ def padded(image: Tensor, order: str, padding: Sequence[int], fill: float = 0) -
         pixel = image[ordered(order, at | {d: at[d] - margin for d, margin in margins.items()})]
         return where(reduce(Value.__and__, tests), pixel, fill) if tests else pixel
 
-    return compute([sizes[letter] + 2 * margins.get(letter, 0) for letter in order], element, "PadInput")
+    return compute(
+        ordered(order, sizes | {d: sizes[d] + 2 * margin for d, margin in margins.items()}), element, "PadInput"
+    )
 
 
 def window_counts(image: Tensor, order: str, reach: Sequence[int], stride: Sequence[int]) -> dict[str, int]:

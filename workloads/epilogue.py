@@ -1,7 +1,8 @@
 """Epilogues: ordinary elementwise stages after a contraction."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from metasched.compute.functions import cast, erf, maximum, minimum, sigmoid, tanh
 from metasched.compute.tensor import Tensor, compute, placeholder
@@ -20,21 +21,44 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "hardswish": lambda x: x * minimum(maximum(x + 3, 0), 6) * (1 / 6),
 }
 STEPS = ("bias", *_ACTIVATIONS, "add_residual", "mul_residual")
+_SHAPES = ("vector", "row", "full")
 
 
-def epilogue_steps(epilogue: object) -> list[str]:
-    text = "" if epilogue is None else str(epilogue).strip()
-    return [choice("epilogue step", step.strip(), STEPS) for step in text.split("+")] if text else []
+class Epilogue(NamedTuple):
+    steps: tuple[str, ...] = ()
+    bias_shape: str = "vector"
+    residual_shape: str = "full"
 
+    @staticmethod
+    def of(steps: object, bias_shape: object, residual_shape: object) -> "Epilogue":
+        text = "" if steps is None else str(steps).strip()
+        listed = tuple(choice("epilogue step", step.strip(), STEPS) for step in text.split("+")) if text else ()
+        shapes = choice("bias_shape", bias_shape, _SHAPES), choice("residual_shape", residual_shape, _SHAPES)
+        return Epilogue(listed, *shapes)
 
-def with_epilogue(operands: list[Tensor], result: Tensor, steps: list[str], dtype: DType, channel: int) -> Workload:
-    """The workload that applies `steps` to `result` and stores `dtype`. A bias runs along `channel`."""
-    inputs = list(operands)
-    for step in steps:
-        if step in _ACTIVATIONS and step != "relu" and not dtype.is_float:
-            raise DefinitionError(f"the epilogue step {step} gives floats; set out_dtype to a float type")
-        result = _apply(step, result, inputs, dtype, channel)
-    return stored_as(inputs, result, dtype)
+    @property
+    def keys(self) -> dict[str, object]:
+        return {"epilogue": "+".join(self.steps), "bias_shape": self.bias_shape, "residual_shape": self.residual_shape}
+
+    def after(self, operands: list[Tensor], result: Tensor, dtype: DType, channel: int, row_rank: int) -> Workload:
+        """The workload that applies the steps to `result` and stores `dtype`.
+
+        A vector runs along the dimension `channel`, and so does a row, which has `row_rank` dimensions.
+        """
+        inputs = list(operands)
+        for step in self.steps:
+            if step in _ACTIVATIONS:
+                if step != "relu" and not dtype.is_float:
+                    raise DefinitionError(f"the epilogue step {step} gives floats; set out_dtype to a float type")
+                result = _activated(result, step)
+                continue
+            form, rank = self.bias_shape if step == "bias" else self.residual_shape, len(result.shape)
+            row = [dim if dim == channel % rank else None for dim in range(rank - row_rank, rank)]
+            dims = [channel] if form == "vector" else row if form == "row" else list(range(rank))
+            shape = [1 if dim is None else result.shape[dim] for dim in dims]
+            inputs.append(placeholder(shape, dtype, "bias" if step == "bias" else "residual"))
+            result = _combined(result, step, inputs[-1], dims)
+        return stored_as(inputs, result, dtype)
 
 
 def stored_as(inputs: list[Tensor], result: Tensor, dtype: DType) -> Workload:
@@ -43,12 +67,15 @@ def stored_as(inputs: list[Tensor], result: Tensor, dtype: DType) -> Workload:
     return Workload(inputs, [compute(result.shape, lambda *index: cast(result[index], dtype), "out")])
 
 
-def _apply(step: str, x: Tensor, inputs: list[Tensor], dtype: DType, channel: int) -> Tensor:
-    if step in _ACTIVATIONS:
-        return compute(x.shape, lambda *index: _ACTIVATIONS[step](x[index]), step)
-    if step == "bias":
-        inputs.append(bias := placeholder(x.shape[channel], dtype, "bias"))
-        return compute(x.shape, lambda *index: x[index] + bias[index[channel]], "biased")
-    inputs.append(residual := placeholder(x.shape, dtype, "residual"))
-    combine = Value.__add__ if step == "add_residual" else Value.__mul__
-    return compute(x.shape, lambda *index: combine(x[index], residual[index]), step)
+def _activated(x: Tensor, step: str) -> Tensor:
+    return compute(x.shape, lambda *index: _ACTIVATIONS[step](x[index]), step)
+
+
+def _combined(x: Tensor, step: str, other: Tensor, dims: Sequence[int | None]) -> Tensor:
+    """Each dimension of `other` follows one of `dims`, or has a single element."""
+
+    def element(*index: Value) -> Value:
+        operand = other[tuple(0 if dim is None else index[dim] for dim in dims)]
+        return x[index] * operand if step == "mul_residual" else x[index] + operand
+
+    return compute(x.shape, element, "biased" if step == "bias" else step)

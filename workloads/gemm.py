@@ -1,12 +1,13 @@
 """Matrix products."""
 
 from metasched.compute.reductions import sum
-from metasched.compute.tensor import compute, placeholder, reduce_axis
+from metasched.compute.tensor import Tensor, compute, placeholder, reduce_axis
 from metasched.compute.value import Value
 from metasched.compute.workload import Workload
-from metasched.ir.dtype import DType
-from metasched.workloads.epilogue import epilogue_steps, with_epilogue
-from metasched.workloads.parameters import choice, dtypes, integer
+from metasched.workloads.epilogue import Epilogue
+from metasched.workloads.parameters import batch_shape, choice, dtypes, flag, integer, weights_dtype
+
+_ORDERS = {"n": 1, "t": -1}  # slicing by -1 swaps the two dimensions of a transposed operand
 
 
 def gemm(
@@ -19,38 +20,32 @@ def gemm(
     out_dtype: object = None,
     layout: object = "nn",
     epilogue: object = None,
+    bias_shape: object = "vector",
+    residual_shape: object = "full",
+    weight_dtype: object = None,
+    shared_b: object = False,
 ) -> tuple[Workload, dict[str, object]]:
     """C[i, j] = Σ A[i, r] · B[r, j]. A `t` in `layout` means that the operand is stored transposed."""
     m, n, k, batch = integer("m", m), integer("n", n), integer("k", k), integer("batch", batch)
-    dtype, out_dtype = dtypes(dtype, out_dtype)
-    layout, steps = choice("layout", layout, ("nn", "nt", "tn", "tt")), epilogue_steps(epilogue)
-    workload = matmul((batch,) if batch > 1 else (), m, n, k, dtype, out_dtype, layout, steps)
-    sizes: dict[str, object] = {"m": m, "n": n, "k": k, "batch": batch}
-    return workload, sizes | {"dtype": dtype, "out_dtype": out_dtype, "layout": layout, "epilogue": "+".join(steps)}
+    (dtype, out_dtype), shared_b = dtypes(dtype, out_dtype), flag("shared_b", shared_b)
+    layout = choice("layout", layout, ("nn", "nt", "tn", "tt"))
+    steps, outer = Epilogue.of(epilogue, bias_shape, residual_shape), batch_shape(batch)
+    a_shape, b_shape = (shape[:: _ORDERS[letter]] for shape, letter in zip(((m, k), (k, n)), layout))
+    A = placeholder(outer + a_shape, dtype, "A")
+    B = placeholder(b_shape if shared_b else outer + b_shape, weights_dtype(dtype, weight_dtype), "B")
+    keys: dict[str, object] = {"m": m, "n": n, "k": k, "batch": batch, "dtype": dtype, "out_dtype": out_dtype}
+    keys.update(layout=layout, **steps.keys, weight_dtype=B.dtype, shared_b=shared_b)
+    return steps.after([A, B], matmul(A, B, layout), out_dtype, channel=-1, row_rank=2), keys
 
 
-def matmul(
-    batch: tuple[int, ...],
-    m: int,
-    n: int,
-    k: int,
-    dtype: DType,
-    out_dtype: DType,
-    layout: str,
-    steps: list[str],
-    names: str = "ABC",
-) -> Workload:
-    # Slicing by -1 swaps the last two dimensions of a transposed operand.
-    a_order, b_order = (1 if letter == "n" else -1 for letter in layout)
-    A = placeholder(batch + (m, k)[::a_order], dtype, names[0])
-    B = placeholder(batch + (k, n)[::b_order], dtype, names[1])
+def matmul(A: Tensor, B: Tensor, layout: str, name: str = "C") -> Tensor:
+    """A may have a batch dimension first, and then so may B."""
+    a_order, b_order = (_ORDERS[letter] for letter in layout)
+    (m, k), (_, n) = A.shape[-2:][::a_order], B.shape[-2:][::b_order]
     r = reduce_axis(k, "k")
 
-    def element(outer: tuple[Value, ...], i: Value, j: Value) -> Value:
-        return sum(A[outer + (i, r)[::a_order]] * B[outer + (r, j)[::b_order]], axis=r)
+    def element(*index: Value) -> Value:
+        *outer, i, j = index
+        return sum(A[*outer, *(i, r)[::a_order]] * B[*outer[: len(B.shape) - 2], *(r, j)[::b_order]], axis=r)
 
-    if batch:
-        C = compute((*batch, m, n), lambda b, i, j: element((b,), i, j), names[2])
-    else:
-        C = compute((m, n), lambda i, j: element((), i, j), names[2])
-    return with_epilogue([A, B], C, steps, out_dtype, channel=-1)
+    return compute((*A.shape[:-2], m, n), element, name, axes=["b", "i", "j"][-len(A.shape) :])

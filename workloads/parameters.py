@@ -5,7 +5,9 @@ import math
 import numbers
 import re
 from collections.abc import Sequence
+from typing import cast
 
+from metasched.compute.size import PREFIX, Size
 from metasched.errors import DefinitionError, unknown
 from metasched.ir.dtype import DType, as_dtype
 
@@ -13,11 +15,20 @@ _OPERAND_DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.INT8, DTy
 
 
 def integer(key: str, given: object, least: int = 1) -> int:
+    if isinstance(given, str) and given.startswith(PREFIX):
+        given = Size(key, [integer(f"a sample of {key}", part) for part in given.removeprefix(PREFIX).split(",")])
+    if isinstance(given, Size):  # it passes for an integer until something counts with it
+        return cast(int, given)
     if isinstance(given, str) and re.fullmatch(r"\s*[+-]?[0-9]{1,30}\s*", given):
         given = int(given)
     if isinstance(given, bool) or not isinstance(given, numbers.Integral) or int(given) < least:
         raise DefinitionError(f"{key} must be an integer of at least {least}, not {given!r}")
     return int(given)
+
+
+def batch_shape(batch: int) -> tuple[int, ...]:
+    """A fixed batch of one has no dimension."""
+    return (batch,) if isinstance(batch, Size) or batch > 1 else ()
 
 
 def number(key: str, given: object) -> float:
@@ -47,6 +58,10 @@ def choice(key: str, given: object, choices: Sequence[str]) -> str:
     return str(given).lower()
 
 
+def flag(key: str, given: object) -> bool:
+    return choice(key, given, ("true", "false", "1", "0")) in ("true", "1")
+
+
 def dtypes(dtype: object, out_dtype: object) -> tuple[DType, DType]:
     operand = as_dtype(dtype)
     if operand not in _OPERAND_DTYPES:
@@ -57,6 +72,16 @@ def dtypes(dtype: object, out_dtype: object) -> tuple[DType, DType]:
     if not result.is_float and (operand.is_float or result is not DType.INT32):
         raise DefinitionError(f"out_dtype cannot be {result}: it is a float type, or int32 for integer operands")
     return operand, result
+
+
+def weights_dtype(dtype: DType, given: object) -> DType:
+    """That of a product's second operand: the first one's, or a byte of the other sign."""
+    chosen = dtype if given is None else given
+    allowed = [dtype] if dtype.is_float else [DType.INT8, DType.UINT8]
+    if str(chosen) == "int4" or as_dtype(chosen) not in allowed:
+        hint = "; quantized_gemm takes floats with int8 or int4 weights" * dtype.is_float
+        raise DefinitionError(f"with dtype={dtype}, weight_dtype must be {' or '.join(allowed)}{hint}")
+    return as_dtype(chosen)
 
 
 def float_dtypes(dtype: object, out_dtype: object) -> tuple[DType, DType]:

@@ -5,14 +5,17 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
+from metasched.compute.size import Size
 from metasched.compute.workload import Workload
 from metasched.errors import DefinitionError, unknown
 from metasched.workloads.classic import FAMILIES, Family
 from metasched.workloads.conv import conv2d
+from metasched.workloads.conv_gradients import conv2d_backward_weight, conv2d_transpose
 from metasched.workloads.gemm import gemm
 from metasched.workloads.norms import layer_norm, rms_norm, softmax
 from metasched.workloads.parameters import dtypes
 from metasched.workloads.pooling import pool2d
+from metasched.workloads.quantized import quantized_gemm
 
 # An operator gives its workload, and the value that it took for each key.
 Operator = Callable[..., tuple[Workload, dict[str, object]]]
@@ -37,7 +40,10 @@ def _classic(
 
 OPERATORS: dict[str, Operator] = {
     "gemm": gemm,
+    "quantized_gemm": quantized_gemm,
     "conv2d": conv2d,
+    "conv2d_transpose": conv2d_transpose,
+    "conv2d_backward_weight": conv2d_backward_weight,
     "softmax": softmax,
     "layer_norm": layer_norm,
     "rms_norm": rms_norm,
@@ -66,11 +72,14 @@ def describe(op: str, given: Mapping[str, object]) -> Description:
         raise DefinitionError(unknown("operator", op, OPERATORS))
     keys = inspect.signature(OPERATORS[name]).parameters
     for key in given:
-        if key not in keys:
-            raise DefinitionError(unknown(f"{name} key", key, keys))
+        if key not in (*keys, "math"):
+            raise DefinitionError(unknown(f"{name} key", key, (*keys, "math")))
     if missing := [key for key, spec in keys.items() if spec.default is spec.empty and key not in given]:
         raise DefinitionError(f"{name} needs {', '.join(missing)}: add {' '.join(f'{key}=…' for key in missing)}")
-    result, parameters = OPERATORS[name](**given)
-    shown = tuple(key for key in keys if key in given and parameters[key] != "")
+    plain, parameters = OPERATORS[name](**{key: value for key, value in given.items() if key != "math"})
+    result = Workload(plain.inputs, plain.outputs, math=str(given.get("math", "ieee")))
+    parameters = {key: str(value) if isinstance(value, Size) else value for key, value in parameters.items()}
+    parameters["math"] = "+".join(result.math) or "ieee"
+    shown = tuple(key for key in (*keys, "math") if key in given and parameters[key] != "")
     result.name = " ".join([name, *(f"{key}={parameters[key]}" for key in shown)])
     return Description(result, name, parameters, shown)

@@ -8,19 +8,25 @@ import typer
 
 from metasched.building import lowered
 from metasched.cli.db import app as db_commands
-from metasched.cli.display import live_progress, out, print_result, print_results, print_rows
+from metasched.cli.display import err, live_progress, out, print_result, print_results, print_rows
 from metasched.cli.doctor import examine
-from metasched.cli.options import DatabasePath, Json, Rules, TargetName, Words
+from metasched.cli.options import DatabasePath, Json, Origins, Rules, TargetName, Words
 from metasched.cli.spec import read_workload, read_workloads
+from metasched.codegen.cutlass_builds import CACHE_VARIABLE, cache_folder, cached
 from metasched.database import DEFAULT_PATH
+from metasched.entrants import cutlass_sources, prebuild
 from metasched.errors import DatabaseError, TargetError, TuningError
-from metasched.request import ORIGINS, Request
+from metasched.library import ORIGINS
+from metasched.request import Request
+from metasched.runtime.dynamic import DynamicKernel
 from metasched.schedule.schedule import Schedule
 from metasched.space import sketches
 from metasched.target import resolve_target
 from metasched.text import unparse
-from metasched.tuning import Result, search_all, stored_winner
+from metasched.tuning import Result, search_all, stored_winners
 from metasched.version import VERSION
+
+_ALL_ORIGINS = ",".join(ORIGINS)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -56,7 +62,7 @@ def tune(
     ] = None,
     db: DatabasePath = DEFAULT_PATH,
     seed: Annotated[int, typer.Option(help="Seeds the search.")] = 0,
-    origins: Annotated[str, typer.Option(help="Who may compete, separated by commas.")] = ",".join(ORIGINS),
+    origins: Origins = _ALL_ORIGINS,
     strategy: Annotated[str, typer.Option(help="evolution or random.")] = "evolution",
     rules: Rules = "default",
     ray: Annotated[str | None, typer.Option(help="local, or the address of a Ray cluster to join.")] = None,
@@ -65,9 +71,9 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Search for the fastest correct kernel of each workload, and store it."""
-    descriptions, names = read_workloads(words), [name.strip() for name in origins.split(",")]
+    descriptions, names = read_workloads(words), _names(origins)
     workloads = [each.workload for each in descriptions]
-    distinct = list({workload.key: workload for workload in workloads}.values())
+    distinct = list({each.key: each for workload in workloads for each in workload.instances}.values())
     request = Request(
         target, seconds, trials, db, seed, ray, names, strategy, rules, device=device, scheduler=scheduler
     )
@@ -87,6 +93,15 @@ def tune(
         raise errors[0] if len(errors) == 1 else TuningError("\n".join(dict.fromkeys(map(str, errors))))
 
 
+def _names(listed: str) -> list[str]:
+    return [name.strip() for name in listed.split(",")]
+
+
+def _samples(kernel: DynamicKernel) -> list[dict[str, object]]:
+    pairs = zip(kernel.workload.samples, kernel.kernels)
+    return [{"sizes": sample, "latency_us": each.latency_us, "origin": each.origin} for sample, each in pairs]
+
+
 def _summary(result: Result) -> dict[str, object]:
     kernel, progress, race = result
     return {
@@ -98,6 +113,9 @@ def _summary(result: Result) -> dict[str, object]:
         "baseline": race.baseline if race else None,
         "baseline_us": race.baseline_us if race else None,
         "origin": kernel.origin,
+        "best_us": kernel.best_us,
+        "not_ready": kernel.not_ready,
+        **({"samples": _samples(kernel)} if isinstance(kernel, DynamicKernel) else {}),
         "trials": progress.trials,
         "failed": progress.failures.total(),
         "seconds": round(progress.seconds, 3),
@@ -140,18 +158,38 @@ def show(
     form: Annotated[Form, typer.Option("--as", help="What to print.")] = Form.SOURCE,
     target: TargetName = "auto",
     db: DatabasePath = DEFAULT_PATH,
+    origins: Origins = _ALL_ORIGINS,
 ) -> None:
     """Print a workload's definition, or its best stored kernel."""
     workload = read_workload(words).workload
     if form is Form.DEFINITION:
         print(unparse(workload), end="")
         return
-    winner = stored_winner(workload, hardware := resolve_target(target), db)
+    winner = stored_winners(workload, hardware := resolve_target(target), db, _names(origins))[0]
     if form in (Form.PROGRAM, Form.LOWERED):
         winner.trace.apply(schedule := Schedule(workload))
         print(schedule.program() if form is Form.PROGRAM else lowered(schedule, hardware), end="")
     else:
-        print(winner.trace if form is Form.TRACE else winner.source.text, end="")
+        print(winner.trace if form is Form.TRACE else winner.source.listing, end="")
+
+
+@app.command("prebuild")
+def prebuild_kernels(words: Words, target: TargetName = "cuda") -> None:
+    """Build the CUTLASS kernels that these workloads would race, into the cache. With an architecture, needs no GPU."""
+    workloads = [instance for each in read_workloads(words) for instance in each.workload.instances]
+    try:
+        hardware = resolve_target(target)
+    except TargetError as error:
+        raise TargetError(f"{error}; to build for another machine, give its architecture: --target sm_90") from None
+    if not hardware.is_gpu:
+        raise TargetError("CUTLASS runs on GPUs; give an architecture, such as --target sm_90")
+    sources = cutlass_sources(workloads, hardware)
+    missing = [text for text in sources if not cached(text, hardware.arch)]
+    for done, _ in enumerate(prebuild(missing, hardware), 1):
+        err.print(f"built {done} of {len(missing)}")
+    if not all(cached(text, hardware.arch) for text in missing):
+        raise TargetError(f"the cache {cache_folder()} cannot be written; set {CACHE_VARIABLE} to another folder")
+    out.print(f"{len(sources)} CUTLASS kernels for {hardware.arch} are in {cache_folder()}; {len(missing)} are new")
 
 
 @app.command()

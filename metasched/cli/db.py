@@ -36,7 +36,7 @@ def best(
     as_json: Json = False,
 ) -> None:
     """Show the winners of some workloads, on every device."""
-    wanted = {each.workload.key: each.workload for each in read_workloads(words)} if words else {}
+    wanted = {x.key: x for each in read_workloads(words or []) for x in each.workload.instances}
     with Database(db, create=False) as database:
         winners = [each for each in database.summaries() if each.latency_us and (each.key in wanted or not wanted)]
     if missing := wanted.keys() - {each.key for each in winners}:

@@ -1,6 +1,7 @@
 """What the command shows to people. Users' text is always shown as it is, never read as markup."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
@@ -13,10 +14,12 @@ from rich.text import Text
 from metasched.cli.spec import CUSTOM
 from metasched.compute.workload import Workload
 from metasched.database import DEFAULT_PATH
+from metasched.library import CUBLAS
 from metasched.request import Request
+from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
 from metasched.search.interfaces import Race
-from metasched.search.task import Progress
+from metasched.search.progress import Progress
 from metasched.search.tuner import Budget
 from metasched.target import Target
 from metasched.tuning import Report, Result
@@ -85,19 +88,45 @@ def print_results(results: Sequence[Result]) -> None:
     def row(kernel: Kernel, progress: Progress, race: Race | None) -> tuple[object, ...]:
         peer = f"{race.baseline_us / kernel.latency_us:.2f}× {race.baseline}" if race and race.baseline_us else ""
         counts = progress.trials, progress.failures.total()
-        return kernel.workload, speed(kernel.workload, kernel.latency_us), peer, *counts, progress.stopped_because
+        times = ", ".join(f"{origin} {duration(time)}" for origin, time in kernel.best_us.items())
+        return (
+            kernel.workload,
+            speed(kernel.workload, kernel.latency_us),
+            peer,
+            times,
+            *counts,
+            progress.stopped_because,
+        )
 
-    print_table(("workload", "winner", "speed", "trials", "failed", "stopped"), [row(*result) for result in results])
+    heads = "workload", "winner", "speed", "by origin", "trials", "failed", "stopped"
+    print_table(heads, [row(*result) for result in results])
+    for library, count in sum((result.progress.unbuilt for result in results), Counter[str]()).items():
+        out.print(f"{library}: {_not_ready(count)}")
+
+
+def _not_ready(count: int) -> str:
+    return f"{count} candidates were not ready; `metasched prebuild` builds them ahead"
 
 
 def print_result(description: Description, request: Request, result: Result) -> None:
     kernel, progress, race = result
     rows = [("winner", f"{speed(kernel.workload, kernel.latency_us)} ({kernel.origin})")]
+    has_baseline = race and race.baseline_us
+    others = {origin: time for origin, time in kernel.best_us.items() if origin != kernel.origin}
+    rows += [
+        (origin, speed(kernel.workload, time))
+        for origin, time in others.items()
+        if not (origin == CUBLAS and has_baseline)
+    ]
     if race and race.baseline and race.baseline_us:
         ratio = race.baseline_us / kernel.latency_us
         rows.append(
             (race.baseline, f"{speed(kernel.workload, race.baseline_us)}; the winner runs at {ratio:.2f}× its speed")
         )
+    for sample, each in zip(kernel.workload.samples, kernel.kernels if isinstance(kernel, DynamicKernel) else ()):
+        label = " ".join(f"{name}={size}" for name, size in sample.items())
+        rows.append((f"at {label}", f"{speed(each.workload, each.latency_us)} ({each.origin})"))
+    rows += [(library, _not_ready(count)) for library, count in progress.unbuilt.items()]
     earlier = f" (and {progress.earlier_trials} earlier)" if progress.earlier_trials else ""
     rows.append(
         ("search", f"{progress.trials} trials{earlier} in {progress.seconds:.1f} s; {progress.stopped_because}")
@@ -114,7 +143,7 @@ def print_result(description: Description, request: Request, result: Result) -> 
 
 def _usage(description: Description, request: Request, workload: Workload) -> list[str]:
     def literal(value: object) -> str:
-        return json.dumps(value, ensure_ascii=False)
+        return repr(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
 
     if description.op == CUSTOM:
         definition = f"w = ...  # {description.parameters['name']} of {description.parameters['file']}"

@@ -6,7 +6,9 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import NamedTuple
 
 from metasched.codegen.compilers import c_compiler, compile_cuda, has_openmp, nvrtc
+from metasched.codegen.cutlass_builds import cache_folder, toolchain
 from metasched.errors import Error, TargetError
+from metasched.library import GENERATED
 from metasched.target import local_cpu, local_gpu
 from metasched.tuning import tune
 from metasched.version import VERSION
@@ -28,6 +30,7 @@ def examine() -> list[Finding]:
         "CPU kernels": lambda: _trial("cpu"),
         "GPU": lambda: str(local_gpu()),
         "NVRTC": _nvrtc,
+        "CUTLASS": lambda: f"{toolchain()[0]} builds it, into {cache_folder()}",
         "GPU kernels": lambda: _trial("cuda"),
     }
     findings = []
@@ -55,5 +58,5 @@ def _nvrtc() -> str:
 
 
 def _trial(target: str) -> str:
-    tune(workload("gemm", m=32, n=32, k=32), target, trials=1, db=None, strategy="random")
+    tune(workload("gemm", m=32, n=32, k=32), target, trials=1, db=None, origins=[GENERATED], strategy="random")
     return "a small GEMM was built, run and checked"

@@ -10,5 +10,6 @@ Words = Annotated[
 ]
 TargetName = Annotated[str, typer.Option("--target", help="auto, cpu, cuda, or an architecture such as sm_90.")]
 DatabasePath = Annotated[str, typer.Option("--db", help="The tuning database.")]
-Rules = Annotated[str, typer.Option(help="The design space: default or classic.")]
+Rules = Annotated[str, typer.Option(help="The design space: default, classic, cutlass or cublas.")]
+Origins = Annotated[str, typer.Option(help="Any of generated, cutlass and cublas, separated by commas.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object for each workload.")]

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
+from metasched.compute.size import PREFIX
 from metasched.compute.workload import Workload
 from metasched.errors import DefinitionError, unknown
 from metasched.workloads import Description, describe
@@ -39,6 +40,8 @@ def _with_count(words: list[str]) -> Description:
     counts = [word.removeprefix("count=") for word in words[1:] if word.startswith("count=")]
     if len(counts) > 1:
         raise DefinitionError("count is given twice")
+    if counts and counts[0].startswith(PREFIX):
+        raise DefinitionError("count cannot be dynamic")
     description = _described(words[0], [word for word in words[1:] if not word.startswith("count=")])
     return description._replace(uses=integer("count", counts[0])) if counts else description
 

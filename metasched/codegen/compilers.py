@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from metasched.codegen import cutlass_builds
 from metasched.codegen.source import Binary, Source
 from metasched.errors import BuildError, TargetError
 from metasched.target import INSTALL_CUDA
@@ -18,7 +19,10 @@ _LOG_CHARACTERS = 2000
 
 
 def compile_source(source: Source) -> Binary:
-    return Binary(source, compile_cuda(source.text, source.arch)[0] if source.is_cuda else compile_c(source.text))
+    if not source.is_cuda:
+        return Binary(source, compile_c(source.text))
+    libraries = tuple(cutlass_builds.build(text, source.arch) for text in source.cutlass_texts)
+    return Binary(source, compile_cuda(source.text, source.arch)[0] if source.text else b"", libraries)
 
 
 def c_compiler() -> list[str]:

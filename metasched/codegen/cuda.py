@@ -1,13 +1,30 @@
 """Prints CUDA. Each hardware instruction is a call to its wrapper in `ptx.cuh`."""
 
-from metasched.codegen.printer import Printer, header
+from metasched.codegen.libraries import library_launch
+from metasched.codegen.printer import ATOM, Printer, header
 from metasched.codegen.source import Launch, Source, TensorMap
 from metasched.errors import BuildError
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Buffer, Expr, Op, Var
+from metasched.ir.expr import Access, Buffer, Expr, Op, Var, is_zero
 from metasched.ir.intrinsics import INTRINSICS
-from metasched.ir.stmt import UNROLLED, Alloc, Body, Call, For, KernelCall, Program, Store, int_attr, sizes_attr
-from metasched.ir.trees import kernels_of, statements, uses
+from metasched.ir.stmt import (
+    UNROLLED,
+    Alloc,
+    Block,
+    Body,
+    Call,
+    For,
+    KernelCall,
+    Let,
+    Program,
+    Stmt,
+    Store,
+    int_attr,
+    sizes_attr,
+)
+from metasched.ir.trees import all_accesses, kernels_of, statements, uses
+from metasched.library.calls import LibraryCall, library_call
+from metasched.library.loops import library_block
 from metasched.lower.launch import launch_loops
 from metasched.target import Target
 
@@ -23,17 +40,21 @@ class _CudaPrinter(Printer):
         super().__init__(program, target)
         self.tensor_maps: dict[TensorMap, Var] = {}
         self.numbers: dict[Buffer, int] = {}  # the host's number for each parameter
+        self.read_only: tuple[Buffer, ...] = ()
+        self.streamed: set[Access] = set()
 
     def prelude(self) -> str:
         calls = (call for kernel in kernels_of(self.program) for call in _calls(kernel.body, "wgmma"))
         wgmmas = dict.fromkeys(map(_wgmma_wrapper, calls))
         # With MS_TWIN, an emulator supplies the same names and runs the kernels on a CPU.
-        return "\n".join(["#ifndef MS_TWIN", header("ptx.cuh"), *wgmmas, "#endif  // MS_TWIN"])
+        return "\n".join(["#ifndef MS_TWIN", header("scalars.cuh"), header("ptx.cuh"), *wgmmas, "#endif  // MS_TWIN"])
 
     def kernel(self, call: KernelCall, launch: Launch) -> tuple[list[str], Launch]:
-        body = call.kernel.body
-        blocks, threads = launch_loops(body)
+        body, self.read_only = call.kernel.body, call.kernel.inputs
         self.numbers = dict(zip(call.kernel.inputs + call.kernel.outputs, launch.buffers))
+        if block := library_block(call.kernel):
+            return [], self.library(library_call(block))
+        blocks, threads = launch_loops(body)
         self.tensor_maps = {self.tensor_map(x): Var(f"{_tensor(x).name}_map") for x in _calls(body, *_TMA_TENSOR)}
         parameters = [f"MS_GLOBAL({element}) {name}" for element, name in self.parameters(call.kernel)]
         parameters += [
@@ -53,8 +74,19 @@ class _CudaPrinter(Printer):
             *self.body(threads.body),
             "}",
         ]
-        shape = (int_attr(call.attrs, key) for key in ("blocks", "threads", "shared_bytes"))
+        shape = blocks.count, threads.count, int_attr(call.attrs, "shared_bytes")
         return lines, Launch(launch.function, launch.buffers, tuple(self.tensor_maps), *shape)
+
+    def library(self, call: LibraryCall) -> Launch:
+        workspace, function = None, ""
+        if call.workspace_bytes:
+            workspace = len(self.program.inputs + self.program.outputs) + len(self.scratch)
+            self.scratch.append(Buffer("workspace", (call.workspace_bytes,), DType.UINT8))
+        if epilogue := call.epilogue:
+            self.analyse_indices((Let(Var("result"), epilogue.value),))
+            parameters = ", ".join(f"Sum {self.names.declare(each)}" for each in epilogue.parameters)
+            function = f"MS_INLINE Sum epilogue({parameters}) {{\n  return {self.expr(epilogue.value)};\n}}\n"
+        return library_launch(call, self.numbers, workspace, function)
 
     def tensor_map(self, call: Call) -> TensorMap:
         buffer, shape, box = _tensor(call), sizes_attr(call.attrs, "shape"), sizes_attr(call.attrs, "box")
@@ -85,9 +117,26 @@ class _CudaPrinter(Printer):
     def vector_store(self, store: Store) -> str:
         return f"ms::store({self.pointer(store.target)}, {self.expr(store.value)});"
 
+    def stmt(self, stmt: Stmt) -> list[str]:
+        if isinstance(stmt, Block) and stmt.attrs.get("streamed"):
+            self.streamed.update(access for access in all_accesses(stmt.body) if access.buffer in self.read_only)
+        return super().stmt(stmt)
+
+    def load(self, run: Access, condition: Expr | None = None) -> str:
+        template = f"{run.lanes}, true" if run in self.streamed else run.lanes
+        if condition is None:
+            return f"ms::load<{template}>({self.pointer(run)})"
+        return f"ms::load_if<{template}>({self.expr(condition)}, {self.pointer(run)})"
+
+    def unbracketed(self, expr: Expr) -> tuple[str, int]:
+        match expr:  # a plain choice between vectors would be made lane by lane
+            case Op("select", (test, Access() as run, Op("broadcast", (other, _)))) if is_zero(other):
+                return self.load(run, test), ATOM
+        return super().unbracketed(expr)
+
     def special(self, expr: Expr) -> str:
         if isinstance(expr, Access):
-            return f"ms::load<{expr.lanes}>({self.pointer(expr)})"
+            return self.load(expr)
         assert isinstance(expr, Op)
         if expr.name == "address":
             return self.pointer(_pointee(expr))
@@ -98,7 +147,9 @@ class _CudaPrinter(Printer):
             return f"{self.type(expr.dtype, expr.lanes)}{{{{{', '.join(args)}}}}}"
         if expr.name == "broadcast":
             return f"ms::broadcast<{self.type(expr.dtype)}, {expr.lanes}>({args[0]})"
-        if expr.name in ("warp_uniform", "shuffle_xor", "matrix_descriptor"):
+        if expr.name == "scaled_field":
+            return f"ms::scaled_field<{str(expr.dtype is DType.BFLOAT16).lower()}>({', '.join(args)})"
+        if expr.name in ("warp_uniform", "shuffle_xor", "matrix_descriptor", "bit_field"):
             return f"ms::{expr.name}({', '.join(args)})"
         raise BuildError(f"CUDA has no operation {expr.name}")
 

@@ -27,6 +27,8 @@ _INFIX = {
     "sub": ("-", 6),
     **{name: (symbol, 7) for name, symbol in (("mul", "*"), ("div", "/"), ("floordiv", "/"), ("mod", "%"))},
 }
+_ON_BITS = {"bitand": "&", "bitor": "|", "shl": "<<", "shr": ">>"}
+_FAST = ("div", "exp", "log", "tanh", "erf")
 _COMPARISON, SUM, UNARY, ATOM = 4, 6, 8, 9
 _LIBM = {**{name: f"{name}f" for name in (*MATH_FUNCTIONS, "pow")}, "round": "rintf", "abs": "fabsf"}
 _SCALAR_TYPES = {
@@ -65,20 +67,20 @@ class Printer(ABC):
         self.names = Names(lambda name: name in _RESERVED or bool(_RESERVED_PATTERN.fullmatch(name)))
         self.index_type = "long long"
         self.signed_divisions: set[Expr] = set()
+        self.scratch = [stmt.buffer for stmt in program.body if isinstance(stmt, Alloc)]
 
     def source(self) -> Source:
         host, texts, launches = self.program, list[str](), list[Launch]()
-        scratch = [stmt.buffer for stmt in host.body if isinstance(stmt, Alloc)]
-        numbers = {buffer: number for number, buffer in enumerate((*host.inputs, *host.outputs, *scratch))}
+        numbers = {buffer: number for number, buffer in enumerate((*host.inputs, *host.outputs, *self.scratch))}
         for call in (stmt for stmt in host.body if isinstance(stmt, KernelCall)):
             self.analyse_indices(call.kernel.body)
             launch = Launch(f"kernel_{len(launches)}", tuple(numbers[buffer] for buffer in call.arguments))
             with self.names.scope():
                 lines, launch = self.kernel(call, launch)
-            texts.append("\n".join(lines))
+            texts += ["\n".join(lines)] * bool(lines)
             launches.append(launch)
-        text = "\n\n".join([self.prelude().rstrip(), *texts]) + "\n"
-        return Source(self.target.arch, text, tuple(launches), tuple(buffer.nbytes for buffer in scratch))
+        text = "\n\n".join([self.prelude().rstrip(), *texts]) + "\n" if texts or not launches else ""
+        return Source(self.target.arch, text, tuple(launches), tuple(buffer.nbytes for buffer in self.scratch))
 
     @abstractmethod
     def prelude(self) -> str: ...
@@ -190,6 +192,10 @@ class Printer(ABC):
             if divisor.bit_count() == 1:  # shifts and masks round down, whatever the sign
                 symbol = f">> {divisor.bit_length() - 1}" if name == "floordiv" else f"& {divisor - 1}"
                 return f"({self.expr(args[0], UNARY)} {symbol})", ATOM
+        if name in _ON_BITS:
+            return self.on_bits(expr), ATOM
+        if name in _FAST and self.target.is_gpu and self.program.attrs.get("fast_math"):
+            return f"ms_fast_{name}({', '.join(map(self.expr, args))})", ATOM
         if name in _INFIX and expr not in self.signed_divisions:
             symbol, level = _INFIX[name]
             left = self.expr(args[0], level + (level == _COMPARISON))
@@ -209,8 +215,17 @@ class Printer(ABC):
             return (f"(int){text}", UNARY) if expr.dtype is DType.INT32 else (text, ATOM)
         return self.special(expr), UNARY
 
+    def on_bits(self, expr: Op) -> str:
+        left, right = (self.expr(arg, UNARY) for arg in expr.args)
+        if expr.name in ("shl", "shr"):
+            right = f"({right} & {8 * expr.dtype.itemsize - 1})"
+        if expr.name == "shl":  # only an unsigned shift may lose bits
+            return f"(({self.type(expr.dtype)})((unsigned {self.type(expr.dtype)}){left} << {right}))"
+        return f"({left} {_ON_BITS[expr.name]} {right})"
+
 
 def _function(expr: Op) -> str | None:
+    """The name of the helper or library function that does an operation, if one does."""
     if expr.name == "cast":
         return f"ms_to_{expr.dtype}" if expr.dtype.is_half else f"ms_from_{expr.args[0].dtype}"
     if expr.name in _LIBM and expr.dtype is FLOAT32:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass
 
+from metasched.library import CUTLASS, GENERATED, ORIGINS
+
 # Buffers are numbered: the inputs, then the outputs, then the scratch buffers.
 
 
@@ -27,6 +29,10 @@ class Launch:
     blocks: int = 1
     threads: int = 1
     shared_bytes: int = 0
+    # The rest is for the call of a library.
+    library: str = ""
+    sizes: tuple[int, ...] = ()
+    text: str = ""
 
 
 @dataclass(frozen=True)
@@ -40,8 +46,25 @@ class Source:
     def is_cuda(self) -> bool:
         return self.arch.startswith("sm_")
 
+    @property
+    def origin(self) -> str:
+        return next((launch.library for launch in self.launches if launch.library), GENERATED)
+
+    @property
+    def cutlass_texts(self) -> list[str]:
+        """What nvcc must build, in the order of `Binary.libraries`."""
+        return [launch.text for launch in self.launches if launch.library == CUTLASS]
+
+    @property
+    def listing(self) -> str:
+        """For people: the text of the library calls, and then that of the generated kernels."""
+        return "\n".join(filter(None, [*(launch.text for launch in self.launches), self.text]))
+
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        data = asdict(self)
+        for launch in (launch for launch in data["launches"] if not launch["library"]):
+            del launch["library"], launch["sizes"], launch["text"]
+        return json.dumps(data)
 
     @staticmethod
     def from_json(text: str) -> Source:
@@ -51,7 +74,10 @@ class Source:
             maps = (
                 TensorMap(**m | {"shape": tuple(m["shape"]), "box": tuple(m["box"])}) for m in launch["tensor_maps"]
             )
-            launches.append(Launch(**launch | {"buffers": tuple(launch["buffers"]), "tensor_maps": tuple(maps)}))
+            tuples = {"buffers": launch["buffers"], "tensor_maps": maps, "sizes": map(int, launch.get("sizes", ()))}
+            launches.append(Launch(**launch | {key: tuple(values) for key, values in tuples.items()}))
+            if launches[-1].library not in ("", *ORIGINS[1:]) or not isinstance(launches[-1].text, str):
+                raise ValueError("a launch names no library")
         return Source(str(data["arch"]), str(data["text"]), tuple(launches), tuple(map(int, data["scratch_bytes"])))
 
 
@@ -59,3 +85,4 @@ class Source:
 class Binary:
     source: Source
     image: bytes  # a shared library or a cubin
+    libraries: tuple[bytes, ...] = ()  # a shared library for each launch of CUTLASS

@@ -7,29 +7,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
+from metasched.compute.size import largest
 from metasched.ir.affine import Affine, affine
 from metasched.ir.caching import Caching
 from metasched.ir.dtype import BOOL, INDEX
+from metasched.ir.evaluate import evaluate
 from metasched.ir.expr import (
-    ZERO,
     Access,
     Buffer,
-    Const,
     Expr,
     Op,
     Var,
     accesses,
     flattened,
     op,
-    ravel,
-    substitute,
+    row_major_strides,
     uncast,
     variables,
     walk,
 )
 from metasched.ir.ranges import Ranges
 from metasched.ir.reducer import Reducer
-from metasched.ir.simplify import canonical
 
 COSTLY = ("exp", "log", "tanh", "erf", "sin", "cos", "pow")
 
@@ -71,7 +71,7 @@ class Definition(Caching):
 
     @cached_property
     def ranges(self) -> Ranges:
-        return Ranges.of_extents({axis: axis.extent for axis in self.axes})
+        return Ranges.of_extents({axis: largest(axis.extent) for axis in self.axes})
 
     @cached_property
     def operands(self) -> tuple[Access, ...]:
@@ -94,11 +94,11 @@ class Definition(Caching):
     @cached_property
     def operand_steps(self) -> tuple[dict[Expr, int], ...]:
         """How many elements each operand moves in memory with the first step of each of its axes."""
-        return tuple(_steps(operand, self.axes) for operand in self.operands)
+        return tuple(map(_steps, self.operands))
 
     @cached_property
     def result_steps(self) -> dict[Expr, int]:
-        return _steps(self.buffer.at(*self.indices), self.axes)
+        return _steps(self.buffer.at(*self.indices))
 
     def linear_read(self, buffer: Buffer) -> tuple[Affine, ...] | None:
         """The indices at which `buffer` is read, if it is read at just one place and they are linear."""
@@ -123,15 +123,30 @@ class Definition(Caching):
         return sum(8 if node.name in COSTLY else node.dtype is not BOOL for node in on_data)
 
 
-def _steps(access: Access, axes: Sequence[Axis]) -> dict[Expr, int]:
-    offset = ravel(access.indices, access.buffer.shape)
-    origin: dict[Var, Expr] = dict.fromkeys(axes, ZERO)
+def follows_elementwise(consumer: Definition, produced: Buffer) -> bool:
+    """Whether `consumer` has one element for each of `produced`, and reads no other of them for it."""
+    reads = [operand for operand in consumer.operands if operand.buffer is produced]
+    if consumer.reducer or len(reads) != 1:
+        return False
+    used = [(index, extent) for index, extent in zip(reads[0].indices, produced.shape) if extent > 1]
+    own = [(axis, axis.extent) for axis in consumer.axes if axis.extent > 1]
+    return len(used) == len(own) and set(used) == set(own)
 
-    def step(axis: Var) -> int:
-        moved = canonical(substitute(offset, {**origin, axis: Const(1)}) - substitute(offset, origin), Ranges())
-        return access.buffer.size if moved.terms else moved.constant  # data decides, so it may go anywhere
 
-    return {axis: step(axis) for axis in variables(offset)}
+def _steps(access: Access) -> dict[Expr, int]:
+    steps: dict[Expr, int] = {}
+    scattered: list[Var] = []
+    for index, stride in zip(access.indices, row_major_strides(access.buffer.shape)):
+        for term, scale in affine(index).terms.items():
+            axes = variables(term)
+            # At the origin, and then one step from it along each axis.
+            values = evaluate(term, dict(zip(axes, np.eye(len(axes), len(axes) + 1, 1, np.int64))))
+            if values is None:
+                scattered += axes
+            else:
+                for n, axis in enumerate(axes, 1):
+                    steps[axis] = steps.get(axis, 0) + int(values[n] - values[0]) * scale * stride
+    return steps | dict.fromkeys(scattered, access.buffer.size)  # data decides, so they may go anywhere
 
 
 def joined(values: Sequence[Expr]) -> Expr:

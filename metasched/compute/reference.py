@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metasched.compute.definition import Axis, Definition
+from metasched.compute.separable import sizes_of_arrays
 from metasched.compute.workload import Workload, check_workload
 from metasched.errors import ArgumentError
 from metasched.ir.dtype import DType
@@ -37,6 +38,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floordiv": np.floor_divide,
     "mod": np.mod,
     "pow": np.power,
+    "xor": np.bitwise_xor,
+    "bitand": np.bitwise_and,
+    "bitor": np.bitwise_or,
+    "shl": lambda value, count: np.left_shift(value, count & np.iinfo(value.dtype).bits - 1),
+    "shr": lambda value, count: np.right_shift(value, count & np.iinfo(value.dtype).bits - 1),
     "min": np.minimum,
     "max": np.maximum,
     "and": np.logical_and,
@@ -53,7 +59,9 @@ _REDUCERS: dict[str | None, np.ufunc] = {"sum": np.add, "max": np.maximum, "min"
 
 def reference(workload: Workload, *arrays: Array) -> Array | tuple[Array, ...]:
     """The workload's outputs for NumPy inputs. Floats are float64, rounded only where a definition casts."""
-    check_workload(workload)
+    check_workload(workload, may_be_dynamic=True)
+    if workload.sizes:
+        workload = workload.at(**sizes_of_arrays(workload.inputs, list(map(np.shape, arrays))))
     evaluation = Reference(workload, arrays)
     results = tuple(evaluation.values(output) for output in workload.outputs)
     return results[0] if len(results) == 1 else results

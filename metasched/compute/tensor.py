@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, overload
 
 from metasched.compute.definition import Axis, Definition, joined
+from metasched.compute.size import Size, largest
 from metasched.compute.value import Operand, Value, as_value, converted
 from metasched.errors import DefinitionError
 from metasched.ir.dtype import BOOL, INDEX, DType, as_dtype
@@ -18,7 +19,7 @@ from metasched.ir.printer import print_expr
 from metasched.ir.ranges import Ranges, guarded_nodes
 from metasched.ir.reducer import Reducer
 
-Shape = int | Sequence[int]
+Shape = int | Size | Sequence[int | Size]
 Axes = Value | Iterable[Value]
 
 
@@ -46,6 +47,10 @@ class Tensor(Buffer):
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, {self.shape}, {self.dtype.value!r})"
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(largest, self.shape))
 
     @property
     def definition(self) -> Definition:
@@ -148,11 +153,11 @@ def _whole_reduction(names: list[str], axes: tuple[Axis, ...], bodies: list[Expr
 
 def checked_shape(shape: object, name: str) -> tuple[int, ...]:
     extents: list[Any] = list(shape) if isinstance(shape, Iterable) else [shape]
-    for extent in extents:
+    for extent in map(largest, extents):
         if isinstance(extent, bool) or not isinstance(extent, numbers.Integral) or int(extent) < 1:
             raise DefinitionError(f"the sizes of {name} must be positive integers, but one is {extent!r}")
-    result = tuple(map(int, extents))
-    if math.prod(result) > MAX_ELEMENTS or len(result) > MAX_RANK:
+    result: tuple[Any, ...] = tuple(extent if isinstance(extent, Size) else int(extent) for extent in extents)
+    if math.prod(map(largest, result)) > MAX_ELEMENTS or len(result) > MAX_RANK:
         raise DefinitionError(
             f"{name} of shape {result} is too large for any memory:"
             f" the limits are 2**48 elements and {MAX_RANK} dimensions"
@@ -183,7 +188,7 @@ def check_definition(definition: Definition, label: str) -> None:
 
 
 def _check_bounds(access: Access, ranges: Ranges, label: str) -> None:
-    for dim, (index, extent) in enumerate(zip(access.indices, access.buffer.shape)):
+    for dim, (index, extent) in enumerate(zip(access.indices, map(largest, access.buffer.shape))):
         low, high = ranges.of(index)
         if low < 0 or high >= extent:
             raise DefinitionError(

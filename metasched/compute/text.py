@@ -9,7 +9,7 @@ from metasched.compute.laws import check_reducer
 from metasched.compute.reference import foreign_operations
 from metasched.compute.tensor import Tensor, stage
 from metasched.compute.value import MAX_DEPTH, MAX_NODES
-from metasched.compute.workload import Workload
+from metasched.compute.workload import Workload, check_workload
 from metasched.errors import DefinitionError
 from metasched.ir.expr import Buffer, Expr, depth, walk
 from metasched.ir.expr_parser import ExprParser, buffer_type, elements, fail, lambda_names, positive, target_names, text
@@ -24,13 +24,16 @@ class Graph:
     inputs: tuple[Buffer, ...]
     stages: tuple[Definition, ...]
     outputs: tuple[Buffer, ...]
+    math: str
     DECLARES = ("inputs",)
 
 
 def print_workload(workload: Workload) -> str:
+    check_workload(workload)
     printer = TextPrinter()
+    liberties = {"math": "+".join(workload.math)} if workload.math else {}
     lines = [
-        f"@workload({literal_text(workload.name)})",
+        f"@{call_text('workload', [literal_text(workload.name)], liberties)}",
         f"def main({', '.join(printer.parameters(workload.inputs))}):",
     ]
     lines += [f"    {_stage_text(printer, each)}" for each in workload.stages]
@@ -68,11 +71,13 @@ class _Parser(ExprParser):
             fail(node, "a workload takes only its inputs, and returns its outputs")
         match node.decorator_list:
             case [ast.Name()]:
-                name = node.name
-            case [ast.Call(args=[label], keywords=[])]:
-                name = text(label)
+                name, math = node.name, "ieee"
+            case [ast.Call(args=[label], keywords=[] | [ast.keyword("math")] as keywords)]:
+                name, math = text(label), text(keywords[0].value) if keywords else "ieee"
             case _:
-                fail(node.decorator_list[0], 'expected only @workload or @workload("name")')
+                fail(
+                    node.decorator_list[0], 'expected only @workload, @workload("name") or @workload("name", math="…")'
+                )
         inputs = [self.placeholder(arg) for arg in given.args]
         if not node.body or not isinstance(last := node.body[-1], ast.Return) or last.value is None:
             fail(node.body[-1] if node.body else node, "a workload ends by returning its outputs")
@@ -81,7 +86,7 @@ class _Parser(ExprParser):
             for place in node.body[:-1]:
                 self.stage(place)
             place, outputs = last, map(self.buffer, elements(last.value))
-            return Workload(inputs, [output for output in outputs if isinstance(output, Tensor)], name)
+            return Workload(inputs, [output for output in outputs if isinstance(output, Tensor)], name, math=math)
         except DefinitionError as error:
             fail(place, str(error))
 

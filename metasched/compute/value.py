@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from metasched.compute.size import Size
 from metasched.errors import DefinitionError
 from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
 from metasched.ir.expr import Const, Expr, cast, constant, op
@@ -16,6 +17,7 @@ from metasched.ir.expr import Const, Expr, cast, constant, op
 # The compiler walks trees, recursively, so a value that is used twice counts twice.
 MAX_NODES, MAX_DEPTH = 20_000, 100
 _MAX_EXACT_POWER = 63
+_ON_CONDITIONS = {"bitand": "and", "bitor": "or", "xor": "ne"}
 
 
 class Value:
@@ -40,7 +42,8 @@ class Value:
     def __bool__(self) -> NoReturn:
         raise DefinitionError(
             "a symbolic value has no truth value: use ms.where for `if`, ms.maximum and ms.minimum for"
-            " `max` and `min`, and &, | and ~ for `and`, `or`, `not` and chained comparisons"
+            " `max` and `min`, and &, | and ~ for `and`, `or`, `not` and chained comparisons;"
+            " put each comparison in brackets: (i < 3) & (j < 3)"
         )
 
     def __float__(self) -> NoReturn:
@@ -124,15 +127,30 @@ class Value:
         return arithmetic("ne", self, other)
 
     def __and__(self, other: Operand) -> Value:
-        return _logical("and", self, other)
+        return _bitwise("bitand", self, other)
 
     def __or__(self, other: Operand) -> Value:
-        return _logical("or", self, other)
+        return _bitwise("bitor", self, other)
 
-    __rand__, __ror__ = __and__, __or__
+    def __xor__(self, other: Operand) -> Value:
+        return _bitwise("xor", self, other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __invert__(self) -> Value:
-        return _logical("not", self)
+        return Value(op("not", self.expr), self) if self.dtype is BOOL else self ^ -1
+
+    def __lshift__(self, other: Operand) -> Value:
+        return _shifted("shl", self, as_value(other))
+
+    def __rlshift__(self, other: Operand) -> Value:
+        return _shifted("shl", as_value(other), self)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return _shifted("shr", self, as_value(other))
+
+    def __rrshift__(self, other: Operand) -> Value:
+        return _shifted("shr", as_value(other), self)
 
 
 Operand = Value | float
@@ -141,6 +159,8 @@ Operand = Value | float
 def as_value(operand: object) -> Value:
     if isinstance(operand, Value):
         return operand
+    if isinstance(operand, Size):
+        operand.refuse()
     if isinstance(operand, bool | np.bool_):
         return Value(Const(bool(operand), BOOL))
     if isinstance(operand, numbers.Integral):
@@ -195,9 +215,33 @@ def _integral(name: str, dividend: Operand, divisor: Operand) -> Value:
     return result
 
 
-def _logical(name: str, *operands: Operand) -> Value:
-    if any(as_value(operand).dtype is not BOOL for operand in operands):
+def _bitwise(name: str, left: Value, other: Operand) -> Value:
+    right = as_value(other)
+    if left.dtype is right.dtype is BOOL:
+        return _apply(_ON_CONDITIONS[name], (left, right), lambda *_: BOOL)
+    _check_integers(left, right)
+    mask = int(right.expr.value) if isinstance(right.expr, Const) else -1
+    if name == "bitand" and left.dtype is INDEX and mask >= 0 and mask & (mask + 1) == 0:
+        return left % (mask + 1)  # which the analysis of indices understands
+    dtype = arithmetic_dtype(left, right)
+    return _apply(name, (left, right), lambda *_: DType.INT64 if dtype is INDEX else dtype)
+
+
+def _shifted(name: str, value: Value, count: Value) -> Value:
+    """The result has the width of `value`, whatever that of the count is."""
+    _check_integers(value, count)
+    dtype = arithmetic_dtype(value, count) if isinstance(value.expr, Const) else arithmetic_dtype(value)
+    if isinstance(count.expr, Const):
+        if not 0 <= (places := int(count.expr.value)) < 8 * dtype.itemsize:
+            raise DefinitionError(f"a value of {8 * dtype.itemsize} bits cannot be shifted by {places}")
+        if dtype is INDEX:
+            return value * (1 << places) if name == "shl" else value // (1 << places)
+    return _apply(name, (value, count), lambda *_: DType.INT64 if dtype is INDEX else dtype)
+
+
+def _check_integers(*values: Value) -> None:
+    if any(value.dtype.is_float or value.dtype is BOOL for value in values):
         raise DefinitionError(
-            "&, | and ~ take conditions, not numbers; put each comparison in brackets: (i < 3) & (j < 3)"
+            "&, |, ^ and ~ take conditions or integers, and shifts take integers;"
+            " put each comparison in brackets: (i < 3) & (j < 3)"
         )
-    return _apply(name, operands, lambda *_: BOOL)

@@ -6,20 +6,32 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import product
 
 from metasched.compute.definition import Definition
-from metasched.compute.tensor import Tensor
-from metasched.errors import ArgumentError, DefinitionError
+from metasched.compute.separable import dynamic_sizes
+from metasched.compute.size import largest, shape_at
+from metasched.compute.tensor import Tensor, placeholder
+from metasched.compute.tensor import stage as new_stage
+from metasched.errors import ArgumentError, DefinitionError, unknown
 from metasched.ir.caching import Caching
-from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, walk
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, rewrite, substitute, walk
 from metasched.ir.reducer import Reducer
+
+LIBERTIES = ("tf32", "3xtf32", "fast")
 
 
 class Workload(Caching):
-    """A kernel's job: to compute `outputs` from `inputs`, which it takes in this order."""
+    """A kernel's job: to compute `outputs` from `inputs`, which it takes in this order.
 
-    def __init__(self, inputs: Iterable[Tensor], outputs: Iterable[Tensor], name: str | None = None) -> None:
+    `math` lets it trade precision for speed: `tf32` or `3xtf32` in products of float32, and `fast` in functions.
+    """
+
+    def __init__(
+        self, inputs: Iterable[Tensor], outputs: Iterable[Tensor], name: str | None = None, *, math: str = "ieee"
+    ) -> None:
         given, wanted = _tensors(inputs, "inputs"), _tensors(outputs, "outputs")
         if not wanted:
             raise DefinitionError("a workload needs at least one output")
@@ -31,7 +43,8 @@ class Workload(Caching):
                 raise DefinitionError(f"the output {tensor.name} is a placeholder; outputs come from ms.compute")
         # Set first, so that pickle meets producers before consumers and does not recurse along the chain.
         self.stages: tuple[Definition, ...] = _producers_first(given, wanted)
-        self.inputs, self.outputs = given, wanted
+        self.inputs, self.outputs, self.math = given, wanted, _liberties(math)
+        self.sizes = dynamic_sizes(given, self.stages)
         self.name = "+".join(tensor.name for tensor in wanted) if name is None else str(name)
 
     def __repr__(self) -> str:
@@ -39,6 +52,39 @@ class Workload(Caching):
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def samples(self) -> list[dict[str, int]]:
+        """Each combination of the samples of its dynamic sizes, the largest last."""
+        names = [size.name for size in self.sizes]
+        return [dict(zip(names, values)) for values in product(*(size.samples for size in self.sizes))]
+
+    @property
+    def instances(self) -> list[Workload]:
+        """The workload at each of its samples."""
+        return [self.at(**sample) for sample in self.samples] if self.sizes else [self]
+
+    def at(self, /, **sizes: int) -> Workload:
+        """The workload with a value for each of its dynamic sizes."""
+        if sizes.keys() != {size.name for size in self.sizes}:
+            raise ArgumentError(f"{self} has the dynamic sizes {list(self.sizes)}, not {list(sizes)}")
+        inputs = [placeholder(shape_at(x.shape, sizes), x.dtype, x.name) for x in self.inputs]
+        tensors = dict[Buffer, Tensor](zip(self.inputs, inputs))
+
+        def moved(node: Expr) -> Expr | None:
+            return tensors[node.buffer].at(*node.indices) if isinstance(node, Access) else None
+
+        for old in self.stages:
+            axes = [replace(axis, extent=shape_at([axis.extent], sizes)[0]) for axis in old.axes]
+            values = [rewrite(substitute(value, dict(zip(old.axes, axes))), moved) for value in old.values]
+            tensors.update(
+                zip(old.buffers, new_stage([buffer.name for buffer in old.buffers], axes, values, old.reducer))
+            )
+        name = self.name
+        for size in self.sizes:
+            declared, given = f"{size.name}={size}", f"{size.name}={sizes[size.name]}"
+            name = name.replace(declared, given) if declared in name else f"{name} {given}"
+        return Workload(inputs, map(tensors.__getitem__, self.outputs), name, math="+".join(self.math) or "ieee")
 
     @cached_property
     def key(self) -> str:
@@ -74,15 +120,18 @@ class Workload(Caching):
                 for s in self.stages
             ],
             [numbers[tensor] for tensor in self.outputs],
+            *self.math,
         ]
-        return hashlib.sha256(json.dumps(structure).encode()).hexdigest()
+        return hashlib.sha256(
+            json.dumps(structure, default=lambda size: [size.name, size.samples]).encode()
+        ).hexdigest()
 
     @cached_property
     def flops(self) -> int:
         """The arithmetic of the reductions (2·m·n·k for a GEMM), or of all stages if none reduces."""
         counted = [stage for stage in self.stages if stage.reducer] or self.stages
         return sum(
-            math.prod(axis.extent for axis in stage.axes) * (_arithmetic(stage.body) + bool(stage.reducer))
+            math.prod(largest(axis.extent) for axis in stage.axes) * (_arithmetic(stage.body) + bool(stage.reducer))
             for stage in counted
         )
 
@@ -91,9 +140,21 @@ class Workload(Caching):
         return sum(tensor.nbytes for tensor in (*self.inputs, *self.outputs))
 
 
-def check_workload(given: object) -> None:
+def check_workload(given: object, may_be_dynamic: bool = False) -> None:
     if not isinstance(given, Workload):
         raise ArgumentError(f"expected a Workload, not {given!r}; see ms.workload and ms.Workload")
+    if given.sizes and not may_be_dynamic:
+        example = ", ".join(f"{size.name}={size.samples[-1]}" for size in given.sizes)
+        raise ArgumentError(f"{given} has dynamic sizes, and this takes fixed ones; give some, as with .at({example})")
+
+
+def _liberties(given: object) -> tuple[str, ...]:
+    words = {word.strip().lower() for word in str(given).split("+")}
+    for word in sorted(words.difference(("ieee", *LIBERTIES))):
+        raise DefinitionError(unknown("math", word, ("ieee", *LIBERTIES)))
+    if len(words & {"tf32", "3xtf32"}) > 1 or ("ieee" in words and len(words) > 1):
+        raise DefinitionError(f"math={given} contradicts itself; only fast can be joined with tf32 or 3xtf32")
+    return tuple(liberty for liberty in LIBERTIES if liberty in words)
 
 
 def _arithmetic(expr: Expr) -> int:

@@ -14,12 +14,12 @@ from metasched.database import schema
 from metasched.database.connection import Connection
 from metasched.database.schema import Row
 from metasched.errors import ScheduleError, TuningWarning
+from metasched.library import GENERATED
 from metasched.schedule.trace import Trace
 from metasched.target import Target
 from metasched.version import VERSION
 
 DEFAULT_PATH = "metasched.db"
-GENERATED = "generated"
 DAMAGE = (ScheduleError, ValueError, TypeError, KeyError, RecursionError)  # what reading a damaged row raises
 _OF_TASK = "WHERE workload = ? AND device = ?"
 _PAGE_ROWS = 500
@@ -57,7 +57,7 @@ class Database(Connection):
     def add(self, workload: Workload, target: Target, record: Record) -> bool:
         """False if the candidate was there already, as it may be when two tuners share the file."""
         own = {**record._asdict(), "trace": record.trace.to_json(), "detail": _storable(record.detail)}
-        return self.put("measurements", _row(workload, target, {**own, "origin": GENERATED}))
+        return self.put("measurements", _row(workload, target, {**own, "origin": record.trace.origin}))
 
     def has(self, workload: Workload, target: Target, trace: Trace) -> bool:
         key = workload.key, str(target), _digest(trace.to_json())
@@ -87,7 +87,7 @@ class Database(Connection):
         """It takes the place of a slower one, and of one whose trace is in `retimed`: that time was luck."""
         own = {**winner._asdict(), "trace": winner.trace.to_json(), "source": winner.source.to_json()}
         with self.transaction():
-            for trace in retimed:
+            for trace in (each for each in retimed if each.origin == winner.trace.origin):
                 self.drop_winner(workload, target, trace)
             self.put("winners", _row(workload, target, own))
 
@@ -95,7 +95,10 @@ class Database(Connection):
         self.execute(f"DELETE FROM winners {_OF_TASK} AND trace = ?", workload.key, str(target), trace.to_json())
 
     def winner(self, workload: Workload, target: Target) -> Winner | None:
-        """The fastest stored kernel for the device, or for any of its architecture if it is not present."""
+        return next(self.winners(workload, target), None)
+
+    def winners(self, workload: Workload, target: Target) -> Iterator[Winner]:
+        """Of each origin, the fastest first: for the device, or for any of its architecture if it is not present."""
         for device, *columns in self.execute(
             "SELECT device, trace, latency_us, source, origin FROM winners"
             " WHERE workload = ? AND (device = ? OR arch = ?) ORDER BY latency_us",
@@ -103,9 +106,10 @@ class Database(Connection):
             str(target),
             None if target.device else target.arch,
         ):
+            found = []
             with self.skipped_if_damaged(f"the {columns[-1]} winner on {device}"):
-                return _winner(*columns)
-        return None
+                found = [_winner(*columns)]
+            yield from found
 
     def devices(self, workload: Workload) -> list[str]:
         """The devices for which the workload has a winner."""

@@ -147,7 +147,8 @@ MATH_FUNCTIONS = ("exp", "log", "sqrt", "tanh", "erf", "sin", "cos", "floor", "c
 OPERATIONS: dict[str, Operation] = {
     **dict.fromkeys(("neg", "abs"), Operation(1)),
     **dict.fromkeys(("add", "sub", "mul", "div", "floordiv", "mod", "min", "max", "xor"), Operation(2)),
-    **dict.fromkeys(("truncdiv", "truncmod"), Operation(2)),
+    **dict.fromkeys(("truncdiv", "truncmod", "bitand", "bitor"), Operation(2)),
+    **dict.fromkeys(("shl", "shr"), Operation(2)),  # the count is taken modulo the width, and shr keeps the sign
     **dict.fromkeys(("lt", "le", "eq", "ne", "and", "or"), Operation(2, BOOL)),
     **dict.fromkeys(MATH_FUNCTIONS, Operation(1, FLOAT32)),
     "pow": Operation(2, FLOAT32),
@@ -165,6 +166,8 @@ OPERATIONS: dict[str, Operation] = {
     "warp_uniform": Operation(1),  # its argument, with a promise that a warp's threads agree on it
     "shuffle_xor": Operation(2),  # (value, bits): the value of the warp's thread whose number differs in these bits
     "matrix_descriptor": Operation(4, DType.INT64),  # (address, leading bytes, stride bytes, swizzle bytes)
+    "bit_field": Operation(5, FLOAT32),  # (word, shift, mask, flip, offset): (word >> shift & mask ^ flip) - offset
+    "scaled_field": Operation(6),  # (scale, and those five): their product, in the scale's half precision
 }
 TRUE, FALSE, ZERO = Const(True, BOOL), Const(False, BOOL), Const(0)
 

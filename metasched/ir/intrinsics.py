@@ -12,12 +12,13 @@ class Intrinsic(NamedTuple):
     args: tuple[DType, ...] = ()
     attrs: tuple[str, ...] = ()  # the compile-time operands, in the order of its wrapper's template
     takes_coordinates: bool = False  # an index for each dimension of a tensor follows the arguments
+    only_reads: tuple[int, ...] = ()  # the addresses through which it does not write
 
 
 INTRINSICS = {
     "barrier": Intrinsic(),
     "warpgroup_barrier": Intrinsic((INDEX,)),
-    "cp_async": Intrinsic((_ADDRESS, _ADDRESS, BOOL), ("bytes",)),
+    "cp_async": Intrinsic((_ADDRESS, _ADDRESS, BOOL), ("bytes",), only_reads=(1,)),
     "cp_async_commit": Intrinsic(),
     "cp_async_wait": Intrinsic((), ("pending",)),
     "cp_async_wait_all": Intrinsic(),
@@ -27,10 +28,12 @@ INTRINSICS = {
     "mbarrier_arrive_expect": Intrinsic((_ADDRESS, INDEX)),
     "mbarrier_wait": Intrinsic((_ADDRESS, INDEX)),
     "fence_async_proxy": Intrinsic(),
-    "tma_load": Intrinsic((_ADDRESS, _ADDRESS, _ADDRESS), _BOX, takes_coordinates=True),
+    "tma_load": Intrinsic((_ADDRESS, _ADDRESS, _ADDRESS), _BOX, takes_coordinates=True, only_reads=(2,)),
     "tma_store": Intrinsic((_ADDRESS, _ADDRESS), _BOX, takes_coordinates=True),
     "tma_store_commit": Intrinsic(),
     "tma_store_wait": Intrinsic(),
+    "ldmatrix": Intrinsic((_ADDRESS, _ADDRESS), ("count", "transpose"), only_reads=(1,)),
+    "mma": Intrinsic((_ADDRESS, _ADDRESS, _ADDRESS), ("bfloat16", "compensated"), only_reads=(1, 2)),
     "wgmma": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR), ("n", "bfloat16", "transpose_a", "transpose_b")),
     "wgmma_fence": Intrinsic(),
     "wgmma_commit": Intrinsic(),

@@ -44,12 +44,16 @@ INFIX = {
     "or": ("or", 1),
     "and": ("and", 2),
     **{name: (symbol, 4) for name, symbol in (("lt", "<"), ("le", "<="), ("eq", "=="), ("ne", "!="))},
-    "xor": ("^", 5),
-    "add": ("+", 6),
-    "sub": ("-", 6),
-    **{name: (symbol, 7) for name, symbol in (("mul", "*"), ("div", "/"), ("floordiv", "//"), ("mod", "%"))},
+    "bitor": ("|", 5),
+    "xor": ("^", 6),
+    "bitand": ("&", 7),
+    "shl": ("<<", 8),
+    "shr": (">>", 8),
+    "add": ("+", 9),
+    "sub": ("-", 9),
+    **{name: (symbol, 10) for name, symbol in (("mul", "*"), ("div", "/"), ("floordiv", "//"), ("mod", "%"))},
 }
-_NOT, _COMPARISON, _NEGATION, _ATOM = 3, 4, 8, 9
+_NOT, _COMPARISON, _NEGATION, _ATOM = 3, 4, 11, 12
 LOOP_FUNCTIONS = {SERIAL: "range", PARALLEL: "parallel", VECTORIZED: "vectorized", UNROLLED: "unrolled"}
 _WORDS = "alloc all_reduce bind cast check grid init launch reduce reducer stage sum view"
 _RESERVED = {*DType, *OPERATIONS, *INTRINSICS, *LOOP_FUNCTIONS.values(), *_WORDS.split()}

@@ -134,14 +134,20 @@ class Ranges:
             return max(low, -high, 0), max(-low, high)
         if name in ("add", "sub", "neg"):  # of data; `affine` has taken apart those of indices
             return self.of(op(name, *map(_as_index, args)))
-        if name not in ("mul", "floordiv", "mod", "min", "max", "xor"):
+        if name not in ("mul", "floordiv", "mod", "min", "max", "xor", "bitand", "bitor", "shr"):
             return None
         (low, high), (least, most) = self.of(args[0]), self.of(args[1])
         if name == "min":
             return min(low, least), min(high, most)
         if name == "max":
             return max(low, least), max(high, most)
-        if name == "xor":
+        if name == "bitand":
+            masks = [top for bottom, top in ((low, high), (least, most)) if bottom >= 0]
+            return (0, min(masks)) if masks else None
+        if name == "shr":
+            fewest = least if 0 <= least <= most < 8 * atom.dtype.itemsize else 0
+            return min(low >> fewest, 0), max(high >> fewest, 0)
+        if name in ("xor", "bitor"):
             return (0, 2 ** max(high, most).bit_length() - 1) if min(low, least) >= 0 else None
         if name != "mul" and least <= 0:
             return None
@@ -170,7 +176,7 @@ def _key(atom: Expr) -> _Terms:
 def _normalised(form: Affine) -> tuple[_Terms, int]:
     """The terms over their common factor, which is signed so that a form and its negation share a key."""
     scale = math.gcd(*form.terms.values())
-    if max(form.terms.items(), key=lambda term: (abs(term[1]), term[1]))[1] < 0:
+    if max(form.terms.items(), key=lambda term: hash(term[0]))[1] < 0:
         scale = -scale
     return frozenset((atom, c // scale) for atom, c in form.terms.items()), scale
 

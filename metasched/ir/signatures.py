@@ -12,6 +12,7 @@ _ALIKE: dict[str, tuple[DType, ...]] = {
     **dict.fromkeys(("add", "sub", "mul", "neg", "abs"), (FLOAT32, *_INTEGERS)),
     **dict.fromkeys(("div", "pow", *MATH_FUNCTIONS), (FLOAT32,)),
     **dict.fromkeys(("floordiv", "mod", "truncdiv", "truncmod", "xor"), _INTEGERS),
+    **dict.fromkeys(("shl", "shr", "bitand", "bitor"), (DType.INT32, DType.INT64)),
     **dict.fromkeys(("min", "max", "lt", "le"), _ORDERED),
     **dict.fromkeys(("eq", "ne"), (*_ORDERED, BOOL)),
     **dict.fromkeys(("and", "or", "not"), (BOOL,)),
@@ -28,6 +29,8 @@ _MIXED: dict[str, tuple[tuple[DType, ...], ...]] = {
     "warp_uniform": ((INDEX,),),
     "shuffle_xor": (tuple(dtype for dtype in _VALUES if dtype is not INDEX), (INDEX,)),
     "matrix_descriptor": ((DType.POINTER,), (INDEX,), (INDEX,), (INDEX,)),
+    "bit_field": ((DType.INT32,),) * 5,
+    "scaled_field": ((DType.FLOAT16, DType.BFLOAT16), *((DType.INT32,),) * 5),
 }
 CALLABLE = frozenset((*_ALIKE, *_MIXED))
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from metasched.ir.dtype import DType
 from metasched.ir.expr import Access, Buffer, Const, Expr, Var, accesses, rewrite, substitute, variables, walk
+from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.reducer import Reducer
 from metasched.ir.stmt import (
     SERIAL,
@@ -97,8 +99,8 @@ def written(body: Body) -> set[Buffer]:
         if isinstance(stmt, AllReduce):
             targets += stmt.targets
         elif isinstance(stmt, Call):
-            addresses = [child for arg in stmt.args for child in arg.children if isinstance(child, Access)]
-            targets += [x for x in addresses if x.buffer.scope != "global" or stmt.name == "tma_store"]
+            given = (arg for n, arg in enumerate(stmt.args) if n not in INTRINSICS[stmt.name].only_reads)
+            targets += [x for arg in given if arg.dtype is DType.POINTER for x in arg.children if isinstance(x, Access)]
     return {target.buffer for target in targets}
 
 

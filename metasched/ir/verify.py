@@ -58,12 +58,13 @@ _ATTRIBUTES = {
     **dict.fromkeys(("alignment", "n", "count", "keep", "total"), _at_least(1)),
     **dict.fromkeys(("unroll_limit", "offset", "shared_bytes", "pending"), _at_least(0)),
     **dict.fromkeys(("bfloat16", "transpose_a", "transpose_b", "specialize", "exclusive"), _among(True, False)),
+    **dict.fromkeys(("transpose", "compensated", "fast_math"), _among(True, False)),
     **dict.fromkeys(("shape", "box"), ("a tuple of positive integers", _is_sizes)),
     **dict.fromkeys(("target", "after"), ("a string", lambda value: isinstance(value, str))),
     "swizzle": _among(32, 64, 128),
     "bytes": _among(4, 8, 16),
-    "engine": _among("tma", "threads"),
-    "atom": _among("wgmma"),
+    "engine": _among("tma", "threads", "stream"),
+    "atom": _among("wgmma", "mma", "mma_int8", "mma_tf32", "mma_3xtf32"),
     "device": _among("cpu", "cuda"),
 }
 
@@ -192,7 +193,7 @@ class _Verifier:
         for target, result in zip(stmt.targets, stmt.reducer.results, strict=True):
             self.expect(stmt, [target], result.dtype)
             is_own = self.private_to.get(self.owners.get(target.buffer, target.buffer)) == threads.keys()
-            if target.buffer.scope != "local" or not is_own:
+            if target.buffer.scope not in ("local", "fragment") or not is_own:
                 refuse(stmt, "all_reduce combines elements of local buffers, allocated inside the thread loops")
 
     def call(self, call: Call) -> None:

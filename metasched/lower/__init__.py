@@ -12,6 +12,7 @@ from metasched.ir.simplify import simplify_body
 from metasched.ir.stmt import Body, Program
 from metasched.lower.accumulators import promote_accumulators
 from metasched.lower.bindings import fuse_bound_loops, hoist_bound_loops
+from metasched.lower.bit_fields import decode_bit_fields
 from metasched.lower.copies import distribute_copies, issue_async_copies
 from metasched.lower.host import map_kernels, size_launches, split_host
 from metasched.lower.memory import allocate_shared, flatten, move_large_tiles_to_scratch
@@ -24,6 +25,7 @@ from metasched.lower.tensor_cores import lower_tensor_cores
 from metasched.lower.unroll import drop_unit_extents, unroll
 from metasched.lower.vectorize import vectorize
 from metasched.lower.virtual_threads import interleave_virtual_threads
+from metasched.lower.warp_products import lower_warp_products
 from metasched.target import Target
 
 Pass = Callable[[Program, Target], Program]
@@ -49,6 +51,7 @@ GPU_PASSES: tuple[Pass, ...] = (
     expand_shorthand,
     split_host,
     _each_kernel(drop_unit_extents),
+    _each_kernel(lower_warp_products),
     _each_kernel(interleave_virtual_threads),
     _each_kernel(hoist_bound_loops),
     _each_kernel(expand_reductions),
@@ -62,6 +65,7 @@ GPU_PASSES: tuple[Pass, ...] = (
     _each_kernel(simplify_offsets),
     _each_kernel(vectorize),
     _each_kernel(issue_async_copies),
+    _each_kernel(decode_bit_fields),
     _each_kernel(unroll),
     _each_kernel(allocate_shared),
     _each_kernel(simplify),

@@ -7,6 +7,7 @@ from metasched.errors import BuildError
 from metasched.ir.expr import Buffer, accesses, variables
 from metasched.ir.stmt import Alloc, Attrs, Block, Body, Check, KernelCall, Let, Program, Stmt, int_attr
 from metasched.ir.trees import all_accesses, all_exprs, allocations, kernels_of, replace_buffers, written
+from metasched.library.loops import library_block
 from metasched.lower.launch import launch_loops
 from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.schedule.resources import round_up
@@ -61,6 +62,8 @@ def size_launches(program: Program, target: Target) -> Program:
 
 
 def launch_shape(kernel: Program, target: Target) -> Attrs:
+    if library_block(kernel):
+        return {}
     blocks, threads = launch_loops(kernel.body)
     ends = (int_attr(alloc.attrs, "offset") + alloc.buffer.nbytes for alloc in allocations(kernel.body, "shared"))
     shape = {
@@ -75,7 +78,8 @@ def launch_shape(kernel: Program, target: Target) -> Attrs:
 
 
 def map_kernels(program: Program, change: Callable[[Program], Program]) -> Program:
-    changed = {kernel: change(kernel) for kernel in kernels_of(program)}
+    """Those that stand for the call of a library stay as they are."""
+    changed = {kernel: kernel if library_block(kernel) else change(kernel) for kernel in kernels_of(program)}
     body = (replace(s, kernel=changed[s.kernel]) if isinstance(s, KernelCall) else s for s in program.body)
     return replace(program, body=tuple(body))
 

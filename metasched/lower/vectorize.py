@@ -15,6 +15,7 @@ from metasched.ir.expr import (
     accesses,
     all_of,
     flattened,
+    is_zero,
     map_children,
     op,
     substitute,
@@ -96,35 +97,43 @@ class _Vectorizer:
     def with_vector_loads(self, expr: Expr, guard: Expr = TRUE) -> Expr:
         """Takes elements from vectors that are loaded beforehand, where `guard` holds."""
         if isinstance(expr, Access):
-            if expr.buffer in self.changing or not (run := self.run(expr)):
+            sharers = self.sharers(expr)
+            if expr.buffer in self.changing or not (run := self.run(expr, sharers)):
                 return expr
-            load = run if guard == TRUE else op("select", guard, run, op("broadcast", zero(run.dtype), self.lanes))
-            return op(
-                "lane",
-                self.loaded.setdefault(load, Var(f"{expr.buffer.name}_lanes", expr.dtype, self.lanes)),
-                self.lane,
-            )
+            load = run if guard == TRUE else op("select", guard, run, op("broadcast", zero(run.dtype), run.lanes))
+            vector = self.loaded.setdefault(load, Var(f"{expr.buffer.name}_lanes", expr.dtype, run.lanes))
+            return op("lane", vector, self.position(sharers))
         if isinstance(expr, Op) and expr.name in ("select", "and", "or"):  # these may skip their later arguments
             test, *rest = expr.args
             if expr.name == "select" and self.is_uniform(test):
                 test = self.at(test, 0)
                 rest[0] = self.with_vector_loads(rest[0], test if guard == TRUE else op("and", guard, test))
+                if isinstance(expr.args[1], Access) and rest[0] != expr.args[1] and is_zero(rest[1]):
+                    return rest[0]  # the load gives the zeros
             return op(expr.name, self.with_vector_loads(test, guard), *rest)
         return map_children(expr, lambda child: self.with_vector_loads(child, guard))
 
-    def run(self, access: Access) -> Access | None:
+    def sharers(self, access: Access) -> int:
+        """How many lanes in a row read the same element, as those do that unpack one word."""
+        terms = affine(access.indices[0]).terms
+        return next((n for n in range(2, self.lanes) if self.lanes % n == 0 and self.lane // n in terms), 1)
+
+    def position(self, sharers: int) -> Expr:
+        return self.lane // sharers if sharers > 1 else self.lane
+
+    def run(self, access: Access, sharers: int = 1) -> Access | None:
         """All lanes of `access` as one, if they are contiguous and the hardware can move them at once."""
-        start = self.without_lane(affine(access.indices[0]))
-        nbytes = self.lanes * access.dtype.itemsize
+        start, count = self.without_lane(affine(access.indices[0]), sharers), self.lanes // sharers
+        nbytes = count * access.dtype.itemsize
         if start is None or not self.is_settled(access.indices[0]):
             return None
         if nbytes & (nbytes - 1) or access.dtype is DType.BOOL:
             return None
         if self.target.is_gpu and (
-            access.buffer.scope == "local" or nbytes > self.target.vector_bytes or not start.is_multiple_of(self.lanes)
+            access.buffer.scope == "local" or nbytes > self.target.vector_bytes or not start.is_multiple_of(count)
         ):
             return None
-        return access.buffer.at(op("ramp", start.expr(), self.lanes))
+        return access.buffer.at(op("ramp", start.expr(), count))
 
     def is_uniform(self, condition: Expr) -> bool:
         """Whether all lanes agree: each bound that depends on the lane falls between whole vectors."""
@@ -144,9 +153,9 @@ class _Vectorizer:
         """Whether `expr` can be evaluated before the loop's body."""
         return self.declared.isdisjoint(variables(expr)) and all(a.buffer not in self.changing for a in accesses(expr))
 
-    def without_lane(self, form: Affine) -> Affine | None:
-        """`form - lane`, if that does not depend on the lane."""
-        rest = form.plus(Affine({self.lane: 1}), -1)
+    def without_lane(self, form: Affine, sharers: int = 1) -> Affine | None:
+        """`form` less the lane's position, if that does not depend on the lane."""
+        rest = form.plus(Affine({self.position(sharers): 1}), -1)
         return None if self.lane in variables(*rest.terms) else rest
 
     def at(self, expr: Expr, lane: int) -> Expr:

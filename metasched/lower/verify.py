@@ -3,6 +3,7 @@
 import math
 
 from metasched.compute.laws import order_fault
+from metasched.errors import Mismatch
 from metasched.ir.evaluate import evaluate
 from metasched.ir.expr import TRUE, Access, Expr, Op, accesses, first_lane, in_bounds, is_zero, op, walk
 from metasched.ir.sampling import Visit, evaluated_nodes, visits
@@ -25,6 +26,7 @@ from metasched.ir.stmt import (
 )
 from metasched.ir.trees import allocations, kernels_of, own_exprs, perfect_nest, statements
 from metasched.ir.verify import refuse
+from metasched.library.calls import library_call
 from metasched.lower import remaining_passes
 from metasched.lower.host import launch_shape, required_check, split_host
 from metasched.lower.shorthand import expand_shorthand
@@ -32,7 +34,7 @@ from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.target import Target
 
 _SET_BY_PASSES = ("cooperative", "threads", "asynchronous", "swizzle", "offset")
-_GPU_OPERATIONS = ("address", "warp_uniform", "shuffle_xor", "matrix_descriptor")
+_GPU_OPERATIONS = ("address", "warp_uniform", "shuffle_xor", "matrix_descriptor", "bit_field", "scaled_field")
 
 
 def needs_gpu(program: Program) -> bool:
@@ -45,6 +47,8 @@ def verify_for(program: Program, target: Target) -> None:
     for stmt in (stmt for each in (program, *kernels_of(program)) for stmt in statements(each.body)):
         if feature := _cpu_feature(stmt) if target.is_gpu else _gpu_feature(stmt):
             refuse(stmt, f"{feature} cannot run on {target.name}")
+        if isinstance(stmt, Block) and "library" in stmt.attrs:
+            _verify_library(stmt, target)
         if isinstance(stmt, AllReduce) and (fault := order_fault(stmt.reducer)):
             refuse(stmt, f"threads combine their values in any order, so {fault}")
         if expand_shorthand in remaining and isinstance(stmt, Block | Alloc):
@@ -63,6 +67,8 @@ def _gpu_feature(stmt: Stmt) -> str | None:
         return f"a loop bound to {stmt.kind}"
     if isinstance(stmt, Alloc) and stmt.buffer.scope in ("shared", "fragment"):
         return f"a {stmt.buffer.scope} buffer"
+    if isinstance(stmt, Block) and "library" in stmt.attrs:
+        return "a call of a library"
     if isinstance(stmt, Call | AllReduce):
         return getattr(stmt, "name", "all_reduce")
     return _first_operation(stmt, _GPU_OPERATIONS)
@@ -75,6 +81,14 @@ def _cpu_feature(stmt: Stmt) -> str | None:
 
 def _first_operation(stmt: Stmt, names: tuple[str, ...]) -> str | None:
     return next((x.name for expr in own_exprs(stmt) for x in walk(expr) if isinstance(x, Op) and x.name in names), None)
+
+
+def _verify_library(block: Block, target: Target) -> None:
+    try:
+        if target.capability not in library_call(block).capabilities:
+            refuse(block, f"this kernel cannot run on {target.name}")
+    except Mismatch as error:
+        refuse(block, f"the library cannot compute these loops: {error}")
 
 
 def _verify_checks(program: Program, target: Target, is_host: bool) -> None:

@@ -15,6 +15,16 @@ class Signature(NamedTuple):
     updates_outputs: bool = False  # it may read them, or leave some elements as they were
 
 
+def given_outputs(out: Any) -> Sequence[Any] | None:
+    return out if out is None or isinstance(out, tuple | list) else (out,)
+
+
+def returned(given: Sequence[Any] | None, first: Argument, results: Sequence[Any]) -> Any:
+    """What a call gives: the caller's own outputs, or else `results` as arrays of the first argument's kind."""
+    arrays = list(given or ()) or [first.like_given(result) for result in results]
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
 def checked_arguments(
     signature: Signature, target: Target, arrays: Sequence[Any], out: Sequence[Any] | None
 ) -> tuple[list[Argument], list[Argument]]:

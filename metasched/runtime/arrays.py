@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -37,6 +38,10 @@ class Library(ABC):
     def stream(self) -> int:
         """The handle of the caller's current CUDA stream."""
         return 0
+
+    def selected(self) -> AbstractContextManager[object]:
+        """Makes its device the one on which arrays are made."""
+        return nullcontext()
 
     def assign(self, destination: Any, source: Any) -> None:
         destination[...] = source
@@ -81,6 +86,10 @@ class _CuPy(_NumPy):
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         return self._cupy.empty(shape, dtype.numpy)
+
+    def selected(self) -> AbstractContextManager[object]:
+        device: AbstractContextManager[object] = self._cupy.cuda.Device(self.device)
+        return device
 
     def clear(self, array: Any) -> None:
         array.data.memset_async(0, array.nbytes)

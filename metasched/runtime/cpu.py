@@ -4,6 +4,7 @@ import ctypes
 import tempfile
 import threading
 from collections.abc import Sequence
+from itertools import count
 
 import numpy as np
 
@@ -11,21 +12,23 @@ from metasched.codegen.source import Binary
 from metasched.errors import TargetError
 
 _CACHE_LINE_BYTES = 64
+_LOADS = count()
+
+
+def load_library(image: bytes) -> ctypes.CDLL:
+    # The loader knows a library by its path, so each gets a name that is never used again.
+    with tempfile.NamedTemporaryFile(prefix="metasched-", suffix=f"-{next(_LOADS)}.so") as file:
+        file.write(image)
+        file.flush()
+        try:
+            return ctypes.CDLL(file.name)
+        except OSError as error:
+            raise TargetError(f"cannot load a kernel ({error}); set TMPDIR to a folder that may hold code") from None
 
 
 class CpuExecutable:
     def __init__(self, binary: Binary) -> None:
-        self._source = binary.source
-        # The loader knows a library by its path, so each gets a name that is never used again.
-        with tempfile.NamedTemporaryFile(prefix="metasched-", suffix=f"-{id(self):x}.so") as file:
-            file.write(binary.image)
-            file.flush()
-            try:
-                library = ctypes.CDLL(file.name)
-            except OSError as error:
-                raise TargetError(
-                    f"cannot load a kernel ({error}); set TMPDIR to a folder that may hold code"
-                ) from None
+        self._source, library = binary.source, load_library(binary.image)
         self._calls = [(library[launch.function], launch.buffers) for launch in self._source.launches]
         for function, buffers in self._calls:
             function.argtypes, function.restype = [ctypes.c_void_p] * len(buffers), None

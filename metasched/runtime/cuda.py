@@ -8,8 +8,10 @@ from typing import Any
 
 import cupy
 
-from metasched.codegen.source import Binary, TensorMap
+from metasched.codegen.source import Binary, Launch, TensorMap
 from metasched.errors import BuildError
+from metasched.library import CUBLAS
+from metasched.runtime.libraries import Launcher, cublas_launcher, cutlass_launcher
 from metasched.target import cuda_driver
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -23,21 +25,34 @@ class CudaExecutable:
     """Belongs to the device that is current when it is made."""
 
     def __init__(self, binary: Binary) -> None:
-        self.source = binary.source
-        self._module = cupy.cuda.function.Module()
-        self._module.load(binary.image)
-        self._functions = [self._module.get_function(launch.function) for launch in self.source.launches]
-        for function, launch in zip(self._functions, self.source.launches):
-            cupy.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes)
+        self.source, self._module, images = binary.source, cupy.cuda.function.Module(), iter(binary.libraries)
+        if binary.image:
+            self._module.load(binary.image)
+
+        def launcher(launch: Launch) -> Launcher:
+            if launch.library == CUBLAS:
+                return cublas_launcher(launch, cupy.cuda.runtime.getDevice())
+            return cutlass_launcher(launch, next(images)) if launch.library else self._kernel_launcher(launch)
+
+        self._launchers = list(map(launcher, self.source.launches))
 
     def __call__(self, pointers: Sequence[int], stream: int) -> None:
         """`pointers` are the 16-byte aligned addresses of the inputs, outputs and scratch buffers."""
-        for function, launch in zip(self._functions, self.source.launches):
-            values: list[Any] = [ctypes.c_void_p(pointers[buffer]) for buffer in launch.buffers]
-            values += [_encoded(spec, pointers[spec.buffer]) for spec in launch.tensor_maps]
+        for launcher, launch in zip(self._launchers, self.source.launches):
+            launcher([pointers[buffer] for buffer in launch.buffers], stream)
+
+    def _kernel_launcher(self, launch: Launch) -> Launcher:
+        function = self._module.get_function(launch.function)
+        cupy.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes)
+        shape = launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes
+
+        def call(pointers: Sequence[int], stream: int) -> None:
+            values: list[Any] = list(map(ctypes.c_void_p, pointers))
+            values += [_encoded(spec, pointers[launch.buffers.index(spec.buffer)]) for spec in launch.tensor_maps]
             arguments = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-            shape = launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes
             cupy.cuda.driver.launchKernel(function.ptr, *shape, stream, ctypes.addressof(arguments), 0)
+
+        return call
 
 
 @lru_cache(maxsize=1024)

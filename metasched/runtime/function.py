@@ -8,7 +8,7 @@ from metasched.codegen.source import Binary, Source
 from metasched.errors import ArgumentError
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Buffer
-from metasched.runtime.arguments import Signature, checked_arguments
+from metasched.runtime.arguments import Signature, checked_arguments, given_outputs, returned
 from metasched.runtime.arrays import NUMPY, Argument, Library, cupy_library
 from metasched.runtime.cpu import CpuExecutable
 from metasched.schedule.atoms import VECTOR_BYTES
@@ -20,7 +20,7 @@ class Function:
 
     def __init__(self, signature: Signature, target: Target, code: Binary | Source) -> None:
         """Nothing is compiled or loaded before the first call."""
-        self.target, self.source = target, (code.source if isinstance(code, Binary) else code).text
+        self.target, self.source = target, (code.source if isinstance(code, Binary) else code).listing
         self._signature, self._code = signature, code
         self._on_gpu: dict[int, Any] = {}
 
@@ -36,7 +36,7 @@ class Function:
         return f"<Function on {self.target}>"
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
-        given = out if out is None or isinstance(out, tuple | list) else (out,)
+        given = given_outputs(out)
         inputs, outputs = checked_arguments(self._signature, self.target, arrays, given)
         first = (*inputs, *outputs, Argument(None, NUMPY))[0]
         if self._cpu:
@@ -48,8 +48,7 @@ class Function:
             with cupy.cuda.Device(first.library.device or 0):
                 run = self._run_with_copies if first.library.device is None else self._run
                 results = run(first.library, inputs, outputs)
-        results = list(given or ()) or [first.like_given(result) for result in results]
-        return results[0] if len(results) == 1 else tuple(results)
+        return returned(given, first, results)
 
     def _run(self, library: Library, inputs: list[Argument], outputs: list[Argument]) -> list[Any]:
         """Runs where the arrays are. A view that the kernel cannot use as it is goes through a copy."""

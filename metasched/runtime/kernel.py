@@ -1,5 +1,7 @@
 """What a search gives: a callable that knows how it was made and how fast it is."""
 
+from collections.abc import Mapping, Sequence
+
 from metasched.codegen.source import Binary, Source
 from metasched.compute.workload import Workload
 from metasched.runtime.arguments import Signature
@@ -9,13 +11,25 @@ from metasched.target import Target
 
 
 class Kernel(Function):
-    """A tuned kernel. `kernel(*inputs)` returns the result, or a tuple; `out=` takes arrays to fill."""
+    """A tuned kernel. `kernel(*inputs)` returns the result, or a tuple; `out=` takes arrays to fill.
+
+    `best_us` has the best time of each origin, and `not_ready` the libraries whose builds the search did not outlast.
+    """
 
     def __init__(
-        self, workload: Workload, target: Target, binary: Binary | Source, trace: Trace, latency_us: float, origin: str
+        self,
+        workload: Workload,
+        target: Target,
+        binary: Binary | Source,
+        trace: Trace,
+        latency_us: float,
+        origin: str,
+        best_us: Mapping[str, float] | None = None,
+        not_ready: Sequence[str] = (),
     ) -> None:
         super().__init__(Signature(workload.inputs, workload.outputs), target, binary)
         self.workload, self.trace, self.latency_us, self.origin = workload, trace, latency_us, origin
+        self.best_us, self.not_ready = dict(best_us or {origin: latency_us}), tuple(not_ready)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.workload} on {self.target}: {self.latency_us:.4g} µs, {self.origin}>"

@@ -1,11 +1,12 @@
 """Tensor-core instructions and copy engines, as data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from metasched.compute.definition import Definition
-from metasched.ir.dtype import DType
+from metasched.ir.dtype import FLOAT32, DType
 from metasched.ir.expr import Access, Buffer, row_major_strides
 
 
@@ -19,16 +20,16 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Atom:
-    """An instruction that adds an (m × k) by (k × n) product to float32 accumulators."""
+    """An instruction that adds an (m × k) by (k × n) product to accumulators."""
 
     name: str
-    arch: str
+    capabilities: range
     dtypes: tuple[DType, ...]
     k: int
-    max_n: int
     # The lane map of the narrowest instruction, the fastest digit first. Wider ones repeat it.
     rows: tuple[Place, ...]
     columns: tuple[Place, ...]
+    math: str | None = None  # what a workload must allow, if it rounds its operands
 
     @property
     def m(self) -> int:
@@ -43,17 +44,38 @@ class Atom:
         """Each thread's accumulators for the narrowest instruction."""
         return math.prod(place.extent for place in self.rows + self.columns if place.holder == "register")
 
+    @property
+    def threads(self) -> int:
+        return self.m * self.min_n // self.registers
 
-WGMMA = Atom(
-    name="wgmma",
-    arch="sm_90",
-    dtypes=(DType.FLOAT16, DType.BFLOAT16),
-    k=16,
-    max_n=256,
-    rows=(Place(8, "thread", 4), Place(2, "register", 2), Place(4, "thread", 32)),
-    columns=(Place(2, "register", 1), Place(4, "thread", 1)),
+    @property
+    def accumulator(self) -> DType:
+        return FLOAT32 if self.dtypes[0].is_float else DType.INT32
+
+    def multiplies(self, operands: Sequence[Access], result: DType) -> bool:
+        """Floats must be alike, but bytes may differ in sign."""
+        dtypes = {operand.dtype for operand in operands}
+        are_alike = len(dtypes) == 1 or not result.is_float
+        return len(operands) == 2 and dtypes <= set(self.dtypes) and are_alike and result is self.accumulator
+
+    def covers(self, m: int, n: int, k: int) -> bool:
+        """Whether a tile is one wgmma, or a whole number of a warp's instructions."""
+        is_whole = m % self.m == n % self.min_n == k % self.k == 0
+        return is_whole and (self is not WGMMA or ((m, k) == (self.m, self.k) and n <= WGMMA_MAX_N))
+
+
+_ROWS = Place(8, "thread", 4), Place(2, "register", 2)
+_COLUMNS = Place(2, "register", 1), Place(4, "thread", 1)
+_HALVES, _FROM_AMPERE = (DType.FLOAT16, DType.BFLOAT16), range(80, 1000)
+WGMMA, WGMMA_MAX_N = Atom("wgmma", range(90, 91), _HALVES, 16, (*_ROWS, Place(4, "thread", 32)), _COLUMNS), 256
+# Each is an mma.sync of 16 × 8 results, over 32 bytes of k.
+WARP_ATOMS = (
+    Atom("mma", _FROM_AMPERE, _HALVES, 16, _ROWS, _COLUMNS),
+    Atom("mma_int8", _FROM_AMPERE, (DType.INT8, DType.UINT8), 32, _ROWS, _COLUMNS),
+    Atom("mma_tf32", _FROM_AMPERE, (FLOAT32,), 8, _ROWS, _COLUMNS, math="tf32"),
+    Atom("mma_3xtf32", _FROM_AMPERE, (FLOAT32,), 8, _ROWS, _COLUMNS, math="3xtf32"),
 )
-ATOMS = {WGMMA.name: WGMMA}
+ATOMS = {atom.name: atom for atom in (WGMMA, *WARP_ATOMS)}
 
 SWIZZLE_ALIGNMENT = 1024  # the period of the widest swizzle pattern, in bytes
 VECTOR_BYTES = 16  # the widest access of one GPU thread, and the alignment of TMA's strides

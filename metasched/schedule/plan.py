@@ -19,13 +19,13 @@ from metasched.ir.stmt import (
     int_attr,
     sizes_attr,
 )
-from metasched.schedule.atoms import ATOMS
-from metasched.schedule.launch import Launch, thread_launch, warpgroup_launch
+from metasched.schedule.atoms import WGMMA
+from metasched.schedule.launch import Launch, thread_launch, warp_launch, warpgroup_launch
 from metasched.schedule.sharing import shared_loops
 from metasched.schedule.state import Kernel, State
 from metasched.schedule.tiles import check_structure, loops_inside, masked_axes, volume
 from metasched.schedule.traffic import Digits, Traffic, operand_traffic, store_pattern
-from metasched.target import MAX_BLOCKS, WARPGROUP_THREADS, Target
+from metasched.target import MAX_BLOCKS, Target
 
 
 class KernelPlan(NamedTuple):
@@ -42,19 +42,25 @@ class KernelPlan(NamedTuple):
     unrolled: int  # how many of those are unrolled
     lanes: int
     exchanges: int  # steps in which threads combine their partial results
-    atom: tuple[int, ...]  # the tensor-core instruction's m, n and k, if there is one
+    atom: tuple[int, ...]  # the m, n and k that tensor cores take at once, if they are used
     operands: tuple[Traffic, ...]
     result_bytes: int
     result_cost: int  # the size of the epilogue
     store_width: int
     store_sectors: int
+    atom_name: str = ""
 
 
 Plan = tuple[KernelPlan, ...]
 
 
 def plan(state: State, target: Target) -> Plan:
-    return tuple(_plan_kernel(kernel, target) for kernel in state.kernels())
+    """It leaves out the calls of libraries, which are measured without any prediction."""
+    kernels = state.kernels()
+    for offload in (kernel.root.offload for kernel in kernels):
+        if offload and not (target.is_gpu and target.capability in offload.capabilities):
+            raise ScheduleError(f"offload: this kernel of {offload.block.attrs['library']} cannot run on {target.name}")
+    return tuple(_plan_kernel(kernel, target) for kernel in kernels if not kernel.root.offload)
 
 
 def _plan_kernel(kernel: Kernel, target: Target) -> KernelPlan:
@@ -115,10 +121,11 @@ def _plan_stage(kernel: Kernel, spread: dict[str, int], target: Target) -> Kerne
     accumulators = spread.get(VTHREAD, 1)
     if kernel.follower:
         accumulators *= volume(loop for loop in loops_inside(root, kernel.follower.attach) if not loop.reduces)
-    atom = tuple(loop.extent for loop in root.loops[-3:]) if "atom" in root.attrs else ()
-    if atom:
-        accumulators //= WARPGROUP_THREADS
+    accumulators //= root.atom.threads if root.atom else 1
+    if root.atom is WGMMA:
         launch = warpgroup_launch(kernel, spread[WARPGROUP], accumulators, operands, attrs, target)
+    elif root.atom:
+        launch = warp_launch(kernel, threads, accumulators, operands, attrs, target)
     elif target.is_gpu:
         launch = thread_launch(kernel, threads, accumulators, operands, attrs, target)
     else:
@@ -146,34 +153,38 @@ def _plan_stage(kernel: Kernel, spread: dict[str, int], target: Target) -> Kerne
         unrolled=_unrolled(kernel, first_inner, spread.get(VTHREAD, 1), int_attr(attrs, "unroll_limit")),
         lanes=root.loops[-1].extent if kinds[-1] == VECTORIZED else 1,
         exchanges=sum(loop.extent.bit_length() - 1 for loop in root.loops[:outer] if loop.reduces),
-        atom=atom,
+        atom=tuple(loop.extent for loop in root.loops[-3:]) if root.atom else (),
         operands=operands,
         result_bytes=sum([buffer.nbytes for buffer in kernel.results]),
         result_cost=kernel.follower.definition.nodes if kernel.follower else 0,
         store_width=store_width,
         store_sectors=store_sectors,
+        atom_name=root.atom.name if root.atom else "",
     )
 
 
 def _check_bindings(kernel: Kernel, target: Target) -> None:
     root = kernel.root
     spread = [root.kind(loop) for loop in root.loops if root.is_spread(loop)]
-    if "atom" in root.attrs:
-        arch = ATOMS[str(root.attrs["atom"])].arch
-        fits, wanted = (
-            spread == [BLOCK, WARPGROUP] and arch == target.arch,
-            f"its atom takes {arch}, {BLOCK}, {WARPGROUP}",
-        )
+    if root.atom and target.capability not in root.atom.capabilities:
+        raise ScheduleError(f"{target.name} has no {root.atom.name}, which sm_{root.atom.capabilities[0]} has")
+    if root.atom is WGMMA:
+        fits, wanted = spread == [BLOCK, WARPGROUP], f"its atom takes {BLOCK}, {WARPGROUP}"
     elif target.is_gpu:
-        in_order = [binding for binding in (*BLOCKS, VTHREAD, *THREADS) if binding in spread]
+        inner = THREADS[:-1] if root.atom else (VTHREAD, *THREADS)
+        in_order = [binding for binding in (*BLOCKS, *inner) if binding in spread]
         fits = bool(spread) and spread == in_order and spread[0] in BLOCKS and spread[-1] in THREADS
         wanted = "bind loops to blocks, perhaps virtual threads, and threads, in this order, with x after y and z"
+        if root.atom:
+            wanted = "bind loops to blocks, then warps to threadIdx.z or threadIdx.y; the atom takes threadIdx.x"
     else:
         fits, wanted = spread in ([], [PARALLEL]), "it takes at most one parallel loop"
     if not fits:
         raise ScheduleError(f"on {target.name}, {root.stage.name} cannot have the outer loops {spread}; {wanted}")
-    if (root.buffer.scope == "fragment") != ("atom" in root.attrs):
+    if (root.buffer.scope == "fragment") != bool(root.atom):
         raise ScheduleError(f"{root.stage.name} must have both a fragment result and tensorize, or neither")
+    if not root.atom and any(tile.scope == "fragment" for tile in kernel.tiles):
+        raise ScheduleError(f"{root.stage.name} has a fragment operand, so it needs tensorize")
     for loop, attrs in root.loop_attrs.items():
         limits = sizes_attr(attrs, "extent_range")
         if limits and not limits[0] <= loop.extent <= limits[1]:

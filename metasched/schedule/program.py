@@ -51,12 +51,15 @@ class _Kept(NamedTuple):
 
 def build_program(state: State) -> Program:
     workload, kernels = state.workload, state.kernels()
-    for kernel in kernels:
-        check_structure(kernel)
     body: list[Stmt] = [Alloc(b) for kernel in kernels for b in kernel.results if b not in workload.outputs]
     for kernel in kernels:
+        if kernel.root.offload:
+            body.append(kernel.root.offload.block)
+            continue
+        check_structure(kernel)
         body += _in_shared_loops(kernel) if len(kernel.members) > 1 else _StageBuilder(kernel, {}).loops_from(0, {})
-    return Program(workload.inputs, workload.outputs, simplify_body(tuple(body), Ranges()))
+    attrs = {"fast_math": True} if "fast" in workload.math else {}
+    return Program(workload.inputs, workload.outputs, simplify_body(tuple(body), Ranges()), attrs)
 
 
 def _in_shared_loops(kernel: Kernel) -> Body:
@@ -95,7 +98,8 @@ class _StageBuilder:
         self.lanes = loops[-1] if loops[-1].reduces and root.kind(loops[-1]) == VECTORIZED else None
         self.partial_digits = spatial_digits(root, loops[self.first_reduce :])
         shape = *map(volume, self.partial_digits), self.lanes.extent if self.lanes else 1
-        self.partials = [Buffer(f"{b.name}_partial", shape, b.dtype, "local") for b in self.definition.buffers]
+        scope = "fragment" if root.atom else "local"
+        self.partials = [Buffer(f"{b.name}_partial", shape, b.dtype, scope) for b in self.definition.buffers]
         is_divided = self.lanes or any(loop.reduces and root.is_spread(loop) for loop in loops)
         if not self.definition.reducer or not (is_divided or len(self.partials) > 1 or len(kernel.members) > 1):
             self.partials = []
@@ -103,7 +107,7 @@ class _StageBuilder:
     @property
     def block_start(self) -> int:
         """The stage's own block holds the loops that have nothing else in them."""
-        if "atom" in self.root.attrs:
+        if self.root.atom:
             return len(self.root.loops) - 3
         hosts = {nest.attach for nest in (*self.kernel.tiles.values(), self.kernel.follower) if nest}
         outer = (n + 1 for n, loop in enumerate(self.root.loops) if loop in hosts or self.root.is_spread(loop))

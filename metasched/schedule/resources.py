@@ -1,6 +1,7 @@
 """How a GPU's registers and shared memory are shared out. Plans and lowering both use these rules."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from metasched.schedule.atoms import SWIZZLE_ALIGNMENT, VECTOR_BYTES
@@ -18,6 +19,12 @@ def round_up(value: int, multiple: int) -> int:
 def shared_footprint(nbytes: int, swizzled: bool) -> int:
     """The room that a shared buffer takes. Swizzled buffers come first, so these sizes keep all aligned."""
     return round_up(nbytes, SWIZZLE_ALIGNMENT if swizzled else VECTOR_BYTES)
+
+
+def shared_total(buffers: Sequence[tuple[int, bool]]) -> int:
+    """The room for buffers of these sizes, swizzled or not. Nothing follows the last, so it needs no padding."""
+    *others, (last, _) = sorted(buffers, key=lambda buffer: not buffer[1]) or [(0, False)]
+    return sum(shared_footprint(*buffer) for buffer in others) + shared_footprint(last, swizzled=False)
 
 
 def shuffle_group(extent: int, stride: int, threads: int) -> int:

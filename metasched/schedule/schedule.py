@@ -5,6 +5,7 @@ from metasched.compute.tensor import Tensor
 from metasched.errors import ScheduleError, unknown
 from metasched.ir.stmt import Program
 from metasched.schedule.hardware import HardwarePrimitives
+from metasched.schedule.libraries import LibraryPrimitives
 from metasched.schedule.loops import LoopPrimitives
 from metasched.schedule.plan import Plan, plan
 from metasched.schedule.program import build_program
@@ -16,7 +17,7 @@ from metasched.schedule.trace import Trace
 from metasched.target import Target
 
 
-class Schedule(SamplingPrimitives, LoopPrimitives, StagePrimitives, HardwarePrimitives):
+class Schedule(SamplingPrimitives, LoopPrimitives, StagePrimitives, HardwarePrimitives, LibraryPrimitives):
     """One way to compute a workload. Primitives change how it is computed, never what."""
 
     @property
@@ -58,13 +59,13 @@ class Schedule(SamplingPrimitives, LoopPrimitives, StagePrimitives, HardwarePrim
         return [position for position, stage in enumerate(self._state.nests) if self.is_untouched(stage)]
 
     def definition(self, stage: Stage) -> Definition:
-        return self._state.nest(stage).definition
+        return self._state.nest(stage, looking=True).definition
 
     def producers(self, stage: Stage) -> list[Stage]:
-        return [nest.stage for nest in self._state.producers(self._state.nest(stage))]
+        return [nest.stage for nest in self._state.producers(self._state.nest(stage, looking=True))]
 
     def consumers(self, stage: Stage) -> list[Stage]:
-        return [nest.stage for nest in self._state.consumers(self._state.nest(stage))]
+        return [nest.stage for nest in self._state.consumers(self._state.nest(stage, looking=True))]
 
     def is_output(self, stage: Stage) -> bool:
         return any(buffer in self.workload.outputs for buffer in self.definition(stage).buffers)

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
-from metasched.compute.definition import Axis, Definition, joined
+from metasched.compute.definition import Axis, Definition, follows_elementwise, joined
 from metasched.ir.expr import (
     SCOPES,
     TRUE,
@@ -13,11 +14,14 @@ from metasched.ir.expr import (
     Expr,
     Op,
     Var,
+    accesses,
     cast,
+    flattened,
     in_bounds,
     op,
     rewrite,
     substitute,
+    uncast,
     unravel,
     variables,
     walk,
@@ -62,11 +66,32 @@ class StagePrimitives(Recorder):
             del self._state.nests[stage]
 
     @primitive
-    def cache_read(self, stage: Stage, operand: int, scope: str, *, gather: bool = False, widen: bool = False) -> Stage:
+    def outline(self, stage: Stage, factor: int) -> Stage:
+        """The inverse of `inline`: makes a stage of one factor of a product, which is then a plain operand."""
+        nest = self._state.nest(stage)
+        before, factors = nest.definition, flattened(nest.definition.body, "mul")
+        if type(factor) is not int or not 0 <= factor < len(factors) or not accesses(value := uncast(factors[factor])):
+            raise Illegal(f"{stage.name} has no factor at {factor!r} that reads a tensor")
+        if not self._state.is_untouched(nest) or len(before.buffers) > 1:
+            raise Illegal(f"{stage.name} must have one result, and loops that are not yet scheduled")
+        stored = _by_storage_order(max(accesses(value), key=lambda read: read.buffer.nbytes))
+        indices = [*(var for var in variables(value) if var not in stored), *stored]
+        axes = tuple(Axis(a.name, extent=a.extent) for a in indices if isinstance(a, Axis))
+        buffer = Buffer(f"{stage.name}_factor", tuple(axis.extent for axis in axes), value.dtype)
+        factors[factor] = cast(buffer.at(*indices), factors[factor].dtype)
+        nest.definition = replace(before, body=reduce(Expr.__mul__, factors))
+        producer = Nest.of(Definition((buffer,), axes, axes, substitute(value, dict(zip(indices, axes)))))
+        self._state.insert(producer, nest, after=False)
+        return producer.stage
+
+    @primitive
+    def cache_read(
+        self, stage: Stage, operand: int, scope: str, *, gather: bool = False, widen: bool = False, whole: bool = False
+    ) -> Stage:
         """Adds a stage that copies one of a stage's distinct reads, counted from the left, into `scope`.
 
-        The copy has the tensor's dimensions or, with `gather` or if the read is not linear, one for each
-        axis that the read uses. With `widen` it holds values as the stage casts them.
+        The copy has the tensor's dimensions or, with `gather` or if the read is not linear and not `whole`,
+        one for each axis that the read uses. With `widen` it holds values as the stage casts them.
         """
         nest = self._state.nest(stage)
         before = nest.definition
@@ -75,7 +100,7 @@ class StagePrimitives(Recorder):
         read = before.operands[operand]
         if nest.attach or read.buffer.scope != "global":
             raise Illegal("only a stage that is not attached can cache, and only from global memory")
-        if gather or before.operand_forms[operand] is None:
+        if gather or (before.operand_forms[operand] is None and not whole):
             indices: tuple[Expr, ...] = _by_storage_order(read)
             axes = tuple(Axis(a.name, extent=a.extent) for a in indices if isinstance(a, Axis))
             value = rewrite(read, lambda node: _guarded(node, before.ranges))
@@ -159,6 +184,8 @@ class StagePrimitives(Recorder):
                 return moved[node.buffer].at(*(node.indices[dim] for dim in dims))
             return None
 
+        if any(consumer.offload for consumer in self._state.consumers(nest)):
+            raise Illegal(f"a library reads {stage.name}; change its layout before offload")
         for consumer in self._state.consumers(nest):
             consumer.definition = replace(consumer.definition, body=rewrite(consumer.definition.body, move))
         indices = tuple(before.indices[dim] for dim in dims)
@@ -168,8 +195,10 @@ class StagePrimitives(Recorder):
     def compute_at(self, stage: Stage, loop: Loop) -> None:
         """Fills a cache inside a loop of its consumer, with just the tile that one iteration reads."""
         nest, consumer = self._state.nest(stage), self._state.owner(loop)
-        if nest.buffer.scope not in ("shared", "local") or self._state.consumers(nest) != [consumer]:
-            raise Illegal(f"{stage.name} must be a shared or local stage from cache_read on {loop.stage.name}")
+        if nest.buffer.scope == "global" or self._state.consumers(nest) != [consumer]:
+            raise Illegal(
+                f"{stage.name} must be a shared, local or fragment stage from cache_read on {loop.stage.name}"
+            )
         if nest.definition.reducer or not (nest.attach or self._state.is_untouched(nest)):
             raise Illegal(f"{stage.name} must be a plain copy, whose own loops are not scheduled")
         if nest.definition.indices not in ((), nest.definition.axes):
@@ -229,16 +258,6 @@ class StagePrimitives(Recorder):
         if not nest.attach:
             raise Illegal(f"{stage.name} must be attached first")
         return nest
-
-
-def follows_elementwise(consumer: Definition, produced: Buffer) -> bool:
-    """Whether `consumer` has one element for each of `produced`, and reads no other of them for it."""
-    reads = [operand for operand in consumer.operands if operand.buffer is produced]
-    if consumer.reducer or len(reads) != 1:
-        return False
-    used = [(index, extent) for index, extent in zip(reads[0].indices, produced.shape) if extent > 1]
-    own = [(axis, axis.extent) for axis in consumer.axes if axis.extent > 1]
-    return len(used) == len(own) and set(used) == set(own)
 
 
 def _guarded(node: Expr, ranges: Ranges) -> Expr | None:

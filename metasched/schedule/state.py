@@ -11,7 +11,8 @@ from metasched.compute.definition import Axis, Definition
 from metasched.compute.workload import Workload
 from metasched.errors import ScheduleError
 from metasched.ir.expr import MAX_ELEMENTS, Buffer
-from metasched.ir.stmt import BINDINGS, PARALLEL, SERIAL, Attr, Attrs
+from metasched.ir.stmt import BINDINGS, PARALLEL, SERIAL, Attr, Attrs, Block
+from metasched.schedule.atoms import ATOMS, Atom
 
 _SPREAD = frozenset((*BINDINGS, PARALLEL))
 
@@ -75,7 +76,15 @@ def whole_loops(stage: Stage, definition: Definition) -> list[Loop]:
     return [Loop(stage, (Digit(axis, axis.extent, 1),), axis.extent) for axis in definition.axes]
 
 
-@dataclass(slots=True)
+class Offload(NamedTuple):
+    """A call of a library, which the nests of all its stages hold."""
+
+    block: Block
+    capabilities: range  # of the GPUs that it runs on
+    last: Stage
+
+
+@dataclass(eq=False, slots=True)
 class Nest:
     """How one stage is computed. An attached stage gets its loops from the tile that it covers."""
 
@@ -88,6 +97,7 @@ class Nest:
     attach: Loop | None = None
     follows: bool = False  # attached as the consumer of the stage that owns the loop, not as its producer
     host: Loop | None = None  # the last of another stage's outer loops, which this one's stand for
+    offload: Offload | None = None
 
     @staticmethod
     def of(definition: Definition) -> Nest:
@@ -99,6 +109,10 @@ class Nest:
     @property
     def buffer(self) -> Buffer:
         return self.definition.buffer
+
+    @property
+    def atom(self) -> Atom | None:
+        return ATOMS.get(str(self.attrs.get("atom")))
 
     def kind(self, loop: Loop) -> str:
         return self.kinds.get(loop, SERIAL)
@@ -112,7 +126,7 @@ class Nest:
 
     def copy(self) -> Nest:
         own = list(self.loops), dict(self.kinds), dict(self.loop_attrs), dict(self.attrs)
-        return Nest(self.stage, self.definition, *own, self.attach, self.follows, self.host)
+        return Nest(self.stage, self.definition, *own, self.attach, self.follows, self.host, self.offload)
 
 
 class Kernel(NamedTuple):
@@ -146,11 +160,13 @@ class State:
     def copy(self) -> State:
         return State(self.workload, {stage: nest.copy() for stage, nest in self.nests.items()})
 
-    def nest(self, stage: Stage) -> Nest:
+    def nest(self, stage: Stage, looking: bool = False) -> Nest:
         if not isinstance(stage, Stage):
             raise Illegal(f"expected a stage, not {stage!r}")
         if stage not in self.nests:
             raise Illegal(f"the stage {stage.name} was inlined, or belongs to another schedule")
+        if self.nests[stage].offload and not looking:
+            raise Illegal(f"a library computes {stage.name}")
         return self.nests[stage]
 
     def owner(self, loop: Loop) -> Nest:
@@ -176,6 +192,8 @@ class State:
 
     def is_untouched(self, nest: Nest) -> bool:
         """Whether the stage still has a plain loop for each axis, in order, and stands alone."""
+        if nest.offload:
+            return False
         if nest.attach or nest.kinds or nest.loop_attrs or self.attached(nest) or self.is_sharing(nest):
             return False
         return [loop.digits for loop in nest.loops] == [((axis, axis.extent, 1),) for axis in nest.definition.axes]
@@ -189,6 +207,9 @@ class State:
         self.nests = {each.stage: each for each in order}
 
     def kernel(self, root: Nest) -> Kernel:
+        if root.offload:
+            members = [nest for nest in self.nests.values() if nest.offload is root.offload]
+            return Kernel(root, {}, None, members, [root.buffer])
         attached = self.attached(root)
         follower = next((nest for nest in attached if nest.follows), None)
         tiles = {nest.buffer: nest for nest in attached if not nest.follows}
@@ -204,7 +225,8 @@ class State:
 
     def kernels(self) -> list[Kernel]:
         """In launch order."""
-        pending = [self.kernel(nest) for nest in self.nests.values() if not nest.attach and not nest.host]
+        free = (nest for nest in self.nests.values() if not nest.attach and not nest.host)
+        pending = [self.kernel(nest) for nest in free if not nest.offload or nest.offload.last is nest.stage]
         ordered: list[Kernel] = []
         while len(pending) > 1:
             unfinished = {buffer for kernel in pending for buffer in kernel.results}

@@ -112,7 +112,7 @@ def _check_nest(kernel: Kernel) -> None:
         raise ScheduleError(f"the bound and parallel loops of {name} must be its outermost")
     if VECTORIZED in kinds[:-1]:
         raise ScheduleError(f"only the innermost loop of {name} can be vectorized")
-    innermost = len(kinds) - (3 if "atom" in root.attrs else kinds[-1] == VECTORIZED)
+    innermost = len(kinds) - (3 if root.atom else kinds[-1] == VECTORIZED)
     for nest in (*kernel.tiles.values(), *filter(None, [kernel.follower])):
         assert nest.attach is not None
         position = root.loops.index(nest.attach)

@@ -13,6 +13,7 @@ import numpy as np
 
 from metasched.errors import ScheduleError
 from metasched.ir.caching import Caching
+from metasched.library import GENERATED, ORIGINS
 from metasched.schedule.recorder import PRIMITIVES, Decision, Recorder, Step
 from metasched.schedule.sampling import DECISION_KINDS
 from metasched.schedule.state import Choice, Loop, Stage
@@ -28,7 +29,7 @@ class Ref(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Instruction:
+class Instruction(Caching):
     primitive: str
     args: tuple[Any, ...]  # literals, `Ref`s and tuples of those
     kwargs: tuple[tuple[str, Any], ...]  # sorted, since the order of keys in JSON means nothing
@@ -51,6 +52,13 @@ class Instruction:
             handles[self.results] = result
         elif self.results:
             handles.update(zip(self.results, result, strict=True))
+
+    @cached_property
+    def _json(self) -> str:
+        """Kept, since the candidates of a sketch share every instruction that decides nothing."""
+        kwargs = {key: _plain(value) for key, value in self.kwargs}
+        row = self.primitive, _plain(self.args), kwargs, _plain(self.results), self.decision
+        return json.dumps(row, separators=(",", ":"))
 
     def __str__(self) -> str:
         named = self.kwargs if self.decision is None else (*self.kwargs, ("decision", self.decision))
@@ -95,6 +103,13 @@ class Trace(Caching):
     def sampling(self) -> tuple[Instruction, ...]:
         return tuple(instruction for instruction in self.instructions if instruction.decision_kind)
 
+    @cached_property
+    def origin(self) -> str:
+        """The library that it calls, or `generated`."""
+        calls = (each for each in self.instructions if each.primitive == "offload")
+        named = (word for each in calls for word in (*each.args[1:], dict(each.kwargs).get("library")))
+        return next((word for word in named if word in ORIGINS), GENERATED)
+
     @property
     def decisions(self) -> list[Decision]:
         return [(DECISION_KINDS[each.primitive], _plain(each.decision)) for each in self.sampling]
@@ -126,17 +141,8 @@ class Trace(Caching):
 
     @cached_property
     def _json(self) -> str:
-        rows = [
-            [
-                each.primitive,
-                _plain(each.args),
-                {k: _plain(v) for k, v in each.kwargs},
-                _plain(each.results),
-                each.decision,
-            ]
-            for each in self.instructions
-        ]
-        return json.dumps({"format": FORMAT, "instructions": rows}, separators=(",", ":"))
+        rows = ",".join(instruction._json for instruction in self.instructions)
+        return f'{{"format":{FORMAT},"instructions":[{rows}]}}'
 
     @staticmethod
     def from_json(text: str) -> Trace:

@@ -48,7 +48,7 @@ class Digits(NamedTuple):
     def of(kernel: Kernel, first_inner: int) -> "Digits":
         root = kernel.root
         virtual = [loop for loop in root.loops if root.kind(loop) == VTHREAD]
-        threads = digits_of(loop for loop in root.loops if root.kind(loop) in THREADS)
+        threads = digits_of(loop for loop in root.loops if root.kind(loop) in THREADS and not root.atom)
         unrolled = digits_of(loop for loop in root.loops if root.kind(loop) == UNROLLED)
         return Digits(threads, digits_of([*virtual, *root.loops[first_inner:]]), unrolled)
 
@@ -68,7 +68,7 @@ def operand_traffic(kernel: Kernel, position: int, digits: Digits, spread: int, 
     tile = read_tile(root, cache)
     width = _fill_width(cache, tile.shape, tile.stored_shape)
     engine = "tma" if cache.attrs.get("engine") == "tma" else "threads"
-    if engine == "threads" and asynchronous and width * itemsize in CP_ASYNC_BYTES:
+    if engine == "threads" and asynchronous and buffer.scope != "fragment" and width * itemsize in CP_ASYNC_BYTES:
         engine = "async"
     read_width = wavefronts = 1
     if digits.threads and not cache.attrs.get("packed"):

@@ -33,11 +33,12 @@ class FailureKind(StrEnum):
     TIMEOUT = "timeout"
     WRONG = "wrong result"
     LOST = "machine failure"  # the machine, its memory or its disk failed, so the candidate is tried again
+    UNAVAILABLE = "library unavailable"
     INTERRUPTED = "interrupted"  # the search stopped first, which says nothing about the candidate
 
     @property
     def is_blameless(self) -> bool:
-        return self in (FailureKind.LOST, FailureKind.INTERRUPTED)
+        return self in (FailureKind.LOST, FailureKind.UNAVAILABLE, FailureKind.INTERRUPTED)
 
 
 class Failure(NamedTuple):

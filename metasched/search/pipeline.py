@@ -44,6 +44,7 @@ class Job:
     method: str
     args: Callable[[], tuple[Any, ...]]  # asked for at the last moment, when the best time is known best
     then: Callable[[Answer], None]
+    is_slow: bool = False  # a build of a minute, which runs beside the others
     lost_at: list[Health] = field(default_factory=list)
 
     def suits(self, place: Health, places: Iterable[Health]) -> bool:
@@ -201,7 +202,7 @@ class Pipeline:
         gives_way = machine.hosts_driver and self._driver_waits
         has_begun = any(station.running for station in stations.values())
         has_backlog = bool(stations) and len(self._runs) >= 2 * machine.build_slots
-        can_build = len(host.building) < machine.build_slots and self._next_build(host)
+        can_build = self._next_build(machine, host)
         if not (is_noisy or gives_way) and (has_begun or has_backlog or not can_build):
             for key, station in stations.items():
                 self._start_runs(key, machine.stations[key], station)
@@ -236,9 +237,11 @@ class Pipeline:
                     self._runs.remove(job)
                     job.then(Answer(health.verdict))
 
-    def _next_build(self, host: _Host) -> Job | None:
-        waiting = () if host.health.is_resting else self._builds
-        return next((job for job in waiting if job.suits(host.health, self._builders)), None)
+    def _next_build(self, machine: Machine, host: _Host) -> Job | None:
+        slow = sum(job.is_slow for job in host.building)
+        has_room = len(host.building) - slow < machine.build_slots, 2 * slow < machine.build_slots
+        waiting = self._builds if any(has_room) and not host.health.is_resting else ()
+        return next((job for job in waiting if has_room[job.is_slow] and job.suits(host.health, self._builders)), None)
 
     def _next_run(self, station: _Station) -> Job | None:
         for job in self._runs:
@@ -252,7 +255,7 @@ class Pipeline:
             del host.building[job]
             self._finish(job, Answer(result), host.health, machine.name)
 
-        while len(host.building) < machine.build_slots and (job := self._next_build(host)):
+        while job := self._next_build(machine, host):
             self._builds.remove(job)
             host.building[job] = time.monotonic()
             self._when_done(self._farm.build(machine.id, job.workload, *job.args()), partial(built, job))

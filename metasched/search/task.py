@@ -5,51 +5,29 @@ import math
 import numbers
 import time
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from metasched.codegen.source import Binary, Source
 from metasched.compute.workload import Workload
 from metasched.database import Database, Record, Winner
 from metasched.errors import ArgumentError, TuningError, TuningWarning
+from metasched.library import CUTLASS, GENERATED, ORIGINS
 from metasched.schedule.trace import Trace
+from metasched.search.finalists import Finalist, champions, shortlist, worth_racing
 from metasched.search.interfaces import Candidate, Failure, FailureKind, Race, Strategy
 from metasched.search.pipeline import Answer, Job, Pipeline
+from metasched.search.progress import Progress
 from metasched.search.sampler import Sampler
 
-_FINALISTS, _FINALIST_MARGIN = 6, 1.15
 _STAND_INS = 2  # earlier candidates that are built again beside a stored winner, in case it fails
 _HOPELESS_FAILURES = 24  # with no success among them
+_STORED_LIBRARY_SECONDS = 2.0  # a finished search waits so long for one: enough to find it in the cache
 _REMEMBERED = 2048  # of the records of earlier runs, so many of the best and of the latest teach the model
-
-
-@dataclass
-class Progress:
-    started: float
-    earlier_trials: int = 0  # those in the database that this run did not make
-    trials: int = 0  # of this run
-    best_us: float | None = None
-    failures: Counter[str] = field(default_factory=Counter)
-    stopped_because: str = ""
-    is_stored: bool = True  # whether the database has all that was found
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self.started
-
-
-class Finalist(NamedTuple):
-    latency_us: float
-    trace: Trace
-    binary: Binary
-
-    @property
-    def winner(self) -> Winner:
-        return Winner(self.trace, self.latency_us, self.binary.source)
 
 
 @dataclass(eq=False)
@@ -60,6 +38,8 @@ class Task:
     progress: Progress
     count: float = 1  # how often the workload is used
     floor_us: float = 0  # what no kernel will beat
+    entrants: Sequence[Trace] = ()  # candidates that call a library: few, so each is measured, but slow to build
+    origins: Collection[str] = ORIGINS
 
     def __post_init__(self) -> None:
         self.finalists: list[Finalist] = []
@@ -69,23 +49,40 @@ class Task:
         self.is_exhausted = False
         self._target, self._last_failure, self._stored = self.sampler.target, "", 0
         self._unsaved: list[Record] = []
-        self._saved_best: Finalist | None = None
+        self._saved: list[Finalist] = []
         self._retimed: list[Trace] = []  # a stored winner with one of these traces gives way to ours
         self._suspects: list[Trace] = []  # finalists that failed alone
         self._withdrawn: list[Trace] = []
+        self._said: set[str] = set()
+        self._awaited, self._patience_ends = 0, math.inf  # stored winners of libraries, and until when
 
-    def start(self, pipeline: Pipeline, database: Database, post: Callable[[Callable[[], None]], None]) -> None:
+    def start(
+        self, pipeline: Pipeline, database: Database, post: Callable[[Callable[[], None]], None], trials: float
+    ) -> None:
         """Goes on from what the database holds. `post` has a function called on the search's own thread."""
-        self._pipeline, self._database, self._post = pipeline, database, post
+        self._pipeline, self._database, self._post, self._trials = pipeline, database, post, trials
         self.count_earlier_trials()
-        records = database.records(self.workload, self._target, _REMEMBERED)
+        stored = {each.origin: each for each in database.winners(self.workload, self._target)}
+        self._resuming = 0
+        if GENERATED in self.origins:
+            self._resume(stored.get(GENERATED))
+        for winner in (each for each in stored.values() if each.origin != GENERATED and each.origin in self.origins):
+            self._awaited += 1
+            self._build_library(winner.source, partial(self._library_resumed, winner))
+        self._waiting = deque(x for x in self.entrants if not database.has(self.workload, self._target, x))
+        share = self._remaining / 2 if GENERATED in self.origins else max(self._remaining, not self._awaited)
+        for _ in range(int(min(share, len(self._waiting)))):
+            self._enter_next()
+
+    def _resume(self, stored: Winner | None) -> None:
+        earlier = self._database.records(self.workload, self._target, _REMEMBERED)
+        records = [record for record in earlier if record.trace.origin == GENERATED]
         for record in records:
             if candidate := self.sampler.recognise(record.trace):
                 self.strategy.observe(candidate, record.latency_us)
         failed = {record.trace for record in records if record.failure}
         timed = [(r.latency_us, r.trace) for r in records if r.latency_us is not None and r.trace not in failed]
         fastest = heapq.nsmallest(_STAND_INS, timed, key=lambda pair: pair[0])
-        stored = database.winner(self.workload, self._target)
         # The winner has won a race, so a better time of another was probably luck. The next race will tell.
         least_us = math.nextafter(stored.latency_us, math.inf) if stored else 0
         recipes: dict[Trace, tuple[float, Trace | Source]] = {t: (max(us, least_us), t) for us, t in fastest}
@@ -99,43 +96,56 @@ class Task:
         """Another tuner may be adding to them."""
         self.progress.earlier_trials = self._database.count(self.workload, self._target) - self._stored
 
-    def reason_to_stop(self, trials: float, is_late: bool) -> str | None:
+    def reason_to_stop(self, is_late: bool) -> str | None:
         """However small the budget, the search goes on until it has one kernel that works."""
         if self.error:
             return "its machines keep failing"
-        is_spent = self.progress.earlier_trials + self.progress.trials >= trials
-        if self.finalists and (is_spent or is_late) and not self._resuming:
+        is_spent = self._remaining <= 0
+        is_resuming = self._resuming or (self._awaited and time.monotonic() < self._patience_ends)
+        if self.finalists and (is_spent or is_late) and not is_resuming:
             return "the trials are spent" if is_spent else "the time is spent"
         if not self.finalists and self.progress.trials >= _HOPELESS_FAILURES:
             return "every candidate failed"
-        return "the space is exhausted" if self.is_exhausted and not self.in_flight else None
+        needs_libraries = GENERATED not in self.origins or not self.finalists
+        is_busy = self.in_flight or is_resuming or (needs_libraries and self.progress.unbuilt)
+        return "the space is exhausted" if self.is_exhausted and not is_busy else None
 
-    def room(self, trials: float) -> float:
-        """How many more candidates may be proposed now."""
-        remaining = trials - self.progress.earlier_trials - self.progress.trials
-        return 0 if self.is_exhausted or self._resuming else max(remaining, 1) - self.in_flight
+    @property
+    def room(self) -> float:
+        """How many more candidates may be proposed now. Some trials are kept for libraries, but never the last."""
+        remaining = self._remaining - int(min(self.progress.unbuilt.total(), self._remaining / 2))
+        return 0 if self.is_exhausted or self._resuming else max(remaining, not self.finalists) - self.in_flight
+
+    @property
+    def _remaining(self) -> float:
+        return self._trials - self.progress.earlier_trials - self.progress.trials
+
+    @property
+    def champions(self) -> list[Finalist]:
+        """The best of each origin, the winner first."""
+        return champions(self.finalists)
 
     def propose(self, count: int) -> None:
         batch = self.strategy.propose(count)
         self.is_exhausted = not batch
-        for candidate in batch:
-            if not self._database.has(self.workload, self._target, trace := candidate.trace):
-                self.in_flight += 1
-                job = Job(self.workload, "build", partial(tuple, [trace]), partial(self._built, candidate, trace))
-                self._pipeline.submit(job)
+        traced = [(candidate, candidate.trace) for candidate in batch]
+        # All are looked up first, since jobs that arrive together are dispatched together.
+        new = [pair for pair in traced if not self._database.has(self.workload, self._target, pair[1])]
+        for candidate, trace in new:
+            self.in_flight += 1
+            job = Job(self.workload, "build", partial(tuple, [trace]), partial(self._built, candidate, trace))
+            self._pipeline.submit(job)
 
     def start_race(self, seconds: float) -> None:
         """Times the finalists again, in turns: the best of many noisy times is partly luck."""
         if self.finalists and not self.error:
-            close = [
-                each for each in self.finalists if each.latency_us <= self.finalists[0].latency_us * _FINALIST_MARGIN
-            ]
-            arguments = [each.binary for each in close], close[0].latency_us, seconds
+            close = worth_racing(self.finalists)
+            arguments = [each.binary for each in close], close[-1].latency_us, seconds
             self._ask("race", arguments, partial(self._raced, close))
 
     @property
     def has_news(self) -> bool:
-        return bool(self._unsaved or self._withdrawn) or self._saved_best is not next(iter(self.finalists), None)
+        return bool(self._unsaved or self._withdrawn) or self._saved != self.champions
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -143,11 +153,11 @@ class Task:
         were_new = [self._database.add(self.workload, self._target, record) for record in self._unsaved]
         for trace in self._withdrawn:
             self._database.drop_winner(self.workload, self._target, trace)
-        if self.finalists and self.finalists[0] is not self._saved_best:
-            self._database.offer_winner(self.workload, self._target, self.finalists[0].winner, self._retimed)
+        for champion in (each for each in self.champions if each not in self._saved):
+            self._database.offer_winner(self.workload, self._target, champion.winner, self._retimed)
         yield
         self._stored = self.progress.trials
-        self._unsaved, self._withdrawn, self._saved_best = [], [], next(iter(self.finalists), None)
+        self._unsaved, self._withdrawn, self._saved = [], [], self.champions
         if not all(were_new):  # another tuner has measured the same, which must count once
             self.count_earlier_trials()
 
@@ -160,6 +170,8 @@ class Task:
             return self.error
         if self.progress.failures:
             return TuningError(f"{start}: {counted(self.progress.failures)}. The last was {self._last_failure}")
+        if self._said:
+            return TuningError(f"{start}: {'; '.join(sorted(self._said))}")
         if not self.is_exhausted:
             return TuningError(f"{start}: the search stopped first ({self.progress.stopped_because})")
         if self.sampler.rejections:
@@ -173,12 +185,15 @@ class Task:
     def _later(self, then: Callable[[Answer], None], answer: Answer) -> None:
         def land() -> None:
             self.in_flight -= 1
-            if isinstance(answer.result, BaseException):
-                self.error = self.error or answer.result
-            else:
-                then(answer)
+            self._unless_error(then, answer)
 
         self._post(land)
+
+    def _unless_error(self, then: Callable[[Answer], None], answer: Answer) -> None:
+        if isinstance(answer.result, BaseException):
+            self.error = self.error or answer.result
+        else:
+            then(answer)
 
     def _built(self, candidate: Candidate, trace: Trace, answer: Answer) -> None:
         """On the pipeline's thread, so that a measurement does not wait for the search."""
@@ -189,6 +204,38 @@ class Task:
         else:
             record(answer)
 
+    def _build_library(self, recipe: Trace | Source, then: Callable[[Answer], None]) -> None:
+        """The search does not wait for it, so it is not counted as in flight."""
+
+        def land(answer: Answer) -> None:
+            if not self.progress.stopped_because:
+                self.progress.unbuilt -= Counter([recipe.origin])
+                self._unless_error(then, answer)
+
+        def landed(answer: Answer) -> None:
+            self._post(partial(land, answer))
+
+        self.progress.unbuilt[recipe.origin] += 1
+        self._pipeline.submit(Job(self.workload, "build", lambda: (recipe,), landed, recipe.origin == CUTLASS))
+
+    def _enter_next(self) -> None:
+        if self._waiting:
+            self._build_library(trace := self._waiting.popleft(), partial(self._entrant_built, trace))
+
+    def _entrant_built(self, trace: Trace, answer: Answer) -> None:
+        record = partial(self._record, None, trace, answer.result)
+        if not isinstance(answer.result, Binary):
+            record(answer)
+        elif self._remaining > self.in_flight or not (self.finalists or self.in_flight):
+            self._ask("measure", (answer.result, self.progress.best_us), record)
+
+    def _library_resumed(self, winner: Winner, answer: Answer) -> None:
+        self._awaited -= 1
+        if isinstance(answer.result, Binary):
+            self._admit(Finalist(winner.latency_us, winner.trace, answer.result))
+        else:
+            self._note_blameless(answer.result, winner.origin)
+
     def _resumed(self, latency_us: float, trace: Trace, answer: Answer) -> None:
         self._resuming -= 1
         if isinstance(answer.result, Binary):
@@ -196,24 +243,32 @@ class Task:
         elif answer.result.kind is FailureKind.BUILD:
             self._retimed.append(trace)
 
-    def _record(self, candidate: Candidate, trace: Trace, binary: Binary, answer: Answer) -> None:
-        result, station = answer
+    def _record(self, candidate: Candidate | None, trace: Trace, binary: Binary, answer: Answer) -> None:
+        """`candidate` is None for that of a library, from which the strategy learns nothing."""
+        (result, station), name = answer, candidate.sketch.name if candidate else trace.origin
+        if isinstance(result, Failure) and not candidate:
+            self._enter_next()
         if isinstance(result, Failure) and result.kind.is_blameless:
-            if result.kind is FailureKind.LOST:
-                self._note(result, candidate.sketch.name)
-            return
+            return self._note_blameless(result, name)
         self.progress.trials += 1
         self.stale += 1
-        if not isinstance(result, Failure):
-            latency = _microseconds(result)
-            self.stale *= latency > 0.99 * (self.progress.best_us or math.inf)
+        latency = None if isinstance(result, Failure) else _microseconds(result)
+        if candidate:
             self.strategy.observe(candidate, latency)
+        if latency is None:
+            self._note(result, name)
+            self._unsaved.append(Record(trace, None, result.kind, result.detail, station))
+        else:
+            self.stale *= latency > 0.99 * (self.progress.best_us or math.inf)
             self._admit(Finalist(latency, trace, binary))
             self._unsaved.append(Record(trace, latency, station=station))
-            return
-        self._note(result, candidate.sketch.name)
-        self.strategy.observe(candidate, None)
-        self._unsaved.append(Record(trace, None, *result, station))
+
+    def _note_blameless(self, failure: Failure, which: str) -> None:
+        if failure.kind is FailureKind.LOST:
+            self._note(failure, which)
+        elif failure.kind is FailureKind.UNAVAILABLE and failure.detail not in self._said:
+            self._said.add(failure.detail)
+            warn(f"{failure.detail}. Tuning goes on without it")
 
     def _note(self, failure: Failure, which: str) -> None:
         self.progress.failures[failure.kind] += 1
@@ -229,19 +284,20 @@ class Task:
             warn(f"a candidate for {self.workload} was given up after several tries: {failure.detail}")
 
     def _admit(self, finalist: Finalist) -> None:
-        self.finalists = sorted([*self.finalists, finalist], key=lambda each: each.latency_us)[:_FINALISTS]
+        self.finalists = shortlist([*self.finalists, finalist])
         self.progress.best_us = self.finalists[0].latency_us
+        self._patience_ends = min(self._patience_ends, time.monotonic() + _STORED_LIBRARY_SECONDS)
 
-    def _crown(self, finalist: Finalist) -> None:
-        self._retimed += [*self._suspects, *(each.trace for each in self.finalists)]
-        self.finalists = []
-        self._admit(finalist)
+    def _crown(self, retimed: list[Finalist]) -> None:
+        origins = {each.trace.origin for each in retimed}
+        self._retimed += [*self._suspects, *(each.trace for each in self.finalists if each.trace.origin in origins)]
+        self.finalists = champions(retimed)
+        self.progress.best_us, self._saved = self.finalists[0].latency_us, []
 
     def _raced(self, close: list[Finalist], answer: Answer) -> None:
         if isinstance(race := answer.result, Race):
             self.race = race
-            retimed = (finalist._replace(latency_us=_microseconds(new)) for finalist, new in zip(close, race.latencies))
-            self._crown(min(retimed, key=lambda each: each.latency_us))
+            self._crown([each._replace(latency_us=_microseconds(new)) for each, new in zip(close, race.latencies)])
         elif not race.kind.is_blameless:
             self._try_alone()
 
@@ -253,7 +309,10 @@ class Task:
     def _tried_alone(self, answer: Answer) -> None:
         (result, station), best = answer, self.finalists[0]
         if not isinstance(result, Failure):
-            self._crown(best._replace(latency_us=_microseconds(result)))
+            self._crown([best._replace(latency_us=_microseconds(result))])
+        elif result.kind is FailureKind.UNAVAILABLE:
+            self._note_blameless(result, self.finalists.pop(0).trace.origin)
+            self._try_alone()
         elif not result.kind.is_blameless:
             self._suspects.append(self.finalists.pop(0).trace)
             self._note(result, "a finalist")

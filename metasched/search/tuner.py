@@ -72,14 +72,14 @@ class Tuner:
     def _search(self, check_interrupt: Callable[[], None]) -> None:
         for task in self.tasks:
             check_interrupt()
-            task.start(self._pipeline, self.database, self._landed.put)
+            task.start(self._pipeline, self.database, self._landed.put, self._trials)
         while live := self._live_tasks():
             self.report()
             check_interrupt()
             stations, slots = self._capacity()
             reserve = max(slots // 2, self._pace)  # enough to last while the next batch is chosen
             is_hungry = sum(task.in_flight for task in live) <= slots + stations + reserve
-            asking = [task for task in live if task.room(self._trials) > 0] if is_hungry else []
+            asking = [task for task in live if task.room > 0] if is_hungry else []
             if asking and self._pipeline.is_quiet_for_driver():
                 self._propose(asking, max(_LEAST_BATCH, 2 * slots))
                 self._pace = self._landed.qsize()
@@ -92,7 +92,7 @@ class Tuner:
         self._pipeline.is_hurried = is_late
         for task in self.tasks:
             if not task.progress.stopped_because:
-                reason = task.reason_to_stop(self._trials, is_late)
+                reason = task.reason_to_stop(is_late)
                 task.progress.stopped_because = reason or (str(self._fault) if self._fault else "")
                 if task.progress.stopped_because:
                     self._pipeline.withdraw(task.workload)
@@ -110,7 +110,7 @@ class Tuner:
         try:
             if self.budget.trials is not None:
                 task.count_earlier_trials()
-            if (room := task.room(self._trials)) > 0 and not task.reason_to_stop(self._trials, is_late=False):
+            if (room := task.room) > 0 and not task.reason_to_stop(is_late=False):
                 task.propose(int(min(batch, room, _MOST_BATCH)))
         except DatabaseError as error:
             self._fault = error

@@ -23,6 +23,12 @@ VARIED = [
     ms.workload("gemm", m=1, n=1, k=20_000, epilogue="relu"),
     ms.workload("rms_norm", m=4, n=64),
     WORKLOAD,
+    ms.parse("""
+@workload
+def decoded_on_the_spot(A: int8[8, 32], B: int8[8, 32]):
+    C = compute(int32[8, 8], lambda i, j: sum(cast(A[i, k], int32) * cast(min(B[j, k], 3), int32) for k in range(32)))
+    return C
+"""),
 ]
 SCHEDULE = valid_sample(ms.sketches(WORKLOAD, HOPPER)[0], HOPPER)
 WINNER = Winner(SCHEDULE.trace, 2.0, generate(SCHEDULE.program(), HOPPER))
@@ -102,10 +108,10 @@ def test_every_primitive_gives_the_same_source_in_a_new_process(db):
     sources, used = [], set()
     with Database(db) as database:
         for workload, target in product(VARIED, (CPU, HOPPER)):
-            for sketch in ms.sketches(workload, target, [transposed_operand, "default"]):
+            for sketch in ms.sketches(workload, target, [transposed_operand, "default", "cublas"]):
                 schedule = valid_sample(sketch, target)
                 database.add(workload, target, Record(schedule.trace, 1.0))
-                sources.append(generate(schedule.program(), target).text)
+                sources.append(generate(schedule.program(), target).listing)
                 used |= {instruction.primitive for instruction in schedule.trace}
     assert used == set(PRIMITIVES)
     script = f"""
@@ -117,7 +123,7 @@ from tests.database.test_store import VARIED, product
 for workload, target in product(VARIED, (CPU, HOPPER)):
     for record in Database({str(db)!r}).records(workload, target):
         record.trace.apply(schedule := ms.Schedule(workload))
-        print(generate(schedule.program(), target).text, end="")
+        print(generate(schedule.program(), target).listing, end="")
 """
     root = Path(__file__).parents[2]
     assert subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True) == "".join(sources)

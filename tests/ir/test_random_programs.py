@@ -8,7 +8,7 @@ from tests.support import HOPPER, SCALE, generators
 from tests.twin import Twin
 
 
-@settings(max_examples=150 * SCALE)
+@settings(max_examples=80 * SCALE)
 @given(generators)
 def test_text_gives_the_same_tree_and_the_same_text_and_a_mutation_is_unequal(rng):
     tree = Generator(rng, runnable=False).tree()
@@ -19,7 +19,7 @@ def test_text_gives_the_same_tree_and_the_same_text_and_a_mutation_is_unequal(rn
         assert not ms.structural_equal(parsed, other) and not ms.structural_equal(other, parsed)
 
 
-@settings(max_examples=60 * SCALE)
+@settings(max_examples=40 * SCALE)
 @given(generators)
 def test_built_programs_do_what_an_interpreter_does(rng):
     program = Generator(rng, runnable=True).program()

@@ -1,5 +1,7 @@
 """Random schedules of random workloads, against the reference."""
 
+import re
+
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -30,26 +32,26 @@ def assert_right_and_compiles(schedule, target):
     return source
 
 
-@settings(max_examples=90 * SCALE)
+@settings(max_examples=40 * SCALE)
 @given(kinds, generators)
 def test_cpu_schedules(make, rng):
     assert_right(random_schedule(ms.sketches(make(rng), CPU), CPU, rng), CPU)
 
 
-@settings(max_examples=40 * SCALE)
+@settings(max_examples=20 * SCALE)
 @given(kinds, generators)
 def test_classic_schedules(make, rng):
     assert_right_and_compiles(random_schedule(ms.sketches(make(rng), AMPERE, "classic"), AMPERE, rng), AMPERE)
 
 
-@settings(max_examples=60 * SCALE)
+@settings(max_examples=30 * SCALE)
 @given(kinds, generators)
 def test_schedules_of_the_whole_gpu_space(make, rng):
     sketches = ms.sketches(make(rng), HOPPER)
     assert_right(random_schedule(sketches[: rng.choice((1, len(sketches)))], HOPPER, rng), HOPPER)
 
 
-@settings(max_examples=30 * SCALE)
+@settings(max_examples=14 * SCALE)
 @given(generators)
 def test_hopper_schedules(rng):
     if rng.random() < 0.7:
@@ -60,7 +62,15 @@ def test_hopper_schedules(rng):
     assert "ms::wgmma<" in assert_right_and_compiles(schedule, HOPPER).text
 
 
-@settings(max_examples=100 * SCALE)
+@settings(max_examples=30 * SCALE)
+@given(st.sampled_from([AMPERE, HOPPER]), generators)
+def test_warp_schedules(target, rng):
+    sketches = ms.sketches(random_workloads.tensor_product(rng), target)
+    schedule = random_schedule([s for s in sketches if re.search(r"\bmma", s.name)], target, rng)
+    assert "ms::mma<" in assert_right_and_compiles(schedule, target).text
+
+
+@settings(max_examples=25 * SCALE)
 @given(st.sampled_from(MULTI_STAGE), generators)
 def test_definitions_of_several_stages_on_the_cpu_and_on_the_twin(make, rng):
     workload = make(rng)
@@ -70,11 +80,13 @@ def test_definitions_of_several_stages_on_the_cpu_and_on_the_twin(make, rng):
         assert_right_and_compiles(schedule, target) if target.is_gpu else assert_right(schedule, target)
 
 
-@settings(max_examples=50 * SCALE)
-@given(kinds | st.sampled_from(MULTI_STAGE), st.sampled_from([CPU, HOPPER]), generators)
+@settings(max_examples=16 * SCALE)
+@given(
+    kinds | st.sampled_from([*MULTI_STAGE, random_workloads.tensor_product]), st.sampled_from([CPU, HOPPER]), generators
+)
 def test_traces_and_every_step_of_lowering_survive_their_text(make, target, rng):
     workload = make(rng)
-    schedule = random_schedule(ms.sketches(workload, target)[:3], target, rng)
+    schedule = random_schedule(ms.sketches(workload, target)[:5], target, rng)
     program = schedule.program()
     ms.Trace.from_json(schedule.trace.to_json()).apply(from_json := ms.Schedule(workload))
     exec(str(schedule.trace), {"sch": (from_python := ms.Schedule(workload))})

@@ -6,8 +6,8 @@ import pytest
 import metasched as ms
 from metasched.codegen import generate
 from metasched.runners import check
+from metasched.runners.bench import make_bench
 from metasched.runners.check import random_inputs
-from metasched.runners.matmul import Matmul
 from tests.support import CPU, fault_of, run_on_cpu, valid_sample
 
 
@@ -70,12 +70,14 @@ def test_a_huge_output_is_checked_at_both_ends(monkeypatch):
         assert str(list(place)) in fault_of(workload, inputs, [out])
 
 
-def test_a_library_is_the_baseline_only_for_the_same_work():
-    assert Matmul.of(ms.workload("gemm", m=2, n=3, k=4, batch=5, layout="tn", dtype="float16")) == (
-        Matmul(5, 2, 3, 4, a=0, b=1, transpose_a=True, transpose_b=False)
-    )
-    assert Matmul.of(ms.workload("gemm", m=2, n=3, k=4, epilogue="relu")) is None
-    assert Matmul.of(ms.workload("C2D:1")) is None
+@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
+def test_numpy_is_the_baseline_only_for_the_same_work(layout):
+    def has_baseline(workload):
+        return make_bench(workload, CPU).race([], 0).baseline == "NumPy"
+
+    assert has_baseline(ms.workload("gemm", m=2, n=3, k=4, batch=5, layout=layout))
+    assert not has_baseline(ms.workload("gemm", m=2, n=3, k=4, epilogue="relu", layout=layout))
+    assert not has_baseline(ms.workload("conv2d", n=1, h=4, w=4, c=2, k=2, kernel=3))
 
 
 def test_an_unwritten_output_is_wrong_even_where_the_reference_is_nan():

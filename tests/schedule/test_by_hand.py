@@ -17,6 +17,19 @@ def test_stages_are_found_by_name_or_tensor_and_recorded_by_position():
     assert "relu" not in str(sch.trace) and ms.Trace.from_json(sch.trace.to_json()) == sch.trace
 
 
+def test_the_json_of_a_trace_is_exact_since_databases_know_a_candidate_by_its_digest():
+    sch = ms.Schedule(GEMM)
+    sch.sample_perfect_tile(sch.loops(sch.stage(0))[0], 2, max_innermost=4, decision=[3, 4])
+    start = (
+        '{"format":1,"instructions":[["stage",[0],{},{"ref":"s0"},null],'
+        '["loops",[{"ref":"s0"}],{},[{"ref":"l1"},{"ref":"l2"},{"ref":"l3"}],null],'
+        '["sample_perfect_tile",[{"ref":"l1"},2],{"max_innermost":4},[{"ref":"v4"},{"ref":"v5"}],'
+    )
+    trace = sch.trace
+    assert trace.to_json() == start + "[3,4]]]}"
+    assert trace.decided([("SamplePerfectTile", [6, 2])]).to_json() == start + "[6,2]]]}"
+
+
 @pytest.mark.parametrize("threads", [1, 3, 8, 32, 48, 96, 128])
 @pytest.mark.parametrize("binding", ["threadIdx.x", "threadIdx.y"])
 def test_any_number_of_threads_shares_a_tiled_reduction(threads, binding):

@@ -85,7 +85,7 @@ def test_a_copy_is_independent_and_shares_handles():
         ("sch.cache_write(C, 'texture')", "cache_write: the scope must be"),
         ("sch.split(i, [3, 4]); sch.rfactor(C, 2)", "rfactor: C must be a reduction whose loops"),
         ("sch.inline(C, C)", "inline: C is not an elementwise stage"),
-        ("sch.compute_at(C, i)", "compute_at: C must be a shared or local stage"),
+        ("sch.compute_at(C, i)", "compute_at: C must be a shared, local or fragment stage"),
         ("sch.tensorize([i, j, k], 'wgmma')", "tensorize: wgmma sums products of two operands, both float16"),
         ("sch.copy_with(sch.cache_read(C, 0, 'shared'), 'tma')", "copy_with: .* multiple of 16 bytes"),
         (

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.twin.libraries import stand_in
+
 HERE = Path(__file__).parent
 # (copies complete late, threads run from the last); see twin.cc.
 ORDERS = [(False, True), (True, False), (False, False), (True, True)]
@@ -62,6 +64,12 @@ def _runtime():
     return library, path
 
 
+def _loaded(text):
+    with tempfile.TemporaryDirectory() as folder:
+        _compile(text, path := f"{folder}/kernels.so", "-O0", str(_runtime()[1]))
+        return ctypes.CDLL(path)
+
+
 def _aligned(nbytes):
     raw = np.full(nbytes + 256, 0xFF, np.uint8)
     return raw[-raw.ctypes.data % 256 :][:nbytes]
@@ -73,15 +81,14 @@ class Twin:
     def __init__(self, source, workload, text=None):
         self.source, self.workload = source, workload
         parts = ['#include "twin.h"', text or source.text, _ENTRY_SUPPORT]
-        for launch in source.launches:
+        for launch in (launch for launch in source.launches if not launch.library):
             count = len(launch.buffers) + len(launch.tensor_maps)
             arguments = ", ".join(f"Argument{{arguments[{n}]}}" for n in range(count))
             parts.append(
                 f'extern "C" void {launch.function}_entry(void** arguments) {{ {launch.function}({arguments}); }}'
             )
-        with tempfile.TemporaryDirectory() as folder:
-            _compile("\n".join(parts), path := f"{folder}/kernels.so", "-O0", str(_runtime()[1]))
-            self.library = ctypes.CDLL(path)
+        self.library = _loaded("\n".join(parts)) if text or source.text else None
+        self.routines = {launch: _loaded(stand_in(launch)).run for launch in source.launches if launch.library}
 
     def __call__(self, inputs, order=ORDERS[0], zeroed=False):
         tensors = (*self.workload.inputs, *self.workload.outputs)
@@ -91,6 +98,10 @@ class Twin:
         for place in memory[len(inputs) : len(tensors)] if zeroed else ():
             place[:] = 0
         for launch in self.source.launches:
+            if launch.library:
+                arrays = (ctypes.c_void_p * 6)(*(memory[n].ctypes.data for n in launch.buffers))
+                self.routines[launch](arrays, (ctypes.c_longlong * 16)(*launch.sizes))
+                continue
             values = [_Pointer(memory[n].ctypes.data, memory[n].size, 0) for n in launch.buffers]
             values += [_tensor_map(spec, memory[spec.buffer]) for spec in launch.tensor_maps]
             arguments = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))

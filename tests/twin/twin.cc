@@ -229,6 +229,36 @@ void exchange(void* value, int bytes, int bits) {
   meet(run.warps[threadIdx.x / kWarp], kWarp);
 }
 
+// Two sets take turns, so that no thread overwrites an offer that another has yet to read.
+const Offer* pool(const Offer& own) {
+  static Offer offers[2][kMaxThreads];
+  Rendezvous& warp = run.warps[threadIdx.x / kWarp];
+  Offer* set = offers[warp.generation % 2];
+  set[threadIdx.x] = own;
+  meet(warp, kWarp);
+  return set + threadIdx.x / kWarp * kWarp;
+}
+
+float to_tf32(float value) {
+  unsigned bits;
+  memcpy(&bits, &value, 4);
+  if (std::isfinite(value)) bits = bits + 0x1000 & ~0x1fff;
+  memcpy(&value, &bits, 4);
+  return value;
+}
+
+// A row of A, or a column of B, is spread over four threads, in two registers each.
+void multiply_fragments(const Offer& own, int per_register, double* sums) {
+  const Offer* warp = pool(own);
+  const int group = threadIdx.x % kWarp / 4, member = threadIdx.x % 4;
+  for (int n = 0; n < 4; ++n)
+    for (int k = 0; k < 8 * per_register; ++k) {
+      const int half = k / (4 * per_register), holder = k / per_register % 4, within = k % per_register;
+      sums[n] += warp[group * 4 + holder].a[(half * 2 + n / 2) * per_register + within] *
+                 warp[(member * 2 + n % 2) * 4 + holder].b[half * per_register + within];
+    }
+}
+
 void start_copy(void* to, const void* from, int bytes) {
   const auto copy = [=] { from ? memcpy(to, from, bytes) : memset(to, 0, bytes); };
   run.late_copies ? self().copies.open.push_back(copy) : void(copy());

@@ -1,4 +1,4 @@
-// The CPU twin of metasched/codegen/ptx.cuh: the same names, written from the PTX manual, so that emitted
+// The CPU twin of metasched/codegen/scalars.cuh and ptx.cuh: the same names, written from the PTX manual, so that emitted
 // kernels compile with a C++ compiler and run under the checks of twin.cc.
 #pragma once
 #define MS_TWIN
@@ -31,6 +31,11 @@ inline long long ms_mod(long long a, long long b) { return b ? (a % b + b) % b :
 inline long long ms_floordiv(long long a, long long b) { return b ? (a - ms_mod(a, b)) / b : 0; }
 inline long long ms_truncdiv(long long a, long long b) { return b ? a / b : 0; }
 inline long long ms_truncmod(long long a, long long b) { return a - ms_truncdiv(a, b) * b - a * !b; }
+inline float ms_fast_div(float a, float b) { return a / b; }
+inline float ms_fast_exp(float x) { return expf(x); }
+inline float ms_fast_log(float x) { return logf(x); }
+inline float ms_fast_tanh(float x) { return tanhf(x); }
+inline float ms_fast_erf(float x) { return erff(x); }
 
 namespace ms {
 
@@ -58,10 +63,13 @@ template <class T, int N> struct Vector { T lanes[N]; };
 template <class T> struct Plain { using Type = T; };
 template <class T> struct Plain<const T> { using Type = T; };
 
-template <int N, class T> auto load(Pointer<T> from) {
+template <int N, bool = false, class T> auto load(Pointer<T> from) {
   Vector<typename Plain<T>::Type, N> vector;
   __builtin_memcpy(&vector, from.aligned(N, sizeof vector), sizeof vector);
   return vector;
+}
+template <int N, bool = false, class T> auto load_if(bool valid, Pointer<T> from) {
+  return valid ? load<N>(from) : decltype(load<N>(from)){};
 }
 template <class T, int N> void store(Pointer<T> to, Vector<T, N> vector) {
   __builtin_memcpy(to.aligned(N, sizeof vector), &vector, sizeof vector);
@@ -77,6 +85,48 @@ void barrier(), warpgroup_barrier(int group);
 inline int warp_uniform(int value) { return value; }
 void exchange(void* value, int bytes, int bits);
 template <class T> T shuffle_xor(T value, int bits) { return exchange(&value, sizeof value, bits), value; }
+
+inline float bit_field(int word, int shift, int mask, int flip, int offset) {
+  if (mask > 255 || flip > mask || ms_abs(offset) > 1 << 16) fail("a bit field does not fit in a float's fraction");
+  return (word >> (shift & 31) & mask ^ flip) - offset;
+}
+
+template <bool Bfloat16> unsigned short scaled_field(unsigned short scale, int word, int shift, int mask, int flip, int offset) {
+  if (mask > 127 || mask + ms_abs(offset) >= (Bfloat16 ? 128 : 1024)) fail("a bit field does not fit in a half's fraction");
+  const float field = bit_field(word, shift, mask, flip, offset);
+  return Bfloat16 ? ms_to_bfloat16(field * ms_from_bfloat16(scale)) : ms_to_float16(field * ms_from_float16(scale));
+}
+
+// What each thread of the warp has brought to one instruction.
+struct Offer {
+  const char* row;
+  double a[16], b[8];
+};
+const Offer* pool(const Offer& own);
+template <int Count, bool Transpose, class T> void ldmatrix(T* to, Pointer<T> row) {
+  const Offer* rows = pool({(const char*)row.aligned(16 / sizeof(T), 16)});
+  const int group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+  for (int matrix = 0; matrix < Count; ++matrix)
+    for (int half = 0; half < 2; ++half) {
+      const int i = Transpose ? member * 2 + half : group, j = Transpose ? group : member * 2 + half;
+      __builtin_memcpy((char*)to + matrix * 4 + half * 2, rows[matrix * 8 + i].row + j * 2, 2);
+    }
+}
+float to_tf32(float);
+void multiply_fragments(const Offer& own, int per_register, double* sums);
+template <bool Bfloat16, bool Compensated, class D, class A, class B> void mma(D* d, const A* a, const B* b) {
+  const auto value = [](auto x) -> double {
+    if constexpr (sizeof x == 2) return Bfloat16 ? ms_from_bfloat16(x) : ms_from_float16(x);
+    return sizeof x == 4 && !Compensated ? to_tf32(x) : x;
+  };
+  constexpr int per_register = 4 / sizeof(A);
+  Offer own;
+  for (int n = 0; n < 4 * per_register; ++n) own.a[n] = value(a[n]);
+  for (int n = 0; n < 2 * per_register; ++n) own.b[n] = value(b[n]);
+  double sums[4] = {};
+  multiply_fragments(own, per_register, sums);
+  for (int n = 0; n < 4; ++n) d[n] += (D)sums[n];
+}
 
 void start_copy(void* to, const void* from_or_null, int bytes), wait_for_copies(int pending);
 void cp_async_commit();

@@ -106,3 +106,21 @@ def test_an_epilogue_takes_tensors_of_the_output_dtype():
 def test_bad_parameters_are_named(op, keys, message):
     with pytest.raises(ms.DefinitionError, match=message):
         ms.workload(op, **keys)
+
+
+@pytest.mark.parametrize(("form", "shape"), [("vector", (6,)), ("row", (1, 6)), ("full", (2, 5, 6))])
+def test_a_shared_b_and_the_shapes_of_an_epilogues_tensors(form, shape):
+    keys = {"batch": 2, "shared_b": "true", "epilogue": "bias+mul_residual", "bias_shape": form, "residual_shape": form}
+    found, a, b, bias, residual = evaluate(ms.workload("gemm", m=5, n=6, k=7, **keys))
+    assert (b.shape, bias.shape, residual.shape) == ((7, 6), shape, shape)
+    np.testing.assert_allclose(found, (a @ b + bias) * residual)
+
+
+def test_math_is_part_of_the_key_and_of_the_text():
+    workloads = [ms.workload("GMM:0", math=math) for math in ("ieee", "tf32", "3xtf32", "fast", "fast+tf32")]
+    assert len({workload.key for workload in workloads}) == 5 and workloads[0].key == ms.workload("GMM:0").key
+    assert ms.parse(ms.unparse(workloads[4])).math == ("tf32", "fast") and not ms.structural_equal(*workloads[:2])
+    assert not any("mma" in sketch.name for sketch in ms.sketches(workloads[3], "sm_90"))
+    for math, message in ("tf23", "did you mean 'tf32'"), ("tf32+3xtf32", "contradicts itself"):
+        with pytest.raises(ms.DefinitionError, match=message):
+            ms.workload("GMM:0", math=math)

@@ -1,0 +1,205 @@
+"""Lowers a warp's work to its threads: mma.sync instructions, and the fragments that they take and give.
+
+A row of an operand is spread over four threads. Which of its elements each one takes does not matter to a sum, as long
+as both operands agree. So where no ldmatrix fixes the order, a thread takes runs that it can load as whole vectors.
+"""
+
+import math
+from dataclasses import replace
+
+from metasched.errors import BuildError
+from metasched.ir.affine import affine
+from metasched.ir.dtype import DType
+from metasched.ir.expr import ZERO, Access, Buffer, Const, Expr, Op, Var, accesses, op, ravel, substitute, variables
+from metasched.ir.stmt import (
+    BLOCKS,
+    THREAD,
+    THREADS,
+    UNROLLED,
+    VECTORIZED,
+    Alloc,
+    AllReduce,
+    Block,
+    Body,
+    Call,
+    For,
+    Stmt,
+    Store,
+)
+from metasched.ir.trees import accumulate, allocations, loop_nest, perfect_nest, statements, transform, written
+from metasched.lower.fragments import Product, in_registers, own_elements, touches_fragment
+from metasched.schedule.atoms import VECTOR_BYTES, WGMMA, swizzle_bytes
+from metasched.target import WARP, Target
+
+_GROUP_ROWS, _ROW_THREADS, _REGISTER_BYTES = 8, 4, 4  # a register holds part of a row, for each row of a group
+
+
+def lower_warp_products(kernel: Body, target: Target) -> Body:
+    blocks = [stmt for stmt in statements(kernel) if isinstance(stmt, Block)]
+    products = [block for block in blocks if block.attrs.get("atom", WGMMA.name) != WGMMA.name]
+    if not products:
+        return kernel
+    bound = [loop for loop in perfect_nest(kernel)[0] if loop.kind in (*BLOCKS, *THREADS)]
+    product, warps = Product.of(products[0]), [loop for loop in bound if loop.kind in THREADS]
+    if len(products) > 1 or not warps or warps[-1].kind == THREAD or target.capability not in product.atom.capabilities:
+        raise BuildError(f"{product.atom.name} needs sm_80, and one product in warps that threadIdx.y or z counts")
+    lowering = _Lowering(product, warps, blocks)
+    lanes = For(lowering.lane, Const(WARP), lowering.body(warps[-1].body), THREAD)
+
+    def with_lanes(stmt: Stmt) -> Body | None:
+        return (replace(stmt, body=(lanes,)),) if isinstance(stmt, For) and stmt.var is warps[-1].var else None
+
+    return transform(kernel, with_lanes)
+
+
+class _Operand:
+    """A or B. Its registers are in the order in which the instructions take them."""
+
+    def __init__(self, read: Access, side: For, k: For, groups: int, blocks: list[Block]) -> None:
+        self.tile, self.rows, self.depth, self.groups = read.buffer, side.count, k.count, groups
+        self.per_register = _REGISTER_BYTES // read.dtype.itemsize
+        self.runs_along_k = k.var in variables(read.indices[1])
+        self.row, self.k = side.var, k.var
+        self.element: Expr = read
+        self.fill = next((block for block in blocks if self.tile in written(block.body)), None)
+        if self.tile.scope != "shared":
+            self.take_in_fill(read)
+        steps = self.depth // (2 * _ROW_THREADS * self.per_register)
+        shape = steps, self.rows // (_GROUP_ROWS * groups), 2, groups, self.per_register
+        self.registers = Buffer(f"{self.tile.name}_registers", shape, read.dtype, "local")
+
+    def take_in_fill(self, read: Access) -> None:
+        """A fragment's elements are computed straight into registers, by the threads that hold them."""
+        loops, body = perfect_nest(self.fill.body if self.fill else ())
+        match body:
+            case (Store(target, value),) if (
+                target.indices == tuple(loop.var for loop in loops)
+                and set(read.indices) == {self.row, self.k}
+                and self.tile.shape == tuple(loop.count for loop in loops)
+                and all(access.buffer.scope == "global" for access in accesses(value))
+            ):
+                self.element = substitute(value, {loop.var: index for loop, index in zip(loops, read.indices)})
+            case _:
+                raise BuildError(f"{self.tile.name} must be shared, or a fragment that is filled from global memory")
+
+    @property
+    def suits_ldmatrix(self) -> bool:
+        has_whole_rows = self.tile.shape[-1] * self.tile.dtype.itemsize % VECTOR_BYTES == 0
+        return self.tile.scope == "shared" and has_whole_rows and (self.runs_along_k or self.tile.dtype.is_half)
+
+    @property
+    def vector(self) -> int:
+        """How many elements in a row one load can give: more than it holds, if they are packed."""
+        counts = []
+        for access in accesses(self.element):
+            for term in affine(access.indices[-1]).terms if access.indices else ():
+                if self.k in variables(term):
+                    by = term.args[1] if isinstance(term, Op) and term.name == "floordiv" else None
+                    counts.append(
+                        VECTOR_BYTES // access.dtype.itemsize * (int(by.value) if isinstance(by, Const) else 1)
+                    )
+        return math.gcd(min(counts, default=1), self.depth // _ROW_THREADS)
+
+    def by_elements(self, lane: Var, run: int) -> Body:
+        """Each thread takes `run` elements of a row at a time."""
+        turn, group, within, width = Var("turn"), Var("group"), Var("v"), math.gcd(self.vector, run)
+        own, each = turn * width + within, self.per_register
+        k = (own // run * _ROW_THREADS + lane % _ROW_THREADS) * run + own % run
+        value = substitute(self.element, {self.row: group * _GROUP_ROWS + lane // _ROW_THREADS, self.k: k})
+        place = own // (2 * each), group // self.groups, own // each % 2, group % self.groups, own % each
+        vector = loop_nest([(within, width)], (Store(self.registers.at(*place), value),), VECTORIZED)
+        loops = [(turn, self.depth // _ROW_THREADS // width), (group, self.rows // _GROUP_ROWS)]
+        is_streamed = self.fill and self.fill.attrs.get("engine") == "stream"
+        return (Block(self.tile.name, loop_nest(loops, vector, UNROLLED), {"streamed": True} if is_streamed else {}),)
+
+    def by_ldmatrix(self, lane: Var) -> Body:
+        """Eight threads name the rows of each register's matrix."""
+        step, turn, half_depth = Var("step"), Var("turn"), _ROW_THREADS * self.per_register
+        taken = math.gcd(self.rows // _GROUP_ROWS, 2)  # groups of rows, each with two halves of k
+        matrix, line = lane // _GROUP_ROWS % (2 * taken), lane % _GROUP_ROWS
+        half, group = (matrix // 2, matrix % 2) if self.groups == 2 else (matrix % 2, matrix // 2)
+        row, k = (turn * taken + group) * _GROUP_ROWS, (step * 2 + half) * half_depth
+        at = {self.row: row + line, self.k: k} if self.runs_along_k else {self.row: row, self.k: k + line}
+        addresses = self.address(step, turn * (taken // self.groups)), op("address", substitute(self.element, at))
+        load = Call("ldmatrix", addresses, {"count": 2 * taken, "transpose": not self.runs_along_k})
+        return loop_nest(
+            [(step, self.registers.shape[0]), (turn, self.rows // _GROUP_ROWS // taken)], (load,), UNROLLED
+        )
+
+    def address(self, step: Expr, instruction: Expr) -> Expr:
+        return op("address", self.registers.at(step, instruction, 0, 0, 0))
+
+
+class _Lowering:
+    def __init__(self, product: Product, warps: list[For], blocks: list[Block]) -> None:
+        (m, n, k), (a, b) = product.loops, product.operands
+        self.product, self.warps, self.lane = product, warps, Var("lane")
+        self.operands = _Operand(a, m, k, product.atom.m // _GROUP_ROWS, blocks), _Operand(b, n, k, 1, blocks)
+
+    def body(self, body: Body) -> Body:
+        body, (atom, *_, is_swapped) = transform(body, self.stmt), self.product
+        return in_registers(body, [alloc.buffer for alloc in allocations(body, "fragment")], atom, is_swapped)
+
+    def stmt(self, stmt: Stmt) -> Body | None:
+        if isinstance(stmt, Alloc) and stmt.buffer in (operand.tile for operand in self.operands):
+            if stmt.buffer.scope != "shared":
+                return ()
+            width = swizzle_bytes(stmt.buffer.shape[-1] * stmt.buffer.dtype.itemsize)
+            return (Alloc(stmt.buffer, {"swizzle": width} if width else {}),)
+        if not isinstance(stmt, Block) or not touches_fragment(stmt):
+            return None
+        if "atom" in stmt.attrs:
+            return (Block(stmt.name, self.instructions()),)
+        if not written(stmt.body).isdisjoint(operand.tile for operand in self.operands):
+            return ()
+        loops, body = perfect_nest(stmt.body)
+        exchanges: list[Stmt] = []
+        while isinstance(body[0], AllReduce):
+            exchanges, body = [*exchanges, *self.across_warps(body[0], loops)], body[1:]
+        return *exchanges, self.for_own_elements(stmt.name, loops, body)
+
+    def for_own_elements(self, name: str, loops: list[For], body: Body) -> Block:
+        whole = Block(name, loop_nest([(loop.var, loop.count) for loop in loops], body))
+        return Block(name, own_elements(whole, self.product.atom, self.lane, self.product.is_swapped))
+
+    def instructions(self) -> Body:
+        atom, loops, accumulator, *_ = self.product
+        (a, b), (step, i, j) = self.operands, map(Var, ("step", "i", "j"))
+        are_tiles = all(operand.tile.scope == "shared" for operand in self.operands)
+        run = a.per_register if are_tiles else math.lcm(a.vector, b.vector, a.per_register)
+        body: list[Stmt] = []
+        for operand in self.operands:
+            uses_ldmatrix = operand.suits_ldmatrix and run == operand.per_register
+            body.append(Alloc(operand.registers))
+            body += operand.by_ldmatrix(self.lane) if uses_ldmatrix else operand.by_elements(self.lane, run)
+        corner = substitute(accumulator, {loops[0].var: i * atom.m, loops[1].var: j * atom.min_n})
+        attrs = {"bfloat16": a.tile.dtype is DType.BFLOAT16, "compensated": atom.math == "3xtf32"}
+        call = Call("mma", (op("address", corner), a.address(step, i), b.address(step, j)), attrs)
+        counts = [(step, a.depth // atom.k), (i, a.rows // atom.m), (j, b.rows // atom.min_n)]
+        return *body, *loop_nest(counts, (call,), UNROLLED)
+
+    def across_warps(self, stmt: AllReduce, loops: list[For]) -> Body:
+        """Combines whole accumulators at once, through shared memory in which a warp's lanes lie side by side."""
+        (target,), team = stmt.targets, next(loop for loop in self.warps if loop.var is stmt.over)
+        if team.count == 1:
+            return ()
+        atom, extents = self.product.atom, [loop.count for loop in self.warps]
+        rows, columns = (loop.var for loop in (loops[::-1] if self.product.is_swapped else loops))
+        across = target.buffer.shape[0 if self.product.is_swapped else 1] // atom.min_n
+        register = (rows // _GROUP_ROWS * across + columns // atom.min_n) * 2 + columns % 2
+        posts = Buffer(
+            f"{target.buffer.name}_posts",
+            (target.buffer.size // WARP, math.prod(extents), WARP),
+            target.dtype,
+            "shared",
+        )
+
+        def post(member: Expr) -> Access:
+            warp = ravel([member if loop is team else loop.var for loop in self.warps], extents)
+            return posts.at(register, warp, self.lane)
+
+        others = (accumulate(stmt.reducer, [target], [post(Const(member))]) for member in range(1, team.count))
+        collect = Store(target, post(ZERO)), *(step for steps in others for step in steps)
+        barrier = Call("barrier")  # the first waits for whoever still reads the last round's
+        publish = self.for_own_elements("publish", loops, (Store(post(team.var), target),))
+        return Alloc(posts), barrier, publish, barrier, self.for_own_elements("collect", loops, collect)

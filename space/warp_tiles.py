@@ -1,0 +1,85 @@
+"""The mma.sync space: each warp multiplies a tile, from shared memory or straight from global memory."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from metasched.ir.stmt import BLOCK, THREAD_ROW, THREADS
+from metasched.schedule.atoms import VECTOR_BYTES, WARP_ATOMS
+from metasched.schedule.schedule import Schedule
+from metasched.schedule.state import Stage
+from metasched.space.fusion import absorb_producers, cache_operands, cache_result
+from metasched.space.products import MatrixProduct, as_matrix_product, tile_size
+from metasched.space.structure import runs_along_memory
+from metasched.target import Target
+
+_MAX_GROUP, _MAX_WARPS, _SKINNY, _MOST_UNROLLED = 8, 32, 64, 2**19
+
+
+def warp_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
+    """A ring of swizzled tiles that cp.async fills, and ldmatrix reads."""
+    if not (product := as_matrix_product(sch, stage, WARP_ATOMS, target)):
+        return
+    (atom, batch, m, n, k), tile = product, partial(tile_size, sch)
+    result = cache_result(sch, stage, "fragment")
+    caches = cache_operands(sch, stage, "shared", gather=lambda _: True)
+    m0, m1, m2 = sch.split(m, [None, tile(m, (1, 2, 4), atom.m), tile(m, (16, 32, 64))])
+    n0, n1, n2 = sch.split(n, [None, tile(n, (1, 2, 4), atom.min_n), tile(n, (8, 16, 32, 64))])
+    steps, k1, k2 = sch.split(k, [None, tile(k, (1, 2, 4, 8), atom.k), atom.k])
+    groups, in_group = sch.split(m0, sch.sample_perfect_tile(m0, 2, max_innermost=_MAX_GROUP))
+    sch.reorder([*batch, groups, n0, in_group, m1, n1, steps, k1, m2, n2, k2])
+    sch.bind(sch.fuse([*batch, groups, n0, in_group]), BLOCK)
+    sch.bind(warps := sch.fuse([m1, n1]), THREAD_ROW)
+    sch.unroll(k1)
+    sch.tensorize([m2, n2, k2], atom.name)
+    sch.reverse_compute_at(result, warps)
+    for cache in caches:
+        sch.compute_at(cache, steps)
+        sch.vector_width(cache, VECTOR_BYTES // sch.definition(cache).buffer.dtype.itemsize)
+    sch.pipeline(steps, sch.sample_categorical([1, 2, 3, 4, 5]))
+    yield "mma tiles", sch
+
+
+def streamed_products(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
+    """With one short side, each element of the other operand is used by one warp only, so it goes to its registers.
+
+    Any decoding then happens there, and the warps of a block share the reduction.
+    """
+    if not (product := as_matrix_product(sch, stage, WARP_ATOMS, target)):
+        return
+    if min(product.m.extent, product.n.extent) > _SKINNY or not runs_along_memory(sch.definition(stage)):
+        return
+    for name, short_scope in ("streamed mma", "fragment"), ("streamed mma, half shared", "shared"):
+        _stream(variant := sch.copy(), stage, product, short_scope)
+        yield name, variant
+
+
+def _stream(sch: Schedule, stage: Stage, product: MatrixProduct, short_scope: str) -> None:
+    (atom, batch, m, n, k), tile = product, partial(tile_size, sch)
+    short, long = sorted((m, n), key=lambda loop: loop.extent)
+    result, short_axis = cache_result(sch, stage, "fragment"), short.digits[0].axis
+    position = [short_axis in axes for axes in sch.definition(stage).operand_axes].index(True)
+    reused = sch.cache_read(stage, position, short_scope, gather=True)
+    streamed = sch.cache_read(stage, 1 - position, "fragment", gather=True)
+    warps = tile(long, range(1, 9) if short_scope == "shared" else (1, 2, 4), atom.m)
+    team = tile(k, (1, 2, 4, 8, 16), 8 * atom.k)
+    sch.constrain([warps, team], 1, _MAX_WARPS, "warps")
+    height, columns = tile(long, (16, 32, 64)), sch.pad_axis(short, atom.min_n)
+    unrolled, depth = tile(k, (1, 2, 4, 8), 8 * atom.k), tile(k, [atom.k * count for count in (2, 4, 8)])
+    sch.constrain([height, columns.extent, unrolled, depth], 1, _MOST_UNROLLED, "unrolled products")
+    long0, long1, rows = sch.split(long, [None, warps, height])
+    steps, turns, k1, k2 = sch.split(k, [None, unrolled, team, depth])
+    sch.reorder([*batch, long0, long1, k1, steps, turns, rows, columns, k2])
+    sch.bind(sch.fuse([*batch, long0]), BLOCK)
+    sch.bind(long1, THREADS[0])
+    sch.bind(k1, THREAD_ROW)
+    sch.unroll(turns)
+    sch.tensorize([rows, columns, k2], atom.name)
+    sch.reverse_compute_at(result, k1)
+    for cache in reused, streamed:
+        absorb_producers(sch, cache)
+    sch.compute_at(streamed, turns)
+    sch.copy_with(streamed, "stream")
+    sch.compute_at(reused, steps if short_scope == "shared" else turns)
+    if short_scope == "shared":
+        sch.vector_width(reused, VECTOR_BYTES // sch.definition(reused).buffer.dtype.itemsize)
+        sch.pipeline(steps, sch.sample_categorical([1, 2, 3]))
