@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from racing import Call, input_sets, race, set_up_pytorch
+from racing import Call, input_sets, race, relative_error, set_up_pytorch
 
 from metasched.cli.spec import read_workload
 from metasched.request import Request
@@ -98,11 +98,13 @@ def main() -> None:
     set_up_pytorch()
     for name in options.names:
         workload, op, keys, *_ = read_workload([name])
-        kernel, progress, _ = search(workload, Request(options.target, options.seconds, db=options.db))
+        kernel, progress, _ = search(
+            workload, Request(options.target, options.seconds, db=options.db, origins=["generated"])
+        )
         sets, rivals = input_sets(workload, options.target), peers(op, keys)
         first = next(iter(rivals.values()))
         exact = first.result(first.call(*first.prepare(*(array.double() for array in sets[0]))))
-        error = (kernel(*sets[0]).double() - exact).norm() / exact.norm()
+        error = relative_error(kernel(*sets[0]), exact)
         figures = f"{kernel.latency_us:.1f} µs"
         if options.target == "cuda":
             contenders = {key: (peer.call, [peer.prepare(*each) for each in sets]) for key, peer in rivals.items()}

@@ -28,6 +28,10 @@ def input_sets(workload: ms.Workload, device: str = "cuda") -> Sets:
     return [[random_array(tensor.shape, str(tensor.dtype)) for tensor in workload.inputs] for _ in range(count)]
 
 
+def relative_error(found: torch.Tensor, exact: torch.Tensor) -> float:
+    return float((found.double() - exact).norm() / exact.norm())
+
+
 def race(contenders: dict[str, tuple[Call, Sets]]) -> dict[str, float]:
     """Median microseconds for each call, from CUDA graphs that are replayed in turns."""
     graphs, results = {}, []

@@ -62,7 +62,10 @@ def main():
     parser.add_argument("--seconds", type=float, default=75, help="for each of the two searches")
     target = resolve_target(present=True)
     keys = {"m": 2048, "n": 2048, "k": 2048, "dtype": "float16"} if target.is_gpu else {"m": 64, "n": 64, "k": 64}
-    workload, request = ms.workload("gemm", **keys), Request(seconds=parser.parse_args().seconds, db=None)
+    workload, request = (
+        ms.workload("gemm", **keys),
+        Request(seconds=parser.parse_args().seconds, db=None, origins=["generated"]),
+    )
     print(f"{workload} on {target}, with {usable_cores()} cores")
     with closing(LoopbackCluster()) as cluster:
         cluster.add_node(cpus=usable_cores())

@@ -22,8 +22,9 @@ from metasched.request import Request
 from metasched.runners import Equipment, RayFarm
 from metasched.runners.station import Station
 from metasched.search.interfaces import Machine, Runner
+from metasched.search.progress import Progress
 from metasched.search.sampler import Sampler
-from metasched.search.task import Progress, Task
+from metasched.search.task import Task
 from metasched.search.tuner import Budget, Tuner
 from metasched.target import resolve_target
 

@@ -7,7 +7,7 @@ import argparse
 
 import torch
 import torch.nn.functional as F
-from racing import Call, input_sets, race, set_up_pytorch
+from racing import Call, input_sets, race, relative_error, set_up_pytorch
 from rows import ROWS, workload
 
 from metasched.request import Request
@@ -69,7 +69,7 @@ def main() -> None:
         )
         sets, calls = input_sets(w), peers(ROWS[name])
         exact = calls["eager"](*(array.double() for array in sets[0]))
-        error = (kernel(*sets[0]).double() - exact).norm() / exact.norm()
+        error = relative_error(kernel(*sets[0]), exact)
         times = race({peer: (call, sets) for peer, call in {"metasched": kernel, **calls}.items()})
         ours = times.pop("metasched")
         ratios = ", ".join(f"{peer} {time:.1f} µs ({time / ours:.2f}×)" for peer, time in times.items())

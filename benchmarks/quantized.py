@@ -1,0 +1,48 @@
+"""Races generated kernels for quantised weights against cuBLAS on the same weights, unquantised.
+
+python benchmarks/quantized.py "m=1 weight_dtype=int4 group=128" "m=16 weight_dtype=int8" --seconds 15
+"""
+
+import argparse
+
+import torch
+from racing import input_sets, race, relative_error, set_up_pytorch
+
+import metasched as ms
+from metasched.cli.spec import read_workload
+from metasched.request import Request
+from metasched.tuning import search
+
+USUAL = {"n": "14336", "k": "4096", "dtype": "bfloat16"}
+CASES = [f"m={m} weight_dtype={weights}" for weights in ("int4 group=128", "int8") for m in (1, 16)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=CASES, help=f"keys of quantized_gemm, beside {USUAL}")
+    parser.add_argument("--seconds", type=float, default=15)
+    parser.add_argument("--db", default="bench.db")
+    options = parser.parse_args()
+    set_up_pytorch()
+    print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
+    for case in options.cases:
+        given = USUAL | dict(word.split("=") for word in case.split())
+        workload, _, keys, *_ = read_workload(["quantized_gemm", *map("=".join, given.items())])
+        kernel, progress, _ = search(workload, Request("cuda", options.seconds, db=options.db, origins=["generated"]))
+        plain = input_sets(ms.workload("gemm", **{key: keys[key] for key in ("m", "n", "k", "dtype")}, layout="nt"))
+        x, weights = plain[0]
+        quantized = ms.quantize(weights, keys["weight_dtype"], group=keys["group"], zero_points=keys["zero_points"])
+        packed = x, *quantized.pack()
+        exact = x.double() @ torch.from_numpy(quantized.dequantize()).cuda().double().T
+        error = relative_error(kernel(*packed), exact)
+        sets = [[array.clone() for array in packed] for _ in input_sets(workload)]
+        times = race({"ours": (kernel, sets), "cuBLAS": (lambda a, b: a @ b.T, plain)})
+        print(
+            f"{case}: {times['ours']:.1f} µs; cuBLAS {times['cuBLAS']:.1f} µs ({times['cuBLAS'] / times['ours']:.2f}×);"
+            f" error {error:.1e}; {progress.trials} trials, {progress.failures.total()} failed",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
