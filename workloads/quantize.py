@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from metasched.errors import ArgumentError, DefinitionError, unknown
 from metasched.ir.dtype import DType, as_dtype
+from metasched.workloads.parameters import flag
 from metasched.workloads.quantized import NIBBLES, WEIGHT_BITS, group_size
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Quantized:
     """Weights of [n, k] that stand for (values − zero_points) × scales. Those two are [k / group, n], or [n]."""
 
@@ -21,14 +22,25 @@ class Quantized:
     zero_points: Any = None  # int8
     weight_dtype: str = "int4"
 
+    def __post_init__(self) -> None:
+        values, scales, (low, high) = _on_host(self.values), _on_host(self.scales), _limits(self.weight_dtype)
+        is_matrix = values.ndim == 2 and values.size and values.dtype.kind in "iu"
+        if not is_matrix or values.min() < low or values.max() > high:
+            raise ArgumentError(f"the values of {self.weight_dtype} must be a matrix of integers from {low} to {high}")
+        (n, k), groups = values.shape, len(scales) if scales.ndim == 2 else 1
+        if scales.shape not in ((n,), (groups, n)) or not groups or k % groups:
+            raise ArgumentError(
+                f"the scales of {n} × {k} values must have the shape ({n},), or (groups, {n}) where groups divides "
+                f"{k}, not {scales.shape}; transpose them if the groups come last"
+            )
+        if self.zero_points is not None and (shape := _on_host(self.zero_points).shape) != scales.shape:
+            raise ArgumentError(f"the zero points must have the shape of the scales, {scales.shape}, not {shape}")
+
     def pack(self) -> tuple[Any, ...]:
         """The arguments of a `quantized_gemm` kernel that follow the activations."""
-        values, (low, high) = _on_host(self.values), _limits(self.weight_dtype)
-        if values.ndim != 2 or values.dtype.kind not in "iu" or values.min() < low or values.max() > high:
-            raise ArgumentError(f"the values of {self.weight_dtype} must be a matrix of integers from {low} to {high}")
-        packed = values.astype(np.int8)
+        packed = _on_host(self.values).astype(np.int8)
         if self.weight_dtype == "int4":  # the first of eight is in the lowest bits of its word
-            nibbles = np.pad(packed, [(0, 0), (0, -values.shape[1] % NIBBLES)]).view(np.uint8) & 15
+            nibbles = np.pad(packed, [(0, 0), (0, -packed.shape[1] % NIBBLES)]).view(np.uint8) & 15
             packed = np.ascontiguousarray(nibbles[:, ::2] | nibbles[:, 1::2] << 4).view("<i4")
         return _like(self.values, packed), self.scales, *([] if self.zero_points is None else [self.zero_points])
 
@@ -51,8 +63,11 @@ def quantize(
     exact, (low, high) = _on_host(weights), _limits(weight_dtype)
     if exact.ndim != 2 or not exact.size or exact.dtype.kind in "iubcOSU" or not np.isfinite(exact).all():
         raise ArgumentError("quantize takes a matrix of finite floats, with a row for each output")
+    if dtype is None and exact.dtype == np.float64:
+        raise ArgumentError("quantize: the scales cannot be float64; give the dtype of the activations as dtype=")
     try:
         size, scale_type = group_size(group, exact.shape[1]), as_dtype(weights.dtype if dtype is None else dtype)
+        zero_points = flag("zero_points", zero_points)
     except DefinitionError as error:
         raise ArgumentError(f"quantize: {error}") from None
     if not scale_type.is_float:

@@ -10,6 +10,10 @@ from metasched.errors import DefinitionError
 PREFIX = "dynamic:"
 
 
+def refuse_arithmetic(size: "Size", *_: object) -> NoReturn:
+    raise DefinitionError(f"the dynamic size {size.name} can only be a whole dimension, not part of any arithmetic")
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Size:
     """A dimension that is known only when a kernel is called. The kernel is tuned at `samples`."""
@@ -32,12 +36,9 @@ class Size:
     def __str__(self) -> str:
         return PREFIX + ",".join(map(str, self.samples))
 
-    def refuse(self, *_: object) -> NoReturn:
-        raise DefinitionError(f"the dynamic size {self.name} can only be a whole dimension, not part of any arithmetic")
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = __neg__ = refuse
-    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = refuse
-    __lt__ = __le__ = __gt__ = __ge__ = __index__ = __float__ = refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = __neg__ = refuse_arithmetic
+    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = refuse_arithmetic
+    __lt__ = __le__ = __gt__ = __ge__ = __index__ = __float__ = refuse_arithmetic
 
 
 def largest(extent: int | Size) -> int:

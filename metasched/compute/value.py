@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from metasched.compute.size import Size
+from metasched.compute.size import Size, refuse_arithmetic
 from metasched.errors import DefinitionError
 from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
 from metasched.ir.expr import Const, Expr, cast, constant, op
@@ -160,7 +160,7 @@ def as_value(operand: object) -> Value:
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, Size):
-        operand.refuse()
+        refuse_arithmetic(operand)
     if isinstance(operand, bool | np.bool_):
         return Value(Const(bool(operand), BOOL))
     if isinstance(operand, numbers.Integral):

@@ -5,6 +5,7 @@ import metasched as ms
 from metasched.runners.check import random_inputs
 
 WEIGHTS = np.random.default_rng(0).normal(0.3, 1, (12, 60)).astype(np.float16)
+VALUES, SCALES = np.zeros((12, 60), np.int8), np.ones((3, 12), np.float16)
 
 
 @pytest.mark.parametrize("weight_dtype", ["int4", "int8"])
@@ -54,7 +55,17 @@ def test_the_check_fills_every_field_of_a_word():
         (lambda: ms.quantize([[1.0]]), "not a list"),
         (lambda: ms.quantize(WEIGHTS, dtype="int8"), "scales cannot be int8"),
         (lambda: ms.quantize(np.full((1, 1), 1e9, np.float32), dtype="float16"), "too large for scales of float16"),
-        (lambda: ms.Quantized(np.full((1, 8), 8), None).pack(), "integers from -8 to 7"),
+        (lambda: ms.quantize(WEIGHTS.astype(float)), "give the dtype of the activations"),
+        (lambda: ms.quantize(WEIGHTS, zero_points="maybe"), "unknown zero_points 'maybe'"),
+        (lambda: ms.Quantized(VALUES + 8, SCALES), "integers from -8 to 7"),
+        (lambda: ms.Quantized(VALUES[:0], SCALES), "a matrix of integers"),
+        (lambda: ms.Quantized(VALUES, SCALES, weight_dtype="int3"), "unknown weight_dtype 'int3'"),
+        (lambda: ms.Quantized(VALUES, None), "not a NoneType"),
+        (lambda: ms.Quantized(VALUES, SCALES.T), r"\(groups, 12\) .* not \(12, 3\); transpose them"),
+        (lambda: ms.Quantized(VALUES, SCALES.ravel()), r"not \(36,\)"),
+        (lambda: ms.Quantized(VALUES, SCALES[:0]), r"not \(0, 12\)"),
+        (lambda: ms.Quantized(VALUES[:, :59], SCALES), "groups divides 59"),
+        (lambda: ms.Quantized(VALUES, SCALES, VALUES[:, 0]), r"shape of the scales, \(3, 12\), not \(12,\)"),
         (lambda: ms.workload("gemm", m=1, n=1, k=1, dtype="float16", weight_dtype="int4"), "quantized_gemm takes"),
     ],
 )
