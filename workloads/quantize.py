@@ -23,10 +23,7 @@ class Quantized:
     weight_dtype: str = "int4"
 
     def __post_init__(self) -> None:
-        values, scales, (low, high) = _on_host(self.values), _on_host(self.scales), _limits(self.weight_dtype)
-        is_matrix = values.ndim == 2 and values.size and values.dtype.kind in "iu"
-        if not is_matrix or values.min() < low or values.max() > high:
-            raise ArgumentError(f"the values of {self.weight_dtype} must be a matrix of integers from {low} to {high}")
+        values, scales = self._checked_values(), _on_host(self.scales)
         (n, k), groups = values.shape, len(scales) if scales.ndim == 2 else 1
         if scales.shape not in ((n,), (groups, n)) or not groups or k % groups:
             raise ArgumentError(
@@ -38,7 +35,7 @@ class Quantized:
 
     def pack(self) -> tuple[Any, ...]:
         """The arguments of a `quantized_gemm` kernel that follow the activations."""
-        packed = _on_host(self.values).astype(np.int8)
+        packed = self._checked_values().astype(np.int8)  # the array may have been changed in place
         if self.weight_dtype == "int4":  # the first of eight is in the lowest bits of its word
             nibbles = np.pad(packed, [(0, 0), (0, -packed.shape[1] % NIBBLES)]).view(np.uint8) & 15
             packed = np.ascontiguousarray(nibbles[:, ::2] | nibbles[:, 1::2] << 4).view("<i4")
@@ -51,6 +48,13 @@ class Quantized:
         scales, zeros = (_on_host(x).reshape(-1, rows, 1).swapaxes(0, 1) for x in (self.scales, zero_points))
         decoded = (values.reshape(rows, scales.shape[1], -1) - zeros) * scales.astype(np.float32)
         return np.asarray(decoded, np.float32).reshape(values.shape)
+
+    def _checked_values(self) -> NDArray[Any]:
+        values, (low, high) = _on_host(self.values), _limits(self.weight_dtype)
+        is_matrix = values.ndim == 2 and values.size and values.dtype.kind in "iu"
+        if not is_matrix or values.min() < low or values.max() > high:
+            raise ArgumentError(f"the values of {self.weight_dtype} must be a matrix of integers from {low} to {high}")
+        return values
 
 
 def quantize(

@@ -72,3 +72,10 @@ def test_the_check_fills_every_field_of_a_word():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ms.Error, match=message):
         call()
+
+
+def test_a_value_changed_in_place_is_not_wrapped_by_packing():
+    quantized = ms.Quantized(VALUES.copy(), SCALES)
+    quantized.values[0, 0] = 8
+    with pytest.raises(ms.ArgumentError, match="integers from -8 to 7"):
+        quantized.pack()
