@@ -4,9 +4,10 @@ import math
 from typing import NamedTuple
 
 from metasched.compute.workload import Workload
+from metasched.cost_model.warpgroups import bottleneck, reread_bytes, warpgroup_cycles
 from metasched.ir.stmt import UNROLLED
 from metasched.schedule.plan import KernelPlan
-from metasched.target import WARP, WARPGROUP_THREADS, Target
+from metasched.target import WARP, Target
 
 # Typical of recent hardware. The learned model corrects them, so they need only be the right size.
 _GPU_CYCLES_PER_US, _CPU_CYCLES_PER_US, _LAUNCH_US = 1750, 3000, 1.5
@@ -14,6 +15,7 @@ _SCHEDULERS, _TENSOR_PRODUCTS_PER_CYCLE, _SHARED_BYTES_PER_CYCLE = 4, 2048, 128
 _WARP_PRODUCTS_PER_CYCLE = {"mma": 1300, "mma_int8": 2600, "mma_tf32": 600, "mma_3xtf32": 180}
 _L2_BYTES_PER_CYCLE, _DRAM_BYTES_PER_CYCLE = 40, 13  # for each SM
 _MEMORY_LATENCY, _EXCHANGE_LATENCY, _SECTOR_BYTES = 700, 30, 32
+_INDEPENDENT_SUMS = 32
 _CPU_L2_BYTES = 512 * 1024
 
 
@@ -29,6 +31,8 @@ class Estimate(NamedTuple):
 
 
 def estimate(kernel: KernelPlan, target: Target) -> Estimate:
+    if kernel.atom and kernel.atom_name not in _WARP_PRODUCTS_PER_CYCLE:
+        return _on_warpgroups(kernel, target)
     return (_on_gpu if target.is_gpu else _on_cpu)(kernel, target)
 
 
@@ -42,9 +46,11 @@ def floor_us(workload: Workload, target: Target) -> float:
     return _LAUNCH_US + cycles / _GPU_CYCLES_PER_US
 
 
-def _bottleneck(*cycles: float) -> float:
-    """A little more than the largest: resources that are nearly as busy get in its way."""
-    return float(sum(each**4 for each in cycles) ** 0.25)
+def _on_warpgroups(kernel: KernelPlan, target: Target) -> Estimate:
+    (arithmetic, loads, filling, finishing, stalls), cycles = warpgroup_cycles(kernel, target)
+    nbytes = kernel.result_bytes + kernel.epilogue_bytes + sum(x.tensor_bytes for x in kernel.operands)
+    total = bottleneck(cycles, (nbytes + reread_bytes(kernel, target)) / _DRAM_BYTES_PER_CYCLE / target.cores)
+    return Estimate(arithmetic, loads, filling, finishing, stalls, _LAUNCH_US + total / _GPU_CYCLES_PER_US)
 
 
 def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
@@ -59,8 +65,7 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
             copy_instructions += elements * warps / WARP * (0.25 + tile.fill_cost / 10)
             continue
         fetched_bytes += elements * tile.itemsize * max(1, _SECTOR_BYTES / (tile.run * tile.itemsize))
-        if tile.engine != "tma":
-            copy_instructions += elements / tile.fill_width / WARP * (6 + tile.fill_cost / 4)
+        copy_instructions += elements / tile.fill_width / WARP * (6 + tile.fill_cost / 4)
     filling = fetched_bytes / _L2_BYTES_PER_CYCLE
     steps = max((tile.fills for tile in tiles), default=points / launch.threads / max(8, kernel.unrolled))
     # A tensor-core tile of m × n reads each element of A for n products, and each of B for m.
@@ -73,18 +78,8 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
         is_streamed = any(tile.scope == "fragment" for tile in tiles)
         ahead = math.sqrt(turns_unrolled) if is_streamed else 1 + 4 * (kernel.depth - 1)
         stalls = steps * (_MEMORY_LATENCY / ahead + 60) / together
-        busy = _bottleneck(arithmetic, loads, filling) * max(1, launch.registers / launch.register_cap) ** 4
+        busy = bottleneck(arithmetic, loads, filling) * max(1, launch.registers / launch.register_cap) ** 4
         cycles = busy * (1 + _SCHEDULERS / (warps * together)) + finishing / together + stalls
-    elif kernel.atom:
-        warps -= WARPGROUP_THREADS // WARP
-        arithmetic = points / _TENSOR_PRODUCTS_PER_CYCLE
-        filling = max(filling, copy_instructions)
-        storing = 0.3 if launch.stores_by_tma else 3
-        finishing = kernel.accumulators * warps * (storing + kernel.result_cost / _SCHEDULERS)
-        # One slot is being read and another is still in flight, so the rest must hide the latency.
-        stalls = steps * _MEMORY_LATENCY / (kernel.depth - 1.5) / together
-        handshakes = steps * 40 / (warps * together / _SCHEDULERS)
-        cycles = _bottleneck(arithmetic + handshakes, loads, filling, stalls) + finishing / together
     else:
         passes = points / launch.threads / kernel.inner_points * warps
         reads = [passes * operand.reads / operand.read_width for operand in kernel.operands]
@@ -96,8 +91,9 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
         stalls = steps * (_MEMORY_LATENCY / (1 + 4 * (kernel.depth - 1)) + 60) / together
         stalls += kernel.exchanges * _EXCHANGE_LATENCY / together
         arithmetic += kernel.exchanges * warps
-        # Schedulers idle unless they have several warps to choose from.
-        cycles = _bottleneck(arithmetic, loads, filling) * (1 + 2 / (warps * together)) + finishing + stalls
+        # Schedulers idle unless they have several warps, or many independent sums, to choose from.
+        idling = 2 * min(1, _INDEPENDENT_SUMS / kernel.accumulators) / (warps * together)
+        cycles = bottleneck(arithmetic, loads, filling) * (1 + idling) + finishing + stalls
         cycles *= max(1, _SCHEDULERS / (warps * together))
     compulsory = (kernel.result_bytes + sum(x.tensor_bytes for x in kernel.operands)) / _DRAM_BYTES_PER_CYCLE
     total = math.hypot(cycles * turns, compulsory / target.cores)

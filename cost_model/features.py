@@ -67,6 +67,7 @@ def _of_operand(operand: Traffic, kernel: KernelPlan) -> list[float]:
         operand.stored_bytes / (elements * operand.itemsize),
         operand.fills,
         operand.fill_width,
+        operand.sharers,
         elements / operand.fill_width / kernel.launch.threads,
         elements * operand.fills * kernel.tasks * operand.itemsize / max(operand.tensor_bytes, 1),
         operand.run,

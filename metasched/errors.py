@@ -25,7 +25,7 @@ class Rejection(ScheduleError):
 
 
 class Mismatch(ScheduleError):
-    """A library's kernel does not compute what some stages do."""
+    """A library's kernel, or a copy engine, does not do what some stages do."""
 
 
 class ParseError(Error):

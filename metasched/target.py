@@ -15,7 +15,7 @@ from pathlib import Path
 from metasched.errors import TargetError, TuningWarning, unknown
 
 WARP, WARPGROUP_THREADS = 32, 128
-MAX_THREADS, MAX_BLOCKS = 1024, 2**31 - 1
+MAX_THREADS, MAX_BLOCKS, MAX_CLUSTER = 1024, 2**31 - 1, 8
 REGISTERS_PER_SM, MAX_REGISTERS = 65536, 255
 RESERVED_SHARED_BYTES = 1024  # what the driver keeps of an SM's shared memory for each block
 INSTALL_CUDA = "install metasched with its `cuda` extra (in a checkout: pip install '.[cuda]')"

@@ -1,6 +1,7 @@
 """Applies schedule rules to each stage of a workload, and collects the sketches."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import count
 from typing import Any
 
 from metasched.compute.workload import Workload
@@ -16,6 +17,7 @@ from metasched.space.fusion import inline_elementwise, split_divided_axes
 from metasched.space.hopper import hopper_tiling
 from metasched.space.libraries import cublas, cutlass
 from metasched.space.register_tiles import register_tiling
+from metasched.space.repacking import repacked_operands, widened_channels
 from metasched.space.rows import shared_rows
 from metasched.space.split_reduction import split_reduction
 from metasched.space.warp_tiles import streamed_products, warp_tiling
@@ -28,7 +30,7 @@ Rules = str | Rule | Sequence[str | Rule]
 
 RULE_SETS: dict[str, Sequence[Rule]] = {
     "default": (
-        *(hopper_tiling, warp_tiling, streamed_products),
+        *(hopper_tiling, warp_tiling, streamed_products, repacked_operands, widened_channels),
         *(register_tiling, classic_tiling, cpu_tiling, shared_rows, split_reduction, fallback),
     ),
     "classic": (classic_tiling, cpu_tiling),
@@ -55,7 +57,8 @@ def sketches(workload: Workload, target: str | Target = "auto", rules: Rules = "
     for stage in reductions + [stage for stage in reversed(remaining) if stage not in reductions]:
         grown = [_variants(names, schedule, stage, hardware, chosen) for names, schedule in variants]
         if sum(map(len, grown)) > _MAX_SKETCHES:  # too many combinations: each takes a different one
-            grown = [[options[position % len(options)]] for position, options in enumerate(grown)]
+            turns = count()
+            grown = [[options[next(turns) % len(options)]] if len(options) > 1 else options for options in grown]
         variants = [variant for options in grown for variant in options]
     for _, schedule in variants:
         complete(schedule, hardware)

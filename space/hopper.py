@@ -1,59 +1,141 @@
 """The Hopper space: persistent blocks in which a producer warpgroup feeds wgmma through a ring of tiles."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
+from metasched.compute.definition import Axis, Definition
+from metasched.errors import Mismatch, ScheduleError
+from metasched.ir.expr import Access, Expr
 from metasched.ir.stmt import BLOCK, WARPGROUP
-from metasched.schedule.atoms import VECTOR_BYTES, WGMMA, tma_load_obstacle, tma_store_obstacle
+from metasched.schedule.atoms import WARPGROUP_ATOMS
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Stage
+from metasched.schedule.tma import Box, Patches, tma_source
 from metasched.space.fusion import cache_operands, cache_result
-from metasched.space.products import as_matrix_product, tile_size
-from metasched.target import Target
+from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, tile_size
+from metasched.space.structure import Contraction
+from metasched.target import MAX_REGISTERS, REGISTERS_PER_SM, Target
 
-# Widths that are no power of two can fill the last wave of blocks better.
+# Sides that are no power of two can fill the last wave of blocks better.
 _TILE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
-_DEPTHS = (2, 3, 4, 5, 6, 8, 10)
-_MAX_GROUP = 16
+_TEAM_SIZES, _TILES_PER_CONSUMER, _PRODUCTS_PER_STEP = (1, 2, 3), (1, 2, 3, 4), (2, 4, 8)
+_DEPTHS, _PARTS = (2, 3, 4, 5, 6, 8, 10), (1, 2, 4)
+_CLUSTER_SIDES = (1, 2)  # larger clusters leave some of an H100's SMs idle
+_MAX_GROUP, _PRODUCT_BYTES = 16, 32  # one wgmma takes so many bytes of each row
+
+Variants = Iterator[tuple[str, Schedule]]
 
 
-def hopper_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
-    if not (axes := as_matrix_product(sch, stage, [WGMMA], target)):
+def hopper_tiling(sch: Schedule, stage: Stage, target: Target) -> Variants:
+    if not (product := as_matrix_product(sch, stage, WARPGROUP_ATOMS, target)):
         return
-    _, batch, m, n, k = axes
-    result = cache_result(sch, stage, "fragment")
-    caches = cache_operands(sch, stage, "shared", gather=lambda _: True)
+    joined = sch.copy()
+    if epilogue := _join_sibling(joined, stage, target):
+        yield from ((f"joined {name}", x) for name, x in warpgroup_tiles(joined, stage, product, target, epilogue))
+    yield from warpgroup_tiles(sch, stage, product, target)
 
-    tile = partial(tile_size, sch)
-    m0, consumers, m1, m2 = sch.split(m, [None, tile(m, (1, 2), WGMMA.m), tile(m, (1, 2), WGMMA.m), WGMMA.m])
-    n0, n1 = sch.split(n, [None, tile(n, _TILE_WIDTHS)])
-    steps, k1, k2 = sch.split(k, [None, tile(k, (2, 4, 8), WGMMA.k), WGMMA.k])
+
+def _join_sibling(sch: Schedule, stage: Stage, target: Target) -> Stage | None:
+    """Takes in another product that has the same epilogue and one operand of the same, as in SwiGLU."""
+    readers, reads = sch.consumers(stage), sch.definition(stage).reads
+    if len(readers) != 1 or not sch.is_untouched(readers[0]):
+        return None
+    others = (x for x in sch.producers(readers[0]) if x is not stage and sch.is_untouched(x))
+    other = next((x for x in others if sch.definition(x).reducer and reads & sch.definition(x).reads), None)
+    if not other or not as_matrix_product(sch, other, WARPGROUP_ATOMS, target):
+        return None
+    roles = [
+        [[x.axes.index(axis) for axis in role] for role in Contraction.of(x) or ()]
+        for x in map(sch.definition, (stage, other))
+    ]
+    with suppress(ScheduleError):
+        return sch.join_sums(stage, other, "fragment") if roles[0] == roles[1] else None
+    return None
+
+
+def warpgroup_tiles(
+    sch: Schedule, stage: Stage, product: MatrixProduct, target: Target, epilogue: Stage | None = None
+) -> Variants:
+    """In a paired kernel, blocks form clusters that share an operand, or two teams take a block's tiles in turn."""
+    result = epilogue or cache_result(sch, stage, "fragment")
+    yield from _tiled(sch.copy(), stage, result, product, target, is_paired=False)
+    if sch.definition(stage).buffer.size > 2 * target.cores * product.atom.m * _TILE_WIDTHS[0]:
+        yield from _tiled(sch, stage, result, product, target, is_paired=True)
+
+
+def _tiled(
+    sch: Schedule, stage: Stage, result: Stage, product: MatrixProduct, target: Target, is_paired: bool
+) -> Variants:
+    (atom, batch, m, n, k), tile = product, partial(tile_size, sch)
+    caches = cache_operands(sch, stage, "shared", gather=lambda _: True)
+    reads = sch.definition(stage).operands
+    if not atom.accumulator.is_float and any(read.indices[-1] is not k.digits[0].axis for read in reads):
+        return  # wgmma transposes only halves
+
+    team_size, height, width = tile(m, _TEAM_SIZES, atom.m), tile(m, _TILES_PER_CONSUMER, atom.m), tile(n, _TILE_WIDTHS)
+    sch.constrain([height, width], 1, 2 * MAX_REGISTERS, "accumulators")
+    sides = (tile(m, _CLUSTER_SIDES, atom.m), tile(n, _CLUSTER_SIDES, _TILE_WIDTHS[0])) if is_paired else (1, 1)
+    teams = sch.sample_categorical([1, 2]) if is_paired else 1
+    if is_paired:
+        sch.constrain(sides, 1, _CLUSTER_SIDES[-1], "blocks in a cluster")
+        sch.constrain([*sides, teams], 2, 2 * _CLUSTER_SIDES[-1], "blocks and teams that work together")
+    sch.constrain([teams, team_size, height, width], 1, REGISTERS_PER_SM // atom.m, "a block's accumulators")
+    products = tile(k, _PRODUCTS_PER_STEP, atom.k)
+    m0, below, consumers, m1, m2 = sch.split(m, [None, sides[0], team_size, height, atom.m])
     # Blocks that run together cover a few rows of tiles and many columns, so their operands stay in L2.
-    groups, in_group = sch.split(m0, sch.sample_perfect_tile(m0, 2, max_innermost=_MAX_GROUP))
-    sch.reorder([*batch, groups, n0, in_group, consumers, steps, k1, m1, m2, n1, k2])
-    tiles = sch.fuse([*batch, groups, n0, in_group])
-    sch.bind(tiles, BLOCK)
+    grouping, depth = sch.sample_perfect_tile(m0, 2, max_innermost=_MAX_GROUP), sch.sample_categorical(_DEPTHS)
+    for rows in [team_size, height, atom.m], [width]:
+        sch.constrain([depth, products, _PRODUCT_BYTES, *rows], 1, target.shared_bytes, "an operand's ring")
+    groups, in_group = sch.split(m0, grouping)
+    n0, beside, n1 = sch.split(n, [None, sides[1], width])
+    steps, k1, k2 = sch.split(k, [None, products, atom.k])
+    outer = [*batch, groups, n0, in_group, below, beside]
+    sch.reorder([*outer, consumers, steps, k1, m1, m2, n1, k2])
+    sch.bind(tiles := sch.fuse(outer), BLOCK)
     sch.bind(consumers, WARPGROUP)
     sch.unroll(k1)
     sch.unroll(m1)
-    sch.tensorize([m2, n1, k2], WGMMA.name)
+    sch.tensorize([m2, n1, k2], atom.name)
     sch.reverse_compute_at(result, consumers)
 
-    tile_axes = {loop.digits[0].axis for loop in (m2, n1, k2)}
-    for cache, read in zip(caches, sch.definition(stage).operands):
+    for cache, read in zip(caches, reads):
         sch.compute_at(cache, steps)
-        if tma_load_obstacle(sch.definition(cache)) is None and read.indices[-1] in tile_axes:
+        if loads_by_tma(sch.definition(cache), read, product):
             sch.copy_with(cache, "tma")
         else:
-            sch.vector_width(cache, VECTOR_BYTES // read.dtype.itemsize)
-    sch.pipeline(steps, sch.sample_categorical(_DEPTHS))
-    sch.specialize(steps)
+            sch.vector_width(cache, gather_width(sch.definition(cache)))
+    sch.pipeline(steps, depth)
+    sch.specialize(steps, teams)
+    if is_paired:
+        sch.cluster(tiles, sides)
     # With two blocks on an SM, one's epilogue runs under the other's products.
     sch.persist(tiles, sch.sample_categorical([1, 2]))
-    yield "wgmma", sch.copy()
+    name = "paired wgmma" if is_paired else "wgmma"
+    yield name, sch.copy()
 
-    # Stores through shared memory take some of the ring's room, but run under the next tile's products.
-    product = sch.definition(stage)
-    if product.spatial_axes[-1] in tile_axes and tma_store_obstacle(product, sch.definition(result)) is None:
-        sch.copy_with(result, "tma")
-        yield "wgmma with TMA stores", sch
+    # Stores through shared memory take some of the ring's room, but write whole rows, and TMA's take no time.
+    box = partial(Box.of_epilogue, sch.definition(stage), sch.definition(result))
+    by_tma = _suits(box, [(m.digits[0].axis, atom.m), (n.digits[0].axis, _TILE_WIDTHS[0])])
+    if by_tma or sch.definition(result).buffer.dtype.itemsize > 1:
+        sch.copy_with(result, "tma" if by_tma else "staged", sch.sample_categorical(_PARTS) if is_paired else 1)
+        yield f"{name} with {'TMA' if by_tma else 'staged'} stores", sch
+
+
+def loads_by_tma(copy: Definition, read: Access, product: MatrixProduct) -> bool:
+    atom, _, *loops = product
+    least = atom.m, _TILE_WIDTHS[0], atom.k * _PRODUCTS_PER_STEP[0]
+    units: dict[Expr, int] = {loop.digits[0].axis: unit for loop, unit in zip(loops, least)}
+    sides = [(axis, units[index]) for axis, index in zip(copy.axes, read.indices) if index in units]
+    return _suits(partial(tma_source, copy), sides)
+
+
+def _suits(analyse: Callable[[], Box | Patches], sides: Sequence[tuple[Axis, int]]) -> bool:
+    """Whether TMA can move the smallest tiles, given the axis and the size of their rows and of their columns."""
+    try:
+        source = analyse()
+    except Mismatch:
+        return False
+    (rows, _), (columns, panel) = sides
+    fit = all(axis.extent % unit == 0 for axis, unit in sides if axis in source.unbounded)
+    return fit and source.has_tiles(rows, columns, panel)

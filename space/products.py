@@ -1,10 +1,12 @@
 """What the tensor-core rules share: seeing a stage as a batch of matrix products that some atom computes."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from metasched.compute.definition import Definition
 from metasched.ir.expr import accesses, flattened, uncast
-from metasched.schedule.atoms import Atom
+from metasched.schedule.atoms import CP_ASYNC_BYTES, VECTOR_BYTES, Atom
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Choice, Loop, Stage
 from metasched.space.structure import Contraction, covering, merged
@@ -35,6 +37,14 @@ def as_matrix_product(sch: Schedule, stage: Stage, atoms: Sequence[Atom], target
     loops = dict(zip(definition.axes, sch.loops(stage)))
     batch, *parts = ([loops[axis] for axis in axes] for axes in roles)
     return MatrixProduct(atom, batch, *(merged(sch, part) for part in parts))
+
+
+def gather_width(copy: Definition) -> int:
+    """A whole vector or, for a plain copy of shorter rows, the most that cp.async can take of them at once."""
+    itemsize, reads = copy.buffer.dtype.itemsize, copy.operands
+    widest = VECTOR_BYTES // itemsize
+    run = math.gcd(widest, *reads[0].buffer.shape[-1:]) if len(reads) == 1 and not copy.instructions else widest
+    return run if run * itemsize in CP_ASYNC_BYTES else widest
 
 
 def tile_size(sch: Schedule, loop: Loop, counts: Sequence[int], unit: int = 1) -> Choice:

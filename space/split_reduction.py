@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from metasched.schedule.atoms import WARP_ATOMS
+from metasched.schedule.atoms import WARP_ATOMS, WARPGROUP_ATOMS
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Stage
 from metasched.space.fallback import one_by_one
 from metasched.space.fusion import absorb_producers
+from metasched.space.hopper import warpgroup_tiles
 from metasched.space.products import as_matrix_product
 from metasched.space.register_tiles import register_tiling
 from metasched.space.row_groups import row_group
@@ -20,11 +21,13 @@ from metasched.target import Target
 _SHORTEST_ROW, _SHORTEST_COLUMN, _SHORTEST_TILED = 2048, 16, 128
 _ROWS_PER_CORE, _COLUMNS_PER_SM, _TILED_PER_SM = 4, 4096, 2048
 _SHORTEST_TENSOR, _TENSOR_RESULTS_PER_SM = 256, 16384
+_STEP_PRODUCTS, _MOST_COUNTS = 4, 8
 
 
 def split_reduction(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
     if not sch.definition(stage).reducer:
         return
+    yield from _split_warpgroup_tiles(sch.copy(), stage, target)
     yield from _split_warp_tiles(sch.copy(), stage, target)
     if is_streaming(sch.definition(stage)):  # a tiled stage takes its producers into its copies
         absorb_producers(sch, stage)
@@ -55,6 +58,20 @@ def split_reduction(sch: Schedule, stage: Stage, target: Target) -> Iterator[tup
             one_by_one(sch, partial, target)
             if schedule_rows(sch, row_group(sch, stage, with_columns=False), target):
                 yield "split columns", sch
+
+
+def _split_warpgroup_tiles(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
+    """Each piece is a whole number of steps, since TMA would read on into the next one."""
+    if not (product := as_matrix_product(sch, stage, WARPGROUP_ATOMS, target)):
+        return
+    results, length, step = sch.definition(stage).buffer.size, product.k.extent, _STEP_PRODUCTS * product.atom.k
+    most = min(2 * _TENSOR_RESULTS_PER_SM * target.cores // results, length // _SHORTEST_TENSOR, target.cores)
+    if counts := [count for count in range(2, most + 1) if length % (count * step) == 0][-_MOST_COUNTS:]:
+        partial = sch.rfactor(stage, sch.sample_categorical(counts), over=product.k)
+        pieces = as_matrix_product(sch, partial, WARPGROUP_ATOMS, target)
+        for name, tiled in warpgroup_tiles(sch, partial, pieces, target) if pieces else ():
+            one_by_one(tiled, stage, target)
+            yield f"split {name}", tiled
 
 
 def _split_warp_tiles(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:

@@ -8,7 +8,7 @@ from metasched.schedule.atoms import VECTOR_BYTES, WARP_ATOMS
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Stage
 from metasched.space.fusion import absorb_producers, cache_operands, cache_result
-from metasched.space.products import MatrixProduct, as_matrix_product, tile_size
+from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, tile_size
 from metasched.space.structure import runs_along_memory
 from metasched.target import Target
 
@@ -34,7 +34,7 @@ def warp_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[s
     sch.reverse_compute_at(result, warps)
     for cache in caches:
         sch.compute_at(cache, steps)
-        sch.vector_width(cache, VECTOR_BYTES // sch.definition(cache).buffer.dtype.itemsize)
+        sch.vector_width(cache, gather_width(sch.definition(cache)))
     sch.pipeline(steps, sch.sample_categorical([1, 2, 3, 4, 5]))
     yield "mma tiles", sch
 

@@ -4,6 +4,7 @@ import math
 
 import metasched as ms
 from metasched.workloads.epilogue import STEPS
+from metasched.workloads.gemm import matmul
 
 FLOATS = ("float32", "float16", "bfloat16")
 
@@ -101,6 +102,50 @@ def tensor_product(rng):
             lambda: quantized_gemm(rng),
         )
     )()
+
+
+def swiglu(m, n, k, dtype="float16", layout="nt"):
+    x, weights = (
+        ms.placeholder((m, k), dtype),
+        [ms.placeholder((n, k) if layout == "nt" else (k, n), dtype) for _ in "gu"],
+    )
+    gate, up = (matmul(x, each, layout) for each in weights)
+    out = ms.compute((m, n), lambda i, j: ms.cast(gate[i, j] * ms.sigmoid(gate[i, j]) * up[i, j], dtype))
+    return ms.Workload([x, *weights], [out], f"swiglu m={m} n={n} k={k} {dtype} {layout}")
+
+
+def warpgroup_product(rng, most=200):
+    """Large and regular enough for clusters, teams, patches and splitting, and at times only nearly so."""
+    floats = {"dtype": rng.choice(FLOATS[1:]), "epilogue": rng.choice((_epilogue(rng), "bias+add_residual"))}
+    integers = {key: rng.choice(("int8", "uint8")) for key in ("dtype", "weight_dtype")}
+    keys = rng.choice((floats, floats, floats, integers | {"epilogue": rng.choice(("", "bias+add_residual+relu"))}))
+    kind, layout = rng.random(), rng.choice(("nn", "nt", "tn", "tt")) if keys is floats else "nt"
+    if kind < 0.12:
+        return swiglu(_size(rng, most), _size(rng, most), _size(rng, most), floats["dtype"], rng.choice(("nn", "nt")))
+    if kind < 0.35:
+        sizes = {"m": _size(rng, 2 * most), "n": _size(rng, most), "k": _size(rng, most), "batch": rng.randint(1, 2)}
+        return ms.workload("gemm", **sizes, layout=layout, **keys)
+    if kind < 0.5:
+        return ms.workload(
+            "gemm", m=_size(rng, most), n=_size(rng, 64), k=512 * rng.randint(1, 2), layout=layout, **keys
+        )
+    groups, (height, width) = rng.choice((1, 1, 1, 2)), (rng.randint(5, math.isqrt(most)) for _ in "hw")
+    window = {
+        key: (rng.randint(1, top), rng.randint(1, top)) for key, top in (("kernel", 3), ("stride", 2), ("dilation", 2))
+    }
+    return ms.workload(
+        "conv2d",
+        n=rng.randint(1, 3),
+        h=height,
+        w=width,
+        c=rng.choice((3, 6, 24, 32, 64, 64, 64, 128)) * groups,
+        k=rng.choice((_size(rng, 64), 32, 64)) * groups,
+        padding=(rng.randint(0, 2), rng.randint(0, 1)),
+        groups=groups,
+        layout=rng.choice(("nhwc", "nhwc", "nhwc_hwio")) if keys is floats else "nhwc",
+        **window,
+        **keys,
+    )
 
 
 def _read(rng, tensor, axes):

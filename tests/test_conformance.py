@@ -1,5 +1,7 @@
 """Every case of the conformance table against float64: shrunk without a GPU, and whole on one."""
 
+import re
+
 import pytest
 
 import metasched as ms
@@ -23,7 +25,7 @@ def test_on_the_cpu(case):
 def test_on_the_twin_with_tensor_cores_and_with_cutlass(case):
     workload = case.workload(shrunk=True)
     source = assert_right(valid_sample(ms.sketches(workload, HOPPER)[0], HOPPER), HOPPER)
-    assert "mma<" in source.text.partition("// MS_TWIN")[2] or "norm" in case.op
+    assert re.search(r"mma(_int8)?<", source.text.partition("// MS_TWIN")[2]) or "norm" in case.op
     assert (
         assert_right(next(entrants(library_sketches(workload, HOPPER, "cutlass"), HOPPER)), HOPPER).origin == "cutlass"
     )

@@ -2,6 +2,7 @@
 
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
@@ -52,6 +53,60 @@ def test_random_candidates_are_right(seed):
         (random_workloads.definition(rng), 0),
     ][seed % 5]
     assert_right(sampled_kernel(workload, sketch, seed), random_inputs(workload))
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_random_warpgroup_products_are_right(seed):
+    """Planned for a few SMs, blocks take many tiles even of a small problem."""
+    rng, gpu, schedule = random.Random(seed), resolve_target("cuda"), None
+    if gpu.capability != 90:
+        pytest.skip("needs sm_90")
+    few = replace(gpu, cores=rng.choice((2, 4, 8)))
+    while not schedule:
+        workload = random_workloads.warpgroup_product(rng, most=600)
+        sketches = [sketch for sketch in ms.sketches(workload, few) if "wgmma" in sketch.name]
+        schedule = sketches and valid_sample(rng.choice(sketches), few, seed)
+    binary = compile_source(generate(schedule.program(), few))
+    assert_right(ms.Kernel(workload, gpu, binary, schedule.trace, 1.0, "generated"), random_inputs(workload))
+
+
+@pytest.mark.parametrize("op", ["C1D:1", "C1D:2", "C3D:2", "GRP:2", "DIL:3"])
+def test_patches_of_images_of_any_rank_are_right(op):
+    workload = ms.workload(op, dtype="float16")
+    assert_right(sampled_kernel(workload, 1), random_inputs(workload))
+
+
+@pytest.mark.parametrize("name", ["wgmma with TMA stores", "mma tiles", "register tiles", "plain"])
+def test_a_kernel_that_starts_early_sees_what_the_one_before_wrote(torch, name):
+    workload = ms.workload("gemm", m=256, n=256, k=256, dtype="float16", epilogue="add_residual")
+    kernel = sampled_kernel(workload, [sketch.name for sketch in ms.sketches(workload, "cuda")].index(name))
+    x, y, ones = (torch.full((256, 256), value, device="cuda").half() for value in (0, 0, 1))
+    identity, quarter = torch.eye(256, device="cuda").half(), ones / 256
+
+    def count_up():
+        for _ in range(100):
+            kernel(x, identity, ones, out=y)
+            kernel(quarter, ones, y, out=x)
+
+    count_up()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        count_up()
+    graph.replay()
+    assert torch.equal(x, 400 * ones)
+
+
+def test_the_quicker_sigmoid_and_gelu_are_as_close_as_float32_allows():
+    x = ms.placeholder(2**20)
+    workload = ms.Workload(
+        [x], [ms.compute(x.shape, lambda i, f=f: f(x[i])) for f in (ms.sigmoid, lambda v: 1 + ms.erf(v))]
+    )
+    values = np.sinh(np.linspace(-6, 6, x.size, dtype=np.float32))
+    values[:4] = np.nan, np.inf, -np.inf, 0
+    kernel = ms.build(workload, "cuda")
+    assert all(name in kernel.source.partition("// MS_TWIN")[2] for name in ("ms_near_div(", "ms_near_erf("))
+    (sigmoid, step), exact = kernel(values), ms.reference(workload, values)
+    np.testing.assert_allclose(sigmoid, exact[0], rtol=2**-21, atol=2**-126)
+    np.testing.assert_allclose(step, exact[1], rtol=0, atol=2**-22)
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -192,6 +247,30 @@ def test_cupy_views_streams_and_graphs():
         cupy.testing.assert_array_equal(out, kernel(dense))
     with pytest.raises(ms.ArgumentError, match="different devices"):
         kernel(dense, out=np.empty((257, 128), np.float32))
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_later_calls_check_their_arrays_as_the_first_does(library):
+    module = pytest.importorskip(library)
+    kernel = sampled_kernel(ms.workload("gemm", m=64, n=64, k=64))
+    memory = module.asarray(
+        np.random.default_rng(0).random(3 * 64 * 64 + 1, np.float32), **{"device": "cuda"} if library == "torch" else {}
+    )
+    a, b, c, shifted, across = (memory[start : start + 64 * 64].reshape(64, 64) for start in (0, 4096, 8192, 1, 4100))
+    expected = kernel(a, b)
+    assert (kernel(a, b) == expected).all() and kernel(a, b, out=c) is c and (c == expected).all()
+    with ThreadPoolExecutor(1) as thread:
+        assert (thread.submit(kernel, a, b).result() == expected).all()
+    for view in a.T, shifted:
+        assert abs(kernel(view, b) - view @ b).max() < 1e-3
+    for arrays, out, cause in (
+        ((a, b), across, "overlaps"),
+        ((a, b[:32]), None, "shape"),
+        ((a, b > 0), None, "dtype"),
+        ((a,), None, "takes 2"),
+    ):
+        with pytest.raises(ms.ArgumentError, match=cause):
+            kernel(*arrays, out=out)
 
 
 def test_pytorch_tensors_on_the_callers_stream(torch):

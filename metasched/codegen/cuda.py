@@ -1,11 +1,11 @@
 """Prints CUDA. Each hardware instruction is a call to its wrapper in `ptx.cuh`."""
 
 from metasched.codegen.libraries import library_launch
-from metasched.codegen.printer import ATOM, Printer, header
+from metasched.codegen.printer import ATOM, SUM, Printer, header
 from metasched.codegen.source import Launch, Source, TensorMap
 from metasched.errors import BuildError
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Buffer, Expr, Op, Var, is_zero
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, is_zero, op, uncast
 from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.stmt import (
     UNROLLED,
@@ -26,9 +26,11 @@ from metasched.ir.trees import all_accesses, kernels_of, statements, uses
 from metasched.library.calls import LibraryCall, library_call
 from metasched.library.loops import library_block
 from metasched.lower.launch import launch_loops
+from metasched.schedule.atoms import WARPGROUP_ATOMS
 from metasched.target import Target
 
-_TMA_TENSOR = {"tma_load": 2, "tma_store": 1}  # which argument is the tensor; its coordinates follow
+_TMA_TENSOR = {"tma_load": 2, "tma_load_patches": 2, "tma_store": 1}  # the argument that coordinates follow
+_WGMMAS = [atom.name for atom in WARPGROUP_ATOMS]
 
 
 def generate_cuda(lowered: Program, target: Target) -> Source:
@@ -44,7 +46,7 @@ class _CudaPrinter(Printer):
         self.streamed: set[Access] = set()
 
     def prelude(self) -> str:
-        calls = (call for kernel in kernels_of(self.program) for call in _calls(kernel.body, "wgmma"))
+        calls = (call for kernel in kernels_of(self.program) for call in _calls(kernel.body, *_WGMMAS))
         wgmmas = dict.fromkeys(map(_wgmma_wrapper, calls))
         # With MS_TWIN, an emulator supplies the same names and runs the kernels on a CPU.
         return "\n".join(["#ifndef MS_TWIN", header("scalars.cuh"), header("ptx.cuh"), *wgmmas, "#endif  // MS_TWIN"])
@@ -61,21 +63,26 @@ class _CudaPrinter(Printer):
             f"const __grid_constant__ ms::TensorMap {self.names.declare(v)}" for v in self.tensor_maps.values()
         ]
         # Registers can move between roles only if the compiler knows how many each thread starts with.
-        resident = int_attr(blocks.attrs, "blocks_per_sm", 1 if _calls(body, "wgmma") else 0)
+        resident = int_attr(blocks.attrs, "blocks_per_sm", 1 if _calls(body, *_WGMMAS) else 0)
         bounds = f"{threads.count}, {resident}" if resident else threads.count
+        cluster = int_attr(blocks.attrs, "cluster", 1)
+        qualifiers = f"__launch_bounds__({bounds})" + f" __cluster_dims__({cluster}, 1, 1)" * (cluster > 1)
         lines = [
-            f'extern "C" __global__ void __launch_bounds__({bounds}) {launch.function}(',
+            f'extern "C" __global__ void {qualifiers} {launch.function}(',
             "    " + ",\n    ".join(parameters) + ") {",
             *(
                 f"  const {self.index_type} {self.names.declare(x.var)} = {x.kind};"
                 for x in (blocks, threads)
                 if uses(body, x.var)
             ),
+            *(f"  ms::prefetch({self.names[var]});" for var in self.tensor_maps.values()),
             *self.body(threads.body),
             "}",
         ]
         shape = blocks.count, threads.count, int_attr(call.attrs, "shared_bytes")
-        return lines, Launch(launch.function, launch.buffers, tuple(self.tensor_maps), *shape)
+        overlaps = any(isinstance(stmt, Call) and stmt.name == "await_earlier_kernels" for stmt in threads.body)
+        maps = tuple(self.tensor_maps)
+        return lines, Launch(launch.function, launch.buffers, maps, *shape, cluster=cluster, overlaps=overlaps)
 
     def library(self, call: LibraryCall) -> Launch:
         workspace, function = None, ""
@@ -89,8 +96,9 @@ class _CudaPrinter(Printer):
         return library_launch(call, self.numbers, workspace, function)
 
     def tensor_map(self, call: Call) -> TensorMap:
-        buffer, shape, box = _tensor(call), sizes_attr(call.attrs, "shape"), sizes_attr(call.attrs, "box")
-        return TensorMap(self.numbers[buffer], buffer.dtype.itemsize, shape, box, int_attr(call.attrs, "swizzle"))
+        buffer, swizzle, width = _tensor(call), int_attr(call.attrs, "swizzle"), int_attr(call.attrs, "width")
+        shape, box, *patches = (sizes_attr(call.attrs, key) for key in ("shape", "box", "pixels", "stride", "start"))
+        return TensorMap(self.numbers[buffer], buffer.dtype.itemsize, shape, box, swizzle, width, *patches)
 
     def loop_hint(self, loop: For) -> list[str]:
         if loop.kind == UNROLLED:
@@ -105,7 +113,7 @@ class _CudaPrinter(Printer):
         return f"{element} {name}[{buffer.size}];"
 
     def call(self, call: Call) -> str:
-        arguments, template = list(map(self.expr, call.args)), "" if call.name in _TMA_TENSOR else _template(call)
+        arguments, template = list(map(self.expr, call.args)), _template(call)
         if position := _TMA_TENSOR.get(call.name):  # the hardware counts dimensions from the fastest
             tensor_map = self.names[self.tensor_maps[self.tensor_map(call)]]
             arguments[position:] = tensor_map, *reversed(arguments[position + 1 :])
@@ -132,6 +140,13 @@ class _CudaPrinter(Printer):
         match expr:  # a plain choice between vectors would be made lane by lane
             case Op("select", (test, Access() as run, Op("broadcast", (other, _)))) if is_zero(other):
                 return self.load(run, test), ATOM
+        if self.program.attrs.get("fast_math"):
+            return super().unbracketed(expr)
+        match expr:  # quicker forms, whose error is no larger than what the expression has anyway
+            case Op("div", (dividend, Op("add", (Const(1), Op("exp")) | (Op("exp"), Const(1))) as divisor)):
+                return f"ms_near_div({self.expr(dividend)}, {self.expr(divisor)})", ATOM
+            case Op("add", (Const(1), Op("erf", (value,))) | (Op("erf", (value,)), Const(1))):
+                return f"1.0f + ms_near_erf({self.expr(value)})", SUM
         return super().unbracketed(expr)
 
     def special(self, expr: Expr) -> str:
@@ -143,6 +158,9 @@ class _CudaPrinter(Printer):
         args = [self.expr(arg) for arg in expr.args]
         if expr.name == "lane":
             return f"{args[0]}.lanes[{args[1]}]"
+        if expr.name == "pack" and expr.dtype.is_half and expr.lanes % 2 == 0 and all(map(_is_cast, expr.args)):
+            floats = self.special(op("pack", *map(uncast, expr.args)))
+            return f"ms::narrow<{str(expr.dtype is DType.BFLOAT16).lower()}>({floats})"
         if expr.name == "pack":
             return f"{self.type(expr.dtype, expr.lanes)}{{{{{', '.join(args)}}}}}"
         if expr.name == "broadcast":
@@ -158,6 +176,10 @@ def _calls(body: Body, *names: str) -> list[Call]:
     return [stmt for stmt in statements(body) if isinstance(stmt, Call) and stmt.name in names]
 
 
+def _is_cast(expr: Expr) -> bool:
+    return isinstance(expr, Op) and expr.name == "cast"
+
+
 def _pointee(address: Expr) -> Access:
     (access,) = address.children
     assert isinstance(access, Access)
@@ -169,24 +191,29 @@ def _tensor(call: Call) -> Buffer:
 
 
 def _template(call: Call) -> str:
-    arguments = [str(int_attr(call.attrs, key)).lower() for key in INTRINSICS[call.name].attrs]
+    keys = call.attrs.keys() & {"multicast"} if call.name in _TMA_TENSOR else INTRINSICS[call.name].attrs
+    arguments = [str(int_attr(call.attrs, key)).lower() for key in keys]
     return f"<{', '.join(arguments)}>" if arguments else ""
 
 
 def _wgmma_wrapper(call: Call) -> str:
     """Inline PTX must list each accumulator register, which no C++ template can do."""
-    attrs = call.attrs
-    n, kind = int_attr(attrs, "n"), "bf16" if attrs["bfloat16"] else "f16"
+    attrs, n = call.attrs, int_attr(call.attrs, "n")
+    if call.name == "wgmma":
+        element, constraint, form = "float", "f", "k16.f32" + (".bf16" if attrs["bfloat16"] else ".f16") * 2
+        options = f"1, 1, 1, {int_attr(attrs, 'transpose_a'):d}, {int_attr(attrs, 'transpose_b'):d}"
+    else:
+        signs = "".join(".s8" if attrs[key] else ".u8" for key in ("signed_a", "signed_b"))
+        element, constraint, form, options = "int", "r", f"k32.s32{signs}", "1"
     rows = [range(start, min(start + 8, n // 2)) for start in range(0, n // 2, 8)]
     registers = ', "\n      "'.join(", ".join(f"%{r}" for r in row) for row in rows)
-    operands = ",\n        ".join(", ".join(f'"+f"(d[{r}])' for r in row) for row in rows)
-    transposes = f"{int_attr(attrs, 'transpose_a'):d}, {int_attr(attrs, 'transpose_b'):d}"
+    operands = ",\n        ".join(", ".join(f'"+{constraint}"(d[{r}])' for r in row) for row in rows)
     return f"""template <>
-MS_INLINE void ms::wgmma{_template(call)}(float* d, long long a, long long b) {{
+MS_INLINE void ms::{call.name}{_template(call)}({element}* d, long long a, long long b) {{
   asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} {{"
+      "wgmma.mma_async.sync.aligned.m64n{n}{form} {{"
       "{registers}"
-      "}}, %{n // 2}, %{n // 2 + 1}, 1, 1, 1, {transposes};"
+      "}}, %{n // 2}, %{n // 2 + 1}, {options};"
       : {operands}
       : "l"(a), "l"(b));
 }}

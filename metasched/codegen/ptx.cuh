@@ -50,6 +50,24 @@ template <class T, int N> MS_INLINE Vector<T, N> broadcast(T value) {
   return vector;
 }
 
+// Rounds floats to half precision, two to an instruction.
+template <bool Bfloat16, int N> MS_INLINE Vector<unsigned short, N> narrow(Vector<float, N> wide) {
+  Vector<unsigned short, N> halves;
+#pragma unroll
+  for (int lane = 0; lane < N; lane += 2) {
+    const float low = wide.lanes[lane], high = wide.lanes[lane + 1];
+    unsigned pair;
+#if __CUDA_ARCH__ >= 800
+    if constexpr (Bfloat16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+    pair = Bfloat16 ? ms_to_bfloat16(high) << 16 | ms_to_bfloat16(low) : ms_to_float16(high) << 16 | ms_to_float16(low);
+#endif
+    memcpy(halves.lanes + lane, &pair, sizeof pair);
+  }
+  return halves;
+}
+
 extern __shared__ __align__(1024) unsigned char shared_memory[];
 template <class T, int Size> MS_INLINE T* shared(int offset) { return reinterpret_cast<T*>(shared_memory + offset); }
 MS_INLINE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -175,7 +193,22 @@ template <bool, bool Compensated> MS_INLINE void mma(float* d, const float* left
 }
 #endif
 
+#if __CUDA_ARCH__ >= 900
+// Waits until the stream's earlier kernels are complete, and then lets the next one start and come as far as this.
+MS_INLINE void await_earlier_kernels() {
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+  // Compilers move loads of read-only data past any fence, but not past a trap that they cannot rule out.
+  if (clock64() == -1) __trap();
+}
+#endif
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// It also shows the cluster's other blocks the mbarriers that this one has initialised.
+MS_INLINE void cluster_barrier() {
+  asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+  __syncthreads();
+}
 
 // Barriers in shared memory. A phase completes once all arrivals, and all expected bytes, are in.
 
@@ -184,6 +217,12 @@ MS_INLINE void mbarrier_init(long long* barrier, int arrivals) {
 }
 MS_INLINE void mbarrier_arrive(long long* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+// At the barrier that has the same place in the cluster's block of this rank.
+MS_INLINE void mbarrier_arrive_in(long long* barrier, int rank) {
+  asm volatile(
+      "{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [remote];\n}" ::"r"(shared_address(barrier)), "r"(rank) : "memory");
 }
 MS_INLINE void mbarrier_arrive_expect(long long* barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
@@ -205,25 +244,51 @@ MS_INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta
 
 struct alignas(64) TensorMap { unsigned char opaque[128]; };
 
-// Issues `before`, the tensor map with its coordinates, then `after`. %0 is the tile and %1 the barrier.
-#define MS_TMA_AT(rank, before, after, corner, ...)                                          \
-  if constexpr (sizeof...(at) == rank)                                                       \
-    asm volatile("cp.async.bulk.tensor." #rank "d" before "[%2, {" corner "}]" after         \
-                 ::"r"(shared_address(tile)), "r"(barrier), "l"(&map), __VA_ARGS__ : "memory");
-#define MS_TMA(before, after)                                                                \
-  const int x[] = {(int)at...};                                                              \
-  MS_TMA_AT(2, before, after, "%3, %4", "r"(x[0]), "r"(x[1]))                                \
-  MS_TMA_AT(3, before, after, "%3, %4, %5", "r"(x[0]), "r"(x[1]), "r"(x[2]))                 \
-  MS_TMA_AT(4, before, after, "%3, %4, %5, %6", "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]))  \
-  MS_TMA_AT(5, before, after, "%3, %4, %5, %6, %7", "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(x[4]))
+MS_INLINE void prefetch(const TensorMap& map) {
+  if (threadIdx.x == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
-template <class... At> MS_INLINE void tma_load(long long* full, void* tile, const TensorMap& map, At... at) {
-  const unsigned barrier = shared_address(full);
-  MS_TMA(".shared::cluster.global.mbarrier::complete_tx::bytes [%0], ", ", [%1];")
+// Issues `before`, the tensor map with its coordinates, then `after`, if there are `count` indices.
+// %0 is the tile, %1 the barrier, and %3 has a bit for each block that gets the tile.
+#define MS_TMA_AT(count, rank, before, corner, after, ...)                                                        \
+  if constexpr (sizeof...(at) == count)                                                                           \
+    asm volatile("cp.async.bulk.tensor." #rank "d" before "[%2, {" corner "}]" after ";"                          \
+                 ::"r"(shared_address(tile)), "r"(barrier), "l"(&map), "h"(receivers), __VA_ARGS__ : "memory");
+#define MS_X2 "r"(x[0]), "r"(x[1])
+#define MS_X3 MS_X2, "r"(x[2])
+#define MS_X4 MS_X3, "r"(x[3])
+#define MS_X5 MS_X4, "r"(x[4])
+#define MS_TAP(n) "h"((unsigned short)x[n])
+#define MS_BOX(before, after)                                  \
+  MS_TMA_AT(2, 2, before, "%4, %5", after, MS_X2)              \
+  MS_TMA_AT(3, 3, before, "%4, %5, %6", after, MS_X3)          \
+  MS_TMA_AT(4, 4, before, "%4, %5, %6, %7", after, MS_X4)      \
+  MS_TMA_AT(5, 5, before, "%4, %5, %6, %7, %8", after, MS_X5)
+#define MS_PATCHES(before, after)                                                                                 \
+  MS_TMA_AT(4, 3, before, "%4, %5, %6", ", [%1], {%7}" after, MS_X3, MS_TAP(3))                                   \
+  MS_TMA_AT(6, 4, before, "%4, %5, %6, %7", ", [%1], {%8, %9}" after, MS_X4, MS_TAP(4), MS_TAP(5))                \
+  MS_TMA_AT(8, 5, before, "%4, %5, %6, %7, %8", ", [%1], {%9, %10, %11}" after, MS_X5, MS_TAP(5), MS_TAP(6), MS_TAP(7))
+#define MS_LOAD(mode, multicast) ".shared::cluster.global" mode ".mbarrier::complete_tx::bytes" multicast " [%0], "
+
+// With several `Blocks`, each of them gets the tile, and its bytes count at the barrier of each.
+template <int Blocks = 1, class... At> MS_INLINE void tma_load(long long* full, void* tile, const TensorMap& map, At... at) {
+  const int x[] = {(int)at...}, barrier = shared_address(full);
+  const unsigned short receivers = (1 << Blocks) - 1;
+  if constexpr (Blocks == 1) { MS_BOX(MS_LOAD("", ""), ", [%1]") }
+  else { MS_BOX(MS_LOAD("", ".multicast::cluster"), ", [%1], %3") }
+}
+// The coordinates are those of the first pixel's first tap. The offsets of the tap that is wanted follow them.
+template <int Blocks = 1, class... At>
+MS_INLINE void tma_load_patches(long long* full, void* tile, const TensorMap& map, At... at) {
+  const int x[] = {(int)at...}, barrier = shared_address(full);
+  const unsigned short receivers = (1 << Blocks) - 1;
+  if constexpr (Blocks == 1) { MS_PATCHES(MS_LOAD(".im2col", ""), "") }
+  else { MS_PATCHES(MS_LOAD(".im2col", ".multicast::cluster"), ", %3") }
 }
 template <class... At> MS_INLINE void tma_store(const void* tile, const TensorMap& map, At... at) {
-  const unsigned barrier = 0;
-  MS_TMA(".global.shared::cta.bulk_group ", ", [%0];")
+  const int x[] = {(int)at...}, barrier = 0;
+  const unsigned short receivers = 0;
+  MS_BOX(".global.shared::cta.bulk_group ", ", [%0]")
 }
 MS_INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;"); }
 // Waits until this thread's stores have read their tiles, which may then be written again.
@@ -233,11 +298,14 @@ MS_INLINE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;
 
 MS_INLINE long long matrix_descriptor(const void* corner, int leading_bytes, int stride_bytes, int swizzle_bytes) {
   const unsigned long long mode = swizzle_bytes == 128 ? 1 : swizzle_bytes == 64 ? 2 : 3;
-  const unsigned low = (shared_address(corner) & 0x3ffff) >> 4 | leading_bytes >> 4 << 16;
+  // The part that is not constant is then the same for every descriptor of a slot.
+  const unsigned first = (shared_address(shared_memory) & 0x3ffff) >> 4 | leading_bytes >> 4 << 16;
+  const unsigned low = first + (shared_address(corner) - shared_address(shared_memory)) / 16;
   return mode << 62 | (unsigned long long)(stride_bytes >> 4) << 32 | low;
 }
 template <int N, bool Bfloat16, bool TransposeA, bool TransposeB>
 MS_INLINE void wgmma(float* d, long long a, long long b);
+template <int N, bool SignedA, bool SignedB> MS_INLINE void wgmma_int8(int* d, long long a, long long b);
 MS_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 MS_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending> MS_INLINE void wgmma_wait() {
@@ -247,6 +315,10 @@ template <int Pending> MS_INLINE void wgmma_wait() {
 template <int Count> MS_INLINE void pin_registers(float* d) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(d[i])::"memory");
+}
+template <int Count> MS_INLINE void pin_registers(int* d) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(d[i])::"memory");
 }
 template <int Keep> MS_INLINE void release_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Keep)); }
 template <int Total> MS_INLINE void acquire_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Total)); }

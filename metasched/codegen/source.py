@@ -9,6 +9,9 @@ from metasched.library import CUTLASS, GENERATED, ORIGINS
 
 # Buffers are numbered: the inputs, then the outputs, then the scratch buffers.
 
+_SIZES = "shape", "box", "pixels", "stride", "start"
+_OMITTED = {"cluster": 1, "overlaps": False, "width": 0, "pixels": (), "stride": (), "start": ()}  # from stored text
+
 
 @dataclass(frozen=True)
 class TensorMap:
@@ -19,6 +22,11 @@ class TensorMap:
     shape: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
+    width: int = 0  # where rows end, if a gap follows them
+    # The rest is for the patches of an image.
+    pixels: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    start: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -29,10 +37,12 @@ class Launch:
     blocks: int = 1
     threads: int = 1
     shared_bytes: int = 0
-    # The rest is for the call of a library.
+    # These three are for the call of a library.
     library: str = ""
     sizes: tuple[int, ...] = ()
     text: str = ""
+    cluster: int = 1  # blocks
+    overlaps: bool = False  # it waits for the kernels before it, so it may start while they run
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,9 @@ class Source:
         data = asdict(self)
         for launch in (launch for launch in data["launches"] if not launch["library"]):
             del launch["library"], launch["sizes"], launch["text"]
+        for part in (x for launch in data["launches"] for x in (launch, *launch["tensor_maps"])):
+            for key in [key for key, usual in _OMITTED.items() if part.get(key) == usual]:
+                del part[key]
         return json.dumps(data)
 
     @staticmethod
@@ -71,9 +84,7 @@ class Source:
         """Raises ValueError, KeyError or TypeError if the text is damaged."""
         data, launches = json.loads(text), []
         for launch in data["launches"]:
-            maps = (
-                TensorMap(**m | {"shape": tuple(m["shape"]), "box": tuple(m["box"])}) for m in launch["tensor_maps"]
-            )
+            maps = (TensorMap(**m | {key: tuple(m[key]) for key in _SIZES if key in m}) for m in launch["tensor_maps"])
             tuples = {"buffers": launch["buffers"], "tensor_maps": maps, "sizes": map(int, launch.get("sizes", ()))}
             launches.append(Launch(**launch | {key: tuple(values) for key, values in tuples.items()}))
             if launches[-1].library not in ("", *ORIGINS[1:]) or not isinstance(launches[-1].text, str):

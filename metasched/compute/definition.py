@@ -106,11 +106,16 @@ class Definition(Caching):
         return found[0] if len(found) == 1 else None
 
     @cached_property
+    def products(self) -> tuple[tuple[Access, ...], ...]:
+        """The factors of each result, if each is a sum of products of operands and nothing else; otherwise none."""
+        parts = [[uncast(factor) for factor in flattened(value, "mul")] for value in self.values]
+        plain = tuple(tuple(part for part in each if isinstance(part, Access)) for each in parts)
+        return plain if self.reducer and self.reducer.is_sums and list(map(list, plain)) == parts else ()
+
+    @cached_property
     def factors(self) -> tuple[Access, ...]:
-        """The operands, if the stage sums their product and does nothing else; otherwise none."""
-        parts = [uncast(factor) for factor in flattened(self.body, "mul")]
-        plain = tuple(part for part in parts if isinstance(part, Access))
-        return plain if self.reducer and self.reducer.name == "sum" and len(plain) == len(parts) else ()
+        """Those of its product, if it has just one."""
+        return self.products[0] if len(self.products) == 1 else ()
 
     @cached_property
     def nodes(self) -> int:

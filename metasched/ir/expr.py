@@ -166,6 +166,7 @@ OPERATIONS: dict[str, Operation] = {
     "warp_uniform": Operation(1),  # its argument, with a promise that a warp's threads agree on it
     "shuffle_xor": Operation(2),  # (value, bits): the value of the warp's thread whose number differs in these bits
     "matrix_descriptor": Operation(4, DType.INT64),  # (address, leading bytes, stride bytes, swizzle bytes)
+    "image_patch": Operation(3),  # (origin, row, column): an element of the matrix that its stage's attributes describe
     "bit_field": Operation(5, FLOAT32),  # (word, shift, mask, flip, offset): (word >> shift & mask ^ flip) - offset
     "scaled_field": Operation(6),  # (scale, and those five): their product, in the scale's half precision
 }

@@ -13,11 +13,14 @@ class Intrinsic(NamedTuple):
     attrs: tuple[str, ...] = ()  # the compile-time operands, in the order of its wrapper's template
     takes_coordinates: bool = False  # an index for each dimension of a tensor follows the arguments
     only_reads: tuple[int, ...] = ()  # the addresses through which it does not write
+    optional: tuple[str, ...] = ()  # further attributes
 
 
 INTRINSICS = {
     "barrier": Intrinsic(),
     "warpgroup_barrier": Intrinsic((INDEX,)),
+    "cluster_barrier": Intrinsic(),
+    "await_earlier_kernels": Intrinsic(),
     "cp_async": Intrinsic((_ADDRESS, _ADDRESS, BOOL), ("bytes",), only_reads=(1,)),
     "cp_async_commit": Intrinsic(),
     "cp_async_wait": Intrinsic((), ("pending",)),
@@ -25,16 +28,22 @@ INTRINSICS = {
     "cp_async_arrive": Intrinsic((_ADDRESS,)),
     "mbarrier_init": Intrinsic((_ADDRESS, INDEX)),
     "mbarrier_arrive": Intrinsic((_ADDRESS,)),
+    "mbarrier_arrive_in": Intrinsic((_ADDRESS, INDEX)),
     "mbarrier_arrive_expect": Intrinsic((_ADDRESS, INDEX)),
     "mbarrier_wait": Intrinsic((_ADDRESS, INDEX)),
     "fence_async_proxy": Intrinsic(),
-    "tma_load": Intrinsic((_ADDRESS, _ADDRESS, _ADDRESS), _BOX, takes_coordinates=True, only_reads=(2,)),
+    "tma_load": Intrinsic((_ADDRESS,) * 3, _BOX, True, only_reads=(2,), optional=("width", "multicast")),
+    # The tap's offset in each dimension of the image comes before the coordinates.
+    "tma_load_patches": Intrinsic(
+        (_ADDRESS,) * 3, (*_BOX, "pixels", "stride", "start"), True, only_reads=(2,), optional=("multicast",)
+    ),
     "tma_store": Intrinsic((_ADDRESS, _ADDRESS), _BOX, takes_coordinates=True),
     "tma_store_commit": Intrinsic(),
     "tma_store_wait": Intrinsic(),
     "ldmatrix": Intrinsic((_ADDRESS, _ADDRESS), ("count", "transpose"), only_reads=(1,)),
     "mma": Intrinsic((_ADDRESS, _ADDRESS, _ADDRESS), ("bfloat16", "compensated"), only_reads=(1, 2)),
     "wgmma": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR), ("n", "bfloat16", "transpose_a", "transpose_b")),
+    "wgmma_int8": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR), ("n", "signed_a", "signed_b")),
     "wgmma_fence": Intrinsic(),
     "wgmma_commit": Intrinsic(),
     "wgmma_wait": Intrinsic((), ("pending",)),

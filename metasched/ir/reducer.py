@@ -34,6 +34,17 @@ class Reducer(Caching):
                 return name
         return None
 
+    @cached_property
+    def is_sums(self) -> bool:
+        """Whether each of its results is a sum of its own."""
+        sums = [(zero(a.dtype), op("add", a, b)) for a, b in zip(self.left, self.right)]
+        return list(zip(self.identity, self.results)) == sums
+
+
+def sums_reducer(dtypes: Sequence[DType]) -> Reducer:
+    left, right = (tuple(Var(f"{side}{n}", dtype) for n, dtype in enumerate(dtypes)) for side in "ab")
+    return Reducer(left, right, tuple(op("add", *pair) for pair in zip(left, right)), tuple(map(zero, dtypes)))
+
 
 @cache
 def built_in_reducer(name: str, dtype: DType) -> Reducer:

@@ -29,6 +29,7 @@ _MIXED: dict[str, tuple[tuple[DType, ...], ...]] = {
     "warp_uniform": ((INDEX,),),
     "shuffle_xor": (tuple(dtype for dtype in _VALUES if dtype is not INDEX), (INDEX,)),
     "matrix_descriptor": ((DType.POINTER,), (INDEX,), (INDEX,), (INDEX,)),
+    "image_patch": (_VALUES, (INDEX,), (INDEX,)),
     "bit_field": ((DType.INT32,),) * 5,
     "scaled_field": ((DType.FLOAT16, DType.BFLOAT16), *((DType.INT32,),) * 5),
 }
@@ -73,8 +74,8 @@ def operands_fault(name: str, args: tuple[Expr, ...]) -> str | None:
         return f"the operands of {name} are {found}; make them alike with cast or broadcast"
     if name in ("ramp", "broadcast") and not (isinstance(args[1], Const) and 2 <= args[1].value <= MAX_LANES):
         return f"{name} takes a constant number of lanes, from 2 to {MAX_LANES}"
-    if name == "address" and not isinstance(args[0], Access):
-        return "address takes an element of a buffer"
+    if name in ("address", "image_patch") and not isinstance(args[0], Access):
+        return f"{name} takes an element of a buffer"
     if name == "lane" and (
         args[0].lanes == 1 or (isinstance(args[1], Const) and not 0 <= args[1].value < args[0].lanes)
     ):

@@ -35,8 +35,8 @@ def loop_nest(loops: Sequence[tuple[Var, int]], body: Body, kind: str = SERIAL) 
 
 def accumulate(reducer: Reducer, targets: Sequence[Access], values: Sequence[Expr]) -> Body:
     """Combines `values` into `targets`, all at once."""
-    if reducer.name:
-        return (Store(targets[0], *reducer.combine(targets, values)),)
+    if reducer.name or reducer.is_sums:
+        return tuple(map(Store, targets, reducer.combine(targets, values)))
     operands = [Let(Var("operand", value.dtype), value) for value in values]
     combined = reducer.combine(targets, [operand.var for operand in operands])
     results = [Let(Var("combined", value.dtype), value) for value in combined]

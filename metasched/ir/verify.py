@@ -36,6 +36,7 @@ from metasched.ir.stmt import (
     Store,
     View,
     While,
+    sizes_attr,
 )
 from metasched.ir.trees import kernels_of, own_exprs, written
 
@@ -48,24 +49,33 @@ def _among(*choices: Attr) -> tuple[str, Callable[[Attr], bool]]:
     return " or ".join(map(repr, choices)), lambda value: value in choices and type(value) is type(choices[0])
 
 
-def _is_sizes(value: Attr) -> bool:
-    return isinstance(value, tuple) and all(isinstance(size, int) and size > 0 for size in value)
+def _each_at_least(least: int) -> Callable[[Attr], bool]:
+    return lambda value: isinstance(value, tuple) and all(isinstance(each, int) and each >= least for each in value)
 
 
+_SIZES = "a tuple of positive integers", _each_at_least(1)
 # The attributes that lowering reads. Any other is carried along, and never reaches generated code.
 _ATTRIBUTES = {
     **dict.fromkeys(("vector_width", "pipeline", "blocks_per_sm", "blocks", "threads", "cores"), _at_least(1)),
     **dict.fromkeys(("alignment", "n", "count", "keep", "total"), _at_least(1)),
     **dict.fromkeys(("unroll_limit", "offset", "shared_bytes", "pending"), _at_least(0)),
     **dict.fromkeys(("bfloat16", "transpose_a", "transpose_b", "specialize", "exclusive"), _among(True, False)),
-    **dict.fromkeys(("transpose", "compensated", "fast_math"), _among(True, False)),
-    **dict.fromkeys(("shape", "box"), ("a tuple of positive integers", _is_sizes)),
+    **dict.fromkeys(("transpose", "compensated", "fast_math", "signed_a", "signed_b"), _among(True, False)),
+    **dict.fromkeys(("shape", "box"), _SIZES),
     **dict.fromkeys(("target", "after"), ("a string", lambda value: isinstance(value, str))),
     "swizzle": _among(32, 64, 128),
     "bytes": _among(4, 8, 16),
-    "engine": _among("tma", "threads", "stream"),
-    "atom": _among("wgmma", "mma", "mma_int8", "mma_tf32", "mma_3xtf32"),
+    "engine": _among("tma", "threads", "stream", "staged"),
+    "atom": _among("wgmma", "wgmma_int8", "mma", "mma_int8", "mma_tf32", "mma_3xtf32"),
     "device": _among("cpu", "cuda"),
+}
+# These are read only on a loop, and those below only beside an engine or by an instruction.
+_LOOP_ATTRIBUTES = dict.fromkeys(("cluster", "teams"), _at_least(1))
+_COPY_ATTRIBUTES = {
+    **dict.fromkeys(("width", "channels", "parts"), _at_least(1)),
+    **dict.fromkeys(("joined", "pixels", "stride", "taps", "dilation"), _SIZES),
+    "multicast": _among(*range(1, 9)),
+    "start": ("a tuple of integers", _each_at_least(-(2**31))),
 }
 
 
@@ -198,10 +208,10 @@ class _Verifier:
 
     def call(self, call: Call) -> None:
         expected = INTRINSICS[call.name]
-        if set(call.attrs) != set(expected.attrs):
+        if set(call.attrs) - set(expected.optional) != set(expected.attrs):
             refuse(call, f"{call.name} takes the attributes {list(expected.attrs)}")
         rank = len(shape) if isinstance(shape := call.attrs.get("shape"), tuple) and expected.takes_coordinates else 0
-        dtypes = [*expected.args, *[INDEX] * rank]
+        dtypes = [*expected.args, *[INDEX] * (rank + len(sizes_attr(call.attrs, "pixels")))]
         if len(call.args) != len(dtypes):
             refuse(call, f"{call.name} takes {len(dtypes)} arguments, not {len(call.args)}")
         for arg, dtype in zip(call.args, dtypes):
@@ -245,6 +255,8 @@ class _Verifier:
                 refuse(stmt, f"expected {type_name(Var('', dtype, lanes))}, found {type_name(expr)}")
 
     def attrs(self, place: Stmt | Program, attrs: Attrs) -> None:
+        is_copy = isinstance(place, Call) or "engine" in attrs
+        known = _ATTRIBUTES | (_LOOP_ATTRIBUTES if isinstance(place, For) else _COPY_ATTRIBUTES if is_copy else {})
         for key, value in attrs.items():
-            if key in _ATTRIBUTES and not _ATTRIBUTES[key][1](value):
-                refuse(place, f"{key} must be {_ATTRIBUTES[key][0]}")
+            if key in known and not known[key][1](value):
+                refuse(place, f"{key} must be {known[key][0]}")

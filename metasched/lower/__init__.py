@@ -13,9 +13,11 @@ from metasched.ir.stmt import Body, Program
 from metasched.lower.accumulators import promote_accumulators
 from metasched.lower.bindings import fuse_bound_loops, hoist_bound_loops
 from metasched.lower.bit_fields import decode_bit_fields
+from metasched.lower.clusters import mark_multicasts
 from metasched.lower.copies import distribute_copies, issue_async_copies
 from metasched.lower.host import map_kernels, size_launches, split_host
 from metasched.lower.memory import allocate_shared, flatten, move_large_tiles_to_scratch
+from metasched.lower.overlap import overlap_launches
 from metasched.lower.persistence import expand_persistence
 from metasched.lower.pipelines import expand_pipelines
 from metasched.lower.reductions import expand_reductions
@@ -56,6 +58,7 @@ GPU_PASSES: tuple[Pass, ...] = (
     _each_kernel(hoist_bound_loops),
     _each_kernel(expand_reductions),
     _each_kernel(fuse_bound_loops),
+    _each_kernel(mark_multicasts),
     _each_kernel(expand_persistence),
     _each_kernel(lower_tensor_cores),
     _each_kernel(specialize_roles),
@@ -68,6 +71,7 @@ GPU_PASSES: tuple[Pass, ...] = (
     _each_kernel(decode_bit_fields),
     _each_kernel(unroll),
     _each_kernel(allocate_shared),
+    _each_kernel(overlap_launches),
     _each_kernel(simplify),
     size_launches,
 )

@@ -12,7 +12,8 @@ from metasched.target import Target
 
 def expand_persistence(kernel: Body, target: Target) -> Body:
     tiles, threads = launch_loops(kernel)
-    grid = int_attr(tiles.attrs, "blocks_per_sm") * target.cores
+    room, cluster = int_attr(tiles.attrs, "blocks_per_sm") * target.cores, int_attr(tiles.attrs, "cluster", 1)
+    grid = max(room // cluster, bool(room)) * cluster
     if not 0 < grid < tiles.count:
         return kernel
     block, turn = Var("block"), Var("turn")

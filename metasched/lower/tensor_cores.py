@@ -1,25 +1,27 @@
 """Lowers a warpgroup's work to threads: wgmma instructions, and fragments spread over registers."""
 
 from metasched.errors import BuildError
+from metasched.ir.dtype import DType
 from metasched.ir.expr import ZERO, Access, Const, Expr, Var, op, substitute, variables
-from metasched.ir.stmt import THREAD, WARPGROUP, Alloc, Block, Body, Call, For, Let, Stmt
-from metasched.ir.trees import allocations, statements, transform
+from metasched.ir.stmt import THREAD, WARPGROUP, Alloc, Attrs, Block, Body, Call, For, Let, Stmt, int_attr
+from metasched.ir.trees import allocations, map_bodies, statements, transform
 from metasched.lower.fragments import Product, in_registers, own_elements, touches_fragment
 from metasched.lower.launch import launch_loops, with_thread_loop
-from metasched.lower.tma import StagedStore, tile_swizzle
-from metasched.schedule.atoms import WGMMA
+from metasched.lower.staging import StagedStore
+from metasched.lower.tma import tile_swizzle
+from metasched.schedule.atoms import STAGING, SWIZZLE_ROWS, WGMMA
 from metasched.target import WARPGROUP_THREADS, Target
-
-_CORE_ROWS = 8  # wgmma reads shared memory in blocks of this many rows
 
 
 def lower_tensor_cores(kernel: Body, target: Target) -> Body:
-    groups = launch_loops(kernel)[1]
-    if groups.kind != WARPGROUP:
+    team = launch_loops(kernel)[1]
+    if team.kind != WARPGROUP:
         return kernel
     if not any(isinstance(stmt, Block) and "atom" in stmt.attrs for stmt in statements(kernel)):
         raise BuildError("a loop can be bound to warpgroups only around a stage that is tensorized")
-    thread, at_exit = Var("thread"), list[Stmt]()
+    teams = max(int_attr(stmt.attrs, "teams", 1) for stmt in statements(kernel) if isinstance(stmt, For))
+    thread, groups, staged = Var("thread"), team.count * teams, list[StagedStore]()
+    group = team.var if teams == 1 else Var("group")
 
     def change(stmt: Stmt) -> Body | None:
         if isinstance(stmt, Alloc) and stmt.buffer.scope == "shared":
@@ -28,37 +30,45 @@ def lower_tensor_cores(kernel: Body, target: Target) -> Body:
             return None
         if "atom" in stmt.attrs:
             return (_instruction(stmt),)
-        if stmt.attrs.get("engine") != "tma":
-            return (Block(stmt.name, own_elements(stmt, WGMMA, thread)),)
-        staged = StagedStore(stmt, groups, is_leader=op("eq", thread % WARPGROUP_THREADS, 0))
-        at_exit.append(staged.wait)
-        return staged.around(own_elements(staged.epilogue, WGMMA, thread))
+        return None if stmt.attrs.get("engine") in STAGING else (Block(stmt.name, own_elements(stmt, WGMMA, thread)),)
 
-    body = transform(groups.body, change)
+    def with_staging(body: Body) -> Body:
+        """What is prefetched for an epilogue is asked for at the start of its tile, once the tile's place is known."""
+        result: list[Stmt] = []
+        for stmt in body:
+            if isinstance(stmt, Block) and stmt.attrs.get("engine") in STAGING and touches_fragment(stmt):
+                staged.append(store := StagedStore(stmt, thread, group, groups))
+                known = max((n + 1 for n, earlier in enumerate(result) if isinstance(earlier, Let)), default=0)
+                result[known:known] = store.before
+                result += store.after
+            else:
+                result.append(map_bodies(stmt, with_staging))
+        return tuple(result)
+
+    body = with_staging(transform(team.body, change))
+    body = *(x for each in staged for x in each.first), *body, *(x for each in staged for x in each.last)
     body = in_registers(body, [alloc.buffer for alloc in allocations(body, "fragment")], WGMMA)
     # Known to be uniform, the group's number stays in the uniform registers that descriptors are read from.
-    group = Let(groups.var, op("warp_uniform", thread // WARPGROUP_THREADS))
-    threads = For(thread, Const(groups.count * WARPGROUP_THREADS), (group, *body, *at_exit), THREAD)
-    return with_thread_loop(kernel, threads)
+    numbers = [Let(group, op("warp_uniform", thread // WARPGROUP_THREADS))]
+    numbers += [Let(team.var, group % team.count)] * (teams > 1)
+    return with_thread_loop(kernel, For(thread, Const(groups * WARPGROUP_THREADS), (*numbers, *body), THREAD))
 
 
 def _instruction(block: Block) -> Call:
     atom, (m, n, k), accumulator, (a, b), is_swapped = Product.of(block)
-    if atom is not WGMMA or is_swapped or {a.buffer.scope, b.buffer.scope} != {"shared"}:
+    transposed = [k.var not in variables(operand.indices[-1]) for operand in (a, b)]
+    are_shared = {a.buffer.scope, b.buffer.scope} == {"shared"}
+    if not atom.is_warpgroup or is_swapped or not are_shared or (any(transposed) and not a.dtype.is_half):
         raise BuildError(f"{block.name} is not the product of two shared tiles that wgmma computes")
     corner = dict.fromkeys((m.var, n.var, k.var), ZERO)
-    transposed = [k.var not in variables(operand.indices[-1]) for operand in (a, b)]
     descriptors = [_descriptor(operand, substitute(operand, corner)) for operand in (a, b)]
-    attrs = {
-        "n": n.count,
-        "bfloat16": a.dtype == "bfloat16",
-        "transpose_a": transposed[0],
-        "transpose_b": transposed[1],
-    }
-    return Call("wgmma", (op("address", substitute(accumulator, corner)), *descriptors), attrs)
+    attrs: Attrs = {"signed_a": a.dtype is DType.INT8, "signed_b": b.dtype is DType.INT8}
+    if atom is WGMMA:
+        attrs = {"bfloat16": a.dtype is DType.BFLOAT16, "transpose_a": transposed[0], "transpose_b": transposed[1]}
+    return Call(atom.name, (op("address", substitute(accumulator, corner)), *descriptors), {"n": n.count, **attrs})
 
 
 def _descriptor(operand: Access, corner: Expr) -> Expr:
     """A tile is stored as panels, each one swizzle wide; see `memory.flatten`."""
     width, rows = tile_swizzle(operand.buffer), operand.buffer.shape[0]
-    return op("matrix_descriptor", op("address", corner), rows * width, _CORE_ROWS * width, width)
+    return op("matrix_descriptor", op("address", corner), rows * width, SWIZZLE_ROWS * width, width)

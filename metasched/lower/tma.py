@@ -3,48 +3,204 @@
 TMA reads zeros outside a tensor and writes nothing there, so the masks of a copy are dropped.
 """
 
-from dataclasses import replace
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
-from metasched.errors import BuildError
-from metasched.ir.expr import ZERO, Access, Buffer, Expr, Op, op, substitute
-from metasched.ir.ranges import Ranges
-from metasched.ir.simplify import simplify
-from metasched.ir.stmt import Alloc, Attrs, Block, Body, Call, For, If, Stmt, Store
-from metasched.ir.trees import perfect_nest, stores, transform
-from metasched.schedule.atoms import swizzle_bytes
+import numpy as np
+
+from metasched.errors import BuildError, Mismatch
+from metasched.ir.evaluate import evaluate
+from metasched.ir.expr import (
+    TRUE,
+    ZERO,
+    Access,
+    Buffer,
+    Expr,
+    Op,
+    all_of,
+    in_bounds,
+    is_zero,
+    op,
+    ravel,
+    substitute,
+    unravel,
+    variables,
+)
+from metasched.ir.stmt import Attrs, Block, Call, For, If, Store, int_attr, sizes_attr
+from metasched.ir.trees import perfect_nest
+from metasched.schedule.atoms import VECTOR_BYTES, swizzle_bytes
+from metasched.schedule.tma import PATCH_ATTRS, TMA_MAX_BOX, check_patches, joined_shape, runs
+
+_NO_COPY = "TMA can only copy a tile, with zeros outside its tensor"
 
 
-def tma_loads(copy: Block, barrier: Expr) -> list[Call]:
-    loops, (store,) = perfect_nest(copy.body)
-    assert isinstance(store, Store)
-    value = store.value
-    source = value.args[1] if isinstance(value, Op) and value.name == "select" else value
-    if not isinstance(source, Access):
-        raise BuildError(f"TMA cannot fill {copy.name}: it is not a plain copy")
-    return [Call("tma_load", (barrier, *args), attrs) for args, attrs in _panels(store.target, source, loops)]
+class Transfer(ABC):
+    """A matrix that a stage's loops run through, and where its elements are in a tensor."""
+
+    load: str  # the instruction
+    tensor: Buffer
+    attrs: Attrs
+
+    def __init__(self, loops: list[For], place: Sequence[Expr], shape: Sequence[int]) -> None:
+        """`place` is an element's place in a tile of `shape`, whose last two long dimensions are the matrix."""
+        sides = [(index, extent) for index, extent in zip(place, shape) if extent > 1][-2:]
+        if len(sides) != 2:
+            raise Mismatch(_NO_COPY)
+        self.loops, (self.row, self.column), (self.rows, self.columns) = loops, *zip(*sides)
+
+    @staticmethod
+    def of(block: Block) -> "Transfer":
+        """Raises `Mismatch` if TMA cannot do what the block does."""
+        loops, body = perfect_nest(block.body)
+        own = [loop.var for loop in loops], [loop.count for loop in loops]
+        match body:
+            case (If(mask, (Store(element),), ()),) if element.buffer.scope == "global":
+                return BoxTransfer(loops, *own, element, mask, block.attrs)
+            case (Store(element),) if element.buffer.scope == "global":
+                return BoxTransfer(loops, *own, element, TRUE, block.attrs)
+            case (Store(to, Op("select", (mask, Access() as element, other))),) if is_zero(other):
+                return BoxTransfer(loops, to.indices, to.buffer.shape, element, mask, block.attrs)
+            case (Store(to, Access() as element),):
+                return BoxTransfer(loops, to.indices, to.buffer.shape, element, TRUE, block.attrs)
+            case (Store(to, Op("image_patch", (Access() as origin, row, column))),):
+                return _PatchTransfer(loops, to, origin, row, column, block.attrs)
+        raise Mismatch(_NO_COPY)
+
+    @property
+    @abstractmethod
+    def agrees(self) -> Expr:
+        """Whether TMA does with an element what the loops do."""
+
+    @abstractmethod
+    def coordinates(self, row: Expr, column: int) -> list[Expr]:
+        """Those that an instruction takes for a box that starts at this place in the matrix."""
+
+    @abstractmethod
+    def box(self, rows: int, columns: int) -> tuple[int, ...]: ...
+
+    def at_corner(self, expr: Expr) -> Expr:
+        return substitute(expr, {loop.var: ZERO for loop in self.loops})
+
+    def loads(self, tile: Buffer, slot: Expr, barrier: Expr, sharers: int = 1, rank: Expr = ZERO) -> list[Call]:
+        """With several `sharers`, the block of this `rank` loads its slice for all."""
+        multicast: Attrs = {"multicast": sharers} if sharers > 1 else {}
+        boxes = self._boxes(tile, slot, self.rows // sharers, rank)
+        return [Call(self.load, (barrier, *args), {**attrs, **multicast}) for args, attrs in boxes]
+
+    def stores(self, tile: Buffer, slot: Expr) -> list[Call]:
+        return [Call("tma_store", *box) for box in self._boxes(tile, slot, self.rows, ZERO)]
+
+    def _boxes(self, tile: Buffer, slot: Expr, rows: int, rank: Expr) -> list[tuple[tuple[Expr, ...], Attrs]]:
+        """An instruction's operands for each panel of the tile, or for each part of one that is too tall."""
+        height = next(
+            rows // parts for parts in range(1, rows + 1) if rows % parts == 0 and rows <= parts * TMA_MAX_BOX
+        )
+        panel = tile_swizzle(tile) // tile.dtype.itemsize
+        attrs = {**self.attrs, "box": self.box(height, panel), "swizzle": tile_swizzle(tile)}
+        origin = op("address", self.tensor.at(*(ZERO for _ in self.tensor.shape)))
+        corners = [(rank * rows + y, x) for y in range(0, rows, height) for x in range(0, self.columns, panel)]
+        return [((op("address", tile.at(slot, y, x)), origin, *self.coordinates(y, x)), attrs) for y, x in corners]
 
 
-class StagedStore:
-    """An epilogue that writes to a shared tile, from which TMA stores while the next tile is multiplied."""
+class BoxTransfer(Transfer):
+    load = "tma_load"
 
-    def __init__(self, epilogue: Block, groups: For, is_leader: Expr) -> None:
-        loops, (store,) = perfect_nest(epilogue.body)[0], stores(epilogue.body)
-        shape = groups.count, *(loop.count for loop in loops)
-        self.tile = Buffer(f"{store.target.buffer.name}_shared", shape, store.target.dtype, "shared")
-        element = self.tile.at(groups.var, *(loop.var for loop in loops))
+    def __init__(
+        self, loops: list[For], place: Sequence[Expr], shape: Sequence[int], element: Access, mask: Expr, attrs: Attrs
+    ) -> None:
+        super().__init__(loops, place, shape)
+        self.tensor, self.mask = element.buffer, mask
+        joined = sizes_attr(attrs, "joined") or (1,) * len(element.indices)
+        view = joined_shape(self.tensor.shape, joined)
+        if sum(joined) != len(element.indices) or len(joined) < 2 or int_attr(attrs, "width") > view[-1]:
+            raise Mismatch(f"joined and width must describe {self.tensor.name}, in two dimensions or more")
+        self.attrs = {"shape": view, **{key: attrs[key] for key in attrs.keys() & {"width"}}}
+        self.bounds = *view[:-1], int_attr(attrs, "width", view[-1])
+        self.indices = [ravel(element.indices[dims], self.tensor.shape[dims]) for dims in runs(joined)]
+        first, *others = map(self.at_corner, self.indices)
+        # Indices were simplified under their mask, so those of a tile that is wholly outside may point anywhere.
+        self.corner = [op("select", self.at_corner(mask), first, view[0]), *others]
+        self.row_dim = self._row_dim()
 
-        def to_tile(stmt: Stmt) -> Body | None:
-            return (Store(element, stmt.value),) if isinstance(stmt, Store) else None
+    def _row_dim(self) -> int:
+        """The dimension along which the first tile's rows go. Under its mask, the index of a single row is 0."""
+        known = {var: np.zeros((), np.int64) for var in variables(*self.indices, self.row)}
+        known |= dict(zip((loop.var for loop in self.loops), np.indices([loop.count for loop in self.loops])))
+        rows, *values = (evaluate(expr, known) for expr in (self.row, *self.indices[:-1]))
+        for dim, each in enumerate(values):
+            if rows is not None and each is not None and np.ptp(np.broadcast_to(each, rows.shape)[rows < 2]) == 1:
+                return dim
+        if 1 not in self.bounds[:-1]:
+            raise Mismatch(f"it is not a box of {self.tensor.name}")
+        return self.bounds.index(1)
 
-        self.epilogue = replace(epilogue, body=transform(epilogue.body, to_tile))
-        issue = (Call("tma_store", args, attrs) for args, attrs in _panels(element, store.target, loops))
-        self._issue = If(is_leader, (*issue, Call("tma_store_commit")))
-        self._barrier = Call("warpgroup_barrier", (groups.var,))
-        self.wait = If(is_leader, (Call("tma_store_wait"),))  # until the tile has been read
+    @property
+    def agrees(self) -> Expr:
+        *outer, left = self.coordinates(self.row, 0)
+        reached = [*outer, left + self.column]
+        is_same = all_of(op("eq", *pair) for pair in zip(self.indices, reached))
+        is_aligned = op("eq", left * self.tensor.dtype.itemsize % VECTOR_BYTES, 0)
+        is_inside = in_bounds(reached, self.bounds)
+        return op("select", self.mask, all_of([is_inside, is_same, is_aligned]), op("not", is_inside))
 
-    def around(self, writes: Body) -> Body:
-        alloc = Alloc(self.tile, {"swizzle": tile_swizzle(self.tile)})
-        return alloc, self.wait, self._barrier, *writes, Call("fence_async_proxy"), self._barrier, self._issue
+    def coordinates(self, row: Expr, column: int) -> list[Expr]:
+        offsets = {self.row_dim: row, len(self.corner) - 1: ZERO + column}
+        return [start + offsets.get(dim, ZERO) for dim, start in enumerate(self.corner)]
+
+    def box(self, rows: int, columns: int) -> tuple[int, ...]:
+        return *(rows if dim == self.row_dim else 1 for dim in range(len(self.corner) - 1)), columns
+
+
+class _PatchTransfer(Transfer):
+    load = "tma_load_patches"
+
+    def __init__(self, loops: list[For], to: Access, origin: Access, row: Expr, column: Expr, attrs: Attrs) -> None:
+        super().__init__(loops, to.indices, to.buffer.shape)
+        self.tensor, self.origin, self.place, self.channels = (
+            origin.buffer,
+            origin,
+            (row, column),
+            int_attr(attrs, "channels"),
+        )
+        sizes = [sizes_attr(attrs, key) for key in PATCH_ATTRS[1:]]
+        self.pixels, self.stride, self.start, self.taps, self.dilation = sizes
+        self.panel = tile_swizzle(to.buffer.reshaped((self.rows, self.columns))) // origin.dtype.itemsize
+        if (
+            {len(each) for each in sizes} != {len(origin.indices) - 2}
+            or not 0 < len(self.pixels) <= 3
+            or not self.channels
+        ):
+            raise Mismatch(f"image_patch needs {', '.join(PATCH_ATTRS)}, for an image of one to three dimensions")
+        check_patches(self.tensor.shape, *sizes)
+        self.attrs = {"shape": self.tensor.shape, "pixels": self.pixels, "stride": self.stride, "start": self.start}
+
+    @property
+    def agrees(self) -> Expr:
+        (top, left), (*pixel, channel) = map(self.at_corner, self.place), self.origin.indices
+        zeros = [self.place[0] - top - self.row, self.place[1] - left - self.column, channel - self.at_corner(channel)]
+        zeros += [*pixel, left % self.panel, ZERO + self.channels % self.panel]
+        zeros.append(channel * self.tensor.dtype.itemsize % VECTOR_BYTES)
+        is_inside = op("and", op("le", 0, top), in_bounds(self.place[1:], [math.prod(self.taps) * self.channels]))
+        return all_of([is_inside, *(op("eq", each, 0) for each in zeros)])
+
+    def coordinates(self, row: Expr, column: int) -> list[Expr]:
+        top, left = map(self.at_corner, self.place)
+        image, *pixel = unravel(top + row, (self.tensor.shape[0], *self.pixels))
+        *tap, channel = unravel(left + column, (*self.taps, self.channels))
+        offsets = [index * gap for index, gap in zip(tap, self.dilation)]
+        first_tap = [index * step + low for index, step, low in zip(pixel, self.stride, self.start)]
+        return [*offsets, image, *first_tap, self.origin.indices[-1] + channel]
+
+    def box(self, rows: int, columns: int) -> tuple[int, ...]:
+        return *(1 for _ in self.pixels), rows, columns
+
+
+def transfer(block: Block) -> Transfer:
+    try:
+        return Transfer.of(block)
+    except Mismatch as error:
+        raise BuildError(f"TMA cannot move {block.name}: {error}") from None
 
 
 def tile_swizzle(tile: Buffer) -> int:
@@ -52,24 +208,3 @@ def tile_swizzle(tile: Buffer) -> int:
     if width is None:
         raise BuildError(f"the rows of {tile.name}, of shape {tile.shape}, cannot be swizzled")
     return width
-
-
-def _panels(in_tile: Access, in_tensor: Access, loops: list[For]) -> list[tuple[tuple[Expr, ...], Attrs]]:
-    """The operands of one instruction for each panel of the tile, given an element's place on both sides."""
-    tile, tensor, (slot, row, column) = in_tile.buffer, in_tensor.buffer, in_tile.indices
-    *corner, left = (substitute(i, {loop.var: ZERO for loop in loops}) for i in in_tensor.indices)
-    ranges = Ranges.of_extents({loop.var: loop.count for loop in loops})
-    *offsets, across = (simplify(i - start, ranges) for i, start in zip(in_tensor.indices, (*corner, left)))
-    # Under its mask, the index of a tensor with one row has become 0.
-    row_dims = [dim for dim, offset in enumerate(offsets) if offset != ZERO] or [
-        dim for dim in range(len(offsets)) if tensor.shape[dim] == 1
-    ][:1]
-    if across != column or len(row_dims) != 1 or offsets[row_dims[0]] not in (row, ZERO):
-        raise BuildError(f"TMA cannot move {tile.name}: it is not a box of {tensor.name}")
-    _, rows, columns = tile.shape
-    panel = tile_swizzle(tile) // tile.dtype.itemsize
-    box = (*(rows if dim in row_dims else 1 for dim in range(len(offsets))), panel)
-    attrs: Attrs = {"shape": tensor.shape, "box": box, "swizzle": tile_swizzle(tile)}
-    origin = op("address", tensor.at(*(ZERO for _ in tensor.shape)))
-    starts = range(0, columns, panel)
-    return [((op("address", tile.at(slot, 0, x)), origin, *corner, left + x), attrs) for x in starts]

@@ -3,9 +3,10 @@
 import math
 
 from metasched.compute.laws import order_fault
-from metasched.errors import Mismatch
+from metasched.errors import BuildError, Mismatch
 from metasched.ir.evaluate import evaluate
-from metasched.ir.expr import TRUE, Access, Expr, Op, accesses, first_lane, in_bounds, is_zero, op, walk
+from metasched.ir.expr import Access, Expr, Op, accesses, first_lane, op, walk
+from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.sampling import Visit, evaluated_nodes, visits
 from metasched.ir.stmt import (
     BINDINGS,
@@ -16,11 +17,9 @@ from metasched.ir.stmt import (
     Call,
     Check,
     For,
-    If,
     KernelCall,
     Program,
     Stmt,
-    Store,
     int_attr,
     sizes_attr,
 )
@@ -30,11 +29,15 @@ from metasched.library.calls import library_call
 from metasched.lower import remaining_passes
 from metasched.lower.host import launch_shape, required_check, split_host
 from metasched.lower.shorthand import expand_shorthand
+from metasched.lower.tma import Transfer
 from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.target import Target
 
-_SET_BY_PASSES = ("cooperative", "threads", "asynchronous", "swizzle", "offset")
-_GPU_OPERATIONS = ("address", "warp_uniform", "shuffle_xor", "matrix_descriptor", "bit_field", "scaled_field")
+_SET_BY_PASSES = ("cooperative", "threads", "asynchronous", "swizzle", "offset", "multicast")
+_GPU_OPERATIONS = (
+    *("address", "warp_uniform", "shuffle_xor", "matrix_descriptor"),
+    *("image_patch", "bit_field", "scaled_field"),
+)
 
 
 def needs_gpu(program: Program) -> bool:
@@ -110,11 +113,16 @@ def _verify_accesses(program: Program, has_own_vectors: bool) -> None:
     masks: dict[Stmt, Expr] = {}
     for stmt, visit in visits(program.body):
         if isinstance(stmt, Block) and stmt.attrs.get("engine") == "tma":
-            masks.update([_mask_and_bounds_differ(stmt)])
+            masks.update([_tma_strays(stmt)])
         if stmt in masks and _somewhere(masks[stmt], visit) is not None:
-            refuse(stmt, "a copy by TMA must be masked by the bounds of its tensor, and by nothing else")
+            refuse(
+                stmt, "a copy by TMA must be of an aligned box, masked by the bounds of its tensor, and by nothing else"
+            )
+        if stmt not in masks and _first_operation(stmt, ("image_patch",)):
+            refuse(stmt, "image_patch can only be the whole value of a copy by TMA")
         if isinstance(stmt, Call) and "shape" in stmt.attrs:
-            tensor = accesses(stmt.args[-1 - len(shape := sizes_attr(stmt.attrs, "shape"))])[0].buffer
+            shape = sizes_attr(stmt.attrs, "shape")
+            tensor = accesses(stmt.args[len(INTRINSICS[stmt.name].args) - 1])[0].buffer
             if math.prod(shape) != tensor.size or len(shape) != len(sizes_attr(stmt.attrs, "box")):
                 refuse(stmt, f"the shape must be that of {tensor.name}, and the box have as many dimensions")
         for node, here in (x for expr in own_exprs(stmt) if has_own_vectors for x in evaluated_nodes(expr, visit)):
@@ -128,19 +136,13 @@ def _verify_accesses(program: Program, has_own_vectors: bool) -> None:
                     refuse(stmt, f"a vector must be aligned, of up to {VECTOR_BYTES} bytes, and not local{case or ''}")
 
 
-def _mask_and_bounds_differ(copy: Block) -> tuple[Stmt, Expr]:
+def _tma_strays(copy: Block) -> tuple[Stmt, Expr]:
     """The statement inside the loops of a TMA copy, and the condition under which TMA would not do the same."""
-    body = perfect_nest(copy.body)[1]
-    match body:
-        case (If(mask, (Store(element),), ()),) | (Store(element, mask),) if element.buffer.scope == "global":
-            mask = mask if isinstance(body[0], If) else TRUE
-        case (Store(value=Op("select", (mask, Access() as element, other))),) if is_zero(other):
-            pass
-        case (Store(value=Access() as element),):
-            mask = TRUE
-        case _:
-            refuse(copy, "TMA can only copy a tile, with zeros outside its tensor")
-    return body[0], op("ne", mask, in_bounds(element.indices, element.buffer.shape))
+    try:
+        agrees = Transfer.of(copy).agrees
+    except (Mismatch, BuildError) as error:
+        refuse(copy, str(error))
+    return perfect_nest(copy.body)[1][0], op("not", agrees)
 
 
 def _somewhere(condition: Expr, visit: Visit) -> str | None:

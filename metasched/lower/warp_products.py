@@ -28,7 +28,7 @@ from metasched.ir.stmt import (
 )
 from metasched.ir.trees import accumulate, allocations, loop_nest, perfect_nest, statements, transform, written
 from metasched.lower.fragments import Product, in_registers, own_elements, touches_fragment
-from metasched.schedule.atoms import VECTOR_BYTES, WGMMA, swizzle_bytes
+from metasched.schedule.atoms import VECTOR_BYTES, WARP_ATOMS, swizzle_bytes
 from metasched.target import WARP, Target
 
 _GROUP_ROWS, _ROW_THREADS, _REGISTER_BYTES = 8, 4, 4  # a register holds part of a row, for each row of a group
@@ -36,7 +36,7 @@ _GROUP_ROWS, _ROW_THREADS, _REGISTER_BYTES = 8, 4, 4  # a register holds part of
 
 def lower_warp_products(kernel: Body, target: Target) -> Body:
     blocks = [stmt for stmt in statements(kernel) if isinstance(stmt, Block)]
-    products = [block for block in blocks if block.attrs.get("atom", WGMMA.name) != WGMMA.name]
+    products = [block for block in blocks if block.attrs.get("atom") in [atom.name for atom in WARP_ATOMS]]
     if not products:
         return kernel
     bound = [loop for loop in perfect_nest(kernel)[0] if loop.kind in (*BLOCKS, *THREADS)]

@@ -2,9 +2,9 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,14 @@ class Library(ABC):
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any: ...
+
+    def reader(self, shape: tuple[int, ...], dtype: DType) -> Callable[[Any], int]:
+        """A quick function that gives the address of a dense array like this, and 0 for anything else."""
+        return lambda _: 0
+
+    def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
+        """`empty`, for many arrays alike."""
+        return partial(self.empty, shape, dtype)
 
     def stream(self) -> int:
         """The handle of the caller's current CUDA stream."""
@@ -87,6 +95,14 @@ class _CuPy(_NumPy):
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         return self._cupy.empty(shape, dtype.numpy)
 
+    def reader(self, shape: tuple[int, ...], dtype: DType) -> Callable[[Any], int]:
+        kind, wanted = self._cupy.ndarray, (shape, dtype.numpy, self.device, True)
+        return lambda x: (
+            x.data.ptr
+            if type(x) is kind and (x.shape, x.dtype, x.data.device_id, x.flags.c_contiguous) == wanted
+            else 0
+        )
+
     def selected(self) -> AbstractContextManager[object]:
         device: AbstractContextManager[object] = self._cupy.cuda.Device(self.device)
         return device
@@ -121,9 +137,29 @@ class _PyTorch(Library):
         return bool(array.is_contiguous() and not array.is_neg())
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
-        return self._torch.empty(shape, dtype=getattr(self._torch, dtype.value), device=self._place)
+        return self.maker(shape, dtype)()
+
+    def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
+        return partial(self._torch.empty, shape, dtype=getattr(self._torch, dtype), device=self._place)
+
+    def reader(self, shape: tuple[int, ...], dtype: DType) -> Callable[[Any], int]:
+        kinds, wanted = (
+            (self._torch.Tensor, self._torch.nn.Parameter),
+            (self._torch.strided, getattr(self._torch, dtype), self._place),
+        )
+
+        def address(x: Any) -> int:
+            is_alike = (
+                type(x) in kinds and (x.layout, x.dtype, x.device) == wanted and not x.is_nested and x.shape == shape
+            )
+            return x.data_ptr() if is_alike and x.is_contiguous() and not x.is_neg() else 0
+
+        return address
 
     def stream(self) -> int:
+        # The public way makes an object, which takes longer than the launch.
+        if raw := getattr(self._torch._C, "_cuda_getCurrentRawStream", None):
+            return int(raw(self.device))
         return int(self._torch.cuda.current_stream(self._place).cuda_stream)
 
     def assign(self, destination: Any, source: Any) -> None:

@@ -1,17 +1,18 @@
 """Loads a compiled CUDA kernel with CuPy and launches it on raw memory."""
 
 import ctypes
-import math
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import cupy
 
 from metasched.codegen.source import Binary, Launch, TensorMap
 from metasched.errors import BuildError
+from metasched.ir.expr import row_major_strides
 from metasched.library import CUBLAS
-from metasched.runtime.libraries import Launcher, cublas_launcher, cutlass_launcher
+from metasched.runtime.libraries import cublas_launcher, cutlass_launcher
+from metasched.schedule.tma import last_corner
 from metasched.target import cuda_driver
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -19,6 +20,23 @@ _TENSOR_MAP_BYTES = 128
 # The values of CUtensorMapDataType and its companions, by size in bytes where there are several.
 _UNSIGNED_TYPES, _SWIZZLES = {1: 0, 2: 1, 4: 2}, {32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS = 0, 3, 0
+# A CUlaunchAttribute: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, and its value.
+_MAY_OVERLAP = (ctypes.c_uint64 * 9)(6, 1)
+_REMEMBERED_CALLS = 256
+
+_Bound = Callable[[], int | None]  # a launch with all its arguments, which may give the driver's error
+_Binder = Callable[[Sequence[int], int], _Bound]
+
+
+class _LaunchConfig(ctypes.Structure):
+    """A CUlaunchConfig."""
+
+    _fields_ = (
+        *((name, ctypes.c_uint * 3) for name in ("grid", "block")),
+        ("shared_bytes", ctypes.c_uint),
+        *((name, ctypes.c_void_p) for name in ("stream", "attributes")),
+        ("attribute_count", ctypes.c_uint),
+    )
 
 
 class CudaExecutable:
@@ -29,48 +47,69 @@ class CudaExecutable:
         if binary.image:
             self._module.load(binary.image)
 
-        def launcher(launch: Launch) -> Launcher:
-            if launch.library == CUBLAS:
-                return cublas_launcher(launch, cupy.cuda.runtime.getDevice())
-            return cutlass_launcher(launch, next(images)) if launch.library else self._kernel_launcher(launch)
+        def binder(launch: Launch) -> _Binder:
+            if not launch.library:
+                return self._kernel_binder(launch)
+            is_cublas, device = launch.library == CUBLAS, cupy.cuda.runtime.getDevice()
+            launcher = cublas_launcher(launch, device) if is_cublas else cutlass_launcher(launch, next(images))
+            return lambda pointers, stream: partial(launcher, pointers, stream)
 
-        self._launchers = list(map(launcher, self.source.launches))
+        binders = [(binder(launch), launch.buffers) for launch in self.source.launches]
+
+        @lru_cache(maxsize=_REMEMBERED_CALLS)  # allocators hand out the same addresses again and again
+        def bound(stream: int, *pointers: int) -> list[_Bound]:
+            return [bind([pointers[buffer] for buffer in buffers], stream) for bind, buffers in binders]
+
+        self._bound = bound
 
     def __call__(self, pointers: Sequence[int], stream: int) -> None:
         """`pointers` are the 16-byte aligned addresses of the inputs, outputs and scratch buffers."""
-        for launcher, launch in zip(self._launchers, self.source.launches):
-            launcher([pointers[buffer] for buffer in launch.buffers], stream)
+        for launch in self._bound(stream, *pointers):
+            if status := launch():
+                raise cupy.cuda.driver.CUDADriverError(status)
 
-    def _kernel_launcher(self, launch: Launch) -> Launcher:
+    def _kernel_binder(self, launch: Launch) -> _Binder:
         function = self._module.get_function(launch.function)
         cupy.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes)
-        shape = launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes
+        shape = (launch.blocks, 1, 1), (launch.threads, 1, 1), launch.shared_bytes
 
-        def call(pointers: Sequence[int], stream: int) -> None:
+        def bind(pointers: Sequence[int], stream: int) -> _Bound:
             values: list[Any] = list(map(ctypes.c_void_p, pointers))
             values += [_encoded(spec, pointers[launch.buffers.index(spec.buffer)]) for spec in launch.tensor_maps]
             arguments = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-            cupy.cuda.driver.launchKernel(function.ptr, *shape, stream, ctypes.addressof(arguments), 0)
+            vars(arguments)["values"] = values  # they must live as long as their addresses
+            config = _LaunchConfig(*shape, stream, ctypes.addressof(_MAY_OVERLAP), launch.overlaps)
+            return partial(
+                cuda_driver().cuLaunchKernelEx, ctypes.byref(config), ctypes.c_void_p(function.ptr), arguments, None
+            )
 
-        return call
+        return bind
 
 
 @lru_cache(maxsize=1024)
 def _encoded(spec: TensorMap, pointer: int) -> ctypes.Array[ctypes.c_char]:
-    """A CUtensorMap, whose dimensions start with the fastest."""
-    shape, rank = spec.shape[::-1], len(spec.shape)
+    """A CUtensorMap."""
+
+    def fastest_first(kind: Any, values: Sequence[int]) -> Any:
+        return (kind * len(values))(*reversed(values))
+
     room = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
     aligned = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % _TENSOR_MAP_BYTES)
     # Not through cuda-bindings, whose search for newer entry points compute-sanitizer reports as errors.
-    status = cuda_driver().cuTensorMapEncodeTiled(
+    encode, box = cuda_driver().cuTensorMapEncodeTiled, [fastest_first(ctypes.c_uint32, spec.box)]
+    if spec.pixels:
+        corners = spec.start, last_corner(spec.shape, spec.pixels, spec.stride, spec.start)
+        box = [*(fastest_first(ctypes.c_int, corner) for corner in corners), spec.box[-1], spec.box[-2]]
+        encode = cuda_driver().cuTensorMapEncodeIm2col
+    status = encode(
         aligned,
         _UNSIGNED_TYPES[spec.itemsize],
-        rank,
+        len(spec.shape),
         ctypes.c_void_p(pointer),
-        (ctypes.c_uint64 * rank)(*shape),
-        (ctypes.c_uint64 * rank)(*(math.prod(shape[:dim]) * spec.itemsize for dim in range(1, rank))),
-        (ctypes.c_uint32 * rank)(*spec.box[::-1]),
-        (ctypes.c_uint32 * rank)(*[1] * rank),
+        fastest_first(ctypes.c_uint64, (*spec.shape[:-1], spec.width or spec.shape[-1])),
+        fastest_first(ctypes.c_uint64, [stride * spec.itemsize for stride in row_major_strides(spec.shape)[:-1]]),
+        *box,
+        fastest_first(ctypes.c_uint32, (1, *spec.stride, 1) if spec.pixels else [1] * len(spec.shape)),
         _NO_INTERLEAVE,
         _SWIZZLES[spec.swizzle],
         _PROMOTE_256_BYTES,

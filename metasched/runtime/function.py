@@ -11,6 +11,7 @@ from metasched.ir.expr import Buffer
 from metasched.runtime.arguments import Signature, checked_arguments, given_outputs, returned
 from metasched.runtime.arrays import NUMPY, Argument, Library, cupy_library
 from metasched.runtime.cpu import CpuExecutable
+from metasched.runtime.direct import DirectCall, direct_call
 from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.target import Target, resolve_target
 
@@ -23,6 +24,7 @@ class Function:
         self.target, self.source = target, (code.source if isinstance(code, Binary) else code).listing
         self._signature, self._code = signature, code
         self._on_gpu: dict[int, Any] = {}
+        self._direct: DirectCall | None = None  # for arrays like those of the last call
 
     @cached_property
     def _binary(self) -> Binary:
@@ -37,6 +39,8 @@ class Function:
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         given = given_outputs(out)
+        if self._direct and (result := self._direct(arrays, given)) is not None:
+            return result
         inputs, outputs = checked_arguments(self._signature, self.target, arrays, given)
         first = (*inputs, *outputs, Argument(None, NUMPY))[0]
         if self._cpu:
@@ -48,6 +52,9 @@ class Function:
             with cupy.cuda.Device(first.library.device or 0):
                 run = self._run_with_copies if first.library.device is None else self._run
                 results = run(first.library, inputs, outputs)
+            if (device := first.library.device) is not None:
+                scratch_bytes = self._binary.source.scratch_bytes
+                self._direct = direct_call(self._signature, first.library, self._executable(device), scratch_bytes)
         return returned(given, first, results)
 
     def _run(self, library: Library, inputs: list[Argument], outputs: list[Argument]) -> list[Any]:

@@ -1,13 +1,14 @@
-"""Tensor-core instructions and copy engines, as data."""
+"""Tensor-core instructions, as data."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from metasched.compute.definition import Definition
 from metasched.ir.dtype import FLOAT32, DType
-from metasched.ir.expr import Access, Buffer, row_major_strides
+from metasched.ir.expr import Access
+from metasched.target import WARPGROUP_THREADS
 
 
 class Place(NamedTuple):
@@ -31,7 +32,7 @@ class Atom:
     columns: tuple[Place, ...]
     math: str | None = None  # what a workload must allow, if it rounds its operands
 
-    @property
+    @cached_property
     def m(self) -> int:
         return math.prod(place.extent for place in self.rows)
 
@@ -44,9 +45,13 @@ class Atom:
         """Each thread's accumulators for the narrowest instruction."""
         return math.prod(place.extent for place in self.rows + self.columns if place.holder == "register")
 
-    @property
+    @cached_property
     def threads(self) -> int:
         return self.m * self.min_n // self.registers
+
+    @property
+    def is_warpgroup(self) -> bool:
+        return self.threads == WARPGROUP_THREADS
 
     @property
     def accumulator(self) -> DType:
@@ -61,52 +66,35 @@ class Atom:
     def covers(self, m: int, n: int, k: int) -> bool:
         """Whether a tile is one wgmma, or a whole number of a warp's instructions."""
         is_whole = m % self.m == n % self.min_n == k % self.k == 0
-        return is_whole and (self is not WGMMA or ((m, k) == (self.m, self.k) and n <= WGMMA_MAX_N))
+        is_one = (m, k) == (self.m, self.k) and n <= WGMMA_MAX_N
+        has_width = self.accumulator.is_float or n < 32 or n % 16 == 0  # integers skip every other wide one
+        return is_whole and (not self.is_warpgroup or (is_one and has_width))
 
 
 _ROWS = Place(8, "thread", 4), Place(2, "register", 2)
 _COLUMNS = Place(2, "register", 1), Place(4, "thread", 1)
-_HALVES, _FROM_AMPERE = (DType.FLOAT16, DType.BFLOAT16), range(80, 1000)
-WGMMA, WGMMA_MAX_N = Atom("wgmma", range(90, 91), _HALVES, 16, (*_ROWS, Place(4, "thread", 32)), _COLUMNS), 256
+_GROUP_ROWS = *_ROWS, Place(4, "thread", 32)
+_HALVES, _BYTES = (DType.FLOAT16, DType.BFLOAT16), (DType.INT8, DType.UINT8)
+_FROM_AMPERE, _HOPPER = range(80, 1000), range(90, 91)
+# Each is a wgmma of 64 rows, over 32 bytes of k. All have the same lane map.
+WGMMA, WGMMA_MAX_N = Atom("wgmma", _HOPPER, _HALVES, 16, _GROUP_ROWS, _COLUMNS), 256
+WARPGROUP_ATOMS = WGMMA, Atom("wgmma_int8", _HOPPER, _BYTES, 32, _GROUP_ROWS, _COLUMNS)
 # Each is an mma.sync of 16 × 8 results, over 32 bytes of k.
 WARP_ATOMS = (
     Atom("mma", _FROM_AMPERE, _HALVES, 16, _ROWS, _COLUMNS),
-    Atom("mma_int8", _FROM_AMPERE, (DType.INT8, DType.UINT8), 32, _ROWS, _COLUMNS),
+    Atom("mma_int8", _FROM_AMPERE, _BYTES, 32, _ROWS, _COLUMNS),
     Atom("mma_tf32", _FROM_AMPERE, (FLOAT32,), 8, _ROWS, _COLUMNS, math="tf32"),
     Atom("mma_3xtf32", _FROM_AMPERE, (FLOAT32,), 8, _ROWS, _COLUMNS, math="3xtf32"),
 )
-ATOMS = {atom.name: atom for atom in (WGMMA, *WARP_ATOMS)}
+ATOMS = {atom.name: atom for atom in (*WARPGROUP_ATOMS, *WARP_ATOMS)}
 
-SWIZZLE_ALIGNMENT = 1024  # the period of the widest swizzle pattern, in bytes
+SWIZZLE_ROWS = 8  # a swizzle pattern repeats after so many rows, and wgmma reads blocks of them
+SWIZZLE_ALIGNMENT = 1024  # the period of the widest pattern, in bytes
 VECTOR_BYTES = 16  # the widest access of one GPU thread, and the alignment of TMA's strides
+STAGING = ("tma", "staged")  # the engines that take an epilogue through shared memory
 CP_ASYNC_BYTES = (4, 8, 16)
-TMA_MAX_RANK, TMA_MAX_BOX = 5, 256
 
 
 def swizzle_bytes(row_bytes: int) -> int | None:
     """The widest swizzle that tiles a row of this length."""
     return next((width for width in (128, 64, 32) if row_bytes % width == 0), None)
-
-
-def tma_load_obstacle(copy: Definition) -> str | None:
-    """Why the tensor memory accelerator cannot do this copy; None if it can."""
-    source = copy.body
-    if not isinstance(source, Access) or (source.indices, source.buffer.shape) != (copy.indices, copy.buffer.shape):
-        return "it is not a plain copy of a whole tensor"
-    return _layout_obstacle(source.buffer)
-
-
-def tma_store_obstacle(producer: Definition, epilogue: Definition) -> str | None:
-    """Why the tensor memory accelerator cannot store an epilogue's tiles; None if it can."""
-    if producer.indices != producer.spatial_axes or producer.buffer.at(*epilogue.indices) not in epilogue.operands:
-        return "its dimensions are not the axes of its producer, in order"
-    return _layout_obstacle(epilogue.buffer)
-
-
-def _layout_obstacle(tensor: Buffer) -> str | None:
-    if not 2 <= len(tensor.shape) <= TMA_MAX_RANK or max(tensor.shape) >= 2**31 or tensor.dtype.itemsize > 4:
-        return f"TMA takes 2 to {TMA_MAX_RANK} dimensions, each under 2**31, of elements of up to 4 bytes"
-    strides = [stride * tensor.dtype.itemsize for stride in row_major_strides(tensor.shape)[:-1]]
-    if any(stride % VECTOR_BYTES or stride >= 2**40 for stride in strides):
-        return f"TMA needs rows that are a multiple of {VECTOR_BYTES} bytes"
-    return None

@@ -10,6 +10,7 @@ from metasched.ir.stmt import Block, Store, without
 from metasched.ir.trees import loop_nest
 from metasched.schedule.state import Digit, Nest
 from metasched.schedule.tiles import Tile, read_tile, spans
+from metasched.schedule.tma import Patches, tma_source
 
 Counters = Mapping[Digit, Expr]  # the value of each digit at some place in the program
 
@@ -61,9 +62,14 @@ class Cache(NamedTuple):
             offsets = [_offset(form, tile.digits, dict(zip(tile.digits, local))) for form in tile.forms]
             loops = _in_source_order(loops, tile.digits, tile.forms)
         point = [start + offset for start, offset in zip(corner, offsets)]
-        value = substitute(nest.definition.body, dict(zip(nest.definition.axes, point)))
-        value = op("select", in_bounds(point, nest.buffer.shape), value, zero(value.dtype))
-        attrs = without(nest.attrs, "packed", "row_gap")
+        source = tma_source(nest.definition) if nest.attrs.get("engine") == "tma" else None
+        values = dict[Var, Expr](zip(nest.definition.axes, point))
+        if isinstance(source, Patches):
+            value = substitute(op("image_patch", source.origin, source.row, source.column), values)
+        else:
+            value = substitute(nest.definition.body, values)
+            value = op("select", in_bounds(point, nest.buffer.shape), value, zero(value.dtype))
+        attrs = {**without(nest.attrs, "packed", "row_gap"), **(source.attrs if source else {})}
         return Block(nest.stage.name, loop_nest(loops, (Store(storage.at(*local), value),)), attrs)
 
 

@@ -1,11 +1,15 @@
 """Primitives that hand work to a GPU's special units."""
 
+import math
 from collections.abc import Sequence
 
+from metasched.errors import Mismatch
 from metasched.ir.expr import variables
-from metasched.schedule.atoms import ATOMS, WGMMA, WGMMA_MAX_N, tma_load_obstacle, tma_store_obstacle
+from metasched.ir.stmt import without
+from metasched.schedule.atoms import ATOMS, STAGING, WGMMA_MAX_N
 from metasched.schedule.recorder import Recorder, primitive
 from metasched.schedule.state import Choice, Illegal, Loop, Stage, positive
+from metasched.schedule.tma import Box, tma_source
 
 
 class HardwarePrimitives(Recorder):
@@ -20,45 +24,56 @@ class HardwarePrimitives(Recorder):
         definition, (m, n, k) = nest.definition, (loop.digits[0].axis for loop in loops)
         if nest.loops[-3:] != list(loops) or any(loop in nest.kinds for loop in loops):
             raise Illegal("the loops must be the innermost three, in order, and serial")
-        if not unit.multiplies(definition.factors, nest.buffer.dtype):
+        if not definition.products or not all(unit.multiplies(x, nest.buffer.dtype) for x in definition.products):
             kinds = " or both ".join(unit.dtypes) if unit.accumulator.is_float else "bytes"
             raise Illegal(f"{atom} sums products of two operands, both {kinds}, in {unit.accumulator}")
         if unit.math and unit.math not in self.workload.math:
             raise Illegal(f"{atom} rounds its operands, so the workload must have math={unit.math}")
-        used = {frozenset(variables(factor)) & {m, n, k} for factor in definition.factors}
-        if used != {frozenset((m, k)), frozenset((n, k))} or m.reduces or n.reduces or not k.reduces:
+        if len(definition.products) > 1 and not unit.is_warpgroup:
+            raise Illegal("only wgmma takes a stage with several results")
+        used = [{frozenset(variables(x)) & {m, n, k} for x in product} for product in definition.products]
+        if (
+            any(each != {frozenset((m, k)), frozenset((n, k))} for each in used)
+            or m.reduces
+            or n.reduces
+            or not k.reduces
+        ):
             raise Illegal("one operand must use the first and third loops, and the other the second and third")
-        if unit is WGMMA and definition.axes.index(m) > definition.axes.index(n):
+        if unit.is_warpgroup and definition.axes.index(m) > definition.axes.index(n):
             raise Illegal("the m axis must come before the n axis in the result")
         rows, columns, depth = (loop.extent for loop in loops)
         if not unit.covers(rows, columns, depth):
             shapes = f"takes multiples of {unit.m} × {unit.min_n} × {unit.k}"
-            if unit is WGMMA:
+            if unit.is_warpgroup:
                 shapes = f"is {unit.m} × n × {unit.k}, with n a multiple of {unit.min_n} up to {WGMMA_MAX_N}"
+                shapes += "" if unit.accumulator.is_float else ", and of 16 from 32 on"
             raise Illegal(f"{atom} {shapes}, not {rows} × {columns} × {depth}")
         nest.attrs["atom"] = atom
 
     @primitive
-    def copy_with(self, stage: Stage, engine: str) -> None:
+    def copy_with(self, stage: Stage, engine: str, parts: int | Choice = 1) -> None:
         """Fills a shared tile, or stores an attached epilogue, with `"tma"` or, by default, `"threads"`.
 
-        `"stream"` fills a fragment with loads that pass by L1, for what is read only once.
+        `"staged"` takes an epilogue through shared memory as TMA does, but leaves the stores to threads. Either may do
+        so in several `parts`, which takes less room. `"stream"` fills a fragment with loads that pass by L1.
         """
-        nest = self._state.nest(stage)
-        if engine == "stream" and nest.buffer.scope == "fragment":
-            nest.attrs["engine"] = engine
-            return
-        if engine not in ("tma", "threads") or not (nest.follows or nest.buffer.scope == "shared"):
+        nest, count = self._state.nest(stage), positive(parts, "parts")
+        engines = {"fragment": ["stream"], "shared": ["tma", "threads"]}.get(nest.buffer.scope, [])
+        if engine not in ([*STAGING, "threads"] if nest.follows else engines):
             raise Illegal(
-                "it needs a shared stage or an attached epilogue, with 'tma' or 'threads', or a fragment, with 'stream'"
+                "it needs a shared stage or an attached epilogue, with 'tma' or 'threads', an epilogue with 'staged',"
+                " or a fragment, with 'stream'"
             )
-        if nest.follows and nest.attach:
-            obstacle = tma_store_obstacle(self._state.owner(nest.attach).definition, nest.definition)
-        else:
-            obstacle = tma_load_obstacle(nest.definition)
-        if engine == "tma" and obstacle:
-            raise Illegal(f"TMA cannot move {stage.name}: {obstacle}")
-        nest.attrs["engine"] = engine
+        if count > 1 and not (nest.follows and engine in STAGING):
+            raise Illegal("only an epilogue that goes through shared memory has parts")
+        try:
+            if engine == "tma" and nest.follows and nest.attach:
+                Box.of_epilogue(self._state.owner(nest.attach).definition, nest.definition)
+            elif engine == "tma":
+                tma_source(nest.definition)
+        except Mismatch as error:
+            raise Illegal(f"TMA cannot move {stage.name}: {error}") from None
+        nest.attrs = {**without(nest.attrs, "parts"), "engine": engine, **({"parts": count} if count > 1 else {})}
 
     @primitive
     def pipeline(self, loop: Loop, depth: int | Choice) -> None:
@@ -66,12 +81,28 @@ class HardwarePrimitives(Recorder):
         self._state.owner(loop).annotate(loop, pipeline=positive(depth, "the depth"))
 
     @primitive
-    def specialize(self, loop: Loop) -> None:
-        """Gives the copies of a pipelined loop to a producer warpgroup of their own."""
+    def specialize(self, loop: Loop, teams: int | Choice = 1) -> None:
+        """Gives the copies of a pipelined loop to a producer warpgroup of their own.
+
+        Several `teams` of consumers take a persistent block's tiles in turn: while one finishes, the next multiplies.
+        """
         nest = self._state.owner(loop)
         if "pipeline" not in nest.loop_attrs.get(loop, {}):
             raise Illegal("the loop must be pipelined first")
-        nest.annotate(loop, specialize=True)
+        count = positive(teams, "teams")
+        nest.annotate(loop, specialize=True, **({"teams": count} if count > 1 else {}))
+
+    @primitive
+    def cluster(self, loop: Loop, factors: Sequence[int | Choice]) -> None:
+        """Runs consecutive blocks, as many as the product of `factors`, as a cluster.
+
+        Of a tile that TMA fills alike for all of them, each loads a slice, and multicasts it to the others.
+        """
+        nest, size = self._state.owner(loop), math.prod(positive(factor, "a factor") for factor in factors)
+        if loop.extent % size:
+            raise Illegal(f"a cluster of {size} blocks does not divide the loop's {loop.extent}")
+        if size > 1:
+            nest.annotate(loop, cluster=size)
 
     @primitive
     def persist(self, loop: Loop, blocks_per_sm: int | Choice = 1) -> None:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from metasched.compute.definition import Axis
-from metasched.ir.expr import Expr, Op, Var, rewrite, substitute, unravel
+from metasched.compute.definition import Axis, Definition
+from metasched.ir.expr import Access, Const, Expr, Op, Var, is_zero, op, rewrite, substitute, unravel, variables, zero
 from metasched.ir.signatures import MAX_LANES
 from metasched.ir.simplify import simplify
 from metasched.ir.stmt import BINDINGS, PARALLEL, THREADS, UNROLLED, VECTORIZED
@@ -106,6 +106,30 @@ class LoopPrimitives(Recorder):
         return loops
 
     @primitive
+    def extend_axis(self, loop: Loop, multiple: int | Choice) -> Loop:
+        """Rounds a whole axis of a sum of products up to a multiple, with zeros in each factor.
+
+        Unlike padding, this may come before `merge_axes`. A factor from `align_rows` has its zeros already.
+        """
+        nest, step = self._free(loop), positive(multiple, "the multiple")
+        (old,), before = self._whole_axes([loop]), nest.definition
+        if not old.reduces or not before.factors:
+            raise Illegal("it needs a reduce axis of a sum of products")
+        new = Axis(old.name, extent=-(-old.extent // step) * step, reduces=True)
+        aligned = {each.buffer for each in self._state.producers(nest) if _zeros_from(each.definition) == old.extent}
+
+        def extend(node: Expr) -> Expr | None:
+            if not isinstance(node, Access) or node not in before.factors:
+                return None
+            has_zeros = node.buffer in aligned and node.buffer.shape[-1] >= new.extent and node.indices[-1] is old
+            if has_zeros and old not in variables(*node.indices[:-1]):
+                return None
+            return op("select", op("lt", old, old.extent), node, zero(node.dtype))
+
+        nest.definition = replace(before, body=rewrite(before.body, extend))
+        return _replace_axes(nest, [loop], [new], [new])[0]
+
+    @primitive
     def bind(self, loop: Loop, binding: str, *, extent_range: Sequence[int] | None = None) -> None:
         """Runs a loop across a GPU's blocks, virtual threads, threads or warpgroups.
 
@@ -175,6 +199,14 @@ class LoopPrimitives(Recorder):
         if self._state.attached(nest):
             raise Illegal("it must come before stages are attached")
         return axes
+
+
+def _zeros_from(producer: Definition) -> int | None:
+    """The place in each of its rows from which there are only zeros."""
+    match producer.body:
+        case Op("select", (Op("lt", (axis, Const(end))), _, other)) if is_zero(other) and not producer.reducer:
+            return int(end) if producer.indices and axis is producer.indices[-1] else None
+    return None
 
 
 def _replace_axes(nest: Nest, loops: Sequence[Loop], new: list[Axis], values: Sequence[Expr]) -> list[Loop]:

@@ -19,12 +19,12 @@ from metasched.ir.stmt import (
     int_attr,
     sizes_attr,
 )
-from metasched.schedule.atoms import WGMMA
-from metasched.schedule.launch import Launch, thread_launch, warp_launch, warpgroup_launch
+from metasched.schedule.launch import Launch, thread_launch, warp_launch
 from metasched.schedule.sharing import shared_loops
 from metasched.schedule.state import Kernel, State
 from metasched.schedule.tiles import check_structure, loops_inside, masked_axes, volume
 from metasched.schedule.traffic import Digits, Traffic, operand_traffic, store_pattern
+from metasched.schedule.warpgroups import warpgroup_launch
 from metasched.target import MAX_BLOCKS, Target
 
 
@@ -49,6 +49,8 @@ class KernelPlan(NamedTuple):
     store_width: int
     store_sectors: int
     atom_name: str = ""
+    epilogue_instructions: int = 0
+    epilogue_bytes: int = 0  # that it reads from memory
 
 
 Plan = tuple[KernelPlan, ...]
@@ -121,8 +123,9 @@ def _plan_stage(kernel: Kernel, spread: dict[str, int], target: Target) -> Kerne
     accumulators = spread.get(VTHREAD, 1)
     if kernel.follower:
         accumulators *= volume(loop for loop in loops_inside(root, kernel.follower.attach) if not loop.reduces)
+        accumulators *= len(definition.buffers)
     accumulators //= root.atom.threads if root.atom else 1
-    if root.atom is WGMMA:
+    if root.atom and root.atom.is_warpgroup:
         launch = warpgroup_launch(kernel, spread[WARPGROUP], accumulators, operands, attrs, target)
     elif root.atom:
         launch = warp_launch(kernel, threads, accumulators, operands, attrs, target)
@@ -134,6 +137,7 @@ def _plan_stage(kernel: Kernel, spread: dict[str, int], target: Target) -> Kerne
     if tasks > MAX_BLOCKS:
         raise Rejection("too many blocks", f"{tasks:,}")
     store_width, store_sectors = store_pattern(kernel, digits)
+    epilogue, products = kernel.follower.definition if kernel.follower else None, len(definition.products) or 1
     return KernelPlan(
         digits=tuple(
             (kind, definition.axes.index(axis), extent, stride)
@@ -144,9 +148,9 @@ def _plan_stage(kernel: Kernel, spread: dict[str, int], target: Target) -> Kerne
         tasks=tasks,
         launch=launch,
         depth=depth,
-        points=volume(root.loops),
-        useful_points=math.prod([axis.extent for axis in definition.axes]),
-        point_cost=1 if definition.factors else 1 + definition.instructions,
+        points=volume(root.loops) * products,
+        useful_points=math.prod([axis.extent for axis in definition.axes]) * products,
+        point_cost=1 if definition.products else 1 + definition.instructions,
         masked=bool(masked_axes(kernel)),
         accumulators=accumulators,
         inner_points=volume(digits.innermost),
@@ -156,10 +160,12 @@ def _plan_stage(kernel: Kernel, spread: dict[str, int], target: Target) -> Kerne
         atom=tuple(loop.extent for loop in root.loops[-3:]) if root.atom else (),
         operands=operands,
         result_bytes=sum([buffer.nbytes for buffer in kernel.results]),
-        result_cost=kernel.follower.definition.nodes if kernel.follower else 0,
+        result_cost=epilogue.nodes if epilogue else 0,
         store_width=store_width,
         store_sectors=store_sectors,
         atom_name=root.atom.name if root.atom else "",
+        epilogue_instructions=epilogue.instructions if epilogue else 0,
+        epilogue_bytes=sum(x.nbytes for x in epilogue.reads if x.scope == "global") if epilogue else 0,
     )
 
 
@@ -168,7 +174,7 @@ def _check_bindings(kernel: Kernel, target: Target) -> None:
     spread = [root.kind(loop) for loop in root.loops if root.is_spread(loop)]
     if root.atom and target.capability not in root.atom.capabilities:
         raise ScheduleError(f"{target.name} has no {root.atom.name}, which sm_{root.atom.capabilities[0]} has")
-    if root.atom is WGMMA:
+    if root.atom and root.atom.is_warpgroup:
         fits, wanted = spread == [BLOCK, WARPGROUP], f"its atom takes {BLOCK}, {WARPGROUP}"
     elif target.is_gpu:
         inner = THREADS[:-1] if root.atom else (VTHREAD, *THREADS)
@@ -191,6 +197,8 @@ def _check_bindings(kernel: Kernel, target: Target) -> None:
             raise Rejection(f"{root.kind(loop)} outside {limits[0]} to {limits[1]}", str(loop.extent))
         if "blocks_per_sm" in attrs and (root.kind(loop) != BLOCK or set(spread) & set(BLOCKS[:-1])):
             raise ScheduleError(f"persist: the loop must be the only block loop of {root.stage.name}")
+        if "cluster" in attrs and root.kind(loop) != BLOCK:
+            raise ScheduleError(f"cluster: the loop must be bound to {BLOCK}")
         hosted = [nest.attach is loop for nest in kernel.tiles.values() if nest.buffer.scope == "shared"]
         if "pipeline" in attrs and (loop in root.kinds or not loop.reduces or not hosted or not all(hosted)):
             raise ScheduleError("pipeline: it needs a serial reduce loop, with every shared tile attached to it")

@@ -21,7 +21,7 @@ from metasched.ir.expr import (
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify_body
 from metasched.ir.stmt import VECTORIZED, Alloc, AllReduce, Block, Body, For, If, Program, Stmt, Store
-from metasched.ir.trees import accumulate, loop_nest
+from metasched.ir.trees import accumulate, loop_nest, perfect_nest, substitute_body, transform
 from metasched.schedule.counters import Cache, Counters, axis_value, counted, places
 from metasched.schedule.sharing import matching_axes, shared_loops
 from metasched.schedule.state import Digit, Kernel, Loop, Nest, State
@@ -34,6 +34,7 @@ from metasched.schedule.tiles import (
     spatial_digits,
     volume,
 )
+from metasched.schedule.tma import Box
 
 
 class _Kept(NamedTuple):
@@ -89,7 +90,7 @@ class _StageBuilder:
         self.tiles = {buffer: Cache.of(root, nest) for buffer, nest in kernel.tiles.items()}
         if kernel.follower:
             self.result_digits = spatial_digits(root, loops_inside(root, kernel.follower.attach))
-            self.result_tile = root.buffer.reshaped(map(volume, self.result_digits))
+            self.result_tiles = {x: x.reshaped(map(volume, self.result_digits)) for x in self.definition.buffers}
         self.first_reduce = first_serial_reduce(root) if self.definition.reducer else None
         self.first_own = 0  # the loops before this one are shared with other stages
         self.reduced_by: list[Var] = []  # the thread loops that share the reduction
@@ -101,7 +102,8 @@ class _StageBuilder:
         scope = "fragment" if root.atom else "local"
         self.partials = [Buffer(f"{b.name}_partial", shape, b.dtype, scope) for b in self.definition.buffers]
         is_divided = self.lanes or any(loop.reduces and root.is_spread(loop) for loop in loops)
-        if not self.definition.reducer or not (is_divided or len(self.partials) > 1 or len(kernel.members) > 1):
+        is_tuple = len(self.partials) > 1 and not kernel.follower
+        if not self.definition.reducer or not (is_divided or is_tuple or len(kernel.members) > 1):
             self.partials = []
 
     @property
@@ -116,12 +118,25 @@ class _StageBuilder:
     def loops_from(self, position: int, counters: Counters) -> Body:
         body = self.loop(position, counters) if position < len(self.root.loops) else self.update(counters)
         if position == self.block_start:
-            body = (Block(self.root.stage.name, body, self.root.attrs),)
+            body = tuple(Block(self.root.stage.name, each, self.root.attrs) for each in self.instructions(body))
         if position != self.first_reduce:
             return body
         if not self.partials:
             return self.initialise(position, counters), *body
         return *map(Alloc, self.partials), self.initialise_partials(counters), *body, self.finish(counters)
+
+    def instructions(self, body: Body) -> list[Body]:
+        """Tensor cores take one product at a time, so each gets the loops for itself."""
+        if not (self.root.atom and self.kernel.follower) or len(self.definition.buffers) == 1:
+            return [body]
+        loops, inner = perfect_nest(body)
+
+        def only(buffer: Buffer) -> Body:
+            own, tile = {loop.var: Var(loop.var.name) for loop in loops}, self.result_tiles[buffer]
+            update = transform(inner, lambda x: () if isinstance(x, Store) and x.target.buffer is not tile else None)
+            return loop_nest([(own[loop.var], loop.count) for loop in loops], substitute_body(update, own))
+
+        return list(map(only, self.definition.buffers))
 
     def loop(self, position: int, counters: Counters) -> Body:
         loop, follower = self.root.loops[position], self.kernel.follower
@@ -134,7 +149,7 @@ class _StageBuilder:
             *self.loops_from(position + 1, counters),
         )
         if follower and follower.attach is loop:
-            body = (Alloc(self.result_tile), *body, self.follow(follower, counters))
+            body = (*map(Alloc, self.result_tiles.values()), *body, self.follow(follower, counters))
         return (self.for_loop(loop, var, body),)
 
     def enter(self, loop: Loop, var: Var) -> dict[Digit, Expr]:
@@ -159,7 +174,7 @@ class _StageBuilder:
         """The element that the stage writes, in its follower's tile or in global memory."""
         if not self.kernel.follower:
             return buffer.at(*(substitute(index, self.axes(counters)) for index in self.definition.indices))
-        return self.result_tile.at(*places(self.result_digits, counters))
+        return self.result_tiles[buffer].at(*places(self.result_digits, counters))
 
     def masked(self, axes: Iterable[Axis], counters: Counters, body: Body) -> Body:
         values = self.axes(counters)
@@ -188,7 +203,7 @@ class _StageBuilder:
             digits = self.lanes.digits if self.lanes else ()
             body = accumulate(reducer, self.partial(counters, *places([digits], counters)), values)
         else:
-            body = accumulate(reducer, [self.result(self.root.buffer, counters)], values)
+            body = accumulate(reducer, [self.result(buffer, counters) for buffer in self.definition.buffers], values)
         return self.masked(masked_axes(self.kernel), counters, body)
 
     def deliver(self, values: Sequence[Expr], counters: Counters) -> Body:
@@ -207,7 +222,8 @@ class _StageBuilder:
     def initialise(self, position: int, counters: Counters) -> Block:
         assert self.definition.reducer
         loops, counters = self.over_tile(spatial_digits(self.root, self.root.loops[position:]), counters)
-        body: Body = (Store(self.result(self.root.buffer, counters), *self.definition.reducer.identity),)
+        results = (self.result(buffer, counters) for buffer in self.definition.buffers)
+        body: Body = tuple(map(Store, results, self.definition.reducer.identity))
         body = body if self.kernel.follower else self.stored_once(counters, body)
         return Block(f"{self.root.stage.name}_init", loop_nest(loops, body))
 
@@ -239,15 +255,16 @@ class _StageBuilder:
 
     def follow(self, nest: Nest, counters: Counters) -> Block:
         loops, counters = self.over_tile(self.result_digits, counters)
-        own, produced, result = nest.definition, self.root.buffer, self.result(self.root.buffer, counters)
-        read = next(operand for operand in own.operands if operand.buffer is produced)
+        own, results = nest.definition, {buffer: self.result(buffer, counters) for buffer in self.definition.buffers}
+        read = next(operand for operand in own.operands if operand.buffer in results)
         values: dict[Var, Expr] = dict.fromkeys(own.axes, ZERO)
         for axis, index in zip(read.indices, self.definition.indices):
             if isinstance(axis, Axis) and axis.extent > 1:
                 values[axis] = substitute(index, self.axes(counters))
-        value = rewrite(own.body, lambda node: result if node == read else None)
+        value = rewrite(own.body, lambda node: results.get(node.buffer) if isinstance(node, Access) else None)
         store = Store(own.buffer.at(*(substitute(i, values) for i in own.indices)), substitute(value, values))
-        return Block(nest.stage.name, loop_nest(loops, self.stored_once(counters, (store,))), nest.attrs)
+        box = Box.of_epilogue(self.definition, own).attrs if nest.attrs.get("engine") == "tma" else {}
+        return Block(nest.stage.name, loop_nest(loops, self.stored_once(counters, (store,))), {**nest.attrs, **box})
 
     def over_tile(self, digits: list[list[Digit]], counters: Counters) -> tuple[list[tuple[Var, int]], Counters]:
         """A loop for each spatial axis, which runs through these digits of it."""

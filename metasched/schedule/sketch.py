@@ -7,8 +7,11 @@ from typing import Any
 from metasched.compute.workload import Workload
 from metasched.errors import ScheduleError
 from metasched.schedule.recorder import Decision
+from metasched.schedule.sampling import CATEGORICAL
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.trace import Ref, Trace
+
+_COSTLY_STEPS = 4
 
 
 class Sketch:
@@ -21,6 +24,9 @@ class Sketch:
         self._handles: dict[Ref, Any] = {}
         for instruction in instructions[:fixed]:
             instruction.apply(self._start, self._handles, None)
+        # Where the first decision reshapes a stage, what follows it is kept for each of its values.
+        self._second = next((n for n, each in enumerate(self._open) if n and each.decision_kind), 0)
+        self._after_first: dict[object, tuple[Schedule, dict[Ref, Any]]] = {}
 
     def __repr__(self) -> str:
         return f"<Sketch {self.name} of {self.workload}, with {len(self.trace.sampling)} decisions>"
@@ -47,7 +53,16 @@ class Sketch:
         return self._finish(schedule, [value for _, value in decisions])
 
     def _finish(self, schedule: Schedule, values: list[Any]) -> Schedule:
-        handles, remaining = dict(self._handles), iter(values)
-        for instruction in self._open:
+        handles, remaining, done = dict(self._handles), iter(values), 0
+        if self._second > _COSTLY_STEPS and self._open[0].decision_kind == CATEGORICAL:
+            self._open[0].apply(schedule, handles, next(remaining, None))
+            if (key := (schedule.decisions, schedule._searching)) not in self._after_first:
+                for instruction in self._open[1 : self._second]:
+                    instruction.apply(schedule, handles, None)
+                self._after_first[key] = schedule, handles
+            (known, its_handles), rng, done = self._after_first[key], schedule._random, self._second
+            schedule, handles = known.copy(), dict(its_handles)
+            schedule._random = rng
+        for instruction in self._open[done:]:
             instruction.apply(schedule, handles, next(remaining, None) if instruction.decision_kind else None)
         return schedule

@@ -1,7 +1,7 @@
 """Primitives that add, remove and place stages."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -28,6 +28,7 @@ from metasched.ir.expr import (
     zero,
 )
 from metasched.ir.ranges import Ranges
+from metasched.ir.reducer import sums_reducer
 from metasched.ir.simplify import simplify
 from metasched.schedule.recorder import Recorder, primitive
 from metasched.schedule.sharing import check_sharing
@@ -135,6 +136,41 @@ class StagePrimitives(Recorder):
         return write_back.stage
 
     @primitive
+    def join_sums(self, stage: Stage, other: Stage, scope: str) -> Stage:
+        """Makes `stage` compute the sum of `other` too, so that an operand of both is read once.
+
+        Both accumulate in `scope`. It gives the one elementwise stage that reads them, which is then to be attached.
+        """
+        nest, joining = self._state.nest(stage), self._state.nest(other)
+        first, second, readers = nest.definition, joining.definition, self._state.consumers(nest)
+        if nest is joining or not all(x.definition.factors and self._state.is_untouched(x) for x in (nest, joining)):
+            raise Illegal("it needs two sums of products, whose loops are not yet scheduled")
+        renamed = dict[Var, Expr](zip(second.axes, first.axes))
+        kinds = [
+            (x.buffer.dtype, x.buffer.scope, [(axis.extent, axis.reduces) for axis in x.axes]) for x in (first, second)
+        ]
+        if kinds[0] != kinds[1] or tuple(substitute(index, renamed) for index in second.indices) != first.indices:
+            raise Illegal(f"{stage.name} and {other.name} must have the same axes and dtype")
+        results = first.buffer, second.buffer
+        if (
+            len(readers) != 1
+            or readers != self._state.consumers(joining)
+            or any(buffer in self.workload.outputs for buffer in results)
+            or not all(follows_elementwise(readers[0].definition, buffer) for buffer in results)
+            or len({read.indices for read in readers[0].definition.operands if read.buffer in results}) != 1
+        ):
+            raise Illegal("the results must be read only by one elementwise stage, both at the same place")
+        moved = {
+            buffer: Buffer(f"{buffer.name}_{scope}", buffer.shape, buffer.dtype, _scope(scope)) for buffer in results
+        }
+        self._redirect(nest, moved, range(len(first.indices)))
+        body, reducer = joined([first.body, substitute(second.body, renamed)]), sums_reducer([first.buffer.dtype] * 2)
+        nest.definition = replace(first, buffers=tuple(moved.values()), body=body, reducer=reducer)
+        del self._state.nests[other], self._state.nests[stage]
+        self._state.insert(nest, readers[0], after=False)
+        return readers[0].stage
+
+    @primitive
     def rfactor(
         self, stage: Stage, parts: int | Choice, *, interleave: bool = False, over: Loop | None = None
     ) -> Stage:
@@ -175,9 +211,30 @@ class StagePrimitives(Recorder):
         before, dims = nest.definition, [value_of(dim) for dim in order]
         if sorted(dims) != list(range(len(before.indices))):
             raise Illegal(f"the order must list each of the {len(before.indices)} dimensions of {stage.name} once")
-        if nest.buffer.scope != "global" or any(buffer in self.workload.outputs for buffer in before.buffers):
-            raise Illegal(f"{stage.name} must be in global memory, and not an output")
         moved = {buffer: buffer.reshaped(buffer.shape[dim] for dim in dims) for buffer in before.buffers}
+        self._redirect(nest, moved, dims)
+        indices = tuple(before.indices[dim] for dim in dims)
+        nest.definition = replace(before, buffers=tuple(moved.values()), indices=indices)
+
+    @primitive
+    def align_rows(self, stage: Stage, multiple: int | Choice) -> None:
+        """Stores an elementwise intermediate with zeros after each row, up to a multiple of so many elements."""
+        nest = self._state.nest(stage)
+        before, step = nest.definition, positive(multiple, "the multiple")
+        if before.reducer or before.indices != before.axes or not self._state.is_untouched(nest):
+            raise Illegal(f"{stage.name} must be an elementwise stage over its own axes, which are not yet scheduled")
+        *outer, last = before.axes
+        wide = Axis(last.name, extent=-(-last.extent // step) * step)
+        buffer, axes = before.buffer.reshaped((*before.buffer.shape[:-1], wide.extent)), (*outer, wide)
+        self._redirect(nest, {before.buffer: buffer}, range(len(axes)))
+        value = op("select", op("lt", wide, last.extent), substitute(before.body, {last: wide}), zero(buffer.dtype))
+        nest.definition = Definition((buffer,), axes, axes, value)
+        nest.loops = whole_loops(stage, nest.definition)
+
+    def _redirect(self, nest: Nest, moved: Mapping[Buffer, Buffer], dims: Sequence[int]) -> None:
+        """Makes a stage's consumers read other buffers, with these of their indices."""
+        if nest.buffer.scope != "global" or any(buffer in self.workload.outputs for buffer in moved):
+            raise Illegal(f"{nest.stage.name} must be in global memory, and not an output")
 
         def move(node: Expr) -> Expr | None:
             if isinstance(node, Access) and node.buffer in moved:
@@ -185,11 +242,9 @@ class StagePrimitives(Recorder):
             return None
 
         if any(consumer.offload for consumer in self._state.consumers(nest)):
-            raise Illegal(f"a library reads {stage.name}; change its layout before offload")
+            raise Illegal(f"a library reads {nest.stage.name}; change its layout before offload")
         for consumer in self._state.consumers(nest):
             consumer.definition = replace(consumer.definition, body=rewrite(consumer.definition.body, move))
-        indices = tuple(before.indices[dim] for dim in dims)
-        nest.definition = replace(before, buffers=tuple(moved.values()), indices=indices)
 
     @primitive
     def compute_at(self, stage: Stage, loop: Loop) -> None:

@@ -216,7 +216,7 @@ class State:
         members = [
             nest for nest in self.nests.values() if nest is root or (nest.host and nest.host.stage is root.stage)
         ]
-        if len(members) == len(root.definition.buffers) == 1:
+        if len(members) == 1 and (follower or len(root.definition.buffers) == 1):
             return Kernel(root, tiles, follower, members, [(follower or root).buffer])
         inside = {nest.stage for nest in members}
         wanted = {*self.workload.outputs}.union(*(n.definition.reads for s, n in self.nests.items() if s not in inside))

@@ -76,9 +76,10 @@ def masked_axes(kernel: Kernel) -> list[Axis]:
     def is_harmless(axis: Axis) -> bool:
         if axis.reduces:
             # Every factor must be zero there: one zero is not enough, since 0 × inf is NaN.
-            return bool(definition.factors) and all(
+            return bool(definition.products) and all(
                 factor.buffer in kernel.tiles and (axis, axis.extent) in zip(factor.indices, factor.buffer.shape)
-                for factor in definition.factors
+                for product in definition.products
+                for factor in product
             )
         reads = zip(definition.operands, definition.operand_axes)
         return kernel.follower is not None and all(a.buffer in kernel.tiles for a, axes in reads if axis in axes)

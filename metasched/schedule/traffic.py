@@ -9,9 +9,9 @@ from typing import NamedTuple
 from metasched.ir.affine import Affine
 from metasched.ir.expr import Expr, row_major_strides
 from metasched.ir.stmt import THREADS, UNROLLED, VECTORIZED, VTHREAD, int_attr
-from metasched.schedule.atoms import CP_ASYNC_BYTES, VECTOR_BYTES
+from metasched.schedule.atoms import CP_ASYNC_BYTES, SWIZZLE_ROWS, VECTOR_BYTES
 from metasched.schedule.state import Digit, Kernel, Nest
-from metasched.schedule.tiles import bounding_box, digits_of, loops_inside, read_tile, volume
+from metasched.schedule.tiles import Tile, bounding_box, digits_of, loops_inside, read_tile, volume
 from metasched.target import WARP
 
 _BANKS, _BANK_BYTES, _SECTOR_BYTES = 32, 4, 32
@@ -35,6 +35,8 @@ class Traffic(NamedTuple):
     fill_width: int = 1  # elements in each access of the copy
     fill_cost: int = 0  # the size of the expression that gives each element
     run: int = 1  # how many of its elements lie in a row in the tensor
+    sharers: int = 1  # the blocks to which it is multicast
+    axes: tuple[int, ...] = ()  # the positions of the stage's axes that it depends on
 
 
 class Digits(NamedTuple):
@@ -90,6 +92,8 @@ def operand_traffic(kernel: Kernel, position: int, digits: Digits, spread: int, 
         fill_width=width,
         fill_cost=cache.definition.nodes - len(tile.forms),
         run=_run(bounding_box(tile.forms, tile.digits), buffer.shape),
+        sharers=_sharers(root, tile) if engine == "tma" else 1,
+        axes=tuple(n for n, axis in enumerate(root.definition.axes) if axis in root.definition.operand_axes[position]),
     )
 
 
@@ -101,6 +105,19 @@ def store_pattern(kernel: Kernel, digits: Digits) -> tuple[int, int]:
     width = math.gcd(int_attr(writer.attrs, "vector_width", 1), run, last.extent)
     width = width if kernel.follower else _vector_width(kernel.root, steps, itemsize)
     return width, _sectors(_lanes(digits.threads, steps), itemsize)
+
+
+def _sharers(root: Nest, tile: Tile) -> int:
+    """The blocks of a cluster, if they all read the same tile."""
+    size = remaining = int_attr(root.loop_attrs.get(root.loops[0], {}), "cluster", 1)
+    for axis, extent, _ in reversed(digits_of(root.loops[:1])):
+        if remaining > 1 and (
+            any(axis in form.terms for form in tile.forms) or max(extent, remaining) % min(extent, remaining)
+        ):
+            return 1
+        remaining //= math.gcd(extent, remaining)
+    rows = next((extent for extent in tile.shape if extent > 1), 1)
+    return size if rows % (size * SWIZZLE_ROWS) == 0 else 1
 
 
 def _vector_width(root: Nest, steps: Mapping[Expr, int], itemsize: int) -> int:

@@ -2,11 +2,13 @@
 
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from difflib import SequenceMatcher
 
 from metasched.errors import Rejection, ScheduleError
 from metasched.schedule.plan import Plan
 from metasched.schedule.recorder import Decision
+from metasched.schedule.sampling import CATEGORICAL
 from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Candidate
@@ -14,6 +16,7 @@ from metasched.target import Target
 
 # A sketch counts as exhausted after this many draws in a row that give nothing new.
 _PATIENCE = 300
+_ALIKE = 0.7  # the share of their decisions that related sketches have in common
 
 
 class PlanSet:
@@ -29,6 +32,20 @@ class PlanSet:
         return hash(plan) in self._hashes
 
 
+def _shared_questions(source: Sketch, other: Sketch) -> dict[int, int]:
+    """For each decision of `other` that `source` makes too, its position there. Nothing if too few are shared."""
+    asked, wanted = [
+        [
+            (x.primitive, x.argument(0, "candidates") if x.decision_kind == CATEGORICAL else x.argument(1, "levels"))
+            for x in sketch.trace.sampling
+        ]
+        for sketch in (source, other)
+    ]
+    matcher = SequenceMatcher(None, asked, wanted, autojunk=False)
+    places = {b + n: a + n for a, b, size in matcher.get_matching_blocks() for n in range(size)}
+    return places if matcher.ratio() >= _ALIKE else {}
+
+
 class Sampler:
     def __init__(self, sketches: Sequence[Sketch], target: Target, seed: int) -> None:
         self.target, self.rng = target, random.Random(seed)
@@ -36,6 +53,7 @@ class Sampler:
         self.taken = PlanSet()  # measured, or on the way there
         self._by_trace = {sketch.trace: sketch for sketch in sketches}
         self._fruitless = dict.fromkeys(sketches, 0)
+        self._relatives: dict[Sketch, list[tuple[Sketch, dict[int, int]]]] = {}
 
     def candidate(self, sketch: Sketch, decisions: Sequence[Decision] = ()) -> Candidate | None:
         try:
@@ -44,6 +62,17 @@ class Sampler:
         except ScheduleError as error:  # in a space made by hand, a step may be legal for only some decisions
             self.rejections[error.reason if isinstance(error, Rejection) else str(error)] += 1
             return None
+
+    def transplanted(self, sketch: Sketch, decisions: Sequence[Decision]) -> tuple[Sketch, tuple[Decision, ...]]:
+        """The same decisions in a sketch that asks mostly the same questions, if there is one. Others are left open."""
+        if sketch not in self._relatives:
+            pairs = ((other, _shared_questions(sketch, other)) for other in self._fruitless if other is not sketch)
+            self._relatives[sketch] = [(other, places) for other, places in pairs if places]
+        if not self._relatives[sketch]:
+            return sketch, tuple(decisions)
+        other, places = self.rng.choice(self._relatives[sketch])
+        kinds = (each.decision_kind or "" for each in other.trace.sampling)
+        return other, tuple(decisions[places[n]] if n in places else (kind, None) for n, kind in enumerate(kinds))
 
     def recognise(self, trace: Trace) -> Candidate | None:
         """The candidate of a stored trace, if today's rules still make it."""
@@ -54,9 +83,10 @@ class Sampler:
         except ScheduleError:
             return None
 
-    def fresh(self, known: set[Plan] | PlanSet) -> Iterator[Candidate]:
+    def fresh(self, known: set[Plan] | PlanSet, among: Collection[Sketch] = ()) -> Iterator[Candidate]:
         """Random candidates that are neither taken nor in `known`, to which they are added."""
-        while live := [sketch for sketch, misses in self._fruitless.items() if misses < _PATIENCE]:
+        wanted = among or self._fruitless
+        while live := [sketch for sketch, misses in self._fruitless.items() if misses < _PATIENCE and sketch in wanted]:
             sketch = self.rng.choice(live)
             candidate = self.candidate(sketch)
             if candidate is None or candidate.plan in self.taken or candidate.plan in known:

@@ -6,18 +6,24 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from metasched.errors import ArgumentError
+from metasched.ir.stmt import BLOCK
 from metasched.schedule.plan import Plan
+from metasched.schedule.sketch import Sketch
 from metasched.search.interfaces import Candidate, CostModel, Mutator
 from metasched.search.sampler import Sampler
 
-_POPULATION, _GENERATIONS, _CHILDREN = 128, 3, 128
-_FIRST_IMMIGRANTS, _IMMIGRANTS, _ELITES = 512, 96, 16
+_POPULATION, _BREEDERS, _GENERATIONS, _CHILDREN = 128, 48, 3, 128
+_FIRST_IMMIGRANTS, _IMMIGRANTS, _ELITES, _FIRST_GENERATIONS = 256, 64, 16, 8
+_SCOUTS_SHARE, _PROMISING = 0.25, 3  # times slower than the favourite
 # The share of a batch that is not the model's pick grows with the trials since the best last improved.
 _LEAST_EXPLORATION, _MOST_EXPLORATION, _STALE_TRIALS = 0.15, 0.7, 48
 _NEIGHBOURS_SHARE = 0.6  # of the explorers; the rest are newcomers
+_TRANSPLANT_SHARE = 0.2  # of the children, which move to a related sketch
 _HOPELESS = 16  # times slower than the favourite, as the model sees it
 _RETRAIN_SHARE = 0.1  # the model is retrained whenever its data has grown by this much
 _MOST_MEASURED = 2048
+
+Scored = list[tuple[float, Candidate]]
 
 
 class RandomSearch:
@@ -42,6 +48,7 @@ class Evolution:
         self._untrained = self._stale = 0
         self._best_us = math.inf
         self._population: list[Candidate] = []  # unmeasured, the most promising first
+        self._tried: set[tuple[Sketch, str]] = set()  # the children of this round, valid or not
 
     def observe(self, candidate: Candidate, latency_us: float | None) -> None:
         self._sampler.taken.add(candidate.plan)
@@ -59,16 +66,16 @@ class Evolution:
             self._model.update([c.plan for c, _ in self._measured], [latency for _, latency in self._measured])
             self._untrained = 0
         known = {candidate.plan for candidate in self._population}
-        immigrants = list(islice(self._sampler.fresh(known), _IMMIGRANTS if self._population else _FIRST_IMMIGRANTS))
-        arrivals = self._scored(immigrants)
-        scored = sorted(arrivals + self._scored(self._population), key=lambda pair: pair[0])
+        settled, self._tried = self._scored(self._population), set()
+        arrivals = self._arrivals(_IMMIGRANTS if settled else _FIRST_IMMIGRANTS, settled, known)
+        scored = sorted(arrivals + settled, key=lambda pair: pair[0])
         # Exploring leaves out the hopeless, which can take a thousand times as long to measure.
         newcomers = [candidate for time, candidate in arrivals if time <= _HOPELESS * scored[0][0]]
         timed = [(latency, candidate) for candidate, latency in self._measured if latency is not None]
         elites = [candidate for _, candidate in heapq.nsmallest(_ELITES, timed, key=lambda pair: pair[0])]
         neighbours: list[Candidate] = []
-        for _ in range(_GENERATIONS):
-            fittest = [candidate for _, candidate in scored[:_POPULATION]]
+        for _ in range(_GENERATIONS if settled else _FIRST_GENERATIONS):
+            fittest = list(islice(_varied(candidate for _, candidate in scored), _BREEDERS))
             near = self._children(elites, _CHILDREN // 3, known)
             neighbours += near
             children = near + self._children(fittest, _CHILDREN - len(near), known)
@@ -79,10 +86,17 @@ class Evolution:
             self._sampler.taken.add(candidate.plan)
         rest = [candidate for candidate in ranked if candidate.plan not in self._sampler.taken]
         # Once random draws have dried up, what is dropped here could not be found again.
-        self._population = rest[:_POPULATION] if immigrants else rest
+        self._population = rest[:_POPULATION] if arrivals else rest
         return batch
 
-    def _scored(self, candidates: list[Candidate]) -> list[tuple[float, Candidate]]:
+    def _arrivals(self, count: int, settled: Scored, known: set[Plan]) -> Scored:
+        """Random newcomers: some of any sketch, and the rest of the sketches that come near the best."""
+        scouts = self._scored(list(islice(self._sampler.fresh(known), int(count * _SCOUTS_SHARE))))
+        best = min((time for time, _ in scouts + settled), default=0)
+        promising = {candidate.sketch for time, candidate in scouts + settled if time <= _PROMISING * best}
+        return scouts + self._scored(list(islice(self._sampler.fresh(known, promising), count - len(scouts))))
+
+    def _scored(self, candidates: list[Candidate]) -> Scored:
         scores = self._model.predict([candidate.plan for candidate in candidates]) if candidates else []
         if len(scores) != len(candidates):
             raise ArgumentError(f"the cost model gave {len(scores)} predictions for {len(candidates)} plans")
@@ -92,11 +106,17 @@ class Evolution:
         """New mutants of `parents`, which come best first and breed the more for it."""
         children = []
         for _ in range(count if parents else 0):
-            sketch, decisions, _plan = parents[int(len(parents) * self._rng.random() ** 2)]
-            for _ in range(self._rng.choice((1, 1, 2, 3))):
+            parent = parents[int(len(parents) * self._rng.random() ** 2)]
+            sketch, decisions = parent.sketch, parent.decisions
+            if self._rng.random() < _TRANSPLANT_SHARE:
+                sketch, decisions = self._sampler.transplanted(sketch, decisions)
+            for _ in range(self._rng.choice((1, 1, 2, 3)) if sketch is parent.sketch else 0):
                 decisions = tuple(self._rng.choice(self._mutators)(sketch, decisions, self._rng) or decisions)
                 if sum(value is not None for _, value in decisions) < len(sketch.trace.sampling):
                     break  # the rest is left to chance, and a mutator needs all
+            if (sketch, repr(decisions)) in self._tried:
+                continue
+            self._tried.add((sketch, repr(decisions)))
             child = self._sampler.candidate(sketch, decisions)
             if child and child.plan not in known and child.plan not in self._sampler.taken:
                 known.add(child.plan)
@@ -123,11 +143,13 @@ class Evolution:
         return list(batch.values())
 
 
-def _varied(ranked: list[Candidate]) -> Iterable[Candidate]:
+def _varied(ranked: Iterable[Candidate]) -> Iterable[Candidate]:
     """Skips all but the first two of candidates that tile alike, so that a batch asks different questions."""
     seen: dict[object, int] = {}
     for candidate in ranked:
-        tiling = tuple(kernel.digits for kernel in candidate.plan)
+        # The order of the blocks, and the lesser kernels, make no other tiling.
+        largest = max(candidate.plan, key=lambda kernel: kernel.points, default=None)
+        tiling = largest and (largest.launch.teams, *(digit for digit in largest.digits if digit[0] != BLOCK))
         seen[tiling] = seen.get(tiling, 0) + 1
         if seen[tiling] <= 2:
             yield candidate

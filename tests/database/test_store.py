@@ -15,6 +15,7 @@ from metasched.database import Database, Record, Winner
 from metasched.runners.check import random_inputs
 from metasched.schedule.recorder import PRIMITIVES
 from metasched.target import Target
+from tests.random_workloads import swiglu
 from tests.support import AMPERE, CPU, HOPPER, assert_right, fault_of, run_on_cpu, valid_sample
 
 WORKLOAD = ms.workload("gemm", m=8, n=8, k=8, dtype="float16")
@@ -22,6 +23,8 @@ VARIED = [
     ms.workload("conv2d", n=1, h=17, w=17, c=112, k=64, kernel=3, groups=2, dtype="float16", epilogue="relu"),
     ms.workload("gemm", m=1, n=1, k=20_000, epilogue="relu"),
     ms.workload("rms_norm", m=4, n=64),
+    ms.workload("conv2d", n=1, h=9, w=9, c=3, k=8, kernel=3, dtype="float16"),
+    swiglu(8, 8, 16),
     WORKLOAD,
     ms.parse("""
 @workload

@@ -29,6 +29,9 @@ def assert_right_and_compiles(schedule, target):
     assert "(C75" not in compile_cuda(source.text, target.arch)[1]
     for launch, kernel in zip(source.launches, schedule.plan(target), strict=True):
         assert (launch.threads, launch.shared_bytes) == (kernel.launch.threads, kernel.launch.shared_bytes)
+        assert launch.cluster == kernel.launch.cluster
+    is_multicast = any(operand.sharers > 1 for kernel in schedule.plan(target) for operand in kernel.operands)
+    assert bool(re.search(r"ms::tma_load\w*<", source.text)) == is_multicast
     return source
 
 
@@ -60,6 +63,15 @@ def test_hopper_schedules(rng):
         workload = random_workloads.conv2d(rng, HALVES, groups=[1])
     schedule = random_schedule([s for s in ms.sketches(workload, HOPPER) if "wgmma" in s.name], HOPPER, rng)
     assert "ms::wgmma<" in assert_right_and_compiles(schedule, HOPPER).text
+
+
+@settings(max_examples=14 * SCALE)
+@given(generators)
+def test_clusters_teams_patches_and_pieces(rng):
+    sketches = [s for s in ms.sketches(random_workloads.warpgroup_product(rng), HOPPER) if "wgmma" in s.name]
+    assume(sketches)
+    ms.verify((schedule := random_schedule(sketches, HOPPER, rng)).program(), HOPPER)
+    assert "ms::wgmma" in assert_right_and_compiles(schedule, HOPPER).text
 
 
 @settings(max_examples=30 * SCALE)

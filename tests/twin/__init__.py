@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from metasched.schedule.tma import last_corner
 from tests.twin.libraries import stand_in
 
 HERE = Path(__file__).parent
@@ -30,6 +31,8 @@ class _TensorMap(ctypes.Structure):
         ("data", ctypes.c_void_p),
         *((name, ctypes.c_longlong) for name in ("rank", "itemsize", "swizzle")),
         *((name, ctypes.c_longlong * 5) for name in ("shape", "box")),
+        *((name, ctypes.c_longlong) for name in ("width", "im2col")),
+        *((name, ctypes.c_longlong * 5) for name in ("lower", "upper", "stride")),
     )
 
 
@@ -106,7 +109,7 @@ class Twin:
             values += [_tensor_map(spec, memory[spec.buffer]) for spec in launch.tensor_maps]
             arguments = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
             entry = getattr(self.library, f"{launch.function}_entry")
-            shape = launch.blocks, launch.threads, launch.shared_bytes
+            shape = launch.blocks, launch.threads, launch.shared_bytes, launch.cluster, launch.overlaps
             if failure := _runtime()[0].twin_launch(entry, arguments, *shape, *order):
                 raise TwinFailure(failure.decode())
         results = zip(memory[len(inputs) :], self.workload.outputs)
@@ -114,10 +117,12 @@ class Twin:
 
 
 def _tensor_map(spec, memory):
-    # What cuTensorMapEncodeTiled insists on.
+    # What the driver insists on.
     assert spec.shape[-1] * spec.itemsize % 16 == 0 and max(spec.box) <= 256 and len(spec.shape) <= 5
-    dims = ((ctypes.c_longlong * 5)(*reversed(sizes)) for sizes in (spec.shape, spec.box))
-    return _TensorMap(memory.ctypes.data, len(spec.shape), spec.itemsize, spec.swizzle, *dims)
+    sizes = spec.shape, spec.box, spec.start, last_corner(spec.shape, spec.pixels, spec.stride, spec.start), spec.stride
+    shape, box, *patches = ((ctypes.c_longlong * 5)(*reversed(each)) for each in sizes)
+    mode = spec.width or spec.shape[-1], bool(spec.pixels)
+    return _TensorMap(memory.ctypes.data, len(spec.shape), spec.itemsize, spec.swizzle, shape, box, *mode, *patches)
 
 
 # Converts to whichever type a kernel's parameter has. A pointer's size arrives in bytes.

@@ -1,4 +1,4 @@
-// Runs a CUDA kernel on the CPU, a block at a time, with a fiber for each thread.
+// Runs a CUDA kernel on the CPU, a cluster of blocks at a time, with a fiber for each thread.
 //
 // A thread runs until it must wait, which is as unfair as a GPU may be. Shared memory starts poisoned.
 // Asynchronous work completes either at once or as late as is legal, so that a missing wait gives a wrong result.
@@ -12,6 +12,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <vector>
 
 Index blockIdx, threadIdx;
@@ -34,7 +35,7 @@ struct Groups {
 
 struct Thread {
   ucontext_t context;
-  bool done = false, fenced = false, needs_proxy_fence = false;
+  bool done = false, fenced = false, needs_proxy_fence = false, may_use_memory = false;
   long long offered;  // to a shuffle
   Groups copies, products, stores;
 };
@@ -48,23 +49,30 @@ struct Mbarrier {
   Work in_flight;
 };
 
-constexpr int kWarp = 32, kStackBytes = 256 << 10, kMaxThreads = 1024, kSharedBytes = 256 << 10;
-alignas(1024) char shared_memory[kSharedBytes];
-char stacks[kMaxThreads][kStackBytes];
+constexpr int kWarp = 32, kStackBytes = 256 << 10, kMaxThreads = 1024, kSharedBytes = 256 << 10, kMaxCluster = 8;
+alignas(1024) char shared_memories[kMaxCluster][kSharedBytes];
+
+struct Block {
+  int alive;
+  std::vector<Thread> threads;
+  Rendezvous all, warps[kMaxThreads / kWarp], warpgroups[kMaxThreads / 128];
+  std::map<long long, Mbarrier> mbarriers;  // by their offset
+};
 
 struct {
   void (*entry)(void**);
   void** arguments;
-  int shared_bytes;
-  bool late_copies, progressed;
+  int shared_bytes, rank;
+  bool late_copies, overlaps, progressed;
   const char* failure;
   ucontext_t scheduler;
-  std::vector<Thread> threads;
-  Rendezvous block, warps[kMaxThreads / kWarp], warpgroups[kMaxThreads / 128];
-  std::map<const void*, Mbarrier> mbarriers;
+  std::vector<Block> cluster;
+  Rendezvous all;
 } run;
 
-Thread& self() { return run.threads[threadIdx.x]; }
+Block& block() { return run.cluster[run.rank]; }
+Thread& self() { return block().threads[threadIdx.x]; }
+char* shared_memory() { return shared_memories[run.rank]; }
 
 void yield() { swapcontext(&self().context, &run.scheduler); }
 
@@ -84,9 +92,11 @@ void meet(Rendezvous& point, int count) {
   wait_until([&] { return point.generation != generation; });
 }
 
-Mbarrier& find(ms::Barrier barrier) {
-  const auto found = run.mbarriers.find(barrier.span(1));
-  if (found == run.mbarriers.end()) ms::fail("an mbarrier is used before it is initialised");
+Mbarrier& find(ms::Barrier barrier, int rank = run.rank) {
+  if (rank < 0 || rank >= run.cluster.size()) ms::fail("a block outside the cluster is addressed");
+  if (!run.cluster[rank].alive) ms::fail("a block that has ended is addressed");
+  const auto found = run.cluster[rank].mbarriers.find((char*)barrier.span(1) - shared_memory());
+  if (found == run.cluster[rank].mbarriers.end()) ms::fail("an mbarrier is used before it is initialised");
   return found->second;
 }
 
@@ -104,44 +114,62 @@ void complete_on(Mbarrier& barrier, std::function<void()> copy) {
 // Bits 7 and up of an address pick which 16-byte chunk of its row it is.
 long long swizzled(long long address, int width) { return address ^ (address >> 7 & (width / 16 - 1)) << 4; }
 
-// Visits an element's place in the tile, and its place in the tensor or null if it is outside.
-template <class Visit> void for_each_element(const ms::Box& box, Visit visit) {
+// Where the `n`th element of a box is. In im2col mode, rows walk through the bounding box, and on into the next image.
+void locate(const ms::Box& box, long long n, long long* at) {
   const ms::TensorMap& map = box.map;
+  if (!map.im2col) {
+    for (int dim = 0; dim < map.rank; n /= map.box[dim++]) at[dim] = box.corner[dim] + n % map.box[dim];
+    return;
+  }
+  at[0] = box.corner[0] + n % map.box[0], n /= map.box[0];
+  for (int dim = 1; dim < map.rank - 1; ++dim) {
+    const long long low = map.lower[dim - 1], high = map.shape[dim] - 1 + map.upper[dim - 1], step = map.stride[dim - 1];
+    const long long from_low = box.corner[dim] - low, count = (high - low) / step + 1;
+    if (from_low < 0 || box.corner[dim] > high || from_low % step) ms::fail("an im2col load starts outside its bounding box");
+    n += from_low / step;
+    at[dim] = low + n % count * step + box.corner[map.rank + dim - 1], n /= count;
+  }
+  at[map.rank - 1] = box.corner[map.rank - 1] + n;
+}
+
+// Visits an element's offset in shared memory, and its place in the tensor or null if it is outside.
+template <class Visit> void for_each_element(const ms::Box& box, long long tile, Visit visit) {
+  const ms::TensorMap& map = box.map;
+  if (box.corner[0] * map.itemsize % 16) ms::fail("a TMA box is misaligned in its tensor");
   long long count = 1;
   for (int dim = 0; dim < map.rank; ++dim) count *= map.box[dim];
   for (long long n = 0; n < count; ++n) {
-    long long rest = n, offset = 0, stride = map.itemsize;
+    long long at[5], offset = 0, stride = map.itemsize;
     bool inside = true;
-    for (int dim = 0; dim < map.rank; rest /= map.box[dim], stride *= map.shape[dim++]) {
-      const long long at = box.corner[dim] + rest % map.box[dim];
-      inside &= 0 <= at && at < map.shape[dim], offset += at * stride;
-    }
-    char* in_tile = shared_memory + swizzled(box.tile - shared_memory + n * map.itemsize, map.swizzle);
-    visit(in_tile, inside ? map.data + offset : nullptr, map.itemsize);
+    locate(box, n, at);
+    for (int dim = 0; dim < map.rank; stride *= map.shape[dim++])
+      inside &= 0 <= at[dim] && at[dim] < (dim ? map.shape[dim] : map.width), offset += at[dim] * stride;
+    visit(swizzled(tile + n * map.itemsize, map.swizzle), inside ? map.data + offset : nullptr, map.itemsize);
   }
 }
 
 // Element (i, k) of a wgmma operand, where i runs along M for A and along N for B.
-float element(long long descriptor, bool transposed, bool bfloat16, int i, int k) {
-  auto field = [&](int bit) { return (descriptor >> bit & 0x3fff) << 4; };
+float element(const ms::Matrix& matrix, int i, int k) {
+  auto field = [&](int bit) { return (matrix.descriptor >> bit & 0x3fff) << 4; };
   const long long start = field(0), leading = field(16), stride = field(32);
-  const int width = 256 >> (descriptor >> 62 & 3), across = width / 2;
-  const long long address = transposed ? start + i / across * leading + i % across * 2 + k / 8 * stride + k % 8 * width
-                                       : start + i / 8 * stride + i % 8 * width + k * 2;
-  unsigned short bits;
-  memcpy(&bits, ms::shared_bytes(swizzled(address, width), 2), 2);
-  return bfloat16 ? ms_from_bfloat16(bits) : ms_from_float16(bits);
+  const int width = 256 >> (matrix.descriptor >> 62 & 3), across = width / 2, size = matrix.element < ms::kUint8 ? 2 : 1;
+  const long long address = matrix.transposed
+                                ? start + i / across * leading + i % across * 2 + k / 8 * stride + k % 8 * width
+                                : start + i / 8 * stride + i % 8 * width + k * size;
+  unsigned short bits = 0;
+  memcpy(&bits, ms::shared_bytes(swizzled(address, width), size), size);
+  if (size == 1) return matrix.element == ms::kInt8 ? (signed char)bits : bits;
+  return matrix.element == ms::kBfloat16 ? ms_from_bfloat16(bits) : ms_from_float16(bits);
 }
 
-void multiply(const ms::Product& p, int thread) {
-  float a[2][16];
+template <class Sum, int Depth> void multiply(const ms::Product& p, int thread) {
+  Sum a[2][Depth];
   for (int half = 0; half < 2; ++half)
-    for (int k = 0; k < 16; ++k)
-      a[half][k] = element(p.a, p.transpose_a, p.bfloat16, thread / 32 * 16 + thread % 32 / 4 + half * 8, k);
+    for (int k = 0; k < Depth; ++k) a[half][k] = element(p.a, thread / 32 * 16 + thread % 32 / 4 + half * 8, k);
   for (int column = 0; column < p.n / 4; ++column)
-    for (int k = 0; k < 16; ++k) {
-      const float b = element(p.b, p.transpose_b, p.bfloat16, column / 2 * 8 + thread % 4 * 2 + column % 2, k);
-      for (int half = 0; half < 2; ++half) p.d[column / 2 * 4 + half * 2 + column % 2] += a[half][k] * b;
+    for (int k = 0; k < Depth; ++k) {
+      const Sum b = element(p.b, column / 2 * 8 + thread % 4 * 2 + column % 2, k);
+      for (int half = 0; half < 2; ++half) ((Sum*)p.d)[column / 2 * 4 + half * 2 + column % 2] += a[half][k] * b;
     }
 }
 
@@ -151,24 +179,32 @@ void thread_main() {
   self().done = run.progressed = true;
 }
 
-void run_block(int count, bool descending) {
-  memset(shared_memory, 0xff, run.shared_bytes);
-  run.threads.clear(), run.threads.resize(count), run.mbarriers.clear();
-  run.block = {}, std::fill(std::begin(run.warps), std::end(run.warps), Rendezvous{});
-  std::fill(std::begin(run.warpgroups), std::end(run.warpgroups), Rendezvous{});
-  for (int t = 0; t < count; ++t) {
-    ucontext_t& context = run.threads[t].context;
-    getcontext(&context);
-    context.uc_stack = {stacks[t], 0, kStackBytes}, context.uc_link = &run.scheduler;
-    makecontext(&context, thread_main, 0);
-  }
-  for (int alive = count; alive && !run.failure;) {
-    run.progressed = false;
-    for (int t = 0; t < count && !run.failure; ++t) {
-      threadIdx.x = descending ? count - 1 - t : t;
-      if (!self().done) swapcontext(&run.scheduler, &self().context), alive -= self().done;
+void run_cluster(int first, int size, int count, bool descending) {
+  static std::unique_ptr<char[]> stacks[kMaxCluster];
+  run.cluster.clear(), run.cluster.resize(size), run.all = {};
+  for (run.rank = 0; run.rank < size; ++run.rank) {
+    if (!stacks[run.rank]) stacks[run.rank].reset(new char[kMaxThreads * kStackBytes]);
+    memset(shared_memory(), 0xff, run.shared_bytes);
+    block().threads.resize(block().alive = count);
+    for (int t = 0; t < count; ++t) {
+      ucontext_t& context = block().threads[t].context;
+      getcontext(&context);
+      context.uc_stack = {&stacks[run.rank][t * kStackBytes], 0, kStackBytes}, context.uc_link = &run.scheduler;
+      makecontext(&context, thread_main, 0);
     }
-    if (!run.progressed && !run.failure) run.failure = "deadlock";
+  }
+  // One block runs until it is stuck, and then the next.
+  for (int alive = size * count, turn = 0, stuck = 0; alive && !run.failure; ++turn) {
+    run.rank = descending ? size - 1 - turn % size : turn % size, blockIdx.x = first + run.rank, ++stuck;
+    do {
+      run.progressed = false;
+      for (int t = 0; t < count && !run.failure; ++t) {
+        threadIdx.x = descending ? count - 1 - t : t;
+        if (!self().done) swapcontext(&run.scheduler, &self().context), alive -= self().done, block().alive -= self().done;
+      }
+      if (run.progressed) stuck = 0;
+    } while (run.progressed && !run.failure);
+    if (alive && stuck == size && !run.failure) run.failure = "deadlock";
   }
 }
 
@@ -214,25 +250,33 @@ void fail(const char* message) {
 
 char* shared_bytes(int offset, long long size) {
   if (offset < 0 || offset + size > run.shared_bytes) fail("an access is out of bounds of shared memory");
-  return shared_memory + offset;
+  return shared_memory() + offset;
 }
 
-void barrier() { meet(run.block, run.threads.size()); }
-void warpgroup_barrier(int group) { meet(run.warpgroups[group], 128); }
+void barrier() { meet(block().all, block().threads.size()); }
+void cluster_barrier() { meet(run.all, run.cluster.size() * block().threads.size()); }
+void await_earlier_kernels() { self().may_use_memory = true; }
+
+void check_use(const void* address) {
+  const bool is_shared = address >= shared_memories && address < shared_memories + kMaxCluster;
+  if (run.overlaps && !is_shared && !self().may_use_memory) fail("global memory is used before earlier kernels are complete");
+}
+
+void warpgroup_barrier(int group) { meet(block().warpgroups[group], 128); }
 
 // Every thread of the warp must take part, or the others wait for ever.
 void exchange(void* value, int bytes, int bits) {
   if (bits >= kWarp) fail("a shuffle reaches outside its warp");
   memcpy(&self().offered, value, bytes);
-  meet(run.warps[threadIdx.x / kWarp], kWarp);
-  memcpy(value, &run.threads[threadIdx.x ^ bits].offered, bytes);
-  meet(run.warps[threadIdx.x / kWarp], kWarp);
+  meet(block().warps[threadIdx.x / kWarp], kWarp);
+  memcpy(value, &block().threads[threadIdx.x ^ bits].offered, bytes);
+  meet(block().warps[threadIdx.x / kWarp], kWarp);
 }
 
 // Two sets take turns, so that no thread overwrites an offer that another has yet to read.
 const Offer* pool(const Offer& own) {
-  static Offer offers[2][kMaxThreads];
-  Rendezvous& warp = run.warps[threadIdx.x / kWarp];
+  static Offer offers[2][kMaxThreads];  // kernels that pool have no clusters
+  Rendezvous& warp = block().warps[threadIdx.x / kWarp];
   Offer* set = offers[warp.generation % 2];
   set[threadIdx.x] = own;
   meet(warp, kWarp);
@@ -266,8 +310,11 @@ void start_copy(void* to, const void* from, int bytes) {
 void cp_async_commit() { self().copies.commit(); }
 void wait_for_copies(int pending) { self().copies.finish(pending); }
 
-void mbarrier_init(Barrier barrier, int arrivals) { run.mbarriers[barrier.aligned(1, 8)] = {arrivals, arrivals}; }
+void mbarrier_init(Barrier barrier, int arrivals) {
+  block().mbarriers[(char*)barrier.aligned(1, 8) - shared_memory()] = {arrivals, arrivals};
+}
 void mbarrier_arrive(Barrier barrier) { update(find(barrier), 1, 0); }
+void mbarrier_arrive_in(Barrier barrier, int rank) { update(find(barrier, rank), 1, 0); }
 void mbarrier_arrive_expect(Barrier barrier, int bytes) { update(find(barrier), 1, bytes); }
 
 void mbarrier_wait(Barrier pointer, int parity) {
@@ -291,20 +338,26 @@ void cp_async_arrive(Barrier pointer) {
 
 void fence_async_proxy() { self().needs_proxy_fence = false; }
 
-void start_load(Box box, Barrier pointer) {
-  Mbarrier& barrier = find(pointer);
-  complete_on(barrier, [box, &barrier] {
-    for_each_element(box, [&](char* in_tile, char* in_tensor, int bytes) {
-      in_tensor ? memcpy(in_tile, in_tensor, bytes) : memset(in_tile, 0, bytes);
-      update(barrier, 0, -bytes);
+void start_load(Box box, Barrier pointer, int blocks) {
+  check_use(box.map.data);
+  for (int n = 0; n < blocks; ++n) {
+    const int rank = blocks > 1 ? n : run.rank;
+    Mbarrier& barrier = find(pointer, rank);
+    complete_on(barrier, [box, &barrier, rank, tile = box.tile - shared_memory()] {
+      for_each_element(box, tile, [&](long long offset, char* in_tensor, int bytes) {
+        char* in_tile = shared_memories[rank] + offset;
+        in_tensor ? memcpy(in_tile, in_tensor, bytes) : memset(in_tile, 0, bytes);
+        update(barrier, 0, -bytes);
+      });
     });
-  });
+  }
 }
 
 void start_store(Box box) {
+  check_use(box.map.data);
   const auto copy = [box] {
-    for_each_element(box, [](char* in_tile, char* in_tensor, int bytes) {
-      if (in_tensor) memcpy(in_tensor, in_tile, bytes);
+    for_each_element(box, box.tile - shared_memory(), [](long long offset, char* in_tensor, int bytes) {
+      if (in_tensor) memcpy(in_tensor, shared_memory() + offset, bytes);
     });
   };
   run.late_copies ? self().stores.open.push_back(copy) : copy();
@@ -315,7 +368,7 @@ void tma_store_wait() { let_others_get_ahead(), self().stores.finish(0); }
 long long describe_matrix(const void* corner, int leading_bytes, int stride_bytes, int swizzle_bytes) {
   const unsigned long long mode = swizzle_bytes == 128 ? 1 : swizzle_bytes == 64 ? 2 : 3;
   if (std::max(leading_bytes, stride_bytes) >> 18) fail("a matrix descriptor's offset does not fit its field");
-  return ((const char*)corner - shared_memory) / 16 | leading_bytes / 16 << 16 | stride_bytes / 16ULL << 32 | mode << 62;
+  return ((const char*)corner - shared_memory()) / 16 | leading_bytes / 16 << 16 | stride_bytes / 16ULL << 32 | mode << 62;
 }
 
 void wgmma_fence() { self().fenced = true; }
@@ -324,7 +377,9 @@ void wgmma_fence() { self().fenced = true; }
 void start_product(Product product) {
   if (!self().fenced) fail("wgmma is issued without wgmma.fence");
   if (self().needs_proxy_fence) fail("wgmma reads what threads wrote, without a proxy fence");
-  const auto operation = [product, thread = threadIdx.x % 128] { multiply(product, thread); };
+  const auto operation = [product, thread = threadIdx.x % 128] {
+    product.a.element < kUint8 ? multiply<float, 16>(product, thread) : multiply<int, 32>(product, thread);
+  };
   run.late_copies ? operation() : self().products.open.push_back(operation);
 }
 void wgmma_commit() { self().products.commit(); }
@@ -332,17 +387,18 @@ void wgmma_commit() { self().products.commit(); }
 void wait_for_products(int pending) {
   let_others_get_ahead();
   self().products.finish(pending);
-  meet(run.warps[threadIdx.x / kWarp], kWarp);
+  meet(block().warps[threadIdx.x / kWarp], kWarp);
 }
 
 }  // namespace ms
 
 // Returns what went wrong, or null.
 extern "C" const char* twin_launch(void (*entry)(void**), void** arguments, int blocks, int threads, int shared_bytes,
-                                   bool late_copies, bool descending) {
+                                   int cluster, bool overlaps, bool late_copies, bool descending) {
   run.entry = entry, run.arguments = arguments, run.shared_bytes = shared_bytes;
-  run.late_copies = late_copies, run.failure = nullptr;
+  run.overlaps = overlaps, run.late_copies = late_copies, run.failure = nullptr;
   if (threads > kMaxThreads || shared_bytes > kSharedBytes) return "the launch is too large";
-  for (blockIdx.x = 0; blockIdx.x < blocks && !run.failure; ++blockIdx.x) run_block(threads, descending);
+  if (cluster > kMaxCluster || blocks % cluster) return "the clusters do not divide the launch";
+  for (int first = 0; first < blocks && !run.failure; first += cluster) run_cluster(first, cluster, threads, descending);
   return run.failure;
 }

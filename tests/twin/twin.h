@@ -4,6 +4,7 @@
 #define MS_TWIN
 #define __global__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __grid_constant__
 #define MS_GLOBAL(type) ms::Pointer<type>
 #define MS_INF __builtin_inff()
@@ -31,6 +32,8 @@ inline long long ms_mod(long long a, long long b) { return b ? (a % b + b) % b :
 inline long long ms_floordiv(long long a, long long b) { return b ? (a - ms_mod(a, b)) / b : 0; }
 inline long long ms_truncdiv(long long a, long long b) { return b ? a / b : 0; }
 inline long long ms_truncmod(long long a, long long b) { return a - ms_truncdiv(a, b) * b - a * !b; }
+inline float ms_near_div(float a, float b) { return a / b; }
+inline float ms_near_erf(float x) { return erff(x); }
 inline float ms_fast_div(float a, float b) { return a / b; }
 inline float ms_fast_exp(float x) { return expf(x); }
 inline float ms_fast_log(float x) { return logf(x); }
@@ -41,6 +44,7 @@ namespace ms {
 
 [[noreturn]] void fail(const char* message);
 char* shared_bytes(int offset, long long size);
+void check_use(const void* address);
 
 // Knows the bounds of the array that it points into.
 template <class T> struct Pointer {
@@ -51,7 +55,7 @@ template <class T> struct Pointer {
   T& operator[](long long index) const { return *(*this + index).span(1); }
   T* span(long long count) const {
     if (at < 0 || at + count > size) fail("an access is out of bounds");
-    return first + at;
+    return check_use(first), first + at;
   }
   T* aligned(long long count, long long alignment) const {
     if ((unsigned long long)span(count) % alignment) fail("an access is misaligned");
@@ -79,9 +83,14 @@ template <class T, int N> Vector<T, N> broadcast(T value) {
   for (T& lane : vector.lanes) lane = value;
   return vector;
 }
+template <bool Bfloat16, int N> Vector<unsigned short, N> narrow(Vector<float, N> wide) {
+  Vector<unsigned short, N> halves;
+  for (int n = 0; n < N; ++n) halves.lanes[n] = Bfloat16 ? ms_to_bfloat16(wide.lanes[n]) : ms_to_float16(wide.lanes[n]);
+  return halves;
+}
 template <class T, int Size> Pointer<T> shared(int offset) { return {(T*)shared_bytes(offset, Size * sizeof(T)), Size, 0}; }
 
-void barrier(), warpgroup_barrier(int group);
+void barrier(), warpgroup_barrier(int group), cluster_barrier(), await_earlier_kernels();
 inline int warp_uniform(int value) { return value; }
 void exchange(void* value, int bytes, int bits);
 template <class T> T shuffle_xor(T value, int bits) { return exchange(&value, sizeof value, bits), value; }
@@ -139,15 +148,18 @@ inline void cp_async_wait_all() { cp_async_commit(), wait_for_copies(0); }
 
 using Barrier = Pointer<long long>;
 void mbarrier_init(Barrier, int arrivals), mbarrier_arrive(Barrier), mbarrier_arrive_expect(Barrier, int bytes);
-void mbarrier_wait(Barrier, int parity), cp_async_arrive(Barrier), fence_async_proxy();
+void mbarrier_arrive_in(Barrier, int rank), mbarrier_wait(Barrier, int parity), cp_async_arrive(Barrier), fence_async_proxy();
 
 // Dimensions start with the fastest, as for cuTensorMapEncodeTiled.
 struct TensorMap {
   char* data;
-  long long rank, itemsize, swizzle, shape[5], box[5];
+  long long rank, itemsize, swizzle, shape[5], box[5], width;
+  // For cuTensorMapEncodeIm2col: the corners of the pixels' bounding box, and their strides. They start with W.
+  long long im2col, lower[5], upper[5], stride[5];
 };
-template <class T> char* whole_box(Pointer<T> tile, const TensorMap& map, int rank) {
-  if (rank != map.rank) fail("a TMA copy has the wrong rank");
+inline void prefetch(const TensorMap&) {}
+template <class T> char* whole_box(Pointer<T> tile, const TensorMap& map, int rank, bool im2col = false) {
+  if (rank != map.rank || im2col != map.im2col) fail("a TMA copy has the wrong rank or mode");
   if (map.box[0] * map.itemsize != map.swizzle) fail("a TMA box is not as wide as its swizzle");
   long long elements = 1;
   for (int dim = 0; dim < rank; ++dim) elements *= map.box[dim];
@@ -156,11 +168,15 @@ template <class T> char* whole_box(Pointer<T> tile, const TensorMap& map, int ra
 struct Box {
   char* tile;
   TensorMap map;
-  long long corner[5];
+  long long corner[8];  // an im2col load's offsets follow
 };
-void start_load(Box, Barrier), start_store(Box), tma_store_commit(), tma_store_wait();
-template <class T, class... At> void tma_load(Barrier barrier, Pointer<T> tile, const TensorMap& map, At... at) {
-  start_load({whole_box(tile, map, sizeof...(at)), map, {at...}}, barrier);
+void start_load(Box, Barrier, int blocks), start_store(Box), tma_store_commit(), tma_store_wait();
+template <int Blocks = 1, class T, class... At> void tma_load(Barrier barrier, Pointer<T> tile, const TensorMap& map, At... at) {
+  start_load({whole_box(tile, map, sizeof...(at)), map, {at...}}, barrier, Blocks);
+}
+template <int Blocks = 1, class T, class... At>
+void tma_load_patches(Barrier barrier, Pointer<T> tile, const TensorMap& map, At... at) {
+  start_load({whole_box(tile, map, sizeof...(at) / 2 + 1, true), map, {at...}}, barrier, Blocks);
 }
 template <class T, class... At> void tma_store(Pointer<T> tile, const TensorMap& map, At... at) {
   start_store({whole_box(tile, map, sizeof...(at)), map, {at...}});
@@ -170,18 +186,26 @@ long long describe_matrix(const void* corner, int leading_bytes, int stride_byte
 template <class T> long long matrix_descriptor(Pointer<T> corner, int leading_bytes, int stride_bytes, int swizzle) {
   return describe_matrix(corner.aligned(1, 16), leading_bytes, stride_bytes, swizzle);
 }
+enum Element { kFloat16, kBfloat16, kUint8, kInt8 };
+struct Matrix {
+  long long descriptor;
+  Element element;
+  bool transposed;
+};
 struct Product {
-  float* d;
-  long long a, b;
+  void* d;
+  Matrix a, b;
   int n;
-  bool bfloat16, transpose_a, transpose_b;
 };
 void start_product(Product), wgmma_fence(), wgmma_commit(), wait_for_products(int pending);
 template <int N, bool Bfloat16, bool TransposeA, bool TransposeB> void wgmma(float* d, long long a, long long b) {
-  start_product({d, a, b, N, Bfloat16, TransposeA, TransposeB});
+  start_product({d, {a, Element(Bfloat16), TransposeA}, {b, Element(Bfloat16), TransposeB}, N});
+}
+template <int N, bool SignedA, bool SignedB> void wgmma_int8(int* d, long long a, long long b) {
+  start_product({d, {a, SignedA ? kInt8 : kUint8}, {b, SignedB ? kInt8 : kUint8}, N});
 }
 template <int Pending> void wgmma_wait() { wait_for_products(Pending); }
-template <int Count> void pin_registers(float*) {}
+template <int Count> void pin_registers(void*) {}
 template <int Keep> void release_registers() { static_assert(Keep % 8 == 0 && Keep >= 24); }
 template <int Total> void acquire_registers() { static_assert(Total % 8 == 0 && Total <= 256); }
 

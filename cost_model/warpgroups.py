@@ -1,0 +1,75 @@
+"""Cycles for a kernel whose producer warpgroup feeds wgmma. Most constants are fitted to times on an H100."""
+
+import math
+
+from metasched.ir.stmt import BLOCK
+from metasched.schedule.plan import KernelPlan
+from metasched.schedule.traffic import Traffic
+from metasched.target import WARPGROUP_THREADS, Target
+
+_PRODUCT_BYTES_PER_CYCLE, _SHARED_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE = 4096, 256, 59
+_HANDSHAKE, _REFILL_LATENCY, _START = 50, 1250, 1000
+_LINE_BYTES, _SHORT_ROW_COST, _MULTICAST_GAIN = 128, 0.7, 0.4
+_GATHER_INSTRUCTION = 2
+# For each accumulator of a thread, and each warpgroup of its team.
+_DIRECT_STORE, _STAGED_STORE, _TMA_STORE, _NARROW_PANELS, _INSTRUCTION, _DIRECT_READ = 39, 20, 2, 20, 4, 32
+_STAGED_PART = 160
+_L2_BYTES, _REREAD_SHARE = 21e6, 0.6
+
+
+def bottleneck(*cycles: float) -> float:
+    """A little more than the largest: resources that are nearly as busy get in its way."""
+    return float(sum(each**4 for each in cycles) ** 0.25)
+
+
+def warpgroup_cycles(kernel: KernelPlan, target: Target) -> tuple[list[float], float]:
+    """What one task takes of each resource that `Estimate` lists, and all that the busiest SM takes."""
+    launch, tiles, (rows, columns, _) = kernel.launch, kernel.operands, kernel.atom
+    turns, steps = math.ceil(kernel.tasks / target.cores), tiles[0].fills
+    together, team = min(launch.resident, turns), (launch.threads // WARPGROUP_THREADS - 1) // launch.teams
+    product_bytes = kernel.points / kernel.tasks * tiles[0].itemsize
+    arithmetic = product_bytes / _PRODUCT_BYTES_PER_CYCLE + steps * _HANDSHAKE / (team * together)
+    stored = steps * sum(tile.stored_bytes for tile in tiles)
+    loads = (product_bytes * (1 / rows + 1 / columns) + stored) / _SHARED_BYTES_PER_CYCLE
+    filling = steps * sum(_fill(tile, together) for tile in tiles)
+    # A slot is free only once the step after it has begun, so the others must hide the latency.
+    stalls = (steps * _REFILL_LATENCY + arithmetic) / (kernel.depth - 0.7) / together
+    finishing = kernel.accumulators * team * _finish(kernel) + _STAGED_PART * launch.staged_parts
+    multiplying = bottleneck(arithmetic, loads, filling, stalls)
+    # With another team or block on the SM, only the last epilogue is not under other products.
+    hideable = finishing if launch.staged_parts else finishing * 0.6  # scattered stores hold up the loads as well
+    hidden = min(hideable, multiplying) * (turns - 1) * (launch.teams * together > 1)
+    crowding = 1.05 if launch.resident > together else 1  # blocks may double up while other SMs are free
+    total = _START + ((multiplying + finishing) * turns - hidden) * crowding
+    return [arithmetic, loads, filling, finishing, stalls], total
+
+
+def reread_bytes(kernel: KernelPlan, target: Target) -> float:
+    """What later waves of blocks fetch from memory again, which the order of the tiles decides."""
+    room, distinct = float(min(target.cores, kernel.tasks)), [1.0] * len(kernel.operands)
+    for _, axis, extent, _ in (digit for digit in reversed(kernel.digits) if digit[0] == BLOCK):
+        room /= (taken := min(extent, room))
+        distinct = [count * (taken if axis in tile.axes else 1) for count, tile in zip(distinct, kernel.operands)]
+    waves, again = max(1, kernel.tasks / target.cores), 0.0
+    for count, tile in zip(distinct, kernel.operands):
+        fetched = count * tile.stored_bytes * tile.fills * waves
+        again += max(0, fetched - tile.tensor_bytes) * min(1, tile.tensor_bytes / _L2_BYTES)
+    return _REREAD_SHARE * again
+
+
+def _fill(tile: Traffic, together: int) -> float:
+    row_bytes = math.gcd(next(n for n in reversed(tile.tile_shape) if n > 1) * tile.itemsize, _LINE_BYTES)
+    cycles: float = tile.stored_bytes / tile.sharers**_MULTICAST_GAIN / _L2_BYTES_PER_CYCLE
+    cycles *= 1 + _SHORT_ROW_COST * (_LINE_BYTES / row_bytes - 1)
+    if tile.engine != "tma":
+        copies = math.prod(tile.tile_shape) / (tile.fill_width if tile.engine == "async" else 1) / WARPGROUP_THREADS
+        cycles += copies * _GATHER_INSTRUCTION * (6 + tile.fill_cost / 4) / together
+    return cycles
+
+
+def _finish(kernel: KernelPlan) -> float:
+    launch = kernel.launch
+    storing = _TMA_STORE if launch.stores_by_tma else _STAGED_STORE if launch.staged_parts else _DIRECT_STORE
+    storing += _NARROW_PANELS * (launch.stores_by_tma and kernel.atom[1] // launch.staged_parts % 32 > 0)
+    reading = 0 if launch.prefetches else _DIRECT_READ * kernel.epilogue_bytes / kernel.result_bytes
+    return storing + reading + _INSTRUCTION * kernel.epilogue_instructions

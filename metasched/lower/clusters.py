@@ -1,0 +1,39 @@
+"""Finds the tiles that all blocks of a cluster load alike, so that they can share the work."""
+
+from dataclasses import replace
+
+from metasched.errors import BuildError
+from metasched.ir.expr import Var, variables
+from metasched.ir.ranges import Ranges
+from metasched.ir.simplify import simplify_body
+from metasched.ir.stmt import WARPGROUP, Block, Body, Let, Stmt, int_attr
+from metasched.ir.trees import all_exprs, statements, substitute_body, transform
+from metasched.lower.launch import launch_loops
+from metasched.lower.pipelines import fills_shared
+from metasched.lower.tma import transfer
+from metasched.schedule.atoms import SWIZZLE_ROWS
+from metasched.target import MAX_CLUSTER, Target
+
+
+def mark_multicasts(kernel: Body, target: Target) -> Body:
+    blocks, groups = launch_loops(kernel)
+    if (size := int_attr(blocks.attrs, "cluster", 1)) == 1:
+        return kernel
+    if size > MAX_CLUSTER or blocks.count % size or groups.kind != WARPGROUP:
+        raise BuildError(
+            f"a cluster has up to {MAX_CLUSTER} blocks, which use wgmma, and divides the {blocks.count:,} in all"
+        )
+    cluster, rank = Var("cluster"), Var("rank")
+    ranges = Ranges.of_extents({cluster: blocks.count // size, rank: size})
+    differing = {rank, *(stmt.var for stmt in statements(kernel) if isinstance(stmt, Let))}
+
+    def change(stmt: Stmt) -> Body | None:
+        if not (isinstance(stmt, Block) and fills_shared(stmt) and stmt.attrs.get("engine") == "tma"):
+            return None
+        by_rank = simplify_body(substitute_body(stmt.body, {blocks.var: cluster * size + rank}), ranges)
+        is_shared = (
+            differing.isdisjoint(variables(*all_exprs(by_rank))) and transfer(stmt).rows % (size * SWIZZLE_ROWS) == 0
+        )
+        return (replace(stmt, attrs={**stmt.attrs, "multicast": size}),) if is_shared else None
+
+    return transform(kernel, change)

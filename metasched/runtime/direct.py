@@ -1,0 +1,62 @@
+"""The usual call of a GPU kernel, in as little of the host's time as Python allows."""
+
+import threading
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+from metasched.ir.dtype import DType
+from metasched.runtime.arguments import Signature
+from metasched.runtime.arrays import Library
+from metasched.schedule.atoms import VECTOR_BYTES
+from metasched.schedule.resources import round_up
+
+_SCRATCH_ALIGNMENT = 512  # as allocators give
+
+DirectCall = Callable[[Sequence[Any], Sequence[Any] | None], Any]
+
+
+def direct_call(
+    signature: Signature, library: Library, launch: Callable[[Sequence[int], int], None], scratch_bytes: Sequence[int]
+) -> DirectCall:
+    """It takes dense, aligned, separate arrays of one library on the current device.
+
+    For anything else it does nothing and gives None, which leaves copies and errors to the general way.
+    """
+    import cupy
+
+    runtime, device, this_thread = cupy.cuda.runtime, library.device, threading.local()
+    tensors, inputs = (*signature.inputs, *signature.outputs), len(signature.inputs)
+    readers, sizes = [library.reader(x.shape, x.dtype) for x in tensors], [x.nbytes for x in tensors]
+    makers = [library.maker(x.shape, x.dtype) for x in signature.outputs]
+    *offsets, room = accumulate((round_up(size, _SCRATCH_ALIGNMENT) for size in scratch_bytes), initial=0)
+    make_scratch = library.maker((room,), DType.UINT8)
+
+    def overlap(pointers: list[int]) -> bool:
+        spans = list(zip(pointers, sizes))
+        return any(a < b + m and b < a + n for end, (a, n) in enumerate(spans[inputs:], inputs) for b, m in spans[:end])
+
+    def call(arrays: Sequence[Any], given: Sequence[Any] | None) -> Any:
+        if len(arrays) != inputs or (signature.updates_outputs if given is None else len(given) != len(makers)):
+            return None
+        pointers = []
+        for read, array in zip(readers, (*arrays, *given) if given else arrays):
+            if not (pointer := read(array)) or pointer % VECTOR_BYTES:
+                return None
+            pointers.append(pointer)
+        if (given and overlap(pointers)) or runtime.getDevice() != device:
+            return None
+        if not vars(this_thread):  # a new thread has no context yet
+            runtime.setDevice(device)
+            this_thread.has_context = True
+        results = given or [make() for make in makers]
+        if not given:
+            pointers += map(library.address, results)
+        if offsets:
+            library.keep_for_graph([scratch := make_scratch()])
+            start = library.address(scratch)
+            pointers += [start + offset for offset in offsets]
+        launch(pointers, library.stream())
+        return results[0] if len(results) == 1 else tuple(results)
+
+    return call

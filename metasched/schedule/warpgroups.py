@@ -1,0 +1,107 @@
+"""Whether a kernel of producer and consumer warpgroups fits a GPU, and what its blocks take of it."""
+
+from functools import lru_cache
+
+from metasched.compute.definition import Definition
+from metasched.errors import Rejection, ScheduleError
+from metasched.ir.expr import ZERO, Expr, Var, substitute
+from metasched.ir.stmt import Attrs, int_attr
+from metasched.schedule.atoms import WGMMA, swizzle_bytes
+from metasched.schedule.launch import (
+    OVERHEAD_REGISTERS,
+    Launch,
+    check_plain_matrices,
+    fitted,
+    is_staged,
+    operand_swizzle,
+    tile_bytes,
+)
+from metasched.schedule.resources import MBARRIER_BYTES, register_cap, shared_footprint, split_registers
+from metasched.schedule.state import Kernel, Nest
+from metasched.schedule.tiles import digits_of, padded_axes
+from metasched.schedule.tma import Box, residual, tma_source
+from metasched.schedule.traffic import Traffic
+from metasched.target import MAX_CLUSTER, WARPGROUP_THREADS, Target
+
+
+def warpgroup_launch(
+    kernel: Kernel, team_size: int, accumulators: int, operands: tuple[Traffic, ...], attrs: Attrs, target: Target
+) -> Launch:
+    _check_operands(kernel, operands)
+    depth, resident = int_attr(attrs, "pipeline"), int_attr(attrs, "blocks_per_sm", 1)
+    cluster, teams = int_attr(attrs, "cluster", 1), int_attr(attrs, "teams", 1)
+    if depth < 2:
+        raise Rejection("a specialized pipeline of one stage")
+    if (
+        teams > 1
+        and not 0 < int_attr(attrs, "blocks_per_sm") * target.cores * (teams - 1) < kernel.root.loops[0].extent
+    ):
+        raise Rejection("a team with no tile to take")
+    if cluster > MAX_CLUSTER:
+        raise Rejection("too many blocks for one cluster", f"{cluster} of {MAX_CLUSTER}")
+    if cluster > 1 and all(operand.sharers == 1 for operand in operands):
+        raise Rejection("a cluster that shares no tile")
+    consumers, registers, columns = team_size * teams, accumulators + OVERHEAD_REGISTERS, kernel.root.loops[-2].extent
+    at_launch = register_cap(threads := (consumers + 1) * WARPGROUP_THREADS, resident)
+    split = split_registers(consumers, resident, any(operand.engine != "tma" for operand in operands))
+    # ptxas wants one instruction's accumulators to fit even before registers move between the roles.
+    if registers > split.consumer or columns // 2 + OVERHEAD_REGISTERS > at_launch:
+        raise Rejection("too many registers", f"{registers} of {split.consumer}")
+    shared = (
+        tile_bytes(operands, depth, swizzled=True) + 2 * _barrier_bytes(depth) + _barrier_bytes(teams) * (teams > 1)
+    )
+    launch = Launch(threads, registers, split.consumer, shared, cluster=cluster, teams=teams)
+    if kernel.follower and is_staged(kernel):
+        results = accumulators // len(kernel.root.definition.buffers) * WARPGROUP_THREADS
+        launch = _with_staging(launch, kernel.root, kernel.follower, consumers, results)
+    return fitted(launch, at_launch, attrs, target)
+
+
+def _barrier_bytes(count: int) -> int:
+    return shared_footprint(MBARRIER_BYTES * count, swizzled=False)
+
+
+def _with_staging(launch: Launch, root: Nest, epilogue: Nest, consumers: int, results: int) -> Launch:
+    """Adds the room for each consumer's `results`, on their way to memory."""
+    (m, n, _), own, itemsize = root.loops[-3:], epilogue.definition, epilogue.buffer.dtype.itemsize
+    parts, by_tma = int_attr(epilogue.attrs, "parts", 1), epilogue.attrs["engine"] == "tma"
+    if n.extent % (parts * WGMMA.min_n) or not (width := swizzle_bytes(n.extent // parts * itemsize)):
+        raise Rejection("a result tile that cannot be staged", f"{n.extent} columns in {parts} parts")
+    if by_tma:
+        box = Box.of_epilogue(root.definition, own)
+        is_box = box.has_tiles(m.digits[0].axis, n.digits[0].axis, width // itemsize)
+        if not is_box or not box.unbounded.isdisjoint(padded_axes(root)):
+            raise Rejection("a result tile that TMA cannot store", f"{n.extent} columns")
+    prefetches = by_tma and parts == 1 and _has_residual(own)
+    room = shared_footprint(consumers * results // parts * itemsize, swizzled=True)
+    total = launch.shared_bytes + room + _barrier_bytes(consumers) * prefetches
+    return launch._replace(shared_bytes=total, stores_by_tma=by_tma, staged_parts=parts, prefetches=prefetches)
+
+
+@lru_cache(maxsize=64)
+def _has_residual(epilogue: Definition) -> bool:
+    units: dict[Var, Expr] = {axis: ZERO for axis in epilogue.axes if axis.extent == 1}
+    target = epilogue.buffer.at(*(substitute(index, units) for index in epilogue.indices))
+    return residual(target, substitute(epilogue.body, units)) is not None
+
+
+def _check_operands(kernel: Kernel, operands: tuple[Traffic, ...]) -> None:
+    root = kernel.root
+    _, groups, steps, *inner = root.loops
+    if "specialize" not in root.loop_attrs.get(steps, {}) or any(x.scope != "shared" for x in operands):
+        raise ScheduleError("tensorize: it needs shared operands, in a specialized loop under the warpgroups")
+    check_plain_matrices(kernel, operands, len({digit.axis for digit in digits_of([groups, *inner])}))
+    for read, operand in zip(root.definition.operands, operands):
+        copy, width = kernel.tiles[read.buffer].definition, operand_swizzle(operand)
+        rows, columns = (dim for dim, extent in enumerate(operand.tile_shape) if extent > 1)
+        if width is None:
+            raise Rejection("a tile too narrow to swizzle", f"{operand.tile_shape[columns]} elements")
+        if operand.itemsize != 2 and read.indices[columns] is not root.loops[-1].digits[0].axis:
+            raise ScheduleError("tensorize: only half-precision tiles may have their rows along the sum")
+        if operand.engine == "tma":
+            source, padded = tma_source(copy), padded_axes(root)
+            overrun = {axis for axis, index in zip(copy.axes, read.indices) if index in padded}
+            if overrun & source.unbounded or not source.has_tiles(
+                copy.axes[rows], copy.axes[columns], width // operand.itemsize
+            ):
+                raise Rejection("a tile that TMA cannot copy", str(operand.tile_shape))

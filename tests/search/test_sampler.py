@@ -1,0 +1,22 @@
+import metasched as ms
+from metasched.search.sampler import Sampler
+from tests.support import HOPPER
+
+
+def test_decisions_move_only_to_sketches_that_ask_much_the_same():
+    sketches = ms.sketches(ms.workload("gemm", m=512, n=512, k=256, dtype="float16"), HOPPER)
+    sampler, reached = Sampler(sketches, HOPPER, 0), set()
+    parent = next(sampler.fresh(set(), sketches[:1]))
+    for _ in range(30):
+        sketch, decisions = sampler.transplanted(parent.sketch, parent.decisions)
+        reached.add(sketch.name)
+        assert decisions[:3] == parent.decisions[:3] and len(decisions) == len(sketch.trace.sampling)
+    assert reached == {"wgmma with TMA stores", "paired wgmma", "paired wgmma with TMA stores"}
+
+
+def test_a_sketch_that_remembers_its_first_decision_gives_what_its_trace_does():
+    workload = ms.workload("gemm", m=64, n=64, k=4096, dtype="float16")
+    sketches = [sketch for sketch in ms.sketches(workload, HOPPER) if sketch.name == "split wgmma"]
+    for candidate, _ in zip(Sampler(sketches, HOPPER, 0).fresh(set()), range(20)):
+        candidate.trace.apply(schedule := ms.Schedule(workload))
+        assert (schedule.plan(HOPPER), schedule.decisions) == (candidate.plan, candidate.decisions)

@@ -1,0 +1,144 @@
+"""Which of Hopper's units each kind of product reaches, and that what is refused is refused for a reason."""
+
+import re
+
+import pytest
+
+import metasched as ms
+from tests.random_workloads import swiglu
+from tests.support import HOPPER, assert_right, categorical, sketch_named, valid_sample
+
+
+def conv(**keys):
+    return ms.workload("conv2d", **{"n": 2, "h": 7, "w": 9, "c": 32, "k": 32, "kernel": 3, "dtype": "float16"} | keys)
+
+
+def gemm(**keys):
+    return ms.workload("gemm", **{"m": 70, "n": 32, "k": 64, "dtype": "float16", "layout": "nt"} | keys)
+
+
+def sample(workload, name="wgmma with TMA stores"):
+    return valid_sample(sketch_named(workload, HOPPER, name), HOPPER)
+
+
+def kernels(source):
+    return source.text.partition("// MS_TWIN")[2]
+
+
+@pytest.mark.parametrize(
+    ("keys", "patches", "boxes"),
+    [
+        ({"stride": "2x3", "padding": "2x1", "dilation": "1x2"}, 1, 2),
+        ({"n": 1, "c": 64, "k": 64, "groups": 2, "padding": 1}, 1, 2),
+        ({"kernel": 1, "epilogue": "add_residual"}, 0, 4),
+        ({"c": 24}, 0, 2),
+        ({"stride": 9}, 0, 2),
+        ({"layout": "nchw", "n": 1, "h": 10, "w": 10}, 0, 2),
+    ],
+    ids=str,
+)
+def test_tma_moves_what_it_can_of_a_convolution(keys, patches, boxes):
+    maps = assert_right(sample(conv(**keys)), HOPPER).launches[0].tensor_maps
+    assert (sum(bool(each.pixels) for each in maps), sum(not each.pixels for each in maps)) == (patches, boxes)
+
+
+@pytest.mark.parametrize(("low", "fill", "is_tma"), [(1, 0, True), (2, 0, False), (1, 1, False)])
+def test_only_zeros_outside_the_image_are_left_to_tma(low, fill, is_tma):
+    x, w = ms.placeholder((2, 40, 32), "float16"), ms.placeholder((16, 3, 32), "float16")
+    padded = ms.compute((2, 42, 32), lambda n, i, c: ms.where((i >= low) & (i < 41), x[n, i - 1, c], fill))
+    tap, c = ms.reduce_axis(3), ms.reduce_axis(32)
+    out = ms.compute((2, 40, 16), lambda n, i, k: ms.sum(padded[n, i + tap, c] * w[k, tap, c], [tap, c]))
+    assert ("tma_load_patches" in kernels(assert_right(sample(ms.Workload([x, w], [out])), HOPPER))) is is_tma
+
+
+def test_a_slice_of_a_tensor_does_not_take_in_its_neighbours():
+    a, b, r = ms.placeholder((80, 96), "float16"), ms.placeholder((32, 96), "float16"), ms.reduce_axis(40)
+    out = ms.compute((64, 32), lambda i, j: ms.sum(a[i + 5, r + 8] * b[j, r], r))
+    maps = assert_right(sample(ms.Workload([a, b], [out]), "wgmma"), HOPPER).launches[0].tensor_maps
+    assert [(each.buffer, each.width) for each in maps] == [(1, 40)]
+
+
+@pytest.mark.parametrize(
+    ("workload", "name", "launches", "instruction"),
+    [
+        (gemm(dtype="uint8", weight_dtype="int8"), "wgmma", 1, "wgmma_int8<"),
+        (gemm(n=31, k=67, layout="nn"), "repacked wgmma with staged stores", 3, "tma_load("),
+        (conv(c=3, padding=1), "widened wgmma", 3, "cp_async<8>"),
+        (conv(c=6, layout="nhwc_hwio"), "widened mma tiles", 3, "cp_async<16>"),
+        (conv(n=1, c=128, kernel=2, padding=1), "split wgmma", 2, "tma_load_patches("),
+        (swiglu(70, 40, 72), "joined wgmma with TMA stores", 1, "tma_store("),
+    ],
+    ids=str,
+)
+def test_awkward_products_reach_the_fast_instructions(workload, name, launches, instruction):
+    source = assert_right(sample(workload, name), HOPPER)
+    assert len(source.launches) == launches and f"ms::{instruction}" in kernels(source)
+
+
+def test_bytes_that_run_across_the_sum_get_no_wgmma():
+    assert not [x for x in ms.sketches(gemm(dtype="int8", layout="nn"), HOPPER) if "wgmma" in x.name]
+
+
+def paired(below=1, beside=0, teams=0, parts=0, m=512):
+    sketch = sketch_named(gemm(m=m, n=64), HOPPER, "paired wgmma with TMA stores")
+    grouping = "SamplePerfectTile", [-(-m // 64 // (1 + below)), 1]
+    return sketch.replay([*categorical(0, 0, 1, below, beside, teams, 0), grouping, *categorical(1, 0, parts)])
+
+
+def test_a_block_past_the_end_of_its_tensor_fills_a_cluster_and_stores_in_parts():
+    source = assert_right(paired(m=320, teams=1, parts=1), HOPPER)
+    assert source.launches[0].cluster == 2 and len(re.findall(r"tma_load<2>\(.*B_shared", kernels(source))) == 1
+
+
+@pytest.mark.parametrize(
+    ("schedule", "reason"),
+    [(lambda: paired(beside=1), "shares no tile"), (lambda: paired(parts=2), "cannot be staged")],
+)
+def test_a_plan_says_why_it_does_not_fit(schedule, reason):
+    with pytest.raises(ms.ScheduleError, match=reason):
+        schedule().plan(HOPPER)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("stride=(1, 1)", "stride=(9, 1)", "strides up to 8"),
+        ("channels=32", "channels=24", "aligned box"),
+        ("taps=(3, 3)", "taps=(3,)", "image_patch needs"),
+        ("start=(0, 0)", "start=1", "start must be a tuple"),
+        ('engine="tma", channels', "channels", "image_patch can only be"),
+        ("joined=(3, 1)", "joined=(2, 2)", "box"),
+        ("joined=(3, 1)", "joined=(3, 2)", "joined and width"),
+    ],
+)
+def test_an_edit_that_tma_could_not_follow_is_refused(old, new, cause):
+    text = str(sample(conv()).program())
+    ms.verify(ms.parse(text), HOPPER)
+    with pytest.raises(ms.ProgramError, match=cause):
+        ms.verify(ms.parse(text.replace(old, new)), HOPPER)
+
+
+def test_sums_are_joined_only_if_one_stage_reads_both_in_one_place():
+    x, w, r = ms.placeholder((16, 16), "float16"), ms.placeholder((16, 16), "float16"), ms.reduce_axis(16)
+    first, second = (ms.compute((16, 16), lambda i, j, y=y: ms.sum(x[i, r] * y[j, r], r)) for y in (w, x))
+    out = ms.compute((16, 16), lambda i, j: first[i, j] * second[j, i])
+    sch = ms.Schedule(workload := ms.Workload([x, w], [out]))
+    with pytest.raises(ms.ScheduleError, match=r"join_sums: .* at the same place"):
+        sch.join_sums(sch.stage(first), sch.stage(second), "fragment")
+    assert not [sketch for sketch in ms.sketches(workload, HOPPER) if "joined" in sketch.name]
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (lambda sch, stage: sch.extend_axis(sch.loops(stage)[0], 8), "extend_axis: it needs a reduce axis"),
+        (lambda sch, stage: sch.align_rows(stage, 8), "align_rows: .* must be an elementwise stage"),
+        (lambda sch, stage: sch.align_rows(sch.stages()[-1], 8), "align_rows: .* not an output"),
+        (lambda sch, stage: sch.cluster(sch.loops(stage)[0], [4]), "cluster: .* does not divide"),
+        (lambda sch, stage: sch.join_sums(stage, stage, "local"), "join_sums: it needs two sums"),
+    ],
+)
+def test_an_illegal_step_names_its_primitive(step, cause):
+    sch = ms.Schedule(gemm())
+    with pytest.raises(ms.ScheduleError, match=cause):
+        step(sch, sch.stage(0))
