@@ -6,9 +6,9 @@ python benchmarks/quantized.py "m=1 weight_dtype=int4 group=128" "m=16 weight_dt
 import argparse
 
 import torch
-from racing import input_sets, race, relative_error, set_up_pytorch
 
 import metasched as ms
+from metasched.bench.racing import input_sets, race, relative_error, set_up_pytorch
 from metasched.cli.spec import read_workload
 from metasched.request import Request
 from metasched.tuning import search

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from metasched.compute.size import Size
+from metasched.compute.size import PREFIX, Size
 from metasched.compute.workload import Workload
 from metasched.errors import DefinitionError, unknown
 from metasched.workloads.classic import FAMILIES, Family
@@ -13,7 +13,7 @@ from metasched.workloads.conv import conv2d
 from metasched.workloads.conv_gradients import conv2d_backward_weight, conv2d_transpose
 from metasched.workloads.gemm import gemm
 from metasched.workloads.norms import layer_norm, rms_norm, softmax
-from metasched.workloads.parameters import dtypes
+from metasched.workloads.parameters import dtypes, integer
 from metasched.workloads.pooling import pool2d
 from metasched.workloads.quantized import quantized_gemm
 
@@ -29,6 +29,12 @@ class Description(NamedTuple):
     parameters: dict[str, object]  # every key, with defaults filled in
     given: tuple[str, ...] = ()  # the keys that the user set
     uses: int = 1  # its `count`: how often it runs, which weighs it against others
+    label: str = ""  # its name in a file
+    group: str = ""  # those that a benchmark sums up together
+
+    @property
+    def title(self) -> str:
+        return self.label or self.workload.name
 
 
 def _classic(
@@ -66,11 +72,25 @@ def is_operator(name: str) -> bool:
     return name.lower() in map(str.lower, OPERATORS)
 
 
-def describe(op: str, given: Mapping[str, object]) -> Description:
+def _spelled(op: str) -> str:
     name = next((name for name in OPERATORS if name.lower() == str(op).lower()), None)
     if name is None:
         raise DefinitionError(unknown("operator", op, OPERATORS))
-    keys = inspect.signature(OPERATORS[name]).parameters
+    return name
+
+
+def keys_of(op: str) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(OPERATORS[_spelled(op)]).parameters
+
+
+def uses_of(count: str) -> int:
+    if count.startswith(PREFIX):
+        raise DefinitionError("count cannot be dynamic")
+    return integer("count", count)
+
+
+def describe(op: str, given: Mapping[str, object]) -> Description:
+    name, keys = _spelled(op), keys_of(op)
     for key in given:
         if key not in (*keys, "math"):
             raise DefinitionError(unknown(f"{name} key", key, (*keys, "math")))

@@ -7,16 +7,16 @@ from typing import Annotated
 import typer
 
 from metasched.building import lowered
+from metasched.cli.bench import bench
 from metasched.cli.db import app as db_commands
 from metasched.cli.display import err, live_progress, out, print_result, print_results, print_rows
 from metasched.cli.doctor import examine
-from metasched.cli.options import DatabasePath, Json, Origins, Rules, TargetName, Words
+from metasched.cli.options import ALL_ORIGINS, DatabasePath, Json, Origins, Rules, TargetName, Words, names
 from metasched.cli.spec import read_workload, read_workloads
 from metasched.codegen.cutlass_builds import CACHE_VARIABLE, cache_folder, cached
 from metasched.database import DEFAULT_PATH
 from metasched.entrants import cutlass_sources, prebuild
 from metasched.errors import DatabaseError, TargetError, TuningError
-from metasched.library import ORIGINS
 from metasched.request import Request
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.schedule.schedule import Schedule
@@ -26,11 +26,10 @@ from metasched.text import unparse
 from metasched.tuning import Result, search_all, stored_winners
 from metasched.version import VERSION
 
-_ALL_ORIGINS = ",".join(ORIGINS)
-
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 app.add_typer(db_commands, name="db")
+app.command()(bench)
 
 
 class Form(StrEnum):
@@ -62,7 +61,7 @@ def tune(
     ] = None,
     db: DatabasePath = DEFAULT_PATH,
     seed: Annotated[int, typer.Option(help="Seeds the search.")] = 0,
-    origins: Origins = _ALL_ORIGINS,
+    origins: Origins = ALL_ORIGINS,
     strategy: Annotated[str, typer.Option(help="evolution or random.")] = "evolution",
     rules: Rules = "default",
     ray: Annotated[str | None, typer.Option(help="local, or the address of a Ray cluster to join.")] = None,
@@ -71,11 +70,11 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Search for the fastest correct kernel of each workload, and store it."""
-    descriptions, names = read_workloads(words), _names(origins)
+    descriptions, allowed = read_workloads(words), names(origins)
     workloads = [each.workload for each in descriptions]
     distinct = list({each.key: each for workload in workloads for each in workload.instances}.values())
     request = Request(
-        target, seconds, trials, db, seed, ray, names, strategy, rules, device=device, scheduler=scheduler
+        target, seconds, trials, db, seed, ray, allowed, strategy, rules, device=device, scheduler=scheduler
     )
     with live_progress(distinct, request.budget(len(distinct))) as report:
         results = search_all(workloads, [each.uses for each in descriptions], request, report)
@@ -91,10 +90,6 @@ def tune(
         errors.append(DatabaseError(f"what was found last is not in {db}; mend that, and run the same command"))
     if errors:
         raise errors[0] if len(errors) == 1 else TuningError("\n".join(dict.fromkeys(map(str, errors))))
-
-
-def _names(listed: str) -> list[str]:
-    return [name.strip() for name in listed.split(",")]
 
 
 def _samples(kernel: DynamicKernel) -> list[dict[str, object]]:
@@ -158,14 +153,14 @@ def show(
     form: Annotated[Form, typer.Option("--as", help="What to print.")] = Form.SOURCE,
     target: TargetName = "auto",
     db: DatabasePath = DEFAULT_PATH,
-    origins: Origins = _ALL_ORIGINS,
+    origins: Origins = ALL_ORIGINS,
 ) -> None:
     """Print a workload's definition, or its best stored kernel."""
     workload = read_workload(words).workload
     if form is Form.DEFINITION:
         print(unparse(workload), end="")
         return
-    winner = stored_winners(workload, hardware := resolve_target(target), db, _names(origins))[0]
+    winner = stored_winners(workload, hardware := resolve_target(target), db, names(origins))[0]
     if form in (Form.PROGRAM, Form.LOWERED):
         winner.trace.apply(schedule := Schedule(workload))
         print(schedule.program() if form is Form.PROGRAM else lowered(schedule, hardware), end="")

@@ -4,12 +4,22 @@ from typing import Annotated
 
 import typer
 
+from metasched.library import ORIGINS
+
+ALL_ORIGINS = ",".join(ORIGINS)
+
 Words = Annotated[
     list[str],
-    typer.Argument(metavar="WORKLOAD", help="OP key=value..., a classic name such as GMM:3, or my_op.py:name"),
+    typer.Argument(
+        metavar="WORKLOAD", help="OP key=value..., a classic name such as GMM:3, shapes.csv, or my_op.py:name"
+    ),
 ]
 TargetName = Annotated[str, typer.Option("--target", help="auto, cpu, cuda, or an architecture such as sm_90.")]
 DatabasePath = Annotated[str, typer.Option("--db", help="The tuning database.")]
 Rules = Annotated[str, typer.Option(help="The design space: default, classic, cutlass or cublas.")]
 Origins = Annotated[str, typer.Option(help="Any of generated, cutlass and cublas, separated by commas.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object for each workload.")]
+
+
+def names(listed: str) -> list[str]:
+    return [name.strip() for name in listed.split(",")]

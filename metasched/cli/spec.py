@@ -7,26 +7,38 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from metasched.compute.size import PREFIX
 from metasched.compute.workload import Workload
 from metasched.errors import DefinitionError, unknown
 from metasched.workloads import Description, describe
-from metasched.workloads.parameters import integer
-from metasched.workloads.registry import is_operator
+from metasched.workloads.registry import is_operator, uses_of
+from metasched.workloads.shape_files import read_shapes
 
 CUSTOM = "custom"
+_TABLES = (".csv", ".tsv")
 
 
 def read_workloads(words: Sequence[str]) -> list[Description]:
     """Each word that is no `key=value` starts another workload."""
     groups: list[list[str]] = []
-    for word in (part for each in words for part in ([each] if ".py" in each.lower() else each.split() or [each])):
-        starts = "=" not in word or ".py" in word.lower()
+    for word in (part for each in words for part in ([each] if _is_file(each) else each.split() or [each])):
+        starts = "=" not in word or _is_file(word)
         # After an operator with keys, a word that names nothing is more likely a slip in a key.
-        if groups and starts and ".py" not in word.lower() and ":" not in word and not is_operator(word):
+        if groups and starts and not _is_file(word) and ":" not in word and not is_operator(word):
             starts = False
         groups.append([word]) if starts or not groups else groups[-1].append(word)
-    return [_with_count(group) for group in groups]
+    return [description for group in groups for description in _read(group)]
+
+
+def _is_file(word: str) -> bool:
+    return ".py" in word.lower() or word.lower().endswith(_TABLES)
+
+
+def _read(words: list[str]) -> list[Description]:
+    if not words[0].lower().endswith(_TABLES):
+        return [_with_count(words)]
+    if words[1:]:
+        raise DefinitionError(f"the workloads of {words[0]} take no keys, but got {' '.join(words[1:])}")
+    return read_shapes(Path(words[0]))
 
 
 def read_workload(words: Sequence[str]) -> Description:
@@ -40,10 +52,8 @@ def _with_count(words: list[str]) -> Description:
     counts = [word.removeprefix("count=") for word in words[1:] if word.startswith("count=")]
     if len(counts) > 1:
         raise DefinitionError("count is given twice")
-    if counts and counts[0].startswith(PREFIX):
-        raise DefinitionError("count cannot be dynamic")
     description = _described(words[0], [word for word in words[1:] if not word.startswith("count=")])
-    return description._replace(uses=integer("count", counts[0])) if counts else description
+    return description._replace(uses=uses_of(counts[0])) if counts else description
 
 
 def _described(first: str, settings: list[str]) -> Description:

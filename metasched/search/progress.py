@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+INTERRUPTED = "interrupted"
+
 
 @dataclass
 class Progress:

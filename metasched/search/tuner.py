@@ -13,6 +13,7 @@ from metasched.errors import DatabaseError, Error
 from metasched.search.interfaces import Farm
 from metasched.search.interrupt import deferred_interrupt
 from metasched.search.pipeline import Pipeline
+from metasched.search.progress import INTERRUPTED
 from metasched.search.schedulers import Scheduler, by_gain
 from metasched.search.task import Task, warn
 
@@ -59,7 +60,7 @@ class Tuner:
                 if not any(task.finalists for task in self.tasks):
                     raise
                 for task in self.tasks:
-                    task.progress.stopped_because = "interrupted"
+                    task.progress.stopped_because = INTERRUPTED
         self._save()
         if self._fault and not any(task.finalists for task in self.tasks):
             raise self._fault

@@ -1,31 +1,48 @@
 """Times calls against each other on a GPU, by the method in docs/performance.md."""
 
 import statistics
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 
 import torch
 
-import metasched as ms
+from metasched.compute.workload import Workload
+from metasched.runners.check import random_inputs
 
 MOST_SETS, SETS_BYTES, ROUNDS = 32, 120e6, 31
+_HOST_CALLS, _HOST_ROUNDS = 20, 9
 Call = Callable[..., torch.Tensor]
 Sets = list[list[torch.Tensor]]
 
 
-def set_up_pytorch() -> None:
+def set_up_pytorch(tf32: bool = False) -> None:
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
 
 
-def input_sets(workload: ms.Workload, device: str = "cuda") -> Sets:
-    """Enough random inputs to overflow L2."""
+def input_sets(workload: Workload, device: str = "cuda") -> Sets:
+    """Enough random inputs to overflow L2. Integers are drawn as for the check, and copied."""
+    drawn = None if all(tensor.dtype.is_float for tensor in workload.inputs) else random_inputs(workload)
 
-    def random_array(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
-        scale = 128 if dtype == "int8" else 1
-        return ((torch.rand(shape, device=device) * 2 - 1) * scale).to(getattr(torch, dtype))
+    def random_array(number: int) -> torch.Tensor:
+        if (tensor := workload.inputs[number]).dtype.is_float or drawn is None:
+            return (torch.rand(tensor.shape, device=device) * 2 - 1).to(getattr(torch, tensor.dtype.value))
+        return torch.tensor(drawn[number], device=device)
 
     count = min(MOST_SETS, int(-(-SETS_BYTES // workload.nbytes)))
-    return [[random_array(tensor.shape, str(tensor.dtype)) for tensor in workload.inputs] for _ in range(count)]
+    return [list(map(random_array, range(len(workload.inputs)))) for _ in range(count)]
+
+
+def host_us(call: Call, arrays: Sequence[torch.Tensor]) -> float:
+    """What a call takes of the host's time, when it need not wait for the GPU."""
+    times = []
+    for _ in range(_HOST_ROUNDS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(_HOST_CALLS):
+            call(*arrays)
+        times.append((time.perf_counter() - start) * 1e6 / _HOST_CALLS)
+    return statistics.median(times)
 
 
 def relative_error(found: torch.Tensor, exact: torch.Tensor) -> float:

@@ -1,0 +1,1 @@
+"""Races kernels against the vendor's libraries. Only `racing`, `peers` and `gpu` import PyTorch."""
