@@ -36,7 +36,8 @@ def repacked_operands(sch: Schedule, stage: Stage, target: Target) -> Iterator[t
 def widened_channels(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
     """An operand that is read through a window gets more channels, all zero, so that its pixels are whole vectors."""
     definition = sch.definition(stage)
-    if not as_matrix_product(sch.copy(), stage, WARP_ATOMS, target) or len(definition.factors) != 2:
+    is_plain = len(definition.operands) == len(definition.factors) == 2  # so no operand is an index
+    if not is_plain or not as_matrix_product(sch.copy(), stage, WARP_ATOMS, target):
         return
     loops = dict(zip(definition.axes, sch.loops(stage)))
     for position, (read, forms) in enumerate(zip(definition.operands, definition.operand_forms)):
@@ -56,7 +57,7 @@ def widened_channels(sch: Schedule, stage: Stage, target: Target) -> Iterator[tu
         sch.align_rows(image, lanes)
         sch.extend_axis(loops[channel], lanes)
         _copy_in_vectors(sch, image, lanes)
-        as_matrix_product(sch, stage, WARP_ATOMS, target)
+        as_matrix_product(sch, stage, WARP_ATOMS, target)  # merges the axes
         _as_aligned_matrix(sch, stage, 1 - position)
         product = as_matrix_product(sch, stage, WARPGROUP_ATOMS, target)
         variants = list(warpgroup_tiles(sch.copy(), stage, product, target)) if product else []

@@ -44,6 +44,7 @@ class _CudaPrinter(Printer):
         self.numbers: dict[Buffer, int] = {}  # the host's number for each parameter
         self.read_only: tuple[Buffer, ...] = ()
         self.streamed: set[Access] = set()
+        self.is_library = False  # whose epilogue has only `scalars.cuh`
 
     def prelude(self) -> str:
         calls = (call for kernel in kernels_of(self.program) for call in _calls(kernel.body, *_WGMMAS))
@@ -54,7 +55,8 @@ class _CudaPrinter(Printer):
     def kernel(self, call: KernelCall, launch: Launch) -> tuple[list[str], Launch]:
         body, self.read_only = call.kernel.body, call.kernel.inputs
         self.numbers = dict(zip(call.kernel.inputs + call.kernel.outputs, launch.buffers))
-        if block := library_block(call.kernel):
+        self.is_library = bool(block := library_block(call.kernel))
+        if block:
             return [], self.library(library_call(block))
         blocks, threads = launch_loops(body)
         self.tensor_maps = {self.tensor_map(x): Var(f"{_tensor(x).name}_map") for x in _calls(body, *_TMA_TENSOR)}
@@ -140,7 +142,7 @@ class _CudaPrinter(Printer):
         match expr:  # a plain choice between vectors would be made lane by lane
             case Op("select", (test, Access() as run, Op("broadcast", (other, _)))) if is_zero(other):
                 return self.load(run, test), ATOM
-        if self.program.attrs.get("fast_math"):
+        if self.is_library or self.program.attrs.get("fast_math"):
             return super().unbracketed(expr)
         match expr:  # quicker forms, whose error is no larger than what the expression has anyway
             case Op("div", (dividend, Op("add", (Const(1), Op("exp")) | (Op("exp"), Const(1))) as divisor)):

@@ -5,6 +5,13 @@
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC optimize("no-tree-loop-if-convert")
 #endif
+// It takes some signed bytes for unsigned ones when it makes dot-product instructions.
+#if defined(__AVX512VNNI__) && !defined(__clang__)
+#pragma GCC target("no-avx512vnni")
+#endif
+#if defined(__AVXVNNI__) && !defined(__clang__)
+#pragma GCC target("no-avxvnni")
+#endif
 // It also misplaces the terms of some sums of floats that it vectorises in order, which gains nothing anyway.
 #define MS_IN_ORDER __asm__ volatile("")
 

@@ -50,21 +50,6 @@ template <class A, class B> MS_INLINE auto ms_mod(A a, B b) { return b ? a - ms_
 template <class A, class B> MS_INLINE auto ms_truncdiv(A a, B b) { return b ? a / b : 0; }
 template <class A, class B> MS_INLINE auto ms_truncmod(A a, B b) { return b ? a % b : 0; }
 
-// Off by two ulps at most, over the whole range. An exact division has a branch, which keeps others from overlapping it.
-MS_INLINE float ms_near_div(float a, float b) {
-  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
-// Off by 2^-22 at most, which only a term of a sum near 1 can afford. log2(erfc(x)) is nearly a polynomial.
-MS_INLINE float ms_near_erf(float x) {
-  const float t = ms_minf(fabsf(x), 4.0f);
-  float rest = 0.0282536894f + t * (-7.74637912e-4f + t * (-1.4894366e-3f + t * (4.45506099e-4f - t * 4.53584071e-5f)));
-  rest = t * (-1.62790859f + t * (-0.918416381f + t * (-0.148481622f + t * rest)));
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(rest));
-  return copysignf(1.0f - rest, x);
-}
-
 // For math=fast. Each is off by about 2^-11 at most.
 MS_INLINE float ms_fast_div(float a, float b) { return __fdividef(a, b); }
 MS_INLINE float ms_fast_exp(float x) { return __expf(x); }

@@ -9,7 +9,7 @@ from metasched.lower.fragments import Product, in_registers, own_elements, touch
 from metasched.lower.launch import launch_loops, with_thread_loop
 from metasched.lower.staging import StagedStore
 from metasched.lower.tma import tile_swizzle
-from metasched.schedule.atoms import STAGING, SWIZZLE_ROWS, WGMMA
+from metasched.schedule.atoms import STAGING, SWIZZLE_ROWS, WGMMA, keeps_to_panels
 from metasched.target import WARPGROUP_THREADS, Target
 
 
@@ -60,6 +60,9 @@ def _instruction(block: Block) -> Call:
     are_shared = {a.buffer.scope, b.buffer.scope} == {"shared"}
     if not atom.is_warpgroup or is_swapped or not are_shared or (any(transposed) and not a.dtype.is_half):
         raise BuildError(f"{block.name} is not the product of two shared tiles that wgmma computes")
+    for operand, side, is_transposed in zip((a, b), (m, n), transposed):
+        if is_transposed and not keeps_to_panels(side.count, operand.buffer.shape[-1], operand.dtype.itemsize):
+            raise BuildError(f"a wgmma of {side.count} columns would cut across the panels of {operand.buffer.name}")
     corner = dict.fromkeys((m.var, n.var, k.var), ZERO)
     descriptors = [_descriptor(operand, substitute(operand, corner)) for operand in (a, b)]
     attrs: Attrs = {"signed_a": a.dtype is DType.INT8, "signed_b": b.dtype is DType.INT8}

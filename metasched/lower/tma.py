@@ -29,7 +29,7 @@ from metasched.ir.expr import (
 )
 from metasched.ir.stmt import Attrs, Block, Call, For, If, Store, int_attr, sizes_attr
 from metasched.ir.trees import perfect_nest
-from metasched.schedule.atoms import VECTOR_BYTES, swizzle_bytes
+from metasched.schedule.atoms import SWIZZLE_ROWS, VECTOR_BYTES, swizzle_bytes
 from metasched.schedule.tma import PATCH_ATTRS, TMA_MAX_BOX, check_patches, joined_shape, runs
 
 _NO_COPY = "TMA can only copy a tile, with zeros outside its tensor"
@@ -93,9 +93,9 @@ class Transfer(ABC):
 
     def _boxes(self, tile: Buffer, slot: Expr, rows: int, rank: Expr) -> list[tuple[tuple[Expr, ...], Attrs]]:
         """An instruction's operands for each panel of the tile, or for each part of one that is too tall."""
-        height = next(
-            rows // parts for parts in range(1, rows + 1) if rows % parts == 0 and rows <= parts * TMA_MAX_BOX
-        )
+        heights = (n for n in range(TMA_MAX_BOX, 0, -SWIZZLE_ROWS) if rows % n == 0)
+        if not (height := rows if rows <= TMA_MAX_BOX else next(heights, 0)):
+            raise BuildError(f"the {rows} rows of {tile.name} are too many for TMA, and no multiple of {SWIZZLE_ROWS}")
         panel = tile_swizzle(tile) // tile.dtype.itemsize
         attrs = {**self.attrs, "box": self.box(height, panel), "swizzle": tile_swizzle(tile)}
         origin = op("address", self.tensor.at(*(ZERO for _ in self.tensor.shape)))

@@ -25,6 +25,7 @@ class Function:
         self._signature, self._code = signature, code
         self._on_gpu: dict[int, Any] = {}
         self._direct: DirectCall | None = None  # for arrays like those of the last call
+        self._direct_library: Library | None = None
 
     @cached_property
     def _binary(self) -> Binary:
@@ -52,8 +53,8 @@ class Function:
             with cupy.cuda.Device(first.library.device or 0):
                 run = self._run_with_copies if first.library.device is None else self._run
                 results = run(first.library, inputs, outputs)
-            if (device := first.library.device) is not None:
-                scratch_bytes = self._binary.source.scratch_bytes
+            if (device := first.library.device) is not None and first.library is not self._direct_library:
+                scratch_bytes, self._direct_library = self._binary.source.scratch_bytes, first.library
                 self._direct = direct_call(self._signature, first.library, self._executable(device), scratch_bytes)
         return returned(given, first, results)
 

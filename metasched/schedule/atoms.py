@@ -95,6 +95,12 @@ STAGING = ("tma", "staged")  # the engines that take an epilogue through shared 
 CP_ASYNC_BYTES = (4, 8, 16)
 
 
+def keeps_to_panels(columns: int, row: int, itemsize: int) -> bool:
+    """Whether each wgmma of so many columns of a transposed tile's `row` starts with a panel, or stays inside one."""
+    panel = (swizzle_bytes(row * itemsize) or VECTOR_BYTES) // itemsize
+    return columns % panel == 0 or panel % columns == 0
+
+
 def swizzle_bytes(row_bytes: int) -> int | None:
     """The widest swizzle that tiles a row of this length."""
     return next((width for width in (128, 64, 32) if row_bytes % width == 0), None)

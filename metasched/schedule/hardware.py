@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from metasched.errors import Mismatch
 from metasched.ir.expr import variables
-from metasched.ir.stmt import without
+from metasched.ir.stmt import Attr, Attrs, without
 from metasched.schedule.atoms import ATOMS, STAGING, WGMMA_MAX_N
 from metasched.schedule.recorder import Recorder, primitive
 from metasched.schedule.state import Choice, Illegal, Loop, Stage, positive
@@ -73,7 +73,7 @@ class HardwarePrimitives(Recorder):
                 tma_source(nest.definition)
         except Mismatch as error:
             raise Illegal(f"TMA cannot move {stage.name}: {error}") from None
-        nest.attrs = {**without(nest.attrs, "parts"), "engine": engine, **({"parts": count} if count > 1 else {})}
+        nest.attrs = _with_count({**nest.attrs, "engine": engine}, "parts", count)
 
     @primitive
     def pipeline(self, loop: Loop, depth: int | Choice) -> None:
@@ -90,7 +90,8 @@ class HardwarePrimitives(Recorder):
         if "pipeline" not in nest.loop_attrs.get(loop, {}):
             raise Illegal("the loop must be pipelined first")
         count = positive(teams, "teams")
-        nest.annotate(loop, specialize=True, **({"teams": count} if count > 1 else {}))
+        nest.annotate(loop, specialize=True)
+        nest.loop_attrs[loop] = _with_count(nest.loop_attrs[loop], "teams", count)
 
     @primitive
     def cluster(self, loop: Loop, factors: Sequence[int | Choice]) -> None:
@@ -101,10 +102,15 @@ class HardwarePrimitives(Recorder):
         nest, size = self._state.owner(loop), math.prod(positive(factor, "a factor") for factor in factors)
         if loop.extent % size:
             raise Illegal(f"a cluster of {size} blocks does not divide the loop's {loop.extent}")
-        if size > 1:
-            nest.annotate(loop, cluster=size)
+        if size > 1 or loop in nest.loop_attrs:
+            nest.loop_attrs[loop] = _with_count(nest.loop_attrs.get(loop, {}), "cluster", size)
 
     @primitive
     def persist(self, loop: Loop, blocks_per_sm: int | Choice = 1) -> None:
         """Launches no more blocks than stay resident; each takes its share of the block loop in turn."""
         self._state.owner(loop).annotate(loop, blocks_per_sm=positive(blocks_per_sm, "blocks_per_sm"))
+
+
+def _with_count(attrs: Attrs, key: str, count: int) -> dict[str, Attr]:
+    """A count of one goes without saying."""
+    return {**without(attrs, key), **({key: count} if count > 1 else {})}

@@ -5,7 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from metasched.compute.definition import Axis, Definition
-from metasched.ir.expr import Access, Const, Expr, Op, Var, is_zero, op, rewrite, substitute, unravel, variables, zero
+from metasched.ir.expr import (
+    Access,
+    Const,
+    Expr,
+    Op,
+    Var,
+    is_zero,
+    map_children,
+    op,
+    rewrite,
+    substitute,
+    unravel,
+    variables,
+    zero,
+)
 from metasched.ir.signatures import MAX_LANES
 from metasched.ir.simplify import simplify
 from metasched.ir.stmt import BINDINGS, PARALLEL, THREADS, UNROLLED, VECTORIZED
@@ -118,15 +132,15 @@ class LoopPrimitives(Recorder):
         new = Axis(old.name, extent=-(-old.extent // step) * step, reduces=True)
         aligned = {each.buffer for each in self._state.producers(nest) if _zeros_from(each.definition) == old.extent}
 
-        def extend(node: Expr) -> Expr | None:
-            if not isinstance(node, Access) or node not in before.factors:
-                return None
-            has_zeros = node.buffer in aligned and node.buffer.shape[-1] >= new.extent and node.indices[-1] is old
-            if has_zeros and old not in variables(*node.indices[:-1]):
-                return None
-            return op("select", op("lt", old, old.extent), node, zero(node.dtype))
+        def extended(value: Expr) -> Expr:
+            if not isinstance(value, Access):  # a product, or a cast
+                return map_children(value, extended)
+            has_zeros = value.buffer in aligned and value.buffer.shape[-1] >= new.extent and value.indices[-1] is old
+            if has_zeros and old not in variables(*value.indices[:-1]):
+                return value
+            return op("select", op("lt", old, old.extent), value, zero(value.dtype))
 
-        nest.definition = replace(before, body=rewrite(before.body, extend))
+        nest.definition = replace(before, body=extended(before.body))
         return _replace_axes(nest, [loop], [new], [new])[0]
 
     @primitive

@@ -4,9 +4,9 @@ from functools import lru_cache
 
 from metasched.compute.definition import Definition
 from metasched.errors import Rejection, ScheduleError
-from metasched.ir.expr import ZERO, Expr, Var, substitute
+from metasched.ir.expr import ZERO, Expr, Var, substitute, variables
 from metasched.ir.stmt import Attrs, int_attr
-from metasched.schedule.atoms import WGMMA, swizzle_bytes
+from metasched.schedule.atoms import WGMMA, keeps_to_panels, swizzle_bytes
 from metasched.schedule.launch import (
     OVERHEAD_REGISTERS,
     Launch,
@@ -98,6 +98,9 @@ def _check_operands(kernel: Kernel, operands: tuple[Traffic, ...]) -> None:
             raise Rejection("a tile too narrow to swizzle", f"{operand.tile_shape[columns]} elements")
         if operand.itemsize != 2 and read.indices[columns] is not root.loops[-1].digits[0].axis:
             raise ScheduleError("tensorize: only half-precision tiles may have their rows along the sum")
+        for loop in (loop for loop in root.loops[-3:-1] if loop.digits[0].axis in variables(read.indices[columns])):
+            if not keeps_to_panels(loop.extent, operand.tile_shape[columns], operand.itemsize):
+                raise Rejection("a wgmma across the panels of its tile", f"{loop.extent} columns")
         if operand.engine == "tma":
             source, padded = tma_source(copy), padded_axes(root)
             overrun = {axis for axis, index in zip(copy.axes, read.indices) if index in padded}

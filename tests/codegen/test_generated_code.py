@@ -6,7 +6,7 @@ import metasched as ms
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_cuda
 from metasched.target import resolve_target
-from tests.support import CPU, HOPPER, assert_right, run_on_cpu, sketch_named, valid_sample
+from tests.support import CPU, HOPPER, assert_right, categorical, run_on_cpu, sketch_named, valid_sample
 from tests.twin import Twin
 
 both_targets = pytest.mark.parametrize("target", [CPU, HOPPER], ids=lambda target: target.name)
@@ -45,6 +45,12 @@ def test_a_sum_of_permuted_terms_survives_the_vectoriser_of_gcc_12():
     a, t, r, s = ms.placeholder((8, 8)), ms.placeholder((8, 8, 5), "int32"), ms.reduce_axis(8), ms.reduce_axis(5)
     total = ms.compute((), lambda: ms.sum(t[r, 0, (2 * s - 3) % 5] + 2 * ms.where(s >= 1, a[s, 2 * s - 1], 0), [r, s]))
     assert_right(ms.Schedule(ms.Workload([a, t], [total])), CPU)
+
+
+def test_a_product_of_narrowed_bytes_survives_the_dot_products_of_gcc_12():
+    a, b, r = ms.placeholder((5, 20), "int8"), ms.placeholder((20, 24), "int8"), ms.reduce_axis(20)
+    product = ms.compute((5, 24), lambda i, j: ms.sum(ms.cast(a[i, r] + 1, "int8") * b[r, j], r))
+    assert_right(sketch_named(ms.Workload([a, b], [product]), CPU, "plain").replay(categorical(0, 1)), CPU)
 
 
 def test_exp_on_the_cpu_is_within_two_ulps_everywhere():

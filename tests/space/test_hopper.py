@@ -6,7 +6,7 @@ import pytest
 
 import metasched as ms
 from tests.random_workloads import swiglu
-from tests.support import HOPPER, assert_right, categorical, sketch_named, valid_sample
+from tests.support import CPU, HOPPER, assert_right, categorical, sketch_named, valid_sample
 
 
 def conv(**keys):
@@ -142,3 +142,48 @@ def test_an_illegal_step_names_its_primitive(step, cause):
     sch = ms.Schedule(gemm())
     with pytest.raises(ms.ScheduleError, match=cause):
         step(sch, sch.stage(0))
+
+
+def side_by_side(groups, columns, layout):
+    sch = ms.Schedule(gemm(m=64, n=groups * columns, layout=layout, out_dtype="float32"))
+    i, j, k = sch.loops(stage := sch.stage(0))
+    result, tiles = sch.cache_write(stage, "fragment"), [sch.cache_read(stage, n, "shared") for n in (0, 1)]
+    (i0, i1), (j0, j1), (k0, k1) = sch.split(i, [None, 64]), sch.split(j, [groups, columns]), sch.split(k, [None, 16])
+    sch.reorder([i0, j0, k0, i1, j1, k1])
+    sch.bind(i0, "blockIdx.x")
+    sch.bind(j0, "warpgroup")
+    sch.tensorize([i1, j1, k1], "wgmma")
+    sch.reverse_compute_at(result, j0)
+    for tile in tiles:
+        sch.compute_at(tile, k0)
+        sch.copy_with(tile, "tma")
+    sch.pipeline(k0, 2)
+    sch.specialize(k0)
+    return sch
+
+
+@pytest.mark.parametrize(("groups", "columns", "layout"), [(2, 32, "nn"), (3, 88, "nt")])
+def test_warpgroups_may_stand_side_by_side(groups, columns, layout):
+    assert_right(side_by_side(groups, columns, layout), HOPPER)
+
+
+def test_no_wgmma_starts_inside_a_panel_and_runs_past_it():
+    schedule = side_by_side(2, 96, "nn")
+    for attempt in lambda: schedule.plan(HOPPER), lambda: ms.lowered(schedule.program(), HOPPER):
+        with pytest.raises(ms.Error, match="across the panels"):
+            attempt()
+
+
+def test_reads_of_indices_are_not_taken_for_factors():
+    x, w, which = ms.placeholder((42, 3), "float16"), ms.placeholder((16, 3, 3), "float16"), ms.placeholder((), "int32")
+    tap, c = ms.reduce_axis(3), ms.reduce_axis(3)
+    out = ms.compute((40, 16), lambda i, k: ms.sum(w[(which[()] + k) % 16, tap, c] * x[i + tap, c], [tap, c]))
+    assert_right(sample(ms.Workload([x, w, which], [out]), "wgmma"), HOPPER)
+
+
+def test_an_extended_axis_guards_a_factor_that_another_indexes():
+    rows, table, r = ms.placeholder(5, "int32"), ms.placeholder((4, 5), "int32"), ms.reduce_axis(5)
+    sch = ms.Schedule(ms.Workload([rows, table], [ms.compute(1, lambda _: ms.sum(rows[r] * table[rows[r] % 4, r], r))]))
+    sch.extend_axis(sch.loops(sch.stage(0))[-1], 8)
+    ms.verify(sch.program())
+    assert_right(sch, CPU)
