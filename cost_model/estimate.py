@@ -6,6 +6,7 @@ from typing import NamedTuple
 from metasched.compute.workload import Workload
 from metasched.cost_model.warpgroups import bottleneck, reread_bytes, warpgroup_cycles
 from metasched.ir.stmt import UNROLLED
+from metasched.schedule.atoms import ATOMS
 from metasched.schedule.plan import KernelPlan
 from metasched.target import WARP, Target
 
@@ -31,7 +32,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(kernel: KernelPlan, target: Target) -> Estimate:
-    if kernel.atom and kernel.atom_name not in _WARP_PRODUCTS_PER_CYCLE:
+    if kernel.atom and ATOMS[kernel.atom_name].is_warpgroup:
         return _on_warpgroups(kernel, target)
     return (_on_gpu if target.is_gpu else _on_cpu)(kernel, target)
 

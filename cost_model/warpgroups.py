@@ -3,6 +3,7 @@
 import math
 
 from metasched.ir.stmt import BLOCK
+from metasched.schedule.launch import operand_swizzle
 from metasched.schedule.plan import KernelPlan
 from metasched.schedule.traffic import Traffic
 from metasched.target import WARPGROUP_THREADS, Target
@@ -58,9 +59,8 @@ def reread_bytes(kernel: KernelPlan, target: Target) -> float:
 
 
 def _fill(tile: Traffic, together: int) -> float:
-    row_bytes = math.gcd(next(n for n in reversed(tile.tile_shape) if n > 1) * tile.itemsize, _LINE_BYTES)
     cycles: float = tile.stored_bytes / tile.sharers**_MULTICAST_GAIN / _L2_BYTES_PER_CYCLE
-    cycles *= 1 + _SHORT_ROW_COST * (_LINE_BYTES / row_bytes - 1)
+    cycles *= 1 + _SHORT_ROW_COST * (_LINE_BYTES / (operand_swizzle(tile) or _LINE_BYTES) - 1)
     if tile.engine != "tma":
         copies = math.prod(tile.tile_shape) / (tile.fill_width if tile.engine == "async" else 1) / WARPGROUP_THREADS
         cycles += copies * _GATHER_INSTRUCTION * (6 + tile.fill_cost / 4) / together

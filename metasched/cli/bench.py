@@ -106,11 +106,7 @@ def _kernel(description: Description, request: Request, target: Target, retune: 
         print_message("warning", "interrupted; the same command goes on from here")
         raise typer.Exit(130)
     unfinished.unlink(missing_ok=True)
-    return kernel, {
-        "trials": progress.trials,
-        "failed": progress.failures.total(),
-        "seconds": round(progress.seconds, 3),
-    }
+    return kernel, progress.account
 
 
 def _score(description: Description, kernel: Kernel, with_compile: bool) -> Score:

@@ -111,9 +111,7 @@ def _summary(result: Result) -> dict[str, object]:
         "best_us": kernel.best_us,
         "not_ready": kernel.not_ready,
         **({"samples": _samples(kernel)} if isinstance(kernel, DynamicKernel) else {}),
-        "trials": progress.trials,
-        "failed": progress.failures.total(),
-        "seconds": round(progress.seconds, 3),
+        **progress.account,
         "stopped": progress.stopped_because,
     }
 

@@ -34,14 +34,14 @@ class StagedStore:
         self._is_leader = op("eq", thread % WARPGROUP_THREADS, 0)
         self.first: Body = (Alloc(self._tile, {"swizzle": tile_swizzle(self._tile)}),)
         self.before: Body = ()
-        self.last: Body = ()
-        if epilogue.attrs["engine"] != "tma":
+        by_tma = epilogue.attrs["engine"] == "tma"
+        self.last: Body = (If(self._is_leader, (Call("tma_store_wait"),)),) * by_tma  # until the tile has been read
+        if not by_tma:
             each_part = self._barrier, *self._fill(self._element, store.value), self._barrier, self._stores_by_threads()
         elif parts == 1 and (prefetched := residual(store.target, store.value)):
             each_part = *self._with_residual(store.value, prefetched), *self._stores_by_tma()
         else:
-            issue = self._stores_by_tma()
-            each_part = *self.last, self._barrier, *self._fill(self._element, store.value), *issue
+            each_part = *self.last, self._barrier, *self._fill(self._element, store.value), *self._stores_by_tma()
         self.after = loop_nest([(part, parts)], each_part, UNROLLED) if parts > 1 else each_part
 
     def _fill(self, target: Access, value: Expr) -> Body:
@@ -56,7 +56,6 @@ class StagedStore:
         return own_elements(Block(self._epilogue.name, body), WGMMA, self._thread)
 
     def _stores_by_tma(self) -> Body:
-        self.last = (If(self._is_leader, (Call("tma_store_wait"),)),)  # until the tile has been read
         issue = *transfer(self._epilogue).stores(self._tile, self._group), Call("tma_store_commit")
         return Call("fence_async_proxy"), self._barrier, If(self._is_leader, issue)
 

@@ -24,6 +24,7 @@ from metasched.ir.signatures import MAX_LANES
 from metasched.ir.simplify import simplify
 from metasched.ir.stmt import BINDINGS, PARALLEL, THREADS, UNROLLED, VECTORIZED
 from metasched.schedule.recorder import Recorder, primitive
+from metasched.schedule.resources import round_up
 from metasched.schedule.state import Choice, Digit, Illegal, Loop, Nest, Stage, positive, value_of
 
 
@@ -58,7 +59,7 @@ class LoopPrimitives(Recorder):
         """Rounds a loop's extent up to a multiple. The added iterations are masked."""
         nest = self._free(loop)
         step = positive(multiple, "the multiple")
-        extent = -(-loop.extent // step) * step
+        extent = round_up(loop.extent, step)
         padded = Loop(loop.stage, _padded(nest, loop, extent), extent)
         nest.loops[nest.loops.index(loop)] = padded
         return padded
@@ -129,7 +130,7 @@ class LoopPrimitives(Recorder):
         (old,), before = self._whole_axes([loop]), nest.definition
         if not old.reduces or not before.factors:
             raise Illegal("it needs a reduce axis of a sum of products")
-        new = Axis(old.name, extent=-(-old.extent // step) * step, reduces=True)
+        new = Axis(old.name, extent=round_up(old.extent, step), reduces=True)
         aligned = {each.buffer for each in self._state.producers(nest) if _zeros_from(each.definition) == old.extent}
 
         def extended(value: Expr) -> Expr:

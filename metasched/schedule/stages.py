@@ -31,6 +31,7 @@ from metasched.ir.ranges import Ranges
 from metasched.ir.reducer import sums_reducer
 from metasched.ir.simplify import simplify
 from metasched.schedule.recorder import Recorder, primitive
+from metasched.schedule.resources import round_up
 from metasched.schedule.sharing import check_sharing
 from metasched.schedule.state import Choice, Illegal, Loop, Nest, Stage, positive, value_of, whole_loops
 
@@ -224,7 +225,7 @@ class StagePrimitives(Recorder):
         if before.reducer or before.indices != before.axes or not self._state.is_untouched(nest):
             raise Illegal(f"{stage.name} must be an elementwise stage over its own axes, which are not yet scheduled")
         *outer, last = before.axes
-        wide = Axis(last.name, extent=-(-last.extent // step) * step)
+        wide = Axis(last.name, extent=round_up(last.extent, step))
         buffer, axes = before.buffer.reshaped((*before.buffer.shape[:-1], wide.extent)), (*outer, wide)
         self._redirect(nest, {before.buffer: buffer}, range(len(axes)))
         value = op("select", op("lt", wide, last.extent), substitute(before.body, {last: wide}), zero(buffer.dtype))

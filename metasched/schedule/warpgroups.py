@@ -97,7 +97,7 @@ def _check_operands(kernel: Kernel, operands: tuple[Traffic, ...]) -> None:
         if width is None:
             raise Rejection("a tile too narrow to swizzle", f"{operand.tile_shape[columns]} elements")
         if operand.itemsize != 2 and read.indices[columns] is not root.loops[-1].digits[0].axis:
-            raise ScheduleError("tensorize: only half-precision tiles may have their rows along the sum")
+            raise ScheduleError("tensorize: wgmma transposes only halves, so k must be the last dimension of other tiles")
         for loop in (loop for loop in root.loops[-3:-1] if loop.digits[0].axis in variables(read.indices[columns])):
             if not keeps_to_panels(loop.extent, operand.tile_shape[columns], operand.itemsize):
                 raise Rejection("a wgmma across the panels of its tile", f"{loop.extent} columns")

@@ -23,6 +23,11 @@ class Progress:
     def seconds(self) -> float:
         return time.monotonic() - self.started
 
+    @property
+    def account(self) -> dict[str, float]:
+        """As commands print it."""
+        return {"trials": self.trials, "failed": self.failures.total(), "seconds": round(self.seconds, 3)}
+
     @staticmethod
     def total(parts: Sequence["Progress"]) -> "Progress":
         """The last of them, with the counts of all."""

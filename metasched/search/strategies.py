@@ -8,6 +8,7 @@ from itertools import islice
 from metasched.errors import ArgumentError
 from metasched.ir.stmt import BLOCK
 from metasched.schedule.plan import Plan
+from metasched.schedule.recorder import Decision
 from metasched.schedule.sketch import Sketch
 from metasched.search.interfaces import Candidate, CostModel, Mutator
 from metasched.search.sampler import Sampler
@@ -19,6 +20,7 @@ _SCOUTS_SHARE, _PROMISING = 0.25, 3  # times slower than the favourite
 _LEAST_EXPLORATION, _MOST_EXPLORATION, _STALE_TRIALS = 0.15, 0.7, 48
 _NEIGHBOURS_SHARE = 0.6  # of the explorers; the rest are newcomers
 _TRANSPLANT_SHARE = 0.2  # of the children, which move to a related sketch
+_CROSSOVER_SHARE = 0.5  # of the rest, which mix two parents: a good pipeline then reaches every tiling
 _HOPELESS = 16  # times slower than the favourite, as the model sees it
 _RETRAIN_SHARE = 0.1  # the model is retrained whenever its data has grown by this much
 _MOST_MEASURED = 2048
@@ -103,25 +105,36 @@ class Evolution:
         return sorted(zip(scores, candidates), key=lambda pair: pair[0])
 
     def _children(self, parents: list[Candidate], count: int, known: set[Plan]) -> list[Candidate]:
-        """New mutants of `parents`, which come best first and breed the more for it."""
+        """New offspring of `parents`, which come best first and breed the more for it."""
         children = []
         for _ in range(count if parents else 0):
-            parent = parents[int(len(parents) * self._rng.random() ** 2)]
-            sketch, decisions = parent.sketch, parent.decisions
-            if self._rng.random() < _TRANSPLANT_SHARE:
-                sketch, decisions = self._sampler.transplanted(sketch, decisions)
-            for _ in range(self._rng.choice((1, 1, 2, 3)) if sketch is parent.sketch else 0):
-                decisions = tuple(self._rng.choice(self._mutators)(sketch, decisions, self._rng) or decisions)
-                if sum(value is not None for _, value in decisions) < len(sketch.trace.sampling):
-                    break  # the rest is left to chance, and a mutator needs all
-            if (sketch, repr(decisions)) in self._tried:
+            sketch, decisions = self._offspring(parents)
+            if (key := (sketch, repr(decisions))) in self._tried:
                 continue
-            self._tried.add((sketch, repr(decisions)))
+            self._tried.add(key)
             child = self._sampler.candidate(sketch, decisions)
             if child and child.plan not in known and child.plan not in self._sampler.taken:
                 known.add(child.plan)
                 children.append(child)
         return children
+
+    def _offspring(self, parents: list[Candidate]) -> tuple[Sketch, tuple[Decision, ...]]:
+        sketch, decisions, _ = parent = self._one_of(parents)
+        if self._rng.random() < _TRANSPLANT_SHARE:
+            moved = self._sampler.transplanted(sketch, decisions)
+            if moved[0] is not sketch:
+                return moved
+        mates = [other for other in parents if other.sketch is sketch and other is not parent]
+        if mates and self._rng.random() < _CROSSOVER_SHARE:
+            return sketch, tuple(map(self._rng.choice, zip(decisions, self._one_of(mates).decisions)))
+        for _ in range(self._rng.choice((1, 1, 2, 3))):
+            decisions = tuple(self._rng.choice(self._mutators)(sketch, decisions, self._rng) or decisions)
+            if sum(value is not None for _, value in decisions) < len(sketch.trace.sampling):
+                break  # the rest is left to chance, and a mutator needs all
+        return sketch, decisions
+
+    def _one_of(self, ranked: list[Candidate]) -> Candidate:
+        return ranked[int(len(ranked) * self._rng.random() ** 2)]
 
     def _choose(
         self, count: int, ranked: list[Candidate], neighbours: list[Candidate], newcomers: list[Candidate]

@@ -1,0 +1,30 @@
+import metasched as ms
+from metasched.search.sampler import Sampler
+from metasched.search.strategies import Evolution
+from tests.support import HOPPER, sketch_named
+
+
+class Distance:
+    """Knows the best tiles and the best depth, which count apart."""
+
+    def update(self, plans, latencies):
+        pass
+
+    def predict(self, plans):
+        return [1 + abs(kernel.atom[1] - 112) / 16 + abs(kernel.depth - 5) + kernel.launch.teams for (kernel,) in plans]
+
+
+def test_parents_pass_their_good_decisions_on_with_no_mutation():
+    workload = ms.workload("gemm", m=1024, n=1024, k=512, dtype="float16")
+    sampler = Sampler([sketch_named(workload, HOPPER, "paired wgmma")], HOPPER, 0)
+    drawn, fresh = set(), sampler.fresh
+
+    def recorded(*args):
+        for candidate in fresh(*args):
+            drawn.add(candidate.plan)
+            yield candidate
+
+    sampler.fresh = recorded
+    batch = Evolution(sampler, Distance(), [lambda *_: None]).propose(16)
+    bred = [candidate.plan for candidate in batch if candidate.plan not in drawn]
+    assert len(bred) > 4 and min(Distance().predict(bred)) == 2
