@@ -3,7 +3,7 @@
 import importlib
 import threading
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -27,13 +27,17 @@ _PARAMETERS = {
 }
 
 
+@cache
+def import_in_background() -> None:
+    """XGBoost takes a second or two to import, so that is best done while the search has nothing else to do."""
+    threading.Thread(target=importlib.import_module, args=("xgboost",)).start()
+
+
 class XGBoostModel:
     def __init__(self, target: Target, seed: int = 0) -> None:
         self._features = lru_cache(maxsize=1 << 12)(partial(features, target=target))
         self._seed = seed % 2**31
         self._booster: Any = None
-        if target.is_gpu:  # the import takes seconds, which the first builds hide; on a CPU it would skew times
-            threading.Thread(target=importlib.import_module, args=("xgboost",)).start()
 
     def update(self, plans: Sequence[Plan], latencies: Sequence[float | None]) -> None:
         import xgboost

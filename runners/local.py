@@ -99,6 +99,12 @@ class _Slot:
                     raise TuningError(f"a worker could not start: {error}") from None
                 return failure
 
+    def start(self) -> None:
+        """Starts the worker ahead of the first call, which will show whether that failed."""
+        with self._starting, suppress(MachineFailure):
+            if not self._is_closed:
+                self._worker = self._worker or self._replacement()
+
     def interrupt(self) -> None:
         with self._starting:
             if worker := self._worker:
@@ -134,14 +140,23 @@ class LocalBuilder:
         self._all: list[_Slot] = []
         self._idle: list[_Slot] = []
 
+    def warm_up(self, workers: int) -> None:
+        """Starts so many, whose second of imports then passes while the first candidates are chosen."""
+        with self._lock:
+            slots = [self._new_slot() for _ in range(0 if self._is_closed else workers - len(self._all))]
+            self._idle += slots
+        for slot in slots:
+            slot.start()
+
+    def _new_slot(self) -> _Slot:
+        self._all.append(_Slot(partial(Worker, Toolchain)))
+        return self._all[-1]
+
     def build(self, workload: Workload, target: Target, recipe: Trace | Source) -> Binary | Failure:
         with self._lock:
             if self._is_closed:
                 return Failure(FailureKind.INTERRUPTED)
-            if not self._idle:
-                self._all.append(_Slot(partial(Worker, Toolchain)))
-                self._idle.append(self._all[-1])
-            slot = self._idle.pop()
+            slot = self._idle.pop() if self._idle else self._new_slot()
         try:
             kinds = FailureKind.BUILD, FailureKind.BUILD_TIMEOUT
             timeout = SLOW_BUILD_SECONDS if recipe.origin == CUTLASS else self._timeout

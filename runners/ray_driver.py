@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from metasched.errors import Error, TargetError
 from metasched.runners import ray_nodes
-from metasched.runners.farm import STATION_THREADS
+from metasched.runners.farm import MOST_WARMED, STATION_THREADS
 from metasched.runners.local import SLOW_BUILD_SECONDS
 from metasched.runners.ray_nodes import StationActor, Survey
 from metasched.search.interfaces import Failure, FailureKind, Machine
@@ -93,7 +93,7 @@ class Driver:
         self._builds: set[Any] = set()
         self._results: list[tuple[int, Any]] = []
         self._problems: list[str] = []
-        self._on_gpu, self._looked = False, 0.0
+        self._on_gpu, self._looked, self._unwarmed = False, 0.0, MOST_WARMED
         self._target: Target | None = None
 
     def devices(self, on_gpu: bool | None) -> list[Target]:
@@ -221,11 +221,19 @@ class Driver:
             if cpus and not node.can_build and not node.is_being_probed:
                 node.is_being_probed = True
                 self._pending[self._probe.options(**node.pinned).remote()] = _Pending(partial(self._probed, node))
+                self._warm_up(node)
             for place, station in node.stations.items():
                 if station.target and not station.is_being_pinged:
                     station.is_being_pinged, then = True, partial(self._pinged, node, place)
                     self._pending[station.actor.ping.remote()] = _Pending(then, place, time.monotonic() + _PING_SECONDS)
         self._looked = time.monotonic()
+
+    def _warm_up(self, node: _Node) -> None:
+        """Builders start while stations do. On a CPU, that would disturb the first timings."""
+        task = ray.remote(num_cpus=1, max_retries=0, **node.pinned)(ray_nodes.warm_up)
+        for _ in range(min(node.cpus, self._unwarmed) * self._on_gpu):
+            self._pending[task.remote(self._equipment)] = _Pending(lambda _: None)
+            self._unwarmed -= 1
 
     def _probed(self, node: _Node, result: Any) -> None:
         node.is_being_probed, node.can_build = False, result is None

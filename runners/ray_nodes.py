@@ -2,14 +2,18 @@
 
 import os
 import pickle
+import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 from metasched.runners.farm import Equipment
+from metasched.runners.local import LocalBuilder
 from metasched.runners.station import Station, station_name
 from metasched.search.interfaces import Builder
 from metasched.target import Target, local_cpu
+
+_WARMING_SECONDS = 0.5
 
 
 class Survey(NamedTuple):
@@ -49,6 +53,12 @@ def _builder(equipment: bytes) -> Builder:
 
 
 # Arguments and results are already pickled, since Ray's own pickler takes milliseconds over a workload.
+
+
+def warm_up(equipment: bytes) -> None:
+    if isinstance(builder := _builder(equipment), LocalBuilder):
+        builder.warm_up(1)
+        time.sleep(_WARMING_SECONDS)  # or one of Ray's workers would take all of these tasks
 
 
 def build(equipment: bytes, args: bytes) -> bytes:

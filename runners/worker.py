@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from typing import Any
 from metasched.errors import Error
 
 _LOG_CHARACTERS = 600
+_FATAL_LINE = re.compile(r"^.*(Check failed|terminate called|Fatal Python error|\*\*\* SIG)", re.MULTILINE)
 
 
 Environment = Callable[[Mapping[str, str], Path], dict[str, str]]  # from the parent's, and the worker's own folder
@@ -128,7 +130,10 @@ class Worker:
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         log = ""
         with contextlib.suppress(OSError):
-            log = Path(self._folder, "log").read_text(errors="replace")[-_LOG_CHARACTERS:].strip()
+            text = Path(self._folder, "log").read_text(errors="replace")
+            # Native code says what went wrong first, and then prints its stack.
+            start = found.start() if (found := _FATAL_LINE.search(text)) else max(0, len(text) - _LOG_CHARACTERS)
+            log = text[start : start + _LOG_CHARACTERS].strip()
         return f"the worker died ({cause}){': ' + log if log else ''}"
 
 

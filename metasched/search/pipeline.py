@@ -19,6 +19,7 @@ from metasched.compute.workload import Workload
 from metasched.errors import TuningError, TuningWarning
 from metasched.search.health import Health
 from metasched.search.interfaces import Failure, FailureKind, Farm, Machine
+from metasched.search.pace import Pace
 
 _ATTEMPTS = 4
 # So that a station never waits for a message, it is sent two calls, and as many as it has answered in the last moment.
@@ -89,6 +90,7 @@ class Pipeline:
         self._driver_waits, self._driver_may_work, self._idle = False, threading.Event(), threading.Event()
         self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.machines: Sequence[Machine] = farm.machines()  # as last seen
+        self._pace, self.piled_up = Pace(), 0  # the binaries that wait for a station, which will soon catch up
         self.fault: BaseException | None = None  # what has stopped it for good
         # By default, each step of a message would wait 5 ms for the thinking search to give up the interpreter.
         self._usual_switch_seconds = sys.getswitchinterval()
@@ -188,11 +190,17 @@ class Pipeline:
                     self._start_runs(key, machine.stations[key], station)
                     self._start_runners(key, machine.stations[key], station)
                 self._start_builds(machine, host)
+        self.piled_up = 0 if self._takes_turns else self._backlog(machines)
         if self._driver_waits and not is_disturbing:
             self._driver_may_work.set()
         if not any(station.running for station in self._stations.values()):
             self._idle.set()
         self._fail_the_hopeless(machines)
+
+    def _backlog(self, machines: Sequence[Machine]) -> int:
+        waiting = len(self._runs) + sum(len(station.running[1:]) for station in self._stations.values())
+        slots = sum(machine.build_slots for machine in machines)
+        return waiting and min(waiting, self._pace.backlog(slots, len(self._stations)))
 
     def _take_turns(self, machine: Machine, host: _Host, stations: dict[str, _Station]) -> bool:
         """A CPU builds a few rounds ahead, and then measures them all. Gives whether it is measuring."""
@@ -252,7 +260,7 @@ class Pipeline:
 
     def _start_builds(self, machine: Machine, host: _Host) -> None:
         def built(job: Job, result: Any) -> None:
-            del host.building[job]
+            self._pace.build_seconds.append(time.monotonic() - host.building.pop(job))
             self._finish(job, Answer(result), host.health, machine.name)
 
         while job := self._next_build(machine, host):
@@ -261,8 +269,9 @@ class Pipeline:
             self._when_done(self._farm.build(machine.id, job.workload, *job.args()), partial(built, job))
 
     def _start_runs(self, key: str, name: str, station: _Station) -> None:
-        def ran(job: Job, result: Any) -> None:
+        def ran(job: Job, sent: float, result: Any) -> None:
             station.running.remove(job)
+            self._pace.run_seconds.append(time.monotonic() - max([sent, *station.answered]))
             station.answered.append(time.monotonic())
             if isinstance(result, Failure) and station.runners.get(job.workload):  # its process is replaced
                 del station.runners[job.workload]
@@ -275,7 +284,8 @@ class Pipeline:
             self._runs.remove(job)
             station.running.append(job)
             station.runners[job.workload] = station.runners.pop(job.workload)
-            self._when_done(self._farm.call(key, job.method, job.workload, *job.args()), partial(ran, job))
+            then = partial(ran, job, time.monotonic())
+            self._when_done(self._farm.call(key, job.method, job.workload, *job.args()), then)
 
     def _start_runners(self, key: str, name: str, station: _Station) -> None:
         """For the jobs that wait first. A GPU also starts those that will be needed, while it has room."""

@@ -15,7 +15,7 @@ from metasched.search.interfaces import Candidate
 from metasched.target import Target
 
 # A sketch counts as exhausted after this many draws in a row that give nothing new.
-_PATIENCE = 300
+_PATIENCE, _DRAWS = 300, 10
 _ALIKE = 0.7  # the share of their decisions that related sketches have in common
 
 
@@ -88,9 +88,10 @@ class Sampler:
         wanted = among or self._fruitless
         while live := [sketch for sketch, misses in self._fruitless.items() if misses < _PATIENCE and sketch in wanted]:
             sketch = self.rng.choice(live)
-            candidate = self.candidate(sketch)
+            # A sketch whose limits are tight is no worse for that, so it gets several draws.
+            candidate = next(filter(None, (self.candidate(sketch) for _ in range(_DRAWS))), None)
             if candidate is None or candidate.plan in self.taken or candidate.plan in known:
-                self._fruitless[sketch] += 1
+                self._fruitless[sketch] += 1 if candidate else _DRAWS
             else:
                 self._fruitless[sketch] = 0
                 known.add(candidate.plan)

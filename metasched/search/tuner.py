@@ -79,7 +79,7 @@ class Tuner:
             check_interrupt()
             stations, slots = self._capacity()
             reserve = max(slots // 2, self._pace)  # enough to last while the next batch is chosen
-            is_hungry = sum(task.in_flight for task in live) <= slots + stations + reserve
+            is_hungry = sum(task.in_flight for task in live) - self._pipeline.piled_up <= slots + stations + reserve
             asking = [task for task in live if task.room > 0] if is_hungry else []
             if asking and self._pipeline.is_quiet_for_driver():
                 self._propose(asking, max(_LEAST_BATCH, 2 * slots))

@@ -12,7 +12,7 @@ from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.runners import LocalBuilder, LocalRunner
 from metasched.search.interfaces import FailureKind
-from tests.support import CPU, is_running, wait_for
+from tests.support import CPU, descendants, is_running, title, wait_for
 
 WORKLOAD = ms.workload("gemm", m=16, n=16, k=32, epilogue="bias")
 GOOD = generate(ms.Schedule(WORKLOAD).program(), CPU)
@@ -84,3 +84,17 @@ def test_a_kernel_that_never_ends_in_the_final_race_is_killed(runner):
 def test_every_finalist_is_checked_after_the_race(runner):
     drifting = planted(LAST, LAST + "static int n; if (++n > 9) ((float*)C)[0] = 9;")
     assert runner.race([drifting, compile_source(GOOD)], 1.0, seconds=0.05).kind is FailureKind.WRONG
+
+
+def test_builders_that_were_warmed_up_do_the_builds_and_end_with_the_rest():
+    def workers():
+        return {pid for pid in descendants(os.getpid()) if "import serve" in title(pid)}
+
+    before, builder = workers(), LocalBuilder()
+    with closing(builder):
+        builder.warm_up(2)
+        warmed = workers() - before
+        built = builder.build(WORKLOAD, CPU, GOOD)
+        assert built.image and len(warmed) == 2 and workers() - before == warmed
+    builder.warm_up(3)
+    assert workers() <= before

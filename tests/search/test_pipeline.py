@@ -178,3 +178,27 @@ def test_a_farm_that_stays_empty_ends_the_search_with_the_best_so_far(monkeypatc
     with pytest.warns(ms.TuningWarning, match="best so far: no machine has been free to build"):
         run([task := make_task()], 1000, report=lose_all_machines)
     assert task.finalists
+
+
+@pytest.mark.parametrize(("build_seconds", "run_seconds", "piles_up"), [(0.03, 0, True), (0, 0.03, False)])
+def test_builds_go_on_while_a_station_is_stuck_if_it_can_catch_up(build_seconds, run_seconds, piles_up):
+    built, ahead = [], []
+
+    class Counting(EchoBuilder):
+        def build(self, *args):
+            time.sleep(build_seconds)
+            built.append(None)
+            return super().build(*args)
+
+    def stuck_once(number):
+        time.sleep(run_seconds)
+        while number == 20 and ahead[-4:] != [len(built) - number] * 4:  # until nothing more is built
+            ahead.append(len(built) - number)
+            time.sleep(0.2)
+
+    class TwoCores(LocalFarm):
+        def machines(self):
+            return [super().machines()[0]._replace(build_slots=2)]
+
+    run([make_task()], 80, farm=TwoCores(CARD, equipment=Equipment(Lab(stuck_once), Counting)))
+    assert (ahead[-1] > 20) is piles_up

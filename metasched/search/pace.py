@@ -1,0 +1,22 @@
+"""How fast machines build and measure, and so how far building may run ahead."""
+
+import statistics
+from collections import deque
+
+_REMEMBERED, _FEWEST = 32, 8
+_CATCH_UP_SECONDS, _MOST_ROUNDS = 4.0, 12
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.build_seconds, self.run_seconds = deque[float](maxlen=_REMEMBERED), deque[float](maxlen=_REMEMBERED)
+
+    def backlog(self, slots: int, stations: int) -> int:
+        """The binaries that stations could soon catch up with, while builds go on. None if building is the quicker.
+
+        So much may pile up while a station replaces a runner, or waits out an endless kernel.
+        """
+        if min(len(self.build_seconds), len(self.run_seconds)) < _FEWEST:
+            return 0
+        build, run = (max(statistics.median(each), 1e-6) for each in (self.build_seconds, self.run_seconds))
+        return int(min(max(0, stations / run - slots / build) * _CATCH_UP_SECONDS, slots * _MOST_ROUNDS))
