@@ -49,7 +49,7 @@ def test_random_candidates_are_right(seed):
         (random_workloads.gemm(rng, halves, most=2000), seed % 2),
         (random_workloads.conv2d(rng, halves), 0),
         (random_workloads.gemm(rng, most=300), -2),
-        (random_workloads.conv2d(rng, ["float32"]), 0),
+        (random_workloads.conv2d(rng, ["float32"]), seed % 2),
         (random_workloads.definition(rng), 0),
     ][seed % 5]
     assert_right(sampled_kernel(workload, sketch, seed), random_inputs(workload))
@@ -68,6 +68,14 @@ def test_random_warpgroup_products_are_right(seed):
         schedule = sketches and valid_sample(rng.choice(sketches), few, seed)
     binary = compile_source(generate(schedule.program(), few))
     assert_right(ms.Kernel(workload, gpu, binary, schedule.trace, 1.0, "generated"), random_inputs(workload))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_outer_products_are_right(seed):
+    workload = random_workloads.gemm(random.Random(seed), ["float32"], most=300)
+    names = [sketch.name for sketch in ms.sketches(workload, "cuda")]
+    fitting = [n for n, name in enumerate(names) if "outer products" in name] or [0]
+    assert_right(sampled_kernel(workload, fitting[seed % len(fitting)], seed), random_inputs(workload))
 
 
 @pytest.mark.parametrize("op", ["C1D:1", "C1D:2", "C3D:2", "GRP:2", "DIL:3"])
@@ -271,6 +279,28 @@ def test_later_calls_check_their_arrays_as_the_first_does(library):
     ):
         with pytest.raises(ms.ArgumentError, match=cause):
             kernel(*arrays, out=out)
+
+
+def test_several_kernels_that_are_called_again_and_again_stay_right_and_can_be_captured(torch):
+    workload = ms.workload("gemm", m=128, n=128, k=2048, dtype="float16", epilogue="add_residual")
+    kernel = sampled_kernel(workload, [each.name for each in ms.sketches(workload, "cuda")].index("split mma tiles"))
+    a, b, x, y = (torch.full(t.shape, 2**-5, device="cuda").half() for t in (*workload.inputs, *workload.outputs))
+
+    def count_up():
+        for _ in range(40):
+            kernel(a, b, x, out=y)
+            x.copy_(y)
+
+    x.zero_()
+    count_up()
+    (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        count_up()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        count_up()
+    assert (x == 160).all()
+    graph.replay()
+    assert (x == 240).all()
 
 
 def test_pytorch_tensors_on_the_callers_stream(torch):

@@ -11,6 +11,7 @@ import numpy as np
 
 from metasched.errors import ArgumentError
 from metasched.ir.dtype import DType
+from metasched.ir.expr import row_major_strides
 
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
 
@@ -140,7 +141,8 @@ class _PyTorch(Library):
         return self.maker(shape, dtype)()
 
     def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
-        return partial(self._torch.empty, shape, dtype=getattr(self._torch, dtype), device=self._place)
+        strides = tuple(row_major_strides(shape))  # with these, PyTorch takes a quicker way
+        return partial(self._torch.empty_strided, shape, strides, dtype=getattr(self._torch, dtype), device=self._place)
 
     def reader(self, shape: tuple[int, ...], dtype: DType) -> Callable[[Any], int]:
         kinds, wanted = (

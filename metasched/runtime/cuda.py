@@ -10,8 +10,9 @@ import cupy
 from metasched.codegen.source import Binary, Launch, TensorMap
 from metasched.errors import BuildError
 from metasched.ir.expr import row_major_strides
-from metasched.library import CUBLAS
+from metasched.library import CUBLAS, GENERATED
 from metasched.runtime.libraries import cublas_launcher, cutlass_launcher
+from metasched.runtime.replay import Bound, Replay
 from metasched.schedule.tma import last_corner
 from metasched.target import cuda_driver
 
@@ -24,8 +25,7 @@ _NO_INTERLEAVE, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS = 0, 3, 0
 _MAY_OVERLAP = (ctypes.c_uint64 * 9)(6, 1)
 _REMEMBERED_CALLS = 256
 
-_Bound = Callable[[], int | None]  # a launch with all its arguments, which may give the driver's error
-_Binder = Callable[[Sequence[int], int], _Bound]
+_Binder = Callable[[Sequence[int], int], Bound]
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -56,9 +56,15 @@ class CudaExecutable:
 
         binders = [(binder(launch), launch.buffers) for launch in self.source.launches]
 
-        @lru_cache(maxsize=_REMEMBERED_CALLS)  # allocators hand out the same addresses again and again
-        def bound(stream: int, *pointers: int) -> list[_Bound]:
+        # One kernel is better off alone, since it may then start under the one before it.
+        replays = len(binders) > 1 and self.source.origin == GENERATED
+
+        def launches(pointers: Sequence[int], stream: int) -> list[Bound]:
             return [bind([pointers[buffer] for buffer in buffers], stream) for bind, buffers in binders]
+
+        @lru_cache(maxsize=_REMEMBERED_CALLS)  # allocators hand out the same addresses again and again
+        def bound(stream: int, *pointers: int) -> Sequence[Bound]:
+            return [Replay(partial(launches, pointers), stream)] if replays else launches(pointers, stream)
 
         self._bound = bound
 
@@ -73,7 +79,7 @@ class CudaExecutable:
         cupy.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes)
         shape = (launch.blocks, 1, 1), (launch.threads, 1, 1), launch.shared_bytes
 
-        def bind(pointers: Sequence[int], stream: int) -> _Bound:
+        def bind(pointers: Sequence[int], stream: int) -> Bound:
             values: list[Any] = list(map(ctypes.c_void_p, pointers))
             values += [_encoded(spec, pointers[launch.buffers.index(spec.buffer)]) for spec in launch.tensor_maps]
             arguments = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))

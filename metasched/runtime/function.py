@@ -104,7 +104,7 @@ class Function:
         read = inputs + outputs if self._signature.updates_outputs else inputs
         for argument, tensor in zip(read, self._signature.inputs + self._signature.outputs):
             array, owner, _ = self._dense(argument, tensor, read=True)
-            uploaded.append(Argument(gpu.empty(tensor.shape, tensor.dtype), gpu))
+            uploaded.append(Argument(gpu.empty((tensor.nbytes,), DType.UINT8), gpu))  # CuPy lacks some dtypes
             uploaded[-1].array.data.copy_from_host_async(owner.address(array), tensor.nbytes)
             stream.synchronize()
         owners = [output.library for output in outputs] or [library] * len(self._signature.outputs)
