@@ -16,7 +16,7 @@ _SCHEDULERS, _TENSOR_PRODUCTS_PER_CYCLE, _SHARED_BYTES_PER_CYCLE = 4, 2048, 128
 _WARP_PRODUCTS_PER_CYCLE = {"mma": 1300, "mma_int8": 2600, "mma_tf32": 600, "mma_3xtf32": 180}
 _L2_BYTES_PER_CYCLE, _DRAM_BYTES_PER_CYCLE = 40, 13  # for each SM
 _MEMORY_LATENCY, _EXCHANGE_LATENCY, _SECTOR_BYTES = 700, 30, 32
-_INDEPENDENT_SUMS = 32
+_INDEPENDENT_SUMS, _BANK_CONFLICTS = 32, 0.1
 _CPU_L2_BYTES = 512 * 1024
 
 
@@ -85,7 +85,9 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
         passes = points / launch.threads / kernel.inner_points * warps
         reads = [passes * operand.reads / operand.read_width for operand in kernel.operands]
         loads = sum(count * operand.wavefronts for count, operand in zip(reads, kernel.operands))
+        loads += sum(math.prod(x.tile_shape) * x.fills / WARP * (x.fill_wavefronts - 1) for x in tiles)
         overhead = 3 / max(kernel.unrolled, kernel.accumulators) + 2 * kernel.masked
+        overhead += _BANK_CONFLICTS * any(operand.reads_along_sum for operand in kernel.operands)
         instructions = passes * kernel.inner_points * (kernel.point_cost + overhead) + sum(reads) + copy_instructions
         arithmetic = instructions / _SCHEDULERS * max(1, launch.registers / launch.register_cap) ** 4
         finishing = kernel.accumulators / kernel.store_width * warps * kernel.store_sectors

@@ -75,6 +75,8 @@ def _of_operand(operand: Traffic, kernel: KernelPlan) -> list[float]:
         operand.register_reads,
         operand.read_width,
         operand.wavefronts,
+        operand.reads_along_sum,
+        operand.fill_wavefronts,
     ]
 
 

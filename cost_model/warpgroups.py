@@ -3,6 +3,7 @@
 import math
 
 from metasched.ir.stmt import BLOCK
+from metasched.schedule.atoms import ATOMS
 from metasched.schedule.launch import operand_swizzle
 from metasched.schedule.plan import KernelPlan
 from metasched.schedule.traffic import Traffic
@@ -11,7 +12,7 @@ from metasched.target import WARPGROUP_THREADS, Target
 _PRODUCT_BYTES_PER_CYCLE, _SHARED_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE = 4096, 256, 59
 _HANDSHAKE, _REFILL_LATENCY, _START = 50, 1250, 1000
 _LINE_BYTES, _SHORT_ROW_COST, _MULTICAST_GAIN = 128, 0.7, 0.4
-_GATHER_INSTRUCTION = 2
+_GATHER_INSTRUCTION, _PROMOTION, _RUN_LATENCY = 2, 1.5, 100
 # For each accumulator of a thread, and each warpgroup of its team.
 _DIRECT_STORE, _STAGED_STORE, _TMA_STORE, _NARROW_PANELS, _INSTRUCTION, _DIRECT_READ = 39, 20, 2, 20, 4, 32
 _STAGED_PART = 160
@@ -30,6 +31,9 @@ def warpgroup_cycles(kernel: KernelPlan, target: Target) -> tuple[list[float], f
     together, team = min(launch.resident, turns), (launch.threads // WARPGROUP_THREADS - 1) // launch.teams
     product_bytes = kernel.points / kernel.tasks * tiles[0].itemsize
     arithmetic = product_bytes / _PRODUCT_BYTES_PER_CYCLE + steps * _HANDSHAKE / (team * together)
+    if ATOMS[kernel.atom_name].is_coarse:  # a warpgroup waits for each run and adds it up, unless another fills the gap
+        promoting = steps * kernel.accumulators * (_PROMOTION + 2 * _RUN_LATENCY / columns)
+        arithmetic = bottleneck(arithmetic, (arithmetic + promoting * team) / (team * together))
     stored = steps * sum(tile.stored_bytes for tile in tiles)
     loads = (product_bytes * (1 / rows + 1 / columns) + stored) / _SHARED_BYTES_PER_CYCLE
     filling = steps * sum(_fill(tile, together) for tile in tiles)

@@ -47,7 +47,8 @@ class Screen:
         self._module.load(compile_cuda(_SOURCE, f"sm_{cupy.cuda.Device().compute_capability}")[0])
         self._function = self._module.get_function("screen")
         self._tests = []
-        if len(checker.windows) == len(workload.outputs):  # otherwise only parts are checked, by the host
+        is_known = all(tensor.dtype in _KINDS or not tensor.dtype.is_float for tensor in workload.outputs)
+        if is_known and len(checker.windows) == len(workload.outputs):  # otherwise the host checks, perhaps only parts
             for tensor, window in zip(workload.outputs, checker.windows):
                 kind = _KINDS.get(tensor.dtype, _BYTES)
                 arrays = (window.expected, np.zeros(1) if window.allowed is None else window.allowed)

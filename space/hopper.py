@@ -70,7 +70,7 @@ def _tiled(
     (atom, batch, m, n, k), tile = product, partial(tile_size, sch)
     caches = cache_operands(sch, stage, "shared", gather=lambda _: True)
     reads = sch.definition(stage).operands
-    if not atom.accumulator.is_float and any(read.indices[-1] is not k.digits[0].axis for read in reads):
+    if not atom.dtypes[0].is_half and any(read.indices[-1] is not k.digits[0].axis for read in reads):
         return  # wgmma transposes only halves
 
     team_size, height, width = tile(m, _TEAM_SIZES, atom.m), tile(m, _TILES_PER_CONSUMER, atom.m), tile(n, _TILE_WIDTHS)
@@ -91,7 +91,7 @@ def _tiled(
     n0, beside, n1 = sch.split(n, [None, sides[1], width])
     steps, k1, k2 = sch.split(k, [None, products, atom.k])
     outer = [*batch, groups, n0, in_group, below, beside]
-    sch.reorder([*outer, consumers, steps, k1, m1, m2, n1, k2])
+    sch.reorder([*outer, consumers, steps, *((m1, k1) if atom.is_coarse else (k1, m1)), m2, n1, k2])
     sch.bind(tiles := sch.fuse(outer), BLOCK)
     sch.bind(consumers, WARPGROUP)
     sch.unroll(k1)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from metasched.compute.definition import Definition
-from metasched.ir.expr import accesses, flattened, uncast
+from metasched.ir.dtype import DType
+from metasched.ir.expr import accesses, flattened, uncast, variables
 from metasched.schedule.atoms import CP_ASYNC_BYTES, VECTOR_BYTES, Atom
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Choice, Loop, Stage
@@ -29,14 +30,30 @@ def as_matrix_product(sch: Schedule, stage: Stage, atoms: Sequence[Atom], target
     for position, factor in enumerate(factors):
         if accesses(factor) != [factor]:  # it is padded, decoded or looked up on the spot
             sch.outline(stage, position)
-    definition = sch.definition(stage)
-    usable = (x for x in atoms if target.capability in x.capabilities and x.math in (None, *sch.workload.math))
-    atom = next((x for x in usable if x.multiplies(definition.factors, definition.buffer.dtype)), None)
+    usable = [x for x in atoms if target.capability in x.capabilities and not x.objection(sch.workload)]
+    if not _atom_for(sch.definition(stage), usable):
+        _widen_float8(sch, stage)
+    atom = _atom_for(definition := sch.definition(stage), usable)
     if atom is None or not (roles := Contraction.of(definition)):
         return None
     loops = dict(zip(definition.axes, sch.loops(stage)))
     batch, *parts = ([loops[axis] for axis in axes] for axes in roles)
     return MatrixProduct(atom, batch, *(merged(sch, part) for part in parts))
+
+
+def _atom_for(definition: Definition, atoms: Sequence[Atom]) -> Atom | None:
+    factors, summed = definition.factors, set(definition.reduce_axes)
+    is_crosswise = any(summed.isdisjoint(variables(*factor.indices[-1:])) for factor in factors)
+    fitting = (x for x in atoms if x.multiplies(factors, definition.buffer.dtype))
+    return next((x for x in fitting if not (x.is_coarse and is_crosswise)), None)
+
+
+def _widen_float8(sch: Schedule, stage: Stage) -> None:
+    """Where no atom takes it as it is, it is decoded into the other factor's half precision, or else float16."""
+    dtypes = [factor.dtype for factor in sch.definition(stage).factors]
+    half = next((dtype for dtype in dtypes if dtype.is_half), DType.FLOAT16)
+    for position in (n for n, dtype in enumerate(dtypes) if dtype is DType.FLOAT8):
+        sch.outline(stage, position, dtype=half.value)
 
 
 def gather_width(copy: Definition) -> int:

@@ -41,9 +41,9 @@ def split_reduction(sch: Schedule, stage: Stage, target: Target) -> Iterator[tup
             and wanted >= 4
             and (partial := _cut(sch, stage, wanted, exact=True))
         ):
-            _, sch = next(register_tiling(sch, partial, target))
-            one_by_one(sch, stage, target)
-            yield "split register tiles", sch
+            for name, tiled in register_tiling(sch, partial, target):
+                one_by_one(tiled, stage, target)
+                yield f"split {name}", tiled
     elif runs_along_memory(definition):
         wanted = max(
             min(_ROWS_PER_CORE * target.cores // results, length // _SHORTEST_ROW), length // LONGEST_RUN // 32

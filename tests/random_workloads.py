@@ -120,6 +120,8 @@ def warpgroup_product(rng, most=200):
     integers = {key: rng.choice(("int8", "uint8")) for key in ("dtype", "weight_dtype")}
     keys = rng.choice((floats, floats, floats, integers | {"epilogue": rng.choice(("", "bias+add_residual+relu"))}))
     kind, layout = rng.random(), rng.choice(("nn", "nt", "tn", "tt")) if keys is floats else "nt"
+    if rng.random() < 0.15:
+        return float8_product(rng, most)
     if kind < 0.12:
         return swiglu(_size(rng, most), _size(rng, most), _size(rng, most), floats["dtype"], rng.choice(("nn", "nt")))
     if kind < 0.35:
@@ -146,6 +148,15 @@ def warpgroup_product(rng, most=200):
         **window,
         **keys,
     )
+
+
+def float8_product(rng, most):
+    keys = {"m": _size(rng, 2 * most), "n": _size(rng, most), "k": rng.choice((_size(rng, most), 256, 1024))}
+    keys |= {"layout": rng.choice(("nt", "nt", "nt", "nn", "tt")), "epilogue": rng.choice(("", "bias+add_residual"))}
+    if rng.random() < 0.2:
+        return ms.workload("gemm", **keys, dtype=rng.choice(FLOATS[1:]), weight_dtype="fp8")
+    out_dtype = rng.choice(("bfloat16", "float16", "float16", "float32"))
+    return ms.workload("scaled_gemm", **keys, scales=rng.choice(("tensor", "row")), out_dtype=out_dtype)
 
 
 def _read(rng, tensor, axes):

@@ -11,7 +11,7 @@ from metasched.compute.size import PREFIX, Size
 from metasched.errors import DefinitionError, unknown
 from metasched.ir.dtype import DType, as_dtype
 
-_OPERAND_DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.INT8, DType.UINT8)
+_OPERAND_DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT8, DType.INT8, DType.UINT8)
 
 
 def integer(key: str, given: object, least: int = 1) -> int:
@@ -67,17 +67,19 @@ def dtypes(dtype: object, out_dtype: object) -> tuple[DType, DType]:
     if operand not in _OPERAND_DTYPES:
         raise DefinitionError(f"operands cannot be {operand}; choose from {', '.join(_OPERAND_DTYPES)}")
     if out_dtype is None:
-        return operand, operand if operand.is_float else DType.INT32
+        return operand, DType.BFLOAT16 if operand is DType.FLOAT8 else operand if operand.is_float else DType.INT32
     result = as_dtype(out_dtype)
+    if result is DType.FLOAT8:
+        raise DefinitionError(f"out_dtype cannot be {result}, which is only read; choose float16 or bfloat16")
     if not result.is_float and (operand.is_float or result is not DType.INT32):
         raise DefinitionError(f"out_dtype cannot be {result}: it is a float type, or int32 for integer operands")
     return operand, result
 
 
 def weights_dtype(dtype: DType, given: object) -> DType:
-    """That of a product's second operand: the first one's, or a byte of the other sign."""
+    """That of a product's second operand: the first one's, a byte of the other sign, or float8 beside halves."""
     chosen = dtype if given is None else given
-    allowed = [dtype] if dtype.is_float else [DType.INT8, DType.UINT8]
+    allowed = [dtype, *[DType.FLOAT8] * dtype.is_half] if dtype.is_float else [DType.INT8, DType.UINT8]
     if str(chosen) == "int4" or as_dtype(chosen) not in allowed:
         hint = "; quantized_gemm takes floats with int8 or int4 weights" * dtype.is_float
         raise DefinitionError(f"with dtype={dtype}, weight_dtype must be {' or '.join(allowed)}{hint}")
@@ -85,6 +87,6 @@ def weights_dtype(dtype: DType, given: object) -> DType:
 
 
 def float_dtypes(dtype: object, out_dtype: object) -> tuple[DType, DType]:
-    if not as_dtype(dtype).is_float:
+    if not as_dtype(dtype).is_float or as_dtype(dtype) is DType.FLOAT8:
         raise DefinitionError(f"this operator takes float32, float16 or bfloat16, not {as_dtype(dtype)}")
     return dtypes(dtype, out_dtype)

@@ -11,7 +11,7 @@ from metasched.errors import DefinitionError, unknown
 from metasched.workloads.classic import FAMILIES, Family
 from metasched.workloads.conv import conv2d
 from metasched.workloads.conv_gradients import conv2d_backward_weight, conv2d_transpose
-from metasched.workloads.gemm import gemm
+from metasched.workloads.gemm import gemm, scaled_gemm
 from metasched.workloads.norms import layer_norm, rms_norm, softmax
 from metasched.workloads.parameters import dtypes, integer
 from metasched.workloads.pooling import pool2d
@@ -46,6 +46,7 @@ def _classic(
 
 OPERATORS: dict[str, Operator] = {
     "gemm": gemm,
+    "scaled_gemm": scaled_gemm,
     "quantized_gemm": quantized_gemm,
     "conv2d": conv2d,
     "conv2d_transpose": conv2d_transpose,

@@ -30,6 +30,8 @@ class Peer(NamedTuple):
 def peers_of(op: str, keys: Keys) -> dict[str, Peer]:
     """The first is eager, and takes float64 too. There are none if PyTorch has no call for these dtypes."""
     family, dtype = op.partition(":")[0], keys.get("dtype")
+    if dtype == "float8_e4m3fn":
+        return _scaled_gemm(keys) if op == "scaled_gemm" else {}
     is_int8 = (op, dtype, keys.get("out_dtype"), keys.get("batch")) == ("gemm", "int8", "int32", 1)
     if keys.get("weight_dtype", dtype) != dtype or not (is_int8 or keys.get("out_dtype", dtype) == dtype):
         return {}
@@ -71,9 +73,24 @@ def _with_epilogue(product: Call, keys: Keys, takes_bias: bool) -> Call:
     return call
 
 
+def _as_matrices(layout: str, a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> list[torch.Tensor]:
+    return [*(x.mT if letter == "t" else x for x, letter in zip((a, b), layout)), *rest]
+
+
+def _scaled_gemm(keys: Keys) -> dict[str, Peer]:
+    def call(a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, scale_b: torch.Tensor, *rest: Any) -> Any:
+        def product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            if a.dtype is torch.float64:
+                return a @ b * scale_a * scale_b + (0 if bias is None else bias)
+            return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=getattr(torch, keys["out_dtype"]))
+
+        return _with_epilogue(product, keys, takes_bias=keys["out_dtype"] != "float32")(a, b, *rest)
+
+    return {"eager": Peer(call, partial(_as_matrices, keys["layout"]))}
+
+
 def _gemm(keys: Keys) -> dict[str, Peer]:
-    def operands(a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> list[torch.Tensor]:
-        return [*(x.mT if letter == "t" else x for x, letter in zip((a, b), keys["layout"])), *rest]
+    operands = partial(_as_matrices, keys["layout"])
 
     def product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         return torch._int_mm(a, b) if a.dtype is torch.int8 else a @ b if bias is None else torch.addmm(bias, a, b)

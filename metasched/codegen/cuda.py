@@ -164,6 +164,7 @@ class _CudaPrinter(Printer):
             floats = self.special(op("pack", *map(uncast, expr.args)))
             return f"ms::narrow<{str(expr.dtype is DType.BFLOAT16).lower()}>({floats})"
         if expr.name == "pack":
+            args = [f"ms_unpinned({text})" if _is_float_register(arg) else text for arg, text in zip(expr.args, args)]
             return f"{self.type(expr.dtype, expr.lanes)}{{{{{', '.join(args)}}}}}"
         if expr.name == "broadcast":
             return f"ms::broadcast<{self.type(expr.dtype)}, {expr.lanes}>({args[0]})"
@@ -180,6 +181,10 @@ def _calls(body: Body, *names: str) -> list[Call]:
 
 def _is_cast(expr: Expr) -> bool:
     return isinstance(expr, Op) and expr.name == "cast"
+
+
+def _is_float_register(expr: Expr) -> bool:
+    return isinstance(expr, Access) and expr.buffer.scope == "local" and expr.dtype is DType.FLOAT32
 
 
 def _pointee(address: Expr) -> Access:
@@ -201,22 +206,26 @@ def _template(call: Call) -> str:
 def _wgmma_wrapper(call: Call) -> str:
     """Inline PTX must list each accumulator register, which no C++ template can do."""
     attrs, n = call.attrs, int_attr(call.attrs, "n")
+    element, constraint, adds = "float", "f", call.name == "wgmma_fp8"
     if call.name == "wgmma":
-        element, constraint, form = "float", "f", "k16.f32" + (".bf16" if attrs["bfloat16"] else ".f16") * 2
+        form = "k16.f32" + (".bf16" if attrs["bfloat16"] else ".f16") * 2
         options = f"1, 1, 1, {int_attr(attrs, 'transpose_a'):d}, {int_attr(attrs, 'transpose_b'):d}"
+    elif adds:
+        form, options = "k32.f32.e4m3.e4m3", "adds, 1, 1"
     else:
         signs = "".join(".s8" if attrs[key] else ".u8" for key in ("signed_a", "signed_b"))
         element, constraint, form, options = "int", "r", f"k32.s32{signs}", "1"
     rows = [range(start, min(start + 8, n // 2)) for start in range(0, n // 2, 8)]
     registers = ', "\n      "'.join(", ".join(f"%{r}" for r in row) for row in rows)
     operands = ",\n        ".join(", ".join(f'"+{constraint}"(d[{r}])' for r in row) for row in rows)
+    before = f"{{ .reg .pred adds; setp.ne.b32 adds, %{n // 2 + 2}, 0; " * adds
     return f"""template <>
-MS_INLINE void ms::{call.name}{_template(call)}({element}* d, long long a, long long b) {{
+MS_INLINE void ms::{call.name}{_template(call)}({element}* d, long long a, long long b{", bool adds" * adds}) {{
   asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n{n}{form} {{"
+      "{before}wgmma.mma_async.sync.aligned.m64n{n}{form} {{"
       "{registers}"
-      "}}, %{n // 2}, %{n // 2 + 1}, {options};"
+      "}}, %{n // 2}, %{n // 2 + 1}, {options};{" }" * adds}"
       : {operands}
-      : "l"(a), "l"(b));
+      : "l"(a), "l"(b){', "r"((int)adds)' * adds});
 }}
 """

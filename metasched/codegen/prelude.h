@@ -82,6 +82,12 @@ static inline float ms_from_float16(ms_float16 half) {
   return ms_value(ms_pick(magnitude < 0x400, subnormal, normal) | (unsigned)(half & 0x8000) << 16);
 }
 
+// Its bits, moved up, are those of a half that is 256 times smaller. It has one NaN, and no infinity.
+typedef unsigned char ms_float8_e4m3fn;
+static inline float ms_from_float8_e4m3fn(ms_float8_e4m3fn byte) {
+  return 256 * ms_from_float16(ms_pick((byte & 0x7f) == 0x7f, 0x7e00, (byte & 0x80) << 8 | (byte & 0x7f) << 7));
+}
+
 static inline ms_float16 ms_to_float16(float value) {
   unsigned magnitude = ms_bits(value) & 0x7fffffff;
   unsigned normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;

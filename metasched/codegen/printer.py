@@ -38,6 +38,7 @@ _SCALAR_TYPES = {
     DType.INT16: "short",
     DType.INT32: "int",
     DType.INT64: "long long",
+    DType.FLOAT8: "ms_float8_e4m3fn",
     DType.FLOAT16: "ms_float16",
     DType.BFLOAT16: "ms_bfloat16",
     FLOAT32: "float",
@@ -207,7 +208,7 @@ class Printer(ABC):
             return (f"({self.index_type})({text})", UNARY) if is_wide else (text, 0)
         if name in ("neg", "not"):
             return f"{'-' if name == 'neg' else '!'}{self.expr(args[0], ATOM)}", UNARY
-        if name == "cast" and not (expr.dtype.is_half or args[0].dtype.is_half):
+        if name == "cast" and not (expr.dtype.is_half or args[0].dtype.is_narrow):
             return f"({self.type(expr.dtype)}){self.expr(args[0], UNARY)}", UNARY
         if function := _function(expr):
             text = f"{function}({', '.join(map(self.expr, args))})"
@@ -237,8 +238,8 @@ def _function(expr: Op) -> str | None:
 
 def _literal(const: Const) -> str:
     value, dtype = const.value, const.dtype
-    if dtype.is_half:
-        return f"(ms_{dtype}){np.array(value).astype(dtype.numpy).view(np.uint16):#06x}"
+    if dtype.is_narrow:
+        return f"(ms_{dtype}){np.array(value).astype(dtype.numpy).view(f'u{dtype.itemsize}'):#06x}"
     if dtype is FLOAT32:
         if math.isfinite(value):
             return f"{np.float32(value)!s}f"

@@ -15,6 +15,21 @@ MS_INLINE float ms_near_erf(float x) {
   return copysignf(1.0f - rest, x);
 }
 
+// A vector is stored from consecutive registers, which would tie accumulators to banks that their operands use too.
+// The compiler keeps this product, and with it the freedom to place `x` anywhere.
+MS_INLINE float ms_unpinned(float x) { return __fmul_rn(x, 1.0f); }
+
+typedef unsigned char ms_float8_e4m3fn;
+MS_INLINE float ms_from_float8_e4m3fn(ms_float8_e4m3fn byte) {
+#if __CUDA_ARCH__ >= 890
+  unsigned pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)byte));
+  return ms_from_float16(pair);
+#else  // its bits, moved up, are those of a half that is 256 times smaller
+  return (byte & 0x7f) == 0x7f ? MS_NAN : 256 * ms_from_float16((byte & 0x80) << 8 | (byte & 0x7f) << 7);
+#endif
+}
+
 namespace ms {
 
 // Memory.
@@ -321,6 +336,7 @@ MS_INLINE long long matrix_descriptor(const void* corner, int leading_bytes, int
 template <int N, bool Bfloat16, bool TransposeA, bool TransposeB>
 MS_INLINE void wgmma(float* d, long long a, long long b);
 template <int N, bool SignedA, bool SignedB> MS_INLINE void wgmma_int8(int* d, long long a, long long b);
+template <int N> MS_INLINE void wgmma_fp8(float* d, long long a, long long b, bool adds);
 MS_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 MS_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending> MS_INLINE void wgmma_wait() {

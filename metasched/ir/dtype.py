@@ -16,6 +16,7 @@ class DType(StrEnum):
     INT16 = "int16"
     INT32 = "int32"
     INT64 = "int64"
+    FLOAT8 = "float8_e4m3fn"  # only ever read: no value is rounded to it
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
@@ -28,7 +29,12 @@ class DType(StrEnum):
 
     @property
     def is_float(self) -> bool:
-        return self is FLOAT32 or self.is_half
+        return self is FLOAT32 or self.is_narrow
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is a float that is kept as its bits, and widened to float32 for any arithmetic."""
+        return self.is_half or self is DType.FLOAT8
 
     @property
     def is_half(self) -> bool:
@@ -36,7 +42,7 @@ class DType(StrEnum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.BFLOAT16:
+        if self in _NOT_IN_NUMPY:
             importlib.import_module("ml_dtypes")  # it teaches NumPy the name, and is slow to import
         return np.dtype("int64" if self in (INDEX, DType.POINTER) else self.value)
 
@@ -52,13 +58,16 @@ class DType(StrEnum):
 
 
 BOOL, INDEX, FLOAT32 = DType.BOOL, DType.INDEX, DType.FLOAT32
-_ITEMSIZES = {dtype: 2 if dtype.is_half else dtype.numpy.itemsize for dtype in DType}
+_NOT_IN_NUMPY = {DType.BFLOAT16: 2, DType.FLOAT8: 1}
+_ITEMSIZES = {dtype: _NOT_IN_NUMPY.get(dtype) or dtype.numpy.itemsize for dtype in DType}
+_SHORT_NAMES = dict.fromkeys(("fp8", "e4m3", "float8_e4m3"), DType.FLOAT8.value)
 _STORABLE = [dtype.value for dtype in DType if dtype not in (INDEX, DType.POINTER)]
 
 
 def as_dtype(given: object) -> DType:
     """The element type that a name, a NumPy dtype or a PyTorch dtype stands for."""
     name = given.__name__ if isinstance(given, type) else str(given).removeprefix("torch.")
+    name = _SHORT_NAMES.get(name, name) if isinstance(given, str) else name
     if name not in _STORABLE:
         raise DefinitionError(unknown("dtype", name, _STORABLE))
     return DType(DType(name).numpy.name)  # by way of NumPy, so that the caller's NumPy knows the name too

@@ -44,6 +44,7 @@ INTRINSICS = {
     "mma": Intrinsic((_ADDRESS, _ADDRESS, _ADDRESS), ("bfloat16", "compensated"), only_reads=(1, 2)),
     "wgmma": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR), ("n", "bfloat16", "transpose_a", "transpose_b")),
     "wgmma_int8": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR), ("n", "signed_a", "signed_b")),
+    "wgmma_fp8": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR, BOOL), ("n",)),  # if false, it starts from zero
     "wgmma_fence": Intrinsic(),
     "wgmma_commit": Intrinsic(),
     "wgmma_wait": Intrinsic((), ("pending",)),

@@ -22,6 +22,7 @@ from metasched.lower.persistence import expand_persistence
 from metasched.lower.pipelines import expand_pipelines
 from metasched.lower.reductions import expand_reductions
 from metasched.lower.roles import specialize_roles
+from metasched.lower.serpentine import walk_back_and_forth
 from metasched.lower.shorthand import expand_shorthand
 from metasched.lower.tensor_cores import lower_tensor_cores
 from metasched.lower.unroll import drop_unit_extents, unroll
@@ -67,6 +68,7 @@ GPU_PASSES: tuple[Pass, ...] = (
     flatten,
     _each_kernel(simplify_offsets),
     _each_kernel(vectorize),
+    _each_kernel(walk_back_and_forth),
     _each_kernel(issue_async_copies),
     _each_kernel(decode_bit_fields),
     _each_kernel(unroll),

@@ -104,24 +104,31 @@ class _Roles:
     def consumer(self, passes: Expr) -> Body:
         start = passes * self.loop.extent
         step = start + self.loop.var
-        body = (
+        landed = (
             Call("mbarrier_wait", (op("address", self.full.at(self.ring.slot)), step // self.ring.depth % 2)),
             *([Call("fence_async_proxy")] if self.gathers else []),  # wgmma is about to read what threads wrote
+        )
+        if any(isinstance(x, Call) and x.name == "wgmma_wait" for x in statements(self.ring.work)):  # for its own sums
+            return self.with_baton(passes, self.each_step(start, (*landed, *self.ring.work, self.release(step))))
+        body = (
+            *landed,
             Call("wgmma_fence"),
             *self.ring.work,
             Call("wgmma_commit"),
             Call("wgmma_wait", attrs={"pending": 1}),  # this step stays in flight; the one before is done
             If(op("lt", 0, self.loop.var), (self.release(step + (self.ring.depth - 1)),)),
         )
-        steps: Body = (self.each_step(start, body),)
-        if self.teams > 1:
-            own, following = (op("address", self.baton.at((self.team + n) % self.teams)) for n in (0, 1))
-            pass_on = If(op("eq", self.thread % WARP, 0), (Call("mbarrier_arrive", (following,)),))
-            steps = Call("mbarrier_wait", (own, ((passes + self.teams - 1) // self.teams + 1) % 2)), *steps, pass_on
         accumulators = dict.fromkeys(x.buffer for x in all_accesses(self.ring.work) if x.buffer.scope == "local")
         pins = [Call("pin_registers", (op("address", b.at(0, 0, 0)),), {"count": b.size}) for b in accumulators]
-        drain = Call("wgmma_wait", attrs={"pending": 0})
+        steps, drain = self.with_baton(passes, self.each_step(start, body)), Call("wgmma_wait", attrs={"pending": 0})
         return *pins, *steps, drain, *pins, self.release(start + self.loop.extent - 1)
+
+    def with_baton(self, passes: Expr, steps: For) -> Body:
+        if self.teams == 1:
+            return (steps,)
+        own, following = (op("address", self.baton.at((self.team + n) % self.teams)) for n in (0, 1))
+        pass_on = If(op("eq", self.thread % WARP, 0), (Call("mbarrier_arrive", (following,)),))
+        return Call("mbarrier_wait", (own, ((passes + self.teams - 1) // self.teams + 1) % 2)), steps, pass_on
 
     def each_step(self, start: Expr, body: Body) -> For:
         slot = Var("slot")

@@ -7,6 +7,7 @@ from metasched.ir.stmt import THREAD, WARPGROUP, Alloc, Attrs, Block, Body, Call
 from metasched.ir.trees import allocations, map_bodies, statements, transform
 from metasched.lower.fragments import Product, in_registers, own_elements, touches_fragment
 from metasched.lower.launch import launch_loops, with_thread_loop
+from metasched.lower.promotion import promote_runs
 from metasched.lower.staging import StagedStore
 from metasched.lower.tma import tile_swizzle
 from metasched.schedule.atoms import STAGING, SWIZZLE_ROWS, WGMMA, keeps_to_panels
@@ -45,7 +46,7 @@ def lower_tensor_cores(kernel: Body, target: Target) -> Body:
                 result.append(map_bodies(stmt, with_staging))
         return tuple(result)
 
-    body = with_staging(transform(team.body, change))
+    body = with_staging(transform(promote_runs(team.body, _instruction), change))
     body = *(x for each in staged for x in each.first), *body, *(x for each in staged for x in each.last)
     body = in_registers(body, [alloc.buffer for alloc in allocations(body, "fragment")], WGMMA)
     # Known to be uniform, the group's number stays in the uniform registers that descriptors are read from.
@@ -54,7 +55,7 @@ def lower_tensor_cores(kernel: Body, target: Target) -> Body:
     return with_thread_loop(kernel, For(thread, Const(groups * WARPGROUP_THREADS), (*numbers, *body), THREAD))
 
 
-def _instruction(block: Block) -> Call:
+def _instruction(block: Block, into: Access | None = None, *adds: Expr) -> Call:
     atom, (m, n, k), accumulator, (a, b), is_swapped = Product.of(block)
     transposed = [k.var not in variables(operand.indices[-1]) for operand in (a, b)]
     are_shared = {a.buffer.scope, b.buffer.scope} == {"shared"}
@@ -65,10 +66,11 @@ def _instruction(block: Block) -> Call:
             raise BuildError(f"a wgmma of {side.count} columns would cut across the panels of {operand.buffer.name}")
     corner = dict.fromkeys((m.var, n.var, k.var), ZERO)
     descriptors = [_descriptor(operand, substitute(operand, corner)) for operand in (a, b)]
-    attrs: Attrs = {"signed_a": a.dtype is DType.INT8, "signed_b": b.dtype is DType.INT8}
+    attrs: Attrs = {} if a.dtype.is_float else {"signed_a": a.dtype is DType.INT8, "signed_b": b.dtype is DType.INT8}
     if atom is WGMMA:
         attrs = {"bfloat16": a.dtype is DType.BFLOAT16, "transpose_a": transposed[0], "transpose_b": transposed[1]}
-    return Call(atom.name, (op("address", substitute(accumulator, corner)), *descriptors), {"n": n.count, **attrs})
+    sums = op("address", into or substitute(accumulator, corner))
+    return Call(atom.name, (sums, *descriptors, *adds), {"n": n.count, **attrs})
 
 
 def _descriptor(operand: Access, corner: Expr) -> Expr:

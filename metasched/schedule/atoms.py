@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from metasched.compute.workload import Workload
 from metasched.ir.dtype import FLOAT32, DType
 from metasched.ir.expr import Access
 from metasched.target import WARPGROUP_THREADS
@@ -31,6 +32,7 @@ class Atom:
     rows: tuple[Place, ...]
     columns: tuple[Place, ...]
     math: str | None = None  # what a workload must allow, if it rounds its operands
+    is_coarse: bool = False  # its sums keep only 14 bits, so it takes short runs, which threads add up
 
     @cached_property
     def m(self) -> int:
@@ -57,6 +59,14 @@ class Atom:
     def accumulator(self) -> DType:
         return FLOAT32 if self.dtypes[0].is_float else DType.INT32
 
+    def objection(self, workload: Workload) -> str | None:
+        """Why it is not precise enough, if it is not."""
+        if self.math and self.math not in workload.math:
+            return f"{self.name} rounds its operands, so the workload must have math={self.math}"
+        if self.is_coarse and "fast" not in workload.math and not all(x.dtype.is_half for x in workload.outputs):
+            return f"{self.name} keeps 14 bits of a sum, so the outputs must be halves, or the workload have math=fast"
+        return None
+
     def multiplies(self, operands: Sequence[Access], result: DType) -> bool:
         """Floats must be alike, but bytes may differ in sign."""
         dtypes = {operand.dtype for operand in operands}
@@ -78,7 +88,11 @@ _HALVES, _BYTES = (DType.FLOAT16, DType.BFLOAT16), (DType.INT8, DType.UINT8)
 _FROM_AMPERE, _HOPPER = range(80, 1000), range(90, 91)
 # Each is a wgmma of 64 rows, over 32 bytes of k. All have the same lane map.
 WGMMA, WGMMA_MAX_N = Atom("wgmma", _HOPPER, _HALVES, 16, _GROUP_ROWS, _COLUMNS), 256
-WARPGROUP_ATOMS = WGMMA, Atom("wgmma_int8", _HOPPER, _BYTES, 32, _GROUP_ROWS, _COLUMNS)
+WARPGROUP_ATOMS = (
+    WGMMA,
+    Atom("wgmma_int8", _HOPPER, _BYTES, 32, _GROUP_ROWS, _COLUMNS),
+    Atom("wgmma_fp8", _HOPPER, (DType.FLOAT8,), 32, _GROUP_ROWS, _COLUMNS, is_coarse=True),
+)
 # Each is an mma.sync of 16 × 8 results, over 32 bytes of k.
 WARP_ATOMS = (
     Atom("mma", _FROM_AMPERE, _HALVES, 16, _ROWS, _COLUMNS),

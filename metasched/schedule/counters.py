@@ -9,7 +9,7 @@ from metasched.ir.expr import Access, Buffer, Expr, Var, in_bounds, op, ravel, s
 from metasched.ir.stmt import Block, Store, without
 from metasched.ir.trees import loop_nest
 from metasched.schedule.state import Digit, Nest
-from metasched.schedule.tiles import Tile, read_tile, spans
+from metasched.schedule.tiles import LAYOUT_ATTRS, Tile, read_tile, spans
 from metasched.schedule.tma import Patches, tma_source
 
 Counters = Mapping[Digit, Expr]  # the value of each digit at some place in the program
@@ -45,7 +45,8 @@ class Cache(NamedTuple):
         nest, tile, storage = self
         if nest.attrs.get("packed"):
             return storage.at(*(counters[digit] for digit in tile.digits))
-        return storage.at(*(_offset(f, tile.digits, counters) + _backward_reach(f, tile.digits) for f in tile.forms))
+        forms = tile.stored(tile.forms)
+        return storage.at(*(_offset(f, tile.digits, counters) + _backward_reach(f, tile.digits) for f in forms))
 
     def fill(self, counters: Counters) -> Block:
         """Copies a tile in. What lies outside the tensor becomes zero."""
@@ -69,8 +70,9 @@ class Cache(NamedTuple):
         else:
             value = substitute(nest.definition.body, values)
             value = op("select", in_bounds(point, nest.buffer.shape), value, zero(value.dtype))
-        attrs = {**without(nest.attrs, "packed", "row_gap"), **(source.attrs if source else {})}
-        return Block(nest.stage.name, loop_nest(loops, (Store(storage.at(*local), value),)), attrs)
+        spent = *LAYOUT_ATTRS, *(() if tile.along is None else ["vector_width"])
+        attrs = {**without(nest.attrs, *spent), **(source.attrs if source else {})}
+        return Block(nest.stage.name, loop_nest(loops, (Store(storage.at(*tile.stored(local)), value),)), attrs)
 
 
 def _offset(form: Affine, digits: Sequence[Digit], counters: Counters) -> Expr:

@@ -27,8 +27,8 @@ class HardwarePrimitives(Recorder):
         if not definition.products or not all(unit.multiplies(x, nest.buffer.dtype) for x in definition.products):
             kinds = " or both ".join(unit.dtypes) if unit.accumulator.is_float else "bytes"
             raise Illegal(f"{atom} sums products of two operands, both {kinds}, in {unit.accumulator}")
-        if unit.math and unit.math not in self.workload.math:
-            raise Illegal(f"{atom} rounds its operands, so the workload must have math={unit.math}")
+        if objection := unit.objection(self.workload):
+            raise Illegal(objection)
         if len(definition.products) > 1 and not unit.is_warpgroup:
             raise Illegal("only wgmma takes a stage with several results")
         used = [{frozenset(variables(x)) & {m, n, k} for x in product} for product in definition.products]

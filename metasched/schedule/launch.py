@@ -14,7 +14,7 @@ from metasched.schedule.resources import (
     shuffle_group,
 )
 from metasched.schedule.state import Kernel
-from metasched.schedule.tiles import digits_of, loops_inside, masked_axes, volume
+from metasched.schedule.tiles import LAYOUT_ATTRS, digits_of, loops_inside, masked_axes, volume
 from metasched.schedule.traffic import Traffic
 from metasched.target import MAX_THREADS, WARP, Target
 
@@ -101,7 +101,7 @@ def _check_no_producer(kernel: Kernel, operands: tuple[Traffic, ...], attrs: Att
 
 
 def check_plain_matrices(kernel: Kernel, operands: tuple[Traffic, ...], axes: int = 3) -> None:
-    is_rearranged = any(nest.attrs.keys() & {"packed", "row_gap"} for nest in kernel.tiles.values())
+    is_rearranged = any(nest.attrs.keys() & LAYOUT_ATTRS for nest in kernel.tiles.values())
     are_matrices = axes == 3 and all(sum(extent > 1 for extent in x.tile_shape) == 2 for x in operands)
     if not are_matrices or masked_axes(kernel) or is_rearranged:
         raise ScheduleError("tensorize: each tile must be a plain matrix, gathered so that padding is zero")

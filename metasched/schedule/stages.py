@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import reduce
 
 from metasched.compute.definition import Axis, Definition, follows_elementwise, joined
+from metasched.ir.dtype import FLOAT32, DType
 from metasched.ir.expr import (
     SCOPES,
     TRUE,
@@ -30,6 +31,7 @@ from metasched.ir.expr import (
 from metasched.ir.ranges import Ranges
 from metasched.ir.reducer import sums_reducer
 from metasched.ir.simplify import simplify
+from metasched.ir.stmt import without
 from metasched.schedule.recorder import Recorder, primitive
 from metasched.schedule.resources import round_up
 from metasched.schedule.sharing import check_sharing
@@ -68,14 +70,21 @@ class StagePrimitives(Recorder):
             del self._state.nests[stage]
 
     @primitive
-    def outline(self, stage: Stage, factor: int) -> Stage:
-        """The inverse of `inline`: makes a stage of one factor of a product, which is then a plain operand."""
+    def outline(self, stage: Stage, factor: int, *, dtype: str | None = None) -> Stage:
+        """The inverse of `inline`: makes a stage of one factor of a product, which is then a plain operand.
+
+        A float8 factor may be given a half-precision `dtype`, which holds all of its values.
+        """
         nest = self._state.nest(stage)
         before, factors = nest.definition, flattened(nest.definition.body, "mul")
         if type(factor) is not int or not 0 <= factor < len(factors) or not accesses(value := uncast(factors[factor])):
             raise Illegal(f"{stage.name} has no factor at {factor!r} that reads a tensor")
         if not self._state.is_untouched(nest) or len(before.buffers) > 1:
             raise Illegal(f"{stage.name} must have one result, and loops that are not yet scheduled")
+        if dtype is not None:
+            if value.dtype is not DType.FLOAT8 or dtype not in (DType.FLOAT16, DType.BFLOAT16):
+                raise Illegal(f"only {DType.FLOAT8} can change its dtype, to float16 or bfloat16")
+            value = cast(cast(value, FLOAT32), DType(dtype))
         stored = _by_storage_order(max(accesses(value), key=lambda read: read.buffer.nbytes))
         indices = [*(var for var in variables(value) if var not in stored), *stored]
         axes = tuple(Axis(a.name, extent=a.extent) for a in indices if isinstance(a, Axis))
@@ -299,6 +308,19 @@ class StagePrimitives(Recorder):
         if value_of(elements) < 0:
             raise Illegal("the gap cannot be negative")
         self._attached(stage).attrs["row_gap"] = value_of(elements)
+
+    @primitive
+    def store_along(self, stage: Stage, dimension: int | Choice) -> None:
+        """Stores a tile with this dimension last, so that a thread can read along it in vectors.
+
+        If that transposes the tile, it is filled one element at a time.
+        """
+        nest, last = self._attached(stage), value_of(dimension)
+        if nest.follows or not 0 <= last < len(nest.buffer.shape):
+            raise Illegal(f"{stage.name} must be a cache that has the dimension {last}")
+        nest.attrs = dict(without(nest.attrs, "along"))
+        if last < len(nest.buffer.shape) - 1:
+            nest.attrs["along"] = last
 
     @primitive
     def pack(self, stage: Stage) -> None:

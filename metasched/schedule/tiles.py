@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from metasched.compute.definition import Axis
 from metasched.errors import ScheduleError
@@ -12,6 +12,9 @@ from metasched.ir.stmt import BLOCKS, VECTORIZED, int_attr
 from metasched.schedule.sharing import check_sharing
 from metasched.schedule.state import Digit, Illegal, Kernel, Loop, Nest
 
+LAYOUT_ATTRS = ("packed", "row_gap", "along")  # of a cache whose tile is no plain box
+_Item = TypeVar("_Item")
+
 
 class Tile(NamedTuple):
     """The part of a tensor that one iteration of a loop reads: a bounding box, or packed digits."""
@@ -20,6 +23,15 @@ class Tile(NamedTuple):
     digits: list[Digit]  # those that vary inside the tile
     shape: tuple[int, ...]
     stored_shape: tuple[int, ...]  # with the gap after each row
+    along: int | None = None  # the dimension that is stored last, if that is another than the tensor's
+
+    def stored(self, by_dimension: Sequence[_Item]) -> list[_Item]:
+        """In the order in which the dimensions are stored."""
+        return _moved_last(by_dimension, self.along)
+
+
+def _moved_last(items: Sequence[_Item], position: int | None) -> list[_Item]:
+    return list(items) if position is None else [*items[:position], *items[position + 1 :], items[position]]
 
 
 def digits_of(loops: Iterable[Loop]) -> list[Digit]:
@@ -54,8 +66,9 @@ def read_tile(root: Nest, cache: Nest) -> Tile:
     used = {axis for form in forms for axis in form.terms}
     digits = [digit for digit in digits_of(loops) if digit.axis in used]
     shape = tuple(d.extent for d in digits) if cache.attrs.get("packed") else bounding_box(forms, digits)
-    gap = int_attr(cache.attrs, "row_gap")
-    return Tile(forms, digits, shape, (*shape[:-1], shape[-1] + gap) if shape else shape)
+    along = int_attr(cache.attrs, "along") if "along" in cache.attrs and not cache.attrs.get("packed") else None
+    stored, gap = _moved_last(shape, along), int_attr(cache.attrs, "row_gap")
+    return Tile(forms, digits, shape, (*stored[:-1], stored[-1] + gap) if shape else shape, along)
 
 
 def spatial_digits(root: Nest, loops: Iterable[Loop]) -> list[list[Digit]]:

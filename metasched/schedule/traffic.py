@@ -37,6 +37,8 @@ class Traffic(NamedTuple):
     run: int = 1  # how many of its elements lie in a row in the tensor
     sharers: int = 1  # the blocks to which it is multicast
     axes: tuple[int, ...] = ()  # the positions of the stage's axes that it depends on
+    reads_along_sum: bool = False  # then all lanes of a vector meet the same accumulators
+    fill_wavefronts: int = 1  # memory cycles for a warp's stores into a tile that is transposed
 
 
 class Digits(NamedTuple):
@@ -68,15 +70,16 @@ def operand_traffic(kernel: Kernel, position: int, digits: Digits, spread: int, 
         sectors, width = _sectors(_lanes(digits.threads, steps), itemsize), _vector_width(root, steps, itemsize)
         return Traffic("global", itemsize, buffer.nbytes, reads, register_reads, width, sectors)
     tile = read_tile(root, cache)
-    width = _fill_width(cache, tile.shape, tile.stored_shape)
+    width = _fill_width(cache, tile.shape, tile.stored_shape) if tile.along is None else 1
     engine = "tma" if cache.attrs.get("engine") == "tma" else "threads"
     if engine == "threads" and asynchronous and buffer.scope != "fragment" and width * itemsize in CP_ASYNC_BYTES:
         engine = "async"
-    read_width = wavefronts = 1
+    read_width, wavefronts, reads_along_sum = 1, 1, False
     if digits.threads and not cache.attrs.get("packed"):
-        strides = _axis_strides(tile.forms, tile.stored_shape)
+        strides = _axis_strides(tile.stored(tile.forms), tile.stored_shape)
         read_width = _read_width(tile.digits, [d for d in own if d in tile.digits], strides, itemsize)
         wavefronts = _wavefronts(_lanes(digits.threads, strides), read_width, itemsize)
+        reads_along_sum = read_width > 1 and any(d.axis.reduces and d.stride * strides[d.axis] == 1 for d in own)
     return Traffic(
         scope=buffer.scope,
         itemsize=itemsize,
@@ -94,6 +97,8 @@ def operand_traffic(kernel: Kernel, position: int, digits: Digits, spread: int, 
         run=_run(bounding_box(tile.forms, tile.digits), buffer.shape),
         sharers=_sharers(root, tile) if engine == "tma" else 1,
         axes=tuple(n for n, axis in enumerate(root.definition.axes) if axis in root.definition.operand_axes[position]),
+        reads_along_sum=reads_along_sum,
+        fill_wavefronts=1 if tile.along is None else _fill_wavefronts(tile, itemsize),
     )
 
 
@@ -131,6 +136,13 @@ def _fill_width(cache: Nest, shape: Sequence[int], stored_shape: Sequence[int]) 
     width = int_attr(cache.attrs, "vector_width", 1)
     rows = (shape[-1], stored_shape[-1], cache.buffer.shape[-1]) if shape else (1,)
     return width if width & (width - 1) == 0 and all(row % width == 0 for row in rows) else 1
+
+
+def _fill_wavefronts(tile: Tile, itemsize: int) -> int:
+    """Threads take the elements in the tensor's order."""
+    steps = dict(zip(tile.stored(range(len(tile.shape))), row_major_strides(tile.stored_shape)))
+    lanes = tuple((min(extent, WARP), steps[dim]) for dim, extent in enumerate(tile.shape))
+    return _wavefronts(lanes[::-1], 1, itemsize)
 
 
 def _run(tile: Sequence[int], tensor: Sequence[int]) -> int:

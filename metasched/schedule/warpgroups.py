@@ -42,6 +42,7 @@ def warpgroup_launch(
     if cluster > 1 and all(operand.sharers == 1 for operand in operands):
         raise Rejection("a cluster that shares no tile")
     consumers, registers, columns = team_size * teams, accumulators + OVERHEAD_REGISTERS, kernel.root.loops[-2].extent
+    registers += columns // 2 if kernel.root.atom and kernel.root.atom.is_coarse else 0  # for the sums of one run
     at_launch = register_cap(threads := (consumers + 1) * WARPGROUP_THREADS, resident)
     split = split_registers(consumers, resident, any(operand.engine != "tma" for operand in operands))
     # ptxas wants one instruction's accumulators to fit even before registers move between the roles.
@@ -97,7 +98,9 @@ def _check_operands(kernel: Kernel, operands: tuple[Traffic, ...]) -> None:
         if width is None:
             raise Rejection("a tile too narrow to swizzle", f"{operand.tile_shape[columns]} elements")
         if operand.itemsize != 2 and read.indices[columns] is not root.loops[-1].digits[0].axis:
-            raise ScheduleError("tensorize: wgmma transposes only halves, so k must be the last dimension of other tiles")
+            raise ScheduleError(
+                "tensorize: wgmma transposes only halves, so k must be the last dimension of other tiles"
+            )
         for loop in (loop for loop in root.loops[-3:-1] if loop.digits[0].axis in variables(read.indices[columns])):
             if not keeps_to_panels(loop.extent, operand.tile_shape[columns], operand.itemsize):
                 raise Rejection("a wgmma across the panels of its tile", f"{loop.extent} columns")

@@ -15,6 +15,8 @@ IMAGE = "conv2d n=2 h=7 w=6 c=4 k=6 kernel=3x2"
         "gemm m=5 n=6 k=7 batch=2 layout=nt epilogue=bias+hardswish+add_residual+sigmoid shared_b=true",
         "gemm m=5 n=6 k=7 epilogue=bias+gelu bias_shape=full",
         "gemm m=5 n=6 k=7 dtype=int8 epilogue=bias+relu",
+        "scaled_gemm m=5 n=6 k=7 out_dtype=float32 epilogue=bias+relu",
+        "scaled_gemm m=5 n=6 k=7 out_dtype=float32 scales=row layout=tn",
         f"{IMAGE} stride=2x1 padding=1x0 groups=2 epilogue=bias+add_residual+relu",
         f"{IMAGE} layout=nchw dilation=2 epilogue=relu+bias+mul_residual residual_shape=row",
         f"{IMAGE} layout=nhwc_hwio epilogue=bias bias_shape=row",
@@ -29,7 +31,7 @@ def test_the_eager_peer_computes_the_workload(torch, words):
 
     description = read_workload([words])
     inputs, (peer, *_) = random_inputs(description.workload), peers_of(description.op, description.parameters).values()
-    found = peer.result(peer.call(*peer.prepare(*(torch.from_numpy(array).double() for array in inputs))))
+    found = peer.result(peer.call(*peer.prepare(*(torch.from_numpy(array.astype(float)) for array in inputs))))
     np.testing.assert_allclose(found.numpy(), ms.reference(description.workload, *inputs), rtol=1e-5, atol=1e-6)
 
 

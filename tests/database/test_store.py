@@ -25,6 +25,7 @@ VARIED = [
     ms.workload("rms_norm", m=4, n=64),
     ms.workload("conv2d", n=1, h=9, w=9, c=3, k=8, kernel=3, dtype="float16"),
     swiglu(8, 8, 16),
+    ms.workload("gemm", m=8, n=8, k=8, layout="nt"),
     WORKLOAD,
     ms.parse("""
 @workload

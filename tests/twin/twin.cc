@@ -158,6 +158,7 @@ float element(const ms::Matrix& matrix, int i, int k) {
                                 : start + i / 8 * stride + i % 8 * width + k * size;
   unsigned short bits = 0;
   memcpy(&bits, ms::shared_bytes(swizzled(address, width), size), size);
+  if (matrix.element == ms::kFloat8) return ms_from_float8_e4m3fn(bits);
   if (size == 1) return matrix.element == ms::kInt8 ? (signed char)bits : bits;
   return matrix.element == ms::kBfloat16 ? ms_from_bfloat16(bits) : ms_from_float16(bits);
 }
@@ -171,6 +172,13 @@ template <class Sum, int Depth> void multiply(const ms::Product& p, int thread) 
       const Sum b = element(p.b, column / 2 * 8 + thread % 4 * 2 + column % 2, k);
       for (int half = 0; half < 2; ++half) ((Sum*)p.d)[column / 2 * 4 + half * 2 + column % 2] += a[half][k] * b;
     }
+}
+
+// Its sums are cut to 14 bits.
+void multiply_float8(const ms::Product& p, int thread) {
+  if (!p.adds) memset(p.d, 0, p.n / 2 * sizeof(float));
+  multiply<float, 32>(p, thread);
+  for (int n = 0; n < p.n / 2; ++n) ((unsigned*)p.d)[n] &= ~0x3ffu;
 }
 
 void thread_main() {
@@ -209,6 +217,12 @@ void run_cluster(int first, int size, int count, bool descending) {
 }
 
 }  // namespace
+
+float ms_from_float8_e4m3fn(ms_float8_e4m3fn byte) {
+  const int exponent = byte >> 3 & 15, fraction = byte & 7;
+  const float size = std::ldexp((float)(exponent ? 8 + fraction : fraction), std::max(exponent, 1) - 10);
+  return exponent == 15 && fraction == 7 ? NAN : byte >> 7 ? -size : size;
+}
 
 float ms_from_bfloat16(ms_bfloat16 half) {
   const unsigned bits = (unsigned)half << 16;
@@ -378,6 +392,7 @@ void start_product(Product product) {
   if (!self().fenced) fail("wgmma is issued without wgmma.fence");
   if (self().needs_proxy_fence) fail("wgmma reads what threads wrote, without a proxy fence");
   const auto operation = [product, thread = threadIdx.x % 128] {
+    if (product.a.element == kFloat8) return multiply_float8(product, thread);
     product.a.element < kUint8 ? multiply<float, 16>(product, thread) : multiply<int, 32>(product, thread);
   };
   run.late_copies ? operation() : self().products.open.push_back(operation);

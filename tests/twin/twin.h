@@ -20,7 +20,8 @@ struct Index { int x; };
 extern Index blockIdx, threadIdx;
 
 typedef unsigned short ms_float16, ms_bfloat16;
-float ms_from_float16(ms_float16), ms_from_bfloat16(ms_bfloat16);
+typedef unsigned char ms_float8_e4m3fn;
+float ms_from_float8_e4m3fn(ms_float8_e4m3fn), ms_from_float16(ms_float16), ms_from_bfloat16(ms_bfloat16);
 ms_float16 ms_to_float16(float);
 ms_bfloat16 ms_to_bfloat16(float);
 inline float ms_maxf(float a, float b) { return a != a || b != b ? MS_NAN : a > b ? a : b; }
@@ -32,6 +33,7 @@ inline long long ms_mod(long long a, long long b) { return b ? (a % b + b) % b :
 inline long long ms_floordiv(long long a, long long b) { return b ? (a - ms_mod(a, b)) / b : 0; }
 inline long long ms_truncdiv(long long a, long long b) { return b ? a / b : 0; }
 inline long long ms_truncmod(long long a, long long b) { return a - ms_truncdiv(a, b) * b - a * !b; }
+inline float ms_unpinned(float x) { return x; }
 inline float ms_near_div(float a, float b) { return a / b; }
 inline float ms_near_erf(float x) { return erff(x); }
 inline float ms_fast_div(float a, float b) { return a / b; }
@@ -186,7 +188,7 @@ long long describe_matrix(const void* corner, int leading_bytes, int stride_byte
 template <class T> long long matrix_descriptor(Pointer<T> corner, int leading_bytes, int stride_bytes, int swizzle) {
   return describe_matrix(corner.aligned(1, 16), leading_bytes, stride_bytes, swizzle);
 }
-enum Element { kFloat16, kBfloat16, kUint8, kInt8 };
+enum Element { kFloat16, kBfloat16, kUint8, kInt8, kFloat8 };
 struct Matrix {
   long long descriptor;
   Element element;
@@ -196,6 +198,7 @@ struct Product {
   void* d;
   Matrix a, b;
   int n;
+  bool adds = true;
 };
 void start_product(Product), wgmma_fence(), wgmma_commit(), wait_for_products(int pending);
 template <int N, bool Bfloat16, bool TransposeA, bool TransposeB> void wgmma(float* d, long long a, long long b) {
@@ -203,6 +206,9 @@ template <int N, bool Bfloat16, bool TransposeA, bool TransposeB> void wgmma(flo
 }
 template <int N, bool SignedA, bool SignedB> void wgmma_int8(int* d, long long a, long long b) {
   start_product({d, {a, SignedA ? kInt8 : kUint8}, {b, SignedB ? kInt8 : kUint8}, N});
+}
+template <int N> void wgmma_fp8(float* d, long long a, long long b, bool adds) {
+  start_product({d, {a, kFloat8}, {b, kFloat8}, N, adds});
 }
 template <int Pending> void wgmma_wait() { wait_for_products(Pending); }
 template <int Count> void pin_registers(void*) {}

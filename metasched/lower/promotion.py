@@ -1,0 +1,46 @@
+"""Keeps sums in float32 where tensor cores do not: they add up a short run of products, and threads add up the runs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from metasched.ir.expr import FALSE, ZERO, Access, Buffer, Expr, op, variables
+from metasched.ir.stmt import Alloc, Block, Body, Call, For, Stmt, Store
+from metasched.ir.trees import loop_nest, map_bodies
+from metasched.lower.fragments import Product
+from metasched.schedule.atoms import ATOMS
+
+Instruction = Callable[[Block, Access, Expr], Call]  # from a product, its accumulators, and whether it adds to them
+
+
+def promote_runs(body: Body, instruction: Instruction) -> Body:
+    """A run is a loop of coarse products, whose accumulators are the same at every turn, or else a single one."""
+    result: list[Stmt] = []
+    for stmt in body:
+        inner = stmt.body if isinstance(stmt, For) else (stmt,)
+        blocks = [
+            x for x in inner if isinstance(x, Block) and "atom" in x.attrs and ATOMS[str(x.attrs["atom"])].is_coarse
+        ]
+        loop = stmt if isinstance(stmt, For) else None
+        moves = loop and any(loop.var in variables(Product.of(block).accumulator) for block in blocks)
+        if blocks and len(blocks) == len(inner) and not moves:
+            result += (new for block in blocks for new in _run(block, loop, instruction))
+        else:
+            result.append(map_bodies(stmt, lambda nested: promote_runs(nested, instruction)))
+    return tuple(result)
+
+
+def _run(block: Block, loop: For | None, instruction: Instruction) -> Body:
+    _, (m, n, _), total, *_ = Product.of(block)
+    run = Buffer(f"{total.buffer.name}_run", (m.count, n.count), total.dtype, "fragment")
+    product = instruction(block, run.at(ZERO, ZERO), op("lt", 0, loop.var) if loop else FALSE)
+    promotion = loop_nest([(m.var, m.count), (n.var, n.count)], (Store(total, total + run.at(m.var, n.var)),))
+    registers = run.size // ATOMS[product.name].threads
+    return (
+        Alloc(run),
+        Call("wgmma_fence"),
+        replace(loop, body=(product,)) if loop else product,
+        Call("wgmma_commit"),
+        Call("wgmma_wait", attrs={"pending": 0}),
+        Call("pin_registers", (op("address", run.at(ZERO, ZERO)),), {"count": registers}),
+        Block(f"{block.name}_promote", promotion),
+    )
