@@ -123,9 +123,6 @@ class Request(NamedTuple):
     def make_farm(self) -> Farm:
         equipment = Equipment(self.runner)
         if self.ray is None:
-            farm = LocalFarm(self.target, self.device, equipment)
-            if self.trials is None:  # a few trials need few builders
-                farm.warm_up()
-            return farm
+            return LocalFarm(self.target, self.device, equipment)
         self.load_model()
         return RayFarm(self.ray, self.target, self.device, equipment)

@@ -16,7 +16,6 @@ from metasched.search.interfaces import Builder, Machine
 from metasched.target import Target, local_gpus, resolve_target, usable_cores
 
 STATION_THREADS = 16  # for measurements that run or wait, runners that start, and an interrupt
-MOST_WARMED = 32  # builders that are started before there is work for them
 
 
 class Equipment(NamedTuple):
@@ -55,11 +54,6 @@ class LocalFarm:
         self._machine = Machine("local", usable_cores(), {name: name for name in own}, hosts_driver=True)
         self._builder = equipment.builder()
         self._threads = ThreadPoolExecutor(2 * self._machine.build_slots + STATION_THREADS * len(own))
-
-    def warm_up(self) -> None:
-        """Not on a CPU, whose first timings that would disturb."""
-        if self.target.is_gpu and isinstance(self._builder, LocalBuilder):
-            self._threads.submit(self._builder.warm_up, min(self._machine.build_slots, MOST_WARMED))
 
     def machines(self) -> Sequence[Machine]:
         return [self._machine]

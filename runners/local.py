@@ -102,8 +102,7 @@ class _Slot:
     def start(self) -> None:
         """Starts the worker ahead of the first call, which will show whether that failed."""
         with self._starting, suppress(MachineFailure):
-            if not self._is_closed:
-                self._worker = self._worker or self._replacement()
+            self._worker = self._worker or self._replacement()
 
     def interrupt(self) -> None:
         with self._starting:
@@ -140,13 +139,12 @@ class LocalBuilder:
         self._all: list[_Slot] = []
         self._idle: list[_Slot] = []
 
-    def warm_up(self, workers: int) -> None:
-        """Starts so many, whose second of imports then passes while the first candidates are chosen."""
+    def warm_up(self) -> None:
+        """Starts a worker ahead of the first build, since its imports take a second."""
         with self._lock:
-            slots = [self._new_slot() for _ in range(0 if self._is_closed else workers - len(self._all))]
-            self._idle += slots
-        for slot in slots:
-            slot.start()
+            if not (self._is_closed or self._all):
+                self._idle.append(slot := self._new_slot())
+                slot.start()
 
     def _new_slot(self) -> _Slot:
         self._all.append(_Slot(partial(Worker, Toolchain)))

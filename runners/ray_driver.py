@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from metasched.errors import Error, TargetError
 from metasched.runners import ray_nodes
-from metasched.runners.farm import MOST_WARMED, STATION_THREADS
+from metasched.runners.farm import STATION_THREADS
 from metasched.runners.local import SLOW_BUILD_SECONDS
 from metasched.runners.ray_nodes import StationActor, Survey
 from metasched.search.interfaces import Failure, FailureKind, Machine
@@ -25,6 +25,7 @@ from metasched.version import VERSION
 _OBJECT_STORE_BYTES = 256 * 2**20
 _LOOK_SECONDS = 1.0  # between looks for nodes that have joined or left
 _WAIT_SECONDS = 0.01
+_MOST_WARMED = 32  # builders that are started before there is work for them
 _BUILD_SECONDS, _PING_SECONDS = 45.0, 10.0  # after these, a worker is taken to be frozen or its cores to be taken
 _STRAGGLER_SECONDS, _SURVEY_SECONDS = 8.0, 60.0
 
@@ -93,7 +94,7 @@ class Driver:
         self._builds: set[Any] = set()
         self._results: list[tuple[int, Any]] = []
         self._problems: list[str] = []
-        self._on_gpu, self._looked, self._unwarmed = False, 0.0, MOST_WARMED
+        self._on_gpu, self._looked, self._unwarmed = False, 0.0, _MOST_WARMED
         self._target: Target | None = None
 
     def devices(self, on_gpu: bool | None) -> list[Target]:

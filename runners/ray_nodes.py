@@ -57,7 +57,7 @@ def _builder(equipment: bytes) -> Builder:
 
 def warm_up(equipment: bytes) -> None:
     if isinstance(builder := _builder(equipment), LocalBuilder):
-        builder.warm_up(1)
+        builder.warm_up()
         time.sleep(_WARMING_SECONDS)  # or one of Ray's workers would take all of these tasks
 
 

@@ -257,6 +257,7 @@ def test_cupy_views_streams_and_graphs():
         kernel(dense, out=np.empty((257, 128), np.float32))
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("library", ["cupy", "torch"])
 def test_later_calls_check_their_arrays_as_the_first_does(library):
     module = pytest.importorskip(library)
@@ -276,6 +277,7 @@ def test_later_calls_check_their_arrays_as_the_first_does(library):
         ((a, b[:32]), None, "shape"),
         ((a, b > 0), None, "dtype"),
         ((a,), None, "takes 2"),
+        *(((a, getattr(b, form)()), None, "dense") for form in ("to_sparse", "to_sparse_csr") if library == "torch"),
     ):
         with pytest.raises(ms.ArgumentError, match=cause):
             kernel(*arrays, out=out)

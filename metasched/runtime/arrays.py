@@ -41,7 +41,7 @@ class Library(ABC):
         return lambda _: 0
 
     def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
-        """`empty`, for many arrays alike."""
+        """`empty`, for many arrays alike, while its device is the current one."""
         return partial(self.empty, shape, dtype)
 
     def stream(self) -> int:
@@ -124,6 +124,8 @@ class _PyTorch(Library):
     def __init__(self, device: int | None) -> None:
         self.device, self._torch = device, sys.modules["torch"]
         self._place = self._torch.device("cpu") if device is None else self._torch.device("cuda", device)
+        # The public way makes an object, which takes longer than the launch.
+        self._raw_stream = getattr(self._torch._C, "_cuda_getCurrentRawStream", None)
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
@@ -138,31 +140,32 @@ class _PyTorch(Library):
         return bool(array.is_contiguous() and not array.is_neg())
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
-        return self.maker(shape, dtype)()
+        return self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=self._place)
 
     def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
-        strides = tuple(row_major_strides(shape))  # with these, PyTorch takes a quicker way
-        return partial(self._torch.empty_strided, shape, strides, dtype=getattr(self._torch, dtype), device=self._place)
+        try:  # what torch.compile's own code calls, in a third of the time
+            quick = self._torch._C._dynamo.guards._empty_strided_cuda
+        except AttributeError:
+            return super().maker(shape, dtype)
+        return partial(quick, shape, tuple(row_major_strides(shape)), getattr(self._torch, dtype))
 
     def reader(self, shape: tuple[int, ...], dtype: DType) -> Callable[[Any], int]:
-        kinds, wanted = (
-            (self._torch.Tensor, self._torch.nn.Parameter),
-            (self._torch.strided, getattr(self._torch, dtype), self._place),
-        )
+        kinds, place = (self._torch.Tensor, self._torch.nn.Parameter), self._place
+        wanted = getattr(self._torch, dtype)
 
         def address(x: Any) -> int:
-            is_alike = (
-                type(x) in kinds and (x.layout, x.dtype, x.device) == wanted and not x.is_nested and x.shape == shape
-            )
-            return x.data_ptr() if is_alike and x.is_contiguous() and not x.is_neg() else 0
+            try:
+                is_alike = type(x) in kinds and x.dtype is wanted and x.shape == shape and x.device == place
+                return x.data_ptr() if is_alike and x.is_contiguous() and not x.is_neg() else 0
+            except RuntimeError:  # a nested tensor has no shape, and a sparse one no address
+                return 0
 
         return address
 
     def stream(self) -> int:
-        # The public way makes an object, which takes longer than the launch.
-        if raw := getattr(self._torch._C, "_cuda_getCurrentRawStream", None):
-            return int(raw(self.device))
-        return int(self._torch.cuda.current_stream(self._place).cuda_stream)
+        raw = self._raw_stream
+        handle: int = raw(self.device) if raw else self._torch.cuda.current_stream(self._place).cuda_stream
+        return handle
 
     def assign(self, destination: Any, source: Any) -> None:
         destination.detach().copy_(source.detach())

@@ -1,5 +1,6 @@
 """The usual call of a GPU kernel, in as little of the host's time as Python allows."""
 
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -16,6 +17,10 @@ _SCRATCH_ALIGNMENT = 512  # as allocators give
 DirectCall = Callable[[Sequence[Any], Sequence[Any] | None], Any]
 
 
+class _Thread(threading.local):
+    has_context = False
+
+
 def direct_call(
     signature: Signature, library: Library, launch: Callable[[Sequence[int], int], None], scratch_bytes: Sequence[int]
 ) -> DirectCall:
@@ -25,7 +30,8 @@ def direct_call(
     """
     import cupy
 
-    runtime, device, this_thread = cupy.cuda.runtime, library.device, threading.local()
+    runtime, device, this_thread = cupy.cuda.runtime, library.device, _Thread()
+    current_device, address, stream = runtime.getDevice, library.address, library.stream
     tensors, inputs = (*signature.inputs, *signature.outputs), len(signature.inputs)
     readers, sizes = [library.reader(x.shape, x.dtype) for x in tensors], [x.nbytes for x in tensors]
     makers = [library.maker(x.shape, x.dtype) for x in signature.outputs]
@@ -44,19 +50,18 @@ def direct_call(
             if not (pointer := read(array)) or pointer % VECTOR_BYTES:
                 return None
             pointers.append(pointer)
-        if (given and overlap(pointers)) or runtime.getDevice() != device:
+        if (given and overlap(pointers)) or current_device() != device:
             return None
-        if not vars(this_thread):  # a new thread has no context yet
+        if not this_thread.has_context:
             runtime.setDevice(device)
             this_thread.has_context = True
-        results = given or [make() for make in makers]
+        results = given or tuple(map(operator.call, makers))
         if not given:
-            pointers += map(library.address, results)
+            pointers += map(address, results)
         if offsets:
             library.keep_for_graph([scratch := make_scratch()])
-            start = library.address(scratch)
-            pointers += [start + offset for offset in offsets]
-        launch(pointers, library.stream())
+            pointers += map(address(scratch).__add__, offsets)
+        launch(pointers, stream())
         return results[0] if len(results) == 1 else tuple(results)
 
     return call

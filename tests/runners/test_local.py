@@ -86,15 +86,15 @@ def test_every_finalist_is_checked_after_the_race(runner):
     assert runner.race([drifting, compile_source(GOOD)], 1.0, seconds=0.05).kind is FailureKind.WRONG
 
 
-def test_builders_that_were_warmed_up_do_the_builds_and_end_with_the_rest():
+def test_a_worker_that_was_started_ahead_does_the_build_and_ends_with_the_builder():
     def workers():
         return {pid for pid in descendants(os.getpid()) if "import serve" in title(pid)}
 
     before, builder = workers(), LocalBuilder()
     with closing(builder):
-        builder.warm_up(2)
+        builder.warm_up()
         warmed = workers() - before
         built = builder.build(WORKLOAD, CPU, GOOD)
-        assert built.image and len(warmed) == 2 and workers() - before == warmed
-    builder.warm_up(3)
+        assert built.image and len(warmed) == 1 and workers() - before == warmed
+    builder.warm_up()
     assert workers() <= before
