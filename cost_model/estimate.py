@@ -89,6 +89,7 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
         overhead = 3 / max(kernel.unrolled, kernel.accumulators) + 2 * kernel.masked
         overhead += _BANK_CONFLICTS * any(operand.reads_along_sum for operand in kernel.operands)
         instructions = passes * kernel.inner_points * (kernel.point_cost + overhead) + sum(reads) + copy_instructions
+        instructions += passes * sum(x.reads for x in tiles if x.itemsize < 4)  # each is widened
         arithmetic = instructions / _SCHEDULERS * max(1, launch.registers / launch.register_cap) ** 4
         finishing = kernel.accumulators / kernel.store_width * warps * kernel.store_sectors
         stalls = steps * (_MEMORY_LATENCY / (1 + 4 * (kernel.depth - 1)) + 60) / together

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import reduce
 
 from metasched.compute.definition import Axis, Definition, follows_elementwise, joined
+from metasched.ir.affine import affine
 from metasched.ir.dtype import FLOAT32, DType
 from metasched.ir.expr import (
     SCOPES,
@@ -358,5 +359,9 @@ def _axes_of(buffer: Buffer) -> tuple[Axis, ...]:
 
 def _by_storage_order(read: Access) -> tuple[Var, ...]:
     """The axes of a read, ending with the one that moves through memory in the smallest steps."""
-    last_dimension = {var: dim for dim, index in enumerate(read.indices) for var in variables(index)}
-    return tuple(sorted(last_dimension, key=last_dimension.__getitem__))
+    places: dict[Var, tuple[int, int]] = {}
+    for dim, index in enumerate(read.indices):
+        terms = affine(index).terms
+        for var in variables(index):
+            places[var] = dim, -min((abs(scale) for term, scale in terms.items() if var in variables(term)), default=0)
+    return tuple(sorted(places, key=places.__getitem__))
