@@ -21,7 +21,8 @@ from metasched.target import Target
 _SHORTEST_ROW, _SHORTEST_COLUMN, _SHORTEST_TILED = 2048, 16, 128
 _ROWS_PER_CORE, _COLUMNS_PER_SM, _TILED_PER_SM = 4, 4096, 2048
 _SHORTEST_TENSOR, _TENSOR_RESULTS_PER_SM = 256, 16384
-_STEP_PRODUCTS, _MOST_COUNTS = 4, 8
+_STEP_PRODUCTS, _MOST_COUNTS, _EVEN_ENOUGH = 4, 8, 3
+_FEWEST_TILED = 4
 
 
 def split_reduction(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
@@ -34,11 +35,13 @@ def split_reduction(sch: Schedule, stage: Stage, target: Target) -> Iterator[tup
     definition = sch.definition(stage)
     length, results = math.prod(axis.extent for axis in definition.reduce_axes), definition.buffer.size
     if not is_streaming(definition):
-        wanted = min(_TILED_PER_SM * target.cores // results, length // _SHORTEST_TILED)
+        # Results that fill the machine only in small tiles are better off in a few pieces, with larger ones.
+        room = _TILED_PER_SM * target.cores / results
+        wanted = min(max(int(room), _FEWEST_TILED) * (room >= 1), length // _SHORTEST_TILED)
         if (
             target.is_gpu
             and has_reuse(definition)
-            and wanted >= 4
+            and wanted >= _FEWEST_TILED
             and (partial := _cut(sch, stage, wanted, exact=True))
         ):
             for name, tiled in register_tiling(sch, partial, target):
@@ -62,12 +65,18 @@ def split_reduction(sch: Schedule, stage: Stage, target: Target) -> Iterator[tup
 
 def _split_warpgroup_tiles(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
     """Each piece is a whole number of steps, since TMA would read on into the next one."""
+    has_taps = sum(axis.extent > 1 for axis in sch.definition(stage).reduce_axes) > 1
     if not (product := as_matrix_product(sch, stage, WARPGROUP_ATOMS, target)):
         return
     results, length, step = sch.definition(stage).buffer.size, product.k.extent, _STEP_PRODUCTS * product.atom.k
     most = min(2 * _TENSOR_RESULTS_PER_SM * target.cores // results, length // _SHORTEST_TENSOR, target.cores)
-    if counts := [count for count in range(2, most + 1) if length % (count * step) == 0][-_MOST_COUNTS:]:
-        partial = sch.rfactor(stage, sch.sample_categorical(counts), over=product.k)
+    counts = [count for count in range(2, most + 1) if length % (count * step) == 0][-_MOST_COUNTS:]
+    are_few = _EVEN_ENOUGH * max(counts, default=0) < most or len(counts) < min(most - 1, _EVEN_ENOUGH)
+    if is_uneven := not counts or (are_few and not has_taps):  # TMA cannot end a patch early
+        counts = sorted({*counts, *(round(most / 1.3**n) for n in range(_MOST_COUNTS + 2))} - {0, 1})
+    if counts:
+        rounding = {"multiple": step} if is_uneven else {}  # then the last piece ends in zeros
+        partial = sch.rfactor(stage, sch.sample_categorical(counts), over=product.k, **rounding)
         pieces = as_matrix_product(sch, partial, WARPGROUP_ATOMS, target)
         for name, tiled in warpgroup_tiles(sch, partial, pieces, target) if pieces else ():
             one_by_one(tiled, stage, target)

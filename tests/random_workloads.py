@@ -128,9 +128,8 @@ def warpgroup_product(rng, most=200):
         sizes = {"m": _size(rng, 2 * most), "n": _size(rng, most), "k": _size(rng, most), "batch": rng.randint(1, 2)}
         return ms.workload("gemm", **sizes, layout=layout, **keys)
     if kind < 0.5:
-        return ms.workload(
-            "gemm", m=_size(rng, most), n=_size(rng, 64), k=512 * rng.randint(1, 2), layout=layout, **keys
-        )
+        length = rng.choice((512, 1024, 8 * rng.randint(64, 160), rng.randint(512, 1300)))
+        return ms.workload("gemm", m=_size(rng, most), n=_size(rng, 64), k=length, layout=layout, **keys)
     groups, (height, width) = rng.choice((1, 1, 1, 2)), (rng.randint(5, math.isqrt(most)) for _ in "hw")
     window = {
         key: (rng.randint(1, top), rng.randint(1, top)) for key, top in (("kernel", 3), ("stride", 2), ("dilation", 2))

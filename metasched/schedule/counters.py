@@ -10,7 +10,7 @@ from metasched.ir.stmt import Block, Store, without
 from metasched.ir.trees import loop_nest
 from metasched.schedule.state import Digit, Nest
 from metasched.schedule.tiles import LAYOUT_ATTRS, Tile, read_tile, spans
-from metasched.schedule.tma import Patches, tma_source
+from metasched.schedule.tma import Patches, tma_source, unmasked
 
 Counters = Mapping[Digit, Expr]  # the value of each digit at some place in the program
 
@@ -68,8 +68,11 @@ class Cache(NamedTuple):
         if isinstance(source, Patches):
             value = substitute(op("image_patch", source.origin, source.row, source.column), values)
         else:
-            value = substitute(nest.definition.body, values)
-            value = op("select", in_bounds(point, nest.buffer.shape), value, zero(value.dtype))
+            value, inside = substitute(nest.definition.body, values), in_bounds(point, nest.buffer.shape)
+            if source:  # it has one mask for all
+                mask, value = unmasked(value)
+                inside = op("and", inside, mask)
+            value = op("select", inside, value, zero(value.dtype))
         spent = *LAYOUT_ATTRS, *(() if tile.along is None else ["vector_width"])
         attrs = {**without(nest.attrs, *spent), **(source.attrs if source else {})}
         return Block(nest.stage.name, loop_nest(loops, (Store(storage.at(*tile.stored(local)), value),)), attrs)

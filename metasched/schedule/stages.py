@@ -20,6 +20,7 @@ from metasched.ir.expr import (
     cast,
     flattened,
     in_bounds,
+    map_children,
     op,
     rewrite,
     substitute,
@@ -183,12 +184,19 @@ class StagePrimitives(Recorder):
 
     @primitive
     def rfactor(
-        self, stage: Stage, parts: int | Choice, *, interleave: bool = False, over: Loop | None = None
+        self,
+        stage: Stage,
+        parts: int | Choice,
+        *,
+        interleave: bool = False,
+        over: Loop | None = None,
+        multiple: int = 1,
     ) -> Stage:
         """Adds a stage that reduces `parts` pieces of a reduction, and leaves this one to combine them.
 
         A piece is a run of the reduction's elements or, with `interleave`, every `parts`-th of them.
         With `over`, only that reduce loop is cut, and the pieces are the new stage's first axis, not its last.
+        A sum of products may have pieces whose length is a `multiple`; each factor is then zero past the end.
         """
         nest = self._state.nest(stage)
         whole, reducer = nest.definition, nest.definition.reducer
@@ -196,13 +204,18 @@ class StagePrimitives(Recorder):
             raise Illegal(f"{stage.name} must be a reduction whose loops are not yet scheduled")
         if over is not None and (self._state.owner(over) is not nest or not over.reduces):
             raise Illegal(f"`over` must be a reduce loop of {stage.name}")
+        if (unit := positive(multiple, "the multiple")) > 1 and not whole.factors:
+            raise Illegal("only a sum of products can have its pieces rounded up")
         cut = (over.digits[0].axis,) if over else whole.reduce_axes
         extents = [axis.extent for axis in cut]
         length, count = math.prod(extents), positive(parts, "parts")
-        part, step = Axis("part", extent=count), Axis("step", extent=-(-length // count), reduces=True)
+        part, step = Axis("part", extent=count), Axis("step", extent=round_up(-(-length // count), unit), reduces=True)
         position = step * count + part if interleave else part * step.extent + step
-        values = [substitute(value, dict(zip(cut, unravel(position, extents)))) for value in whole.values]
-        if length % count:
+        places = [position] if unit > 1 and len(cut) == 1 else unravel(position, extents)  # TMA needs it linear
+        values = [substitute(value, dict(zip(cut, places))) for value in whole.values]
+        if unit > 1:
+            values = [_factors_where(op("lt", position, length), values[0])]
+        elif length % count:
             values = [op("select", op("lt", position, length), *pair) for pair in zip(values, reducer.identity)]
         own = (part, *whole.spatial_axes) if over else (*whole.spatial_axes, part)
         steps = tuple(step if axis is cut[-1] else axis for axis in whole.reduce_axes if axis not in cut[:-1])
@@ -345,6 +358,12 @@ def _guarded(node: Expr, ranges: Ranges) -> Expr | None:
         return None
     guard = simplify(in_bounds(node.indices, node.buffer.shape), ranges)
     return None if guard == TRUE else op("select", guard, node, zero(node.dtype))
+
+
+def _factors_where(condition: Expr, product: Expr) -> Expr:
+    if isinstance(product, Access):
+        return op("select", condition, product, zero(product.dtype))
+    return map_children(product, lambda child: _factors_where(condition, child))
 
 
 def _scope(scope: str) -> str:

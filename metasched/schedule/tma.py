@@ -44,9 +44,16 @@ class Box(NamedTuple):
 
     @staticmethod
     def of_copy(copy: Definition) -> "Box":
-        if not isinstance(copy.body, Access):
+        """It may have zeros where it would run past the end of its tensor."""
+        mask, read = unmasked(copy.body)
+        if not isinstance(read, Access):
             raise Mismatch("it is not a plain copy")
-        return Box._of(copy.body, copy, may_end_early=True)
+        box, inside = Box._of(read, copy, may_end_early=True), in_bounds(read.indices, read.buffer.shape)
+        runs_forwards = all(min([form.constant, *form.terms.values()]) >= 0 for form in box.coordinates)
+        is_bounded = _open_tests(mask, copy.ranges) == _open_tests(inside, copy.ranges)
+        if mask != TRUE and (box.joined or not runs_forwards or not is_bounded):
+            raise Mismatch("it is not a plain copy")
+        return box
 
     @staticmethod
     @lru_cache(maxsize=_REMEMBERED)
@@ -104,10 +111,7 @@ class Patches(NamedTuple):
 
     @staticmethod
     def of(copy: Definition) -> "Patches":
-        mask: Expr = TRUE
-        read = copy.body
-        if isinstance(read, Op) and read.name == "select" and is_zero(read.args[2]):
-            mask, read = read.args[:2]
+        mask, read = unmasked(copy.body)
         if not isinstance(read, Access) or len(read.indices) - 2 not in _OFFSET_BITS:
             raise Mismatch("it is no read of an image, with zeros around it")
         image, ranges = read.buffer, copy.ranges
@@ -166,6 +170,13 @@ def tma_source(copy: Definition) -> Box | Patches:
             return Patches.of(copy)
         except Mismatch as no_patches:
             raise Mismatch("; ".join(dict.fromkeys(map(str, (no_box, no_patches))))) from None
+
+
+def unmasked(value: Expr) -> tuple[Expr, Expr]:
+    """The condition without which it is zero, and what it is otherwise."""
+    if isinstance(value, Op) and value.name == "select" and is_zero(value.args[2]):
+        return value.args[0], value.args[1]
+    return TRUE, value
 
 
 def joined_shape(shape: Sequence[int], joined: Sequence[int]) -> tuple[int, ...]:

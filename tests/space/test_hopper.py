@@ -1,5 +1,6 @@
 """Which of Hopper's units each kind of product reaches, and that what is refused is refused for a reason."""
 
+import random
 import re
 
 import pytest
@@ -67,6 +68,7 @@ def test_a_slice_of_a_tensor_does_not_take_in_its_neighbours():
         (conv(c=32, k=64, groups=2, padding=1), "wgmma", 1, "cp_async<16>"),
         (conv(c=6, layout="nhwc_hwio"), "widened mma tiles", 3, "cp_async<16>"),
         (conv(n=1, c=128, kernel=2, padding=1), "split wgmma", 2, "tma_load_patches("),
+        (gemm(k=1096, layout="nn"), "split wgmma with TMA stores", 2, "tma_load("),
         (swiglu(70, 40, 72), "joined wgmma with TMA stores", 1, "tma_store("),
     ],
     ids=str,
@@ -74,6 +76,17 @@ def test_a_slice_of_a_tensor_does_not_take_in_its_neighbours():
 def test_awkward_products_reach_the_fast_instructions(workload, name, launches, instruction):
     source = assert_right(sample(workload, name), HOPPER)
     assert len(source.launches) == launches and f"ms::{instruction}" in kernels(source)
+
+
+@pytest.mark.parametrize(("pieces", "width", "maps"), [(0, 1096, 2), (-1, 1096, 2), (-1, 1200, 0)])
+def test_pieces_of_a_sum_end_in_zeros_and_never_in_their_neighbours(pieces, width, maps):
+    a, b, r = *(ms.placeholder((rows, width), "float16") for rows in (70, 32)), ms.reduce_axis(1096)
+    workload = ms.Workload([a, b], [ms.compute((70, 32), lambda i, j: ms.sum(a[i, r] * b[j, r], r))])
+    sketch = sketch_named(workload, HOPPER, "split wgmma")
+    pieces %= len(sketch.trace.sampling[0].argument(0, "candidates"))
+    schedule = sketch.sample(random.Random(0), categorical(pieces, 0, 0, 0, 0))
+    ms.verify(schedule.program(), HOPPER)
+    assert len(assert_right(schedule, HOPPER).launches[0].tensor_maps) == maps
 
 
 def test_bytes_that_run_across_the_sum_get_no_wgmma():
