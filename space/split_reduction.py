@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from metasched.schedule.atoms import WARP_ATOMS, WARPGROUP_ATOMS
 from metasched.schedule.schedule import Schedule
@@ -75,7 +76,7 @@ def _split_warpgroup_tiles(sch: Schedule, stage: Stage, target: Target) -> Itera
     if is_uneven := not counts or (are_few and not has_taps):  # TMA cannot end a patch early
         counts = sorted({*counts, *(round(most / 1.3**n) for n in range(_MOST_COUNTS + 2))} - {0, 1})
     if counts:
-        rounding = {"multiple": step} if is_uneven else {}  # then the last piece ends in zeros
+        rounding: dict[str, Any] = {"multiple": step} if is_uneven else {}  # then the last piece ends in zeros
         partial = sch.rfactor(stage, sch.sample_categorical(counts), over=product.k, **rounding)
         pieces = as_matrix_product(sch, partial, WARPGROUP_ATOMS, target)
         for name, tiled in warpgroup_tiles(sch, partial, pieces, target) if pieces else ():
