@@ -52,6 +52,13 @@ def perfect_nest(body: Body) -> tuple[list[For], Body]:
     return loops, body
 
 
+def inside(loops: Sequence[For], body: Body) -> Body:
+    """The inverse of `perfect_nest`: `body` takes the place of what the loops held."""
+    for loop in reversed(loops):
+        body = (replace(loop, body=body),)
+    return body
+
+
 def statements(body: Body) -> Iterator[Stmt]:
     """Every statement, parents first."""
     for stmt in body:

@@ -1,12 +1,11 @@
 """Keeps the elements that a CPU's micro-kernel updates in registers for the whole of its reduce loops."""
 
 import math
-from dataclasses import replace
 
 from metasched.ir.evaluate import are_distinct
 from metasched.ir.expr import Buffer, Const, accesses, rewrite, variables
-from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Alloc, Block, Body, For, Stmt, Store
-from metasched.ir.trees import map_bodies, perfect_nest
+from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Alloc, Block, Body, Stmt, Store
+from metasched.ir.trees import inside, map_bodies, perfect_nest
 from metasched.target import Target
 
 _MAX_ELEMENTS = 1024
@@ -48,10 +47,4 @@ def _promoted(stmt: Stmt) -> Stmt | None:
     held = registers.at(*(loop.var for loop in tile))
     value = rewrite(update.value, lambda node: held if node == update.target else None)
     steps = ((tile, Store(held, update.target)), (loops, Store(held, value)), (tile, Store(update.target, held)))
-    return Block("micro_kernel", (Alloc(registers), *(_wrapped(around, store) for around, store in steps)))
-
-
-def _wrapped(loops: list[For], stmt: Stmt) -> Stmt:
-    for loop in reversed(loops):
-        stmt = replace(loop, body=(stmt,))
-    return stmt
+    return Block("micro_kernel", (Alloc(registers), *(inside(around, (store,))[0] for around, store in steps)))

@@ -27,6 +27,7 @@ from metasched.ir.stmt import (
 )
 from metasched.ir.trees import (
     allocations,
+    inside,
     is_barrier,
     map_bodies,
     perfect_nest,
@@ -60,9 +61,7 @@ def hoist_bound_loops(kernel: Body, target: Target) -> Body:
     body = _mark_fills(body, {loop.var for loop in threads.values()}, diverges=False)
     outer = sorted(blocks, key=lambda loop: BLOCKS.index(loop.kind)) or [For(Var("block"), Const(1), (), BLOCK)]
     inner = [threads[kind] for kind in _THREAD_KINDS if kind in threads] or [For(Var("thread"), Const(1), (), THREAD)]
-    for loop in reversed(outer + inner):
-        body = (replace(loop, body=body),)
-    return body
+    return inside(outer + inner, body)
 
 
 def fuse_bound_loops(kernel: Body, target: Target) -> Body:

@@ -3,13 +3,11 @@
 A GPU then takes that factor from its operand cache, and the two other registers need only be in different banks.
 """
 
-from dataclasses import replace
-
 from metasched.ir.dtype import FLOAT32
 from metasched.ir.evaluate import are_distinct
 from metasched.ir.expr import ZERO, Expr, Op, Var, accesses, op, variables
 from metasched.ir.stmt import SERIAL, UNROLLED, Body, For, Stmt, Store
-from metasched.ir.trees import map_bodies, perfect_nest, substitute_body
+from metasched.ir.trees import inside, map_bodies, perfect_nest, substitute_body
 from metasched.target import Target
 
 
@@ -26,10 +24,7 @@ def _turned(stmt: Stmt) -> Stmt | None:
     for loop in loops:
         values[loop.var] = op("select", op("eq", turns % 2, 0), loop.var, loop.extent - 1 - loop.var)
         turns = turns * loop.count + loop.var
-    body = substitute_body(body, values)
-    for loop in reversed(loops):
-        body = (replace(loop, body=body),)
-    return body[0]
+    return inside(loops, substitute_body(body, values))[0]
 
 
 def _is_outer_product(stmt: Stmt, loops: list[For]) -> bool:
