@@ -20,14 +20,14 @@ def set_up_pytorch(tf32: bool = False) -> None:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
 
 
-def input_sets(workload: Workload) -> Sets:
+def input_sets(workload: Workload, device: str = "cuda") -> Sets:
     """Enough random inputs to overflow L2. Integers are drawn as for the check, and copied."""
     drawn = None if all(tensor.dtype.is_float for tensor in workload.inputs) else random_inputs(workload)
 
     def random_array(number: int) -> torch.Tensor:
         if (tensor := workload.inputs[number]).dtype.is_float or drawn is None:
-            return (torch.rand(tensor.shape, device="cuda") * 2 - 1).to(getattr(torch, tensor.dtype.value))
-        return torch.tensor(drawn[number], device="cuda")
+            return (torch.rand(tensor.shape, device=device) * 2 - 1).to(getattr(torch, tensor.dtype.value))
+        return torch.tensor(drawn[number], device=device)
 
     count = min(MOST_SETS, int(-(-SETS_BYTES // workload.nbytes)))
     return [list(map(random_array, range(len(workload.inputs)))) for _ in range(count)]
