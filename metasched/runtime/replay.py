@@ -9,7 +9,7 @@ from metasched.target import cuda_driver
 
 Bound = Callable[[], int | None]  # a launch with all its arguments, which may give the driver's error
 
-_CALLS_BEFORE_GRAPH = 16  # making one takes about as long as these have lost
+_CALLS_BEFORE_GRAPH = 16  # so that a few calls do not pay for making one
 _NON_BLOCKING, _RELAXED = 1, 2  # CU_STREAM_NON_BLOCKING, and CU_STREAM_CAPTURE_MODE_RELAXED
 
 

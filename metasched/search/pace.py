@@ -12,7 +12,7 @@ class Pace:
         self.build_seconds, self.run_seconds = deque[float](maxlen=_REMEMBERED), deque[float](maxlen=_REMEMBERED)
 
     def backlog(self, slots: int, stations: int) -> int:
-        """The binaries that stations could soon catch up with, while builds go on. None if building is the quicker.
+        """The binaries that stations could soon catch up with, while builds go on. Zero if building is the quicker.
 
         So much may pile up while a station replaces a runner, or waits out an endless kernel.
         """

@@ -15,7 +15,8 @@ from metasched.search.interfaces import Candidate
 from metasched.target import Target
 
 # A sketch counts as exhausted after this many draws in a row that give nothing new.
-_PATIENCE, _DRAWS = 300, 10
+_PATIENCE = 300
+_DRAWS = 10  # from one sketch, before another is chosen
 _ALIKE = 0.7  # the share of their decisions that related sketches have in common
 
 
