@@ -3,11 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from metasched.codegen.source import Binary
 from metasched.compute.workload import Workload
 from metasched.errors import LibraryUnavailable, ScheduleError
+from metasched.runners.check import Checker
 from metasched.runners.device import Contender, Device
 from metasched.search.interfaces import Failure, FailureKind, Race
 from metasched.target import Target
@@ -19,9 +21,11 @@ _SAMPLES = 5
 def make_bench(workload: Workload, target: Target) -> "Bench":
     device: Device
     if target.is_gpu:
-        from metasched.runners.gpu import Gpu
+        with ThreadPoolExecutor(1) as thread:  # the reference is computed while CuPy and the driver start
+            checker = thread.submit(Checker.with_random_inputs, workload)
+            from metasched.runners.gpu import Gpu
 
-        device = Gpu(workload, target)
+            device = Gpu(workload, target, checker)
     else:
         from metasched.runners.cpu import Cpu
 

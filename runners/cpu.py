@@ -14,6 +14,7 @@ from metasched.ir.dtype import FLOAT32
 from metasched.ir.expr import Buffer
 from metasched.library.gemm import Gemm
 from metasched.library.product import Product
+from metasched.runners.check import Checker
 from metasched.runners.device import POISON, Contender, Device
 from metasched.runtime.cpu import CpuExecutable
 
@@ -25,7 +26,7 @@ class Cpu(Device):
     baseline_name = "NumPy"
 
     def __init__(self, workload: Workload) -> None:
-        super().__init__(workload, lambda size: np.empty(size, np.uint8))
+        super().__init__(workload, Checker.with_random_inputs(workload), lambda size: np.empty(size, np.uint8))
 
     def poison(self) -> None:
         for block in self.blocks:

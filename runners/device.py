@@ -22,8 +22,8 @@ class Contender(NamedTuple):
 class Device(ABC):
     baseline_name: str
 
-    def __init__(self, workload: Workload, allocate: Callable[[int], Any]) -> None:
-        self.workload, self.checker = workload, Checker.with_random_inputs(workload)
+    def __init__(self, workload: Workload, checker: Checker, allocate: Callable[[int], Any]) -> None:
+        self.workload, self.checker = workload, checker
         self.inputs = self.checker.inputs
         # Each output has margins, in which a stray write shows.
         self.blocks = [allocate(tensor.nbytes + 2 * _MARGIN_BYTES) for tensor in workload.outputs]

@@ -55,6 +55,13 @@ class LocalFarm:
         self._builder = equipment.builder()
         self._threads = ThreadPoolExecutor(2 * self._machine.build_slots + STATION_THREADS * len(own))
 
+    def warm_up(self, builds: int | None) -> None:
+        """Starts builders while the first batch is chosen. On a CPU, they would only take its cores."""
+        if self.target.is_gpu and isinstance(self._builder, LocalBuilder):
+            self._builder.warm_up(
+                self._machine.build_slots if builds is None else min(self._machine.build_slots, builds + 1)
+            )
+
     def machines(self) -> Sequence[Machine]:
         return [self._machine]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import cupy
@@ -11,6 +12,7 @@ from metasched.codegen import generate
 from metasched.codegen.source import Binary
 from metasched.compute.workload import Workload
 from metasched.library import CUBLAS
+from metasched.runners.check import Checker
 from metasched.runners.device import POISON, Contender, Device
 from metasched.runners.screen import Screen
 from metasched.runtime.cuda import CudaExecutable
@@ -24,11 +26,12 @@ _SAMPLE_US, _LONGEST_SAMPLE_US, _MOST_LAUNCHES = 500, 10_000, 128
 class Gpu(Device):
     baseline_name = "cuBLAS"
 
-    def __init__(self, workload: Workload, target: Target) -> None:
+    def __init__(self, workload: Workload, target: Target, checker: Future[Checker]) -> None:
         self._target, self._stream = target, cupy.cuda.Stream(non_blocking=True)
         self._stream.use()
-        super().__init__(workload, _allocate)
-        self._screen = Screen(workload, self.checker)
+        self._screen = Screen()
+        super().__init__(workload, checker.result(), _allocate)
+        self._screen.expect(workload, self.checker)
         first = [*(cupy.asarray(array.reshape(-1).view(np.uint8)) for array in self.inputs), *self.outputs]
         count = min(_MOST_SETS, int(-(-_SETS_BYTES // workload.nbytes)))
         self._sets = [first, *([_copy(array) for array in first] for _ in range(count - 1))]

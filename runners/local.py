@@ -52,7 +52,8 @@ class Toolchain:
             if isinstance(recipe, Trace):
                 recipe.apply(schedule := Schedule(workload))
                 recipe = generate(schedule.program(), target)
-            return compile_source(recipe)
+            # NVRTC's cache starts the driver, which takes longer than a build, and candidates are rarely built twice.
+            return compile_source(recipe, uses_cache=False)
         except BuildError as error:
             return _failure(FailureKind.BUILD, str(error))
         except LibraryUnavailable as error:
@@ -139,10 +140,10 @@ class LocalBuilder:
         self._all: list[_Slot] = []
         self._idle: list[_Slot] = []
 
-    def warm_up(self) -> None:
-        """Starts a worker ahead of the first build, since its imports take a second."""
+    def warm_up(self, workers: int = 1) -> None:
+        """Starts them ahead of the first builds, since their imports take a second."""
         with self._lock:
-            if not (self._is_closed or self._all):
+            while not self._is_closed and len(self._all) < workers:
                 self._idle.append(slot := self._new_slot())
                 slot.start()
 

@@ -42,11 +42,13 @@ extern "C" __global__ void screen(const void* found, const void* expected, const
 
 
 class Screen:
-    def __init__(self, workload: Workload, checker: Checker) -> None:
+    def __init__(self) -> None:
         self._module = cupy.cuda.function.Module()
         self._module.load(compile_cuda(_SOURCE, f"sm_{cupy.cuda.Device().compute_capability}")[0])
         self._function = self._module.get_function("screen")
-        self._tests = []
+        self._tests: list[tuple[list[Any], int, int, float]] = []
+
+    def expect(self, workload: Workload, checker: Checker) -> None:
         is_known = all(tensor.dtype in _KINDS or not tensor.dtype.is_float for tensor in workload.outputs)
         if is_known and len(checker.windows) == len(workload.outputs):  # otherwise the host checks, perhaps only parts
             for tensor, window in zip(workload.outputs, checker.windows):

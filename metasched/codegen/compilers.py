@@ -18,11 +18,11 @@ from metasched.target import INSTALL_CUDA
 _LOG_CHARACTERS = 2000
 
 
-def compile_source(source: Source) -> Binary:
+def compile_source(source: Source, uses_cache: bool = True) -> Binary:
     if not source.is_cuda:
         return Binary(source, compile_c(source.text))
     libraries = tuple(cutlass_builds.build(text, source.arch) for text in source.cutlass_texts)
-    return Binary(source, compile_cuda(source.text, source.arch)[0] if source.text else b"", libraries)
+    return Binary(source, compile_cuda(source.text, source.arch, uses_cache)[0] if source.text else b"", libraries)
 
 
 def c_compiler() -> list[str]:
@@ -80,11 +80,12 @@ def nvrtc() -> Any:
     return bindings
 
 
-def compile_cuda(text: str, arch: str) -> tuple[bytes, str]:
+def compile_cuda(text: str, arch: str, uses_cache: bool = True) -> tuple[bytes, str]:
     """The cubin, and the compiler's log with its report of registers and spills."""
     api = nvrtc()
     machine = f"{arch}a" if arch == "sm_90" else arch  # wgmma and setmaxnreg exist only in sm_90a
     options = [f"--gpu-architecture={machine}", "--std=c++17", "--minimal", "--ptxas-options=-v"]
+    options += [] if uses_cache else ["--no-cache"]
     _, program = api.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = api.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])

@@ -4,6 +4,7 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ Box = tuple[range, ...]
 
 CHUNK = 2**25  # the most elements in one temporary array
 _CACHED_CHUNK = 2**17  # without BLAS, temporaries are best kept in the cache
+_THREADS = 4  # more would only wait for the interpreter
 WHOLE = 2**27  # a stage with more elements is evaluated only where it is read
 
 
@@ -94,9 +96,9 @@ class Reference:
     def _evaluate(self, buffers: Iterable[Buffer]) -> None:
         for buffer in buffers:
             if buffer.size <= WHOLE:
-                self._known[buffer] = self.values(buffer)
+                self._known[buffer] = self.values(buffer, threads=_THREADS)
 
-    def values(self, buffer: Buffer, box: Box | None = None) -> Array:
+    def values(self, buffer: Buffer, box: Box | None = None, threads: int = 1) -> Array:
         """The elements of a tensor in `box`, or all of them."""
         box = tuple(map(range, buffer.shape)) if box is None else box
         if buffer in self._known:
@@ -105,11 +107,11 @@ class Reference:
         stage = self._stages[buffer]
         spans = dict(zip(stage.axes, (*box, *(range(axis.extent) for axis in stage.reduce_axes))))
         results = [np.empty(tuple(map(len, box)), working_dtype(each.dtype)) for each in stage.buffers]
-        with np.errstate(all="ignore"):
-            self._in_chunks(stage, spans, results)
+        self._in_chunks(stage, spans, results, threads)
         return results[stage.buffers.index(buffer)]
 
-    def _in_chunks(self, stage: Definition, spans: dict[Axis, range], results: list[Array]) -> None:
+    @np.errstate(all="ignore")
+    def _in_chunks(self, stage: Definition, spans: dict[Axis, range], results: list[Array], threads: int) -> None:
         """Halves an axis of the largest temporary until all temporaries are small."""
         factors = flattened(stage.body, "mul") if stage.reducer and stage.reducer.name == "sum" else [stage.body]
         if len(factors) > 2:
@@ -127,14 +129,24 @@ class Reference:
         middle = len(spans[axis]) // 2
         if stage.reducer and axis.reduces:
             others = list(map(np.empty_like, results))
-            self._in_chunks(stage, {**spans, axis: spans[axis][:middle]}, results)
-            self._in_chunks(stage, {**spans, axis: spans[axis][middle:]}, others)
+            self._in_chunks(stage, {**spans, axis: spans[axis][:middle]}, results, threads)
+            self._in_chunks(stage, {**spans, axis: spans[axis][middle:]}, others, threads)
             for result, values in zip(results, combined(stage.reducer, results, others)):
                 result[...] = values
             return
-        for half in slice(middle), slice(middle, None):
+
+        def evaluate(half: slice) -> None:
             part = (*[slice(None)] * stage.axes.index(axis), half)
-            self._in_chunks(stage, {**spans, axis: spans[axis][half]}, [result[part] for result in results])
+            self._in_chunks(stage, {**spans, axis: spans[axis][half]}, [x[part] for x in results], threads // 2)
+
+        if threads < 2 or is_product:  # BLAS has threads of its own
+            evaluate(slice(middle))
+            evaluate(slice(middle, None))
+            return
+        with ThreadPoolExecutor(1) as thread:
+            other = thread.submit(evaluate, slice(middle))
+            evaluate(slice(middle, None))
+        other.result()
 
     def _stage(self, stage: Definition, factors: list[Expr], spans: dict[Axis, range]) -> list[Array]:
         # Each axis gets a dimension of its own, so that NumPy's broadcasting enumerates the combinations.
