@@ -1,4 +1,4 @@
-"""How many valid candidates one core can sample, plan and describe in a second. Needs no GPU.
+"""How many new candidates one core can make, plan and score in a second. Needs no GPU.
 
 python benchmarks/search_speed.py
 """
@@ -8,23 +8,59 @@ import time
 from itertools import islice
 
 import metasched as ms
-from metasched.cost_model.features import features
+from metasched.cli.spec import read_workload
+from metasched.extend import MUTATORS, XGBoostModel
 from metasched.search.sampler import Sampler
+from metasched.search.strategies import Evolution
 from metasched.target import resolve_target
 
-CANDIDATES = 3000
+WORKLOADS = (
+    "GMM:3",
+    "C2D:0",
+    "gemm m=4096 n=4096 k=4096 dtype=bfloat16 layout=nt",
+    "conv2d n=32 h=28 w=28 c=128 k=128 kernel=3 padding=1 dtype=float16",
+)
+CANDIDATES, BATCH = 3000, 32
 
 
-def main() -> None:
-    print(f"{'workload':9} {'target':7} {'rules':8} {'valid/s':>8} {'rejected':>9}")
-    for name in ("GMM:3", "C2D:0"):
-        for arch, rules in (("sm_86", "classic"), ("sm_90", "default")):
-            target = resolve_target(arch)
-            sampler = Sampler(ms.sketches(ms.workload(name), target, rules), target, seed=0)
-            start = time.perf_counter()
-            rows = [features(candidate.plan, target) for candidate in islice(sampler.fresh(set()), CANDIDATES)]
-            rate, rejected = len(rows) / (time.perf_counter() - start), sampler.rejections.total()
-            print(f"{name:9} {arch:7} {rules:8} {rate:8.0f} {rejected / (rejected + len(rows)):9.0%}")
+class Counting(XGBoostModel):
+    def __init__(self, target):
+        super().__init__(target)
+        self.scored = set()
+
+    def predict(self, plans):
+        self.scored.update(map(hash, plans))
+        return super().predict(plans)
+
+
+def at_random(sampler, model):
+    drawn = sampler.fresh(set())
+    while True:
+        yield model.predict([candidate.plan for candidate in islice(drawn, BATCH)])
+
+
+def by_evolution(sampler, model):
+    evolution = Evolution(sampler, model, MUTATORS)
+    while True:
+        yield evolution.propose(BATCH)
+
+
+def rate(workload, target, steps):
+    sampler, model, start = (
+        Sampler(ms.sketches(workload, target), target, seed=0),
+        Counting(target),
+        time.process_time(),
+    )
+    for _ in steps(sampler, model):
+        if len(model.scored) >= CANDIDATES:
+            return len(model.scored) / (time.process_time() - start)
+
+
+def main():
+    print("at random  by evolution")
+    for words in WORKLOADS:
+        workload, target = read_workload([words]).workload, resolve_target("sm_90")
+        print(f"{rate(workload, target, at_random):9.0f} {rate(workload, target, by_evolution):13.0f}  {words}")
     print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")
 
 

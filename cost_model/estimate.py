@@ -1,4 +1,4 @@
-"""A rough time for a kernel, from first principles. It ranks candidates until there are measurements."""
+"""A rough time for a kernel, from first principles. The learned model corrects it."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from metasched.schedule.plan import KernelPlan
 from metasched.target import WARP, Target
 
 # Typical of recent hardware. The learned model corrects them, so they need only be the right size.
-_GPU_CYCLES_PER_US, _CPU_CYCLES_PER_US, _LAUNCH_US = 1750, 3000, 1.5
+GPU_CYCLES_PER_US, _CPU_CYCLES_PER_US, _LAUNCH_US = 1750, 3000, 1.5
 _SCHEDULERS, _TENSOR_PRODUCTS_PER_CYCLE, _SHARED_BYTES_PER_CYCLE = 4, 2048, 128
 _WARP_PRODUCTS_PER_CYCLE = {"mma": 1300, "mma_int8": 2600, "mma_tf32": 600, "mma_3xtf32": 180}
 _L2_BYTES_PER_CYCLE, _DRAM_BYTES_PER_CYCLE = 40, 13  # for each SM
@@ -41,17 +41,17 @@ def floor_us(workload: Workload, target: Target) -> float:
     """Roughly what no kernel can beat: the arithmetic at its peak rate, or the bytes at memory's."""
     if not target.is_gpu:
         return workload.flops / (target.vector_bytes * target.cores * _CPU_CYCLES_PER_US)
-    is_narrow = any(tensor.dtype.itemsize < 4 for tensor in workload.inputs[:1]) or "tf32" in workload.math
-    products = _TENSOR_PRODUCTS_PER_CYCLE if is_narrow else _SCHEDULERS * WARP
+    itemsize = max((tensor.dtype.itemsize for tensor in workload.inputs[:1]), default=4)
+    has_tensor_cores = itemsize < 4 or any("tf32" in mode for mode in workload.math)
+    products = _TENSOR_PRODUCTS_PER_CYCLE * 2 / itemsize if has_tensor_cores else _SCHEDULERS * WARP
     cycles = max(workload.flops / 2 / products, workload.nbytes / _DRAM_BYTES_PER_CYCLE) / target.cores
-    return _LAUNCH_US + cycles / _GPU_CYCLES_PER_US
+    return _LAUNCH_US + cycles / GPU_CYCLES_PER_US
 
 
 def _on_warpgroups(kernel: KernelPlan, target: Target) -> Estimate:
     (arithmetic, loads, filling, finishing, stalls), cycles = warpgroup_cycles(kernel, target)
-    nbytes = kernel.result_bytes + kernel.epilogue_bytes + sum(x.tensor_bytes for x in kernel.operands)
-    total = bottleneck(cycles, (nbytes + reread_bytes(kernel, target)) / _DRAM_BYTES_PER_CYCLE / target.cores)
-    return Estimate(arithmetic, loads, filling, finishing, stalls, _LAUNCH_US + total / _GPU_CYCLES_PER_US)
+    total = bottleneck(cycles, (kernel.nbytes + reread_bytes(kernel, target)) / _DRAM_BYTES_PER_CYCLE / target.cores)
+    return Estimate(arithmetic, loads, filling, finishing, stalls, _LAUNCH_US + total / GPU_CYCLES_PER_US)
 
 
 def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
@@ -101,7 +101,7 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
         cycles *= max(1, _SCHEDULERS / (warps * together))
     compulsory = (kernel.result_bytes + sum(x.tensor_bytes for x in kernel.operands)) / _DRAM_BYTES_PER_CYCLE
     total = math.hypot(cycles * turns, compulsory / target.cores)
-    return Estimate(arithmetic, loads, filling, finishing, stalls, _LAUNCH_US + total / _GPU_CYCLES_PER_US)
+    return Estimate(arithmetic, loads, filling, finishing, stalls, _LAUNCH_US + total / GPU_CYCLES_PER_US)
 
 
 def _on_cpu(kernel: KernelPlan, target: Target) -> Estimate:

@@ -2,7 +2,8 @@
 
 import math
 
-from metasched.cost_model.estimate import Estimate, estimate
+from metasched.cost_model.estimate import GPU_CYCLES_PER_US, Estimate, estimate
+from metasched.cost_model.warpgroups import reread_bytes
 from metasched.schedule.plan import KernelPlan, Plan
 from metasched.schedule.traffic import Traffic
 from metasched.target import WARP, Target
@@ -16,6 +17,53 @@ def features(plan: Plan, target: Target) -> list[float]:
     described = [_of_kernel(kernel, guess, target) for guess, kernel in estimates[:2]]
     runner_up = described[1] if len(described) > 1 else [0.0] * len(described[0])
     return [sum(guess.microseconds for guess, _ in estimates), *described[0], *runner_up]
+
+
+def kernel_features(kernel: KernelPlan, target: Target) -> list[float]:
+    """What the model sees of one kernel, with its estimated time first. After a change, train the prior again."""
+    guess = estimate(kernel, target)
+    row = [guess.microseconds, *_of_kernel(kernel, guess, target), *_pressures(kernel, guess, target)]
+    for operand in _operands(kernel):
+        widths = operand.run, operand.fill_width, operand.read_width, (operand.tile_shape or (0,))[-1], 1
+        row += [elements * operand.itemsize for elements in widths]
+        row += operand.fill_cost, operand.alignment, operand.tensor_bytes / kernel.nbytes, operand.scope == "fragment"
+    return row
+
+
+def _pressures(kernel: KernelPlan, guess: Estimate, target: Target) -> list[float]:
+    """How hard it drives each part of the machine, mostly for each cycle of its estimated time."""
+    launch, cycles = kernel.launch, guess.microseconds * GPU_CYCLES_PER_US
+    turns, share = math.ceil(kernel.tasks / target.cores), kernel.tasks / target.cores
+    together, points = min(launch.resident, turns), kernel.points / kernel.tasks
+    steps = max((operand.fills for operand in kernel.operands), default=0)
+    fetched = sum(operand.stored_bytes * operand.fills / operand.sharers for operand in kernel.operands)
+    in_flight = sum(operand.stored_bytes for operand in kernel.operands) * kernel.depth
+    return [
+        *(busy * turns / cycles for busy in (*guess[:-1], fetched, steps, points, points / launch.threads / together)),
+        *(each / target.cores / cycles for each in (kernel.nbytes, kernel.result_bytes, kernel.useful_points)),
+        fetched * share / cycles,
+        fetched * kernel.tasks / kernel.nbytes,
+        reread_bytes(kernel, target) / kernel.nbytes if kernel.atom else 0,
+        kernel.nbytes,
+        in_flight * together,
+        in_flight * min(share, launch.resident),
+        steps,
+        steps / kernel.depth,
+        turns,
+        together,
+        share,
+        points / launch.threads,
+        kernel.point_cost,
+        kernel.result_cost,
+        kernel.epilogue_instructions,
+        kernel.epilogue_bytes / kernel.result_bytes,
+        kernel.result_alignment,
+        kernel.result_run,
+    ]
+
+
+def _operands(kernel: KernelPlan) -> tuple[Traffic, ...]:
+    return (*kernel.operands, *[_NO_OPERAND] * _OPERANDS)[:_OPERANDS]
 
 
 def _of_kernel(kernel: KernelPlan, guess: Estimate, target: Target) -> list[float]:
@@ -51,7 +99,7 @@ def _of_kernel(kernel: KernelPlan, guess: Estimate, target: Target) -> list[floa
         sum(operand.stored_bytes for operand in kernel.operands),
         sum(operand.reads / operand.read_width for operand in kernel.operands) / kernel.inner_points,
     ]
-    for operand in (*kernel.operands, *[_NO_OPERAND] * _OPERANDS)[:_OPERANDS]:
+    for operand in _operands(kernel):
         row += _of_operand(operand, kernel)
     return row
 

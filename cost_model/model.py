@@ -1,30 +1,21 @@
-"""The learned cost model: gradient-boosted trees over the error of the first-principles estimate."""
+"""The learned cost model: a formula, the prior's trees over its error, and this search's trees over what is left."""
 
 import importlib
 import threading
 from collections.abc import Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from metasched.cost_model.features import features
-from metasched.schedule.plan import Plan
+from metasched.cost_model.features import kernel_features
+from metasched.cost_model.prior import Forest, shipped
+from metasched.cost_model.training import Kernels, Timings, boost, taught_times
+from metasched.schedule.plan import KernelPlan, Plan
 from metasched.target import Target
 
-_FEWEST_SAMPLES, _ROUNDS = 8, 60
-_FAILURE_SLOWDOWN = 4.0  # a failure is taught as this many times the slowest success
-_PARAMETERS = {
-    "objective": "reg:squarederror",
-    "max_depth": 5,
-    "eta": 0.15,
-    "min_child_weight": 0.5,
-    "colsample_bynode": 0.6,
-    "max_bin": 64,
-    "nthread": 1,  # the other cores are building
-    "verbosity": 0,
-}
+_FEWEST_SAMPLES, _ROUNDS = 8, 40
+_PARAMETERS = {"max_depth": 4, "eta": 0.2, "min_child_weight": 0.5, "colsample_bynode": 0.15}
 
 
 @cache
@@ -34,29 +25,30 @@ def import_in_background() -> None:
 
 
 class XGBoostModel:
-    def __init__(self, target: Target, seed: int = 0) -> None:
-        self._features = lru_cache(maxsize=1 << 12)(partial(features, target=target))
-        self._seed = seed % 2**31
+    """With `prior=False`, and on a CPU, it starts from the formula alone."""
+
+    def __init__(self, target: Target, seed: int = 0, *, prior: bool | Forest = True) -> None:
+        @lru_cache(maxsize=1 << 12)
+        def row(kernel: KernelPlan) -> Any:
+            return np.array(kernel_features(kernel, target), np.float32)
+
+        self._row, self._seed = row, seed % 2**31
+        self._prior = prior if isinstance(prior, Forest) else shipped() if prior and target.is_gpu else None
         self._booster: Any = None
 
     def update(self, plans: Sequence[Plan], latencies: Sequence[float | None]) -> None:
-        import xgboost
-
-        timed = [latency for latency in latencies if latency is not None]
-        if len(timed) < _FEWEST_SAMPLES:
-            return
-        rows = self._rows(plans)
-        times = np.array([max(timed) * _FAILURE_SLOWDOWN if each is None else each for each in latencies])
-        # Only the order near the top matters, so fast kernels weigh more.
-        weights = np.maximum(times.min() / times, 0.05)
-        data = xgboost.DMatrix(rows, np.log(times / rows[:, 0]), weight=weights / weights.mean(), nthread=1)
-        self._booster = xgboost.train({**_PARAMETERS, "seed": self._seed}, data, _ROUNDS)
+        if sum(latency is not None for latency in latencies) >= _FEWEST_SAMPLES:
+            timings = Timings.of([(self.kernels(plans), taught_times(latencies))])
+            self._booster = boost(timings, {**_PARAMETERS, "seed": self._seed}, _ROUNDS)
 
     def predict(self, plans: Sequence[Plan]) -> list[float]:
         """Predicted times in microseconds."""
-        rows = self._rows(plans)
-        correction = 0.0 if self._booster is None else self._booster.inplace_predict(rows)
-        return [float(time) for time in rows[:, 0] * np.exp(correction)]
+        kernels = self.kernels(plans)
+        corrections = 0.0 if self._booster is None else self._booster.inplace_predict(kernels.rows)
+        return list(map(float, kernels.plan_times(corrections)))
 
-    def _rows(self, plans: Sequence[Plan]) -> NDArray[np.float32]:
-        return np.array([self._features(plan) for plan in plans], np.float32)
+    def kernels(self, plans: Sequence[Plan]) -> Kernels:
+        """With the guesses that it makes before any measurement."""
+        rows = np.array([self._row(kernel) for plan in plans for kernel in plan])
+        guesses = rows[:, 0] * np.exp(self._prior.predict(rows) if self._prior else 0.0)
+        return Kernels(rows, guesses, np.repeat(np.arange(len(plans)), list(map(len, plans))))

@@ -23,7 +23,7 @@ from metasched.schedule.launch import Launch, thread_launch, warp_launch
 from metasched.schedule.sharing import shared_loops
 from metasched.schedule.state import Kernel, State
 from metasched.schedule.tiles import check_structure, loops_inside, masked_axes, volume
-from metasched.schedule.traffic import Digits, Traffic, operand_traffic, store_pattern
+from metasched.schedule.traffic import Digits, Traffic, operand_traffic, result_run, row_alignment, store_pattern
 from metasched.schedule.warpgroups import warpgroup_launch
 from metasched.target import MAX_BLOCKS, Target
 
@@ -51,6 +51,13 @@ class KernelPlan(NamedTuple):
     atom_name: str = ""
     epilogue_instructions: int = 0
     epilogue_bytes: int = 0  # that it reads from memory
+    result_alignment: int = 0  # of its rows, in bytes
+    result_run: int = 0  # the bytes of one row that a task writes
+
+    @property
+    def nbytes(self) -> int:
+        """What it must read from memory and write to it, at the least."""
+        return self.result_bytes + self.epilogue_bytes + sum(operand.tensor_bytes for operand in self.operands)
 
 
 Plan = tuple[KernelPlan, ...]
@@ -166,6 +173,8 @@ def _plan_stage(kernel: Kernel, spread: dict[str, int], target: Target) -> Kerne
         atom_name=root.atom.name if root.atom else "",
         epilogue_instructions=epilogue.instructions if epilogue else 0,
         epilogue_bytes=sum(x.nbytes for x in epilogue.reads if x.scope == "global") if epilogue else 0,
+        result_alignment=row_alignment(kernel.results),
+        result_run=result_run(kernel),
     )
 
 

@@ -2,19 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from metasched.ir.affine import Affine
-from metasched.ir.expr import Expr, row_major_strides
-from metasched.ir.stmt import THREADS, UNROLLED, VECTORIZED, VTHREAD, int_attr
+from metasched.ir.expr import Buffer, Expr, row_major_strides
+from metasched.ir.stmt import BLOCKS, PARALLEL, THREADS, UNROLLED, VECTORIZED, VTHREAD, int_attr
 from metasched.schedule.atoms import CP_ASYNC_BYTES, SWIZZLE_ROWS, VECTOR_BYTES
 from metasched.schedule.state import Digit, Kernel, Nest
 from metasched.schedule.tiles import Tile, bounding_box, digits_of, loops_inside, read_tile, volume
 from metasched.target import WARP
 
-_BANKS, _BANK_BYTES, _SECTOR_BYTES = 32, 4, 32
+_BANKS, _BANK_BYTES, _SECTOR_BYTES, _LINE_BYTES = 32, 4, 32, 128
 
 
 class Traffic(NamedTuple):
@@ -39,6 +39,7 @@ class Traffic(NamedTuple):
     axes: tuple[int, ...] = ()  # the positions of the stage's axes that it depends on
     reads_along_sum: bool = False  # then all lanes of a vector meet the same accumulators
     fill_wavefronts: int = 1  # memory cycles for a warp's stores into a tile that is transposed
+    alignment: int = 0  # of the rows that it is filled from, in bytes
 
 
 class Digits(NamedTuple):
@@ -99,7 +100,20 @@ def operand_traffic(kernel: Kernel, position: int, digits: Digits, spread: int, 
         axes=tuple(n for n, axis in enumerate(root.definition.axes) if axis in root.definition.operand_axes[position]),
         reads_along_sum=reads_along_sum,
         fill_wavefronts=1 if tile.along is None else _fill_wavefronts(tile, itemsize),
+        alignment=row_alignment(cache.definition.reads),
     )
+
+
+def row_alignment(tensors: Iterable[Buffer]) -> int:
+    """How well the rows of the largest tensor start on cache lines."""
+    largest = max(tensors, key=lambda tensor: tensor.nbytes, default=None)
+    return math.gcd(_LINE_BYTES, largest.shape[-1] * largest.dtype.itemsize) if largest and largest.shape else 0
+
+
+def result_run(kernel: Kernel) -> int:
+    root, writer = kernel.root, kernel.follower or kernel.root
+    digits = digits_of(loop for loop in root.loops if root.kind(loop) not in (*BLOCKS, PARALLEL))
+    return volume(x for x in digits if x.axis is root.definition.spatial_axes[-1]) * writer.buffer.dtype.itemsize
 
 
 def store_pattern(kernel: Kernel, digits: Digits) -> tuple[int, int]:

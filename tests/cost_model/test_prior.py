@@ -1,0 +1,75 @@
+"""The prior, on the times that were recorded on an H100."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xgboost
+
+import metasched as ms
+from benchmarks.prior import recordings, train
+from metasched.cli.spec import read_workload, read_workloads
+from metasched.cost_model import XGBoostModel
+from metasched.cost_model.prior import PRIOR, shipped
+from metasched.cost_model.training import Kernels, Timings, boost
+from tests.cost_model.test_model import plans
+from tests.support import AMPERE, CPU
+
+pytestmark = pytest.mark.xdist_group("prior")
+
+
+@pytest.fixture(scope="module")
+def examples():
+    return list(map(train.Example.of, recordings.read()))
+
+
+def test_its_picks_on_workloads_left_out_of_training_are_near_the_best(examples):
+    ours, formula = train.picks(examples, train.held_out(examples)), train.formula_picks(examples)
+    assert ours.first >= 0.85 and ours.best_of_five >= 0.93
+    assert ours.first > formula.first > train.random_picks(examples).first
+    assert ours.best_of_five > formula.best_of_five
+
+
+def test_the_shipped_trees_were_trained_on_these_features(examples):
+    def error(corrections):
+        ratios = (each.kernels.plan_times(corrections(each.kernels.rows)) / each.times for each in examples)
+        return np.mean([np.abs(np.log(each)).mean() for each in ratios])
+
+    assert error(shipped().predict) < 0.5 * error(lambda _: 0.0), "run python -m benchmarks.prior.train"
+
+
+def test_numpy_walks_the_trees_as_xgboost_does(examples):
+    rows = np.concatenate([each.kernels.rows[:20] for each in examples])
+    expected = xgboost.Booster(model_file=PRIOR).inplace_predict(rows)
+    assert expected.std() > 0.1
+    np.testing.assert_allclose(shipped().predict(rows), expected, atol=1e-5)
+
+
+def test_no_recorded_workload_is_one_that_is_benchmarked():
+    folder = Path(recordings.FOLDER).parent
+    tables = [*folder.glob("suite/*.csv"), folder / "other_shapes.csv"]
+    benchmarked = {each.workload.key for each in read_workloads(list(map(str, tables)))}
+    recorded = {read_workload([each.workload]).workload.key for each in recordings.read()}
+    assert len(benchmarked) > 40 and len(recorded) >= 100 and recorded.isdisjoint(benchmarked)
+
+
+def test_files_of_the_same_workload_are_read_as_one(tmp_path):
+    small = min(recordings.read(), key=lambda each: len(each.trials))
+    recordings.write([small], tmp_path / "a.jsonl.xz")
+    recordings.write([small._replace(trials=small.trials[:3])], tmp_path / "b.jsonl.xz")
+    (both,), expected = recordings.read(tmp_path), list(small.plans())
+    assert list(both.plans()) == expected + expected[:3]
+
+
+@pytest.mark.parametrize(("target", "has_prior"), [(AMPERE, True), (CPU, False)])
+def test_every_gpu_starts_from_it_and_no_cpu(target, has_prior):
+    sample = plans(ms.workload("GMM:2"), target, 20)
+    assert (XGBoostModel(target).predict(sample) != XGBoostModel(target, prior=False).predict(sample)) == has_prior
+
+
+def test_the_times_of_plans_teach_those_of_their_kernels():
+    # Kernels of the second kind take twice their guess, but never run alone.
+    kinds, owners = np.array([[0], [0], [1]] * 8, np.float32), np.repeat(np.arange(16), [1, 2] * 8)
+    timings = Timings.of([(Kernels(kinds, np.full(24, 10.0), owners), np.array([10.0, 30.0] * 8))])
+    corrections = boost(timings, {"eta": 0.3, "min_child_weight": 0}, 200).inplace_predict(kinds[1:3])
+    np.testing.assert_allclose(np.exp(corrections), [1, 2], rtol=0.02)
