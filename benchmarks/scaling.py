@@ -21,11 +21,12 @@ from metasched.database import Database
 from metasched.request import Request
 from metasched.runners import Equipment, RayFarm
 from metasched.runners.station import Station
+from metasched.search.budget import Budget
 from metasched.search.interfaces import Machine, Runner
 from metasched.search.progress import Progress
 from metasched.search.sampler import Sampler
 from metasched.search.task import Task
-from metasched.search.tuner import Budget, Tuner
+from metasched.search.tuner import Tuner
 from metasched.target import resolve_target
 
 WORKLOAD = ms.workload("C2D:2")  # its space is too large to exhaust

@@ -14,11 +14,11 @@ from metasched.errors import ArgumentError, TuningError, unknown
 from metasched.library import CUBLAS, CUTLASS, GENERATED, ORIGINS
 from metasched.runners import Equipment, LocalFarm, LocalRunner, RayFarm
 from metasched.schedule.sketch import Sketch
+from metasched.search.budget import Budget
 from metasched.search.interfaces import CostModel, Farm, Mutator, Runner, Strategy
 from metasched.search.sampler import Sampler
 from metasched.search.schedulers import SCHEDULERS
 from metasched.search.strategies import Evolution, RandomSearch
-from metasched.search.tuner import Budget
 from metasched.space import sketches
 from metasched.space.generator import Rules, library_sketches
 from metasched.space.handwritten import Space, sketches_of
@@ -78,7 +78,9 @@ class Request(NamedTuple):
         if workloads > 1 and self.cost_model is not None:
             raise ArgumentError("a cost model of your own serves one workload; tune them one by one")
         self._check_parts()
-        return Budget(DEFAULT_SECONDS * workloads if seconds is None and trials is None else seconds, trials)
+        if seconds is None and trials is None:
+            return Budget(DEFAULT_SECONDS * workloads, None, may_settle=True)
+        return Budget(seconds, trials)
 
     def _check_parts(self) -> None:
         if self.space is not None and self.rules != "default":
@@ -98,7 +100,7 @@ class Request(NamedTuple):
         return Evolution(sampler, model, self.mutators)
 
     def load_model(self) -> None:
-        if self.strategy == "evolution" and self.cost_model is None:
+        if self.strategy == "evolution" and self.cost_model is None and self.trials != 0:
             import_in_background()
 
     def make_space(self, workload: Workload, target: Target) -> list[Sketch]:
@@ -123,6 +125,8 @@ class Request(NamedTuple):
     def make_farm(self) -> Farm:
         equipment = Equipment(self.runner)
         if self.ray is None:
-            return LocalFarm(self.target, self.device, equipment)
+            farm = LocalFarm(self.target, self.device, equipment)
+            farm.warm_up(self.trials)
+            return farm
         self.load_model()
         return RayFarm(self.ray, self.target, self.device, equipment)

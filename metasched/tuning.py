@@ -75,7 +75,8 @@ def tune(
     """Searches for the fastest correct kernel, and stores it in `db` with every measurement.
 
     The first of `seconds` (this run's) and `trials` (in all, with those in `db`) to run out ends the search.
-    With neither, it takes 20 seconds. `space` replaces the sketches that `rules` would make with your own.
+    With neither, it ends when the best stops improving, or after 20 seconds. `trials=0` builds and checks the
+    predicted best. `space` replaces the sketches that `rules` would make with your own.
     """
     parts = strategy, rules, space, mutators, cost_model, runner, device
     return search(workload, Request(target, seconds, trials, db, seed, ray, origins, *parts)).kernel

@@ -11,12 +11,13 @@ from metasched.codegen.source import Binary, Source
 from metasched.cost_model import XGBoostModel
 from metasched.database import Database
 from metasched.runners import Equipment, LocalFarm
+from metasched.search.budget import Budget
 from metasched.search.interfaces import Race, Runner
 from metasched.search.progress import Progress
 from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution, RandomSearch
 from metasched.search.task import Task
-from metasched.search.tuner import Budget, Tuner
+from metasched.search.tuner import Tuner
 from metasched.space.mutators import MUTATORS
 from tests.support import AMPERE
 
@@ -87,6 +88,7 @@ def make_task(workload=WORKLOAD, target=CARD, evolve=False, rules="default", see
 
 
 def run(tasks, trials, runner=SimulatedRunner, db=None, seconds=None, farm=None, builder=EchoBuilder, **more):
+    budget = Budget(seconds, trials, more.pop("may_settle", False))
     farm = farm or LocalFarm(tasks[0].sampler.target, equipment=Equipment(runner, builder))
     with closing(farm), Database(db) as database:
-        Tuner(tasks, farm, database, Budget(seconds, trials), **more).run()
+        Tuner(tasks, farm, database, budget, **more).run()

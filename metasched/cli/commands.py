@@ -54,7 +54,7 @@ def tune(
     words: Words,
     target: TargetName = "auto",
     seconds: Annotated[
-        float | None, typer.Option(help="This run's wall time; 20 a workload if --trials is not given.")
+        float | None, typer.Option(help="This run's wall time; without it or --trials, up to 20 a workload.")
     ] = None,
     trials: Annotated[
         int | None, typer.Option(help="Measurements for each workload, with those in the database.")

@@ -18,9 +18,9 @@ from metasched.library import CUBLAS
 from metasched.request import Request
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
+from metasched.search.budget import Budget
 from metasched.search.interfaces import Race
 from metasched.search.progress import Progress
-from metasched.search.tuner import Budget
 from metasched.target import Target
 from metasched.tuning import Report, Result
 from metasched.workloads import Description
@@ -78,7 +78,9 @@ def live_progress(workloads: Sequence[Workload], budget: Budget) -> Iterator[Rep
                 f"best {speed(workloads[0], bests[0])}" if is_alone and bests[0] else f"{sum(map(bool, bests))} kernels"
             )
             used = progress[0].seconds, trials / len(workloads)
-            share = max((part / limit for part, limit in zip(used, budget) if limit), default=0)
+            share = max(
+                (part / limit for part, limit in zip(used, (budget.seconds, budget.trials)) if limit), default=0
+            )
             bars.update(bar, description=f"{counts}, {state}", completed=min(share, 0.999))
 
         yield report

@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from metasched.codegen.source import Source
@@ -110,6 +110,18 @@ class Database(Connection):
             with self.skipped_if_damaged(f"the {columns[-1]} winner on {device}"):
                 found = [_winner(*columns)]
             yield from found
+
+    def other_winners(self, workload: Workload, target: Target, limit: int) -> list[Trace]:
+        """The traces of the latest generated winners of other workloads, or of other devices of this architecture."""
+        query = "SELECT trace FROM winners WHERE arch = ? AND origin = ? AND (workload != ? OR device != ?)"
+        rows = self.execute(
+            f"{query} ORDER BY rowid DESC LIMIT ?", target.arch, GENERATED, workload.key, str(target), limit
+        )
+        traces = []
+        for (text,) in rows:
+            with suppress(*DAMAGE):  # whoever asks for that workload is warned
+                traces.append(Trace.from_json(text))
+        return traces
 
     def devices(self, workload: Workload) -> list[str]:
         """The devices for which the workload has a winner."""

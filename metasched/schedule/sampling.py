@@ -43,6 +43,8 @@ class SamplingPrimitives(Recorder):
         if levels < 1 or (shares is not None and (len(shares) != levels or min(shares) <= 0)):
             raise Illegal("it needs one level or more, and a positive share for each")
         limit = loop.extent if max_innermost is None or levels == 1 else max_innermost
+        if self._searching and isinstance(decision, tuple) and decision[:1] == (None,):
+            decision = _fitted(decision[1:], loop.extent)
         if decision is not None and not _is_tiling(decision, levels, loop.extent, limit):
             if not self._searching:
                 raise Illegal(
@@ -78,6 +80,14 @@ class SamplingPrimitives(Recorder):
         """
         if self._searching and not low <= math.prod(map(value_of, factors)) <= high:
             raise Rejection(f"{what} outside {low} to {high}")
+
+
+def _fitted(inner: Sequence[int], extent: int) -> list[int]:
+    """The inner factors of another loop's tiling stay as far as they divide, and the outermost takes the rest."""
+    kept: list[int] = []
+    for factor in reversed(inner):
+        kept.insert(0, math.gcd(factor, extent // math.prod(kept)))
+    return [extent // math.prod(kept), *kept]
 
 
 def _is_tiling(factors: object, levels: int, extent: int, limit: int) -> bool:

@@ -72,6 +72,9 @@ class Strategy(Protocol):
 
     def observe(self, candidate: Candidate, latency_us: float | None) -> None: ...
 
+    def suggest(self, traces: Sequence[Trace]) -> None:
+        """Tells it what has won for other workloads."""
+
 
 class Builder(Protocol):
     """Called from several threads at once."""

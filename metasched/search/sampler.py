@@ -3,21 +3,19 @@
 import random
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from difflib import SequenceMatcher
 
 from metasched.errors import Rejection, ScheduleError
 from metasched.schedule.plan import Plan
 from metasched.schedule.recorder import Decision
-from metasched.schedule.sampling import CATEGORICAL
 from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Candidate
+from metasched.search.transfer import carried_over, shared_questions
 from metasched.target import Target
 
 # A sketch counts as exhausted after this many draws in a row that give nothing new.
 _PATIENCE = 300
 _DRAWS = 10  # from one sketch, before another is chosen
-_ALIKE = 0.7  # the share of their decisions that related sketches have in common
 
 
 class PlanSet:
@@ -31,20 +29,6 @@ class PlanSet:
 
     def __contains__(self, plan: Plan) -> bool:
         return hash(plan) in self._hashes
-
-
-def _shared_questions(source: Sketch, other: Sketch) -> dict[int, int]:
-    """For each decision of `other` that `source` makes too, its position there. Nothing if too few are shared."""
-    asked, wanted = [
-        [
-            (x.primitive, x.argument(0, "candidates") if x.decision_kind == CATEGORICAL else x.argument(1, "levels"))
-            for x in sketch.trace.sampling
-        ]
-        for sketch in (source, other)
-    ]
-    matcher = SequenceMatcher(None, asked, wanted, autojunk=False)
-    places = {b + n: a + n for a, b, size in matcher.get_matching_blocks() for n in range(size)}
-    return places if matcher.ratio() >= _ALIKE else {}
 
 
 class Sampler:
@@ -67,7 +51,7 @@ class Sampler:
     def transplanted(self, sketch: Sketch, decisions: Sequence[Decision]) -> tuple[Sketch, tuple[Decision, ...]]:
         """The same decisions in a sketch that asks mostly the same questions, if there is one. Others are left open."""
         if sketch not in self._relatives:
-            pairs = ((other, _shared_questions(sketch, other)) for other in self._fruitless if other is not sketch)
+            pairs = ((other, shared_questions(sketch, other)) for other in self._fruitless if other is not sketch)
             self._relatives[sketch] = [(other, places) for other, places in pairs if places]
         if not self._relatives[sketch]:
             return sketch, tuple(decisions)
@@ -83,6 +67,14 @@ class Sampler:
             return Candidate(sketch, schedule.decisions, schedule.plan(self.target)) if sketch and schedule else None
         except ScheduleError:
             return None
+
+    def adopt(self, trace: Trace) -> Candidate | None:
+        """The candidate that is most like a trace of another workload."""
+        try:
+            carried = carried_over(trace, list(self._fruitless)) if self._fruitless else None
+        except (TypeError, LookupError):  # a stored trace may hold anything
+            return None
+        return self.candidate(*carried) if carried else None
 
     def fresh(self, known: set[Plan] | PlanSet, among: Collection[Sketch] = ()) -> Iterator[Candidate]:
         """Random candidates that are neither taken nor in `known`, to which they are added."""

@@ -10,6 +10,7 @@ from metasched.ir.stmt import BLOCK
 from metasched.schedule.plan import Plan
 from metasched.schedule.recorder import Decision
 from metasched.schedule.sketch import Sketch
+from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Candidate, CostModel, Mutator
 from metasched.search.sampler import Sampler
 
@@ -24,6 +25,7 @@ _CROSSOVER_SHARE = 0.5  # of the rest, which mix two parents: a good pipeline th
 _HOPELESS = 16  # times slower than the favourite, as the model sees it
 _RETRAIN_SHARE = 0.1  # the model is retrained whenever its data has grown by this much
 _MOST_MEASURED = 2048
+_SUGGESTED_SHARE = 0.25  # of the first batch, at most
 
 Scored = list[tuple[float, Candidate]]
 
@@ -40,6 +42,9 @@ class RandomSearch:
     def observe(self, candidate: Candidate, latency_us: float | None) -> None:
         self._sampler.taken.add(candidate.plan)
 
+    def suggest(self, traces: Sequence[Trace]) -> None:
+        pass
+
 
 class Evolution:
     """Breeds a population under the cost model, from the best measured candidates and random newcomers."""
@@ -50,7 +55,8 @@ class Evolution:
         self._untrained = self._stale = 0
         self._best_us = math.inf
         self._population: list[Candidate] = []  # unmeasured, the most promising first
-        self._tried: set[tuple[Sketch, str]] = set()  # the children of this round, valid or not
+        self._tried: set[tuple[Sketch, str]] = set()  # decisions that would give nothing new in this round
+        self._suggested: list[Candidate] = []
 
     def observe(self, candidate: Candidate, latency_us: float | None) -> None:
         self._sampler.taken.add(candidate.plan)
@@ -63,18 +69,27 @@ class Evolution:
         self._stale = 0 if latency_us and latency_us < self._best_us * 0.99 else self._stale + 1
         self._best_us = min(self._best_us, latency_us or math.inf)
 
+    def suggest(self, traces: Sequence[Trace]) -> None:
+        adopted = {each.plan: each for each in map(self._sampler.adopt, traces) if each}
+        self._suggested = [each for each in adopted.values() if each.plan not in self._sampler.taken]
+
     def propose(self, count: int) -> list[Candidate]:
         if self._untrained > (len(self._measured) - self._untrained) * _RETRAIN_SHARE:
             self._model.update([c.plan for c, _ in self._measured], [latency for _, latency in self._measured])
             self._untrained = 0
         known = {candidate.plan for candidate in self._population}
-        settled, self._tried = self._scored(self._population), set()
+        settled = self._scored(self._population)
         arrivals = self._arrivals(_IMMIGRANTS if settled else _FIRST_IMMIGRANTS, settled, known)
-        scored = sorted(arrivals + settled, key=lambda pair: pair[0])
+        # The model says which of the other workloads are similar: their winners look good here too.
+        suggested, self._suggested = self._scored(self._suggested), []
+        unknown = [pair for pair in suggested if pair[1].plan not in known]
+        known.update(candidate.plan for _, candidate in unknown)
+        scored = sorted(arrivals + settled + unknown, key=lambda pair: pair[0])
         # Exploring leaves out the hopeless, which can take a thousand times as long to measure.
         newcomers = [candidate for time, candidate in arrivals if time <= _HOPELESS * scored[0][0]]
         timed = [(latency, candidate) for candidate, latency in self._measured if latency is not None]
         elites = [candidate for _, candidate in heapq.nsmallest(_ELITES, timed, key=lambda pair: pair[0])]
+        self._tried = {(each.sketch, repr(each.decisions)) for each in elites + [each for _, each in scored]}
         neighbours: list[Candidate] = []
         for _ in range(_GENERATIONS if settled else _FIRST_GENERATIONS):
             fittest = list(islice(_varied(candidate for _, candidate in scored), _BREEDERS))
@@ -83,7 +98,8 @@ class Evolution:
             children = near + self._children(fittest, _CHILDREN - len(near), known)
             scored = sorted(scored + self._scored(children), key=lambda pair: pair[0])
         ranked = [candidate for _, candidate in scored]
-        batch = self._choose(count, ranked, neighbours, newcomers)
+        hints = [candidate for time, candidate in suggested if time <= _PROMISING * scored[0][0]]
+        batch = self._choose(count, ranked, hints, neighbours, newcomers)
         for candidate in batch:
             self._sampler.taken.add(candidate.plan)
         rest = [candidate for candidate in ranked if candidate.plan not in self._sampler.taken]
@@ -115,6 +131,7 @@ class Evolution:
             child = self._sampler.candidate(sketch, decisions)
             if child and child.plan not in known and child.plan not in self._sampler.taken:
                 known.add(child.plan)
+                self._tried.add((sketch, repr(child.decisions)))
                 children.append(child)
         return children
 
@@ -137,7 +154,12 @@ class Evolution:
         return ranked[int(len(ranked) * self._rng.random() ** 2)]
 
     def _choose(
-        self, count: int, ranked: list[Candidate], neighbours: list[Candidate], newcomers: list[Candidate]
+        self,
+        count: int,
+        ranked: list[Candidate],
+        hints: list[Candidate],
+        neighbours: list[Candidate],
+        newcomers: list[Candidate],
     ) -> list[Candidate]:
         """Mostly the model's favourites, and a few that it did not pick, since it may be wrong."""
         batch: dict[Plan, Candidate] = {}
@@ -149,7 +171,8 @@ class Evolution:
         staleness = min(1, self._stale / _STALE_TRIALS)
         share = _LEAST_EXPLORATION + (_MOST_EXPLORATION - _LEAST_EXPLORATION) * staleness
         explorers = sum(self._rng.random() < share for _ in range(count - 1))
-        take(_varied(ranked), count - explorers)
+        take(hints, min(int(count * _SUGGESTED_SHARE), count - explorers - 1))
+        take(_varied(ranked), count - explorers - len(batch))
         take(self._rng.sample(neighbours, len(neighbours)), round(explorers * _NEIGHBOURS_SHARE))
         take(self._rng.sample(newcomers, len(newcomers)), count - len(batch))
         take(ranked, count - len(batch))

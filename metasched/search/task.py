@@ -28,6 +28,7 @@ _STAND_INS = 2  # earlier candidates that are built again beside a stored winner
 _HOPELESS_FAILURES = 24  # with no success among them
 _STORED_LIBRARY_SECONDS = 2.0  # a finished search waits so long for one: enough to find it in the cache
 _REMEMBERED = 2048  # of the records of earlier runs, so many of the best and of the latest teach the model
+_OTHER_WINNERS = 128
 
 
 @dataclass(eq=False)
@@ -46,7 +47,7 @@ class Task:
         self.race: Race | None = None
         self.error: BaseException | None = None
         self.in_flight = self.stale = 0  # `stale` counts the trials since the best last improved
-        self.is_exhausted = False
+        self.is_exhausted = self._has_proposed = False
         self._target, self._last_failure, self._stored = self.sampler.target, "", 0
         self._unsaved: list[Record] = []
         self._saved: list[Finalist] = []
@@ -126,7 +127,9 @@ class Task:
         return champions(self.finalists)
 
     def propose(self, count: int) -> None:
-        batch = self.strategy.propose(count)
+        if not self._has_proposed:  # only now, since other workloads of this run may have winners by now
+            self.strategy.suggest(self._database.other_winners(self.workload, self._target, _OTHER_WINNERS))
+        self._has_proposed, batch = True, self.strategy.propose(count)
         self.is_exhausted = not batch
         traced = [(candidate, candidate.trace) for candidate in batch]
         # All are looked up first, since jobs that arrive together are dispatched together.

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from metasched.database import Database
 from metasched.errors import DatabaseError, Error
+from metasched.search.budget import Budget, reason_to_settle
 from metasched.search.interfaces import Farm
 from metasched.search.interrupt import deferred_interrupt
 from metasched.search.pipeline import Pipeline
@@ -22,11 +22,6 @@ _TURN_SECONDS = 0.2  # what a further round of races takes, beside its timings
 _LEAST_BATCH, _MOST_BATCH = 8, 512
 _BUILDS_PER_STATION = 24  # further cores would only queue up candidates that an older model chose
 _POLL_SECONDS = 0.1
-
-
-class Budget(NamedTuple):
-    seconds: float | None  # of this run
-    trials: int | None  # for each workload, with those in the database
 
 
 @dataclass
@@ -93,11 +88,17 @@ class Tuner:
         self._pipeline.is_hurried = is_late
         for task in self.tasks:
             if not task.progress.stopped_because:
-                reason = task.reason_to_stop(is_late)
+                reason = task.reason_to_stop(is_late) or self._reason_to_settle(task)
                 task.progress.stopped_because = reason or (str(self._fault) if self._fault else "")
                 if task.progress.stopped_because:
                     self._pipeline.withdraw(task.workload)
         return [task for task in self.tasks if not task.progress.stopped_because]
+
+    def _reason_to_settle(self, task: Task) -> str | None:
+        """A library that is still building may yet win."""
+        if not self.budget.may_settle or not task.finalists or task.progress.unbuilt:
+            return None
+        return reason_to_settle(task.finalists[0].latency_us, task.floor_us, task.stale)
 
     def _propose(self, asking: list[Task], batch: int) -> None:
         # Every workload gets a kernel before any is improved.

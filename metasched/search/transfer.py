@@ -1,0 +1,59 @@
+"""Carries decisions from one sketch to another: of the same workload to breed, or of another for a warm start."""
+
+from collections.abc import Hashable, Sequence
+from difflib import SequenceMatcher
+from functools import lru_cache
+
+from metasched.schedule.recorder import Decision
+from metasched.schedule.sampling import CATEGORICAL, PERFECT_TILE
+from metasched.schedule.sketch import Sketch
+from metasched.schedule.trace import Instruction, Trace
+
+_ALIKE = 0.7  # the share of their decisions, or of their steps, that related sketches have in common
+
+
+def shared_questions(source: Sketch, other: Sketch) -> dict[int, int]:
+    """For each decision of `other` that `source` makes too, its position there. Nothing if too few are shared."""
+    asked, wanted = (tuple(map(_question, sketch.trace.sampling)) for sketch in (source, other))
+    likeness, places = _aligned(asked, wanted)
+    return places if likeness >= _ALIKE else {}
+
+
+def carried_over(trace: Trace, sketches: Sequence[Sketch]) -> tuple[Sketch, list[Decision]] | None:
+    """The sketch whose steps are most like those of another workload's trace, with the nearest decisions."""
+    steps = _steps(trace)
+    matches = ((*_aligned(steps, _steps(sketch.trace)), sketch) for sketch in sketches)
+    likeness, places, sketch = max(matches, key=lambda match: match[0])
+    if likeness < _ALIKE:
+        return None
+    return sketch, [
+        _nearest(trace.instructions[places[n]], each) if n in places else (each.decision_kind, None)
+        for n, each in enumerate(sketch.trace)
+        if each.decision_kind
+    ]
+
+
+def _question(instruction: Instruction) -> Hashable:
+    is_choice = instruction.decision_kind == CATEGORICAL
+    return instruction.primitive, instruction.argument(0, "candidates") if is_choice else instruction.argument(
+        1, "levels"
+    )
+
+
+def _steps(trace: Trace) -> tuple[Hashable, ...]:
+    """What does not depend on sizes. The words tell TMA stores from staged ones, say."""
+    return tuple((each.primitive, *(word for word in each.args if isinstance(word, str))) for each in trace)
+
+
+@lru_cache(maxsize=1024)
+def _aligned(source: tuple[Hashable, ...], other: tuple[Hashable, ...]) -> tuple[float, dict[int, int]]:
+    """How alike they are, and where in `source` the items of `other` are."""
+    matcher = SequenceMatcher(None, source, other, autojunk=False)
+    return matcher.ratio(), {b + n: a + n for a, b, size in matcher.get_matching_blocks() for n in range(size)}
+
+
+def _nearest(old: Instruction, new: Instruction) -> Decision:
+    if new.decision_kind == PERFECT_TILE:
+        return PERFECT_TILE, (None, *old.decision[1:])
+    value, candidates = old.argument(0, "candidates")[old.decision], new.argument(0, "candidates")
+    return CATEGORICAL, min(range(len(candidates)), key=lambda n: abs(candidates[n] - value))
