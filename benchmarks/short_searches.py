@@ -1,0 +1,61 @@
+"""What `--trials 0` and a search of 10 s reach of the speed of a long search's winner.
+
+python benchmarks/short_searches.py benchmarks/suite/*.csv --only gmm3,sq4096
+
+Each search is a command of its own with an empty database. The three winners are then timed in turns.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+
+import metasched as ms
+from metasched.cli.spec import read_workloads
+from metasched.codegen.compilers import compile_source
+from metasched.target import resolve_target
+from metasched.tuning import stored_winners
+
+ORIGIN, RACE_SECONDS = "generated", 1.0
+
+
+def tuned(workload, target, *budget):
+    """The winner, the trials that it took, and the whole command's wall time."""
+    with tempfile.TemporaryDirectory() as folder:
+        db, start = f"{folder}/tuning.db", time.monotonic()
+        options = *budget, "--target", target.name, "--origins", ORIGIN, "--db", db, "--json"
+        command = [sys.executable, "-m", "metasched", "tune", workload.name, *options]
+        trials = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["trials"]
+        return stored_winners(workload, target, db, [ORIGIN])[0], trials, time.monotonic() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("workloads", nargs="+")
+    parser.add_argument("--only", help="the names of some of them")
+    parser.add_argument("--short", default="10", help="seconds")
+    parser.add_argument("--long", default="60", help="seconds")
+    options, target, shares = parser.parse_args(), resolve_target(present=True), []
+    budgets = ("--trials", "0"), ("--seconds", options.short), ("--seconds", options.long)
+    for description in read_workloads(options.workloads):
+        if options.only and description.label not in options.only.split(","):
+            continue
+        searches = [tuned(description.workload, target, *budget) for budget in budgets]
+        binaries = [compile_source(winner.source) for winner, _, _ in searches]
+        with closing(ms.extend.LocalRunner(description.workload, target)) as runner:
+            times = runner.race(binaries, max(x.latency_us for x, _, _ in searches), RACE_SECONDS).latencies
+        shares.append([times[-1] / each for each in times])
+        cells = (
+            f"{share:.3f} ({trials} trials, {wall:.1f} s)" for share, (_, trials, wall) in zip(shares[-1], searches)
+        )
+        print(f"{description.title}: {times[-1]:.1f} µs; {', '.join(cells)}", flush=True)
+    unsearched, short, _ = map(statistics.geometric_mean, zip(*shares))
+    print(f"on {target}, in geometric mean: {unsearched:.3f} with no search, {short:.3f} after {options.short} s")
+
+
+if __name__ == "__main__":
+    main()
