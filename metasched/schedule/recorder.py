@@ -6,20 +6,14 @@ import copy
 import functools
 import random
 from collections.abc import Callable
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from metasched.compute.workload import Workload, check_workload
 from metasched.errors import ScheduleError
 from metasched.schedule.state import Illegal, State
 
 Decision = tuple[str, Any]  # ("SamplePerfectTile", factors) or ("SampleCategorical", position)
-
-
-class Step(NamedTuple):
-    primitive: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
+Step = tuple[str, tuple[Any, ...], dict[str, Any], Any]  # a primitive, its arguments, its keywords and its result
 
 
 class Recorder:
@@ -38,6 +32,17 @@ class Recorder:
         other._state, other._steps, other._decisions = self._state.copy(), self._steps[:], self._decisions[:]
         return other
 
+    def _apply(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Calls a primitive, records the call, and names the primitive in its errors."""
+        try:
+            result = PRIMITIVES[name](self, *args, **kwargs)
+        except Illegal as error:
+            raise ScheduleError(f"{name}: {error}") from None
+        except (TypeError, AttributeError, ValueError, IndexError) as error:
+            raise ScheduleError(f"{name}: an argument is missing or of the wrong type: {error}") from error
+        self._steps.append((name, args, kwargs, result))
+        return result
+
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {}
 _Schedule = TypeVar("_Schedule", bound=Recorder)
@@ -48,21 +53,13 @@ _Result = TypeVar("_Result")
 def primitive(
     method: Callable[Concatenate[_Schedule, _Params], _Result],
 ) -> Callable[Concatenate[_Schedule, _Params], _Result]:
-    """Records each call of `method`, and names it in its errors."""
-    name = method.__name__
+    """Makes `method` an instruction of traces."""
+    PRIMITIVES[method.__name__] = method
 
     @functools.wraps(method)
     def recorded(self: _Schedule, /, *args: _Params.args, **kwargs: _Params.kwargs) -> _Result:
-        try:
-            result = method(self, *args, **kwargs)
-        except Illegal as error:
-            raise ScheduleError(f"{name}: {error}") from None
-        except (TypeError, AttributeError, ValueError, IndexError) as error:
-            raise ScheduleError(f"{name}: an argument is missing or of the wrong type: {error}") from error
-        # Callers go on using their lists, so the record keeps copies.
-        *given, made = [tuple(value) if isinstance(value, list) else value for value in (*args, result)]
-        self._steps.append(Step(name, tuple(given), kwargs, made))
-        return result
+        # Callers go on using their lists, so they share none with the record.
+        result = self._apply(method.__name__, tuple(tuple(x) if isinstance(x, list) else x for x in args), kwargs)
+        return cast(_Result, result[:] if isinstance(result, list) else result)
 
-    PRIMITIVES[name] = recorded
     return recorded

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,9 @@ class Ref(NamedTuple):
     name: str
 
 
+Resolver = Callable[[dict[Ref, Any]], Any]  # gives an argument, with handles in place of its `Ref`s
+
+
 @dataclass(frozen=True)
 class Instruction(Caching):
     primitive: str
@@ -36,7 +40,7 @@ class Instruction(Caching):
     results: Ref | tuple[Ref, ...] | None
     decision: Any = None
 
-    @property
+    @cached_property
     def decision_kind(self) -> str | None:
         return DECISION_KINDS.get(self.primitive)
 
@@ -44,14 +48,20 @@ class Instruction(Caching):
         return self.args[position] if position < len(self.args) else dict(self.kwargs)[name]
 
     def apply(self, schedule: Recorder, handles: dict[Ref, Any], decision: Any) -> None:
-        kwargs = {key: _resolved(value, handles) for key, value in self.kwargs}
+        args, keywords = self._resolvers
+        kwargs = {key: value(handles) for key, value in keywords} if keywords else {}
         if decision is not None:
             kwargs["decision"] = decision
-        result = PRIMITIVES[self.primitive](schedule, *_resolved(self.args, handles), **kwargs)
+        result = schedule._apply(self.primitive, args(handles), kwargs)
         if isinstance(self.results, Ref):
             handles[self.results] = result
         elif self.results:
             handles.update(zip(self.results, result, strict=True))
+
+    @cached_property
+    def _resolvers(self) -> tuple[Resolver, list[tuple[str, Resolver]]]:
+        """Kept, since a search applies each instruction of a sketch thousands of times."""
+        return _resolver(self.args), [(key, _resolver(value)) for key, value in self.kwargs]
 
     @cached_property
     def _json(self) -> str:
@@ -93,9 +103,10 @@ class Trace(Caching):
             return value.item() if isinstance(value, np.generic) else value
 
         def instruction(step: Step) -> Instruction:
-            kwargs = tuple((key, literal(value)) for key, value in sorted(step.kwargs.items()) if key != "decision")
-            decision = next(remaining) if step.primitive in DECISION_KINDS else None
-            return Instruction(step.primitive, literal(step.args), kwargs, literal(step.result, True), decision)
+            name, args, keywords, result = step
+            kwargs = tuple((key, literal(value)) for key, value in sorted(keywords.items()) if key != "decision")
+            decision = next(remaining) if name in DECISION_KINDS else None
+            return Instruction(name, literal(args), kwargs, literal(result, True), decision)
 
         return Trace(tuple(map(instruction, steps)))
 
@@ -169,12 +180,15 @@ def _read_instruction(
     return Instruction(name, tuple(map(_frozen, args)), named, outputs, _frozen(decision))
 
 
-def _resolved(value: Any, handles: dict[Ref, Any]) -> Any:
+def _resolver(value: Any) -> Resolver:
     if type(value) is Ref:
-        return handles[value]
-    if type(value) is tuple:
-        return tuple([handles[item] if type(item) is Ref else _resolved(item, handles) for item in value])
-    return value
+        return itemgetter(value)
+    if type(value) is not tuple or all(type(item) not in (Ref, tuple) for item in value):
+        return lambda _: value
+    if len(value) > 1 and all(type(item) is Ref for item in value):
+        return itemgetter(*value)
+    items = list(map(_resolver, value))
+    return lambda handles: tuple([item(handles) for item in items])
 
 
 def _plain(value: Any) -> Any:
