@@ -125,8 +125,6 @@ class Request(NamedTuple):
     def make_farm(self) -> Farm:
         equipment = Equipment(self.runner)
         if self.ray is None:
-            farm = LocalFarm(self.target, self.device, equipment)
-            farm.warm_up(self.trials)
-            return farm
+            return LocalFarm(self.target, self.device, equipment)
         self.load_model()
         return RayFarm(self.ray, self.target, self.device, equipment)

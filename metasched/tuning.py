@@ -27,7 +27,7 @@ from metasched.errors import (
 from metasched.ir.trees import allocations
 from metasched.library import GENERATED, ORIGINS
 from metasched.request import DatabasePath, Request, checked_origins
-from metasched.runners import LocalRunner
+from metasched.runners import LocalFarm, LocalRunner
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
 from metasched.schedule.schedule import Schedule
@@ -183,6 +183,8 @@ def search_all(
 
         if tasks:
             with Database(request.db) as database:
+                if isinstance(farm, LocalFarm):  # a cluster warms each node as it joins
+                    farm.warm_up(request.trials)
                 Tuner(list(tasks.values()), farm, database, budget, SCHEDULERS[request.scheduler], between_steps).run()
     results = ([refused.get(x.key) or _result(x, tasks[x.key], target, request) for x in group] for group in instances)
     return list(map(_together, workloads, results))

@@ -16,6 +16,7 @@ from metasched.search.interfaces import Builder, Machine
 from metasched.target import Target, local_gpus, resolve_target, usable_cores
 
 STATION_THREADS = 16  # for measurements that run or wait, runners that start, and an interrupt
+_MOST_WARMED = 24  # builders; further ones start when they are needed
 
 
 class Equipment(NamedTuple):
@@ -55,12 +56,11 @@ class LocalFarm:
         self._builder = equipment.builder()
         self._threads = ThreadPoolExecutor(2 * self._machine.build_slots + STATION_THREADS * len(own))
 
-    def warm_up(self, builds: int | None) -> None:
+    def warm_up(self, trials: int | None) -> None:
         """Starts builders while the first batch is chosen. On a CPU, they would only take its cores."""
         if self.target.is_gpu and isinstance(self._builder, LocalBuilder):
-            self._builder.warm_up(
-                self._machine.build_slots if builds is None else min(self._machine.build_slots, builds + 1)
-            )
+            wanted = _MOST_WARMED if trials is None else trials + 1
+            self._builder.warm_up(min(self._machine.build_slots, _MOST_WARMED, wanted))
 
     def machines(self) -> Sequence[Machine]:
         return [self._machine]

@@ -1,6 +1,5 @@
 """The builder and the runner that use this machine."""
 
-import os
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +23,7 @@ from metasched.target import Target
 
 _START_SECONDS = 600.0  # a runner's start includes the reference of a workload of any size
 _BUILD_SECONDS, SLOW_BUILD_SECONDS, _LEAST_RUN_SECONDS = 20.0, 900.0, 3.0
+_BUILD_NICENESS = 10  # the runner and the search must not wait for a core
 _MOST_CALLS = 200  # a measurement may last as long as this many calls of the best kernel
 _SPARE_SHARE = 1 / 64  # of the memory: a runner for larger arrays keeps no spare
 _SLOWEST_FLOPS = {True: 2e11, False: 5e8}  # on a GPU and on a CPU: anything slower is taken to be stuck
@@ -43,9 +43,6 @@ def _failure(kind: FailureKind, detail: str) -> Failure:
 
 class Toolchain:
     """What a build worker holds."""
-
-    def __init__(self) -> None:
-        os.nice(10)  # the runner and the search must not wait for a core
 
     def build(self, workload: Workload, target: Target, recipe: Trace | Source) -> Binary | Failure | TargetError:
         try:
@@ -148,7 +145,7 @@ class LocalBuilder:
                 slot.start()
 
     def _new_slot(self) -> _Slot:
-        self._all.append(_Slot(partial(Worker, Toolchain)))
+        self._all.append(_Slot(partial(Worker, Toolchain, niceness=_BUILD_NICENESS)))
         return self._all[-1]
 
     def build(self, workload: Workload, target: Target, recipe: Trace | Source) -> Binary | Failure:

@@ -50,19 +50,22 @@ class Worker:
         *args: object,
         environment: Environment = in_own_folder,
         inside: str | None = None,  # where its own folder is made
+        niceness: int = 0,
     ) -> None:
         try:
             self._folder = tempfile.mkdtemp(prefix="metasched-", dir=inside)
-            self._start(factory, args, environment)
+            self._start(factory, args, environment, niceness)
         except OSError as error:
             shutil.rmtree(getattr(self, "_folder", ""), ignore_errors=True)
             raise MachineFailure(f"a worker could not start: {error}") from None
 
-    def _start(self, factory: Callable[..., object], args: tuple[object, ...], environment: Environment) -> None:
+    def _start(
+        self, factory: Callable[..., object], args: tuple[object, ...], environment: Environment, niceness: int
+    ) -> None:
         self._connection, theirs = Pipe()
         lifeline, self._lifeline = os.pipe()
         paths = os.pathsep.join([str(Path(sys.modules["metasched"].__path__[0]).parent), *filter(None, sys.path)])
-        start = f"from {__name__} import serve; serve({theirs.fileno()}, {lifeline})"
+        start = f"import os; os.nice({niceness}); from {__name__} import serve; serve({theirs.fileno()}, {lifeline})"
         with open(Path(self._folder, "log"), "wb") as log:
             # Not multiprocessing, which would import the user's script again.
             self._process = subprocess.Popen(

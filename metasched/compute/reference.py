@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -139,14 +140,10 @@ class Reference:
             part = (*[slice(None)] * stage.axes.index(axis), half)
             self._in_chunks(stage, {**spans, axis: spans[axis][half]}, [x[part] for x in results], threads // 2)
 
-        if threads < 2 or is_product:  # BLAS has threads of its own
-            evaluate(slice(middle))
-            evaluate(slice(middle, None))
-            return
-        with ThreadPoolExecutor(1) as thread:
-            other = thread.submit(evaluate, slice(middle))
-            evaluate(slice(middle, None))
-        other.result()
+        first, second = partial(evaluate, slice(middle)), partial(evaluate, slice(middle, None))
+        if threads < 2 or is_product or not _did_together(first, second):  # BLAS has threads of its own
+            first()
+            second()
 
     def _stage(self, stage: Definition, factors: list[Expr], spans: dict[Axis, range]) -> list[Array]:
         # Each axis gets a dimension of its own, so that NumPy's broadcasting enumerates the combinations.
@@ -302,3 +299,15 @@ def _sum_of_products(left: Array, right: Array, shape: tuple[int, ...], rank: in
 
 def _magnitude(array: Array) -> int:
     return max(-int(array.min()), int(array.max()))
+
+
+def _did_together(first: Callable[[], None], second: Callable[[], None]) -> bool:
+    """Does neither if no thread can be had, as once the main thread has ended."""
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            other = thread.submit(first)
+        except RuntimeError:
+            return False
+        second()
+    other.result()
+    return True

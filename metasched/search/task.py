@@ -46,7 +46,8 @@ class Task:
         self.finalists: list[Finalist] = []
         self.race: Race | None = None
         self.error: BaseException | None = None
-        self.in_flight = self.stale = 0  # `stale` counts the trials since the best last improved
+        self.in_flight = self._libraries_in_flight = 0
+        self.stale, self._last_gain_us = 0, math.inf  # the trials since the best gained 1%, and its time then
         self.is_exhausted = self._has_proposed = False
         self._target, self._last_failure, self._stored = self.sampler.target, "", 0
         self._unsaved: list[Record] = []
@@ -110,6 +111,10 @@ class Task:
         needs_libraries = GENERATED not in self.origins or not self.finalists
         is_busy = self.in_flight or is_resuming or (needs_libraries and self.progress.unbuilt)
         return "the space is exhausted" if self.is_exhausted and not is_busy else None
+
+    @property
+    def awaits_library(self) -> bool:
+        return bool(self.progress.unbuilt or self._libraries_in_flight)
 
     @property
     def room(self) -> float:
@@ -226,11 +231,16 @@ class Task:
             self._build_library(trace := self._waiting.popleft(), partial(self._entrant_built, trace))
 
     def _entrant_built(self, trace: Trace, answer: Answer) -> None:
+        def measured(timing: Answer) -> None:
+            self._libraries_in_flight -= 1
+            record(timing)
+
         record = partial(self._record, None, trace, answer.result)
         if not isinstance(answer.result, Binary):
             record(answer)
         elif self._remaining > self.in_flight or not (self.finalists or self.in_flight):
-            self._ask("measure", (answer.result, self.progress.best_us), record)
+            self._libraries_in_flight += 1
+            self._ask("measure", (answer.result, self.progress.best_us), measured)
 
     def _library_resumed(self, winner: Winner, answer: Answer) -> None:
         self._awaited -= 1
@@ -262,7 +272,6 @@ class Task:
             self._note(result, name)
             self._unsaved.append(Record(trace, None, result.kind, result.detail, station))
         else:
-            self.stale *= latency > 0.99 * (self.progress.best_us or math.inf)
             self._admit(Finalist(latency, trace, binary))
             self._unsaved.append(Record(trace, latency, station=station))
 
@@ -287,6 +296,8 @@ class Task:
             warn(f"a candidate for {self.workload} was given up after several tries: {failure.detail}")
 
     def _admit(self, finalist: Finalist) -> None:
+        if finalist.latency_us <= 0.99 * self._last_gain_us:
+            self.stale, self._last_gain_us = 0, finalist.latency_us
         self.finalists = shortlist([*self.finalists, finalist])
         self.progress.best_us = self.finalists[0].latency_us
         self._patience_ends = min(self._patience_ends, time.monotonic() + _STORED_LIBRARY_SECONDS)

@@ -22,8 +22,13 @@ def shared_questions(source: Sketch, other: Sketch) -> dict[int, int]:
 def carried_over(trace: Trace, sketches: Sequence[Sketch]) -> tuple[Sketch, list[Decision]] | None:
     """The sketch whose steps are most like those of another workload's trace, with the nearest decisions."""
     steps = _steps(trace)
-    matches = ((*_aligned(steps, _steps(sketch.trace)), sketch) for sketch in sketches)
-    likeness, places, sketch = max(matches, key=lambda match: match[0])
+
+    def nearness(sketch: Sketch) -> tuple[float, int]:
+        """Sketches with the same steps differ in their numbers."""
+        return _aligned(steps, _steps(sketch.trace))[0], sum(a.args == b.args for a, b in zip(trace, sketch.trace))
+
+    sketch = max(sketches, key=nearness)
+    likeness, places = _aligned(steps, _steps(sketch.trace))
     if likeness < _ALIKE:
         return None
     return sketch, [
@@ -35,9 +40,8 @@ def carried_over(trace: Trace, sketches: Sequence[Sketch]) -> tuple[Sketch, list
 
 def _question(instruction: Instruction) -> Hashable:
     is_choice = instruction.decision_kind == CATEGORICAL
-    return instruction.primitive, instruction.argument(0, "candidates") if is_choice else instruction.argument(
-        1, "levels"
-    )
+    asked = instruction.argument(0, "candidates") if is_choice else instruction.argument(1, "levels")
+    return instruction.primitive, asked
 
 
 def _steps(trace: Trace) -> tuple[Hashable, ...]:

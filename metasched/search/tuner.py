@@ -95,8 +95,8 @@ class Tuner:
         return [task for task in self.tasks if not task.progress.stopped_because]
 
     def _reason_to_settle(self, task: Task) -> str | None:
-        """A library that is still building may yet win."""
-        if not self.budget.may_settle or not task.finalists or task.progress.unbuilt:
+        """A library that is not yet timed may yet win."""
+        if not self.budget.may_settle or not task.finalists or task.awaits_library:
             return None
         return reason_to_settle(task.finalists[0].latency_us, task.floor_us, task.stale)
 

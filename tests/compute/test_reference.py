@@ -58,3 +58,14 @@ def test_a_cast_rounds():
 def test_arrays_of_the_wrong_shape_are_refused():
     with pytest.raises(ms.ArgumentError, match=r"takes arrays of shapes \[\(2, 4\), \(4, 3\)\]"):
         ms.reference(ms.workload("gemm", m=2, n=3, k=4), np.ones((2, 4)))
+
+
+def test_it_does_without_threads_where_none_can_be_had(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+
+    workload = ms.workload("softmax", m=512, n=1024)
+    x = np.random.default_rng(0).normal(size=(512, 1024)).astype(np.float32)
+    expected = ms.reference(workload, x)
+    monkeypatch.setattr("concurrent.futures.ThreadPoolExecutor.submit", refuse)
+    np.testing.assert_array_equal(ms.reference(workload, x), expected)

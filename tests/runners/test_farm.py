@@ -6,14 +6,15 @@ import time
 from collections import Counter
 from contextlib import closing
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 import metasched as ms
 from metasched import target as targets
 from metasched.runners import Equipment, LocalFarm, LocalRunner, local
-from tests.simulation import WORKLOAD, EchoBuilder, SimulatedRunner, make_task, run
-from tests.support import descendants, is_running, stored
+from tests.simulation import CARD, WORKLOAD, EchoBuilder, SimulatedRunner, make_task, run
+from tests.support import CPU, descendants, is_running, stored
 
 MODELS = {"0": b"Big card", "1": b"Big card", "2": b"Small card"}
 ATTRIBUTES = {75: 8, 76: 6, 16: 2, 97: 99 * 1024, 39: 1536}
@@ -102,3 +103,12 @@ def test_a_runners_process_sees_only_its_own_gpu(monkeypatch):
     monkeypatch.setattr(local, "make_bench", report_the_visible_gpu)
     with closing(LocalRunner(WORKLOAD, targets.local_gpus()[1])) as runner:
         assert runner.prepare() == "1"
+
+
+@pytest.mark.parametrize(("target", "trials", "warmed"), [(CARD, None, [24]), (CARD, 0, [1]), (CPU, None, [])])
+def test_a_gpu_has_builders_started_ahead_but_no_more_than_it_can_use(monkeypatch, target, trials, warmed):
+    monkeypatch.setattr("metasched.runners.farm.usable_cores", lambda: 224)
+    monkeypatch.setattr("metasched.runners.local.LocalBuilder.warm_up", (calls := Mock()))
+    with closing(LocalFarm(target)) as farm:
+        farm.warm_up(trials)
+    assert [call.args[0] for call in calls.call_args_list] == warmed

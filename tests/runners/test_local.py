@@ -96,5 +96,6 @@ def test_a_worker_that_was_started_ahead_does_the_build_and_ends_with_the_builde
         warmed = workers() - before
         built = builder.build(WORKLOAD, CPU, GOOD)
         assert built.image and len(warmed) == 1 and workers() - before == warmed
+        assert os.getpriority(os.PRIO_PROCESS, *warmed) == min(19, os.nice(0) + 10)
     builder.warm_up()
     assert workers() <= before

@@ -1,13 +1,17 @@
 """When a search ends, on a simulated device."""
 
+import time
+
 import pytest
 
 import metasched as ms
 from metasched.cost_model import XGBoostModel
+from metasched.entrants import entrants
 from metasched.request import Request
 from metasched.search.budget import Budget
+from metasched.space.generator import library_sketches
 from tests.cost_model.test_model import plans
-from tests.simulation import CARD, WORKLOAD, Lab, Steady, make_task, run
+from tests.simulation import CARD, WORKLOAD, EchoBuilder, Lab, Steady, make_task, run
 
 
 def test_only_a_search_with_no_budget_of_the_user_settles():
@@ -20,6 +24,7 @@ def test_only_a_search_with_no_budget_of_the_user_settles():
     [
         (99, True, "the best is at the hardware's floor", range(33, 160)),
         (50, True, "the best has stopped improving", range(161, 400)),
+        (150, True, "the best has stopped improving", range(161, 400)),
         (99, False, "the trials are spent", [400]),
     ],
 )
@@ -28,10 +33,30 @@ def test_it_settles_at_the_floor_or_once_nothing_is_gained(floor_us, may_settle,
     assert task.progress.stopped_because == reason and task.progress.trials in trials and task.race
 
 
-def test_it_goes_on_while_the_best_improves():
-    lab = Lab(lambda number: 1000 * 0.95 ** (number // 100))
+@pytest.mark.parametrize(("gain", "every"), [(0.95, 100), (0.999, 1)])
+def test_it_goes_on_while_the_best_improves(gain, every):
+    lab = Lab(lambda number: 1000 * gain ** (number // every))
     run([task := make_task()], 400, lab, may_settle=True)
     assert task.progress.stopped_because == "the trials are spent"
+
+
+def test_it_settles_only_once_a_slow_library_is_timed():
+    class SlowLibrary(EchoBuilder):
+        def build(self, workload, target, recipe):
+            while recipe.origin == "cutlass" and task.stale < 40 and not task.progress.stopped_because:
+                time.sleep(0.01)
+            return super().build(workload, target, recipe)
+
+    class FastLibrary(Steady):
+        def measure(self, binary, best_us):
+            time.sleep(0.01)  # so that measurements queue up
+            return 50.0 if "offload" in binary.source.text else 100.0
+
+    gemm = ms.workload("gemm", m=1024, n=1024, k=1024, dtype="float16")
+    call, *_ = entrants(library_sketches(gemm, CARD, "cutlass"), CARD)
+    task = make_task(gemm, floor_us=99, entrants=[call.trace])
+    run([task], 400, FastLibrary, builder=SlowLibrary, may_settle=True)
+    assert task.finalists[0].trace.origin == "cutlass" and task.progress.trials < 400
 
 
 def test_no_trials_build_and_check_the_predicted_best_alone():

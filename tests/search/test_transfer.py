@@ -6,6 +6,8 @@ import pytest
 
 import metasched as ms
 from metasched.search.sampler import Sampler
+from metasched.search.strategies import Evolution
+from metasched.space.mutators import MUTATORS
 from tests.simulation import CARD, Lab, make_task, run
 from tests.support import HOPPER, sketch_named
 
@@ -34,6 +36,25 @@ def test_tiles_and_pipelines_carry_over_to_other_sizes_and_operators(name, keys)
     (old,), (new,) = original.plan, adopted.plan
     assert adopted.sketch.name == name
     assert (new.atom, new.depth, new.launch.threads) == (old.atom, old.depth, old.launch.threads)
+
+
+def test_a_winner_carries_over_to_its_own_workload_unchanged():
+    sketches = ms.sketches(ms.workload("gemm", m=512, n=512, k=512), HOPPER)
+    sampler = Sampler(sketches, HOPPER, 0)
+    for sketch in sketches:
+        original = next(sampler.fresh(set(), [sketch]))
+        assert sampler.adopt(original.trace) == original, sketch.name
+
+
+def test_a_suggestion_is_measured_though_the_model_prefers_others():
+    class Unimpressed:
+        def predict(self, plans):
+            return [2 if plan == winner.plan else 1 for plan in plans]
+
+    winner = next(drawn("classic", m=512, n=512, k=512))
+    evolution = Evolution(sampler_of(m=512, n=512, k=512), Unimpressed(), MUTATORS)
+    evolution.suggest([winner.trace])
+    assert winner.plan in [candidate.plan for candidate in evolution.propose(8)]
 
 
 def test_inner_factors_stay_as_far_as_they_divide():
