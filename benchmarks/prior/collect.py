@@ -4,6 +4,7 @@ python -m benchmarks.prior.collect benchmarks/prior/NAME.jsonl.xz
 
 Each workload gets the model's favourites, a candidate of each sketch, some random ones, and then those of an evolution.
 The model has a prior of the workloads before it, so the recording has the candidates that a prior would overrate.
+With `--shipped` it has the shipped prior instead.
 """
 
 import argparse
@@ -69,7 +70,7 @@ def record(job):
     target, workload = resolve_target(options.target, present=True), read_workload([words]).workload
     sketches, trials, plans = ms.sketches(workload, target), [], []
     sampler = Sampler(sketches, target, options.seed)
-    model = XGBoostModel(target, prior=prior.exists() and Forest(prior.read_bytes()))
+    model = XGBoostModel(target, prior=options.shipped or (prior.exists() and Forest(prior.read_bytes())))
     evolution, end = Evolution(sampler, model, MUTATORS), min(end, time.time() + options.each)
     with closing(LocalRunner(workload, target)) as runner:
         for candidate in islice(candidates(sampler, sketches, model, evolution), options.trials):
@@ -119,6 +120,7 @@ def main():
     parser.add_argument("--trials", type=int, default=160, help="at most, for each workload")
     parser.add_argument("--each", type=float, default=54, help="seconds at most, for each workload")
     parser.add_argument("--seconds", type=float, default=440, help="at most, in all")
+    parser.add_argument("--shipped", action="store_true", help="for workloads that the shipped prior has not seen")
     parser.add_argument("--seed", type=int, default=0)
     options, context = parser.parse_args(), multiprocessing.get_context("spawn")
     lines, end = options.workloads.read_text().splitlines(), time.time() + options.seconds
@@ -137,9 +139,10 @@ def main():
                     flush=True,
                 )
                 if len(recordings) % processes == 0 and time.time() < end:
-                    draft.write_bytes(trained(examples))
-                    draft.replace(prior)
                     write(recordings, options.output)
+                    if not options.shipped:
+                        draft.write_bytes(trained(examples))
+                        draft.replace(prior)
         finally:
             write(recordings, options.output)
     print(f"{sum(len(each.trials) for each in recordings):,} trials of {len(recordings)} workloads")
