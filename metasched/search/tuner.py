@@ -48,6 +48,7 @@ class Tuner:
                     with deferred_interrupt() as check_interrupt:
                         self._search(check_interrupt)
                 finally:
+                    self._pipeline.driver_is_done()  # it may have asked for the cores, and the race would give way
                     self._pipeline.drain(grace_seconds=0.5)
                     self._land(0)
                 self._race()

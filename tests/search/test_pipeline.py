@@ -91,6 +91,21 @@ def test_a_cpu_does_nothing_else_while_it_times():
     assert [each for each in overlaps if "timing" in each] == [{"timing"}] * (60 + len(task.race.latencies))
 
 
+def test_the_race_is_run_if_a_search_ends_while_it_waits_for_a_cpu_to_stop_timing(monkeypatch):
+    def is_refused_until_the_end(self):
+        is_quiet = ask(self)
+        if task.finalists:
+            task.progress.stopped_because = "the time is spent"
+        return is_quiet and not task.finalists
+
+    ask, task = pipeline.Pipeline.is_quiet_for_driver, make_task(target=CPU)
+    monkeypatch.setattr(pipeline.Pipeline, "is_quiet_for_driver", is_refused_until_the_end)
+    tuning = threading.Thread(target=run, args=([task], 1000, Steady), daemon=True)
+    tuning.start()
+    tuning.join(60)
+    assert task.race and task.progress.stopped_because == "the time is spent"
+
+
 def test_what_a_machine_loses_is_tried_again(db):
     lab, task = Lab(fault=lambda number: LOST if number in (2, 3, 9) else None), make_task()
     run([task], 12, lab, db)
