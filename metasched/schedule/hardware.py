@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 from metasched.errors import Mismatch
-from metasched.ir.expr import variables
 from metasched.ir.stmt import Attr, Attrs, without
 from metasched.schedule.atoms import ATOMS, STAGING, WGMMA_MAX_N
 from metasched.schedule.recorder import Recorder, primitive
@@ -31,7 +30,8 @@ class HardwarePrimitives(Recorder):
             raise Illegal(objection)
         if len(definition.products) > 1 and not unit.is_warpgroup:
             raise Illegal("only wgmma takes a stage with several results")
-        used = [{frozenset(variables(x)) & {m, n, k} for x in product} for product in definition.products]
+        axes = dict(zip(definition.operands, definition.operand_axes))
+        used = [{axes[factor] & {m, n, k} for factor in product} for product in definition.products]
         if (
             any(each != {frozenset((m, k)), frozenset((n, k))} for each in used)
             or m.reduces

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from metasched.compute.definition import Definition
 from metasched.errors import Rejection, ScheduleError
-from metasched.ir.expr import ZERO, Expr, Var, substitute, variables
+from metasched.ir.expr import ZERO, Expr, Var, substitute
 from metasched.ir.stmt import Attrs, int_attr
 from metasched.schedule.atoms import WGMMA, keeps_to_panels, swizzle_bytes
 from metasched.schedule.launch import (
@@ -92,7 +92,9 @@ def _check_operands(kernel: Kernel, operands: tuple[Traffic, ...]) -> None:
     if "specialize" not in root.loop_attrs.get(steps, {}) or any(x.scope != "shared" for x in operands):
         raise ScheduleError("tensorize: it needs shared operands, in a specialized loop under the warpgroups")
     check_plain_matrices(kernel, operands, len({digit.axis for digit in digits_of([groups, *inner])}))
-    for read, operand in zip(root.definition.operands, operands):
+    padded = padded_axes(root)
+    for read, forms, operand in zip(root.definition.operands, root.definition.operand_forms, operands):
+        assert forms is not None  # or it could have no tile
         copy, width = kernel.tiles[read.buffer].definition, operand_swizzle(operand)
         rows, columns = (dim for dim, extent in enumerate(operand.tile_shape) if extent > 1)
         if width is None:
@@ -101,11 +103,11 @@ def _check_operands(kernel: Kernel, operands: tuple[Traffic, ...]) -> None:
             raise ScheduleError(
                 "tensorize: wgmma transposes only halves, so k must be the last dimension of other tiles"
             )
-        for loop in (loop for loop in root.loops[-3:-1] if loop.digits[0].axis in variables(read.indices[columns])):
+        for loop in (loop for loop in root.loops[-3:-1] if loop.digits[0].axis in forms[columns].terms):
             if not keeps_to_panels(loop.extent, operand.tile_shape[columns], operand.itemsize):
                 raise Rejection("a wgmma across the panels of its tile", f"{loop.extent} columns")
         if operand.engine == "tma":
-            source, padded = tma_source(copy), padded_axes(root)
+            source = tma_source(copy)
             overrun = {axis for axis, index in zip(copy.axes, read.indices) if index in padded}
             if overrun & source.unbounded or not source.has_tiles(
                 copy.axes[rows], copy.axes[columns], width // operand.itemsize
