@@ -5,6 +5,8 @@ python -m benchmarks.prior.train --check    # only compares the ways to pick, on
 """
 
 import argparse
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -75,6 +77,11 @@ def held_out(examples, objective=regression):
     return [x.kernels.plan_times(priors[n % FOLDS].predict(x.kernels.rows)) for n, x in enumerate(examples)]
 
 
+def predicted_from(taught, examples, objective):
+    prior = Forest(trained(taught, objective))
+    return [x.kernels.plan_times(prior.predict(x.kernels.rows)) for x in examples]
+
+
 def picks(examples, predictions):
     def of(example, predicted):
         chosen = np.argsort(predicted, kind="stable")[:FIRST]
@@ -96,16 +103,28 @@ def formula_picks(examples):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--check", action="store_true")
-    options, examples = parser.parse_args(), list(map(Example.of, read()))
+    parser.add_argument("--hold-out", type=Path, help="with --check: a list of workloads, in place of the folds")
+    options, recordings = parser.parse_args(), read()
+    if options.hold_out and not options.check:
+        parser.error("--hold-out needs --check")
+    examples = list(map(Example.of, recordings))
     print(f"{sum(len(each.times) for each in examples):,} candidates of {len(examples)} workloads")
     if not options.check:
         PRIOR.write_bytes(trained(examples))
         return
+    predicted = partial(held_out, examples)
+    if options.hold_out:
+        listed = options.hold_out.read_text().splitlines()
+        taught = [x for each, x in zip(recordings, examples) if each.workload not in listed]
+        examples = [x for each, x in zip(recordings, examples) if each.workload in listed]
+        if not (taught and examples):
+            parser.error(f"{options.hold_out} must list some of the recorded workloads, but not all")
+        predicted = partial(predicted_from, taught, examples)
     for name, (first, best, spilling) in {
         "random": random_picks(examples),
         "the formula": formula_picks(examples),
-        "a prior by ranking": picks(examples, held_out(examples, ranking())),
-        "a prior by regression": picks(examples, held_out(examples)),
+        "a prior by ranking": picks(examples, predicted(ranking())),
+        "a prior by regression": picks(examples, predicted(regression)),
     }.items():
         print(f"{name:22} first {first:.3f}, best of five {best:.3f}, {spilling:.1%} of them spill")
 
