@@ -1,7 +1,8 @@
 """How many trials random search, evolution, and evolution with the prior take to come within 5% of the best.
 
-python benchmarks/ablation.py benchmarks/suite/*.csv --only gmm3,deep_k,bert_ffn,r50_3x3_14 --output ablation.json
-python benchmarks/ablation.py --plot ablation.svg --output ablation.json    # needs Matplotlib, and no GPU
+cd benchmarks
+python ablation.py suite/*.csv --only gmm3,deep_k,bert_ffn,r50_3x3_14 --output ablation.json
+python ablation.py --output ablation.json --plot ../docs/ablation.svg    # needs Matplotlib, and no GPU
 
 All searches of a workload run side by side and share their measurements, so that no candidate is timed twice.
 Each waits for one batch before it chooses the next. Workloads that the output has already are kept.
@@ -108,7 +109,9 @@ def plot(results, path):
     for panel, (title, result) in zip(panels, results.items()):
         for name, curves in speeds(result["arms"]).items():
             steps = list(zip(*curves))
-            trials = range(1, len(steps) + 1)
+            # The ends of each flat stretch are enough, and keep the file small.
+            trials = [n + 1 for n, step in enumerate(steps) if steps[max(n - 1, 0) : n + 2] != [step] * 3]
+            steps = [steps[n - 1] for n in trials]
             panel.plot(trials, list(map(statistics.median, steps)), label=name)
             panel.fill_between(trials, list(map(min, steps)), list(map(max, steps)), alpha=0.15)
         panel.axhline(1 / NEAR, color="grey", linestyle=":")
