@@ -68,18 +68,18 @@ def trained(examples, objective=regression):
     return bytes(boost(timings, PARAMETERS, ROUNDS, objective).save_raw("json"))
 
 
-def held_out(examples, objective=regression):
-    """Each workload's times, as predicted by a prior that has not seen it."""
-    priors = [
-        Forest(trained([each for n, each in enumerate(examples) if n % FOLDS != fold], objective))
-        for fold in range(FOLDS)
-    ]
-    return [x.kernels.plan_times(priors[n % FOLDS].predict(x.kernels.rows)) for n, x in enumerate(examples)]
-
-
 def predicted_from(taught, examples, objective):
     prior = Forest(trained(taught, objective))
     return [x.kernels.plan_times(prior.predict(x.kernels.rows)) for x in examples]
+
+
+def held_out(examples, objective=regression):
+    """Each workload's times, as predicted by a prior that has not seen it."""
+    times = [None] * len(examples)
+    for fold in range(FOLDS):
+        taught = [each for n, each in enumerate(examples) if n % FOLDS != fold]
+        times[fold::FOLDS] = predicted_from(taught, examples[fold::FOLDS], objective)
+    return times
 
 
 def picks(examples, predictions):
