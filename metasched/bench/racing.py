@@ -10,7 +10,7 @@ from metasched.compute.workload import Workload
 from metasched.runners.check import random_inputs
 
 MOST_SETS, SETS_BYTES, ROUNDS = 32, 120e6, 31
-_HOST_CALLS, _HOST_ROUNDS = 20, 9
+_HOST_CALLS, _HOST_ROUNDS, _HOST_PAUSE_SECONDS = 20, 15, 0.01
 Call = Callable[..., torch.Tensor]
 Sets = list[list[torch.Tensor]]
 
@@ -37,6 +37,9 @@ def host_us(call: Call, arrays: Sequence[torch.Tensor]) -> float:
     """What a call takes of the host's time, when it need not wait for the GPU."""
     times = []
     for _ in range(_HOST_ROUNDS):
+        time.sleep(_HOST_PAUSE_SECONDS)  # so that a moment's disturbance of the host spoils few rounds
+        for _ in range(_HOST_CALLS):  # a core that has slept is slow at first
+            call(*arrays)
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(_HOST_CALLS):
