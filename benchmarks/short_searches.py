@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from contextlib import closing
+from pathlib import Path
 
 import metasched as ms
 from metasched.cli.spec import read_workloads
@@ -23,10 +24,13 @@ from metasched.tuning import stored_winners
 ORIGIN, RACE_SECONDS = "generated", 1.0
 
 
-def tuned(workload, target, *budget):
+def tuned(description, target, budget, keep):
     """The winner, the trials that it took, and the whole command's wall time."""
     with tempfile.TemporaryDirectory() as folder:
-        db, start = f"{folder}/tuning.db", time.monotonic()
+        workload, db = description.workload, Path(keep or folder, f"{description.title}{''.join(budget)}.db")
+        if db.exists():
+            sys.exit(f"{db} exists, and a search must start from nothing")
+        start = time.monotonic()
         options = *budget, "--target", target.name, "--origins", ORIGIN, "--db", db, "--json"
         command = [sys.executable, "-m", "metasched", "tune", workload.name, *options]
         trials = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["trials"]
@@ -39,12 +43,13 @@ def main():
     parser.add_argument("--only", help="the names of some of them")
     parser.add_argument("--short", default="10", help="seconds")
     parser.add_argument("--long", default="60", help="seconds")
+    parser.add_argument("--keep", help="a folder for the databases")
     options, target, shares = parser.parse_args(), resolve_target(present=True), []
     budgets = ("--trials", "0"), ("--seconds", options.short), ("--seconds", options.long)
     for description in read_workloads(options.workloads):
         if options.only and description.label not in options.only.split(","):
             continue
-        searches = [tuned(description.workload, target, *budget) for budget in budgets]
+        searches = [tuned(description, target, budget, options.keep) for budget in budgets]
         binaries = [compile_source(winner.source) for winner, _, _ in searches]
         with closing(ms.extend.LocalRunner(description.workload, target)) as runner:
             times = runner.race(binaries, max(x.latency_us for x, _, _ in searches), RACE_SECONDS).latencies
