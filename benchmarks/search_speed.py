@@ -1,4 +1,4 @@
-"""How many new candidates one core can make, plan and score in a second. Needs no GPU.
+"""How many candidates one core scores in a second, and how many new ones it finds and scores. Needs no GPU.
 
 python benchmarks/search_speed.py
 """
@@ -33,6 +33,13 @@ class Counting(XGBoostModel):
         return super().predict(plans)
 
 
+def from_decisions(sampler, model):
+    """Replays, plans and scores candidates that are known to be valid. Finding them is not timed."""
+    drawn = [(each.sketch, each.decisions) for each in islice(sampler.fresh(set()), CANDIDATES)]
+    batches = (drawn[start : start + BATCH] for start in range(0, CANDIDATES, BATCH))
+    return (model.predict([sketch.replay(x).plan(sampler.target) for sketch, x in batch]) for batch in batches)
+
+
 def at_random(sampler, model):
     drawn = sampler.fresh(set())
     while True:
@@ -45,22 +52,20 @@ def by_evolution(sampler, model):
         yield evolution.propose(BATCH)
 
 
-def rate(workload, target, steps):
-    sampler, model, start = (
-        Sampler(ms.sketches(workload, target), target, seed=0),
-        Counting(target),
-        time.process_time(),
-    )
-    for _ in steps(sampler, model):
+def rate(workload, target, way):
+    model = Counting(target)
+    steps, start = way(Sampler(ms.sketches(workload, target), target, seed=0), model), time.process_time()
+    for _ in steps:
         if len(model.scored) >= CANDIDATES:
             return len(model.scored) / (time.process_time() - start)
 
 
 def main():
-    print("at random  by evolution")
+    ways = from_decisions, at_random, by_evolution
+    print(*(f"{way.__name__:>14}" for way in ways))
     for words in WORKLOADS:
         workload, target = read_workload([words]).workload, resolve_target("sm_90")
-        print(f"{rate(workload, target, at_random):9.0f} {rate(workload, target, by_evolution):13.0f}  {words}")
+        print(*(f"{rate(workload, target, way):14.0f}" for way in ways), "", words)
     print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")
 
 

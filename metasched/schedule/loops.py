@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from metasched.compute.definition import Axis, Definition
 from metasched.ir.expr import (
@@ -49,7 +50,7 @@ class LoopPrimitives(Recorder):
             digits = loop.digits
         else:
             raise Illegal(f"the factors must multiply to {loop.extent}, or exactly one must be None")
-        parts = [Loop(loop.stage, part, size) for part, size in zip(_deal(digits, sizes), sizes)]
+        parts = [Loop(loop.stage, part, size) for part, size in zip(_deal(digits, tuple(sizes)), sizes)]
         position = nest.loops.index(loop)
         nest.loops[position : position + 1] = parts
         return parts
@@ -250,7 +251,8 @@ def _padded(nest: Nest, loop: Loop, extent: int) -> tuple[Digit, ...]:
     return (first._replace(extent=extent),)
 
 
-def _deal(digits: tuple[Digit, ...], sizes: list[int]) -> list[tuple[Digit, ...]]:
+@lru_cache(maxsize=1 << 12)
+def _deal(digits: tuple[Digit, ...], sizes: tuple[int, ...]) -> tuple[tuple[Digit, ...], ...]:
     """Hands out digits to loops of these sizes, from the innermost, cutting a digit where it must."""
     remaining, parts = list(digits), []
     for size in reversed(sizes[1:]):
@@ -264,4 +266,4 @@ def _deal(digits: tuple[Digit, ...], sizes: list[int]) -> list[tuple[Digit, ...]
             if taken < extent or not remaining:
                 remaining.append(Digit(axis, extent // taken, stride * taken))
         parts.append(part)
-    return [tuple(remaining), *reversed(parts)]
+    return tuple(remaining), *reversed(parts)

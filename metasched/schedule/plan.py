@@ -24,7 +24,7 @@ from metasched.schedule.sharing import shared_loops
 from metasched.schedule.state import Kernel, State
 from metasched.schedule.tiles import check_structure, loops_inside, masked_axes, volume
 from metasched.schedule.traffic import Digits, Traffic, operand_traffic, result_run, row_alignment, store_pattern
-from metasched.schedule.warpgroups import warpgroup_launch
+from metasched.schedule.warpgroups import warpgroup_launch, warpgroup_roles
 from metasched.target import MAX_BLOCKS, Target
 
 
@@ -124,17 +124,20 @@ def _plan_stage(kernel: Kernel, spread: dict[str, int], target: Target) -> Kerne
     attrs = {key: value for each in root.loop_attrs.values() for key, value in each.items()}
     depth = int_attr(attrs, "pipeline", 1)
     first_inner = max([outer, *(root.loops.index(n.attach) + 1 for n in kernel.tiles.values() if n.attach)])
-    digits = Digits.of(kernel, first_inner)
-    asynchronous = depth > 1 or "specialize" in attrs
-    operands = tuple(operand_traffic(kernel, n, digits, outer, asynchronous) for n in range(len(definition.operands)))
-    accumulators = spread.get(VTHREAD, 1)
+    accumulators, atom = spread.get(VTHREAD, 1), root.atom
     if kernel.follower:
         accumulators *= volume(loop for loop in loops_inside(root, kernel.follower.attach) if not loop.reduces)
         accumulators *= len(definition.buffers)
-    accumulators //= root.atom.threads if root.atom else 1
-    if root.atom and root.atom.is_warpgroup:
-        launch = warpgroup_launch(kernel, spread[WARPGROUP], accumulators, operands, attrs, target)
-    elif root.atom:
+    accumulators //= atom.threads if atom else 1
+    roles = None
+    if atom and atom.is_warpgroup:  # it rejects many draws, so it comes before the costly look at the operands
+        roles = warpgroup_roles(kernel, spread[WARPGROUP], accumulators, attrs, target)
+    digits = Digits.of(kernel, first_inner)
+    asynchronous = depth > 1 or "specialize" in attrs
+    operands = tuple(operand_traffic(kernel, n, digits, outer, asynchronous) for n in range(len(definition.operands)))
+    if roles:
+        launch = warpgroup_launch(kernel, roles, accumulators, operands, attrs, target)
+    elif atom:
         launch = warp_launch(kernel, threads, accumulators, operands, attrs, target)
     elif target.is_gpu:
         launch = thread_launch(kernel, threads, accumulators, operands, attrs, target)
@@ -164,16 +167,16 @@ def _plan_stage(kernel: Kernel, spread: dict[str, int], target: Target) -> Kerne
         unrolled=_unrolled(kernel, first_inner, spread.get(VTHREAD, 1), int_attr(attrs, "unroll_limit")),
         lanes=root.loops[-1].extent if kinds[-1] == VECTORIZED else 1,
         exchanges=sum(loop.extent.bit_length() - 1 for loop in root.loops[:outer] if loop.reduces),
-        atom=tuple(loop.extent for loop in root.loops[-3:]) if root.atom else (),
+        atom=tuple(loop.extent for loop in root.loops[-3:]) if atom else (),
         operands=operands,
         result_bytes=sum([buffer.nbytes for buffer in kernel.results]),
         result_cost=epilogue.nodes if epilogue else 0,
         store_width=store_width,
         store_sectors=store_sectors,
-        atom_name=root.atom.name if root.atom else "",
+        atom_name=atom.name if atom else "",
         epilogue_instructions=epilogue.instructions if epilogue else 0,
         epilogue_bytes=sum(x.nbytes for x in epilogue.reads if x.scope == "global") if epilogue else 0,
-        result_alignment=row_alignment(kernel.results),
+        result_alignment=row_alignment(frozenset(kernel.results)),
         result_run=result_run(kernel),
     )
 

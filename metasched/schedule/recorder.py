@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import random
 from collections.abc import Callable
@@ -28,7 +27,8 @@ class Recorder:
 
     def copy(self) -> Self:
         """An independent schedule, in which this one's handles are valid too."""
-        other = copy.copy(self)
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
         other._state, other._steps, other._decisions = self._state.copy(), self._steps[:], self._decisions[:]
         return other
 

@@ -9,7 +9,7 @@ from metasched.errors import ScheduleError
 from metasched.schedule.recorder import Decision
 from metasched.schedule.sampling import CATEGORICAL
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.trace import Ref, Trace
+from metasched.schedule.trace import Handles, Trace
 
 _COSTLY_STEPS = 4
 
@@ -21,12 +21,12 @@ class Sketch:
         instructions = self.trace.instructions
         fixed = next((n for n, each in enumerate(instructions) if each.decision_kind), len(instructions))
         self._start, self._open = Schedule(workload), instructions[fixed:]
-        self._handles: dict[Ref, Any] = {}
+        self._handles: Handles = {}
         for instruction in instructions[:fixed]:
             instruction.apply(self._start, self._handles, None)
         # Where the first decision reshapes a stage, what follows it is kept for each of its values.
         self._second = next((n for n, each in enumerate(self._open) if n and each.decision_kind), 0)
-        self._after_first: dict[object, tuple[Schedule, dict[Ref, Any]]] = {}
+        self._after_first: dict[object, tuple[Schedule, Handles]] = {}
 
     def __repr__(self) -> str:
         return f"<Sketch {self.name} of {self.workload}, with {len(self.trace.sampling)} decisions>"

@@ -65,7 +65,7 @@ def value_of(number: int | Choice) -> int:
 
 
 def positive(number: int | Choice, what: str) -> int:
-    if (value := value_of(number)) < 1:
+    if (value := number.value if type(number) is Choice else value_of(number)) < 1:
         raise Illegal(f"{what} must be at least 1, not {value}")
     if value > MAX_ELEMENTS:
         raise Illegal(f"{what} must be at most 2**48")
@@ -112,7 +112,7 @@ class Nest:
 
     @property
     def atom(self) -> Atom | None:
-        return ATOMS.get(str(self.attrs.get("atom")))
+        return ATOMS[str(self.attrs["atom"])] if "atom" in self.attrs else None
 
     def kind(self, loop: Loop) -> str:
         return self.kinds.get(loop, SERIAL)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from metasched.compute.definition import Axis
@@ -14,6 +15,7 @@ from metasched.schedule.state import Digit, Illegal, Kernel, Loop, Nest
 
 LAYOUT_ATTRS = ("packed", "row_gap", "along")  # of a cache whose tile is no plain box
 _Item = TypeVar("_Item")
+_EXTENT = attrgetter("extent")
 
 
 class Tile(NamedTuple):
@@ -51,8 +53,11 @@ def spans(digits: Iterable[Digit]) -> dict[Expr, int]:
 
 
 def bounding_box(forms: Sequence[Affine], digits: Iterable[Digit]) -> tuple[int, ...]:
-    reach = spans(digits)
-    return tuple([1 + sum([abs(c) * reach.get(axis, 0) for axis, c in form.terms.items()]) for form in forms])
+    reach, box = spans(digits), [1] * len(forms)
+    for dim, form in enumerate(forms):
+        for axis, coefficient in form.terms.items():
+            box[dim] += abs(coefficient) * reach.get(axis, 0)
+    return tuple(box)
 
 
 def read_tile(root: Nest, cache: Nest) -> Tile:
@@ -141,4 +146,4 @@ def _check_nest(kernel: Kernel) -> None:
 
 
 def volume(digits: Iterable[Digit] | Iterable[Loop]) -> int:
-    return math.prod([each.extent for each in digits])
+    return math.prod(map(_EXTENT, digits))

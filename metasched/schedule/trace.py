@@ -29,7 +29,8 @@ class Ref(NamedTuple):
     name: str
 
 
-Resolver = Callable[[dict[Ref, Any]], Any]  # gives an argument, with handles in place of its `Ref`s
+Handles = dict[str, Any]  # by the names of their `Ref`s
+Resolver = Callable[[Handles], Any]  # gives an argument, with handles in place of its `Ref`s
 
 
 @dataclass(frozen=True)
@@ -47,21 +48,22 @@ class Instruction(Caching):
     def argument(self, position: int, name: str) -> Any:
         return self.args[position] if position < len(self.args) else dict(self.kwargs)[name]
 
-    def apply(self, schedule: Recorder, handles: dict[Ref, Any], decision: Any) -> None:
-        args, keywords = self._resolvers
+    def apply(self, schedule: Recorder, handles: Handles, decision: Any) -> None:
+        args, keywords, names = self._prepared
         kwargs = {key: value(handles) for key, value in keywords} if keywords else {}
         if decision is not None:
             kwargs["decision"] = decision
         result = schedule._apply(self.primitive, args(handles), kwargs)
-        if isinstance(self.results, Ref):
-            handles[self.results] = result
-        elif self.results:
-            handles.update(zip(self.results, result, strict=True))
+        if type(names) is str:
+            handles[names] = result
+        elif names:
+            handles.update(zip(names, result, strict=True))
 
     @cached_property
-    def _resolvers(self) -> tuple[Resolver, list[tuple[str, Resolver]]]:
+    def _prepared(self) -> tuple[Resolver, list[tuple[str, Resolver]], str | list[str]]:
         """Kept, since a search applies each instruction of a sketch thousands of times."""
-        return _resolver(self.args), [(key, _resolver(value)) for key, value in self.kwargs]
+        names = self.results.name if isinstance(self.results, Ref) else [ref.name for ref in self.results or ()]
+        return _resolver(self.args), [(key, _resolver(value)) for key, value in self.kwargs], names
 
     @cached_property
     def _json(self) -> str:
@@ -134,7 +136,7 @@ class Trace(Caching):
 
     def apply(self, schedule: Recorder) -> None:
         """Applies each instruction to `schedule`, and draws the decisions that the trace leaves open."""
-        handles: dict[Ref, Any] = {}
+        handles: Handles = {}
         for position, instruction in enumerate(self.instructions):
             try:
                 instruction.apply(schedule, handles, instruction.decision)
@@ -182,13 +184,24 @@ def _read_instruction(
 
 def _resolver(value: Any) -> Resolver:
     if type(value) is Ref:
-        return itemgetter(value)
-    if type(value) is not tuple or all(type(item) not in (Ref, tuple) for item in value):
+        return itemgetter(value.name)
+    if not _has_refs(value):
         return lambda _: value
     if len(value) > 1 and all(type(item) is Ref for item in value):
-        return itemgetter(*value)
-    items = list(map(_resolver, value))
-    return lambda handles: tuple([item(handles) for item in items])
+        return itemgetter(*(item.name for item in value))
+    gaps = [(position, _resolver(item)) for position, item in enumerate(value) if _has_refs(item)]
+
+    def filled(handles: Handles) -> tuple[Any, ...]:
+        items = list(value)
+        for position, resolve in gaps:
+            items[position] = resolve(handles)
+        return tuple(items)
+
+    return filled
+
+
+def _has_refs(value: Any) -> bool:
+    return type(value) is Ref or (type(value) is tuple and any(map(_has_refs, value)))
 
 
 def _plain(value: Any) -> Any:

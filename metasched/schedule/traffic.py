@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -70,13 +70,13 @@ def operand_traffic(kernel: Kernel, position: int, digits: Digits, spread: int, 
         steps = root.definition.operand_steps[position]
         sectors, width = _sectors(_lanes(digits.threads, steps), itemsize), _vector_width(root, steps, itemsize)
         return Traffic("global", itemsize, buffer.nbytes, reads, register_reads, width, sectors)
-    tile = read_tile(root, cache)
+    tile, is_packed = read_tile(root, cache), cache.attrs.get("packed")
     width = _fill_width(cache, tile.shape, tile.stored_shape) if tile.along is None else 1
     engine = "tma" if cache.attrs.get("engine") == "tma" else "threads"
     if engine == "threads" and asynchronous and buffer.scope != "fragment" and width * itemsize in CP_ASYNC_BYTES:
         engine = "async"
     read_width, wavefronts, reads_along_sum = 1, 1, False
-    if digits.threads and not cache.attrs.get("packed"):
+    if digits.threads and not is_packed:
         strides = _axis_strides(tile.stored(tile.forms), tile.stored_shape)
         read_width = _read_width(tile.digits, [d for d in own if d in tile.digits], strides, itemsize)
         wavefronts = _wavefronts(_lanes(digits.threads, strides), read_width, itemsize)
@@ -84,7 +84,7 @@ def operand_traffic(kernel: Kernel, position: int, digits: Digits, spread: int, 
     return Traffic(
         scope=buffer.scope,
         itemsize=itemsize,
-        tensor_bytes=sum(source.nbytes for source in cache.definition.reads),
+        tensor_bytes=sum([source.nbytes for source in cache.definition.reads]),
         reads=reads,
         register_reads=register_reads,
         read_width=read_width,
@@ -95,7 +95,7 @@ def operand_traffic(kernel: Kernel, position: int, digits: Digits, spread: int, 
         fills=volume(root.loops[spread:]) // volume(loops_inside(root, cache.attach)),
         fill_width=width,
         fill_cost=cache.definition.nodes - len(tile.forms),
-        run=_run(bounding_box(tile.forms, tile.digits), buffer.shape),
+        run=_run(bounding_box(tile.forms, tile.digits) if is_packed else tile.shape, buffer.shape),
         sharers=_sharers(root, tile) if engine == "tma" else 1,
         axes=tuple(n for n, axis in enumerate(root.definition.axes) if axis in root.definition.operand_axes[position]),
         reads_along_sum=reads_along_sum,
@@ -104,9 +104,10 @@ def operand_traffic(kernel: Kernel, position: int, digits: Digits, spread: int, 
     )
 
 
-def row_alignment(tensors: Iterable[Buffer]) -> int:
+@lru_cache(maxsize=256)
+def row_alignment(tensors: frozenset[Buffer]) -> int:
     """How well the rows of the largest tensor start on cache lines."""
-    largest = max(tensors, key=lambda tensor: tensor.nbytes, default=None)
+    largest = max(tensors, key=lambda tensor: (tensor.nbytes, tensor.shape), default=None)
     return math.gcd(_LINE_BYTES, largest.shape[-1] * largest.dtype.itemsize) if largest and largest.shape else 0
 
 

@@ -24,38 +24,38 @@ from metasched.schedule.traffic import Traffic
 from metasched.target import MAX_CLUSTER, WARPGROUP_THREADS, Target
 
 
-def warpgroup_launch(
-    kernel: Kernel, team_size: int, accumulators: int, operands: tuple[Traffic, ...], attrs: Attrs, target: Target
-) -> Launch:
-    _check_operands(kernel, operands)
-    depth, resident = int_attr(attrs, "pipeline"), int_attr(attrs, "blocks_per_sm", 1)
+def warpgroup_roles(kernel: Kernel, team_size: int, accumulators: int, attrs: Attrs, target: Target) -> Launch:
+    """The threads and the registers of a block, with no shared memory yet."""
+    root, resident = kernel.root, int_attr(attrs, "blocks_per_sm", 1)
     cluster, teams = int_attr(attrs, "cluster", 1), int_attr(attrs, "teams", 1)
-    if depth < 2:
-        raise Rejection("a specialized pipeline of one stage")
-    if (
-        teams > 1
-        and not 0 < int_attr(attrs, "blocks_per_sm") * target.cores * (teams - 1) < kernel.root.loops[0].extent
-    ):
+    if teams > 1 and not 0 < int_attr(attrs, "blocks_per_sm") * target.cores * (teams - 1) < root.loops[0].extent:
         raise Rejection("a team with no tile to take")
     if cluster > MAX_CLUSTER:
         raise Rejection("too many blocks for one cluster", f"{cluster} of {MAX_CLUSTER}")
-    if cluster > 1 and all(operand.sharers == 1 for operand in operands):
-        raise Rejection("a cluster that shares no tile")
-    consumers, registers, columns = team_size * teams, accumulators + OVERHEAD_REGISTERS, kernel.root.loops[-2].extent
-    registers += columns // 2 if kernel.root.atom and kernel.root.atom.is_coarse else 0  # for the sums of one run
-    at_launch = register_cap(threads := (consumers + 1) * WARPGROUP_THREADS, resident)
-    split = split_registers(consumers, resident, any(operand.engine != "tma" for operand in operands))
+    consumers, registers, columns = team_size * teams, accumulators + OVERHEAD_REGISTERS, root.loops[-2].extent
+    registers += columns // 2 if root.atom and root.atom.is_coarse else 0  # for the sums of one run
+    threads = (consumers + 1) * WARPGROUP_THREADS
+    split = split_registers(consumers, resident, any(x.attrs.get("engine") != "tma" for x in kernel.tiles.values()))
     # ptxas wants one instruction's accumulators to fit even before registers move between the roles.
-    if registers > split.consumer or columns // 2 + OVERHEAD_REGISTERS > at_launch:
+    if registers > split.consumer or columns // 2 + OVERHEAD_REGISTERS > register_cap(threads, resident):
         raise Rejection("too many registers", f"{registers} of {split.consumer}")
-    shared = (
-        tile_bytes(operands, depth, swizzled=True) + 2 * _barrier_bytes(depth) + _barrier_bytes(teams) * (teams > 1)
-    )
-    launch = Launch(threads, registers, split.consumer, shared, cluster=cluster, teams=teams)
+    return Launch(threads, registers, split.consumer, cluster=cluster, teams=teams)
+
+
+def warpgroup_launch(
+    kernel: Kernel, roles: Launch, accumulators: int, operands: tuple[Traffic, ...], attrs: Attrs, target: Target
+) -> Launch:
+    _check_operands(kernel, operands)
+    if (depth := int_attr(attrs, "pipeline")) < 2:
+        raise Rejection("a specialized pipeline of one stage")
+    if roles.cluster > 1 and all(operand.sharers == 1 for operand in operands):
+        raise Rejection("a cluster that shares no tile")
+    barriers = 2 * _barrier_bytes(depth) + _barrier_bytes(roles.teams) * (roles.teams > 1)
+    launch = roles._replace(shared_bytes=tile_bytes(operands, depth, swizzled=True) + barriers)
     if kernel.follower and is_staged(kernel):
         results = accumulators // len(kernel.root.definition.buffers) * WARPGROUP_THREADS
-        launch = _with_staging(launch, kernel.root, kernel.follower, consumers, results)
-    return fitted(launch, at_launch, attrs, target)
+        launch = _with_staging(launch, kernel.root, kernel.follower, roles.threads // WARPGROUP_THREADS - 1, results)
+    return fitted(launch, register_cap(roles.threads, int_attr(attrs, "blocks_per_sm", 1)), attrs, target)
 
 
 def _barrier_bytes(count: int) -> int:

@@ -1,12 +1,13 @@
 """Draws candidates that fit the target, and keeps count of why others did not."""
 
 import random
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 
 from metasched.errors import Rejection, ScheduleError
 from metasched.schedule.plan import Plan
 from metasched.schedule.recorder import Decision
+from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Candidate
@@ -16,6 +17,7 @@ from metasched.target import Target
 # A sketch counts as exhausted after this many draws in a row that give nothing new.
 _PATIENCE = 300
 _DRAWS = 10  # from one sketch, before another is chosen
+_REMEMBERED = 4096  # outcomes, since evolution breeds the same children in round after round
 
 
 class PlanSet:
@@ -39,14 +41,31 @@ class Sampler:
         self._by_trace = {sketch.trace: sketch for sketch in sketches}
         self._fruitless = dict.fromkeys(sketches, 0)
         self._relatives: dict[Sketch, list[tuple[Sketch, dict[int, int]]]] = {}
+        self._outcomes: OrderedDict[tuple[Sketch, str], Candidate | None] = OrderedDict()
 
     def candidate(self, sketch: Sketch, decisions: Sequence[Decision] = ()) -> Candidate | None:
+        if (key := (sketch, repr(decisions))) not in self._outcomes:
+            try:
+                schedule = sketch.sample(self.rng, decisions)
+            except ScheduleError as error:  # in a space made by hand, a step may be legal for only some decisions
+                self._count(error)
+                return None
+            if (key := (sketch, repr(schedule.decisions))) not in self._outcomes:
+                self._outcomes[key] = self._planned(sketch, schedule)
+        self._outcomes.move_to_end(key)
+        if len(self._outcomes) > _REMEMBERED:
+            self._outcomes.popitem(last=False)
+        return self._outcomes[key]
+
+    def _planned(self, sketch: Sketch, schedule: Schedule) -> Candidate | None:
         try:
-            schedule = sketch.sample(self.rng, decisions)
             return Candidate(sketch, schedule.decisions, schedule.plan(self.target))
-        except ScheduleError as error:  # in a space made by hand, a step may be legal for only some decisions
-            self.rejections[error.reason if isinstance(error, Rejection) else str(error)] += 1
+        except ScheduleError as error:
+            self._count(error)
             return None
+
+    def _count(self, error: ScheduleError) -> None:
+        self.rejections[error.reason if isinstance(error, Rejection) else str(error)] += 1
 
     def transplanted(self, sketch: Sketch, decisions: Sequence[Decision]) -> tuple[Sketch, tuple[Decision, ...]]:
         """The same decisions in a sketch that asks mostly the same questions, if there is one. Others are left open."""

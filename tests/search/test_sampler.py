@@ -1,3 +1,5 @@
+from itertools import islice
+
 import metasched as ms
 from metasched.search.sampler import Sampler
 from tests.support import HOPPER
@@ -20,3 +22,19 @@ def test_a_sketch_that_remembers_its_first_decision_gives_what_its_trace_does():
     for candidate, _ in zip(Sampler(sketches, HOPPER, 0).fresh(set()), range(20)):
         candidate.trace.apply(schedule := ms.Schedule(workload))
         assert (schedule.plan(HOPPER), schedule.decisions) == (candidate.plan, candidate.decisions)
+
+
+def test_what_a_sampler_remembers_changes_no_draw(monkeypatch):
+    sketches = ms.sketches(ms.workload("gemm", m=512, n=512, k=256, dtype="float16"), HOPPER)
+
+    def draws():
+        sampler = Sampler(sketches, HOPPER, 0)
+        parents = list(islice(sampler.fresh(set()), 20))
+        # Whole decisions are looked up, and the open ones are drawn again each time.
+        return [sampler.candidate(x.sketch, x.decisions[:end]) for x in parents * 3 for end in (None, -1, 2)], sampler
+
+    remembered, _ = draws()
+    monkeypatch.setattr("metasched.search.sampler._REMEMBERED", 1)
+    forgotten, sampler = draws()
+    assert remembered == forgotten and None in remembered and len(sampler._outcomes) == 1
+    assert remembered[2:60:3] != remembered[62:120:3]
