@@ -1,9 +1,7 @@
 """The learned cost model: a formula, the prior's trees over its error, and this search's trees over what is left."""
 
-import importlib
-import threading
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,12 +16,6 @@ _FEWEST_SAMPLES, _ROUNDS = 8, 40
 _PARAMETERS = {"max_depth": 4, "eta": 0.2, "min_child_weight": 0.5, "colsample_bynode": 0.15}
 
 
-@cache
-def import_in_background() -> None:
-    """XGBoost takes a second or two to import, so that is best done while the search has nothing else to do."""
-    threading.Thread(target=importlib.import_module, args=("xgboost",)).start()
-
-
 class XGBoostModel:
     """With `prior=False`, and on a CPU, it starts from the formula alone."""
 
@@ -34,17 +26,17 @@ class XGBoostModel:
 
         self._row, self._seed = row, seed % 2**31
         self._prior = prior if isinstance(prior, Forest) else shipped() if prior and target.is_gpu else None
-        self._booster: Any = None
+        self._trees: Forest | None = None
 
     def update(self, plans: Sequence[Plan], latencies: Sequence[float | None]) -> None:
         if sum(latency is not None for latency in latencies) >= _FEWEST_SAMPLES:
             timings = Timings.of([(self.kernels(plans), taught_times(latencies))])
-            self._booster = boost(timings, {**_PARAMETERS, "seed": self._seed}, _ROUNDS)
+            self._trees = Forest(boost(timings, {**_PARAMETERS, "seed": self._seed}, _ROUNDS))
 
     def predict(self, plans: Sequence[Plan]) -> list[float]:
         """Predicted times in microseconds."""
         kernels = self.kernels(plans)
-        corrections = 0.0 if self._booster is None else self._booster.inplace_predict(kernels.rows)
+        corrections = self._trees.predict(kernels.rows) if self._trees else 0.0
         return list(map(float, kernels.plan_times(corrections)))
 
     def kernels(self, plans: Sequence[Plan]) -> Kernels:

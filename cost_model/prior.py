@@ -1,7 +1,4 @@
-"""The trees that are shipped, trained on times of an H100.
-
-They are in XGBoost's JSON format, and NumPy walks them: importing XGBoost would hold up the first builds.
-"""
+"""Predicts with trees in XGBoost's JSON format, such as the prior that is shipped."""
 
 import json
 from functools import cache
@@ -9,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from metasched.cost_model.training import Floats
+from metasched.cost_model.booster import Floats
 
 PRIOR = Path(__file__).with_name("prior.json")
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.floating[Any]]
+from metasched.cost_model.booster import Floats, train
+
 _LEAST_WEIGHT = 0.05
 _COMMON_ERROR_FORGIVEN = 0.8
 _FAILURE_SLOWDOWN = 4.0
@@ -65,19 +66,16 @@ def regression(timings: Timings, predicted: Floats) -> tuple[Floats, Floats]:
     return weights * (errors - _COMMON_ERROR_FORGIVEN * common[workloads]), weights
 
 
-def boost(timings: Timings, parameters: Mapping[str, Any], rounds: int, objective: Objective = regression) -> Any:
-    """An XGBoost booster."""
-    import xgboost
-
+def boost(timings: Timings, parameters: Mapping[str, Any], rounds: int, objective: Objective = regression) -> bytes:
+    """Trees in XGBoost's JSON format."""
     kernels = timings.kernels
 
-    def of_kernels(corrections: Floats, _: object) -> tuple[Floats, Floats]:
+    def of_kernels(corrections: Floats) -> tuple[Floats, Floats]:
         predicted = kernels.plan_times(corrections)
         shares = kernels.guesses * np.exp(corrections) / predicted[kernels.plans]
         slopes, curvatures = objective(timings, predicted)
         return slopes[kernels.plans] * shares, curvatures[kernels.plans] * shares
 
-    data = xgboost.DMatrix(kernels.rows, nthread=1)
     # One thread, since in a search the other cores are building.
     common = {"base_score": 0, "max_bin": 64, "nthread": 1, "verbosity": 0}
-    return xgboost.train({**common, **parameters}, data, rounds, obj=of_kernels)
+    return train(kernels.rows, {**common, **parameters}, rounds, of_kernels)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from metasched.compute.workload import Workload
 from metasched.cost_model import XGBoostModel
-from metasched.cost_model.model import import_in_background
 from metasched.database import DEFAULT_PATH
 from metasched.errors import ArgumentError, TuningError, unknown
 from metasched.library import CUBLAS, CUTLASS, GENERATED, ORIGINS
@@ -99,10 +98,6 @@ class Request(NamedTuple):
         model = XGBoostModel(sampler.target, int(self.seed)) if self.cost_model is None else self.cost_model
         return Evolution(sampler, model, self.mutators)
 
-    def load_model(self) -> None:
-        if self.strategy == "evolution" and self.cost_model is None and self.trials != 0:
-            import_in_background()
-
     def make_space(self, workload: Workload, target: Target) -> list[Sketch]:
         """Libraries join the default space. Another is searched alone, unless nothing else may compete."""
         origins = checked_origins(self.origins)
@@ -126,5 +121,4 @@ class Request(NamedTuple):
         equipment = Equipment(self.runner)
         if self.ray is None:
             return LocalFarm(self.target, self.device, equipment)
-        self.load_model()
         return RayFarm(self.ray, self.target, self.device, equipment)

@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 from metasched.codegen import cutlass_builds
@@ -175,17 +176,12 @@ def search_all(
             except TuningError as error:  # none of the origins can compute it, which spoils no other workload
                 refused[key] = error
         progress = [tasks[key].progress if key in tasks else Progress(started) for key in weights]
-
-        def between_steps() -> None:
-            if target.is_gpu and any(task.in_flight for task in tasks.values()):  # on a CPU it would skew times
-                request.load_model()
-            report(target, progress)
-
+        scheduler, tell = SCHEDULERS[request.scheduler], partial(report, target, progress)
         if tasks:
             with Database(request.db) as database:
                 if isinstance(farm, LocalFarm):  # a cluster warms each node as it joins
                     farm.warm_up(request.trials)
-                Tuner(list(tasks.values()), farm, database, budget, SCHEDULERS[request.scheduler], between_steps).run()
+                Tuner(list(tasks.values()), farm, database, budget, scheduler, tell).run()
     results = ([refused.get(x.key) or _result(x, tasks[x.key], target, request) for x in group] for group in instances)
     return list(map(_together, workloads, results))
 

@@ -65,7 +65,7 @@ def ranking():
 
 def trained(examples, objective=regression):
     timings = Timings.of([(each.kernels, each.times) for each in examples])
-    return bytes(boost(timings, PARAMETERS, ROUNDS, objective).save_raw("json"))
+    return boost(timings, PARAMETERS, ROUNDS, objective)
 
 
 def predicted_from(taught, examples, objective):

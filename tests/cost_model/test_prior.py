@@ -10,7 +10,7 @@ import metasched as ms
 from benchmarks.prior import recordings, train
 from metasched.cli.spec import read_workload, read_workloads
 from metasched.cost_model import XGBoostModel
-from metasched.cost_model.prior import PRIOR, shipped
+from metasched.cost_model.prior import PRIOR, Forest, shipped
 from metasched.cost_model.training import Kernels, Timings, boost
 from tests.cost_model.test_model import plans
 from tests.support import AMPERE, CPU
@@ -71,5 +71,5 @@ def test_the_times_of_plans_teach_those_of_their_kernels():
     # Kernels of the second kind take twice their guess, but never run alone.
     kinds, owners = np.array([[0], [0], [1]] * 8, np.float32), np.repeat(np.arange(16), [1, 2] * 8)
     timings = Timings.of([(Kernels(kinds, np.full(24, 10.0), owners), np.array([10.0, 30.0] * 8))])
-    corrections = boost(timings, {"eta": 0.3, "min_child_weight": 0}, 200).inplace_predict(kinds[1:3])
+    corrections = Forest(boost(timings, {"eta": 0.3, "min_child_weight": 0}, 200)).predict(kinds[1:3])
     np.testing.assert_allclose(np.exp(corrections), [1, 2], rtol=0.02)
