@@ -2,11 +2,11 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import islice
 
 from metasched.errors import ArgumentError
-from metasched.ir.stmt import BLOCK
 from metasched.schedule.plan import Plan
 from metasched.schedule.recorder import Decision
 from metasched.schedule.sketch import Sketch
@@ -26,6 +26,7 @@ _HOPELESS = 16  # times slower than the favourite, as the model sees it
 _RETRAIN_SHARE = 0.1  # the model is retrained whenever its data has grown by this much
 _MOST_MEASURED = 2048
 _SUGGESTED_SHARE = 0.25  # of the first batch, at most
+_MOST_ALIKE = 4  # of a family: among the breeders, and among the model's picks that await their times
 
 Scored = list[tuple[float, Candidate]]
 
@@ -57,9 +58,11 @@ class Evolution:
         self._population: list[Candidate] = []  # unmeasured, the most promising first
         self._tried: set[tuple[Sketch, str]] = set()  # decisions that would give nothing new in this round
         self._suggested: list[Candidate] = []
+        self._awaited: set[Plan] = set()  # of the last batch
 
     def observe(self, candidate: Candidate, latency_us: float | None) -> None:
         self._sampler.taken.add(candidate.plan)
+        self._awaited.discard(candidate.plan)
         self._measured.append((candidate, latency_us))
         self._untrained += 1
         if len(self._measured) > _MOST_MEASURED:  # the best stay, and a sample of the others
@@ -100,8 +103,9 @@ class Evolution:
         ranked = [candidate for _, candidate in scored]
         hints = [candidate for time, candidate in suggested if time <= _PROMISING * scored[0][0]]
         batch = self._choose(count, ranked, hints, neighbours, newcomers)
-        for candidate in batch:
-            self._sampler.taken.add(candidate.plan)
+        self._awaited = {candidate.plan for candidate in batch}
+        for plan in self._awaited:
+            self._sampler.taken.add(plan)
         rest = [candidate for candidate in ranked if candidate.plan not in self._sampler.taken]
         # Once random draws have dried up, what is dropped here could not be found again.
         self._population = rest[:_POPULATION] if arrivals else rest
@@ -172,20 +176,25 @@ class Evolution:
         share = _LEAST_EXPLORATION + (_MOST_EXPLORATION - _LEAST_EXPLORATION) * staleness
         explorers = sum(self._rng.random() < share for _ in range(count - 1))
         take(hints, min(int(count * _SUGGESTED_SHARE), count - explorers - 1))
-        take(_varied(ranked), count - explorers - len(batch))
+        take(_varied(ranked, self._awaited), count - explorers - len(batch))
         take(self._rng.sample(neighbours, len(neighbours)), round(explorers * _NEIGHBOURS_SHARE))
         take(self._rng.sample(newcomers, len(newcomers)), count - len(batch))
         take(ranked, count - len(batch))
         return list(batch.values())
 
 
-def _varied(ranked: Iterable[Candidate]) -> Iterable[Candidate]:
-    """Skips all but the first two of candidates that tile alike, so that a batch asks different questions."""
-    seen: dict[object, int] = {}
+def _varied(ranked: Iterable[Candidate], earlier: Iterable[Plan] = ()) -> Iterable[Candidate]:
+    """Skips all but the first few of each family, so that a batch asks different questions."""
+    seen = Counter(map(_family, earlier))
     for candidate in ranked:
-        # The order of the blocks, and the lesser kernels, make no other tiling.
-        largest = max(candidate.plan, key=lambda kernel: kernel.points, default=None)
-        tiling = largest and (largest.launch.teams, *(digit for digit in largest.digits if digit[0] != BLOCK))
-        seen[tiling] = seen.get(tiling, 0) + 1
-        if seen[tiling] <= 2:
+        seen[family := _family(candidate.plan)] += 1
+        if seen[family] <= _MOST_ALIKE:
             yield candidate
+
+
+def _family(plan: Plan) -> Hashable:
+    """How the largest kernel shares out its work. The arrangement within a tile matters less."""
+    if not (kernel := max(plan, key=lambda each: each.points, default=None)):
+        return None
+    tiles = tuple(operand.tile_shape for operand in kernel.operands)
+    return kernel.tasks, kernel.launch.teams, kernel.launch.threads, kernel.accumulators, kernel.atom, tiles

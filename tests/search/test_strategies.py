@@ -1,6 +1,8 @@
+from collections import Counter
+
 import metasched as ms
 from metasched.search.sampler import Sampler
-from metasched.search.strategies import Evolution
+from metasched.search.strategies import Evolution, _family
 from tests.support import HOPPER, sketch_named
 
 
@@ -28,3 +30,18 @@ def test_parents_pass_their_good_decisions_on_with_no_mutation():
     batch = Evolution(sampler, Distance(), [lambda *_: None]).propose(16)
     bred = [candidate.plan for candidate in batch if candidate.plan not in drawn]
     assert len(bred) > 4 and min(Distance().predict(bred)) == 2
+
+
+def test_picks_that_await_their_times_leave_the_next_batch_to_other_families():
+    workload = ms.workload("gemm", m=1024, n=1024, k=512, dtype="float16")
+
+    def repeats_the_favourite(is_observed):
+        sampler = Sampler([sketch_named(workload, HOPPER, "paired wgmma")], HOPPER, 0)
+        search = Evolution(sampler, Distance(), ms.extend.MUTATORS)
+        first = search.propose(32)
+        for candidate in first if is_observed else ():
+            search.observe(candidate, 1.0)
+        crowded = {family for family, count in Counter(_family(each.plan) for each in first).items() if count >= 4}
+        return _family(search.propose(1)[0].plan) in crowded
+
+    assert repeats_the_favourite(is_observed=True) and not repeats_the_favourite(is_observed=False)
