@@ -2,7 +2,8 @@
 
 python benchmarks/short_searches.py benchmarks/suite/*.csv --only gmm3,sq4096
 
-Each search is a command of its own with an empty database. The three winners are then timed in turns.
+Each search is a command of its own with an empty database. The time that Python takes to start and to import the
+command is taken off the short search's budget. The three winners are then timed in turns.
 """
 
 import argparse
@@ -22,17 +23,24 @@ from metasched.target import resolve_target
 from metasched.tuning import stored_winners
 
 ORIGIN, RACE_SECONDS = "generated", 1.0
+COMMAND = sys.executable, "-m", "metasched"
 
 
-def tuned(description, target, budget, keep):
+def start_up_seconds():
+    start = time.monotonic()
+    subprocess.run([*COMMAND, "--version"], stdout=subprocess.PIPE, check=True)
+    return time.monotonic() - start
+
+
+def tuned(description, target, name, budget, keep):
     """The winner, the trials that it took, and the whole command's wall time."""
     with tempfile.TemporaryDirectory() as folder:
-        workload, db = description.workload, Path(keep or folder, f"{description.title}{''.join(budget)}.db")
+        workload, db = description.workload, Path(keep or folder, f"{description.title}-{name}.db")
         if db.exists():
             sys.exit(f"{db} exists, and a search must start from nothing")
         start = time.monotonic()
         options = *budget, "--target", target.name, "--origins", ORIGIN, "--db", db, "--json"
-        command = [sys.executable, "-m", "metasched", "tune", workload.name, *options]
+        command = [*COMMAND, "tune", workload.name, *options]
         trials = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["trials"]
         return stored_winners(workload, target, db, [ORIGIN])[0], trials, time.monotonic() - start
 
@@ -41,15 +49,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="+")
     parser.add_argument("--only", help="the names of some of them")
-    parser.add_argument("--short", default="10", help="seconds")
+    parser.add_argument("--short", type=float, default=10, help="seconds")
     parser.add_argument("--long", default="60", help="seconds")
     parser.add_argument("--keep", help="a folder for the databases")
     options, target, shares = parser.parse_args(), resolve_target(present=True), []
-    budgets = ("--trials", "0"), ("--seconds", options.short), ("--seconds", options.long)
+    left = f"{options.short - statistics.median(start_up_seconds() for _ in range(3)):.2f}"
+    print(f"the short search has --seconds {left}")
+    budgets = {"none": ("--trials", "0"), "short": ("--seconds", left), "long": ("--seconds", options.long)}
     for description in read_workloads(options.workloads):
         if options.only and description.label not in options.only.split(","):
             continue
-        searches = [tuned(description, target, budget, options.keep) for budget in budgets]
+        searches = [tuned(description, target, *budget, options.keep) for budget in budgets.items()]
         binaries = [compile_source(winner.source) for winner, _, _ in searches]
         with closing(ms.extend.LocalRunner(description.workload, target)) as runner:
             times = runner.race(binaries, max(x.latency_us for x, _, _ in searches), RACE_SECONDS).latencies
@@ -59,7 +69,7 @@ def main():
         )
         print(f"{description.title}: {times[-1]:.1f} µs; {', '.join(cells)}", flush=True)
     unsearched, short, _ = map(statistics.geometric_mean, zip(*shares))
-    print(f"on {target}, in geometric mean: {unsearched:.3f} with no search, {short:.3f} after {options.short} s")
+    print(f"on {target}, in geometric mean: {unsearched:.3f} with no search, {short:.3f} after {options.short:g} s")
 
 
 if __name__ == "__main__":
