@@ -96,8 +96,12 @@ def tune_all(
     errors = [result for result in results if isinstance(result, BaseException)]
     if errors and len(errors) == len(results):
         raise errors[0]
-    for error in errors:
-        warnings.warn(str(error), TuningWarning, stacklevel=2)
+    return kernels_or_warnings(results)
+
+
+def kernels_or_warnings(results: Sequence[Result | BaseException]) -> list[Kernel | None]:
+    for error in (result for result in results if isinstance(result, BaseException)):
+        warnings.warn(str(error), TuningWarning, stacklevel=3)
     return [result.kernel if isinstance(result, Result) else None for result in results]
 
 

@@ -12,7 +12,7 @@ from metasched.errors import DefinitionError
 from metasched.ir.dtype import DType
 from metasched.workloads.parameters import choice
 
-_ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu": lambda x: maximum(x, 0),
     "gelu": lambda x: 0.5 * x * (1 + erf(x * math.sqrt(0.5))),
     "gelu_tanh": lambda x: 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
@@ -20,7 +20,7 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "silu": lambda x: x * sigmoid(x),
     "hardswish": lambda x: x * minimum(maximum(x + 3, 0), 6) * (1 / 6),
 }
-STEPS = ("bias", *_ACTIVATIONS, "add_residual", "mul_residual")
+STEPS = ("bias", *ACTIVATIONS, "add_residual", "mul_residual")
 _SHAPES = ("vector", "row", "full")
 
 
@@ -47,7 +47,7 @@ class Epilogue(NamedTuple):
         """
         inputs = list(operands)
         for step in self.steps:
-            if step in _ACTIVATIONS:
+            if step in ACTIVATIONS:
                 if step != "relu" and not dtype.is_float:
                     raise DefinitionError(f"the epilogue step {step} gives floats; set out_dtype to a float type")
                 result = _activated(result, step)
@@ -68,7 +68,7 @@ def stored_as(inputs: list[Tensor], result: Tensor, dtype: DType) -> Workload:
 
 
 def _activated(x: Tensor, step: str) -> Tensor:
-    return compute(x.shape, lambda *index: _ACTIVATIONS[step](x[index]), step)
+    return compute(x.shape, lambda *index: ACTIVATIONS[step](x[index]), step)
 
 
 def _combined(x: Tensor, step: str, other: Tensor, dims: Sequence[int | None]) -> Tensor:

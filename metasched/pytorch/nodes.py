@@ -1,0 +1,107 @@
+"""What the nodes of an ATen graph say about their values. Nothing here compares a SymInt, which would add a guard."""
+
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+aten = torch.ops.aten
+
+Extent = Any  # an int, or a SymPy expression of dynamic sizes
+Shape = tuple[Extent, ...]
+Sizes = Mapping[Any, int]  # a value for each symbol
+
+_FLOATS = torch.float32, torch.float16, torch.bfloat16
+
+
+class Unsupported(Exception):
+    """Says why something is left to PyTorch."""
+
+
+def traced(node: Node) -> Any:
+    """The fake tensor, the size or the tuple of those that stood for its value."""
+    return node.meta.get("val")
+
+
+def extent_of(size: Any) -> Extent:
+    expr = size.node.expr if isinstance(size, torch.SymInt) else size
+    return expr if getattr(expr, "free_symbols", None) else int(expr)
+
+
+def shape_of(node: Node) -> Shape:
+    return tuple(map(extent_of, traced(node).shape))
+
+
+def dtype_of(node: Node) -> str:
+    return str(traced(node).dtype).removeprefix("torch.")
+
+
+def is_float_tensor(node: object, device: torch.device) -> bool:
+    value = traced(node) if isinstance(node, Node) else None
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.dtype in _FLOATS and value.device == device and value.layout is torch.strided
+
+
+def first_sizes(graph: Graph) -> dict[Any, int]:
+    """The dynamic sizes of the call that was traced. Those that depend on data have no value."""
+    values = [traced(node) for node in graph.nodes]
+    sizes = [size for value in values for size in (value.shape if isinstance(value, torch.Tensor) else [value])]
+    symbolic = [size.node for size in sizes if isinstance(size, torch.SymInt)]
+    return {each.expr: int(each.hint) for each in symbolic if each.expr.is_Symbol and each.hint is not None}
+
+
+def evaluated(extent: Extent, sizes: Sizes) -> int:
+    if isinstance(extent, int):
+        return extent
+    if not extent.free_symbols <= sizes.keys():
+        raise Unsupported("a size depends on data")
+    return int(extent.subs(sizes))
+
+
+def strides_of(node: Node) -> list[int]:
+    """Good for telling the order of dimensions, and no more."""
+    return [_typical(extent_of(stride)) for stride in traced(node).stride()]
+
+
+def dense_order(node: Node) -> tuple[int, ...] | None:
+    """Its dimensions from the outermost in memory to the innermost, or None if it has gaps or repeats."""
+    if not isinstance(traced(node), torch.Tensor) or traced(node).layout is not torch.strided:
+        return None
+    strides, sizes = strides_of(node), list(map(_typical, shape_of(node)))
+    order = sorted(range(len(sizes)), key=lambda dim: -strides[dim])
+    steps = {dim: math.prod(sizes[inner] for inner in order[place + 1 :]) for place, dim in enumerate(order)}
+    return tuple(order) if all(sizes[dim] == 1 or strides[dim] == steps[dim] for dim in order) else None
+
+
+def _typical(extent: Extent) -> int:
+    return evaluated(extent, dict.fromkeys(getattr(extent, "free_symbols", ()), 1024))
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    """Those of an ATen call, by name and with their defaults."""
+    declared = node.target._schema.arguments
+    given = dict(zip((each.name for each in declared), node.args)) | dict(node.kwargs)
+    return {each.name: given.get(each.name, each.default_value) for each in declared}
+
+
+def results_of(node: Node) -> dict[int, Node]:
+    """The used parts of a call that gives a tuple."""
+    return {user.args[1]: user for user in node.users if user.target is operator.getitem}
+
+
+def inserted(graph: Graph, value: Any, function: Any, *args: Any) -> Node:
+    node: Node = graph.call_function(function, args)
+    node.meta["val"] = value
+    return node
+
+
+def name_of(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]

@@ -1,0 +1,34 @@
+"""One kernel as an operator that `torch.compile`, with any backend, and `torch.export` can trace."""
+
+from typing import Any
+
+import torch
+
+from metasched.compute.size import Size
+from metasched.errors import ArgumentError
+from metasched.runtime.kernel import Kernel
+
+
+def register_operator(kernel: Kernel, name: str) -> Any:
+    """Makes `"library::name"` into `torch.ops.library.name`. It gives what `torch.library.custom_op` does."""
+    if not isinstance(kernel, Kernel):
+        raise ArgumentError(f"expected a kernel from ms.tune or ms.load, not {kernel!r:.80}")
+    if len(parts := str(name).split("::")) != 2 or not all(part.isascii() and part.isidentifier() for part in parts):
+        raise ArgumentError(f"an operator's name is two identifiers, as in my_library::fused_gemm, not {name!r}")
+    inputs, outputs = kernel.workload.inputs, kernel.workload.outputs
+    parameters = ", ".join(f"Tensor input{number}" for number in range(len(inputs)))
+    results = "Tensor" if len(outputs) == 1 else f"({', '.join(['Tensor'] * len(outputs))})"
+
+    def run(*arrays: torch.Tensor) -> Any:
+        return kernel(*arrays)
+
+    def fake(*arrays: torch.Tensor) -> Any:
+        pairs = (pair for tensor, array in zip(inputs, arrays) for pair in zip(tensor.shape, array.shape))
+        sizes = {extent: size for extent, size in pairs if isinstance(extent, Size)}
+        shapes = ([sizes[x] if isinstance(x, Size) else x for x in tensor.shape] for tensor in outputs)
+        made = [arrays[0].new_empty(shape, dtype=getattr(torch, x.dtype)) for x, shape in zip(outputs, shapes)]
+        return made[0] if len(made) == 1 else tuple(made)
+
+    operator = torch.library.custom_op(name, run, mutates_args=(), schema=f"({parameters}) -> {results}")
+    operator.register_fake(fake)
+    return operator

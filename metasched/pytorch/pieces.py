@@ -1,0 +1,144 @@
+"""What runs in the place of a region: its tuned kernel or, for sizes that have none, PyTorch's own calls."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from metasched.compute.size import Size
+from metasched.compute.workload import Workload
+from metasched.errors import DefinitionError
+from metasched.pytorch.definition import Translation
+from metasched.pytorch.frames import Groups, Operand, joined, order_of
+from metasched.pytorch.nodes import Extent, Shape, Sizes, Unsupported, evaluated, extent_of, inverse, shape_of, traced
+from metasched.pytorch.regions import Region
+from metasched.runtime.dynamic import DynamicKernel
+from metasched.runtime.kernel import Kernel
+
+_REACH = 2  # a sample's kernel covers sizes up to this many times larger or smaller; further off, PyTorch is faster
+
+Shapes = tuple[tuple[int, ...], ...]  # of the inputs; a size stands as a shape of one dimension
+
+
+class Piece:
+    """`first` has the dynamic sizes of the first call, and `samples` further values for a single one."""
+
+    def __init__(self, region: Region, first: Sizes, samples: Sequence[int]) -> None:
+        inputs, self.device = region.inputs, traced(region.outputs[0]).device.type
+        shapes = list(map(_symbolic_shape, inputs))
+        symbols = {symbol for shape in shapes for extent in shape for symbol in getattr(extent, "free_symbols", ())}
+        values = sorted({*samples, *(evaluated(symbol, first) for symbol in symbols)})
+        tuned_at = [dict.fromkeys(symbols, value) for value in values] if len(symbols) == 1 else [first]
+        fixed = [Translation(region, partial(evaluated, sizes=sizes)) for sizes in tuned_at]
+        self._dynamic = _dynamic_workload(region, tuned_at) if symbols else None
+        self.workloads = self._dynamic.instances if self._dynamic else [each.workload for each in fixed]
+        self.name = (self._dynamic or self.workloads[-1]).name
+        self._tuned_shapes = [tuple(tuple(evaluated(x, at) for x in shape) for shape in shapes) for at in tuned_at]
+        self._is_static, self._kernels = not symbols, dict[Shapes, Kernel]()
+        self._cover: DynamicKernel | None = None
+        self._arguments = [(inputs.index(x.node), x.groups, _order(x)) for x in fixed[0].arguments]
+        self._results = [_Result(result, shapes) for result in fixed[0].results]
+        self._fallback = _extracted(region)
+
+    def use(self, kernels: Mapping[str, Kernel | None]) -> bool:
+        """Takes its own of `kernels`, which are by their workloads' keys. Gives whether it found them all."""
+        own = [kernel for workload in self.workloads if (kernel := kernels[workload.key])]
+        if len(own) < len(self.workloads):
+            return False
+        if self._dynamic:
+            self._cover = DynamicKernel(self._dynamic, own)
+        else:
+            self._kernels = dict(zip(self._tuned_shapes, own))
+        return True
+
+    def run(self, *inputs: Any) -> Sequence[torch.Tensor]:
+        shapes = self._tuned_shapes[0] if self._is_static else tuple(map(_actual_shape, inputs))
+        if not (kernel := self._kernels.get(shapes) or self._covering(shapes)):
+            results: Sequence[torch.Tensor] = self._fallback(*inputs)
+            return results
+        found = kernel(*(_arranged(inputs[at], groups, order) for at, groups, order in self._arguments))
+        found = found if isinstance(found, tuple) else (found,)
+        return [result.restored(array, shapes) for result, array in zip(self._results, found)]
+
+    def _covering(self, shapes: Shapes) -> Kernel | None:
+        for (at, groups, _), tensor in zip(self._arguments, self._cover.workload.inputs if self._cover else ()):
+            for size, declared in zip(joined(shapes[at], groups), tensor.shape):
+                if isinstance(declared, Size):
+                    return self._cover if any(x / _REACH <= size <= x * _REACH for x in declared.samples) else None
+        return None
+
+
+def _dynamic_workload(region: Region, tuned_at: Sequence[Sizes]) -> Workload | None:
+    """None unless just one axis is dynamic, and its elements are independent."""
+    extents = set[Extent]()
+
+    def size(extent: Extent) -> Size:
+        extents.add(extent)
+        return Size("batch", [evaluated(extent, sizes) for sizes in tuned_at])
+
+    with suppress(DefinitionError, Unsupported):
+        workload = Translation(region, size).workload
+        return workload if len(extents) == 1 and workload.sizes else None
+    return None
+
+
+def _symbolic_shape(node: Node) -> Shape:
+    return shape_of(node) if isinstance(traced(node), torch.Tensor) else (extent_of(traced(node)),)
+
+
+def _actual_shape(value: Any) -> tuple[int, ...]:
+    return tuple(value.shape) if isinstance(value, torch.Tensor) else (value,)
+
+
+def _order(operand: Operand) -> tuple[int, ...] | None:
+    """None if it changes nothing."""
+    order = order_of(operand.groups, len(shape_of(operand.node)))
+    return None if order == tuple(sorted(order)) else order
+
+
+def _arranged(tensor: torch.Tensor, groups: Groups, order: tuple[int, ...] | None) -> torch.Tensor:
+    """It is copied only if it lies otherwise in memory."""
+    shape = joined(tensor.shape, groups)
+    tensor = (tensor.permute(order) if order else tensor).contiguous()
+    return tensor if tensor.shape == shape else tensor.view(shape)
+
+
+class _Result:
+    """Gives a kernel's output the dimensions that the graph expects, without moving it."""
+
+    def __init__(self, result: Operand, input_shapes: list[Shape]) -> None:
+        shape, order = shape_of(result.node), _order(result)
+        self._order = order and inverse(order)
+        places = {extent: (at, dim) for at, each in enumerate(input_shapes) for dim, extent in enumerate(each)}
+        axes = {shape[group[0]]: axis for axis, group in enumerate(result.groups) if len(group) == 1}
+        extents = [shape[dim] for dim in order or range(len(shape))]
+        if sum(not isinstance(x, int) and x not in places and x not in axes for x in extents) > 1:
+            raise Unsupported("the sizes of its result are not those of its inputs")
+
+        def reader(extent: Extent) -> Callable[[torch.Tensor, Shapes], int]:
+            if isinstance(extent, int):
+                return lambda *_: extent
+            if extent in places:
+                at, dim = places[extent]
+                return lambda _, shapes: shapes[at][dim]
+            return lambda array, _: array.shape[axes[extent]] if extent in axes else -1
+
+        self._sizes = list(map(reader, extents))
+
+    def restored(self, array: torch.Tensor, shapes: Shapes) -> torch.Tensor:
+        shape = tuple(size(array, shapes) for size in self._sizes)
+        array = array if array.shape == shape else array.view(shape)
+        # Autograd would not let users write to what it knows to be a view.
+        return (array.permute(self._order) if self._order else array).detach()
+
+
+def _extracted(region: Region) -> GraphModule:
+    graph = Graph()
+    copies = {node: graph.placeholder(node.name) for node in region.inputs}
+    for node in region.frames:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[node] for node in region.outputs])
+    return GraphModule(torch.nn.Module(), graph)

@@ -1,0 +1,88 @@
+"""Rewrites of a graph that let more of it become pieces."""
+
+import operator
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from metasched.pytorch.nodes import arguments_of, aten, inserted, is_float_tensor, results_of, shape_of, traced
+
+_FIXED_BATCH_NORMS = aten._native_batch_norm_legit_no_training.default, aten._batch_norm_no_update.default
+_STATISTICS = "weight", "bias", "running_mean", "running_var"
+_PRODUCTS = aten.convolution.default, aten.mm.default, aten.addmm.default
+
+
+def prepare(graph: Graph) -> None:
+    graph.eliminate_dead_code()
+    for node in list(graph.nodes):
+        if node.target in (aten.view.default, aten._unsafe_view.default):  # what they view may get other strides
+            node.target = aten.reshape.default
+        elif node.target is aten.convolution_backward.default:
+            _separate_gradients(graph, node)
+    _fold_batch_norms(graph)
+
+
+def _separate_gradients(graph: Graph, node: Node) -> None:
+    for which, result in results_of(node).items():
+        with graph.inserting_before(result):
+            if which == 2:  # the bias
+                others = [dim for dim in range(len(shape_of(node.args[0]))) if dim != 1]
+                _replace(result, inserted(graph, traced(result), aten.sum.dim_IntList, node.args[0], others))
+            else:
+                mask = [each == which for each in range(3)]
+                result.args = inserted(graph, traced(node), node.target, *node.args[:-1], mask), which
+    graph.erase_node(node)
+
+
+def _replace(old: Node, new: Node) -> None:
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+
+
+def _fold_batch_norms(graph: Graph) -> None:
+    """Makes an epilogue of each that follows a product. Their scales and shifts take a few kernels in all."""
+    alike = defaultdict[tuple[Any, ...], list[Node]](list)
+    for node in filter(_is_foldable, graph.nodes):
+        given = arguments_of(node)
+        alike[given["eps"], traced(given["input"]).device].append(node)
+    for (eps, _), norms in alike.items():
+        vectors = [arguments_of(norm)[key] for key in _STATISTICS for norm in norms]
+        images = [norm.args[0] for norm in norms]
+        shapes = [(shape_of(image)[1], *[1] * (len(shape_of(image)) - 2)) for image in images]
+        with graph.inserting_before(norms[0]):
+            folded = inserted(graph, None, scales_and_shifts, vectors, eps, shapes)
+        for number, (norm, image, shape) in enumerate(zip(norms, images, shapes)):
+            with graph.inserting_before(norm):
+                scale, shift = (
+                    inserted(graph, traced(image).new_empty(shape, dtype=torch.float32), operator.getitem, folded, at)
+                    for at in (number, len(norms) + number)
+                )
+                result = results_of(norm)[0]
+                _replace(result, inserted(graph, traced(result), scale_and_shift, image, scale, shift))
+            graph.erase_node(norm)
+
+
+def _is_foldable(node: Node) -> bool:
+    if node.target not in _FIXED_BATCH_NORMS or list(results_of(node)) != [0]:
+        return False
+    given = arguments_of(node)
+    image, vectors = given["input"], [given[key] for key in _STATISTICS]
+    if image.target not in _PRODUCTS or len(image.users) > 1 or not isinstance(shape_of(image)[1], int):
+        return False
+    are_floats = all(is_float_tensor(each, traced(image).device) for each in (image, *vectors))
+    return are_floats and all(vector.op == "placeholder" for vector in vectors)
+
+
+def scales_and_shifts(vectors: list[torch.Tensor], eps: float, shapes: list[tuple[int, ...]]) -> list[torch.Tensor]:
+    """Computed at each call, so that changes to the parameters count however they were made."""
+    weight, bias, mean, variance = torch.cat(vectors).float().view(len(_STATISTICS), -1)
+    scale = weight * torch.rsqrt(variance + eps)
+    channels = [shape[0] for shape in shapes]
+    parts = *scale.split(channels), *torch.addcmul(bias, mean, scale, value=-1).split(channels)
+    return [part.view(shape) for part, shape in zip(parts, shapes * 2)]
+
+
+def scale_and_shift(x: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
+    return torch.addcmul(shift, x, scale).to(x.dtype)

@@ -1,0 +1,37 @@
+import pytest
+
+import metasched as ms
+from metasched.tuning import Result
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo(torch):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The names of the workloads whose kernels have run."""
+    names, call = [], ms.Function.__call__
+
+    def counted(self, *args, **kwargs):
+        names.append(self.workload.name)
+        return call(self, *args, **kwargs)
+
+    monkeypatch.setattr(ms.Function, "__call__", counted)
+    return names
+
+
+@pytest.fixture
+def untuned(monkeypatch):
+    """Builds each piece with the plainest schedule, which is quicker than any search."""
+
+    def built(workloads, _, request):
+        binaries = (ms.build(each, request.target)._binary for each in workloads)
+        return [
+            Result(ms.Kernel(w, request.target, x, None, 1.0, "generated"), None, None)
+            for w, x in zip(workloads, binaries)
+        ]
+
+    monkeypatch.setattr("metasched.pytorch.compiler.search_all", built)

@@ -1,0 +1,140 @@
+import pytest
+
+torch = pytest.importorskip("torch")
+from torch.nn import functional as F  # noqa: E402
+
+import metasched as ms  # noqa: E402
+from tests.pytorch.support import MLP, ConvNet, assert_agree, compiled, steps, with_gradients  # noqa: E402
+from tests.support import stored  # noqa: E402
+
+MODELS = {"convolutions": (ConvNet, (4, 3, 10, 10)), "mlp": (MLP, (4, 6, 16))}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(autouse=True)
+def exact_float32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_network_trains_as_in_eager_and_a_second_run_tunes_nothing(name, device, db, calls):
+    kind, shape = MODELS[name]
+    model, inputs = kind().to(device), [torch.randn(shape, device=device, requires_grad=True)]
+    expected, measured = with_gradients(model, inputs, model.parameters()), []
+    for is_first in True, False:
+        torch.compiler.reset()
+        calls.clear()
+        ours, reports = compiled(model, db=db, trials=1, origins=["generated"])
+        assert_agree(with_gradients(ours, inputs, model.parameters()), expected, 1e-4)
+        assert [each.graph for each in reports] == ["forward", "backward"] and len(calls) == len(steps(reports)) >= 7
+        assert [bool(each.tuned) for each in reports] == [is_first] * 2
+        assert not any(call.startswith(("mm", "addmm", "convolution")) for each in reports for call in each.left)
+        measured.append(len(stored(db)))
+    assert measured[0] == measured[1] > 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_inference_fuses_norms_and_residuals_and_sees_new_weights(device, db):
+    model, x = ConvNet().eval().to(device), torch.randn(4, 3, 10, 10, device=device)
+    ours, reports = compiled(model, db=db, trials=1, origins=["generated"])
+    with torch.no_grad():
+        assert_agree(ours(x), model(x))
+        for tensor in model.block[0].weight, model.block[1].running_var:
+            tensor.data.mul_(2)
+        assert_agree(ours(x), model(x))
+    assert steps(reports) == [
+        "conv2d scale_and_shift+relu",
+        "max_pool2d",
+        "conv2d scale_and_shift+add+relu",
+        "gemm bias",
+    ]
+    assert reports[0].left == {"scales_and_shifts": 1, "mean": 1}
+    assert "1 × " in str(reports[0]) and "mean × 1" in reports[0].summary
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_images_change_their_layout_once(untuned, trains):
+    def network(x, w):
+        for _ in range(3):
+            x = F.conv2d(x, w, padding=1).cos()  # which is left to PyTorch
+        return x
+
+    ours, _ = compiled(network)
+    inputs = [torch.randn(shape, requires_grad=trains) for shape in ((2, 4, 9, 9), (4, 4, 3, 3))]
+    run = (lambda f: with_gradients(f, inputs, ())) if trains else (lambda f: f(*inputs))
+    assert_agree(run(ours), run(network), 1e-4)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run(ours)
+    copies = [x for x in profile.events() if x.name == "aten::copy_" and x.input_shapes[0].count(9) == 2]
+    # In and out. The backward graph has those of the gradient, of the first input, and of the first product's factors.
+    assert len(copies) == 2 if not trains else len(copies) <= 7
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_dynamic_batch_is_tuned_once(name, untuned, calls):
+    kind, (_, *shape) = MODELS[name]
+    model = kind().eval()
+    ours, reports = compiled(model, samples=[12])
+    for batch, is_near_a_sample in (2, True), (3, True), (5, False), (7, True), (12, True), (15, True):
+        torch._dynamo.mark_dynamic(x := torch.randn(batch, *shape), 0)
+        calls.clear()
+        with torch.no_grad():
+            assert_agree(ours(x), model(x))
+        assert bool(calls) == is_near_a_sample
+    assert len(reports) == 1 and reports[0].tuned == len(reports[0].taken) >= 6
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients_with_every_size_dynamic(name, untuned, calls):
+    kind, (batch, length, *rest) = MODELS[name]
+    model = kind()
+    ours, reports = compiled(model, dynamic=True)
+    others = [(5, length, *rest), (batch, 3, 9, 9) if kind is ConvNet else (3, 7, 16)]
+    for shape in (batch, length, *rest), *others:
+        inputs = [torch.randn(shape, requires_grad=True)]
+        assert_agree(*(with_gradients(each, inputs, model.parameters()) for each in (ours, model)), 1e-4)
+        assert len(reports) == 2 and len(calls) >= len(steps(reports)) >= 7
+
+
+def test_a_result_can_be_written_to(untuned):
+    x, w = torch.randn(2, 3, 4, requires_grad=True), torch.randn(5, 4)
+    ours, _ = compiled(lambda x: F.linear(x, w).neg())
+    assert_agree(*(with_gradients(lambda x, f=f: f(x).mul_(2), [x], ()) for f in (ours, lambda x: -F.linear(x, w))))
+
+
+def test_sizes_that_depend_on_data_are_left(untuned):
+    def function(x, w):
+        return x[x[:, 0] > 0] @ w
+
+    ours, reports = compiled(function)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_agree(ours(x := torch.randn(9, 4), w := torch.randn(4, 3)), function(x, w))
+    assert "mm (a size depends on data)" in reports[0].left
+
+
+def test_a_piece_with_no_kernel_is_left_with_a_warning():
+    ours, reports = compiled(lambda a: a @ a, origins=["cublas"])
+    with pytest.warns(ms.TuningWarning, match="cublas cannot compute"):
+        assert_agree(ours(a := torch.randn(4, 4)), a @ a)
+    assert reports[0].left == {"mm (no kernel was found)": 1}
+
+
+def test_it_reports_on_standard_error_by_default(untuned, capsys):
+    torch.compile(lambda a: (a @ a).cos(), backend="metasched", options={"db": None})(torch.randn(4, 4))
+    assert "1 kernels for 1 uses, 1 tuned now; left to PyTorch: cos × 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"options": {"second": 1}}, "did you mean 'seconds'"),
+        ({"options": {"seconds": -1}}, "seconds must be"),
+        ({"options": {"samples": [0]}}, "samples must be"),
+        ({"options": {"report": True}}, "report must be"),
+        ({"mode": "max-autotune"}, "no mode"),
+    ],
+)
+def test_bad_options_are_named(keywords, cause):
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=cause):
+        torch.compile(lambda a: a @ a, backend="metasched", **keywords)(torch.randn(4, 4))
