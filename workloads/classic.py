@@ -29,7 +29,7 @@ def _gmm(dtype: DType, out_dtype: DType, batch: int, m: int, n: int, k: int) -> 
 
 
 def _c2d(dtype: DType, out_dtype: DType, **sizes: int) -> Workload:
-    return conv2d(**sizes, dtype=dtype, out_dtype=out_dtype, layout="nhwc_hwio")[0]
+    return conv2d(**sizes, dtype=dtype, out_dtype=out_dtype, layout="nhwc_hwio").define()
 
 
 def _convolution(
@@ -106,7 +106,7 @@ def _cap(
 
 
 def _sfm(dtype: DType, out_dtype: DType, m: int, n: int) -> Workload:
-    return softmax(m=m, n=n, dtype=dtype, out_dtype=out_dtype)[0]
+    return softmax(m=m, n=n, dtype=dtype, out_dtype=out_dtype).define()
 
 
 def _tbg(dtype: DType, out_dtype: DType, batch: int, length: int, heads: int, width: int) -> Workload:

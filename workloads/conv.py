@@ -9,9 +9,8 @@ from metasched.compute.reductions import sum
 from metasched.compute.tensor import Tensor, compute, placeholder, reduce_axis
 from metasched.compute.value import Value
 from metasched.compute.workload import Workload
-from metasched.errors import DefinitionError
 from metasched.workloads.epilogue import Epilogue
-from metasched.workloads.parameters import choice, dtypes, integer, pair, pair_text, weights_dtype
+from metasched.workloads.parameters import BadValue, Reading, choice, dtypes, integer, pair, pair_text, weights_dtype
 
 T = TypeVar("T")
 
@@ -38,23 +37,31 @@ def conv2d(
     bias_shape: object = "vector",
     residual_shape: object = "full",
     weight_dtype: object = None,
-) -> tuple[Workload, dict[str, object]]:
+) -> Reading:
     """`k` filters over `n` images of `h` × `w` pixels and `c` channels."""
     n, h, w, c, k = (integer(key, value) for key, value in zip("nhwck", (n, h, w, c, k)))
     kernel, stride, dilation = pair("kernel", kernel), pair("stride", stride), pair("dilation", dilation)
     padding, groups = pair("padding", padding, least=0), integer("groups", groups)
     dtype, out_dtype = dtypes(dtype, out_dtype)
-    layout, steps = choice("layout", layout, list(LAYOUTS)), Epilogue.of(epilogue, bias_shape, residual_shape)
+    layout, steps = (
+        choice("layout", layout, list(LAYOUTS)),
+        Epilogue.of(epilogue, bias_shape, residual_shape, out_dtype),
+    )
     if c % groups or k % groups:
-        raise DefinitionError(f"groups={groups} must divide both c={c} and k={k}")
-    data_order, weight_order = LAYOUTS[layout]
-    image = placeholder(ordered(data_order, {"n": n, "h": h, "w": w, "c": c}), dtype, "inputs")
-    filters = {"o": k, "h": kernel[0], "w": kernel[1], "i": c // groups}
-    weight = placeholder(ordered(weight_order, filters), weights_dtype(dtype, weight_dtype), "weight")
-    result = convolve(padded(image, data_order, padding), weight, LAYOUTS[layout], stride, dilation)
+        raise BadValue("groups", f"groups={groups} must divide both c={c} and k={k}")
+    check_window((h, w), kernel, padding, dilation)
+    (data_order, weight_order), weight_dtype = LAYOUTS[layout], weights_dtype(dtype, weight_dtype)
+
+    def define() -> Workload:
+        image = placeholder(ordered(data_order, {"n": n, "h": h, "w": w, "c": c}), dtype, "inputs")
+        filters = {"o": k, "h": kernel[0], "w": kernel[1], "i": c // groups}
+        weight = placeholder(ordered(weight_order, filters), weight_dtype, "weight")
+        result = convolve(padded(image, data_order, padding), weight, LAYOUTS[layout], stride, dilation)
+        return steps.after([image, weight], result, out_dtype, data_order.index("c"), row_rank=4)
+
     keys = window_keys((n, h, w, c, k), kernel=kernel, stride=stride, padding=padding, dilation=dilation)
-    keys.update(groups=groups, dtype=dtype, out_dtype=out_dtype, layout=layout, **steps.keys, weight_dtype=weight.dtype)
-    return steps.after([image, weight], result, out_dtype, data_order.index("c"), row_rank=4), keys
+    keys.update(groups=groups, dtype=dtype, out_dtype=out_dtype, layout=layout, **steps.keys, weight_dtype=weight_dtype)
+    return Reading(keys, define)
 
 
 def window_keys(sizes: Sequence[int], **pairs: tuple[int, int]) -> dict[str, object]:
@@ -85,14 +92,20 @@ def padded(image: Tensor, order: str, padding: Sequence[int], fill: float = 0) -
     )
 
 
+def check_window(image: Sequence[int], kernel: Sequence[int], padding: Sequence[int], dilation: Sequence[int]) -> None:
+    reach = [(taps - 1) * gap + 1 for taps, gap in zip(kernel, dilation)]
+    sizes = [size + 2 * margin for size, margin in zip(image, padding)]
+    if any(span > size for span, size in zip(reach, sizes)):
+        raise BadValue(
+            "kernel",
+            f"the filter spans {'x'.join(map(str, reach))} pixels, which is larger than the padded image of"
+            f" {'x'.join(map(str, sizes))}; make it smaller, or add padding",
+        )
+
+
 def window_counts(image: Tensor, order: str, reach: Sequence[int], stride: Sequence[int]) -> dict[str, int]:
     """How often a window fits along each dimension of a padded image."""
     sizes = {letter: image.shape[order.index(letter)] for letter in _image_letters(order)}
-    if any(span > size for span, size in zip(reach, sizes.values())):
-        raise DefinitionError(
-            f"the filter spans {'x'.join(map(str, reach))} pixels, which is larger than the padded image of"
-            f" {'x'.join(map(str, sizes.values()))}; make it smaller, or add padding"
-        )
     return {letter: (size - span) // step + 1 for (letter, size), span, step in zip(sizes.items(), reach, stride)}
 
 

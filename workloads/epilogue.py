@@ -8,9 +8,9 @@ from metasched.compute.functions import cast, erf, maximum, minimum, sigmoid, ta
 from metasched.compute.tensor import Tensor, compute, placeholder
 from metasched.compute.value import Value
 from metasched.compute.workload import Workload
-from metasched.errors import DefinitionError
+from metasched.errors import unknown
 from metasched.ir.dtype import DType
-from metasched.workloads.parameters import choice
+from metasched.workloads.parameters import BadValue, choice
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu": lambda x: maximum(x, 0),
@@ -30,9 +30,9 @@ class Epilogue(NamedTuple):
     residual_shape: str = "full"
 
     @staticmethod
-    def of(steps: object, bias_shape: object, residual_shape: object) -> "Epilogue":
+    def of(steps: object, bias_shape: object, residual_shape: object, dtype: DType) -> "Epilogue":
         text = "" if steps is None else str(steps).strip()
-        listed = tuple(choice("epilogue step", step.strip(), STEPS) for step in text.split("+")) if text else ()
+        listed = tuple(_step(step.strip(), dtype) for step in text.split("+")) if text else ()
         shapes = choice("bias_shape", bias_shape, _SHAPES), choice("residual_shape", residual_shape, _SHAPES)
         return Epilogue(listed, *shapes)
 
@@ -48,8 +48,6 @@ class Epilogue(NamedTuple):
         inputs = list(operands)
         for step in self.steps:
             if step in ACTIVATIONS:
-                if step != "relu" and not dtype.is_float:
-                    raise DefinitionError(f"the epilogue step {step} gives floats; set out_dtype to a float type")
                 result = _activated(result, step)
                 continue
             form, rank = self.bias_shape if step == "bias" else self.residual_shape, len(result.shape)
@@ -59,6 +57,14 @@ class Epilogue(NamedTuple):
             inputs.append(placeholder(shape, dtype, "bias" if step == "bias" else "residual"))
             result = _combined(result, step, inputs[-1], dims)
         return stored_as(inputs, result, dtype)
+
+
+def _step(given: str, dtype: DType) -> str:
+    if (step := given.lower()) not in STEPS:
+        raise BadValue("epilogue", unknown("epilogue step", given, STEPS))
+    if step in ACTIVATIONS and step != "relu" and not dtype.is_float:
+        raise BadValue("epilogue", f"the epilogue step {step} gives floats; set out_dtype to a float type")
+    return step
 
 
 def stored_as(inputs: list[Tensor], result: Tensor, dtype: DType) -> Workload:

@@ -4,9 +4,8 @@ from metasched.compute.reductions import sum
 from metasched.compute.tensor import Tensor, compute, placeholder, reduce_axis
 from metasched.compute.value import Value
 from metasched.compute.workload import Workload
-from metasched.errors import DefinitionError
 from metasched.workloads.epilogue import Epilogue
-from metasched.workloads.parameters import batch_shape, choice, dtypes, flag, integer, weights_dtype
+from metasched.workloads.parameters import BadValue, Reading, batch_shape, choice, dtypes, flag, integer, weights_dtype
 
 _ORDERS = {"n": 1, "t": -1}  # slicing by -1 swaps the two dimensions of a transposed operand
 _LAYOUTS = ("nn", "nt", "tn", "tt")
@@ -26,18 +25,22 @@ def gemm(
     residual_shape: object = "full",
     weight_dtype: object = None,
     shared_b: object = False,
-) -> tuple[Workload, dict[str, object]]:
+) -> Reading:
     """C[i, j] = Σ A[i, r] · B[r, j]. A `t` in `layout` means that the operand is stored transposed."""
     m, n, k, batch = integer("m", m), integer("n", n), integer("k", k), integer("batch", batch)
     (dtype, out_dtype), shared_b = dtypes(dtype, out_dtype), flag("shared_b", shared_b)
     layout = choice("layout", layout, _LAYOUTS)
-    steps, outer = Epilogue.of(epilogue, bias_shape, residual_shape), batch_shape(batch)
-    a_shape, b_shape = _shapes(m, n, k, layout)
-    A = placeholder(outer + a_shape, dtype, "A")
-    B = placeholder(b_shape if shared_b else outer + b_shape, weights_dtype(dtype, weight_dtype), "B")
-    keys: dict[str, object] = {"m": m, "n": n, "k": k, "batch": batch, "dtype": dtype, "out_dtype": out_dtype}
-    keys.update(layout=layout, **steps.keys, weight_dtype=B.dtype, shared_b=shared_b)
-    return steps.after([A, B], matmul(A, B, layout), out_dtype, channel=-1, row_rank=2), keys
+    steps, outer = Epilogue.of(epilogue, bias_shape, residual_shape, out_dtype), batch_shape(batch)
+    weight_dtype = weights_dtype(dtype, weight_dtype)
+
+    def define() -> Workload:
+        a_shape, b_shape = _shapes(m, n, k, layout)
+        A = placeholder(outer + a_shape, dtype, "A")
+        B = placeholder(b_shape if shared_b else outer + b_shape, weight_dtype, "B")
+        return steps.after([A, B], matmul(A, B, layout), out_dtype, channel=-1, row_rank=2)
+
+    keys = {"m": m, "n": n, "k": k, "batch": batch, "dtype": dtype, "out_dtype": out_dtype, "layout": layout}
+    return Reading(keys | steps.keys | {"weight_dtype": weight_dtype, "shared_b": shared_b}, define)
 
 
 def scaled_gemm(
@@ -52,20 +55,23 @@ def scaled_gemm(
     epilogue: object = None,
     bias_shape: object = "vector",
     residual_shape: object = "full",
-) -> tuple[Workload, dict[str, object]]:
+) -> Reading:
     """A · B, times a float32 scale for each operand or, with `scales=row`, for each row of A and each column of B."""
     m, n, k, (dtype, out_dtype) = integer("m", m), integer("n", n), integer("k", k), dtypes(dtype, out_dtype)
     if not out_dtype.is_float:
-        raise DefinitionError(f"out_dtype cannot be {out_dtype}: scales give floats")
+        raise BadValue("out_dtype", f"out_dtype cannot be {out_dtype}: scales give floats")
     layout, scales = choice("layout", layout, _LAYOUTS), choice("scales", scales, ("tensor", "row"))
-    steps, by_row = Epilogue.of(epilogue, bias_shape, residual_shape), scales == "row"
-    A, B = (placeholder(shape, dtype, name) for shape, name in zip(_shapes(m, n, k, layout), "AB"))
-    of_a, of_b = placeholder((m, 1) * by_row, name="scale_a"), placeholder((1, n) * by_row, name="scale_b")
-    product = matmul(A, B, layout)
-    scaled = compute((m, n), lambda i, j: product[i, j] * (of_a[(i, 0) * by_row] * of_b[(0, j) * by_row]), "scaled")
-    keys: dict[str, object] = {"m": m, "n": n, "k": k, "dtype": dtype, "out_dtype": out_dtype, "layout": layout}
-    keys.update(scales=scales, **steps.keys)
-    return steps.after([A, B, of_a, of_b], scaled, out_dtype, channel=-1, row_rank=2), keys
+    steps, by_row = Epilogue.of(epilogue, bias_shape, residual_shape, out_dtype), scales == "row"
+
+    def define() -> Workload:
+        A, B = (placeholder(shape, dtype, name) for shape, name in zip(_shapes(m, n, k, layout), "AB"))
+        of_a, of_b = placeholder((m, 1) * by_row, name="scale_a"), placeholder((1, n) * by_row, name="scale_b")
+        product = matmul(A, B, layout)
+        scaled = compute((m, n), lambda i, j: product[i, j] * (of_a[(i, 0) * by_row] * of_b[(0, j) * by_row]), "scaled")
+        return steps.after([A, B, of_a, of_b], scaled, out_dtype, channel=-1, row_rank=2)
+
+    keys = {"m": m, "n": n, "k": k, "dtype": dtype, "out_dtype": out_dtype, "layout": layout, "scales": scales}
+    return Reading(keys | steps.keys, define)
 
 
 def _shapes(m: int, n: int, k: int, layout: str) -> list[tuple[int, ...]]:

@@ -7,9 +7,8 @@ from metasched.compute.reductions import max, sum
 from metasched.compute.tensor import compute, placeholder, reduce_axis
 from metasched.compute.value import Value
 from metasched.compute.workload import Workload
-from metasched.errors import DefinitionError
-from metasched.workloads.conv import ordered, padded, window_counts
-from metasched.workloads.parameters import choice, float_dtypes, integer, pair, pair_text
+from metasched.workloads.conv import check_window, ordered, padded, window_counts
+from metasched.workloads.parameters import BadValue, Reading, choice, float_dtypes, integer, pair, pair_text
 
 
 def pool2d(
@@ -26,26 +25,31 @@ def pool2d(
     dtype: object = "float32",
     out_dtype: object = None,
     layout: object = "nhwc",
-) -> tuple[Workload, dict[str, object]]:
+) -> Reading:
     """The greatest value of each window, or its mean, in which padding counts as zeros."""
     sizes = {key: integer(key, value) for key, value in zip("nhwc", (n, h, w, c))}
     kernel, padding = pair("kernel", kernel), pair("padding", padding, least=0)
     stride = kernel if stride is None else pair("stride", stride)
     (dtype, out_dtype), order = float_dtypes(dtype, out_dtype), choice("layout", layout, ("nhwc", "nchw"))
     if any(2 * margin > size for margin, size in zip(padding, kernel)):
-        raise DefinitionError(f"padding={pair_text(padding)} must be at most half of kernel={pair_text(kernel)}")
-    image = placeholder(ordered(order, sizes), dtype, "inputs")
-    source = padded(image, order, padding, fill=0 if takes_mean else -math.inf)
-    counts, steps = window_counts(source, order, kernel, stride), dict(zip("hw", stride))
-    taps = {letter: reduce_axis(size, f"r{letter}") for letter, size in zip("hw", kernel)}
+        raise BadValue("padding", f"padding={pair_text(padding)} must be at most half of kernel={pair_text(kernel)}")
+    check_window((sizes["h"], sizes["w"]), kernel, padding, (1, 1))
 
-    def window(*index: Value) -> Value:
-        at = dict(zip(order, index))
-        pixel = source[ordered(order, at | {letter: at[letter] * steps[letter] + taps[letter] for letter in "hw"})]
-        return (sum if takes_mean else max)(pixel, list(taps.values()))
+    def define() -> Workload:
+        image = placeholder(ordered(order, sizes), dtype, "inputs")
+        source = padded(image, order, padding, fill=0 if takes_mean else -math.inf)
+        counts, steps = window_counts(source, order, kernel, stride), dict(zip("hw", stride))
+        taps = {letter: reduce_axis(size, f"r{letter}") for letter, size in zip("hw", kernel)}
 
-    pooled = compute(ordered(order, sizes | counts), window, "pooled")
-    area = math.prod(kernel)
-    out = compute(pooled.shape, lambda *i: cast(pooled[i] / area if takes_mean else pooled[i], out_dtype), "out")
+        def window(*index: Value) -> Value:
+            at = dict(zip(order, index))
+            pixel = source[ordered(order, at | {letter: at[letter] * steps[letter] + taps[letter] for letter in "hw"})]
+            return (sum if takes_mean else max)(pixel, list(taps.values()))
+
+        pooled = compute(ordered(order, sizes | counts), window, "pooled")
+        area = math.prod(kernel)
+        out = compute(pooled.shape, lambda *i: cast(pooled[i] / area if takes_mean else pooled[i], out_dtype), "out")
+        return Workload([image], [out])
+
     geometry = {"kernel": pair_text(kernel), "stride": pair_text(stride), "padding": pair_text(padding)}
-    return Workload([image], [out]), {**sizes, **geometry, "dtype": dtype, "out_dtype": out_dtype, "layout": order}
+    return Reading({**sizes, **geometry, "dtype": dtype, "out_dtype": out_dtype, "layout": order}, define)

@@ -1,50 +1,54 @@
 """Finds an operator by name and checks its keys."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
 
 from metasched.compute.size import PREFIX, Size
-from metasched.compute.workload import Workload
+from metasched.compute.workload import Workload, liberties
 from metasched.errors import DefinitionError, unknown
+from metasched.ir.expr import MAX_ELEMENTS
 from metasched.workloads.classic import FAMILIES, Family
 from metasched.workloads.conv import conv2d
 from metasched.workloads.conv_gradients import conv2d_backward_weight, conv2d_transpose
 from metasched.workloads.gemm import gemm, scaled_gemm
 from metasched.workloads.norms import layer_norm, rms_norm, softmax
-from metasched.workloads.parameters import dtypes, integer
+from metasched.workloads.parameters import BadValue, Reading, dtypes, integer
 from metasched.workloads.pooling import pool2d
 from metasched.workloads.quantized import quantized_gemm
 
-# An operator gives its workload, and the value that it took for each key.
-Operator = Callable[..., tuple[Workload, dict[str, object]]]
 
+@dataclass(frozen=True)
+class Description:
+    """How a workload was described. It is defined when it is first needed."""
 
-class Description(NamedTuple):
-    """A workload, and how its description was read."""
-
-    workload: Workload
     op: str
     parameters: dict[str, object]  # every key, with defaults filled in
+    name: str
+    define: Callable[[], Workload]
     given: tuple[str, ...] = ()  # the keys that the user set
     uses: int = 1  # its `count`: how often it runs, which weighs it against others
     label: str = ""  # its name in a file
     group: str = ""  # those that a benchmark sums up together
 
     @property
+    def workload(self) -> Workload:
+        return self.define()
+
+    @property
     def title(self) -> str:
-        return self.label or self.workload.name
+        return self.label or self.name
 
 
-def _classic(
-    family: Family, sizes: tuple[int, ...], *, dtype: object = "float32", out_dtype: object = None
-) -> tuple[Workload, dict[str, object]]:
+def _classic(family: Family, sizes: tuple[int, ...], *, dtype: object = "float32", out_dtype: object = None) -> Reading:
     named, (operand, result) = dict(zip(family.keys.split(), sizes)), dtypes(dtype, out_dtype)
-    return family.define(operand, result, **named), {**named, "dtype": operand, "out_dtype": result}
+    defined = family.define(operand, result, **named)
+    return Reading({**named, "dtype": operand, "out_dtype": result}, lambda: defined)
 
 
-OPERATORS: dict[str, Operator] = {
+OPERATORS: dict[str, Callable[..., Reading]] = {
     "gemm": gemm,
     "scaled_gemm": scaled_gemm,
     "quantized_gemm": quantized_gemm,
@@ -62,6 +66,7 @@ OPERATORS |= {
     for name, family in FAMILIES.items()
     for number, sizes in enumerate(family.configurations)
 }
+_SPELLINGS = {name.lower(): name for name in OPERATORS}
 
 
 def workload(op: str, /, **parameters: object) -> Workload:
@@ -70,37 +75,62 @@ def workload(op: str, /, **parameters: object) -> Workload:
 
 
 def is_operator(name: str) -> bool:
-    return name.lower() in map(str.lower, OPERATORS)
+    return name.lower() in _SPELLINGS
 
 
 def _spelled(op: str) -> str:
-    name = next((name for name in OPERATORS if name.lower() == str(op).lower()), None)
-    if name is None:
-        raise DefinitionError(unknown("operator", op, OPERATORS))
-    return name
+    if not is_operator(str(op)):
+        raise BadValue("op", unknown("operator", op, OPERATORS))
+    return _SPELLINGS[op.lower()]
 
 
-def keys_of(op: str) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(OPERATORS[_spelled(op)]).parameters
+def keys_of(op: str) -> Mapping[str, bool]:
+    """Each of its keys, and whether it must be given."""
+    return _keys(_spelled(op))
+
+
+@cache
+def _keys(name: str) -> dict[str, bool]:
+    declared = inspect.signature(OPERATORS[name]).parameters
+    return {key: each.default is each.empty for key, each in declared.items()} | {"math": False}
 
 
 def uses_of(count: str) -> int:
     if count.startswith(PREFIX):
-        raise DefinitionError("count cannot be dynamic")
+        raise BadValue("count", "count cannot be dynamic")
     return integer("count", count)
 
 
 def describe(op: str, given: Mapping[str, object]) -> Description:
-    name, keys = _spelled(op), keys_of(op)
-    for key in given:
-        if key not in (*keys, "math"):
-            raise DefinitionError(unknown(f"{name} key", key, (*keys, "math")))
-    if missing := [key for key, spec in keys.items() if spec.default is spec.empty and key not in given]:
-        raise DefinitionError(f"{name} needs {', '.join(missing)}: add {' '.join(f'{key}=…' for key in missing)}")
-    plain, parameters = OPERATORS[name](**{key: value for key, value in given.items() if key != "math"})
-    result = Workload(plain.inputs, plain.outputs, math=str(given.get("math", "ieee")))
-    parameters = {key: str(value) if isinstance(value, Size) else value for key, value in parameters.items()}
-    parameters["math"] = "+".join(result.math) or "ieee"
-    shown = tuple(key for key in (*keys, "math") if key in given and parameters[key] != "")
-    result.name = " ".join([name, *(f"{key}={parameters[key]}" for key in shown)])
-    return Description(result, name, parameters, shown)
+    op, keys = _spelled(op), keys_of(op)
+    for key in (key for key in given if key not in keys):
+        raise BadValue(key, unknown(f"{op} key", key, keys))
+    if missing := [key for key, is_needed in keys.items() if is_needed and key not in given]:
+        settings = " ".join(f"{key}=…" for key in missing)
+        raise BadValue(missing[0], f"{op} needs {', '.join(missing)}: add {settings}")
+    read, plain = OPERATORS[op](**{key: value for key, value in given.items() if key != "math"})
+    parameters = {key: str(value) if isinstance(value, Size) else value for key, value in read.items()}
+    parameters["math"] = precision = _math(given["math"]) if "math" in given else "ieee"
+    shown = tuple(key for key in keys if key in given and parameters[key] != "")
+    name, defined = " ".join([op, *(f"{key}={parameters[key]}" for key in shown)]), list[Workload]()
+
+    def define() -> Workload:
+        if not defined:
+            defined.append(Workload((each := plain()).inputs, each.outputs, name, math=precision))
+        return defined[0]
+
+    if _needs_defining(read.values()):
+        define()
+    return Description(op, parameters, name, define, shown)
+
+
+def _math(given: object) -> str:
+    try:
+        return "+".join(liberties(given)) or "ieee"
+    except DefinitionError as error:
+        raise BadValue("math", str(error)) from None
+
+
+def _needs_defining(values: Collection[object]) -> bool:
+    """Only the definition shows whether a size may be dynamic, or is too large."""
+    return Size in map(type, values) or math.prod(x for x in values if type(x) is int and x) > MAX_ELEMENTS

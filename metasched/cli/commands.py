@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import json
+import sys
 from enum import StrEnum
 from typing import Annotated
 
@@ -9,7 +10,7 @@ import typer
 from metasched.building import lowered
 from metasched.cli.bench import bench
 from metasched.cli.db import app as db_commands
-from metasched.cli.display import err, live_progress, out, print_result, print_results, print_rows
+from metasched.cli.display import err, live_progress, out, print_result, print_results, print_rows, print_table
 from metasched.cli.doctor import examine
 from metasched.cli.options import ALL_ORIGINS, DatabasePath, Json, Origins, Rules, TargetName, Words, names
 from metasched.cli.spec import read_workload, read_workloads
@@ -25,6 +26,7 @@ from metasched.target import resolve_target
 from metasched.text import unparse
 from metasched.tuning import Result, search_all, stored_winners
 from metasched.version import VERSION
+from metasched.workloads import Description
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -119,20 +121,24 @@ def _summary(result: Result) -> dict[str, object]:
 @app.command("list")
 def list_workloads(words: Words, as_json: Json = False) -> None:
     """Show how the workloads were read. Tunes nothing."""
-    for number, description in enumerate(read_workloads(words)):
-        workload, facts = (
-            description.workload,
-            {"op": description.op, **description.parameters, "count": description.uses},
-        )
-        if as_json:
-            print(json.dumps(facts))
-            continue
-        rows = [(key, str(value)) for key, value in facts.items() if value != ""]
+    descriptions = read_workloads(words)
+    if as_json:
+        sys.stdout.writelines(json.dumps(_facts(each)) + "\n" for each in descriptions)
+    elif len(descriptions) > 1:
+        columns = slice(None if any(each.label for each in descriptions) else 2)
+        rows = [[each.uses, each.name, each.label][columns] for each in descriptions]
+        print_table(["count", "workload", "name"][columns], rows)
+    else:
+        workload = descriptions[0].workload
+        facts = [(key, str(value)) for key, value in _facts(descriptions[0]).items() if value != ""]
         for role, tensors in ("input", workload.inputs), ("output", workload.outputs):
-            rows += [(role, f"{tensor.name}: {tensor.dtype}{list(tensor.shape)}") for tensor in tensors]
-        if number:
-            print()
-        print_rows([*rows, ("operations", f"{workload.flops:,}")])
+            facts += [(role, f"{tensor.name}: {tensor.dtype}{list(tensor.shape)}") for tensor in tensors]
+        print_rows([*facts, ("operations", f"{workload.flops:,}")])
+
+
+def _facts(description: Description) -> dict[str, object]:
+    label = {"name": description.label} if description.label else {}
+    return {"op": description.op, **description.parameters, "count": description.uses, **label}
 
 
 @app.command("sketches")

@@ -42,9 +42,9 @@ def print_rows(rows: list[tuple[str, str]]) -> None:
 def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     cells = [list(map(str, row)) for row in (heads, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
-    for row in cells:
-        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths))
-        out.print(line.rstrip(), style="bold" if row is cells[0] else None)
+    head, *lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    out.print(head, style="bold")
+    out.file.writelines(f"{line}\n" for line in lines)  # Rich would take a minute for a long list
 
 
 def duration(microseconds: float) -> str:

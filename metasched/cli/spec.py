@@ -5,6 +5,7 @@ import runpy
 import sys
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from metasched.compute.workload import Workload
@@ -14,7 +15,7 @@ from metasched.workloads.registry import is_operator, uses_of
 from metasched.workloads.shape_files import read_shapes
 
 CUSTOM = "custom"
-_TABLES = (".csv", ".tsv")
+_TABLES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")
 
 
 def read_workloads(words: Sequence[str]) -> list[Description]:
@@ -36,9 +37,7 @@ def _is_file(word: str) -> bool:
 def _read(words: list[str]) -> list[Description]:
     if not words[0].lower().endswith(_TABLES):
         return [_with_count(words)]
-    if words[1:]:
-        raise DefinitionError(f"the workloads of {words[0]} take no keys, but got {' '.join(words[1:])}")
-    return read_shapes(Path(words[0]))
+    return read_shapes(Path(words[0]), _keys(words[1:]))
 
 
 def read_workload(words: Sequence[str]) -> Description:
@@ -53,7 +52,7 @@ def _with_count(words: list[str]) -> Description:
     if len(counts) > 1:
         raise DefinitionError("count is given twice")
     description = _described(words[0], [word for word in words[1:] if not word.startswith("count=")])
-    return description._replace(uses=uses_of(counts[0])) if counts else description
+    return replace(description, uses=uses_of(counts[0])) if counts else description
 
 
 def _described(first: str, settings: list[str]) -> Description:
@@ -63,13 +62,17 @@ def _described(first: str, settings: list[str]) -> Description:
         if settings:
             raise DefinitionError(f"a workload from {path} takes no keys, but got {' '.join(settings)}")
         return _from_python(Path(path), name)
+    return describe(first, _keys(settings))
+
+
+def _keys(settings: list[str]) -> dict[str, str]:
     given: dict[str, str] = {}
     for setting in settings:
         key, equals, value = setting.partition("=")
         if not equals or key in given:
             raise DefinitionError(f"{key} is given twice" if equals else f"expected key=value, not {setting!r}")
         given[key] = value
-    return describe(first, given)
+    return given
 
 
 def _from_python(path: Path, name: str) -> Description:
@@ -95,4 +98,4 @@ def _from_python(path: Path, name: str) -> Description:
         if workloads and name and name not in names:
             raise DefinitionError(unknown(f"workload in {path}", name, workloads))
         raise DefinitionError(f"write {path}:NAME, where NAME is a Workload or a function that returns one")
-    return Description(value, CUSTOM, {"file": str(path), "name": name})
+    return Description(CUSTOM, {"file": str(path), "name": name}, value.name, lambda: value)

@@ -43,7 +43,7 @@ class Workload(Caching):
                 raise DefinitionError(f"the output {tensor.name} is a placeholder; outputs come from ms.compute")
         # Set first, so that pickle meets producers before consumers and does not recurse along the chain.
         self.stages: tuple[Definition, ...] = _producers_first(given, wanted)
-        self.inputs, self.outputs, self.math = given, wanted, _liberties(math)
+        self.inputs, self.outputs, self.math = given, wanted, liberties(math)
         self.sizes = dynamic_sizes(given, self.stages)
         self.name = "+".join(tensor.name for tensor in wanted) if name is None else str(name)
 
@@ -148,7 +148,7 @@ def check_workload(given: object, may_be_dynamic: bool = False) -> None:
         raise ArgumentError(f"{given} has dynamic sizes, and this takes fixed ones; give some, as with .at({example})")
 
 
-def _liberties(given: object) -> tuple[str, ...]:
+def liberties(given: object) -> tuple[str, ...]:
     words = {word.strip().lower() for word in str(given).split("+")}
     for word in sorted(words.difference(("ieee", *LIBERTIES))):
         raise DefinitionError(unknown("math", word, ("ieee", *LIBERTIES)))

@@ -1,7 +1,9 @@
 """Element types."""
 
 import importlib
+import re
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -60,14 +62,29 @@ class DType(StrEnum):
 BOOL, INDEX, FLOAT32 = DType.BOOL, DType.INDEX, DType.FLOAT32
 _NOT_IN_NUMPY = {DType.BFLOAT16: 2, DType.FLOAT8: 1}
 _ITEMSIZES = {dtype: _NOT_IN_NUMPY.get(dtype) or dtype.numpy.itemsize for dtype in DType}
-_SHORT_NAMES = dict.fromkeys(("fp8", "e4m3", "float8_e4m3"), DType.FLOAT8.value)
+_OTHER_NAMES = {
+    DType.FLOAT32: "fp32 f32 float single",
+    DType.FLOAT16: "fp16 f16 half",
+    DType.BFLOAT16: "bf16",
+    DType.FLOAT8: "fp8 e4m3 float8_e4m3",
+    DType.INT8: "i8 s8",
+    DType.UINT8: "u8",
+    DType.INT32: "i32 s32",
+}
+_BY_OTHER_NAME = {name: dtype.value for dtype, names in _OTHER_NAMES.items() for name in names.split()}
 _STORABLE = [dtype.value for dtype in DType if dtype not in (INDEX, DType.POINTER)]
 
 
 def as_dtype(given: object) -> DType:
     """The element type that a name, a NumPy dtype or a PyTorch dtype stands for."""
     name = given.__name__ if isinstance(given, type) else str(given).removeprefix("torch.")
-    name = _SHORT_NAMES.get(name, name) if isinstance(given, str) else name
-    if name not in _STORABLE:
-        raise DefinitionError(unknown("dtype", name, _STORABLE))
+    return _named(name, isinstance(given, str))
+
+
+@lru_cache(maxsize=256)
+def _named(given: str, is_text: bool) -> DType:
+    # Python's own float is no float32, though C's and PyTorch's are.
+    name = re.sub(r"^(torch|np|numpy)\.", "", given.lower()) if is_text else given
+    if (name := _BY_OTHER_NAME.get(name, name) if is_text else name) not in _STORABLE:
+        raise DefinitionError(unknown("dtype", given, _STORABLE))
     return DType(DType(name).numpy.name)  # by way of NumPy, so that the caller's NumPy knows the name too

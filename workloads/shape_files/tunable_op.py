@@ -1,0 +1,57 @@
+"""The GEMMs that PyTorch's TunableOp lists, tuned or not. Their sizes are column-major, as in BLAS."""
+
+import io
+import re
+from collections.abc import Iterator
+
+from metasched.workloads.shape_files.rows import Fault, Row
+
+_ENTRY = re.compile(r'^[ \t"]*(Validator|\w+TunableOp_[^,;\t"\n]*)[ "]*[,;\t][ "]*([^,;\t"\n]*)', re.I | re.M)
+_OPERATOR = re.compile(r"(gemm|gemmandbias|gemmstridedbatched|scaledgemm)tunableop_(.+)_[nt][nt]")
+_SIZES = re.compile(
+    r"(?P<letters>[nt][nt])_(?P<m>\d+)_(?P<n>\d+)_(?P<k>\d+)(_b_(?P<batch>\d+))?(_ld_(?P<leading>\d+_\d+_\d+))?"
+    r"(_rw_(?P<by_row>[01]))?(_bias_(?P<bias>\w+))?"
+)
+_DTYPE = re.compile(r"float8_[^_]+|[^_]+")
+_FIELDS = {"dtype": 1, "out_dtype": 1} | dict.fromkeys(("m", "n", "k", "batch"), 2)
+_GAPS = "some rows have leading dimensions with gaps; kernels are tuned for dense matrices"
+
+
+def is_one(text: str) -> bool:
+    return bool(_ENTRY.search(text, 0, 4096))
+
+
+def rows(text: str) -> Iterator[Row | Fault]:
+    entries = 0
+    for line, content in enumerate(io.StringIO(text), 1):
+        if entry := _ENTRY.match(content):
+            entries += 1
+            if entry[1].lower() != "validator":
+                yield _row(line, entry[1].strip(), entry[2].strip())
+        elif "tunableop_" in content.lower() or (entries and content.strip(' \t\n,;"')[:1] not in ("", "#")):
+            yield Fault(line, 1, "expected an operator and its sizes, such as GemmTunableOp_Half_TN,tn_64_16_32")
+
+
+def _row(line: int, first: str, second: str) -> Row | Fault:
+    if not (operator := _OPERATOR.fullmatch(first.lower())):
+        return Fault(line, 1, f"{first} is not among TunableOp's GEMMs")
+    if not (sizes := _SIZES.fullmatch(second.lower())):
+        return Fault(line, 2, f"expected sizes such as tn_6144_16_4096, not {second!r}")
+    kind, (dtype, *others) = operator[1], _DTYPE.findall(operator[2]) or [operator[2]]
+    if len(others) != 2 * (kind == "scaledgemm") or others[:1] not in ([], [dtype]):
+        return Fault(line, 1, f"{first} must have one dtype or, if it is scaled, two equal ones and the result's")
+    # The transpose of the product is row-major: the factors change places, and so do m and n.
+    cells = {"op": "gemm", "m": sizes["n"], "n": sizes["m"], "k": sizes["k"], "layout": sizes["letters"][::-1]}
+    cells |= {"dtype": dtype, "batch": sizes["batch"] or ""}
+    if kind == "gemmandbias" or sizes["bias"] not in (None, "none"):
+        cells["epilogue"] = "bias"
+    if others:
+        cells |= {"op": "scaled_gemm", "out_dtype": others[1], "scales": "row" if sizes["by_row"] == "1" else "tensor"}
+    a, b = list(sizes["letters"])
+    dense = "_".join((sizes["m" if a == "n" else "k"], sizes["k" if b == "n" else "n"], sizes["m"]))
+    return Row(
+        line,
+        {key: cell for key, cell in cells.items() if cell},
+        _GAPS * (sizes["leading"] not in (None, dense)),
+        _FIELDS,
+    )
