@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from metasched.pytorch.frames import VIEWS
-from metasched.pytorch.nodes import dense_order, inserted, inverse, name_of, traced
+from metasched.pytorch.nodes import dense_order, inserted, inverse, is_aten, name_of, traced
 from metasched.pytorch.prepare import scale_and_shift, scales_and_shifts
 
 _SLICES = "expand", "select", "slice", "split", "split_with_sizes", "unbind"
@@ -53,18 +53,14 @@ def laid_out(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     return tensor if permuted.is_contiguous() else permuted.contiguous().permute(inverse(order)).detach()
 
 
-def _is_aten(node: Node) -> bool:
-    return getattr(node.target, "namespace", None) == "aten"
-
-
 def _is_view(node: Node) -> bool:
     """Whether it is one whose values do not depend on strides."""
     if node.target is operator.getitem:
         return _is_view(node.args[0])
-    return node.target in VIEWS or (_is_aten(node) and name_of(node) in _SLICES)
+    return node.target in VIEWS or (is_aten(node) and name_of(node) in _SLICES)
 
 
 def _is_indifferent(node: Node) -> bool:
     if node.target in (operator.getitem, scale_and_shift, scales_and_shifts) or _is_view(node):
         return True
-    return _is_aten(node) and (torch.Tag.pointwise in node.target.tags or name_of(node) in _INDIFFERENT.split())
+    return is_aten(node) and (torch.Tag.pointwise in node.target.tags or name_of(node) in _INDIFFERENT.split())

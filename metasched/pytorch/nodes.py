@@ -85,6 +85,10 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
+def is_aten(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten"
+
+
 def arguments_of(node: Node) -> dict[str, Any]:
     """Those of an ATen call, by name and with their defaults."""
     declared = node.target._schema.arguments

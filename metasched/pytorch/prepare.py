@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from metasched.pytorch.nodes import arguments_of, aten, inserted, is_float_tensor, results_of, shape_of, traced
+from metasched.pytorch.redundancy import remove_redundancy
 
 _FIXED_BATCH_NORMS = aten._native_batch_norm_legit_no_training.default, aten._batch_norm_no_update.default
 _STATISTICS = "weight", "bias", "running_mean", "running_var"
@@ -15,12 +16,13 @@ _PRODUCTS = aten.convolution.default, aten.mm.default, aten.addmm.default
 
 
 def prepare(graph: Graph) -> None:
-    graph.eliminate_dead_code()
     for node in list(graph.nodes):
         if node.target in (aten.view.default, aten._unsafe_view.default):  # what they view may get other strides
-            node.target = aten.reshape.default
-        elif node.target is aten.convolution_backward.default:
-            _separate_gradients(graph, node)
+            with graph.inserting_before(node):
+                _replace(node, inserted(graph, traced(node), aten.reshape.default, *node.args))
+    remove_redundancy(graph)
+    for node in [node for node in graph.nodes if node.target is aten.convolution_backward.default]:
+        _separate_gradients(graph, node)
     _fold_batch_norms(graph)
 
 

@@ -73,7 +73,7 @@ class Partition:
         anchor = self._anchors[node]
         for other, theirs in self._anchors.items() if anchor.op == "gemm" else ():
             is_alike = other is not node and other in self._free and theirs.keys == anchor.keys
-            if is_alike and _are_equal(anchor.operands[0].node, theirs.operands[0].node):
+            if is_alike and theirs.operands[0] == anchor.operands[0]:
                 yield other
 
     def _norm_regions(self, node: Node) -> Iterator[Region]:
@@ -137,12 +137,3 @@ def _fits(node: Node, frame: Frame) -> bool:
     device = getattr(traced(tensors[0]), "device", None)
     is_here = device is not None and device.type in ("cpu", "cuda")
     return is_here and all(is_float_tensor(each, device) and frame.operand(each) for each in tensors)
-
-
-def _are_equal(one: Node, other: Node) -> bool:
-    """Each layer makes its own view of its input."""
-    if one is other:
-        return True
-    if one.target is not other.target or one.target not in VIEWS:
-        return False
-    return bool(one.args[1:] == other.args[1:] and _are_equal(one.args[0], other.args[0]))

@@ -94,13 +94,29 @@ def test_gradients_with_every_size_dynamic(name, untuned, calls):
     for shape in (batch, length, *rest), *others:
         inputs = [torch.randn(shape, requires_grad=True)]
         assert_agree(*(with_gradients(each, inputs, model.parameters()) for each in (ours, model)), 1e-4)
-        assert len(reports) == 2 and len(calls) >= len(steps(reports)) >= 7
+        assert len(calls) >= len(steps(reports)) >= 7
 
 
 def test_a_result_can_be_written_to(untuned):
     x, w = torch.randn(2, 3, 4, requires_grad=True), torch.randn(5, 4)
     ours, _ = compiled(lambda x: F.linear(x, w).neg())
     assert_agree(*(with_gradients(lambda x, f=f: f(x).mul_(2), [x], ()) for f in (ours, lambda x: -F.linear(x, w))))
+
+
+def test_equal_results_stay_separate_and_random_ones_differ(untuned):
+    ours, _ = compiled(lambda a: (a @ a, a @ a, torch.rand_like(a) - torch.rand_like(a)))
+    first, second, noise = ours(torch.randn(4, 4))
+    assert first.data_ptr() != second.data_ptr() and noise.any()
+
+
+@pytest.mark.parametrize("hidden", [0, 2])
+def test_only_a_mask_that_hides_nothing_is_dropped(hidden):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, (torch.arange(5) >= hidden).expand(5, 5))
+
+    ours, reports = compiled(attend)
+    assert_agree(ours(x := torch.randn(1, 2, 5, 8)), attend(x))
+    assert ("arange" in reports[0].left) == bool(hidden)
 
 
 def test_sizes_that_depend_on_data_are_left(untuned):
