@@ -1,14 +1,15 @@
 """metasched: from the definition of a tensor operation to the fastest correct kernel."""
 
 import os as _os
+import typing as _typing
+from importlib import import_module as _import
+from importlib.util import find_spec as _find
 
 # A checkout keeps space/, cost_model/, runners/ and workloads/ beside this package; a wheel has them inside.
 _root = _os.path.dirname(__path__[0])
 if not _os.path.isdir(_os.path.join(__path__[0], "space")) and _os.path.isdir(_os.path.join(_root, "space")):
     __path__.append(_root)
 
-from metasched import extend
-from metasched.building import build, lowered
 from metasched.compute.functions import (
     abs,
     cast,
@@ -47,17 +48,45 @@ from metasched.errors import (
     TuningWarning,
 )
 from metasched.ir.stmt import Module, Program
-from metasched.runtime.function import Function
-from metasched.runtime.kernel import Kernel
-from metasched.schedule.schedule import Schedule
-from metasched.schedule.sketch import Sketch
-from metasched.schedule.trace import Trace
-from metasched.space import sketches
-from metasched.text import first_difference, parse, structural_equal, unparse, verify
-from metasched.tuning import load, tune, tune_all
 from metasched.version import VERSION as __version__
 from metasched.workloads import workload
 from metasched.workloads.quantize import Quantized, quantize
+
+if _typing.TYPE_CHECKING:
+    from metasched import extend
+    from metasched.building import build, lowered
+    from metasched.runtime.function import Function
+    from metasched.runtime.kernel import Kernel
+    from metasched.schedule.schedule import Schedule
+    from metasched.schedule.sketch import Sketch
+    from metasched.schedule.trace import Trace
+    from metasched.space import sketches
+    from metasched.text import first_difference, parse, structural_equal, unparse, verify
+    from metasched.tuning import load, tune, tune_all
+else:
+    # The compiler and the search take longer to import than all of the above, so they wait until they are named.
+    _HOMES = {
+        "building": ("build", "lowered"),
+        "runtime.function": ("Function",),
+        "runtime.kernel": ("Kernel",),
+        "schedule.schedule": ("Schedule",),
+        "schedule.sketch": ("Sketch",),
+        "schedule.trace": ("Trace",),
+        "space": ("sketches",),
+        "text": ("first_difference", "parse", "structural_equal", "unparse", "verify"),
+        "tuning": ("load", "tune", "tune_all"),
+    }
+
+    def __getattr__(name: str) -> object:
+        for home in (home for home, names in _HOMES.items() if name in names):
+            return globals().setdefault(name, getattr(_import(f"metasched.{home}"), name))
+        if name.isidentifier() and not name.startswith("_") and _find(f"metasched.{name}"):
+            return _import(f"metasched.{name}")
+        raise AttributeError(f"module 'metasched' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "ArgumentError",
