@@ -70,6 +70,11 @@ _ARCHITECTURES = {
 }
 
 
+def machine_of(arch: str) -> str:
+    """What compilers are asked for. wgmma and setmaxnreg exist only in sm_90a."""
+    return f"{arch}a" if arch == "sm_90" else arch
+
+
 def resolve_target(target: str | Target = "auto", *, present: bool = False) -> Target:
     """The target that a name stands for. With `present`, it must be one that can run kernels here."""
     if isinstance(target, Target):

@@ -2,11 +2,13 @@
 
 import math
 import numbers
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from metasched.codegen import cutlass_builds
@@ -21,14 +23,17 @@ from metasched.errors import (
     DatabaseError,
     DefinitionError,
     LibraryUnavailable,
+    TargetError,
     TuningError,
     TuningWarning,
     unknown,
 )
+from metasched.files import FilePath, checked_path
 from metasched.ir.trees import allocations
 from metasched.library import GENERATED, ORIGINS
 from metasched.request import DatabasePath, Request, checked_origins
 from metasched.runners import LocalFarm, LocalRunner
+from metasched.runtime import saved
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
 from metasched.schedule.schedule import Schedule
@@ -43,7 +48,7 @@ from metasched.space import sketches
 from metasched.space.generator import Rules
 from metasched.space.handwritten import Space
 from metasched.space.mutators import MUTATORS
-from metasched.target import Target, local_cpu, resolve_target
+from metasched.target import Target, architecture_name, local_cpu, resolve_target
 
 
 class Result(NamedTuple):
@@ -106,13 +111,18 @@ def kernels_or_warnings(results: Sequence[Result | BaseException]) -> list[Kerne
 
 
 def load(
-    workload: Workload,
+    workload: Workload | FilePath,
     target: str | Target = "auto",
     db: DatabasePath = DEFAULT_PATH,
     *,
     origins: Sequence[str] = ORIGINS,
 ) -> Kernel:
-    """The best kernel in `db` for the workload on this device. It never tunes, and compiles at the first call."""
+    """The best kernel in `db` for the workload on this device, or the one that `kernel.save` wrote to a path.
+
+    It never tunes, and compiles at the first call.
+    """
+    if isinstance(workload, str | os.PathLike):
+        return _saved(checked_path(workload), architecture_name(target))
     check_workload(workload, may_be_dynamic=True)
     if workload.sizes:
         return DynamicKernel(workload, [load(each, target, db, origins=origins) for each in workload.instances])
@@ -124,6 +134,13 @@ def load(
         del winners[0]
     trace, latency_us, source, origin = winners[0]
     return Kernel(workload, hardware, source, trace, latency_us, origin, best_us)
+
+
+def _saved(path: Path, wanted: str) -> Kernel:
+    kernel = saved.read(path)
+    if wanted not in ("auto", kernel.target.name, "cuda" * kernel.target.is_gpu):
+        raise TargetError(f"{path} holds a kernel for {kernel.target}, not for {wanted}")
+    return kernel
 
 
 def stored_winners(workload: Workload, target: Target, db: DatabasePath, origins: Sequence[str]) -> list[Winner]:

@@ -12,6 +12,7 @@ from metasched.cli.bench import bench
 from metasched.cli.db import app as db_commands
 from metasched.cli.display import err, live_progress, out, print_result, print_results, print_rows, print_table
 from metasched.cli.doctor import examine
+from metasched.cli.export import export
 from metasched.cli.options import ALL_ORIGINS, DatabasePath, Json, Origins, Rules, TargetName, Words, names
 from metasched.cli.spec import read_workload, read_workloads
 from metasched.codegen.cutlass_builds import CACHE_VARIABLE, cache_folder, cached
@@ -32,6 +33,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 app.add_typer(db_commands, name="db")
 app.command()(bench)
+app.command()(export)
 
 
 class Form(StrEnum):

@@ -1,7 +1,6 @@
 """`metasched db`: looks into databases, and moves what they hold."""
 
 import json
-import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from metasched.cli.spec import read_workloads
 from metasched.database import DEFAULT_PATH, Database, Summary
 from metasched.database.exchange import absorb, exported, imported
 from metasched.errors import DatabaseError
+from metasched.files import is_database, replacing
 
 app = typer.Typer(no_args_is_help=True, help="List, merge, export and import tuning databases.")
 
@@ -71,19 +71,10 @@ def export(
             return
         with _explained(file):
             path = Path(file).expanduser()
-            if path.is_file() and path.stat().st_size and _starts_like_sqlite(path):
+            if is_database(path):
                 raise DatabaseError(f"{file} is a database, and would be lost; name the database with --db")
-            # A file that is there stays whole until the new one is.
-            is_special = path.is_symlink() or (path.exists() and not path.is_file())
-            partial = path if is_special else path.with_name(f".{path.name}.{os.getpid()}")
-            try:
-                with partial.open("w") as output:
-                    output.writelines(exported(database))
-                if not is_special:
-                    partial.replace(path)
-            finally:
-                if not is_special:
-                    partial.unlink(missing_ok=True)
+            with replacing(path) as partial, partial.open("w") as output:
+                output.writelines(exported(database))
 
 
 @app.command("import")
@@ -100,11 +91,6 @@ def import_lines(
 
 def _is_same(one: Path | None, other: Path | None) -> bool:
     return bool(one and other and one.samefile(other))
-
-
-def _starts_like_sqlite(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(6) == b"SQLite"
 
 
 @contextmanager

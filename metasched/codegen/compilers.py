@@ -13,7 +13,7 @@ from typing import Any
 from metasched.codegen import cutlass_builds
 from metasched.codegen.source import Binary, Source
 from metasched.errors import BuildError, TargetError
-from metasched.target import INSTALL_CUDA
+from metasched.target import INSTALL_CUDA, machine_of
 
 _LOG_CHARACTERS = 2000
 
@@ -42,7 +42,7 @@ def has_openmp(*compiler: str) -> bool:
     probe = "int omp_get_thread_num(void); int probe(void) { return omp_get_thread_num(); }"
     for flags in (["-fopenmp"], []):
         try:
-            _run_c_compiler(list(compiler), probe if flags else "int probe;", flags)
+            _run_c_compiler(list(compiler), probe if flags else "int probe;", _native_flags() + flags)
         except BuildError as error:
             failure = error
         else:
@@ -51,18 +51,24 @@ def has_openmp(*compiler: str) -> bool:
 
 
 def compile_c(text: str) -> bytes:
-    compiler = c_compiler()
-    return _run_c_compiler(compiler, text, ["-fopenmp"] if has_openmp(*compiler) else [])
+    return _run_c_compiler(c_compiler(), text, c_flags())
 
 
-def _run_c_compiler(compiler: list[str], text: str, extra: list[str]) -> bytes:
+def c_flags() -> list[str]:
+    return _native_flags() + ["-fopenmp"] * has_openmp(*c_compiler())
+
+
+def _native_flags() -> list[str]:
     # Tuned for Zen, GCC loads a vector again for every product that uses it, which starves the micro-kernel.
     native = ["-march=native", "-mtune=haswell"] if platform.machine() == "x86_64" else ["-mcpu=native"]
     # No fast-math: NaN, infinities and the order of sums stay as the program has them.
-    flags = ["-std=gnu11", "-O3", *native, "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
+    return ["-std=gnu11", "-O3", *native, "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
+
+
+def _run_c_compiler(compiler: list[str], text: str, flags: list[str]) -> bytes:
     with tempfile.TemporaryDirectory(prefix="metasched-") as folder:
         library = Path(folder, "kernel.so")
-        command = [*compiler, *flags, *extra, "-pipe", "-shared", "-fPIC", "-x", "c", "-", "-o", str(library), "-lm"]
+        command = [*compiler, *flags, "-pipe", "-shared", "-fPIC", "-x", "c", "-", "-o", str(library), "-lm"]
         done = subprocess.run(command, input=text, capture_output=True, text=True, errors="replace")
         if done.returncode or not library.exists():
             raise BuildError(f"{compiler[0]} exited with {done.returncode}: {done.stderr[:_LOG_CHARACTERS].strip()}")
@@ -83,8 +89,7 @@ def nvrtc() -> Any:
 def compile_cuda(text: str, arch: str, uses_cache: bool = True) -> tuple[bytes, str]:
     """The cubin, and the compiler's log with its report of registers and spills."""
     api = nvrtc()
-    machine = f"{arch}a" if arch == "sm_90" else arch  # wgmma and setmaxnreg exist only in sm_90a
-    options = [f"--gpu-architecture={machine}", "--std=c++17", "--minimal", "--ptxas-options=-v"]
+    options = [f"--gpu-architecture={machine_of(arch)}", "--std=c++17", "--minimal", "--ptxas-options=-v"]
     options += [] if uses_cache else ["--no-cache"]
     _, program = api.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
     try:

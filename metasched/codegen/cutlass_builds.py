@@ -16,6 +16,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from metasched.errors import BuildError, LibraryUnavailable
+from metasched.target import machine_of
 
 CACHE_VARIABLE = "METASCHED_CACHE"
 _DIGEST_BYTES, _LOG_CHARACTERS = 32, 2000
@@ -90,13 +91,16 @@ def _path(text: str, arch: str) -> Path:
     return cache_folder() / f"cutlass-{platform.machine()}-{arch}-{digest}.so"
 
 
+def nvcc_options(arch: str, sources: str | Path) -> list[str]:
+    machine = machine_of(arch).removeprefix("sm_")
+    includes = (f"-I{sources}/{folder}" for folder in ("include", "tools/util/include"))
+    return [f"-gencode=arch=compute_{machine},code=sm_{machine}", *_FLAGS.split(), *includes]
+
+
 def _compiled(text: str, arch: str, nvcc: str, sources: Path) -> bytes:
-    machine = arch.removeprefix("sm_") + "a" * (arch == "sm_90")
-    options = [f"-gencode=arch=compute_{machine},code=sm_{machine}", *_FLAGS.split()]
-    options += [f"-I{sources / folder}" for folder in ("include", "tools/util/include")]
     with tempfile.TemporaryDirectory(prefix="metasched-") as folder:
         Path(folder, "kernel.cu").write_text(text)
-        command = [nvcc, *options, "kernel.cu", "-o", "kernel.so"]
+        command = [nvcc, *nvcc_options(arch, sources), "kernel.cu", "-o", "kernel.so"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise BuildError(f"nvcc exited with {done.returncode}: {done.stderr[:_LOG_CHARACTERS].strip()}")

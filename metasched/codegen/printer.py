@@ -53,7 +53,8 @@ _KEYWORDS = """
     try typedef typeid typename typeof typeof_unqual union unix unsigned using virtual void volatile wchar_t
     while xor xor_eq blockDim blockIdx gridDim threadIdx warpSize
 """
-_RESERVED = {*_KEYWORDS.split(), *_LIBM.values()}
+KEYWORDS = _KEYWORDS.split()
+_RESERVED = {*KEYWORDS, *_LIBM.values()}
 # Our own prefixes, and what looks like a macro of a header.
 _RESERVED_PATTERN = re.compile(r"ms|(ms_|MS_|M_|omp_|kernel_|cuda).*|[A-Z]{2}[A-Z0-9_]*")
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
+from typing import Any
 
 from metasched.compute.definition import Definition
 from metasched.compute.separable import dynamic_sizes
@@ -68,22 +69,31 @@ class Workload(Caching):
         """The workload with a value for each of its dynamic sizes."""
         if sizes.keys() != {size.name for size in self.sizes}:
             raise ArgumentError(f"{self} has the dynamic sizes {list(self.sizes)}, not {list(sizes)}")
-        inputs = [placeholder(shape_at(x.shape, sizes), x.dtype, x.name) for x in self.inputs]
+        name = self.name
+        for size in self.sizes:
+            declared, given = f"{size.name}={size}", f"{size.name}={sizes[size.name]}"
+            name = name.replace(declared, given) if declared in name else f"{name} {given}"
+        return self._resized([shape_at(each, sizes) for each in self._extents], name)
+
+    @property
+    def _extents(self) -> list[tuple[int, ...]]:
+        """The shape of each input, and then the extents of each stage's axes."""
+        return [x.shape for x in self.inputs] + [tuple(axis.extent for axis in x.axes) for x in self.stages]
+
+    def _resized(self, extents: Sequence[Sequence[Any]], name: str) -> Workload:
+        """The same expressions over other `extents`."""
+        inputs = [placeholder(shape, x.dtype, x.name) for x, shape in zip(self.inputs, extents)]
         tensors = dict[Buffer, Tensor](zip(self.inputs, inputs))
 
         def moved(node: Expr) -> Expr | None:
             return tensors[node.buffer].at(*node.indices) if isinstance(node, Access) else None
 
-        for old in self.stages:
-            axes = [replace(axis, extent=shape_at([axis.extent], sizes)[0]) for axis in old.axes]
+        for old, new in zip(self.stages, extents[len(inputs) :], strict=True):
+            axes = [replace(axis, extent=extent) for axis, extent in zip(old.axes, new, strict=True)]
             values = [rewrite(substitute(value, dict(zip(old.axes, axes))), moved) for value in old.values]
             tensors.update(
                 zip(old.buffers, new_stage([buffer.name for buffer in old.buffers], axes, values, old.reducer))
             )
-        name = self.name
-        for size in self.sizes:
-            declared, given = f"{size.name}={size}", f"{size.name}={sizes[size.name]}"
-            name = name.replace(declared, given) if declared in name else f"{name} {given}"
         return Workload(inputs, map(tensors.__getitem__, self.outputs), name, math="+".join(self.math) or "ieee")
 
     @cached_property

@@ -8,18 +8,15 @@ from typing import Any
 import cupy
 
 from metasched.codegen.source import Binary, Launch, TensorMap
+from metasched.codegen.tensor_maps import encoding_of
 from metasched.errors import BuildError
-from metasched.ir.expr import row_major_strides
 from metasched.library import CUBLAS, GENERATED
 from metasched.runtime.libraries import cublas_launcher, cutlass_launcher
 from metasched.runtime.replay import Bound, Replay
-from metasched.schedule.tma import last_corner
 from metasched.target import cuda_driver
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _TENSOR_MAP_BYTES = 128
-# The values of CUtensorMapDataType and its companions, by size in bytes where there are several.
-_UNSIGNED_TYPES, _SWIZZLES = {1: 0, 2: 1, 4: 2}, {32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS = 0, 3, 0
 # A CUlaunchAttribute: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, and its value.
 _MAY_OVERLAP = (ctypes.c_uint64 * 9)(6, 1)
@@ -96,28 +93,27 @@ class CudaExecutable:
 def _encoded(spec: TensorMap, pointer: int) -> ctypes.Array[ctypes.c_char]:
     """A CUtensorMap."""
 
-    def fastest_first(kind: Any, values: Sequence[int]) -> Any:
-        return (kind * len(values))(*reversed(values))
+    def array(kind: Any, values: Sequence[int]) -> Any:
+        return (kind * len(values))(*values)
 
-    room = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+    room, encoding = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES), encoding_of(spec)
     aligned = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % _TENSOR_MAP_BYTES)
     # Not through cuda-bindings, whose search for newer entry points compute-sanitizer reports as errors.
-    encode, box = cuda_driver().cuTensorMapEncodeTiled, [fastest_first(ctypes.c_uint32, spec.box)]
-    if spec.pixels:
-        corners = spec.start, last_corner(spec.shape, spec.pixels, spec.stride, spec.start)
-        box = [*(fastest_first(ctypes.c_int, corner) for corner in corners), spec.box[-1], spec.box[-2]]
+    encode, box = cuda_driver().cuTensorMapEncodeTiled, [array(ctypes.c_uint32, encoding.box)]
+    if encoding.is_patches:
+        box = [array(ctypes.c_int, encoding.lower), array(ctypes.c_int, encoding.upper), *encoding.box[:2]]
         encode = cuda_driver().cuTensorMapEncodeIm2col
     status = encode(
         aligned,
-        _UNSIGNED_TYPES[spec.itemsize],
-        len(spec.shape),
+        encoding.data_type,
+        encoding.rank,
         ctypes.c_void_p(pointer),
-        fastest_first(ctypes.c_uint64, (*spec.shape[:-1], spec.width or spec.shape[-1])),
-        fastest_first(ctypes.c_uint64, [stride * spec.itemsize for stride in row_major_strides(spec.shape)[:-1]]),
+        array(ctypes.c_uint64, encoding.extents),
+        array(ctypes.c_uint64, encoding.byte_strides),
         *box,
-        fastest_first(ctypes.c_uint32, (1, *spec.stride, 1) if spec.pixels else [1] * len(spec.shape)),
+        array(ctypes.c_uint32, encoding.steps),
         _NO_INTERLEAVE,
-        _SWIZZLES[spec.swizzle],
+        encoding.swizzle,
         _PROMOTE_256_BYTES,
         _FILL_WITH_ZEROS,
     )

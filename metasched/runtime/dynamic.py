@@ -3,11 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from metasched.compute.separable import sizes_of_arrays
 from metasched.compute.size import Size, shape_at
 from metasched.compute.workload import Workload
+from metasched.files import FilePath
 from metasched.ir.expr import Buffer
 from metasched.runtime.arguments import Signature, checked_arguments, given_outputs, returned
 from metasched.runtime.arrays import Argument, Library
@@ -39,6 +41,11 @@ class DynamicKernel(Kernel):
         with inputs[0].library.selected():
             filled = _Cover(sizes, sample).run(kernel, tensors, results, inputs, outputs)
         return returned(given, inputs[0], filled)
+
+    def export(self, folder: FilePath, name: str) -> list[Path]:
+        """A function for each sample, whose sizes follow `name`, as in `gemm_16`."""
+        names = ("_".join(map(str, [name, *sample.values()])) for sample in self._samples)
+        return [path for kernel, each in zip(self.kernels, names) for path in kernel.export(folder, each)]
 
 
 def _cost(sizes: Sizes, sample: Sizes, kernel: Kernel) -> float:

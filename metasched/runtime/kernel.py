@@ -1,9 +1,12 @@
 """What a search gives: a callable that knows how it was made and how fast it is."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from metasched.codegen.source import Binary, Source
 from metasched.compute.workload import Workload
+from metasched.export import export
+from metasched.files import FilePath, checked_path
 from metasched.runtime.arguments import Signature
 from metasched.runtime.function import Function
 from metasched.schedule.trace import Trace
@@ -30,6 +33,16 @@ class Kernel(Function):
         super().__init__(Signature(workload.inputs, workload.outputs), target, binary)
         self.workload, self.trace, self.latency_us, self.origin = workload, trace, latency_us, origin
         self.best_us, self.not_ready = dict(best_us or {origin: latency_us}), tuple(not_ready)
+
+    def save(self, path: FilePath) -> None:
+        """Writes one file, from which `ms.load(path)` gives the kernel again with no database."""
+        from metasched.runtime.saved import save
+
+        save(self, checked_path(path))
+
+    def export(self, folder: FilePath, name: str) -> list[Path]:
+        """Writes its source, a C header and a shared library with the function `name`, and gives their paths."""
+        return export(self.workload, self.target, self._binary, folder, name)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.workload} on {self.target}: {self.latency_us:.4g} µs, {self.origin}>"

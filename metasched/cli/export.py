@@ -1,0 +1,60 @@
+"""`metasched export`: stored kernels as C and as shared libraries."""
+
+from typing import Annotated
+
+import typer
+
+from metasched.cli.display import out, print_message
+from metasched.cli.options import ALL_ORIGINS, DatabasePath, Origins, TargetName, Words, names
+from metasched.cli.spec import CUSTOM, read_workloads
+from metasched.compute.workload import Workload
+from metasched.database import DEFAULT_PATH
+from metasched.errors import ArgumentError
+from metasched.export import free_name
+from metasched.library import CUBLAS
+from metasched.runtime.dynamic import DynamicKernel
+from metasched.runtime.kernel import Kernel
+from metasched.target import Target, resolve_target
+from metasched.tuning import stored_winners
+from metasched.workloads import Description
+
+
+def export(
+    words: Words,
+    output: Annotated[str, typer.Option("--output", "-o", help="The folder to write to.")] = "exported",
+    name: Annotated[
+        str | None, typer.Option(help="Of the C function and the files; by default the operator's.")
+    ] = None,
+    target: TargetName = "auto",
+    db: DatabasePath = DEFAULT_PATH,
+    origins: Origins = ALL_ORIGINS,
+) -> None:
+    """Write the best stored kernel as source, a C header and a shared library. With an architecture, needs no GPU."""
+    descriptions, hardware = read_workloads(words), resolve_target(target)
+    if name is not None and len(descriptions) > 1:
+        raise ArgumentError("--name is for one workload; a file can name each of its rows, in the column name")
+    kernels = [_stored(each.workload, hardware, db, names(origins)) for each in descriptions]
+    for kernel, function in zip(kernels, _function_names(descriptions) if name is None else [name]):
+        paths = kernel.export(output, function)
+        out.print(f"{kernel.workload} ({kernel.origin}) as {function}:")
+        for path in paths:
+            out.print(f"  {path}")
+
+
+def _stored(workload: Workload, target: Target, db: str, origins: list[str]) -> Kernel:
+    if workload.sizes:
+        return DynamicKernel(workload, [_stored(each, target, db, origins) for each in workload.instances])
+    winners = stored_winners(workload, target, db, origins)
+    trace, latency_us, source, origin = next((each for each in winners if each.origin != CUBLAS), winners[0])
+    if origin != winners[0].origin:
+        ratio = winners[0].latency_us / latency_us
+        print_message("warning", f"cuBLAS won {workload}; the {origin} kernel, at {ratio:.2f}× its speed, is exported")
+    return Kernel(workload, target, source, trace, latency_us, origin)
+
+
+def _function_names(descriptions: list[Description]) -> list[str]:
+    """If two would be equal, even in the capitals of macros, all get their rows' numbers."""
+    wishes = [x.label or (str(x.parameters["name"]) if x.op == CUSTOM else x.op) for x in descriptions]
+    plain = list(map(free_name, wishes))
+    is_clear = len({name.upper() for name in plain}) == len(plain)
+    return plain if is_clear else [f"{name}_{number}" for number, name in enumerate(plain, 1)]

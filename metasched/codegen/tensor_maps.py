@@ -1,0 +1,40 @@
+"""A tensor map in the terms of the driver's cuTensorMapEncodeTiled and cuTensorMapEncodeIm2col."""
+
+from typing import NamedTuple
+
+from metasched.codegen.source import TensorMap
+from metasched.ir.expr import row_major_strides
+from metasched.schedule.tma import last_corner
+
+# The values of CUtensorMapDataType and CUtensorMapSwizzle, by size in bytes.
+_UNSIGNED_TYPES, _SWIZZLES = {1: 0, 2: 1, 4: 2}, {32: 1, 64: 2, 128: 3}
+
+
+class Encoding(NamedTuple):
+    """Each list starts with the fastest dimension."""
+
+    data_type: int
+    swizzle: int
+    rank: int
+    extents: tuple[int, ...]
+    byte_strides: tuple[int, ...]
+    steps: tuple[int, ...]
+    box: tuple[int, ...]  # of patches: the channels and the pixels
+    is_patches: bool
+    lower: tuple[int, ...]  # the corners of patches
+    upper: tuple[int, ...]
+
+
+def encoding_of(spec: TensorMap) -> Encoding:
+    return Encoding(
+        data_type=_UNSIGNED_TYPES[spec.itemsize],
+        swizzle=_SWIZZLES[spec.swizzle],
+        rank=len(spec.shape),
+        extents=(spec.width or spec.shape[-1], *spec.shape[-2::-1]),
+        byte_strides=tuple(stride * spec.itemsize for stride in row_major_strides(spec.shape)[-2::-1]),
+        steps=(1, *spec.stride[::-1], 1) if spec.pixels else (1,) * len(spec.shape),
+        box=spec.box[::-1],
+        is_patches=bool(spec.pixels),
+        lower=spec.start[::-1],
+        upper=tuple(last_corner(spec.shape, spec.pixels, spec.stride, spec.start))[::-1],
+    )

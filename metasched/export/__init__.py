@@ -1,0 +1,73 @@
+"""Writes a kernel as C and as a shared library, which need neither Python nor metasched."""
+
+import ctypes
+import ctypes.util
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from metasched.codegen.compilers import c_compiler
+from metasched.codegen.printer import KEYWORDS
+from metasched.codegen.source import Binary
+from metasched.compute.workload import Workload
+from metasched.errors import ArgumentError, BuildError
+from metasched.export.texts import MARK, Texts
+from metasched.files import FilePath, checked_path, replacing
+from metasched.library import CUBLAS
+from metasched.target import Target
+
+_LOG_CHARACTERS = 2000
+
+
+def export(workload: Workload, target: Target, binary: Binary, folder: FilePath, name: str) -> list[Path]:
+    """The header first, and the library last. Nothing is written unless all can be built."""
+    if binary.source.origin == CUBLAS:
+        raise ArgumentError(
+            f"the kernel of {workload} is a call of cuBLAS, which you can make yourself;"
+            " to export one, tune or load with the origins generated and cutlass"
+        )
+    if not is_free_name(name):
+        raise ArgumentError(
+            f"{name!r} cannot name a C function: use up to 100 letters, digits and underscores, start with a letter,"
+            " and avoid keywords, names of the C library and the prefix ms_"
+        )
+    texts, place = Texts(workload, target, binary, name), checked_path(folder)
+    files = texts.files()
+    files[f"lib{name}.so"] = _built(files, texts.commands(), f"lib{name}.so")
+    try:
+        for path in (place / file for file, data in files.items() if data.startswith(MARK)):
+            if path.exists() and not path.read_bytes().startswith(MARK):
+                raise ArgumentError(f"{path} is not an export, and would be lost; choose another folder or name")
+        place.mkdir(parents=True, exist_ok=True)
+        for file, data in files.items():
+            with replacing(place / file) as partial:  # a program may be running the old library
+                partial.write_bytes(data)
+    except OSError as error:
+        raise ArgumentError(f"{error.filename or place} cannot be written: {error.strerror}") from None
+    return [place / file for file in files]
+
+
+def is_free_name(name: object) -> bool:
+    if not isinstance(name, str) or not re.fullmatch(r"(?!ms_|MS_)[A-Za-z]\w{0,99}", name, re.ASCII):
+        return False
+    # It would take the place of that function in the whole program.
+    libraries = (ctypes.CDLL(ctypes.util.find_library(each)) for each in "cm")
+    return name not in (*KEYWORDS, "main") and not any(hasattr(library, name) for library in libraries)
+
+
+def free_name(wish: str) -> str:
+    name = "_".join(re.findall(r"[A-Za-z0-9]+", wish))[:64]
+    return name if is_free_name(name) else f"op_{name}"
+
+
+def _built(files: dict[str, bytes], commands: list[list[str]], library: str) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="metasched-") as folder:
+        for file, data in files.items():
+            Path(folder, file).write_bytes(data)
+        for options in commands:
+            command = [*c_compiler(), *options]
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+            if done.returncode:
+                raise BuildError(f"{command[0]} exited with {done.returncode}: {done.stderr[:_LOG_CHARACTERS].strip()}")
+        return Path(folder, library).read_bytes()

@@ -1,0 +1,13 @@
+#define MS_NEED_CPU(feature) \
+  if (!__builtin_cpu_supports(feature)) return ms_fail(METASCHED_WRONG_MACHINE, "this processor lacks " feature)
+
+// Nothing tells where an array in the host's memory ends.
+#define ms_check_places(arrays, given, count, stream) METASCHED_OK
+
+static int ms_allocate(void** memory, size_t bytes, const void* beside, void* stream) {
+  (void)beside, (void)stream;
+  *memory = aligned_alloc(256, bytes);
+  return *memory ? METASCHED_OK : ms_fail(METASCHED_FAILED, "there is no memory for a workspace of %zu bytes", bytes);
+}
+
+#define ms_release(memory, stream) free(memory)

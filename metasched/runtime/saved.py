@@ -1,0 +1,106 @@
+"""A kernel in a file: a ZIP archive of `kernel.json` and, for a GPU, the compiled code. Reading it runs nothing."""
+
+import io
+import json
+import platform
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from metasched.codegen.source import Binary, Source
+from metasched.compute.size import Size
+from metasched.compute.text import parse_workload, print_workload
+from metasched.compute.workload import Workload
+from metasched.errors import ArgumentError, Error
+from metasched.files import is_database, write_whole
+from metasched.ir.parser import functions_in
+from metasched.runtime.dynamic import DynamicKernel
+from metasched.runtime.kernel import Kernel
+from metasched.schedule.trace import Trace
+from metasched.target import Target
+from metasched.version import VERSION
+
+FORMAT = 1  # tests/data keeps a file of each
+_INDEX = "kernel.json"
+_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, LookupError, ValueError, TypeError, AttributeError
+
+
+def save(kernel: Kernel, path: Path) -> None:
+    parts, archive = kernel.kernels if isinstance(kernel, DynamicKernel) else [kernel], io.BytesIO()
+    index = {"metasched": "kernel", "format": FORMAT, "version": VERSION, "host": platform.machine()}
+    index |= {"target": asdict(kernel.target) | {"selector": ""}, "kernels": list(map(_described, parts))}
+    index |= {"dynamic": _dynamic_extents(kernel.workload)}
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as files:
+        files.writestr(_INDEX, json.dumps(index, indent=1))
+        # C is built for the very processor at hand, so it is compiled again where it is loaded.
+        for number, part in enumerate(parts if kernel.target.is_gpu else ()):
+            for name, image in zip(_images(number, part._binary.source), (part._binary.image, *part._binary.libraries)):
+                files.writestr(name, image)
+    write_whole(path, archive.getvalue())
+
+
+def read(path: Path) -> Kernel:
+    try:
+        if is_database(path):
+            raise ArgumentError(f"{path} is a database; say which kernel you want, as in ms.load(workload, db=…)")
+        archive = io.BytesIO(path.read_bytes())
+    except OSError as error:
+        raise ArgumentError(f"{path} cannot be read: {error.strerror}; give a saved kernel or a Workload") from None
+    try:
+        with zipfile.ZipFile(archive) as files:
+            index = json.loads(files.read(_INDEX))
+            if index["format"] <= FORMAT:
+                kernels = [_kernel(index, number, files) for number in range(len(index["kernels"]))]
+                return _together(kernels, index["dynamic"])
+    except (Error, *_DAMAGE) as error:
+        raise ArgumentError(f"{path} is no saved kernel, or is damaged: {error}") from None
+    raise ArgumentError(f"{path} has the format {index['format']}, and this metasched reads up to {FORMAT}; upgrade it")
+
+
+def _images(number: int, source: Source) -> list[str]:
+    return [f"{number}/kernels.cubin", *(f"{number}/cutlass_{n}.so" for n in range(len(source.cutlass_texts)))]
+
+
+def _described(kernel: Kernel) -> dict[str, Any]:
+    code = kernel._code
+    return {
+        "workload": print_workload(kernel.workload),
+        "trace": json.loads(kernel.trace.to_json()),
+        "source": json.loads((code.source if isinstance(code, Binary) else code).to_json()),
+        "latency_us": kernel.latency_us,
+        "best_us": kernel.best_us,
+    }
+
+
+def _kernel(index: dict[str, Any], number: int, files: zipfile.ZipFile) -> Kernel:
+    part, target = index["kernels"][number], Target(**index["target"])
+    workload, trace = parse_workload(functions_in(part["workload"])[0]), Trace.from_json(json.dumps(part["trace"]))
+    code: Binary | Source
+    code = source = Source.from_json(json.dumps(part["source"]))
+    if source.is_cuda and (not source.cutlass_texts or index["host"] == platform.machine()):
+        image, *libraries = map(files.read, _images(number, source))
+        code = Binary(source, image, tuple(libraries))
+    return Kernel(workload, target, code, trace, float(part["latency_us"]), source.origin, part["best_us"])
+
+
+def _dynamic_extents(workload: Workload) -> dict[str, Any] | None:
+    """The text of a workload has fixed sizes. This names the dynamic ones among its extents."""
+    if not workload.sizes:
+        return None
+    named = [[extent.name if isinstance(extent, Size) else extent for extent in each] for each in workload._extents]
+    return {"name": workload.name, "samples": {size.name: size.samples for size in workload.sizes}, "extents": named}
+
+
+def _together(kernels: Sequence[Kernel], dynamic: dict[str, Any] | None) -> Kernel:
+    if not dynamic:
+        (kernel,) = kernels
+        return kernel
+    sizes = {name: Size(name, samples) for name, samples in dynamic["samples"].items()}
+    extents = [[sizes.get(extent, extent) for extent in each] for each in dynamic["extents"]]
+    workload = kernels[-1].workload._resized(extents, dynamic["name"])
+    if [each.key for each in workload.instances] != [kernel.workload.key for kernel in kernels]:
+        raise ValueError("its kernels are not those of its samples")
+    return DynamicKernel(workload, kernels)

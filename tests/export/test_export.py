@@ -1,0 +1,103 @@
+import ctypes
+import re
+import shutil
+import subprocess
+
+import pytest
+
+import metasched as ms
+from metasched.entrants import entrants
+from metasched.target import resolve_target
+from tests.export.support import assert_program_is_right, kernel_of, run
+from tests.support import CPU, command, sketch_named, valid_sample
+
+STRICT = "cc", "-std=c11", "-Wall", "-Werror"
+GEMM = ms.workload("gemm", m=512, n=384, k=256, dtype="float16", layout="nt", epilogue="bias+gelu")
+ON_HOPPER = {
+    "paired wgmma with TMA stores": GEMM,
+    "wgmma": ms.workload("conv2d", n=4, h=15, w=12, c=64, k=96, kernel="3x2", stride="2x1", padding=1, dtype="float16"),
+    "split wgmma": ms.workload("gemm", m=64, n=64, k=8192, dtype="bfloat16"),
+}
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+
+
+def sampled(workload, target, sketch):
+    return kernel_of(valid_sample(sketch_named(workload, target, sketch), target), target)
+
+
+def rebuild(folder, name):
+    (folder / f"lib{name}.so").unlink()
+    for line in re.findall(r"^//   ((?:cc|nvcc) .*)", (folder / f"{name}.c").read_text(), re.MULTILINE):
+        run(*line.split(), *["-Wall", "-Werror"] * ("-shared" in line), folder=folder)
+
+
+def test_a_c_program_uses_what_the_command_exports(tmp_path):
+    words = "gemm", "m=48", "n=40", "k=24", "epilogue=bias+relu", "--target", "cpu"
+    subprocess.run(command("tune", *words, "--trials", 2), cwd=tmp_path, check=True)
+    printed = subprocess.check_output(command("export", *words, "-o", "my kernels"), cwd=tmp_path, text=True)
+    assert "my kernels/libgemm.so" in printed
+    workload = ms.workload("gemm", m=48, n=40, k=24, epilogue="bias+relu")
+    assert_program_is_right(workload, folder := tmp_path / "my kernels", "gemm", *STRICT)
+    assert "python" not in run("ldd", "libgemm.so", folder=folder)
+    run("c++", "-fsyntax-only", "-Wall", "-Werror", "-x", "c++", "gemm.h", folder=folder)
+
+
+def test_kernels_with_a_workspace_and_odd_names_are_built_again_from_their_source(tmp_path):
+    x, y = (ms.placeholder((3, 40000), "float16", name) for name in ("int */\\", "int */\\"))
+    r = ms.reduce_axis(40000)
+    total = ms.compute(3, lambda i: ms.sum(x[i, r] * y[i, r], r), "stream")
+    workload = ms.Workload([x, y], [total], name="*/\n#error $name ??/\\")
+    sampled(workload, CPU, "split rows").export(tmp_path, "dots")
+    assert "WORKSPACE_BYTES ((size_t)0)" not in (tmp_path / "dots.h").read_text()
+    rebuild(tmp_path, "dots")
+    assert_program_is_right(workload, tmp_path, "dots", *STRICT)
+    assert run("nm", "-D", "--defined-only", "-j", "libdots.so", folder=tmp_path).split() == [
+        "dots",
+        "dots_error",
+        "dots_with_workspace",
+    ]
+
+
+def test_each_row_of_a_file_and_each_sample_gets_a_function(tmp_path):
+    (tmp_path / "shapes.csv").write_text('name,m,n,k\nup proj,"dynamic:2,4",8,8\nexp,3,8,8\n')
+    subprocess.run(command("tune", "shapes.csv", "--target", "cpu", "--trials", 0), cwd=tmp_path, check=True)
+    subprocess.run(command("export", "shapes.csv", "--target", "cpu"), cwd=tmp_path, check=True)
+    assert {path.name for path in tmp_path.glob("exported/*.h")} == {"up_proj_2.h", "up_proj_4.h", "op_exp.h"}
+
+
+def test_a_bad_name_or_a_file_in_the_way_changes_nothing(tmp_path):
+    kernel = sampled(ms.workload("gemm", m=8, n=8, k=8), CPU, "packed tiles")
+    (tmp_path / "mine.c").write_text("int mine;")
+    for name in "2x", "a-b", "../up", "class", "exp", "free", "main", "ms_run", "é", "", None:
+        with pytest.raises(ms.ArgumentError, match="cannot name a C function"):
+            kernel.export(tmp_path, name)
+    with pytest.raises(ms.ArgumentError, match=r"mine\.c is not an export"):
+        kernel.export(tmp_path, "mine")
+    with pytest.raises(ms.ArgumentError, match="cannot be written"):
+        kernel.export(tmp_path / "mine.c", "other")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["int mine;"]
+    assert kernel.export(tmp_path, "other") == kernel.export(tmp_path, "other")
+
+
+@needs_nvcc
+def test_a_hopper_kernel_is_exported_and_built_again_with_no_gpu(tmp_path):
+    sampled(ON_HOPPER["wgmma"], resolve_target("sm_90"), "wgmma").export(tmp_path, "conv")
+    rebuild(tmp_path, "conv")
+    library = ctypes.CDLL(str(tmp_path / "libconv.so"))
+    library.conv_error.restype = ctypes.c_char_p
+    assert library.conv(*map(ctypes.c_void_p, (16, None, 32, None))) == 1
+    assert library.conv_error() == b"in_weight is NULL"
+
+
+@pytest.mark.gpu
+@needs_nvcc
+@pytest.mark.parametrize("sketch", [*ON_HOPPER, "cutlass"])
+def test_a_c_program_uses_a_hopper_kernel(tmp_path, sketch):
+    if (target := resolve_target("cuda")).arch != "sm_90":
+        pytest.skip("needs Hopper")
+    if sketch == "cutlass":
+        kernel = kernel_of(next(entrants(ms.sketches(GEMM, target, "cutlass"), target)), target)
+    else:
+        kernel = sampled(ON_HOPPER[sketch], target, sketch)
+    kernel.export(tmp_path, "ours")
+    assert_program_is_right(kernel.workload, tmp_path, "ours", "nvcc", "-DON_GPU")

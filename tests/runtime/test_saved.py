@@ -1,0 +1,77 @@
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import metasched as ms
+from metasched.runners.check import random_inputs
+from metasched.target import resolve_target
+from tests.export.support import kernel_of
+from tests.support import fault_of, sketch_named, valid_sample
+
+FORMAT_1 = Path(__file__).parents[1] / "data/format-1.kernel"
+DYNAMIC = ms.workload("gemm", m=ms.Size("m", [4, 8]), n=8, k=8, epilogue="bias+gelu")
+
+
+def assert_right(kernel, workload):
+    inputs = random_inputs(workload)
+    assert fault_of(workload, inputs, [kernel(*inputs)]) is None
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("workload", [DYNAMIC, ms.workload("rms_norm", m=3, n=64, dtype="bfloat16")], ids=str)
+def test_a_saved_kernel_loads_with_no_database(tmp_path, monkeypatch, workload, target):
+    monkeypatch.chdir(tmp_path)
+    (kernel := ms.tune(workload, target, trials=0, db=None, origins=["generated"])).save("my kernel")
+    loaded = ms.load("my kernel")
+    for each in "source", "latency_us", "origin", "best_us", "target":
+        assert getattr(loaded, each) == getattr(kernel, each)
+    assert (loaded.workload.key, loaded.workload.name, str(loaded.trace)) == (
+        workload.key,
+        workload.name,
+        str(kernel.trace),
+    )
+    assert_right(loaded, workload.at(m=11) if workload.sizes else workload)
+    assert [path.name for path in tmp_path.iterdir()] == ["my kernel"]
+
+
+def test_a_gpu_kernel_needs_no_compiler_where_it_is_loaded(tmp_path, monkeypatch):
+    workload, target = ms.workload("gemm", m=256, n=128, k=64, dtype="float16"), resolve_target("sm_90")
+    (kernel := kernel_of(valid_sample(sketch_named(workload, target, "wgmma"), target), target)).save(tmp_path / "k")
+    monkeypatch.delattr("metasched.runtime.function.compile_source")
+    assert ms.load(tmp_path / "k", "cuda")._binary == kernel._binary
+    with pytest.raises(ms.TargetError, match="not for cpu"):
+        ms.load(tmp_path / "k", "cpu")
+
+
+def test_the_first_format_still_loads():
+    kernel = ms.load(FORMAT_1)
+    assert kernel.workload.key == DYNAMIC.key
+    assert_right(kernel, DYNAMIC.at(m=5))
+
+
+def test_a_file_that_cannot_be_used_is_named(tmp_path):
+    data, path = FORMAT_1.read_bytes(), tmp_path / "k"
+    for damaged in b"", data[:-40], data[:200] + b"x" + data[201:]:
+        path.write_bytes(damaged)
+        with pytest.raises(ms.ArgumentError, match="no saved kernel, or is damaged"):
+            ms.load(path)
+    with zipfile.ZipFile(path, "w") as files:
+        files.writestr("kernel.json", json.dumps({"format": 2}))
+    for given, cause in (
+        (path, "upgrade"),
+        (tmp_path / "absent", "cannot be read"),
+        (FORMAT_1.with_suffix(".sqlite"), "is a database"),
+    ):
+        with pytest.raises(ms.ArgumentError, match=cause):
+            ms.load(given)
+
+
+def test_saving_spares_a_database(db):
+    kernel = ms.tune(ms.workload("softmax", m=2, n=8), "cpu", trials=0, db=db)
+    for path, cause in (db, "would be lost"), (db.parent / "absent" / "k", "cannot be written"), (3, "expected a path"):
+        with pytest.raises(ms.ArgumentError, match=cause):
+            kernel.save(path)
+    assert np.isfinite(ms.load(kernel.workload, "cpu", db).latency_us)
