@@ -5,7 +5,8 @@ python ablation.py suite/*.csv --only gmm3,deep_k,bert_ffn,r50_3x3_14 --output a
 python ablation.py --output ablation.json --plot ../docs/ablation.svg    # needs Matplotlib, and no GPU
 
 All searches of a workload run side by side and share their measurements, so that no candidate is timed twice.
-Each waits for one batch before it chooses the next. Workloads that the output has already are kept.
+Each waits for one batch before it chooses the next. An evolution ends early where a default search would, once its
+best has stopped improving. Workloads that the output has already are kept.
 """
 
 import argparse
@@ -22,6 +23,7 @@ import metasched as ms
 from metasched.cli.spec import read_workloads
 from metasched.extend import MUTATORS, Failure, LocalRunner, XGBoostModel
 from metasched.runners.local import LocalBuilder
+from metasched.search.budget import reason_to_settle
 from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution, RandomSearch
 from metasched.target import resolve_target, usable_cores
@@ -66,11 +68,15 @@ class Times:
 
 def searched(strategy, times, trials):
     """The time of each trial, or None for a failure."""
-    found = []
+    found, gained_us, gained_at = [], math.inf, 0
     while len(found) < trials and (batch := strategy.propose(min(BATCH, trials - len(found)))):
         for candidate, latency_us in zip(batch, times.of(batch)):
             strategy.observe(candidate, latency_us)
             found.append(latency_us and round(latency_us, 3))
+            if latency_us and latency_us < 0.99 * gained_us:
+                gained_us, gained_at = latency_us, len(found)
+        if isinstance(strategy, Evolution) and reason_to_settle(gained_us, 0, len(found) - gained_at):
+            break
     return found
 
 
@@ -108,7 +114,8 @@ def plot(results, path):
     )
     for panel, (title, result) in zip(panels, results.items()):
         for name, curves in speeds(result["arms"]).items():
-            steps = list(zip(*curves))
+            longest = max(map(len, curves))
+            steps = list(zip(*(curve + curve[-1:] * (longest - len(curve)) for curve in curves)))
             # The ends of each flat stretch are enough, and keep the file small.
             trials = [n + 1 for n, step in enumerate(steps) if steps[max(n - 1, 0) : n + 2] != [step] * 3]
             steps = [steps[n - 1] for n in trials]
