@@ -28,6 +28,8 @@ def resnet50():
 
 
 class Bert(nn.Module):
+    """BertModel would make up a mask while it is traced or captured, which takes the peers off fused attention."""
+
     def __init__(self):
         import transformers
 
@@ -35,8 +37,8 @@ class Bert(nn.Module):
         self.model = transformers.BertModel(transformers.BertConfig())
 
     def forward(self, tokens):
-        output = self.model(tokens)
-        return output.last_hidden_state, output.pooler_output
+        states = self.model.encoder(self.model.embeddings(tokens)).last_hidden_state
+        return states, self.model.pooler(states)
 
 
 class LlamaBlock(nn.Module):

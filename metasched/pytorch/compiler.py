@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, DatabaseError, unknown
+from metasched.pytorch.masks import drop_null_masks
 from metasched.pytorch.pieces import Piece
 from metasched.pytorch.report import Report
 from metasched.pytorch.rewrite import Rewrite
@@ -33,6 +34,7 @@ def backend(
     if mode:
         raise ArgumentError(f"metasched has no mode {mode!r}; give it a budget, as in options={{'seconds': 60}}")
     compiler = _Compiler(dict(options or {}))
+    drop_null_masks(module)
     return aot_autograd(
         inference_compiler=partial(compiler.compiled, "inference"),
         fw_compiler=partial(compiler.compiled, "forward"),

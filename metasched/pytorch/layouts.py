@@ -57,10 +57,10 @@ def _is_view(node: Node) -> bool:
     """Whether it is one whose values do not depend on strides."""
     if node.target is operator.getitem:
         return _is_view(node.args[0])
-    return node.target in VIEWS or (is_aten(node) and name_of(node) in _SLICES)
+    return node.target in VIEWS or (is_aten(node.target) and name_of(node) in _SLICES)
 
 
 def _is_indifferent(node: Node) -> bool:
     if node.target in (operator.getitem, scale_and_shift, scales_and_shifts) or _is_view(node):
         return True
-    return is_aten(node) and (torch.Tag.pointwise in node.target.tags or name_of(node) in _INDIFFERENT.split())
+    return is_aten(node.target) and (torch.Tag.pointwise in node.target.tags or name_of(node) in _INDIFFERENT.split())

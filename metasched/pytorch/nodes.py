@@ -85,8 +85,13 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
-def is_aten(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten"
+def is_aten(call: Any) -> bool:
+    return isinstance(call, torch._ops.OpOverload) and call.namespace == "aten"
+
+
+def is_repeatable(call: Any) -> bool:
+    """Whether equal arguments give equal values."""
+    return is_aten(call) and torch.Tag.nondeterministic_seeded not in call.tags and "empty" not in call.__name__
 
 
 def arguments_of(node: Node) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from metasched.pytorch.nodes import arguments_of, aten, inserted, is_float_tensor, results_of, shape_of, traced
-from metasched.pytorch.redundancy import remove_redundancy
+from metasched.pytorch.repeats import merge_repeats
 
 _FIXED_BATCH_NORMS = aten._native_batch_norm_legit_no_training.default, aten._batch_norm_no_update.default
 _STATISTICS = "weight", "bias", "running_mean", "running_var"
@@ -20,7 +20,8 @@ def prepare(graph: Graph) -> None:
         if node.target in (aten.view.default, aten._unsafe_view.default):  # what they view may get other strides
             with graph.inserting_before(node):
                 _replace(node, inserted(graph, traced(node), aten.reshape.default, *node.args))
-    remove_redundancy(graph)
+    graph.eliminate_dead_code()
+    merge_repeats(graph)
     for node in [node for node in graph.nodes if node.target is aten.convolution_backward.default]:
         _separate_gradients(graph, node)
     _fold_batch_norms(graph)

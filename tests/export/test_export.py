@@ -14,7 +14,7 @@ from tests.support import CPU, command, sketch_named, valid_sample
 STRICT = "cc", "-std=c11", "-Wall", "-Werror"
 GEMM = ms.workload("gemm", m=512, n=384, k=256, dtype="float16", layout="nt", epilogue="bias+gelu")
 ON_HOPPER = {
-    "paired wgmma with TMA stores": GEMM,
+    "paired wgmma with TMA stores": ms.workload("gemm", m=2048, n=3072, k=128, dtype="float16", epilogue="bias+gelu"),
     "wgmma": ms.workload("conv2d", n=4, h=15, w=12, c=64, k=96, kernel="3x2", stride="2x1", padding=1, dtype="float16"),
     "split wgmma": ms.workload("gemm", m=64, n=64, k=8192, dtype="bfloat16"),
 }
@@ -80,13 +80,14 @@ def test_a_bad_name_or_a_file_in_the_way_changes_nothing(tmp_path):
 
 
 @needs_nvcc
-def test_a_hopper_kernel_is_exported_and_built_again_with_no_gpu(tmp_path):
-    sampled(ON_HOPPER["wgmma"], resolve_target("sm_90"), "wgmma").export(tmp_path, "conv")
-    rebuild(tmp_path, "conv")
-    library = ctypes.CDLL(str(tmp_path / "libconv.so"))
-    library.conv_error.restype = ctypes.c_char_p
-    assert library.conv(*map(ctypes.c_void_p, (16, None, 32, None))) == 1
-    assert library.conv_error() == b"in_weight is NULL"
+@pytest.mark.parametrize("sketch", ON_HOPPER)
+def test_a_hopper_kernel_is_exported_and_built_again_with_no_gpu(tmp_path, sketch):
+    sampled(ON_HOPPER[sketch], resolve_target("sm_90"), sketch).export(tmp_path, "ours")
+    rebuild(tmp_path, "ours")
+    library = ctypes.CDLL(str(tmp_path / "libours.so"))
+    library.ours_error.restype = ctypes.c_char_p
+    assert library.ours_with_workspace(*[None] * (len(ON_HOPPER[sketch].inputs) + 2), ctypes.c_size_t(2**40), None) == 1
+    assert re.fullmatch(rb"in_\w+ is NULL", library.ours_error())
 
 
 @pytest.mark.gpu

@@ -109,14 +109,29 @@ def test_equal_results_stay_separate_and_random_ones_differ(untuned):
     assert first.data_ptr() != second.data_ptr() and noise.any()
 
 
-@pytest.mark.parametrize("hidden", [0, 2])
-def test_only_a_mask_that_hides_nothing_is_dropped(hidden):
+def written_to():
+    mask = torch.arange(5) >= 0
+    mask[1:][0] = False
+    return mask
+
+
+@pytest.mark.parametrize(
+    ("mask", "is_dropped"),
+    [
+        (lambda: torch.arange(5) >= 0, True),
+        (lambda: torch.arange(5) * 0.0, True),
+        (lambda: torch.arange(5) >= 2, False),
+        (lambda: torch.arange(5) + torch.rand(5) >= 1e-9, False),
+        (written_to, False),
+    ],
+)
+def test_only_a_constant_mask_that_hides_nothing_is_dropped(mask, is_dropped):
     def attend(x):
-        return F.scaled_dot_product_attention(x, x, x, (torch.arange(5) >= hidden).expand(5, 5))
+        return F.scaled_dot_product_attention(x, x, x, mask().expand(5, 5))
 
     ours, reports = compiled(attend)
     assert_agree(ours(x := torch.randn(1, 2, 5, 8)), attend(x))
-    assert ("arange" in reports[0].left) == bool(hidden)
+    assert ("arange" not in reports[0].left) == is_dropped
 
 
 def test_sizes_that_depend_on_data_are_left(untuned):
