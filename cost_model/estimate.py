@@ -39,13 +39,21 @@ def estimate(kernel: KernelPlan, target: Target) -> Estimate:
 
 def floor_us(workload: Workload, target: Target) -> float:
     """Roughly what no kernel can beat: the arithmetic at its peak rate, or the bytes at memory's."""
+    arithmetic = workload.flops / peak_flops_per_us(workload, target)
+    return _LAUNCH_US + max(arithmetic, workload.nbytes / peak_bytes_per_us(target)) if target.is_gpu else arithmetic
+
+
+def peak_flops_per_us(workload: Workload, target: Target) -> float:
     if not target.is_gpu:
-        return workload.flops / (target.vector_bytes * target.cores * _CPU_CYCLES_PER_US)
+        return target.vector_bytes * target.cores * _CPU_CYCLES_PER_US
     itemsize = max((tensor.dtype.itemsize for tensor in workload.inputs[:1]), default=4)
     has_tensor_cores = itemsize < 4 or any("tf32" in mode for mode in workload.math)
     products = _TENSOR_PRODUCTS_PER_CYCLE * 2 / itemsize if has_tensor_cores else _SCHEDULERS * WARP
-    cycles = max(workload.flops / 2 / products, workload.nbytes / _DRAM_BYTES_PER_CYCLE) / target.cores
-    return _LAUNCH_US + cycles / GPU_CYCLES_PER_US
+    return 2 * products * target.cores * GPU_CYCLES_PER_US
+
+
+def peak_bytes_per_us(gpu: Target) -> float:
+    return _DRAM_BYTES_PER_CYCLE * gpu.cores * GPU_CYCLES_PER_US
 
 
 def _on_warpgroups(kernel: KernelPlan, target: Target) -> Estimate:

@@ -55,6 +55,7 @@ from metasched.workloads.quantize import Quantized, quantize
 if _typing.TYPE_CHECKING:
     from metasched import extend
     from metasched.building import build, lowered
+    from metasched.reporting import report
     from metasched.runtime.function import Function
     from metasched.runtime.kernel import Kernel
     from metasched.schedule.schedule import Schedule
@@ -67,6 +68,7 @@ else:
     # The compiler and the search take longer to import than all of the above, so they wait until they are named.
     _HOMES = {
         "building": ("build", "lowered"),
+        "reporting": ("report",),
         "runtime.function": ("Function",),
         "runtime.kernel": ("Kernel",),
         "schedule.schedule": ("Schedule",),
@@ -138,6 +140,7 @@ __all__ = [
     "reduce_axis",
     "reducer",
     "reference",
+    "report",
     "round",
     "rsqrt",
     "sigmoid",

@@ -18,6 +18,7 @@ WARP, WARPGROUP_THREADS = 32, 128
 MAX_THREADS, MAX_BLOCKS, MAX_CLUSTER = 1024, 2**31 - 1, 8
 REGISTERS_PER_SM, MAX_REGISTERS = 65536, 255
 RESERVED_SHARED_BYTES = 1024  # what the driver keeps of an SM's shared memory for each block
+_ARM = "aarch64", "arm64"
 INSTALL_CUDA = "install metasched with its `cuda` extra (in a checkout: pip install '.[cuda]')"
 
 
@@ -68,6 +69,16 @@ _ARCHITECTURES = {
         (120, 170, 99, 1536),
     )
 }
+
+
+def target_named(text: str) -> Target | None:
+    """The device that a database names, as far as its name tells."""
+    if (gpu := re.fullmatch(r"(.*) \((sm_\d+), ([1-9]\d*) SMs\)", text)) and gpu[2] in _ARCHITECTURES:
+        return replace(_ARCHITECTURES[gpu[2]], device=gpu[1], cores=int(gpu[3]))
+    if cpu := re.fullmatch(r"(.*) \((\w+), ([1-9]\d*) cores, (128|256|512)-bit vectors\)", text):
+        registers = 32 if cpu[4] == "512" or cpu[2] in _ARM else 16
+        return Target(cpu[2], int(cpu[3]), cpu[1], vector_bytes=int(cpu[4]) // 8, vector_registers=registers)
+    return None
 
 
 def machine_of(arch: str) -> str:
@@ -159,7 +170,7 @@ def local_cpu() -> Target:
         return replace(cpu, vector_bytes=64, vector_registers=32)
     if "avx2" in flags:
         return replace(cpu, vector_bytes=32)
-    return replace(cpu, vector_registers=32) if arch in ("aarch64", "arm64") else cpu
+    return replace(cpu, vector_registers=32) if arch in _ARM else cpu
 
 
 @cache

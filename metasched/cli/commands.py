@@ -13,12 +13,13 @@ from metasched.cli.db import app as db_commands
 from metasched.cli.display import err, live_progress, out, print_result, print_results, print_rows, print_table
 from metasched.cli.doctor import examine
 from metasched.cli.export import export
-from metasched.cli.options import ALL_ORIGINS, DatabasePath, Json, Origins, Rules, TargetName, Words, names
+from metasched.cli.options import ALL_ORIGINS, AnyWords, DatabasePath, Json, Origins, Rules, TargetName, Words, names
 from metasched.cli.spec import read_workload, read_workloads
 from metasched.codegen.cutlass_builds import CACHE_VARIABLE, cache_folder, cached
 from metasched.database import DEFAULT_PATH
 from metasched.entrants import cutlass_sources, prebuild
 from metasched.errors import DatabaseError, TargetError, TuningError
+from metasched.reporting import report
 from metasched.request import Request
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.schedule.schedule import Schedule
@@ -80,8 +81,8 @@ def tune(
     request = Request(
         target, seconds, trials, db, seed, ray, allowed, strategy, rules, device=device, scheduler=scheduler
     )
-    with live_progress(distinct, request.budget(len(distinct))) as report:
-        results = search_all(workloads, [each.uses for each in descriptions], request, report)
+    with live_progress(distinct, request.budget(len(distinct))) as show_progress:
+        results = search_all(workloads, [each.uses for each in descriptions], request, show_progress)
     for description, result in zip(descriptions, results):
         if isinstance(result, Result) and as_json:
             print(json.dumps(_summary(result)))
@@ -172,6 +173,16 @@ def show(
         print(schedule.program() if form is Form.PROGRAM else lowered(schedule, hardware), end="")
     else:
         print(winner.trace if form is Form.TRACE else winner.source.listing, end="")
+
+
+@app.command("report")
+def write_report(
+    words: AnyWords = None,
+    output: Annotated[str, typer.Option("--output", "-o", help="The page to write.")] = "report.html",
+    db: DatabasePath = DEFAULT_PATH,
+) -> None:
+    """Write one HTML page about the searches in the database."""
+    out.print(f"Wrote {report([each.workload for each in read_workloads(words or [])], output, db)}")
 
 
 @app.command("prebuild")

@@ -11,13 +11,14 @@ from typing import Annotated
 
 import typer
 
-from metasched.cli.display import duration, out, print_table
-from metasched.cli.options import DatabasePath, Json
+from metasched.cli.display import out, print_table
+from metasched.cli.options import AnyWords, DatabasePath, Json
 from metasched.cli.spec import read_workloads
 from metasched.database import DEFAULT_PATH, Database, Summary
 from metasched.database.exchange import absorb, exported, imported
 from metasched.errors import DatabaseError
 from metasched.files import is_database, replacing
+from metasched.units import duration
 
 app = typer.Typer(no_args_is_help=True, help="List, merge, export and import tuning databases.")
 
@@ -31,7 +32,7 @@ def list_all(db: DatabasePath = DEFAULT_PATH, as_json: Json = False) -> None:
 
 @app.command()
 def best(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[WORKLOAD]...", help="By default, all.")] = None,
+    words: AnyWords = None,
     db: DatabasePath = DEFAULT_PATH,
     as_json: Json = False,
 ) -> None:

@@ -23,6 +23,7 @@ from metasched.search.interfaces import Race
 from metasched.search.progress import Progress
 from metasched.target import Target
 from metasched.tuning import Report, Result
+from metasched.units import duration
 from metasched.workloads import Description
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -45,10 +46,6 @@ def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     head, *lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
     out.print(head, style="bold")
     out.file.writelines(f"{line}\n" for line in lines)  # Rich would take a minute for a long list
-
-
-def duration(microseconds: float) -> str:
-    return f"{microseconds:.4g} µs" if microseconds < 1000 else f"{microseconds / 1000:,.2f} ms"
 
 
 def speed(workload: Workload, microseconds: float) -> str:

@@ -14,6 +14,7 @@ Words = Annotated[
         metavar="WORKLOAD", help="OP key=value..., a classic name such as GMM:3, shapes.csv, or my_op.py:name"
     ),
 ]
+AnyWords = Annotated[list[str] | None, typer.Argument(metavar="[WORKLOAD]...", help="By default, all.")]
 TargetName = Annotated[str, typer.Option("--target", help="auto, cpu, cuda, or an architecture such as sm_90.")]
 DatabasePath = Annotated[str, typer.Option("--db", help="The tuning database.")]
 Rules = Annotated[str, typer.Option(help="The design space: default, classic, cutlass or cublas.")]

@@ -41,6 +41,17 @@ class Winner(NamedTuple):
     origin: str = GENERATED
 
 
+class Trial(NamedTuple):
+    """A measurement without its trace, which is most of its size."""
+
+    number: int
+    time: float  # when it was stored
+    origin: str
+    latency_us: float | None
+    failure: str | None
+    detail: str
+
+
 class Summary(NamedTuple):
     """What a database holds for one workload on one device."""
 
@@ -83,6 +94,19 @@ class Database(Connection):
                 records.append(Record(Trace.from_json(trace), None if rest[0] else _latency(latency), *rest))
         return records
 
+    def trials(self, search: Summary) -> list[Trial]:
+        """The earliest first."""
+        query, trials = f"SELECT id, time, origin, latency_us, failure, detail FROM measurements {_OF_TASK}", []
+        for number, stored, origin, latency, failure, detail in self.execute(query, search.key, search.device):
+            with self.skipped_if_damaged(f"measurement {number}"):
+                latency, failure = (None, str(failure)) if failure else (_latency(latency), None)
+                trials.append(Trial(number, float(stored), str(origin), latency, failure, str(detail)))
+        return sorted(trials, key=lambda trial: (trial.time, trial.number))
+
+    def trace_of(self, trial: Trial) -> Trace:
+        """Raises one of `DAMAGE`."""
+        return Trace.from_json(self.execute("SELECT trace FROM measurements WHERE id = ?", trial.number)[0][0])
+
     def offer_winner(self, workload: Workload, target: Target, winner: Winner, retimed: Collection[Trace] = ()) -> None:
         """It takes the place of a slower one, and of one whose trace is in `retimed`: that time was luck."""
         own = {**winner._asdict(), "trace": winner.trace.to_json(), "source": winner.source.to_json()}
@@ -99,12 +123,15 @@ class Database(Connection):
 
     def winners(self, workload: Workload, target: Target) -> Iterator[Winner]:
         """Of each origin, the fastest first: for the device, or for any of its architecture if it is not present."""
+        return self._winners(workload.key, str(target), None if target.device else target.arch)
+
+    def winners_of(self, search: Summary) -> Iterator[Winner]:
+        return self._winners(search.key, search.device, None)
+
+    def _winners(self, key: str, wanted: str, arch: str | None) -> Iterator[Winner]:
+        query = "SELECT device, trace, latency_us, source, origin FROM winners"
         for device, *columns in self.execute(
-            "SELECT device, trace, latency_us, source, origin FROM winners"
-            " WHERE workload = ? AND (device = ? OR arch = ?) ORDER BY latency_us",
-            workload.key,
-            str(target),
-            None if target.device else target.arch,
+            f"{query} WHERE workload = ? AND (device = ? OR arch = ?) ORDER BY latency_us", key, wanted, arch
         ):
             found = []
             with self.skipped_if_damaged(f"the {columns[-1]} winner on {device}"):

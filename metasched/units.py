@@ -1,0 +1,5 @@
+"""Figures as people read them."""
+
+
+def duration(microseconds: float) -> str:
+    return f"{microseconds:.4g} µs" if microseconds < 1000 else f"{microseconds / 1000:,.2f} ms"
