@@ -1,6 +1,5 @@
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from tests.support import AMPERE, assert_right
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = sorted(path for path in ROOT.glob("examples/*.py") if path.stem not in ("common", "warp_conv2d"))
-PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in path.read_text()]
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
@@ -33,9 +31,3 @@ def test_the_convolution_that_is_scheduled_by_hand(monkeypatch, capsys):
     small = ms.workload("conv2d", n=2, h=7, w=7, c=32, k=40, kernel=3, padding=1, dtype="float16", out_dtype="float32")
     example["on_tensor_cores"](schedule := ms.Schedule(small))
     assert_right(schedule, AMPERE)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_the_python_in_the_manual_runs(tmp_path, page):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, check=True)

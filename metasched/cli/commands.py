@@ -33,8 +33,6 @@ from metasched.workloads import Description
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 app.add_typer(db_commands, name="db")
-app.command()(bench)
-app.command()(export)
 
 
 class Form(StrEnum):
@@ -183,6 +181,10 @@ def write_report(
 ) -> None:
     """Write one HTML page about the searches in the database."""
     out.print(f"Wrote {report([each.workload for each in read_workloads(words or [])], output, db)}")
+
+
+app.command()(export)
+app.command()(bench)
 
 
 @app.command("prebuild")

@@ -13,5 +13,7 @@ def test_a_kernel_is_an_operator_that_can_be_traced(db):
     for rows in 8, 5, 19:
         torch.library.opcheck(operator, (a := torch.randn(rows, 4), b))
         torch.testing.assert_close(function(a), (a @ b).relu() + 1)
+    module = type("Module", (torch.nn.Module,), {"forward": lambda _, a: operator(a, b)})()
+    torch.testing.assert_close(torch.export.export(module, (a,)).module()(a), (a @ b).relu())
     with pytest.raises(ms.ArgumentError, match="two identifiers"):
         register_operator(kernel, "relu gemm")

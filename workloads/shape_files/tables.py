@@ -42,7 +42,11 @@ def _header(lines: io.StringIO) -> tuple[int, str, list[str]]:
                 names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
                 if is_header(names):
                     return number, delimiter, names
-    raise Fault(1, None, "no row names the columns; among them must be op, or m, n and k, or n, h, w, c and k")
+    raise Fault(
+        1,
+        None,
+        "no row names the columns; among them must be op, or m, n and k, or n, h, w, c and k (JSON starts with [ or {)",
+    )
 
 
 def _row(line: int, columns: list[str], cells: list[str], named: int) -> Row | Fault:
