@@ -90,6 +90,8 @@ def test_keys_after_the_file_are_defaults(tmp_path):
     assert names(tmp_path, data, "dtype=half") == ["gemm m=1 n=2 k=3 dtype=float16", "gemm m=4 n=5 k=6 dtype=int8"]
     with pytest.raises(ms.DefinitionError, match="takes dtpye"):
         read(tmp_path, data, "dtpye=half")
+    with pytest.raises(ms.DefinitionError, match="line 2: with dtype=f17 for the file: unknown dtype"):
+        read(tmp_path, data, "dtype=f17")
 
 
 @pytest.mark.parametrize(

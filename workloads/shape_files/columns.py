@@ -90,6 +90,8 @@ class Interpreter:
             uses = uses_of(given.pop("count", "1"))
             return replace(describe(op, given), uses=uses, label=label, group=group)
         except BadValue as error:
+            if error.key in self._defaults and error.key not in columns:
+                return Fault(row.line, None, f"with {error.key}={self._defaults[error.key]} for the file: {error}")
             written = columns.get(error.key) or [_names(tuple(row.cells)).get(error.key, error.key)]
             return Fault(row.line, row.fields.get(error.key) or " and ".join(written), str(error))
         except DefinitionError as error:
