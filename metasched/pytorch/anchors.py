@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from metasched.pytorch.frames import Frame, Groups, Operand
 from metasched.pytorch.nodes import (
@@ -40,12 +41,20 @@ class Anchor(NamedTuple):
 
 def anchor_of(node: Node) -> Anchor:
     """Raises `Unsupported`."""
+    if not all(isinstance(traced(each), torch.Tensor) for each in _settings_and_tensors(node)):
+        raise Unsupported("a setting of it is dynamic")
     anchor = ANCHORS[node.target](node, arguments_of(node))
     tensors = [anchor.result, *(operand.node for operand in (*anchor.operands, anchor.bias) if operand)]
     device = traced(anchor.result).device
     if device.type not in ("cpu", "cuda") or not all(is_float_tensor(tensor, device) for tensor in tensors):
         raise Unsupported(f"it is {str(traced(anchor.result).dtype).removeprefix('torch.')} on {device.type}")
     return anchor
+
+
+def _settings_and_tensors(node: Node) -> list[Node]:
+    found: list[Node] = []
+    map_arg({key: value for key, value in arguments_of(node).items() if key != "bias_sizes"}, found.append)
+    return found
 
 
 def allows_tf32(anchor: Anchor) -> bool:
@@ -70,7 +79,9 @@ def _product(node: Node, given: dict[str, Any]) -> Anchor:
     batch = {"batch": shape_of(node)[0]} if rank > 2 else {}
     keys = {**batch, **dict(zip("mnk", (*shape_of(node)[-2:], shape_of(left)[-1]))), "layout": "".join(letters)}
     anchor = Anchor("gemm", keys, operands, node, plain)
-    return anchor._replace(bias=anchor.frame.operand(bias[0])) if bias else anchor
+    if bias and not (anchor := anchor._replace(bias=anchor.frame.operand(bias[0]))).bias:
+        raise Unsupported("its bias is not known to have its sizes")
+    return anchor
 
 
 def _storage(matrix: Node) -> str:
@@ -129,8 +140,6 @@ def _window(given: dict[str, Any], image: Node, kernel: Sequence[Extent], **filt
         raise Unsupported("it has three dimensions")
 
     def both(values: Sequence[Extent], neutral: int) -> tuple[Extent, Extent]:
-        if any(isinstance(value, Node) for value in values):
-            raise Unsupported("its window is dynamic")
         return values[0] if len(pixels) == 2 else neutral, values[-1]
 
     pairs = {key: both(given[key], neutral) for key, neutral in _NEUTRAL.items() if key in given}

@@ -12,6 +12,7 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from metasched.pytorch.nodes import Unsupported, is_repeatable
 
@@ -37,9 +38,11 @@ def _hides_nothing(module: GraphModule, mask: Node) -> bool:
     if any(others) or any(call.op not in ("call_function", "call_method") for call in calls):
         return False
     interpreter = Interpreter(module)
-    with suppress(Unsupported), unset_fake_temporarily(), _OnlyRepeatable():
-        for call in sorted(calls):
-            interpreter.env[call] = interpreter.run_node(call)
+    # Whatever fails here, the model may know how to do: it keeps its mask.
+    with suppress(Exception), unset_fake_temporarily():
+        with _OnlyRepeatable():
+            for call in sorted(calls):
+                interpreter.env[call] = interpreter.run_node(call)
         value = interpreter.env[mask]
         return bool(value.all() if value.dtype is torch.bool else not value.any())
     return False
@@ -47,6 +50,8 @@ def _hides_nothing(module: GraphModule, mask: Node) -> bool:
 
 class _OnlyRepeatable(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not is_repeatable(function):
+        # Autocast, which is not on here, may change what is computed from floats.
+        has_floats = any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in tree_leaves((args, kwargs)))
+        if not is_repeatable(function) or (has_floats and not function.is_view):
             raise Unsupported
         return function(*args, **kwargs or {})

@@ -14,6 +14,7 @@ Extent = Any  # an int, or a SymPy expression of dynamic sizes
 Shape = tuple[Extent, ...]
 Sizes = Mapping[Any, int]  # a value for each symbol
 
+_GUESS = 1024
 _FLOATS = torch.float32, torch.float16, torch.bfloat16
 
 
@@ -64,21 +65,26 @@ def evaluated(extent: Extent, sizes: Sizes) -> int:
 
 def strides_of(node: Node) -> list[int]:
     """Good for telling the order of dimensions, and no more."""
-    return [_typical(extent_of(stride)) for stride in traced(node).stride()]
+    return list(map(_typical, traced(node).stride()))
 
 
 def dense_order(node: Node) -> tuple[int, ...] | None:
     """Its dimensions from the outermost in memory to the innermost, or None if it has gaps or repeats."""
     if not isinstance(traced(node), torch.Tensor) or traced(node).layout is not torch.strided:
         return None
-    strides, sizes = strides_of(node), list(map(_typical, shape_of(node)))
+    strides, sizes = strides_of(node), list(map(_typical, traced(node).shape))
     order = sorted(range(len(sizes)), key=lambda dim: -strides[dim])
     steps = {dim: math.prod(sizes[inner] for inner in order[place + 1 :]) for place, dim in enumerate(order)}
     return tuple(order) if all(sizes[dim] == 1 or strides[dim] == steps[dim] for dim in order) else None
 
 
-def _typical(extent: Extent) -> int:
-    return evaluated(extent, dict.fromkeys(getattr(extent, "free_symbols", ()), 1024))
+def _typical(size: Any) -> int:
+    """Its value in the call that was traced, with a guess for what depends on data."""
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    sizes = size.node.shape_env
+    known = sizes.backed_var_to_val if hasattr(sizes, "backed_var_to_val") else sizes.var_to_val
+    return int(size.node.expr.subs({symbol: known.get(symbol, _GUESS) for symbol in size.node.expr.free_symbols}))
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:

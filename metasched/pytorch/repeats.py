@@ -4,7 +4,7 @@ import operator
 
 from torch.fx import Graph, Node
 
-from metasched.pytorch.nodes import is_repeatable, results_of
+from metasched.pytorch.nodes import is_repeatable, name_of, results_of
 
 
 def merge_repeats(graph: Graph) -> None:
@@ -22,5 +22,8 @@ def merge_repeats(graph: Graph) -> None:
 
 def _is_returned(node: Node) -> bool:
     """Then it keeps memory of its own, to which the caller may write."""
-    views = (x for x in node.users if x.target is operator.getitem or getattr(x.target, "is_view", False))
-    return any(user.op == "output" for user in node.users) or any(map(_is_returned, views))
+    return any(user.op == "output" or (_may_alias(user) and _is_returned(user)) for user in node.users)
+
+
+def _may_alias(node: Node) -> bool:
+    return node.target is operator.getitem or getattr(node.target, "is_view", False) or "unsafe" in name_of(node)

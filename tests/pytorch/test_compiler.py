@@ -97,6 +97,37 @@ def test_gradients_with_every_size_dynamic(name, untuned, calls):
         assert len(calls) >= len(steps(reports)) >= 7
 
 
+DYNAMIC = {
+    "a bias whose size is equal only by a guard": (
+        lambda x, w, b: F.linear(x, w[::2], b[::2]),
+        [[(3, 7), (10, 7), (9,)]],
+    ),
+    "a long stride": (
+        lambda x, w, v: F.conv1d(F.conv1d(x, w, stride=320), v),
+        [[(2, 1, length), (4, 1, 400), (4, 4, 3)] for length in (16000, 17000)],
+    ),
+    "a long view": (lambda x, w: F.conv1d(x, w).view(2, x.shape[-1] // 2048, -1).relu(), [[(2, 3, 8192), (4, 3, 1)]]),
+    "groups": (lambda x, w: F.conv2d(x, w, groups=x.shape[1]), [[(2, c, 5, 5), (c, 1, 3, 3)] for c in (4, 6)]),
+}
+
+
+@pytest.mark.parametrize("name", DYNAMIC)
+def test_sizes_that_are_expressions(name, untuned):
+    function, all_shapes = DYNAMIC[name]
+    ours, _ = compiled(function, dynamic=True)
+    for inputs in (list(map(torch.randn, shapes)) for shapes in all_shapes):
+        assert_agree(ours(*inputs), function(*inputs))
+
+
+def test_training_under_autocast(untuned, calls):
+    model, inputs = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.LayerNorm(8)), [torch.randn(4, 6)]
+    function = torch.autocast("cpu")(model)
+    assert_agree(
+        *(with_gradients(f, inputs, model.parameters()) for f in (compiled(lambda x: function(x))[0], function)), 3e-2
+    )
+    assert calls
+
+
 def test_a_result_can_be_written_to(untuned):
     x, w = torch.randn(2, 3, 4, requires_grad=True), torch.randn(5, 4)
     ours, _ = compiled(lambda x: F.linear(x, w).neg())
@@ -106,7 +137,15 @@ def test_a_result_can_be_written_to(untuned):
 def test_equal_results_stay_separate_and_random_ones_differ(untuned):
     ours, _ = compiled(lambda a: (a @ a, a @ a, torch.rand_like(a) - torch.rand_like(a)))
     first, second, noise = ours(torch.randn(4, 4))
+    parts = compiled(lambda a: [(a @ a).unsafe_chunk(2)[0] for _ in range(2)])[0](first)
+    assert parts[0].data_ptr() != parts[1].data_ptr()
     assert first.data_ptr() != second.data_ptr() and noise.any()
+
+
+def rounded_by_autocast():
+    with torch.autocast("cpu"):
+        column = torch.full((5, 1), 1.001) + (torch.arange(5) > 2)[:, None] * 0.5
+        return (column @ column[:1] > 1).view(5)
 
 
 def written_to():
@@ -123,6 +162,7 @@ def written_to():
         (lambda: torch.arange(5) >= 2, False),
         (lambda: torch.arange(5) + torch.rand(5) >= 1e-9, False),
         (written_to, False),
+        (rounded_by_autocast, False),
     ],
 )
 def test_only_a_constant_mask_that_hides_nothing_is_dropped(mask, is_dropped):
