@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import gc
 import json
 import sys
 from enum import StrEnum
@@ -123,6 +124,7 @@ def _summary(result: Result) -> dict[str, object]:
 def list_workloads(words: Words, as_json: Json = False) -> None:
     """Show how the workloads were read. Tunes nothing."""
     descriptions = read_workloads(words)
+    gc.freeze()  # a long list holds no garbage, and the process ends with it
     if as_json:
         sys.stdout.writelines(json.dumps(_facts(each)) + "\n" for each in descriptions)
     elif len(descriptions) > 1:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from decimal import Decimal
-from functools import cache
+from functools import cache, lru_cache
 
 from metasched.errors import DefinitionError
 from metasched.workloads.parameters import BadValue
@@ -152,6 +152,7 @@ class Interpreter:
         return {key for op in self._operators for key in keys_of(op)}
 
 
+@lru_cache(maxsize=1024)
 def _joined(key: str, first: str | None, second: str | None) -> str:
     if key == "layout":
         letters = [_TRANSPOSED.get((half or "n").lower()) for half in (first, second)]
@@ -163,6 +164,7 @@ def _joined(key: str, first: str | None, second: str | None) -> str:
     return f"{first}x{second}"
 
 
+@lru_cache(maxsize=1024)
 def _number(key: str, cell: str) -> str:
     """A whole number in its digits alone. Anything else is left for the operator to judge."""
     if key == "eps":
