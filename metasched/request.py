@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from metasched.compute.workload import Workload
 from metasched.cost_model import XGBoostModel
 from metasched.database import DEFAULT_PATH
 from metasched.errors import ArgumentError, TuningError, unknown
+from metasched.files import FilePath
 from metasched.library import CUBLAS, CUTLASS, GENERATED, ORIGINS
 from metasched.runners import Equipment, LocalFarm, LocalRunner, RayFarm
 from metasched.schedule.sketch import Sketch
@@ -27,7 +27,7 @@ from metasched.target import Target
 
 DEFAULT_SECONDS = 20.0
 STRATEGIES = ("evolution", "random")
-DatabasePath = str | os.PathLike[str] | None
+DatabasePath = FilePath | None
 
 
 def checked_origins(given: object) -> list[str]:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from metasched.codegen import cutlass_builds
 from metasched.codegen.compilers import c_compiler, has_openmp, nvrtc
 from metasched.codegen.source import Source
-from metasched.compute.workload import Workload, check_workload
+from metasched.compute.workload import Workload, check_workload, check_workloads
 from metasched.cost_model.estimate import floor_us
 from metasched.database import DEFAULT_PATH, Database, Winner
 from metasched.entrants import entrants
@@ -217,13 +217,10 @@ def _together(workload: Workload, results: list[Result | BaseException]) -> Resu
 
 
 def _checked_counts(workloads: Sequence[Workload], counts: Sequence[float] | None) -> list[float]:
-    if not isinstance(workloads, list | tuple):
-        raise ArgumentError(f"expected a list of workloads, not {workloads!r:.80}")
+    check_workloads(workloads)
     given = [1] * len(workloads) if counts is None else list(counts) if isinstance(counts, Iterable) else []
     if len(given) != len(workloads) or not all(isinstance(x, numbers.Real) and 0 < float(x) < math.inf for x in given):
         raise ArgumentError(f"counts must be a positive number for each of the {len(workloads)} workloads")
-    for workload in workloads:
-        check_workload(workload, may_be_dynamic=True)
     return list(map(float, given))
 
 

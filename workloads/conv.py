@@ -43,10 +43,8 @@ def conv2d(
     kernel, stride, dilation = pair("kernel", kernel), pair("stride", stride), pair("dilation", dilation)
     padding, groups = pair("padding", padding, least=0), integer("groups", groups)
     dtype, out_dtype = dtypes(dtype, out_dtype)
-    layout, steps = (
-        choice("layout", layout, list(LAYOUTS)),
-        Epilogue.of(epilogue, bias_shape, residual_shape, out_dtype),
-    )
+    layout = choice("layout", layout, list(LAYOUTS))
+    steps = Epilogue.of(epilogue, bias_shape, residual_shape, out_dtype)
     if c % groups or k % groups:
         raise BadValue("groups", f"groups={groups} must divide both c={c} and k={k}")
     check_window((h, w), kernel, padding, dilation)

@@ -35,10 +35,8 @@ def conv2d_transpose(
     kernel, stride, dilation = pair("kernel", kernel), pair("stride", stride), pair("dilation", dilation)
     padding, extra = pair("padding", padding, least=0), pair("output_padding", output_padding, least=0)
     dtype, out_dtype = dtypes(dtype, out_dtype)
-    weight_dtype, steps = (
-        weights_dtype(dtype, weight_dtype),
-        Epilogue.of(epilogue, bias_shape, residual_shape, out_dtype),
-    )
+    weight_dtype = weights_dtype(dtype, weight_dtype)
+    steps = Epilogue.of(epilogue, bias_shape, residual_shape, out_dtype)
     data_order, weight_order = LAYOUTS[layout := choice("layout", layout, list(LAYOUTS))]
     sides = [_Side(*each) for each in zip((h, w), kernel, stride, padding, extra, dilation)]
 

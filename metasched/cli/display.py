@@ -45,7 +45,7 @@ def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells)]
     head, *lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
     out.print(head, style="bold")
-    out.file.writelines(f"{line}\n" for line in lines)  # Rich would take a minute for a long list
+    out.file.writelines(f"{line}\n" for line in lines)  # Rich lays out each line, which a long list cannot afford
 
 
 def speed(workload: Workload, microseconds: float) -> str:

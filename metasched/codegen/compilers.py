@@ -69,10 +69,14 @@ def _run_c_compiler(compiler: list[str], text: str, flags: list[str]) -> bytes:
     with tempfile.TemporaryDirectory(prefix="metasched-") as folder:
         library = Path(folder, "kernel.so")
         command = [*compiler, *flags, "-pipe", "-shared", "-fPIC", "-x", "c", "-", "-o", str(library), "-lm"]
-        done = subprocess.run(command, input=text, capture_output=True, text=True, errors="replace")
-        if done.returncode or not library.exists():
-            raise BuildError(f"{compiler[0]} exited with {done.returncode}: {done.stderr[:_LOG_CHARACTERS].strip()}")
+        run_compiler(command, makes=library, text=text)
         return library.read_bytes()
+
+
+def run_compiler(command: list[str], makes: Path, text: str = "", folder: str | None = None) -> None:
+    done = subprocess.run(command, input=text, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode or not makes.exists():
+        raise BuildError(f"{command[0]} exited with {done.returncode}: {done.stderr[:_LOG_CHARACTERS].strip()}")
 
 
 @cache

@@ -158,6 +158,13 @@ def check_workload(given: object, may_be_dynamic: bool = False) -> None:
         raise ArgumentError(f"{given} has dynamic sizes, and this takes fixed ones; give some, as with .at({example})")
 
 
+def check_workloads(given: object) -> None:
+    if not isinstance(given, list | tuple):
+        raise ArgumentError(f"expected a list of workloads, not {given!r:.80}")
+    for workload in given:
+        check_workload(workload, may_be_dynamic=True)
+
+
 def liberties(given: object) -> tuple[str, ...]:
     words = {word.strip().lower() for word in str(given).split("+")}
     for word in sorted(words.difference(("ieee", *LIBERTIES))):

@@ -3,21 +3,19 @@
 import ctypes
 import ctypes.util
 import re
-import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
-from metasched.codegen.compilers import c_compiler
+from metasched.codegen.compilers import c_compiler, run_compiler
 from metasched.codegen.printer import KEYWORDS
 from metasched.codegen.source import Binary
 from metasched.compute.workload import Workload
-from metasched.errors import ArgumentError, BuildError
+from metasched.errors import ArgumentError
 from metasched.export.texts import MARK, Texts
 from metasched.files import FilePath, checked_path, replacing
 from metasched.library import CUBLAS
 from metasched.target import Target
-
-_LOG_CHARACTERS = 2000
 
 
 def export(workload: Workload, target: Target, binary: Binary, folder: FilePath, name: str) -> list[Path]:
@@ -52,8 +50,12 @@ def is_free_name(name: object) -> bool:
     if not isinstance(name, str) or not re.fullmatch(r"(?!ms_|MS_)[A-Za-z]\w{0,99}", name, re.ASCII):
         return False
     # It would take the place of that function in the whole program.
-    libraries = (ctypes.CDLL(ctypes.util.find_library(each)) for each in "cm")
-    return name not in (*KEYWORDS, "main") and not any(hasattr(library, name) for library in libraries)
+    return name not in (*KEYWORDS, "main") and not any(hasattr(library, name) for library in _c_libraries())
+
+
+@cache  # finding each starts a process
+def _c_libraries() -> list[ctypes.CDLL]:
+    return [ctypes.CDLL(ctypes.util.find_library(name)) for name in ("c", "m")]
 
 
 def free_name(wish: str) -> str:
@@ -61,13 +63,10 @@ def free_name(wish: str) -> str:
     return name if is_free_name(name) else f"op_{name}"
 
 
-def _built(files: dict[str, bytes], commands: list[list[str]], library: str) -> bytes:
+def _built(files: dict[str, bytes], commands: dict[str, list[str]], library: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="metasched-") as folder:
         for file, data in files.items():
             Path(folder, file).write_bytes(data)
-        for options in commands:
-            command = [*c_compiler(), *options]
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-            if done.returncode:
-                raise BuildError(f"{command[0]} exited with {done.returncode}: {done.stderr[:_LOG_CHARACTERS].strip()}")
+        for made, options in commands.items():
+            run_compiler([*c_compiler(), *options], Path(folder, made), folder=folder)
         return Path(folder, library).read_bytes()

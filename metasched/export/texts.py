@@ -26,13 +26,8 @@ _CPU_FEATURES = {32: "avx2", 64: "avx512f"}  # by the bytes of a vector
 
 class Texts:
     def __init__(self, workload: Workload, target: Target, binary: Binary, name: str) -> None:
-        self._workload, self._target, self._binary, self._source, self._name = (
-            workload,
-            target,
-            binary,
-            binary.source,
-            name,
-        )
+        self._workload, self._target, self._name = workload, target, name
+        self._binary, self._source = binary, binary.source
         self._tensors, names = (*workload.inputs, *workload.outputs), Names(lambda _: False)
         self._parameters = [f"{'in' if x in workload.inputs else 'out'}_{names.declare(x)}" for x in self._tensors]
         sizes = (round_up(size, _WORKSPACE_ALIGNMENT) for size in self._source.scratch_bytes)
@@ -51,24 +46,15 @@ class Texts:
             texts[f"{name}_kernels.cu"], images[f"{name}_kernels.cubin"] = source.text, self._binary.image
         return {file: MARK + b"\n" + text.encode() for file, text in texts.items()} | images
 
-    def commands(self) -> list[list[str]]:
-        """The C compiler's options for each step."""
-        name, hidden = self._name, ["-fPIC", "-fvisibility=hidden"]
-        link = [
-            "-std=gnu11",
-            "-O2",
-            *hidden,
-            "-shared",
-            f"-Wl,-soname,lib{name}.so",
-            "-o",
-            f"lib{name}.so",
-            f"{name}.c",
-        ]
+    def commands(self) -> dict[str, list[str]]:
+        """The C compiler's options for each file that it makes, in order."""
+        name, library, hidden = self._name, f"lib{self._name}.so", ["-fPIC", "-fvisibility=hidden"]
+        link = ["-std=gnu11", "-O2", *hidden, "-shared", f"-Wl,-soname,{library}", "-o", library, f"{name}.c"]
         if self._source.is_cuda:
-            return [[*link, "-ldl", "-pthread"]]
-        flags = c_flags()
+            return {library: [*link, "-ldl", "-pthread"]}
+        flags, kernels = c_flags(), f"{name}_kernels.o"
         threads = [flag for flag in flags if flag == "-fopenmp"]
-        return [[*flags, *hidden, "-c", f"{name}_kernels.c"], [*link, f"{name}_kernels.o", *threads, "-lm"]]
+        return {kernels: [*flags, *hidden, "-c", f"{name}_kernels.c"], library: [*link, kernels, *threads, "-lm"]}
 
     @property
     def _values(self) -> dict[str, object]:
@@ -124,7 +110,7 @@ class Texts:
         for number in range(len(self._calls)):
             options, stem = cutlass_builds.nvcc_options(arch, "$CUTLASS"), f"{name}_cutlass_{number}"
             yield f"nvcc {' '.join(options)} {stem}.cu -o {stem}.so"
-        yield from (" ".join(["cc", *options]) for options in self.commands())
+        yield from (" ".join(["cc", *options]) for options in self.commands().values())
 
     def _cpu_launches(self) -> Iterable[str]:
         for launch in self._source.launches:

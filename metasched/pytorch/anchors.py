@@ -14,7 +14,9 @@ from metasched.pytorch.nodes import (
     Unsupported,
     arguments_of,
     aten,
+    dtype_of,
     is_float_tensor,
+    is_tensor,
     results_of,
     shape_of,
     strides_of,
@@ -41,13 +43,13 @@ class Anchor(NamedTuple):
 
 def anchor_of(node: Node) -> Anchor:
     """Raises `Unsupported`."""
-    if not all(isinstance(traced(each), torch.Tensor) for each in _settings_and_tensors(node)):
+    if not all(map(is_tensor, _settings_and_tensors(node))):
         raise Unsupported("a setting of it is dynamic")
     anchor = ANCHORS[node.target](node, arguments_of(node))
     tensors = [anchor.result, *(operand.node for operand in (*anchor.operands, anchor.bias) if operand)]
     device = traced(anchor.result).device
     if device.type not in ("cpu", "cuda") or not all(is_float_tensor(tensor, device) for tensor in tensors):
-        raise Unsupported(f"it is {str(traced(anchor.result).dtype).removeprefix('torch.')} on {device.type}")
+        raise Unsupported(f"it is {dtype_of(anchor.result)} on {device.type}")
     return anchor
 
 

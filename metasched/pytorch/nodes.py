@@ -40,10 +40,14 @@ def dtype_of(node: Node) -> str:
     return str(traced(node).dtype).removeprefix("torch.")
 
 
-def is_float_tensor(node: object, device: torch.device) -> bool:
-    value = traced(node) if isinstance(node, Node) else None
-    if not isinstance(value, torch.Tensor):
+def is_tensor(node: object) -> bool:
+    return isinstance(node, Node) and isinstance(traced(node), torch.Tensor)
+
+
+def is_float_tensor(node: Node | None, device: torch.device) -> bool:
+    if not is_tensor(node):
         return False
+    value = traced(node)
     return value.dtype in _FLOATS and value.device == device and value.layout is torch.strided
 
 
@@ -70,7 +74,7 @@ def strides_of(node: Node) -> list[int]:
 
 def dense_order(node: Node) -> tuple[int, ...] | None:
     """Its dimensions from the outermost in memory to the innermost, or None if it has gaps or repeats."""
-    if not isinstance(traced(node), torch.Tensor) or traced(node).layout is not torch.strided:
+    if not is_tensor(node) or traced(node).layout is not torch.strided:
         return None
     strides, sizes = strides_of(node), list(map(_typical, traced(node).shape))
     order = sorted(range(len(sizes)), key=lambda dim: -strides[dim])

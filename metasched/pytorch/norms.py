@@ -10,7 +10,7 @@ from torch.fx import Node
 from metasched.compute import reductions
 from metasched.compute.functions import exp, rsqrt
 from metasched.pytorch.frames import Frame
-from metasched.pytorch.nodes import arguments_of, aten, dtype_of, results_of, shape_of, traced
+from metasched.pytorch.nodes import arguments_of, aten, dtype_of, is_tensor, results_of, shape_of
 from metasched.pytorch.terms import Term, mapped, reduced
 
 Given = dict[str, Any]
@@ -20,7 +20,7 @@ def frame_of_rows(node: Node) -> Frame | None:
     """That of its input, with the rows and what is reduced as the axes. None if it reduces anything else."""
     given, shape = arguments_of(node), shape_of(node.args[0])
     # For such a mixture, the dtypes that are traced for the statistics are not those that its gradient needs.
-    if len(results_of(node)) > 1 and len(set(map(dtype_of, filter(_is_tensor, node.all_input_nodes)))) > 1:
+    if len(results_of(node)) > 1 and len(set(map(dtype_of, filter(is_tensor, node.all_input_nodes)))) > 1:
         return None
     dims = given.get("dim", range(-len(given.get("normalized_shape", ())), 0))
     dims = [dims] if isinstance(dims, int) else dims
@@ -31,10 +31,6 @@ def frame_of_rows(node: Node) -> Frame | None:
         return None
     frame = Frame.of(shape, [rows, columns])
     return frame if frame.groups[-1] else None
-
-
-def _is_tensor(node: Node) -> bool:
-    return isinstance(traced(node), torch.Tensor)
 
 
 def _mean(x: Term, fewer: float = 0) -> Term:

@@ -13,12 +13,23 @@ from metasched.compute.workload import Workload
 from metasched.errors import DefinitionError
 from metasched.pytorch.definition import Translation
 from metasched.pytorch.frames import Groups, Operand, joined, order_of
-from metasched.pytorch.nodes import Extent, Shape, Sizes, Unsupported, evaluated, extent_of, inverse, shape_of, traced
+from metasched.pytorch.nodes import (
+    Extent,
+    Shape,
+    Sizes,
+    Unsupported,
+    evaluated,
+    extent_of,
+    inverse,
+    is_tensor,
+    shape_of,
+    traced,
+)
 from metasched.pytorch.regions import Region
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
 
-_REACH = 2  # a sample's kernel covers sizes up to this many times larger or smaller; further off, PyTorch is faster
+_REACH = 2  # a sample's kernel covers sizes up to this many times larger or smaller, which bounds the waste
 
 Shapes = tuple[tuple[int, ...], ...]  # of the inputs; a size stands as a shape of one dimension
 
@@ -35,13 +46,12 @@ class Piece:
         fixed = [Translation(region, partial(evaluated, sizes=sizes)) for sizes in tuned_at]
         self._dynamic = _dynamic_workload(region, tuned_at) if symbols else None
         self.workloads = self._dynamic.instances if self._dynamic else [each.workload for each in fixed]
-        self.name = (self._dynamic or self.workloads[-1]).name
         self._tuned_shapes = [tuple(tuple(evaluated(x, at) for x in shape) for shape in shapes) for at in tuned_at]
-        self._is_static, self._kernels = not symbols, dict[Shapes, Kernel]()
+        self._kernels: dict[Shapes, Kernel] = {}
         self._cover: DynamicKernel | None = None
         self._arguments = [(inputs.index(x.node), x.groups, _order(x)) for x in fixed[0].arguments]
         self._results = [_Result(result, shapes) for result in fixed[0].results]
-        self._fallback = _extracted(region)
+        self._fallback = _extracted(region) if symbols else None  # fixed sizes always have their kernel
 
     def use(self, kernels: Mapping[str, Kernel | None]) -> bool:
         """Takes its own of `kernels`, which are by their workloads' keys. Gives whether it found them all."""
@@ -55,8 +65,9 @@ class Piece:
         return True
 
     def run(self, *inputs: Any) -> Sequence[torch.Tensor]:
-        shapes = self._tuned_shapes[0] if self._is_static else tuple(map(_actual_shape, inputs))
+        shapes = self._tuned_shapes[0] if self._fallback is None else tuple(map(_actual_shape, inputs))
         if not (kernel := self._kernels.get(shapes) or self._covering(shapes)):
+            assert self._fallback is not None
             results: Sequence[torch.Tensor] = self._fallback(*inputs)
             return results
         found = kernel(*(_arranged(inputs[at], groups, order) for at, groups, order in self._arguments))
@@ -86,7 +97,7 @@ def _dynamic_workload(region: Region, tuned_at: Sequence[Sizes]) -> Workload | N
 
 
 def _symbolic_shape(node: Node) -> Shape:
-    return shape_of(node) if isinstance(traced(node), torch.Tensor) else (extent_of(traced(node)),)
+    return shape_of(node) if is_tensor(node) else (extent_of(traced(node)),)
 
 
 def _actual_shape(value: Any) -> tuple[int, ...]:

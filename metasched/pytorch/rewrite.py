@@ -30,10 +30,12 @@ class Rewrite:
                 self._regions[Piece(region, first, samples)] = region
             except (Unsupported, DefinitionError) as reason:
                 self._reasons[next(iter(region.frames))] = str(reason)
-        self.pieces = list(self._regions)
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return list(self._regions)
 
     def drop(self, piece: Piece, reason: str) -> None:
-        self.pieces.remove(piece)
         self._reasons[next(iter(self._regions.pop(piece).frames))] = reason
 
     def left(self) -> Counter[str]:

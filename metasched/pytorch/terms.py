@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 from metasched.compute.tensor import Tensor, compute, reduce_axis
 from metasched.compute.value import Value
 
-ROWS, COLUMNS = 0, 1  # the axes of a norm's frame
-
 
 class Term(NamedTuple):
     tensor: Tensor

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from metasched.compute.workload import Workload, check_workload
+from metasched.compute.workload import Workload, check_workloads
 from metasched.database import DEFAULT_PATH, Database
-from metasched.errors import ArgumentError
 from metasched.files import FilePath, checked_path, write_whole
 from metasched.reporting.page import page
 from metasched.reporting.searches import searches_in
@@ -14,10 +13,7 @@ from metasched.request import DatabasePath
 
 def report(workloads: Sequence[Workload] = (), path: FilePath = "report.html", db: DatabasePath = DEFAULT_PATH) -> Path:
     """Writes the page about these workloads or, with none, about all in `db`, on every device. It needs no GPU."""
-    if not isinstance(workloads, list | tuple):
-        raise ArgumentError(f"expected a list of workloads, not {workloads!r:.80}")
-    for workload in workloads:
-        check_workload(workload, may_be_dynamic=True)
+    check_workloads(workloads)
     with Database(db, create=False) as database:
         searches = searches_in(database, [instance for workload in workloads for instance in workload.instances])
     write_whole(written := checked_path(path), page(str(db), searches).encode(errors="replace"))

@@ -43,7 +43,7 @@ def read_shapes(path: Path, defaults: Mapping[str, str] | None = None) -> list[D
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """It would walk all the rows so far again and again, which doubles the time of a long list."""
+    """It would walk all the rows so far again and again, and find no garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -31,7 +31,6 @@ _HALVES = {
 _SYNONYMS = {"operator": "op", "calls": "count", "batch_size": "batch", "pad": "padding", "kernel_size": "kernel"}
 _TRANSPOSED = dict.fromkeys(("1", "t", "true", "yes", "y"), "t") | dict.fromkeys(("0", "n", "false", "no", "f"), "n")
 _NOTHING = {"", "none", "null", "nan", "n/a", "na", "-"}
-_NOT_WHOLE = {"eps", "op", *_LABELS}
 _NUMBER = re.compile(r"(\d+)(?:[.,](\d*))?(?:e([+-]?\d\d?))?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([\s'’_,.])\d{3}(\1\d{3})*")
 
@@ -122,7 +121,7 @@ class Interpreter:
                 self._strays.setdefault(column, (row.line, op))
                 continue
             columns.setdefault(key, []).append(column)
-            value = cell if cell.isdigit() or (key in _NOT_WHOLE and key not in keys_of(op)) else _number(key, cell)
+            value = cell if cell.isdigit() or (key in _LABELS and key not in keys_of(op)) else _number(key, cell)
             if found.setdefault(meaning, value) != value:
                 raise BadValue(key, f"they give {key} two values, {found[meaning]} and {value}")
         given = {key: value for (key, half), value in found.items() if half is None}
