@@ -32,7 +32,7 @@ class Planting(ms.extend.LocalRunner):
     def measure(self, binary, best_us):
         self.measured += 1
         if fault := (IN_CUDA if binary.source.is_cuda else IN_C).get(self.measured):
-            text = re.sub(r"kernel_0\([^{]*\{", lambda start: start[0] + fault, binary.source.text, count=1)
+            text = re.sub(r"kernel_0\w*\([^{]*\{", lambda start: start[0] + fault, binary.source.text, count=1)
             binary = compile_source(replace(binary.source, text=text))
         return super().measure(binary, best_us)
 

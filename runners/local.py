@@ -48,7 +48,7 @@ class Toolchain:
         try:
             if isinstance(recipe, Trace):
                 recipe.apply(schedule := Schedule(workload))
-                recipe = generate(schedule.program(), target)
+                recipe = generate(schedule.program(), target, workload.name)
             # NVRTC's cache starts the driver, which takes longer than a build, and candidates are rarely built twice.
             return compile_source(recipe, uses_cache=False)
         except BuildError as error:

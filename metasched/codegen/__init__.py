@@ -8,6 +8,7 @@ from metasched.lower import lower
 from metasched.target import Target
 
 
-def generate(program: Program, target: Target) -> Source:
-    """The source of a scheduled program."""
-    return (generate_cuda if target.is_gpu else generate_c)(lower(program, target), target)
+def generate(program: Program, target: Target, label: str = "") -> Source:
+    """The source of a scheduled program. A GPU's kernels bear the words of `label`, for profilers to show."""
+    lowered = lower(program, target)
+    return generate_cuda(lowered, target, label) if target.is_gpu else generate_c(lowered, target)

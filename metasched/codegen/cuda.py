@@ -33,8 +33,8 @@ _TMA_TENSOR = {"tma_load": 2, "tma_load_patches": 2, "tma_store": 1}  # the argu
 _WGMMAS = [atom.name for atom in WARPGROUP_ATOMS]
 
 
-def generate_cuda(lowered: Program, target: Target) -> Source:
-    return _CudaPrinter(lowered, target).source()
+def generate_cuda(lowered: Program, target: Target, label: str = "") -> Source:
+    return _CudaPrinter(lowered, target).source(label)
 
 
 class _CudaPrinter(Printer):

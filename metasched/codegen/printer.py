@@ -11,7 +11,7 @@ from metasched.codegen.source import Launch, Source
 from metasched.errors import BuildError
 from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
 from metasched.ir.expr import MATH_FUNCTIONS, Access, Const, Expr, Op, Var, first_lane
-from metasched.ir.names import Names
+from metasched.ir.names import Names, identifier
 from metasched.ir.ranges import Ranges, guarded_nodes, with_ranges
 from metasched.ir.stmt import Alloc, Block, Body, Call, For, If, KernelCall, Let, Program, Stmt, Store, While
 from metasched.ir.trees import own_exprs
@@ -54,6 +54,7 @@ _KEYWORDS = """
     while xor xor_eq blockDim blockIdx gridDim threadIdx warpSize
 """
 KEYWORDS = _KEYWORDS.split()
+_LONGEST_FUNCTION_NAME = 160
 _RESERVED = {*KEYWORDS, *_LIBM.values()}
 # Our own prefixes, and what looks like a macro of a header.
 _RESERVED_PATTERN = re.compile(r"ms|(ms_|MS_|M_|omp_|kernel_|cuda).*|[A-Z]{2}[A-Z0-9_]*")
@@ -71,12 +72,13 @@ class Printer(ABC):
         self.signed_divisions: set[Expr] = set()
         self.scratch = [stmt.buffer for stmt in program.body if isinstance(stmt, Alloc)]
 
-    def source(self) -> Source:
+    def source(self, label: str = "") -> Source:
         host, texts, launches = self.program, list[str](), list[Launch]()
         numbers = {buffer: number for number, buffer in enumerate((*host.inputs, *host.outputs, *self.scratch))}
         for call in (stmt for stmt in host.body if isinstance(stmt, KernelCall)):
             self.analyse_indices(call.kernel.body)
-            launch = Launch(f"kernel_{len(launches)}", tuple(numbers[buffer] for buffer in call.arguments))
+            function = identifier(f"kernel {len(launches)} {label}", _LONGEST_FUNCTION_NAME)
+            launch = Launch(function, tuple(numbers[buffer] for buffer in call.arguments))
             with self.names.scope():
                 lines, launch = self.kernel(call, launch)
             texts += ["\n".join(lines)] * bool(lines)

@@ -8,6 +8,11 @@ from typing import Protocol
 _MAX_LENGTH = 48
 
 
+def identifier(text: str, length: int) -> str:
+    """The runs of ASCII letters and digits among its first `length` characters, joined."""
+    return "_".join(re.findall(r"[A-Za-z0-9]+", text[:length]))
+
+
 class Named(Protocol):
     @property
     def name(self) -> str: ...
@@ -22,7 +27,7 @@ class Names:
         self._declared: list[tuple[Named, str | None, str, int]] = []  # what undoes each declaration
 
     def declare(self, thing: Named) -> str:
-        stem = "_".join(re.findall(r"[A-Za-z0-9]+", thing.name[: 2 * _MAX_LENGTH])) or "v"
+        stem = identifier(thing.name, 2 * _MAX_LENGTH) or "v"
         number = before = self._uses.get(stem, 0)
         while (name := self._numbered(stem, number := number + 1)) in self._taken:
             pass

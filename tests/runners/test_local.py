@@ -1,6 +1,7 @@
 """Real workers, with faults planted in real kernels."""
 
 import os
+import random
 import shutil
 from contextlib import closing
 from dataclasses import replace
@@ -11,8 +12,10 @@ import metasched as ms
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.runners import LocalBuilder, LocalRunner
+from metasched.runners.local import Toolchain
 from metasched.search.interfaces import FailureKind
-from tests.support import CPU, descendants, is_running, title, wait_for
+from metasched.space.fallback import fallback
+from tests.support import CPU, HOPPER, descendants, is_running, title, wait_for
 
 WORKLOAD = ms.workload("gemm", m=16, n=16, k=32, epilogue="bias")
 GOOD = generate(ms.Schedule(WORKLOAD).program(), CPU)
@@ -59,6 +62,25 @@ def test_a_compiler_error_is_reported():
         failure = builder.build(WORKLOAD, CPU, replace(GOOD, text="#error planted"))
         assert failure.kind is FailureKind.BUILD and "planted" in failure.detail
         assert builder.build(WORKLOAD, CPU, ms.Schedule(WORKLOAD).trace).source == GOOD
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("gemm m=16 epilogue=bias+gelu", "kernel_0_gemm_m_16_epilogue_bias_gelu"),
+        ('"); __trap(); /*\né\\', "kernel_0_trap"),
+        ("名", "kernel_0"),
+        ("x" * 999, "kernel_0_" + "x" * 151),
+    ],
+    ids=["keys", "code", "no letters", "long"],
+)
+def test_a_gpus_kernels_are_named_after_their_workload(name, function):
+    x = ms.placeholder((64,), "float32")
+    workload = ms.Workload([x], [ms.compute((64,), lambda i: x[i] + 1)], name)
+    trace = ms.sketches(workload, HOPPER, [fallback])[0].sample(random.Random(0)).trace
+    binary = Toolchain().build(workload, HOPPER, trace)
+    assert [launch.function for launch in binary.source.launches] == [function]
+    assert function.encode() + b"\0" in binary.image
 
 
 def test_a_compile_that_never_ends_is_killed_with_its_children(tmp_path, monkeypatch):
