@@ -2,14 +2,17 @@
 
 python benchmarks/models.py --seconds 200 --only resnet50    # needs a GPU, torchvision and transformers
 
-What the database lacks is tuned first. An error is that against the same weights in float32.
+What the database lacks is tuned first. An error is that against the same weights in float32, and the script
+fails if ours is over twice eager's.
 """
 
 import argparse
 import copy
+import sys
 import time
 from functools import partial
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -73,7 +76,8 @@ def print_profile(name, call, x):
         call(x)
         torch.cuda.synchronize()
     print(f"  the kernels of {name}:")
-    for event in sorted(profile.key_averages(), key=lambda each: -each.device_time_total)[:12]:
+    kernels = [event for event in profile.key_averages() if event.device_time_total]
+    for event in sorted(kernels, key=lambda each: -each.device_time_total)[:12]:
         print(f"  {event.count:5} in {event.device_time_total:8.1f} µs  {event.key[:110]}")
 
 
@@ -88,12 +92,15 @@ def inference(name, ours, options):
     print(f"{name}: the first call took {time.monotonic() - start:.0f} s")
     if not options.no_compile:
         calls["torch.compile"] = torch.compile(model)
-    errors = {each: relative_error(flat(call(x)), exact) for each, call in calls.items()}
+    results = {each: flat(call(x)) for each, call in calls.items()}
+    errors = {each: relative_error(result, exact) for each, result in results.items()}
     times = race({each: (call, [[x]]) for each, call in calls.items()})
     for each, microseconds in times.items():
         print(f"  {each:14} {microseconds:8.1f} µs  {microseconds / times['metasched']:.3f}×  error {errors[each]:.1e}")
+    print(f"  metasched differs from eager by {relative_error(results['metasched'], results['eager'].double()):.1e}")
     for each in calls if options.profile else ():
         print_profile(each, calls[each], x)
+    return errors
 
 
 def gradients(ours):
@@ -106,10 +113,12 @@ def gradients(ours):
         return torch.autograd.grad((call(x) * weights).sum(), [x, *module.parameters()])
 
     wide, wide_x = in_float32(model, x)
-    exact = of(wide, wide, wide_x)
+    exact, errors = of(wide, wide, wide_x), {}
     for name, call in ("metasched", ours(model)), ("eager", model):
-        worst = max(relative_error(found, wanted.double()) for found, wanted in zip(of(call, model, x), exact))
-        print(f"gradients by {name}: the worst of {len(exact)} has an error of {worst:.1e}")
+        pairs = zip(of(call, model, x), exact)
+        errors[name] = np.max([relative_error(found, wanted.double()) for found, wanted in pairs])  # keeps a NaN
+        print(f"gradients by {name}: the worst of {len(exact)} has an error of {errors[name]:.1e}")
+    return errors
 
 
 def main():
@@ -129,7 +138,9 @@ def main():
     for name in options.only.split(","):
         torch.manual_seed(0)
         torch.compiler.reset()
-        gradients(ours) if name == "gradients" else inference(name, ours, options)
+        errors = gradients(ours) if name == "gradients" else inference(name, ours, options)
+        if not errors["metasched"] <= 2 * errors["eager"]:
+            sys.exit(f"{name}: metasched is further from float32 than rounding explains")
 
 
 if __name__ == "__main__":
