@@ -8,13 +8,30 @@ import argparse
 import torch
 
 import metasched as ms
-from metasched.bench.racing import input_sets, race, relative_error, set_up_pytorch
+from metasched.bench.racing import Call, Sets, input_sets, race, relative_error, set_up_pytorch
 from metasched.cli.spec import read_workload
 from metasched.request import Request
+from metasched.search.progress import Progress
 from metasched.tuning import search
 
 USUAL = {"n": "14336", "k": "4096", "dtype": "bfloat16"}
 CASES = [f"m={m} weight_dtype={weights}" for weights in ("int4 group=128", "int8") for m in (1, 16)]
+
+
+def tune_and_check(case: str, request: Request, device: str) -> tuple[dict[str, tuple[Call, Sets]], float, Progress]:
+    """The two contenders, the error of ours against the dequantised weights, and its search."""
+    given = USUAL | dict(word.split("=") for word in case.split())
+    description = read_workload(["quantized_gemm", *map("=".join, given.items())])
+    workload, keys = description.workload, description.parameters
+    kernel, progress, _ = search(workload, request)
+    plain = input_sets(ms.workload("gemm", **{key: keys[key] for key in ("m", "n", "k", "dtype")}, layout="nt"), device)
+    x, weights = plain[0]
+    quantized = ms.quantize(weights, keys["weight_dtype"], group=keys["group"], zero_points=keys["zero_points"])
+    packed = x, *quantized.pack()
+    exact = x.double() @ torch.from_numpy(quantized.dequantize()).to(device).double().T
+    sets = [[array.clone() for array in packed] for _ in input_sets(workload, device)]
+    contenders = {"ours": (kernel, sets), "cuBLAS": (lambda a, b: a @ b.T, plain)}
+    return contenders, relative_error(kernel(*packed), exact), progress
 
 
 def main() -> None:
@@ -26,17 +43,9 @@ def main() -> None:
     set_up_pytorch()
     print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
     for case in options.cases:
-        given = USUAL | dict(word.split("=") for word in case.split())
-        workload, _, keys, *_ = read_workload(["quantized_gemm", *map("=".join, given.items())])
-        kernel, progress, _ = search(workload, Request("cuda", options.seconds, db=options.db, origins=["generated"]))
-        plain = input_sets(ms.workload("gemm", **{key: keys[key] for key in ("m", "n", "k", "dtype")}, layout="nt"))
-        x, weights = plain[0]
-        quantized = ms.quantize(weights, keys["weight_dtype"], group=keys["group"], zero_points=keys["zero_points"])
-        packed = x, *quantized.pack()
-        exact = x.double() @ torch.from_numpy(quantized.dequantize()).cuda().double().T
-        error = relative_error(kernel(*packed), exact)
-        sets = [[array.clone() for array in packed] for _ in input_sets(workload)]
-        times = race({"ours": (kernel, sets), "cuBLAS": (lambda a, b: a @ b.T, plain)})
+        request = Request("cuda", options.seconds, db=options.db, origins=["generated"])
+        contenders, error, progress = tune_and_check(case, request, "cuda")
+        times = race(contenders)
         print(
             f"{case}: {times['ours']:.1f} µs; cuBLAS {times['cuBLAS']:.1f} µs ({times['cuBLAS'] / times['ours']:.2f}×);"
             f" error {error:.1e}; {progress.trials} trials, {progress.failures.total()} failed",
