@@ -18,12 +18,13 @@ USUAL = {"n": "14336", "k": "4096", "dtype": "bfloat16"}
 CASES = [f"m={m} weight_dtype={weights}" for weights in ("int4 group=128", "int8") for m in (1, 16)]
 
 
-def tune_and_check(case: str, request: Request, device: str) -> tuple[dict[str, tuple[Call, Sets]], float, Progress]:
+def tune_and_check(case: str, request: Request) -> tuple[dict[str, tuple[Call, Sets]], float, Progress]:
     """The two contenders, the error of ours against the dequantised weights, and its search."""
     given = USUAL | dict(word.split("=") for word in case.split())
     description = read_workload(["quantized_gemm", *map("=".join, given.items())])
     workload, keys = description.workload, description.parameters
     kernel, progress, _ = search(workload, request)
+    device = "cuda" if kernel.target.is_gpu else "cpu"
     plain = input_sets(ms.workload("gemm", **{key: keys[key] for key in ("m", "n", "k", "dtype")}, layout="nt"), device)
     x, weights = plain[0]
     quantized = ms.quantize(weights, keys["weight_dtype"], group=keys["group"], zero_points=keys["zero_points"])
@@ -42,9 +43,9 @@ def main() -> None:
     options = parser.parse_args()
     set_up_pytorch()
     print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
+    request = Request("cuda", options.seconds, db=options.db, origins=["generated"])
     for case in options.cases:
-        request = Request("cuda", options.seconds, db=options.db, origins=["generated"])
-        contenders, error, progress = tune_and_check(case, request, "cuda")
+        contenders, error, progress = tune_and_check(case, request)
         times = race(contenders)
         print(
             f"{case}: {times['ours']:.1f} µs; cuBLAS {times['cuBLAS']:.1f} µs ({times['cuBLAS'] / times['ours']:.2f}×);"

@@ -26,6 +26,6 @@ def test_quantised_weights_are_tuned_and_checked(torch, tmp_path, weights):
     from benchmarks.quantized import tune_and_check
 
     request = Request("cpu", trials=0, db=tmp_path / "bench.db")
-    contenders, error, _ = tune_and_check(f"m=2 n=64 k=256 weight_dtype={weights}", request, "cpu")
+    contenders, error, _ = tune_and_check(f"m=2 n=64 k=256 weight_dtype={weights}", request)
     assert 0 < error < 1e-2
     assert [call(*sets[-1]).shape for call, sets in contenders.values()] == [(2, 64), (2, 64)]

@@ -14,6 +14,7 @@ from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError
 from metasched.export.texts import MARK, Texts
 from metasched.files import FilePath, checked_path, replacing
+from metasched.ir.names import identifier
 from metasched.library import CUBLAS
 from metasched.target import Target
 
@@ -59,7 +60,7 @@ def _c_libraries() -> list[ctypes.CDLL]:
 
 
 def free_name(wish: str) -> str:
-    name = "_".join(re.findall(r"[A-Za-z0-9]+", wish))[:64]
+    name = identifier(wish)[:64]
     return name if is_free_name(name) else f"op_{name}"
 
 

@@ -8,8 +8,8 @@ from typing import Protocol
 _MAX_LENGTH = 48
 
 
-def identifier(text: str, length: int) -> str:
-    """The runs of ASCII letters and digits among its first `length` characters, joined."""
+def identifier(text: str, length: int | None = None) -> str:
+    """The runs of ASCII letters and digits in it, or among its first `length` characters, joined."""
     return "_".join(re.findall(r"[A-Za-z0-9]+", text[:length]))
 
 
