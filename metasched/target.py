@@ -13,6 +13,8 @@ from functools import cache
 from pathlib import Path
 
 from metasched.errors import TargetError, TuningWarning, unknown
+from metasched.host import read, usable_memory
+from metasched.host import usable_cores as usable_cores
 
 WARP, WARPGROUP_THREADS = 32, 128
 MAX_THREADS, MAX_BLOCKS, MAX_CLUSTER = 1024, 2**31 - 1, 8
@@ -66,7 +68,10 @@ _ARCHITECTURES = {
         (89, 128, 99, 1536),
         (90, 132, 227, 2048),
         (100, 148, 227, 2048),
+        (103, 148, 227, 2048),
+        (110, 20, 227, 1536),
         (120, 170, 99, 1536),
+        (121, 48, 99, 1536),
     )
 }
 
@@ -143,29 +148,11 @@ def _architecture(name: object) -> Target:
     return _ARCHITECTURES[arch]
 
 
-def usable_cores() -> int:
-    """The cores of this process's affinity mask, or fewer if a container's quota says so."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if quota := re.fullmatch(r"(\d+) (\d+)\s*", _read("/sys/fs/cgroup/cpu.max")):
-        return max(1, min(cores, int(quota[1]) // int(quota[2])))
-    return cores
-
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text()
-    except OSError:
-        return ""
-
-
 @cache
 def local_cpu() -> Target:
-    facts = dict(re.findall(r"^(model name|flags)\s*: (.*)$", _read("/proc/cpuinfo"), re.MULTILINE))
+    facts = dict(re.findall(r"^(model name|flags)\s*: (.*)$", read(Path("/proc/cpuinfo")), re.MULTILINE))
     flags, arch = facts.get("flags", "").split(), platform.machine()
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if (limit := _read("/sys/fs/cgroup/memory.max").strip()).isdigit():
-        memory = min(memory, int(limit))
-    cpu = Target(arch, usable_cores(), facts.get("model name", "CPU"), memory)
+    cpu = Target(arch, usable_cores(), facts.get("model name", "CPU"), usable_memory())
     if "avx512f" in flags:
         return replace(cpu, vector_bytes=64, vector_registers=32)
     if "avx2" in flags:

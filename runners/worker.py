@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from metasched.errors import Error
+from metasched.host import usable_cpus
 
 _LOG_CHARACTERS = 600
 _FATAL_LINE = re.compile(r"^.*(Check failed|terminate called|Fatal Python error|\*\*\* SIG)", re.MULTILINE)
@@ -65,7 +66,11 @@ class Worker:
         self._connection, theirs = Pipe()
         lifeline, self._lifeline = os.pipe()
         paths = os.pathsep.join([str(Path(sys.modules["metasched"].__path__[0]).parent), *filter(None, sys.path)])
-        start = f"import os; os.nice({niceness}); from {__name__} import serve; serve({theirs.fileno()}, {lifeline})"
+        # Before any import, since libraries count the cores as they load.
+        start = f"import os; os.nice({niceness}); "
+        if hasattr(os, "sched_setaffinity"):  # it would inherit the one core to which OpenMP may have pinned us
+            start += f"os.sched_setaffinity(0, {usable_cpus()}); "
+        start += f"from {__name__} import serve; serve({theirs.fileno()}, {lifeline})"
         with open(Path(self._folder, "log"), "wb") as log:
             # Not multiprocessing, which would import the user's script again.
             self._process = subprocess.Popen(
@@ -83,6 +88,12 @@ class Worker:
         self.is_ready, self._closing = False, threading.Lock()
         with contextlib.suppress(OSError):  # a dead worker shows in the answer
             self._connection.send((factory, args))
+
+    def has_started(self) -> bool:
+        """Does not wait. It raises, as `wait_until_ready` does, if the start has failed."""
+        if self._connection.poll():
+            self.wait_until_ready(0)
+        return self.is_ready
 
     def wait_until_ready(self, timeout: float) -> None:
         if not self.is_ready:

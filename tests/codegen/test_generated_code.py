@@ -123,7 +123,7 @@ def test_index_width_follows_every_buffer(m, n, k, index, name):
     assert f"const {index} " in next(line for line in text.splitlines() if "= threadIdx.x" in line)
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_89", "sm_100", "sm_120"])
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_89", "sm_100", "sm_103", "sm_110", "sm_120", "sm_121"])
 def test_an_absent_architecture_compiles(arch):
     target = resolve_target(arch)
     workload = ms.workload("gemm", m=64, n=64, k=64, dtype="bfloat16", epilogue="relu")
