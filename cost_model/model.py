@@ -8,7 +8,8 @@ import numpy as np
 
 from metasched.cost_model.features import kernel_features
 from metasched.cost_model.prior import Forest, shipped
-from metasched.cost_model.training import Kernels, Timings, boost, taught_times
+from metasched.cost_model.trainer import Trainer, shared_trainer
+from metasched.cost_model.training import Kernels, Timings, taught_times
 from metasched.schedule.plan import KernelPlan, Plan
 from metasched.target import Target
 
@@ -27,11 +28,16 @@ class XGBoostModel:
         self._row, self._seed = row, seed % 2**31
         self._prior = prior if isinstance(prior, Forest) else shipped() if prior and target.is_gpu else None
         self._trees: Forest | None = None
+        self._trainer: Trainer | None = None  # kept, since its process ends with the last model that has it
+
+    def prepare_to_learn(self, samples: int) -> bool:
+        """Begins to load XGBoost, if so many times are enough to learn from. Gives whether `update` need not wait."""
+        return samples < _FEWEST_SAMPLES or self._kept_trainer().is_ready()
 
     def update(self, plans: Sequence[Plan], latencies: Sequence[float | None]) -> None:
         if sum(latency is not None for latency in latencies) >= _FEWEST_SAMPLES:
             timings = Timings.of([(self.kernels(plans), taught_times(latencies))])
-            self._trees = Forest(boost(timings, {**_PARAMETERS, "seed": self._seed}, _ROUNDS))
+            self._trees = Forest(self._kept_trainer().boost(timings, {**_PARAMETERS, "seed": self._seed}, _ROUNDS))
 
     def predict(self, plans: Sequence[Plan]) -> list[float]:
         """Predicted times in microseconds."""
@@ -44,3 +50,7 @@ class XGBoostModel:
         rows = np.array([self._row(kernel) for plan in plans for kernel in plan])
         guesses = rows[:, 0] * np.exp(self._prior.predict(rows) if self._prior else 0.0)
         return Kernels(rows, guesses, np.repeat(np.arange(len(plans)), list(map(len, plans))))
+
+    def _kept_trainer(self) -> Trainer:
+        self._trainer = shared_trainer()
+        return self._trainer

@@ -1,18 +1,22 @@
 """Finds out what this machine can do, by doing it."""
 
 import platform
+from collections import defaultdict
 from collections.abc import Callable
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import distributions, version
 from typing import NamedTuple
 
 from metasched.codegen.compilers import c_compiler, compile_cuda, has_openmp, nvrtc
 from metasched.codegen.cutlass_builds import cache_folder, toolchain
+from metasched.cost_model.trainer import shared_trainer
 from metasched.errors import Error, TargetError
 from metasched.library import GENERATED
 from metasched.target import local_cpu, local_gpu
 from metasched.tuning import tune
 from metasched.version import VERSION
 from metasched.workloads import workload
+
+_WITH_VARIANTS = "xgboost", "nvidia", "cupy"  # these come under several names, one for each version of CUDA or none
 
 
 class Finding(NamedTuple):
@@ -25,6 +29,7 @@ def examine() -> list[Finding]:
     checks: dict[str, Callable[[], str]] = {
         "metasched": lambda: f"{VERSION}, on Python {platform.python_version()}",
         "packages": _packages,
+        "XGBoost": lambda: shared_trainer().version(),
         "CPU": lambda: str(local_cpu()),
         "C compiler": lambda: f"{' '.join(c_compiler())}, {'with' if has_openmp(*c_compiler()) else 'without'} OpenMP",
         "CPU kernels": lambda: _trial("cpu"),
@@ -43,12 +48,14 @@ def examine() -> list[Finding]:
 
 
 def _packages() -> str:
-    try:
-        import xgboost
-
-        return f"numpy {version('numpy')}, xgboost {xgboost.__version__}"
-    except (ImportError, PackageNotFoundError, OSError, ValueError) as error:
-        raise TargetError(f"{error}; reinstall metasched") from None
+    """pip lets one distribution write over the files of another, and says nothing."""
+    owners = defaultdict[str, set[str]](set)
+    for package in (each for each in distributions() if (each.name or "").startswith(_WITH_VARIANTS)):
+        for library in (file for file in package.files or () if ".so" in file.suffixes):
+            owners[str(library.locate())].add(package.name)
+    if clashes := sorted({" and ".join(sorted(names)) for names in owners.values() if len(names) > 1}):
+        raise TargetError(f"{', and '.join(clashes)} own the same files; uninstall both, and install the one you need")
+    return f"numpy {version('numpy')}"
 
 
 def _nvrtc() -> str:

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import islice
+from typing import Protocol, runtime_checkable
 
 from metasched.errors import ArgumentError
 from metasched.schedule.plan import Plan
@@ -29,6 +30,13 @@ _SUGGESTED_SHARE = 0.25  # of the first batch, at most
 _MOST_ALIKE = 4  # of a family: among the breeders, and among the model's picks that await their times
 
 Scored = list[tuple[float, Candidate]]
+
+
+@runtime_checkable
+class _SlowStarter(Protocol):
+    """A cost model that predicts at once, but can learn only after a while."""
+
+    def prepare_to_learn(self, samples: int) -> bool: ...
 
 
 class RandomSearch:
@@ -77,9 +85,7 @@ class Evolution:
         self._suggested = [each for each in adopted.values() if each.plan not in self._sampler.taken]
 
     def propose(self, count: int) -> list[Candidate]:
-        if self._untrained > (len(self._measured) - self._untrained) * _RETRAIN_SHARE:
-            self._model.update([c.plan for c, _ in self._measured], [latency for _, latency in self._measured])
-            self._untrained = 0
+        self._retrain(count)
         known = {candidate.plan for candidate in self._population}
         settled = self._scored(self._population)
         arrivals = self._arrivals(_IMMIGRANTS if settled else _FIRST_IMMIGRANTS, settled, known)
@@ -110,6 +116,16 @@ class Evolution:
         # Once random draws have dried up, what is dropped here could not be found again.
         self._population = rest[:_POPULATION] if arrivals else rest
         return batch
+
+    def _retrain(self, coming: int) -> None:
+        """Until the model is ready to learn, the search goes on with what it knows."""
+        latencies = [latency for _, latency in self._measured]
+        samples = coming + sum(latency is not None for latency in latencies)
+        if isinstance(self._model, _SlowStarter) and not self._model.prepare_to_learn(samples):
+            return
+        if self._untrained > (len(self._measured) - self._untrained) * _RETRAIN_SHARE:
+            self._model.update([candidate.plan for candidate, _ in self._measured], latencies)
+            self._untrained = 0
 
     def _arrivals(self, count: int, settled: Scored, known: set[Plan]) -> Scored:
         """Random newcomers: some of any sketch, and the rest of the sketches that come near the best."""

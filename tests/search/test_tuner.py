@@ -15,7 +15,7 @@ from metasched.search.strategies import Evolution, RandomSearch
 from metasched.space.mutators import MUTATORS
 from metasched.target import Target
 from tests.simulation import CARD, WORKLOAD, EchoBuilder, Lab, make_task, run, simulated_us
-from tests.support import stored
+from tests.support import stored, wait_for
 
 
 def tune(lab, trials, db=None, seconds=None, report=lambda _: None, **options):
@@ -36,7 +36,9 @@ def test_evolution_gets_closer_than_random_search_to_an_optimum_that_the_estimat
         return min(times)
 
     def evolution(sampler):
-        return Evolution(sampler, XGBoostModel(CARD), MUTATORS)
+        model = XGBoostModel(CARD)
+        wait_for(lambda: model.prepare_to_learn(192))  # or the batches would depend on when XGBoost has loaded
+        return Evolution(sampler, model, MUTATORS)
 
     evolved, random = ([best_after_192_trials(make, seed) for seed in range(5)] for make in (evolution, RandomSearch))
     assert min(evolved) == 10 and sum(evolved) < 0.9 * sum(random)
