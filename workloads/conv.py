@@ -10,9 +10,10 @@ from metasched.compute.tensor import Tensor, compute, placeholder, reduce_axis
 from metasched.compute.value import Value
 from metasched.compute.workload import Workload
 from metasched.workloads.epilogue import Epilogue
-from metasched.workloads.parameters import BadValue, Reading, choice, dtypes, integer, pair, pair_text, weights_dtype
+from metasched.workloads.parameters import BadValue, Reading, choice, dtypes, integer, pair, sides_text, weights_dtype
 
 T = TypeVar("T")
+_MOST_IDLE_PADDING = 1024  # windows that lie wholly in the padding see only zeros
 
 # The order of the data's dimensions, and of the weights'.
 LAYOUTS = {"nhwc": ("nhwc", "ohwi"), "nchw": ("nchw", "oihw"), "nhwc_hwio": ("nhwc", "hwio")}
@@ -45,8 +46,7 @@ def conv2d(
     dtype, out_dtype = dtypes(dtype, out_dtype)
     layout = choice("layout", layout, list(LAYOUTS))
     steps = Epilogue.of(epilogue, bias_shape, residual_shape, out_dtype)
-    if c % groups or k % groups:
-        raise BadValue("groups", f"groups={groups} must divide both c={c} and k={k}")
+    check_groups(groups, c, k)
     check_window((h, w), kernel, padding, dilation)
     (data_order, weight_order), weight_dtype = LAYOUTS[layout], weights_dtype(dtype, weight_dtype)
 
@@ -63,7 +63,7 @@ def conv2d(
 
 
 def window_keys(sizes: Sequence[int], **pairs: tuple[int, int]) -> dict[str, object]:
-    return {**dict(zip("nhwck", sizes)), **{key: pair_text(value) for key, value in pairs.items()}}
+    return {**dict(zip("nhwck", sizes)), **{key: sides_text(value) for key, value in pairs.items()}}
 
 
 def ordered(order: str, by_letter: Mapping[str, T]) -> tuple[T, ...]:
@@ -90,8 +90,15 @@ def padded(image: Tensor, order: str, padding: Sequence[int], fill: float = 0) -
     )
 
 
+def check_groups(groups: int, c: int, k: int) -> None:
+    if c % groups or k % groups:
+        raise BadValue("groups", f"groups={groups} must divide both c={c} and k={k}")
+
+
 def check_window(image: Sequence[int], kernel: Sequence[int], padding: Sequence[int], dilation: Sequence[int]) -> None:
     reach = [(taps - 1) * gap + 1 for taps, gap in zip(kernel, dilation)]
+    if any(margin > span + _MOST_IDLE_PADDING for margin, span in zip(padding, reach)):
+        raise BadValue("padding", f"padding is too large: it may exceed the filter's span by {_MOST_IDLE_PADDING:,}")
     sizes = [size + 2 * margin for size, margin in zip(image, padding)]
     if any(span > size for span, size in zip(reach, sizes)):
         raise BadValue(

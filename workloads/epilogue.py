@@ -21,7 +21,7 @@ ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "hardswish": lambda x: x * minimum(maximum(x + 3, 0), 6) * (1 / 6),
 }
 STEPS = ("bias", *ACTIVATIONS, "add_residual", "mul_residual")
-_SHAPES = ("vector", "row", "full")
+_SHAPES, _MOST_STEPS = ("vector", "row", "full"), 32
 
 
 class Epilogue(NamedTuple):
@@ -32,6 +32,8 @@ class Epilogue(NamedTuple):
     @staticmethod
     def of(steps: object, bias_shape: object, residual_shape: object, dtype: DType) -> "Epilogue":
         text = "" if steps is None else str(steps).strip()
+        if text.count("+") >= _MOST_STEPS:
+            raise BadValue("epilogue", f"an epilogue may have at most {_MOST_STEPS} steps")
         listed = tuple(_step(step.strip(), dtype) for step in text.split("+")) if text else ()
         shapes = choice("bias_shape", bias_shape, _SHAPES), choice("residual_shape", residual_shape, _SHAPES)
         return Epilogue(listed, *shapes)

@@ -1,7 +1,6 @@
 """Reads operators' parameters, which come as Python values or as text from a command line."""
 
 import contextlib
-import math
 import numbers
 import re
 from collections.abc import Callable, Sequence
@@ -13,6 +12,8 @@ from metasched.errors import DefinitionError, unknown
 from metasched.ir.dtype import DType, as_dtype
 
 _MOST_DIGITS = 30
+# Far above what any model has, so that only a slip meets them.
+_MOST_SIZE, _MOST_STEP, _MOST_SAMPLES, _MOST_NUMBER = 2**32, 2**16, 256, 1000
 _OPERAND_DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT8, DType.INT8, DType.UINT8)
 
 
@@ -34,19 +35,24 @@ class BadValue(DefinitionError):
         return BadValue, (self.key, str(self))
 
 
-def integer(key: str, given: object, least: int = 1) -> int:
+def integer(key: str, given: object, least: int = 1, most: int = _MOST_SIZE) -> int:
     if isinstance(given, str) and given.isascii() and given.isdigit() and len(given) <= _MOST_DIGITS:
         given = int(given)
-    if type(given) is int and given >= least:  # the usual cases first, since a table may have a million
+    if type(given) is int and least <= given <= most:  # the usual cases first, since a table may have a million
         return given
     if isinstance(given, str) and given.startswith(PREFIX):
         given = Size(key, [integer(f"a sample of {key}", part) for part in given.removeprefix(PREFIX).split(",")])
     if isinstance(given, Size):  # it passes for an integer until something counts with it
+        if len(given.samples) > _MOST_SAMPLES:
+            raise BadValue(key, f"{key} has {len(given.samples):,} samples, and may have {_MOST_SAMPLES}")
+        integer(key, given.samples[-1], least, most)
         return cast(int, given)
     if isinstance(given, str) and re.fullmatch(rf"\s*[+-]?[0-9]{{1,{_MOST_DIGITS}}}\s*", given):
         given = int(given)
     if isinstance(given, bool) or not isinstance(given, numbers.Integral) or int(given) < least:
-        raise BadValue(key, f"{key} must be an integer of at least {least}, not {given!r}")
+        raise BadValue(key, f"{key} must be an integer of at least {least}, not {given!r:.80}")
+    if int(given) > most:
+        raise BadValue(key, f"{key} is too large: it may be at most {most:,}")
     return int(given)
 
 
@@ -57,23 +63,33 @@ def batch_shape(batch: int) -> tuple[int, ...]:
 
 def number(key: str, given: object) -> float:
     with contextlib.suppress(ValueError, OverflowError):
-        if isinstance(given, str | numbers.Real) and not isinstance(given, bool) and 0 <= float(given) < math.inf:
+        if isinstance(given, str | numbers.Real) and not isinstance(given, bool) and 0 <= float(given) <= _MOST_NUMBER:
             return float(given)
-    raise BadValue(key, f"{key} must be a number of at least 0, not {given!r}")
+    raise BadValue(key, f"{key} must be a number of at least 0 and at most {_MOST_NUMBER:,}, not {given!r:.80}")
 
 
-def pair(key: str, given: object, least: int = 1) -> tuple[int, int]:
-    """A height and a width, from `3`, `"3x5"` or `(3, 5)`."""
+def sides(key: str, given: object, rank: int, least: int = 1) -> tuple[int, ...]:
+    """A number for each dimension of a window, from `3`, `"3x5"` or `(3, 5)`."""
     parts = given.lower().split("x") if isinstance(given, str) else given
     if not isinstance(parts, Sequence):
         parts = [parts]
-    if len(parts) not in (1, 2):
-        raise BadValue(key, f"{key} must be a number, or two such as 3x5, not {given!r}")
-    return integer(key, parts[0], least), integer(key, parts[-1], least)
+    most = _MOST_SIZE if key == "kernel" else _MOST_STEP  # one window may span a whole signal
+    if len(parts) == 1:
+        return (integer(key, parts[0], least, most),) * rank
+    if len(parts) != rank:
+        several = "two such as 3x5" if rank == 2 else "three such as 1x3x5"
+        raise BadValue(key, f"{key} must be a number, or {several}, not {given!r:.80}")
+    return tuple(integer(key, part, least, most) for part in parts)
 
 
-def pair_text(value: tuple[int, int]) -> int | str:
-    return value[0] if value[0] == value[1] else f"{value[0]}x{value[1]}"
+def pair(key: str, given: object, least: int = 1) -> tuple[int, int]:
+    """A height and a width."""
+    height, width = sides(key, given, 2, least)
+    return height, width
+
+
+def sides_text(value: Sequence[int]) -> int | str:
+    return value[0] if len(set(value)) == 1 else "x".join(map(str, value))
 
 
 def choice(key: str, given: object, choices: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from metasched.compute.tensor import compute, placeholder, reduce_axis
 from metasched.compute.value import Value
 from metasched.compute.workload import Workload
 from metasched.workloads.conv import check_window, ordered, padded, window_counts
-from metasched.workloads.parameters import BadValue, Reading, choice, float_dtypes, integer, pair, pair_text
+from metasched.workloads.parameters import BadValue, Reading, choice, float_dtypes, integer, pair, sides_text
 
 
 def pool2d(
@@ -32,7 +32,7 @@ def pool2d(
     stride = kernel if stride is None else pair("stride", stride)
     (dtype, out_dtype), order = float_dtypes(dtype, out_dtype), choice("layout", layout, ("nhwc", "nchw"))
     if any(2 * margin > size for margin, size in zip(padding, kernel)):
-        raise BadValue("padding", f"padding={pair_text(padding)} must be at most half of kernel={pair_text(kernel)}")
+        raise BadValue("padding", f"padding={sides_text(padding)} must be at most half of kernel={sides_text(kernel)}")
     check_window((sizes["h"], sizes["w"]), kernel, padding, (1, 1))
 
     def define() -> Workload:
@@ -51,5 +51,5 @@ def pool2d(
         out = compute(pooled.shape, lambda *i: cast(pooled[i] / area if takes_mean else pooled[i], out_dtype), "out")
         return Workload([image], [out])
 
-    geometry = {"kernel": pair_text(kernel), "stride": pair_text(stride), "padding": pair_text(padding)}
+    geometry = {"kernel": sides_text(kernel), "stride": sides_text(stride), "padding": sides_text(padding)}
     return Reading({**sizes, **geometry, "dtype": dtype, "out_dtype": out_dtype, "layout": order}, define)

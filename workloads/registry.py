@@ -12,6 +12,7 @@ from metasched.errors import DefinitionError, unknown
 from metasched.ir.expr import MAX_ELEMENTS
 from metasched.workloads.classic import FAMILIES, Family
 from metasched.workloads.conv import conv2d
+from metasched.workloads.conv3d import conv3d
 from metasched.workloads.conv_gradients import conv2d_backward_weight, conv2d_transpose
 from metasched.workloads.gemm import gemm, scaled_gemm
 from metasched.workloads.norms import layer_norm, rms_norm, softmax
@@ -55,6 +56,7 @@ OPERATORS: dict[str, Callable[..., Reading]] = {
     "conv2d": conv2d,
     "conv2d_transpose": conv2d_transpose,
     "conv2d_backward_weight": conv2d_backward_weight,
+    "conv3d": conv3d,
     "softmax": softmax,
     "layer_norm": layer_norm,
     "rms_norm": rms_norm,
@@ -66,6 +68,7 @@ OPERATORS |= {
     for name, family in FAMILIES.items()
     for number, sizes in enumerate(family.configurations)
 }
+_MOST_USES = 10**15
 _SPELLINGS = {name.lower(): name for name in OPERATORS}
 
 
@@ -98,13 +101,13 @@ def _keys(name: str) -> dict[str, bool]:
 def uses_of(count: str) -> int:
     if count.startswith(PREFIX):
         raise BadValue("count", "count cannot be dynamic")
-    return integer("count", count)
+    return integer("count", count, most=_MOST_USES)
 
 
-def describe(op: str, given: Mapping[str, object]) -> Description:
-    op, keys = _spelled(op), keys_of(op)
-    for key in (key for key in given if key not in keys):
-        raise BadValue(key, unknown(f"{op} key", key, keys))
+def describe(op: str, given: Mapping[str, object], uses: int = 1, label: str = "", group: str = "") -> Description:
+    keys = _keys(op := _spelled(op))
+    if strays := [key for key in given if key not in keys]:
+        raise BadValue(strays[0], unknown(f"{op} key", strays[0], keys))
     if missing := [key for key, is_needed in keys.items() if is_needed and key not in given]:
         settings = " ".join(f"{key}=…" for key in missing)
         raise BadValue(missing[0], f"{op} needs {', '.join(missing)}: add {settings}")
@@ -121,7 +124,7 @@ def describe(op: str, given: Mapping[str, object]) -> Description:
 
     if _needs_defining(read.values()):
         define()
-    return Description(op, parameters, name, define, shown)
+    return Description(op, parameters, name, define, shown, uses, label, group)
 
 
 def _math(given: object) -> str:

@@ -1,6 +1,5 @@
 """Moves rows between databases, directly or as JSON Lines: a header with the format, then a line for each row."""
 
-import codecs
 import io
 import json
 from collections import Counter
@@ -35,9 +34,8 @@ def imported(file: IO[bytes], name: str) -> Iterator[tuple[str, Row]]:
     start = stream.peek(16)
     if start.startswith(b"SQLite format 3"):
         raise DatabaseError(f"{name} is a database, not an export; use metasched db merge")
-    is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        for line in io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8"):
+        for line in io.TextIOWrapper(stream, json.detect_encoding(start)):
             number += 1
             if not (line := line.removeprefix("\ufeff").strip()):
                 continue

@@ -101,6 +101,16 @@ def test_an_epilogue_takes_tensors_of_the_output_dtype():
         ("conv2d", CONV | {"padding": -1}, "padding must be an integer of at least 0"),
         ("conv2d", CONV | {"stride": "1x2x3"}, "two such as 3x5"),
         ("conv2d", CONV | {"groups": 3}, "groups=3 must divide"),
+        ("conv2d", CONV | {"padding": 10**6}, "padding is too large: it may be at most 65,536"),
+        ("conv2d", CONV | {"padding": "1x1028"}, "padding is too large: it may exceed the filter's span by 1,024"),
+        ("conv2d_transpose", CONV | {"stride": 10**6}, "stride is too large"),
+        ("conv2d_transpose", CONV | {"dilation": (1, 10**6)}, "dilation is too large"),
+        ("conv3d", CONV | {"d": 4, "kernel": "3x3"}, "three such as 1x3x5"),
+        ("gemm", {"m": 2**32 + 1, "n": 1, "k": 1}, "m is too large"),
+        ("gemm", {"m": 2**32, "n": 2**32, "k": 1}, "too large"),
+        ("gemm", {"m": ms.Size("m", range(1, 258)), "n": 1, "k": 1}, "257 samples"),
+        ("gemm", {"m": 1, "n": 1, "k": 1, "epilogue": "+".join(["relu"] * 33)}, "at most 32 steps"),
+        ("rms_norm", {"m": 1, "n": 1, "eps": 1e300}, "at most 1,000"),
     ],
 )
 def test_bad_parameters_are_named(op, keys, message):

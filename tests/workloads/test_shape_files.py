@@ -1,5 +1,4 @@
 import json
-import warnings
 from pathlib import Path
 
 import pytest
@@ -7,22 +6,14 @@ import pytest
 import metasched as ms
 from metasched.cli.commands import _facts
 from metasched.cli.spec import read_workloads
+from tests.workloads.lists import names, read
 
 TABLE = "name,group,op,m,n,k,epilogue,count\nfirst,a,gemm,8,16,4,,\nsecond,b,gemm,1,2,3,bias+relu,5\n"
+SIZES = {"m": 1, "n": 2, "k": 3}
 OBJECTS = [
     {"name": "first", "group": "a", "m": 8, "n": 16.0, "k": "4", "epilogue": None},
     {"name": "second", "group": "b", "op": "gemm", "M": 1, "N": 2, "K": 3, "epilogue": ["bias", "relu"], "count": 5},
 ]
-
-
-def read(tmp_path, data, *keys, name="my shapes.csv"):
-    (path := tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return read_workloads([str(path), *keys])
-
-
-def names(*args):
-    with warnings.catch_warnings(action="error"):
-        return [each.workload.name for each in read(*args)]
 
 
 @pytest.mark.parametrize(
@@ -36,8 +27,15 @@ def names(*args):
         TABLE.replace("second", "\ufeff" + TABLE.split()[0] + "\nsecond"),
         "".join(f"{number},{line}\n" for number, line in zip(("", 0, 1), TABLE.split())),
         json.dumps(OBJECTS, indent=2),
-        json.dumps({"model": "[x]", "sizes": [1, 2], "shapes": OBJECTS}).encode("utf-16"),
+        json.dumps({"model": "[x]", "version": [1, 2], "shapes": OBJECTS}).encode("utf-16"),
         "\r\n\r\n".join(map(json.dumps, OBJECTS)),
+        "\n".join(['// {"m": 1, "n": 1, "k": 1}', *map(json.dumps, OBJECTS), "# the end"]),
+        TABLE.encode("utf-16-le"),
+        TABLE.encode("utf-32"),
+        TABLE.replace("second", '#old,a,gemm,9,9,9,,\n  // a 5" disk,"x\n"# gone",a,gemm,9,9,9,,\nsecond'),
+        "# " + TABLE,
+        "# op,k,n,m\n" + TABLE + "# m,n,k\n",
+        TABLE.split("second")[0] + "count,k,n,m,epilogue,group,name\n5,3,2,1,bias+relu,b,second",
     ],
 )
 def test_a_list_reads_as_people_save_it(tmp_path, data):
@@ -95,17 +93,68 @@ def test_keys_after_the_file_are_defaults(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("data", "warning"),
+    "total",
     [
-        ("m,n,k,Epilog\n1,2,3,relu\n1,2,4,relu", "'Epilog' is unknown, and is ignored; did you mean 'epilogue'"),
-        ("n,h,w,c,k,kernel,group\n1,4,4,2,2,1,2", "only labels rows"),
-        ("GemmTunableOp_Half_TN,tn_96_16_64_ld_64_128_96", "leading dimensions"),
+        "Total,3,3,3",
+        "Grand total:,,,",
+        "Encoder subtotal,3,3,3",
+        "Average,1.5,1.5,1.5",
+        "SUM,3,3,3",
+        ",Total,,3",
+        "Total",
     ],
 )
-def test_what_is_ignored_is_named_once(tmp_path, data, warning):
-    with pytest.warns(ms.TuningWarning, match=warning) as caught:
+def test_a_total_is_no_workload(tmp_path, total):
+    with pytest.warns(ms.TuningWarning, match="totals are passed over: line 4$"):
+        found = read(tmp_path, f"layer,m,n,k\ntotal_loss,1,1,1\nsummary,2,2,2\n{total}")
+    assert [each.name for each in found] == ["gemm m=1 n=1 k=1", "gemm m=2 n=2 k=2"]
+
+
+def test_a_workload_may_be_called_mean(tmp_path):
+    assert names(tmp_path, "name,op,m,n\nmean,softmax,2,4") == ["softmax m=2 n=4"]
+
+
+@pytest.mark.parametrize(
+    ("document", "expected"),
+    [
+        ({"shapes": [SIZES, SIZES | {"Data type": "int8"}], "dtype": "half"}, ["dtype=float16", "dtype=int8"]),
+        ({"defaults": {"batch": 2}, "shapes": [SIZES | {"batch": None}]}, ["batch=2"]),
+        ({"k": 3, "models": [{"batch": 2, "layers": [{"m": 1, "n": 2}]}, SIZES]}, ["batch=2", ""]),
+        ([{"layout": "nt", "shapes": [SIZES]}, {"shapes": [SIZES]}], ["layout=nt", ""]),
+        ({"bf16": [SIZES], "authors": [{"name": "x"}], "decoder": [SIZES]}, ["dtype=bfloat16", ""]),
+        ({"addmm": {"cases": [SIZES]}}, ["epilogue=bias"]),
+        ([{"shape": SIZES, "output": {"dtype": "half"}, "runs": [{"ms": 1}, {"ms": 2}]}], ["out_dtype=float16"]),
+    ],
+)
+def test_keys_beside_a_list_apply_to_its_rows(tmp_path, document, expected):
+    assert names(tmp_path, json.dumps(document)) == [f"gemm m=1 n=2 k=3 {keys}".strip() for keys in expected]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("m,n,k," + ",".join(f"x{i}" for i in range(998)), "1,001 columns, and a list may have 1,000"),
+        ("\n".join(json.dumps(SIZES | {f"{i} {j}": "" for j in range(100)}) for i in range(11)), "1,003 columns"),
+        ("m,n,k\n" + "1,1,1\n" * 2**20, "1,048,577 lines; a list may have 1,048,576"),
+        ("{}" * (2**20 + 1), "1,048,577 objects"),
+        ("[" * 17 + "]" * 17, "may have 16 levels"),
+        ('{"a":' * 17 + "1" + "}" * 17, "may have 16 levels"),
+        ("[" * 100_000, "may have 16 levels"),
+        ("m,n,k\n" + "0,1,1\n" * 2000, "and at least 990 more$"),
+        ("n,h,w,c,k,kernel,pad\n1,4,4,2,2,3,1000000", "column pad: padding is too large"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_what_is_past_a_limit_is_refused(tmp_path, data, cause):
+    with pytest.raises(ms.DefinitionError, match=cause):
         read(tmp_path, data)
-    assert len(caught) == 1
+
+
+def test_a_huge_file_is_refused(tmp_path):
+    with (path := tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(2**40)
+    with pytest.raises(ms.DefinitionError, match="larger than a list may be, 256 MiB"):
+        read_workloads([str(path)])
 
 
 @pytest.mark.parametrize(
@@ -126,7 +175,7 @@ def test_what_is_ignored_is_named_once(tmp_path, data, warning):
         ("m,n,k\n" + "0,1,1\n" * 13, "line 11, column m.*\nand 3 more$"),
         ("m;n;k\n1.000;2;3", "column m: 1.000 may have a decimal mark or a thousands separator"),
         ("m,n,k\n1.31E+05,2,3", "column m: 1.31E.05 may have been rounded"),
-        ("m,n,k\n99999999999,99999999999,1", "line 2: .*too large"),
+        ("m,n,k\n99999999999,99999999999,1", "line 2, column m: m is too large"),
         ("m,n,k\n1,1,dynamic:4", "line 2: .*reduces over a dynamic size"),
         ("m,n,k,Out Dtype\n1,2,3,f64", "column Out Dtype: unknown dtype 'f64'"),
         ("m,n,k,b_t,layout\n1,2,3,1,nn", "column b_t and layout: they give layout two values"),
@@ -139,8 +188,12 @@ def test_what_is_ignored_is_named_once(tmp_path, data, warning):
         ('{"m": 1, "n": 2, "k": 3}\n{"m": 1, "n": 2, "k": 3', "line 2, column 24: this is not JSON"),
         ('{"m": 1, "n": 2, "k": 3, "m": 4}', "column m: it is there twice"),
         ('{"m": true, "n": 2, "k": 3}\n7', "line 1, column m: .*\n.*line 2: expected an object"),
+        ('{"heads": 12, "shapes": [\n{"m": 1, "n": 2, "k": 3}]}', "column heads: '12' may change the workload"),
+        ('{"sparse gemms": [{"m": 1, "n": 2, "k": 3}]}', "column sparse gemms: this name may change"),
+        ('{"meta": {"dtype": "int8"}, "shapes": [{"m": 1, "n": 2, "k": 3}]}', "column meta.dtype: 'int8' may change"),
+        ("GemmTunableOp_Half_TN,tn_96_16_64_ld_64_128_96", "line 1, column 2: ldb is 128, but 64"),
         ("GemmTunableOp_double_NN,nn_1_2_3", "line 1, column 1: unknown dtype 'double'"),
-        ("GemmTunableOp_Half_NN,nn_1_0_3", "line 1, column 2: m must be"),
+        ("GemmTunableOp_Half_NN,nn_1_0_3", "line 1, column 2: n must be"),
         ("GemmTunableOp_Half_NN,nn_1_2\nnonsense", "line 1, column 2: expected sizes.*\n.*line 2, column 1"),
     ],
 )

@@ -1,8 +1,7 @@
 """Reads a list of workloads: a table, JSON, or a file of PyTorch's TunableOp. The contents tell which."""
 
-import codecs
 import gc
-import re
+import json
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,13 +9,12 @@ from pathlib import Path
 
 from metasched.errors import DefinitionError, TuningWarning
 from metasched.workloads.registry import Description
-from metasched.workloads.shape_files import tunable_op
+from metasched.workloads.shape_files import json_rows, tunable_op
 from metasched.workloads.shape_files.columns import Interpreter
-from metasched.workloads.shape_files.json_rows import json_rows
-from metasched.workloads.shape_files.rows import Fault, Row
+from metasched.workloads.shape_files.rows import MOST_BYTES, MOST_ROWS, Fault, Row
 from metasched.workloads.shape_files.tables import table_rows
 
-_MOST_FAULTS = 10
+_MOST_SHOWN, _MOST_FAULTS = 10, 1000
 
 
 def read_shapes(path: Path, defaults: Mapping[str, str] | None = None) -> list[Description]:
@@ -26,16 +24,23 @@ def read_shapes(path: Path, defaults: Mapping[str, str] | None = None) -> list[D
         try:
             for row in _rows(_text(path)):
                 read = row if isinstance(row, Fault) else interpreter.described(row)
-                faults.append(read) if isinstance(read, Fault) else descriptions.append(read)
+                if isinstance(read, Description):
+                    descriptions.append(read)
+                elif read is not None:
+                    faults.append(read)
+                    if len(faults) == _MOST_FAULTS:
+                        break
         except Fault as fault:  # nothing after it can be trusted
             faults.append(fault)
-    if descriptions and (idle := interpreter.idle_defaults()):
+    if descriptions and not faults and (idle := interpreter.idle_defaults()):
         raise DefinitionError(f"no operator in {path} takes {', '.join(idle)}")
+    if faults := sorted([*faults, *interpreter.faults()], key=lambda fault: fault.line):
+        lines = [f"{path}, {fault}" for fault in faults[:_MOST_SHOWN]]
+        if more := len(faults) - len(lines):
+            lines.append(f"and {'at least ' if len(faults) >= _MOST_FAULTS else ''}{more:,} more")
+        raise DefinitionError("\n".join(lines))
     for note in interpreter.notes():
         warnings.warn(f"{path}: {note}", TuningWarning, stacklevel=2)
-    if faults := sorted(faults + interpreter.misplaced(), key=lambda fault: fault.line):
-        more = [f"and {len(faults) - _MOST_FAULTS:,} more"] * (len(faults) > _MOST_FAULTS)
-        raise DefinitionError("\n".join([*(f"{path}, {fault}" for fault in faults[:_MOST_FAULTS]), *more]))
     if not descriptions:
         raise DefinitionError(f"{path} lists no workload")
     return descriptions
@@ -54,16 +59,21 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _rows(text: str) -> Iterable[Row | Fault]:
-    if re.match(r"\s*(\[\s*[{\]]|\{)", text):
-        return json_rows(text)
+    is_json = json_rows.is_one(text)
+    if (count := text.count("{") if is_json else text.count("\n")) > MOST_ROWS:
+        raise Fault(1, None, f"there are {count:,} {'objects' if is_json else 'lines'}; a list may have {MOST_ROWS:,}")
+    if is_json:
+        return json_rows.rows(text)
     return tunable_op.rows(text) if tunable_op.is_one(text) else table_rows(text)
 
 
 def _text(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8")
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+        if len(data) > MOST_BYTES:
+            raise DefinitionError(f"{path} is larger than a list may be, {MOST_BYTES >> 20} MiB")
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise DefinitionError(f"{path} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:

@@ -1,180 +1,207 @@
-"""What a row's columns mean: its operator, the other names of keys, and numbers as spreadsheets write them."""
+"""Makes a workload of each row. A column is read, or is seen to change nothing, or the file is refused."""
 
 import difflib
-import re
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
-from decimal import Decimal
-from functools import cache, lru_cache
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from metasched.errors import DefinitionError
 from metasched.workloads.parameters import BadValue
 from metasched.workloads.registry import Description, describe, keys_of, uses_of
-from metasched.workloads.shape_files.rows import Fault, Row, plain_name
+from metasched.workloads.shape_files import products, remarks
+from metasched.workloads.shape_files.cells import cleaned, field_told_by, operator_of
+from metasched.workloads.shape_files.fields import Fields, read_epilogue, read_precision
+from metasched.workloads.shape_files.names import KIND, LABELS, NEUTRAL, field_of, fitting
+from metasched.workloads.shape_files.rows import Fault, Row, check_width, plain_name
+from metasched.workloads.shape_files.windows import read_window
 
-_LABELS = "name", "group"
-_INFERRED = {"gemm": {*"mnk"}, "conv2d": {*"nhwck"}}
-# PyTorch's names for operators, and the keys that they imply.
-_OTHER_OPERATORS = {
-    **dict.fromkeys(("mm", "bmm", "matmul"), ("gemm", "")),
-    **dict.fromkeys(("addmm", "baddbmm"), ("gemm", "bias")),
-    **dict.fromkeys(("conv", "convolution"), ("conv2d", "")),
-}
-# Keys that may come as two columns, each under any of its names.
-_HALVES = {
-    "kernel": ("r kh kernel_h", "s kw kernel_w"),
-    "stride": ("stride_h", "stride_w"),
-    "padding": ("pad_h padding_h", "pad_w padding_w"),
-    "dilation": ("dil_h dilation_h", "dil_w dilation_w"),
-    "layout": ("a_t trans_a transa transpose_a", "b_t trans_b transb transpose_b"),
-}
-_SYNONYMS = {"operator": "op", "calls": "count", "batch_size": "batch", "pad": "padding", "kernel_size": "kernel"}
-_TRANSPOSED = dict.fromkeys(("1", "t", "true", "yes", "y"), "t") | dict.fromkeys(("0", "n", "false", "no", "f"), "n")
-_NOTHING = {"", "none", "null", "nan", "n/a", "na", "-"}
-_NUMBER = re.compile(r"(\d+)(?:[.,](\d*))?(?:e([+-]?\d\d?))?")
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}([\s'’_,.])\d{3}(\1\d{3})*")
-
-Meaning = tuple[str, int | None]  # a key, and which half of it
+_FILE_KEYS = "op", "count", "order", "ignore"  # what may follow a file, beside the keys of its operators
 
 
-def is_header(columns: Collection[str]) -> bool:
-    names = _names(tuple(columns))
-    return "op" in names or bool(_fitting(names))
+class _Header(NamedTuple):
+    """A row's columns, by what is done with them."""
 
-
-def _name(column: str) -> str:
-    return _SYNONYMS.get(name := plain_name(column), name)
-
-
-@cache
-def _names(columns: tuple[str, ...]) -> dict[str, str]:
-    return {_name(column): column for column in columns}
-
-
-def _fitting(names: Collection[str]) -> list[str]:
-    return [op for op, keys in _INFERRED.items() if keys <= {*names, *"n" * (op == "conv2d" and "batch" in names)}]
-
-
-@cache
-def _meanings(op: str, columns: tuple[str, ...]) -> dict[str, Meaning]:
-    """Of the columns that the operator knows."""
-    keys = keys_of(op)
-    known: dict[str, Meaning] = {key: (key, None) for key in ("op", "count", *_LABELS, *keys)}
-    is_image = "h" in keys
-    for key in (key for key in _HALVES if key in keys and is_image != (key == "layout")):
-        known |= {name: (key, half) for half, names in enumerate(_HALVES[key]) for name in names.split()}
-    known |= {"batch": ("n", None)} if is_image else {}
-    return {column: known[_name(column)] for column in columns if _name(column) in known}
+    fields: list[tuple[str, str]]  # each column with the field that it holds
+    labels: list[str]  # those that may say that the row is a total
+    unknown: list[str]
+    operators: list[str]  # those whose sizes are among the columns
+    defaults: Mapping[str, str]
+    has_row_per_kernel: bool  # as the CUTLASS profiler's files do, which thus repeat each problem
 
 
 class Interpreter:
-    """Reads the rows of one file, and remembers the columns of which it could make nothing."""
+    """Reads the rows of one file. Columns that it does not know are judged at the end, by all their cells."""
 
     def __init__(self, defaults: Mapping[str, str]) -> None:
-        self._defaults, self._notes = defaults, dict[str, None]()
-        self._operators: set[str] = set()
-        self._known: set[str] = set()
-        self._strays: dict[str, tuple[int, str]] = {}  # the line and the operator of a column's first
+        self._defaults = defaults
+        self._ignored = {plain_name(name) for name in defaults.get("ignore", "").split(",")} - {""}
+        self._headers: dict[tuple[str, ...], _Header] = {}
+        self._columns: set[str] = set()
+        self._keys: set[str] = set()  # of all operators so far
+        self._problems: set[str] = set()
+        self._unknown: dict[str, dict[str, int]] = {}  # the first line of each value in each such column
+        self._totals: list[int] = []
+        self._assumed_orders: dict[str, int] = {}  # the first line with each
+        self._is_order_doubtful = False
 
-    def described(self, row: Row) -> Description | Fault:
-        columns: dict[str, list[str]] = {"op": [_names(tuple(row.cells)).get("op", "op")]}
+    def described(self, row: Row) -> Description | Fault | None:
+        """None for a row that is no workload, or none that is new."""
+        header = self._headers.get(columns := tuple(row.cells)) or self._header(row.line, columns)
+        if header.labels and self._is_total(row, header.labels):
+            return None
+        fields = Fields(header.defaults)
         try:
-            op, implied_step = self._operator(row)
-            given = self._keys(op, row, columns)
-            label, group = (given.pop(key, "") if key not in keys_of(op) else "" for key in _LABELS)
-            if implied_step and implied_step not in (steps := given.get("epilogue", "")).lower():
-                given["epilogue"] = f"{implied_step}+{steps}".rstrip("+")
-            if given.get("dtype", "").lower() in ("tf32", "tfloat32"):
-                given = {"math": "tf32"} | given | {"dtype": "float32"}
-            uses = uses_of(given.pop("count", "1"))
-            return replace(describe(op, given), uses=uses, label=label, group=group)
-        except BadValue as error:
-            if error.key in self._defaults and error.key not in columns:
-                return Fault(row.line, None, f"with {error.key}={self._defaults[error.key]} for the file: {error}")
-            written = columns.get(error.key) or [_names(tuple(row.cells)).get(error.key, error.key)]
-            return Fault(row.line, row.fields.get(error.key) or " and ".join(written), str(error))
+            self._fill(fields, row, header)
+            description = self._description(fields, _operator(fields, header), row)
         except DefinitionError as error:
-            return Fault(row.line, None, str(error))
+            if self._is_total(row, [column for column, cell in row.cells.items() if cell][:1]):
+                return None
+            return _fault(error, row, header, fields)
+        if fields.assumed_order not in self._assumed_orders:
+            self._assumed_orders[fields.assumed_order] = row.line
+            self._is_order_doubtful |= fields.assumed_order == "column" and "lda" not in map(field_of, row.cells)
+        if header.has_row_per_kernel:
+            if description.name in self._problems:
+                return None
+            self._problems.add(description.name)
+        return description
 
-    def _operator(self, row: Row) -> tuple[str, str]:
-        names = _names(tuple(row.cells))
-        if op := row.cells.get(names.get("op", ""), "") or self._defaults.get("op"):
-            return _OTHER_OPERATORS.get(re.sub(r"^(aten|torch)(::|\.)|\.default$", "", op.lower()), (op, ""))
-        if len(fitting := _fitting(names)) > 1:
-            fitting = _fitting([name for name, column in names.items() if row.cells[column].lower() not in _NOTHING])
-        if len(fitting) != 1:
-            cause = "both a gemm and a conv2d" if fitting else "neither a gemm (m, n, k) nor a conv2d (n, h, w, c, k)"
-            raise BadValue("op", f"the row has the sizes of {cause}; name its operator there")
-        return fitting[0], ""
+    def _header(self, line: int, columns: tuple[str, ...]) -> _Header:
+        self._columns.update(columns)
+        check_width(line, len(self._columns))
+        names = set(map(plain_name, columns))
+        is_cutlass = {"operationkind", "provider"} <= names
+        skipped = self._ignored | ({"operation"} if is_cutlass else set())  # the name of a kernel
+        kept = {column: field_of(column) for column in columns if plain_name(column) not in skipped}
+        others = [column for column, field in kept.items() if not field]
+        is_deepbench = {"a_t", "b_t", "time_usec"} <= names
+        self._headers[columns] = header = _Header(
+            fields=[(column, field) for column, field in kept.items() if field],
+            labels=[x for x, field in kept.items() if field in LABELS or (not field and remarks.is_label(x))],
+            unknown=[column for column in others if not remarks.is_remark(column)],
+            operators=fitting(kept.values()),
+            defaults={"order": "column", **self._defaults} if is_deepbench else self._defaults,
+            has_row_per_kernel=is_cutlass,
+        )
+        return header
 
-    def _keys(self, op: str, row: Row, columns: dict[str, list[str]]) -> dict[str, str]:
-        """It adds to `columns` those from which each key comes."""
-        meanings, found = _meanings(op, tuple(row.cells)), dict[Meaning, str]()
-        self._operators.add(op)
-        self._known.update(meanings)
-        self._notes[row.note] = None
-        for column, cell in row.cells.items():
-            key, _ = meaning = meanings.get(column, ("", None))
-            if key == "op" or not cell or (cell.lower() in _NOTHING and key not in _LABELS):
+    def _is_total(self, row: Row, labels: list[str]) -> bool:
+        cells = [row.cells[column] for column in labels]
+        is_total = any(map(remarks.is_total, cells))
+        if not is_total and any(map(remarks.is_summary, cells[:1])):  # a row that names its operator is a workload
+            is_total = not any(field_of(column) == "op" and field_told_by(cell) for column, cell in row.cells.items())
+        if is_total:
+            self._totals.append(row.line)
+        return is_total
+
+    def _fill(self, fields: Fields, row: Row, header: _Header) -> None:
+        for column, field in header.fields:
+            if not (cell := row.cells[column]):
                 continue
-            if not key:
-                self._strays.setdefault(column, (row.line, op))
+            if field == KIND:
+                if not (field := field_told_by(cell)):
+                    self._keep_unknown(row, column)
+                    continue
+                fields.sources[field] = (KIND,)
+            if not cell.isdigit() and field not in LABELS and not (cell := cleaned(field, cell)):
                 continue
-            columns.setdefault(key, []).append(column)
-            value = cell if cell.isdigit() or (key in _LABELS and key not in keys_of(op)) else _number(key, cell)
-            if found.setdefault(meaning, value) != value:
-                raise BadValue(key, f"they give {key} two values, {found[meaning]} and {value}")
-        given = {key: value for (key, half), value in found.items() if half is None}
-        for key in dict.fromkeys(key for key, half in found if half is not None):
-            whole = _joined(key, found.get((key, 0)), found.get((key, 1)))
-            if (other := given.setdefault(key, whole).lower()) != whole and f"{other}x{other}" != whole:
-                raise BadValue(key, f"they give {key} two values, {other} and {whole}")
-        if "groups" in keys_of(op) and "groups" not in given and given.get("group", "").isdigit():
-            self._notes["the column group only labels rows; a convolution's groups go in the column groups"] = None
-        return {key: value for key, value in self._defaults.items() if key in (*keys_of(op), "count")} | given
+            if fields.setdefault(field, cell) != cell:
+                fields.derive(field, cell)
+        for column in header.unknown:
+            self._keep_unknown(row, column)
+
+    def _keep_unknown(self, row: Row, column: str) -> None:
+        self._unknown.setdefault(column, {}).setdefault(row.cells[column], row.line)
+
+    def _description(self, fields: Fields, op: str, row: Row) -> Description:
+        if op in products.OPERATORS:
+            op = products.read_product(fields, op)
+        elif "h" in keys_of(op):
+            op = read_window(fields, op)
+        keys = keys_of(op)
+        self._keys.update(keys)
+        read_precision(fields)
+        read_epilogue(fields, op)
+        label, group = fields.pop("name", ""), fields.pop("group", "")
+        if "group" in keys and (size := cleaned("group", group)):
+            fields["group"], group = size, ""
+        elif group and op.startswith("conv") and not fields.value("groups") and _is_many(cleaned("group", group)):
+            raise BadValue(
+                "group", "it may be a label or the convolution's groups; call it groups, or use words as labels"
+            )
+        uses = uses_of(fields.pop("count", None) or self._defaults.get("count", "1"))
+        for field in [field for field in fields if field not in keys]:
+            if field == "kernel" and not fields[field][0].isdigit():  # the name of one that was measured
+                self._keep_unknown(row, next(column for column in row.cells if field_of(column) == field))
+            elif fields[field].lower() not in NEUTRAL.get(field, ()):
+                raise BadValue(field, _not_taken(op, field, fields[field]))
+            del fields[field]
+        given = {key: value for key, value in self._defaults.items() if key in keys} | fields
+        return describe(op, given, uses, label, group)
 
     def idle_defaults(self) -> list[str]:
-        return [key for key in self._defaults if key not in ("op", "count", *self._all_keys())]
+        return [key for key in self._defaults if key not in _FILE_KEYS and key not in self._keys]
 
-    def misplaced(self) -> list[Fault]:
-        """Cells in a column that other rows' operators take."""
-        strays = (each for each in self._strays.items() if each[0] in self._known)
-        return [Fault(line, column, f"{op} takes no {column}; leave it empty") for column, (line, op) in strays]
+    def faults(self) -> Iterator[Fault]:
+        """What no single row shows: unknown columns that may change a workload, and an order that changes."""
+        if {"row", "column"} <= self._assumed_orders.keys():
+            cause = f"line {self._assumed_orders['column']} is column-major, as in BLAS, and this row does not say"
+            yield Fault(self._assumed_orders["row"], None, f"{cause}; add order=column or order=row")
+        for column, lines in self._unknown.items():
+            if (cell := remarks.suspect(column, lines)) is not None:
+                close = difflib.get_close_matches(plain_name(column), [*self._keys, "count"], n=1, cutoff=0.7)
+                remedy = f"did you mean {close[0]!r}? If" if close else "if"
+                yield Fault(
+                    lines[cell],
+                    column,
+                    f"{cell!r:.60} may change the workload, and this column is unknown; {remedy} it changes nothing,"
+                    f" add ignore={plain_name(column)}",
+                )
 
     def notes(self) -> Iterator[str]:
-        for column in (column for column in self._strays if column not in self._known):
-            close = difflib.get_close_matches(plain_name(column), [*self._all_keys(), "count"], n=1, cutoff=0.7)
-            yield f"the column {column!r} is unknown, and is ignored" + "".join(f"; did you mean {x!r}?" for x in close)
-        yield from filter(None, self._notes)
-
-    def _all_keys(self) -> set[str]:
-        return {key for op in self._operators for key in keys_of(op)}
-
-
-@lru_cache(maxsize=1024)
-def _joined(key: str, first: str | None, second: str | None) -> str:
-    if key == "layout":
-        letters = [_TRANSPOSED.get((half or "n").lower()) for half in (first, second)]
-        if None in letters:
-            raise BadValue(key, "whether an operand is transposed is 0 or 1, false or true, or N or T")
-        return "".join(map(str, letters))
-    if first is None or second is None:
-        raise BadValue(key, f"it gives only one side of the {key}; give both, or the column {key}")
-    return f"{first}x{second}"
+        if passed := [repr(column) for column, lines in self._unknown.items() if any(lines)]:
+            yield f"these unknown columns hold labels or measurements, and are passed over: {', '.join(passed)}"
+        if self._is_order_doubtful:
+            yield "its transposes are those of BLAS, so it is read as column-major; order=row says otherwise"
+        if self._totals:
+            more = f" and {len(self._totals) - 1:,} more" if self._totals[1:] else ""
+            yield f"totals are passed over: line {self._totals[0]}{more}"
 
 
-@lru_cache(maxsize=1024)
-def _number(key: str, cell: str) -> str:
-    """A whole number in its digits alone. Anything else is left for the operator to judge."""
-    if key == "eps":
-        return cell.replace(",", ".")
-    if grouped := _THOUSANDS.fullmatch(cell):
-        if grouped[1] in ",." and not grouped[2] and (grouped[1] == "." or cell.endswith("000")):
-            raise BadValue(key, f"{cell} may have a decimal mark or a thousands separator; write it with neither")
-        return cell.replace(grouped[1], "")
-    if not (number := _NUMBER.fullmatch(cell.lower())):
-        return cell.replace("×", "x")
-    if len(fraction := number[2] or "") < int(number[3] or 0):
-        raise BadValue(key, f"{cell} may have been rounded; write all its digits")
-    value = Decimal(f"{number[1]}.{fraction}e{number[3] or 0}")
-    return f"{value.to_integral_value():f}" if value == value.to_integral_value() else cell
+def _is_many(cell: str) -> bool:
+    return cell.isdigit() and cell != "1"
+
+
+def _operator(fields: Fields, header: _Header) -> str:
+    if named := fields.pop("op", "") or header.defaults.get("op"):
+        op, implied = operator_of(named)
+        if "bias" in implied and fields.pop("beta", "1") != "1":  # PyTorch's beta scales the bias
+            raise BadValue("beta", f"the beta of {named} must be 1")
+        for field, value in implied.items():
+            fields.derive(field, value, "op")
+        return op
+    operators = header.operators if len(header.operators) < 2 else fitting(fields)
+    if len(operators) != 1:
+        cause = "both a gemm and a conv2d" if operators else "neither a gemm (m, n, k) nor a conv2d (n, h, w, c, k)"
+        raise BadValue("op", f"the row has the sizes of {cause}; name its operator there")
+    return operators[0]
+
+
+def _not_taken(op: str, field: str, cell: str) -> str:
+    if field in NEUTRAL:
+        return f"{op} can only be read with {field}={NEUTRAL[field][0]}, not {cell}"
+    return f"{op} takes no {field}; leave it empty"
+
+
+def _fault(error: DefinitionError, row: Row, header: _Header, fields: Fields) -> Fault:
+    """It names the columns from which the bad value follows."""
+    if not isinstance(error, BadValue):
+        return Fault(row.line, None, str(error))
+    sources = {error.key}
+    while (more := {each for field in sources for each in fields.sources.get(field, ())}) - sources:
+        sources |= more
+    columns = [column for column, field in header.fields if field in sources]
+    filled = [column for column in columns if row.cells[column]]
+    if not filled and error.key in header.defaults:
+        return Fault(row.line, None, f"with {error.key}={header.defaults[error.key]} for the file: {error}")
+    written = filled or columns or [error.key]
+    return Fault(row.line, row.places.get(written[0]) or " and ".join(written), str(error))

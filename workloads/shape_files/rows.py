@@ -1,16 +1,17 @@
-"""What the reader of each format gives."""
+"""What the reader of each format gives, and how much it takes."""
 
 import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+MOST_BYTES, MOST_ROWS, MOST_COLUMNS, MOST_LEVELS = 2**28, 2**20, 1000, 16
+
 
 class Row(NamedTuple):
     line: int
     cells: dict[str, str]  # by the column's name as it was written; a table's empty ones too
-    note: str = ""  # a warning, given once for all rows with the same
-    fields: Mapping[str, int] = {}  # where a file without a header has each key
+    places: Mapping[str, int] = {}  # where a file without a header has each cell
 
 
 class Fault(Exception):
@@ -19,7 +20,12 @@ class Fault(Exception):
         self.line = line
 
 
-@lru_cache(maxsize=1024)
+def check_width(line: int, columns: int) -> None:
+    if columns > MOST_COLUMNS:
+        raise Fault(line, None, f"there are {columns:,} columns, and a list may have {MOST_COLUMNS:,}")
+
+
+@lru_cache(maxsize=4096)
 def plain_name(column: str) -> str:
-    """`Out dtype`, `out-dtype` and `out_dtype` are one column."""
-    return re.sub(r"[\s_-]+", "_", column.lower().strip().lstrip("#").strip())
+    """`Out dtype`, `out-dtype` and `out_dtype` are one column. hipblaslt-bench puts `[0]:` before its header."""
+    return re.sub(r"[\W_]+", "_", re.sub(r"^\[\d+\]", "", column).lower()).strip("_")

@@ -9,12 +9,11 @@ from metasched.workloads.shape_files.rows import Fault, Row
 _ENTRY = re.compile(r'^[ \t"]*(Validator|\w+TunableOp_[^,;\t"\n]*)[ "]*[,;\t][ "]*([^,;\t"\n]*)', re.I | re.M)
 _OPERATOR = re.compile(r"(gemm|gemmandbias|gemmstridedbatched|scaledgemm)tunableop_(.+)_[nt][nt]")
 _SIZES = re.compile(
-    r"(?P<letters>[nt][nt])_(?P<m>\d+)_(?P<n>\d+)_(?P<k>\d+)(_b_(?P<batch>\d+))?(_ld_(?P<leading>\d+_\d+_\d+))?"
-    r"(_rw_(?P<by_row>[01]))?(_bias_(?P<bias>\w+))?"
+    r"(?P<transa>[nt])(?P<transb>[nt])_(?P<m>\d+)_(?P<n>\d+)_(?P<k>\d+)(_b_(?P<batch>\d+))?"
+    r"(_ld_(?P<lda>\d+)_(?P<ldb>\d+)_(?P<ldc>\d+))?(_rw_(?P<scales>[01]))?(_bias_(?P<bias_type>\w+))?"
 )
 _DTYPE = re.compile(r"float8_[^_]+|[^_]+")
-_FIELDS = {"dtype": 1, "out_dtype": 1} | dict.fromkeys(("m", "n", "k", "batch"), 2)
-_GAPS = "some rows have leading dimensions with gaps; kernels are tuned for dense matrices"
+_PLACES = {"dtype": 1, "out_dtype": 1} | dict.fromkeys(_SIZES.groupindex, 2)
 
 
 def is_one(text: str) -> bool:
@@ -40,18 +39,9 @@ def _row(line: int, first: str, second: str) -> Row | Fault:
     kind, (dtype, *others) = operator[1], _DTYPE.findall(operator[2]) or [operator[2]]
     if len(others) != 2 * (kind == "scaledgemm") or others[:1] not in ([], [dtype]):
         return Fault(line, 1, f"{first} must have one dtype or, if it is scaled, two equal ones and the result's")
-    # The transpose of the product is row-major: the factors change places, and so do m and n.
-    cells = {"op": "gemm", "m": sizes["n"], "n": sizes["m"], "k": sizes["k"], "layout": sizes["letters"][::-1]}
-    cells |= {"dtype": dtype, "batch": sizes["batch"] or ""}
-    if kind == "gemmandbias" or sizes["bias"] not in (None, "none"):
-        cells["epilogue"] = "bias"
+    cells = sizes.groupdict("") | {"op": "gemm", "dtype": dtype, "scales": ""}
+    if kind == "gemmandbias" or cells["bias_type"] not in ("", "none"):
+        cells["bias"] = "1"
     if others:
-        cells |= {"op": "scaled_gemm", "out_dtype": others[1], "scales": "row" if sizes["by_row"] == "1" else "tensor"}
-    a, b = list(sizes["letters"])
-    dense = "_".join((sizes["m" if a == "n" else "k"], sizes["k" if b == "n" else "n"], sizes["m"]))
-    return Row(
-        line,
-        {key: cell for key, cell in cells.items() if cell},
-        _GAPS * (sizes["leading"] not in (None, dense)),
-        _FIELDS,
-    )
+        cells |= {"op": "scaled_gemm", "out_dtype": others[1], "scales": "row" if sizes["scales"] == "1" else "tensor"}
+    return Row(line, cells, _PLACES)
