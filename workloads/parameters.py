@@ -36,7 +36,7 @@ class BadValue(DefinitionError):
 
 
 def integer(key: str, given: object, least: int = 1, most: int = _MOST_SIZE) -> int:
-    if isinstance(given, str) and given.isascii() and given.isdigit() and len(given) <= _MOST_DIGITS:
+    if type(given) is str and given.isascii() and given.isdigit() and len(given) <= _MOST_DIGITS:
         given = int(given)
     if type(given) is int and least <= given <= most:  # the usual cases first, since a table may have a million
         return given
@@ -93,9 +93,9 @@ def sides_text(value: Sequence[int]) -> int | str:
 
 
 def choice(key: str, given: object, choices: Sequence[str]) -> str:
-    if str(given).lower() not in choices:
+    if (chosen := str(given).lower()) not in choices:
         raise BadValue(key, unknown(key, given, choices))
-    return str(given).lower()
+    return chosen
 
 
 def flag(key: str, given: object) -> bool:

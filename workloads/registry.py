@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -109,22 +109,27 @@ def describe(op: str, given: Mapping[str, object], uses: int = 1, label: str = "
     if strays := [key for key in given if key not in keys]:
         raise BadValue(strays[0], unknown(f"{op} key", strays[0], keys))
     if missing := [key for key, is_needed in keys.items() if is_needed and key not in given]:
-        settings = " ".join(f"{key}=…" for key in missing)
-        raise BadValue(missing[0], f"{op} needs {', '.join(missing)}: add {settings}")
-    read, plain = OPERATORS[op](**{key: value for key, value in given.items() if key != "math"})
-    parameters = {key: str(value) if isinstance(value, Size) else value for key, value in read.items()}
-    parameters["math"] = precision = _math(given["math"]) if "math" in given else "ieee"
-    shown = tuple(key for key in keys if key in given and parameters[key] != "")
-    name, defined = " ".join([op, *(f"{key}={parameters[key]}" for key in shown)]), list[Workload]()
+        blanks = " ".join(f"{key}=…" for key in missing)
+        raise BadValue(missing[0], f"{op} needs {', '.join(missing)}: add {blanks}")
+    settings = dict(given)
+    precision = _math(settings.pop("math")) if "math" in settings else "ieee"
+    read, plain = OPERATORS[op](**settings)
+    parameters = {**read, "math": precision}
+    if is_dynamic := Size in map(type, read.values()):
+        parameters |= {key: str(value) for key, value in read.items() if isinstance(value, Size)}
+    shown = [key for key in keys if key in given and parameters[key] != ""]
+    name = " ".join([op] + [f"{key}={parameters[key]!s}" for key in shown])
+    defined: list[Workload] = []
 
     def define() -> Workload:
         if not defined:
             defined.append(Workload((each := plain()).inputs, each.outputs, name, math=precision))
         return defined[0]
 
-    if _needs_defining(read.values()):
+    # Only the definition shows whether a size may be dynamic, or is too large.
+    if is_dynamic or math.prod([x for x in read.values() if type(x) is int and x]) > MAX_ELEMENTS:
         define()
-    return Description(op, parameters, name, define, shown, uses, label, group)
+    return Description(op, parameters, name, define, tuple(shown), uses, label, group)
 
 
 def _math(given: object) -> str:
@@ -132,8 +137,3 @@ def _math(given: object) -> str:
         return "+".join(liberties(given)) or "ieee"
     except DefinitionError as error:
         raise BadValue("math", str(error)) from None
-
-
-def _needs_defining(values: Collection[object]) -> bool:
-    """Only the definition shows whether a size may be dynamic, or is too large."""
-    return Size in map(type, values) or math.prod(x for x in values if type(x) is int and x) > MAX_ELEMENTS

@@ -94,7 +94,13 @@ def test_a_column_is_read(tmp_path, row, expected):
         *[(GEMM, "alpha", 0.5), (GEMM, "beta", 2), (GEMM, "sparsity", "2:4"), (GEMM, "bpreshuffle", "True")],
         *[(GEMM, "scaleAB", "True"), (GEMM, "bias", 3), (GEMM, "groups", 8), (GEMM, "direction", "wgrad")],
         *[(GEMM, "heads", 12), (GEMM, "fused", "no"), (GEMM, "Epilog", "relu"), (GEMM, "variant", "W4A16 marlin")],
-        *[(GEMM, "dropout", 0.1), (GEMM, "quant_scheme", "awq"), (GEMM, "layout_id", 2), (GEMM, "type", "syrk")],
+        *[
+            (GEMM, "clip_max", 6),
+            (GEMM, "dropout", 0.1),
+            (GEMM, "quant_scheme", "awq"),
+            (GEMM, "layout_id", 2),
+            (GEMM, "type", "syrk"),
+        ],
         *[(GEMM, "compute_type", "f64_r"), (GEMM, "activation", "mish"), (GEMM, "kernel", 3), (GEMM, "lda", 64)],
         *[(GEMM | {"op": "addmm"}, "bias", "false"), (GEMM | {"op": "addmm"}, "beta", 0), (GEMM, "time_steps", 4)],
         *[

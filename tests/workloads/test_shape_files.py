@@ -34,6 +34,8 @@ OBJECTS = [
         TABLE.encode("utf-32"),
         TABLE.replace("second", '#old,a,gemm,9,9,9,,\n  // a 5" disk,"x\n"# gone",a,gemm,9,9,9,,\nsecond'),
         "# " + TABLE,
+        f"```csv\n{TABLE}```",
+        f"```json\n{json.dumps(OBJECTS)}\n```",
         "# op,k,n,m\n" + TABLE + "# m,n,k\n",
         TABLE.split("second")[0] + "count,k,n,m,epilogue,group,name\n5,3,2,1,bias+relu,b,second",
     ],
@@ -64,6 +66,10 @@ def test_a_list_reads_as_people_save_it(tmp_path, data):
         (
             "Validator,PT_VERSION,2.4.0\nGemmTunableOp_Half_TN,tn_96_16_64,Default,inf",
             "gemm m=16 n=96 k=64 dtype=float16 layout=nt",
+        ),
+        (
+            "# GemmTunableOp_Half_NN,nn_9_9_9\nGemmTunableOp_Half_NN,nn_1_2_3",
+            "gemm m=2 n=1 k=3 dtype=float16 layout=nn",
         ),
         (
             "GemmAndBiasTunableOp_tf32_NT,nt_8_4_2_ld_8_4_8",
@@ -108,6 +114,10 @@ def test_a_total_is_no_workload(tmp_path, total):
     with pytest.warns(ms.TuningWarning, match="totals are passed over: line 4$"):
         found = read(tmp_path, f"layer,m,n,k\ntotal_loss,1,1,1\nsummary,2,2,2\n{total}")
     assert [each.name for each in found] == ["gemm m=1 n=1 k=1", "gemm m=2 n=2 k=2"]
+
+
+def test_labels_that_look_alike_are_one(tmp_path):
+    assert {each.group for each in read(tmp_path, "group,m,n,k\né 1,1,1,1\ne\u0301\xa01,2,2,2")} == {"é 1"}
 
 
 def test_a_workload_may_be_called_mean(tmp_path):
@@ -192,6 +202,8 @@ def test_a_huge_file_is_refused(tmp_path):
         ('{"sparse gemms": [{"m": 1, "n": 2, "k": 3}]}', "column sparse gemms: this name may change"),
         ('{"meta": {"dtype": "int8"}, "shapes": [{"m": 1, "n": 2, "k": 3}]}', "column meta.dtype: 'int8' may change"),
         ("GemmTunableOp_Half_TN,tn_96_16_64_ld_64_128_96", "line 1, column 2: ldb is 128, but 64"),
+        ("m,n,k\n1,2,3\n#DIV/0!,2,3\n#N/A,2,3", "line 3, column m: .*\n.*line 4, column m: "),
+        ("Gemm Half NN,nn_1_2_3\nGemmTunableOp_Half_NN,nn_1_2_3", "line 1, column 1: expected an operator"),
         ("GemmTunableOp_double_NN,nn_1_2_3", "line 1, column 1: unknown dtype 'double'"),
         ("GemmTunableOp_Half_NN,nn_1_0_3", "line 1, column 2: n must be"),
         ("GemmTunableOp_Half_NN,nn_1_2\nnonsense", "line 1, column 2: expected sizes.*\n.*line 2, column 1"),

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -79,4 +80,5 @@ def _text(path: Path) -> str:
     except UnicodeDecodeError as error:
         raise DefinitionError(f"{path} is not UTF-8 or UTF-16 text (at byte {error.start}); save it as UTF-8") from None
     # Files that were joined have a byte order mark at the start of each.
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ")  # labels that look alike are one

@@ -69,9 +69,9 @@ class Interpreter:
         self._columns.update(columns)
         check_width(line, len(self._columns))
         names = set(map(plain_name, columns))
-        is_cutlass = {"operationkind", "provider"} <= names
+        is_cutlass = "operation" in names and not names.isdisjoint(("operationkind", "operation_kind"))
         skipped = self._ignored | ({"operation"} if is_cutlass else set())  # the name of a kernel
-        kept = {column: field_of(column) for column in columns if plain_name(column) not in skipped}
+        kept = {column: field_of(column) for column in columns if skipped.isdisjoint(_own_and_outer(column))}
         others = [column for column, field in kept.items() if not field]
         is_deepbench = {"a_t", "b_t", "time_usec"} <= names
         self._headers[columns] = header = _Header(
@@ -167,6 +167,11 @@ class Interpreter:
             yield f"totals are passed over: line {self._totals[0]}{more}"
 
 
+def _own_and_outer(column: str) -> tuple[str, str]:
+    """Its name, and that of the JSON object which it is in."""
+    return plain_name(column), plain_name(column.partition(".")[0])
+
+
 def _is_many(cell: str) -> bool:
     return cell.isdigit() and cell != "1"
 
@@ -189,7 +194,7 @@ def _operator(fields: Fields, header: _Header) -> str:
 def _not_taken(op: str, field: str, cell: str) -> str:
     if field in NEUTRAL:
         return f"{op} can only be read with {field}={NEUTRAL[field][0]}, not {cell}"
-    return f"{op} takes no {field}; leave it empty"
+    return f"{op} takes no {field}; leave it empty, or name the column in ignore=…"
 
 
 def _fault(error: DefinitionError, row: Row, header: _Header, fields: Fields) -> Fault:

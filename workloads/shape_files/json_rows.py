@@ -8,9 +8,9 @@ from typing import Any
 from metasched.workloads.shape_files.cells import field_told_by
 from metasched.workloads.shape_files.names import KIND, LABELS, field_of
 from metasched.workloads.shape_files.remarks import is_remark, names_setting
-from metasched.workloads.shape_files.rows import MOST_LEVELS, Fault, Row, check_width, plain_name
+from metasched.workloads.shape_files.rows import COMMENT, MOST_LEVELS, Fault, Row, check_width, plain_name
 
-_SPACE = re.compile(r"(?:\s+|(?:#|//).*)*+")  # with the lines that are commented out
+_SPACE = re.compile(rf"(?:\s+|(?:{COMMENT.pattern}).*)*+")  # with the lines that are commented out
 _START = re.compile(_SPACE.pattern + r"(\[\s*[{\[\]]|\{)")
 _SEPARATOR = re.compile(r"[\s,:]*")  # only ever skipped within text that has been parsed whole
 # The keys of an object under one of these names stand for themselves. Others are joined, as in `output.dtype`.

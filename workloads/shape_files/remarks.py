@@ -28,12 +28,12 @@ _SETTING = _any_of(
 )
 # Otherwise, one that ends so is a label.
 _LABEL = _any_of(
-    r"name label title id idx index no nr number row line problem case test set suite tags? category model network"
+    r"name label title id idx index problem case test set suite tags? category model network"
     r" net layer module block stage source origin app application owner authors? user date timestamp year version"
     r" commit url link file schema priority rank status disposition passed verified provider library lib libtype"
     r" backend solution solidx device gpu cpu gfx arch cus host hardware iters iterations warmup reps runs seed"
-    r" flush initialization bytes memory mean median min max std stddev score percent pct share cost"
-    r" unnamed\s\d+",
+    r" flush initialization bytes memory stddev score percent pct share cost"
+    r" unnamed\s\d+ ^((layer|case|row|line)\s)?(no|nr|number) ^(row|line|mean|avg|median|min|max|std)",
     end="$",
 )
 _SETTING_IN_TEXT = _any_of(

@@ -6,6 +6,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 MOST_BYTES, MOST_ROWS, MOST_COLUMNS, MOST_LEVELS = 2**28, 2**20, 1000, 16
+# What starts a line that holds no row. A spreadsheet's errors, such as #DIV/0! and #N/A, are cells.
+COMMENT = re.compile(r"#(?![A-Z][A-Z/0]+[!?]|N/A\b)|//|--|```")
 
 
 class Row(NamedTuple):

@@ -9,10 +9,9 @@ from itertools import islice
 
 from metasched.workloads.shape_files.names import field_of, is_header
 from metasched.workloads.shape_files.remarks import is_remark, is_summary, is_total
-from metasched.workloads.shape_files.rows import Fault, Row, check_width, plain_name
+from metasched.workloads.shape_files.rows import COMMENT, Fault, Row, check_width, plain_name
 
 _DELIMITERS, _MOST_TITLE_LINES = ",;\t", 100
-_COMMENTS = "#", "//", "--"
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.0*)?")
 
 
@@ -20,7 +19,7 @@ def table_rows(text: str) -> Iterator[Row | Fault]:
     start, delimiter = _first_header(text)
     columns, named, is_header_commented = list[str](), 0, True
     for line, cells in _records(text, start, delimiter):
-        is_comment = cells[0].startswith(_COMMENTS)
+        is_comment = bool(COMMENT.match(cells[0]))
         if is_comment and not is_header_commented:
             continue
         # Files that were joined have a header each. NumPy writes its own as a comment.
@@ -63,7 +62,7 @@ def _records(text: str, start: int, delimiter: str) -> Iterator[tuple[int, list[
 
     def lines() -> Iterator[str]:
         for number, content in enumerate(islice(io.StringIO(text), start - 1, None), start):
-            is_comment = number == line and content.lstrip().startswith(_COMMENTS)
+            is_comment = number == line and '"' in content and COMMENT.match(content.lstrip())
             yield content.replace('"', "") if is_comment else content  # its quotes need not be in pairs
 
     reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True)

@@ -4,9 +4,10 @@ import io
 import re
 from collections.abc import Iterator
 
-from metasched.workloads.shape_files.rows import Fault, Row
+from metasched.workloads.shape_files.rows import COMMENT, Fault, Row
 
 _ENTRY = re.compile(r'^[ \t"]*(Validator|\w+TunableOp_[^,;\t"\n]*)[ "]*[,;\t][ "]*([^,;\t"\n]*)', re.I | re.M)
+_TRACE_OF_ENTRY = re.compile(r"tunableop_|[nt][nt]([_ ]\d+){3}", re.I)
 _OPERATOR = re.compile(r"(gemm|gemmandbias|gemmstridedbatched|scaledgemm)tunableop_(.+)_[nt][nt]")
 _SIZES = re.compile(
     r"(?P<transa>[nt])(?P<transb>[nt])_(?P<m>\d+)_(?P<n>\d+)_(?P<k>\d+)(_b_(?P<batch>\d+))?"
@@ -21,13 +22,15 @@ def is_one(text: str) -> bool:
 
 
 def rows(text: str) -> Iterator[Row | Fault]:
-    entries = 0
+    has_begun = False  # before, a line may be a title
     for line, content in enumerate(io.StringIO(text), 1):
+        if not (bare := content.strip(' \t\n,;"')) or COMMENT.match(bare):
+            continue
         if entry := _ENTRY.match(content):
-            entries += 1
             if entry[1].lower() != "validator":
+                has_begun = True
                 yield _row(line, entry[1].strip(), entry[2].strip())
-        elif "tunableop_" in content.lower() or (entries and content.strip(' \t\n,;"')[:1] not in ("", "#")):
+        elif has_begun or _TRACE_OF_ENTRY.search(content):
             yield Fault(line, 1, "expected an operator and its sizes, such as GemmTunableOp_Half_TN,tn_64_16_32")
 
 
