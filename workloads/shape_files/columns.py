@@ -128,7 +128,7 @@ class Interpreter:
             raise BadValue(
                 "group", "it may be a label or the convolution's groups; call it groups, or use words as labels"
             )
-        uses = uses_of(fields.pop("count", None) or self._defaults.get("count", "1"))
+        uses = uses_of(fields.pop("count", "") or self._defaults.get("count", "1"))
         for field in [field for field in fields if field not in keys]:
             if field == "kernel" and not fields[field][0].isdigit():  # the name of one that was measured
                 self._keep_unknown(row, next(column for column in row.cells if field_of(column) == field))
