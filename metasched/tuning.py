@@ -127,13 +127,16 @@ def load(
     if workload.sizes:
         return DynamicKernel(workload, [load(each, target, db, origins=origins) for each in workload.instances])
     hardware = resolve_target(target, present=True)
-    winners = stored_winners(workload, hardware, db, origins)
+    return _loaded(workload, hardware, stored_winners(workload, hardware, db, origins))
+
+
+def _loaded(workload: Workload, target: Target, winners: list[Winner]) -> Kernel:
     best_us = {winner.origin: winner.latency_us for winner in winners}
     if len(winners) > 1 and (obstacle := _obstacle(winners[0].source)):
-        warnings.warn(f"{obstacle}. The {winners[1].origin} kernel is used instead", TuningWarning, stacklevel=2)
-        del winners[0]
+        warnings.warn(f"{obstacle}. The {winners[1].origin} kernel is used instead", TuningWarning, stacklevel=3)
+        winners = winners[1:]
     trace, latency_us, source, origin = winners[0]
-    return Kernel(workload, hardware, source, trace, latency_us, origin, best_us)
+    return Kernel(workload, target, source, trace, latency_us, origin, best_us)
 
 
 def _saved(path: Path, wanted: str) -> Kernel:
@@ -144,11 +147,11 @@ def _saved(path: Path, wanted: str) -> Kernel:
 
 
 def stored_winners(workload: Workload, target: Target, db: DatabasePath, origins: Sequence[str]) -> list[Winner]:
-    """The fastest first. There is at least one."""
+    """Those of the device, or else of the same CPU with the nearest core count. At least one, the fastest first."""
     check_workload(workload)
     wanted = checked_origins(origins)
     with Database(db, create=False) as database:
-        if winners := [winner for winner in database.winners(workload, target) if winner.origin in wanted]:
+        if winners := database.nearest_winners(workload, target, wanted)[1]:
             return winners
         others = "; ".join(device for device in database.devices(workload) if device != str(target))
     kind = "" if len(set(wanted)) == len(ORIGINS) else f"{' or '.join(wanted)} "
@@ -196,6 +199,9 @@ def search_all(
                 tasks[key] = _task(distinct[key], weight, target, request, started)
             except TuningError as error:  # none of the origins can compute it, which spoils no other workload
                 refused[key] = error
+        is_lookup = request.trials == 0 and tasks and not target.is_gpu
+        borrowed = _borrowed([distinct[key] for key in tasks], target, request) if is_lookup else {}
+        tasks = {key: task for key, task in tasks.items() if key not in borrowed}
         progress = [tasks[key].progress if key in tasks else Progress(started) for key in weights]
         scheduler, tell = SCHEDULERS[request.scheduler], partial(report, target, progress)
         if tasks:
@@ -203,8 +209,21 @@ def search_all(
                 if isinstance(farm, LocalFarm):  # a cluster warms each node as it joins
                     farm.warm_up(request.trials)
                 Tuner(list(tasks.values()), farm, database, budget, scheduler, tell).run()
-    results = ([refused.get(x.key) or _result(x, tasks[x.key], target, request) for x in group] for group in instances)
-    return list(map(_together, workloads, results))
+
+    def result(workload: Workload) -> Result | BaseException:
+        if winners := borrowed.get(workload.key):
+            progress = Progress(started, best_us=winners[0].latency_us, stopped_because="the trials are spent")
+            return Result(_loaded(workload, target, winners), progress, None)
+        return refused.get(workload.key) or _result(workload, tasks[workload.key], target, request)
+
+    return [_together(workload, list(map(result, group))) for workload, group in zip(workloads, instances)]
+
+
+def _borrowed(workloads: list[Workload], target: Target, request: Request) -> dict[str, list[Winner]]:
+    """The winners of those that have some only for another core count. No search gets them: their times do not hold."""
+    with Database(request.db) as database:
+        found = {x.key: database.nearest_winners(x, target, checked_origins(request.origins)) for x in workloads}
+    return {key: winners for key, (device, winners) in found.items() if device != target}
 
 
 def _together(workload: Workload, results: list[Result | BaseException]) -> Result | BaseException:

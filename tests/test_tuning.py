@@ -4,14 +4,19 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import metasched as ms
+from metasched.codegen import generate
+from metasched.database import Database, Record, Winner
 from metasched.runners import LocalRunner
 from metasched.runners.check import random_inputs
-from tests.support import stored
+from metasched.target import Target
+from tests.database.test_store import CARD, WINNER, WORKLOAD
+from tests.support import CPU, fault_of, stored, valid_sample
 
 GEMM = ms.workload("gemm", m=33, n=47, k=29, dtype="bfloat16", layout="tn", epilogue="bias+gelu")
 
@@ -26,9 +31,12 @@ def test_the_winner_is_right_and_loads_even_if_its_trace_no_longer_applies(db):
         kernel.trace,
         kernel.latency_us,
     )
-    with closing(sqlite3.connect(db)) as connection, connection:
-        for table in ("winners", "measurements"):
-            connection.execute(f"""UPDATE {table} SET trace = replace(trace, '"stage",[0]', '"stage",[9]')""")
+    with Database(db) as database:
+        rows = list(database.rows())
+    db.unlink()
+    with Database(db) as database:
+        for table, row in rows:
+            database.put(table, row | {"trace": row["trace"].replace('"stage",[0]', '"stage",[9]')})
     np.testing.assert_array_equal(ms.load(GEMM, "cpu", db)(*inputs), kernel(*inputs))
     assert ms.tune(GEMM, "cpu", trials=10, db=db).source == kernel.source
 
@@ -36,10 +44,45 @@ def test_the_winner_is_right_and_loads_even_if_its_trace_no_longer_applies(db):
 def test_a_damaged_winner_is_rebuilt_from_the_measurements(db):
     ms.tune(GEMM, "cpu", trials=2, db=db, strategy="random")
     with closing(sqlite3.connect(db)) as connection, connection:
-        connection.execute("UPDATE winners SET source = '[]'")
+        connection.execute("UPDATE winners SET source = replace(source, '0.5f', '0.4f')")
     with pytest.warns(ms.TuningWarning, match="skipped the generated winner"):
         rebuilt = ms.tune(GEMM, "cpu", trials=2, db=db)
-    assert ms.load(GEMM, "cpu", db).source == rebuilt.source
+    assert ms.load(GEMM, "cpu", db).source == rebuilt.source and "0.4f" not in rebuilt.source
+
+
+@pytest.mark.parametrize(("cores", "nearest"), [(1, 2), (2, 2), (3, 4), (4, 4), (9, 4), (11, 16), (64, 16)])
+def test_the_same_cpu_with_the_nearest_core_count_serves(db, cores, nearest):
+    cpu = Target("x86_64", cores, "a CPU (rev. 2)", vector_bytes=32)
+    others = replace(cpu, device="another"), replace(cpu, vector_bytes=64), replace(cpu, arch="aarch64")
+    with Database(db) as database:
+        for other in others:
+            database.offer_winner(WORKLOAD, other, WINNER._replace(latency_us=0.5))
+        with pytest.raises(ms.DatabaseError, match=r"has no kernel .* only on"):
+            ms.load(WORKLOAD, cpu, db)
+        for count in 2, 4, 16:
+            database.offer_winner(WORKLOAD, replace(cpu, cores=count), WINNER._replace(latency_us=count))
+    kernel = ms.load(WORKLOAD, cpu, db)
+    assert (kernel.latency_us, kernel.target) == (nearest, cpu)
+
+
+def test_no_kernel_is_borrowed_from_another_gpu_or_after_it_failed_here(db):
+    with Database(db) as database:
+        for target in CARD, CPU:
+            database.offer_winner(WORKLOAD, replace(target, cores=target.cores + 1), WINNER)
+        database.add(WORKLOAD, CPU, Record(WINNER.trace, None, "wrong result"))
+        assert [database.nearest_winners(WORKLOAD, x, ["generated"])[1] for x in (CARD, CPU)] == [[], []]
+
+
+def test_a_kernel_of_another_core_count_is_taken_with_no_trials_but_a_search_starts_afresh(db):
+    larger, inputs = replace(CPU, cores=CPU.cores + 2), random_inputs(GEMM)
+    schedule = valid_sample(ms.sketches(GEMM, larger)[0], larger)
+    with Database(db) as database:
+        database.offer_winner(GEMM, larger, Winner(schedule.trace, 1e-3, generate(schedule.program(), larger)))
+    kernel = ms.tune(GEMM, "cpu", trials=0, db=db)
+    assert (kernel.trace, kernel.latency_us, stored(db)) == (schedule.trace, 1e-3, [])
+    assert fault_of(GEMM, inputs, [kernel(*inputs)]) is None
+    assert ms.tune(GEMM, "cpu", trials=1, db=db).latency_us == ms.load(GEMM, "cpu", db).latency_us > 1e-3
+    assert stored(db, "device") == [str(CPU)] and ms.load(GEMM, larger, db).latency_us == 1e-3
 
 
 def huge_intermediate():

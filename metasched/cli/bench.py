@@ -13,10 +13,11 @@ import typer
 from metasched.bench.cpu import score_on_cpu
 from metasched.bench.score import COMPILED, COPY, Score, floor_us
 from metasched.cli.display import err, out, print_message, print_rows, print_table
+from metasched.cli.inputs import read_with_inputs
 from metasched.cli.options import ALL_ORIGINS, DatabasePath, Json, Origins, TargetName, Words, names
-from metasched.cli.spec import read_workloads
 from metasched.database import DEFAULT_PATH, Database
 from metasched.errors import ArgumentError, TargetError, TuningError, unknown
+from metasched.files import checked_output, checked_path, writing
 from metasched.request import Request
 from metasched.runners.check import error_limit
 from metasched.runtime.kernel import Kernel
@@ -42,14 +43,15 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Tune or load each workload, and race it against PyTorch on a GPU, or NumPy on a CPU."""
-    suite, hardware = _chosen(read_workloads(words), only), resolve_target(target, present=True)
+    descriptions, inputs = read_with_inputs(words)
+    suite, hardware = _chosen(descriptions, only), resolve_target(target, present=True)
     request, rows, problems = Request(hardware, seconds, None, db, seed, origins=names(origins)), list[Row](), []
     request.budget()
     if with_compile and not hardware.is_gpu:
         raise ArgumentError("--compile needs a GPU; on a CPU the peer is NumPy")
     if hardware.is_gpu and not importlib.util.find_spec("torch"):
         raise TargetError("racing on a GPU needs PyTorch; install metasched with its `torch` extra")
-    _write(output, "")
+    path = checked_output(output, db, inputs) if output else None
     try:
         for number, description in enumerate(suite, 1):
             err.print(f"{number} of {len(suite)}: {description.title}")
@@ -59,7 +61,8 @@ def bench(
             except TuningError as error:  # it spoils no other workload
                 problems.append(str(error))
                 continue
-            _write(output, "".join(f"{json.dumps(row)}\n" for row in rows))
+            if path:
+                _write(path, rows[-1], is_first=len(rows) == 1)
             if as_json:
                 print(json.dumps(rows[-1]), flush=True)
     finally:
@@ -81,20 +84,16 @@ def _chosen(suite: list[Description], only: str | None) -> list[Description]:
     return chosen
 
 
-def _write(path: Path | None, text: str) -> None:
-    """With no text, it only checks that the file can be written, and keeps what is there."""
-    try:
-        if path:
-            with path.open("w" if text else "a", encoding="utf-8") as file:
-                file.write(text)
-    except OSError as error:
-        raise ArgumentError(f"{path} cannot be written: {error.strerror}") from None
+def _write(path: Path, row: Row, is_first: bool) -> None:
+    """Earlier results stay until there is a new one. The file is written in place, so that it can be followed."""
+    with writing(path), checked_output(path).open("w" if is_first else "a", encoding="utf-8") as file:
+        file.write(f"{json.dumps(row)}\n")
 
 
 def _kernel(description: Description, request: Request, target: Target, retune: bool) -> tuple[Kernel, Row]:
     """A search stores its best as it goes, so a file beside the database says that one did not finish."""
     workload = description.workload
-    unfinished = Path(f"{request.db}.unfinished-{workload.key[:16]}")
+    unfinished = checked_path(f"{request.db}.unfinished-{workload.key[:16]}")
     with Database(request.db) as database:
         is_stored = any(winner.origin in request.origins for winner in database.winners(workload, target))
     if is_stored and not retune and not unfinished.exists():

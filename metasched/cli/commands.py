@@ -14,12 +14,14 @@ from metasched.cli.db import app as db_commands
 from metasched.cli.display import err, live_progress, out, print_result, print_results, print_rows, print_table
 from metasched.cli.doctor import examine
 from metasched.cli.export import export
+from metasched.cli.inputs import read_with_inputs
 from metasched.cli.options import ALL_ORIGINS, AnyWords, DatabasePath, Json, Origins, Rules, TargetName, Words, names
 from metasched.cli.spec import read_workload, read_workloads
 from metasched.codegen.cutlass_builds import CACHE_VARIABLE, cache_folder, cached
 from metasched.database import DEFAULT_PATH
 from metasched.entrants import cutlass_sources, prebuild
 from metasched.errors import DatabaseError, TargetError, TuningError
+from metasched.files import checked_output
 from metasched.reporting import report
 from metasched.request import Request
 from metasched.runtime.dynamic import DynamicKernel
@@ -182,7 +184,9 @@ def write_report(
     db: DatabasePath = DEFAULT_PATH,
 ) -> None:
     """Write one HTML page about the searches in the database."""
-    out.print(f"Wrote {report([each.workload for each in read_workloads(words or [])], output, db)}")
+    descriptions, inputs = read_with_inputs(words or [])
+    path = checked_output(output, db, inputs)
+    out.print(f"Wrote {report([each.workload for each in descriptions], path, db)}")
 
 
 app.command()(export)

@@ -17,7 +17,7 @@ from metasched.cli.spec import read_workloads
 from metasched.database import DEFAULT_PATH, Database, Summary
 from metasched.database.exchange import absorb, exported, imported
 from metasched.errors import DatabaseError
-from metasched.files import is_database, replacing
+from metasched.files import checked_output, write_whole
 from metasched.units import duration
 
 app = typer.Typer(no_args_is_help=True, help="List, merge, export and import tuning databases.")
@@ -70,12 +70,7 @@ def export(
                 sys.stdout.writelines(exported(database))
                 sys.stdout.flush()
             return
-        with _explained(file):
-            path = Path(file).expanduser()
-            if is_database(path):
-                raise DatabaseError(f"{file} is a database, and would be lost; name the database with --db")
-            with replacing(path) as partial, partial.open("w") as output:
-                output.writelines(exported(database))
+        write_whole(checked_output(file, db), map(str.encode, exported(database)))
 
 
 @app.command("import")

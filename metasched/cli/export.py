@@ -10,7 +10,8 @@ from metasched.cli.spec import CUSTOM, read_workloads
 from metasched.compute.workload import Workload
 from metasched.database import DEFAULT_PATH
 from metasched.errors import ArgumentError
-from metasched.export import free_name
+from metasched.export import Export, write_exports
+from metasched.export.clashes import first_clash, free_name
 from metasched.library import CUBLAS
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
@@ -34,9 +35,9 @@ def export(
     if name is not None and len(descriptions) > 1:
         raise ArgumentError("--name is for one workload; a file can name each of its rows, in the column name")
     kernels = [_stored(each.workload, hardware, db, names(origins)) for each in descriptions]
-    for kernel, function in zip(kernels, _function_names(descriptions) if name is None else [name]):
-        paths = kernel.export(output, function)
-        out.print(f"{kernel.workload} ({kernel.origin}) as {function}:")
+    exports = _named(kernels, descriptions) if name is None else kernels[0]._exports(name)
+    for (texts, _), paths in zip(exports, write_exports(exports, output)):
+        out.print(f"{texts.workload} ({texts.source.origin}) as {texts.name}:")
         for path in paths:
             out.print(f"  {path}")
 
@@ -52,9 +53,13 @@ def _stored(workload: Workload, target: Target, db: str, origins: list[str]) -> 
     return Kernel(workload, target, source, trace, latency_us, origin)
 
 
-def _function_names(descriptions: list[Description]) -> list[str]:
-    """If two would be equal, even in the capitals of macros, all get their rows' numbers."""
-    wishes = [x.label or (str(x.parameters["name"]) if x.op == CUSTOM else x.op) for x in descriptions]
-    plain = list(map(free_name, wishes))
-    is_clear = len({name.upper() for name in plain}) == len(plain)
-    return plain if is_clear else [f"{name}_{number}" for number, name in enumerate(plain, 1)]
+def _named(kernels: list[Kernel], descriptions: list[Description]) -> list[Export]:
+    """If the names of two would clash, all get their rows' numbers."""
+
+    def exports(functions: list[str]) -> list[Export]:
+        return [export for kernel, function in zip(kernels, functions) for export in kernel._exports(function)]
+
+    plain = [free_name(x.label or (str(x.parameters["name"]) if x.op == CUSTOM else x.op)) for x in descriptions]
+    if first_clash([each.texts for each in exports(plain)]):
+        return exports([f"{name}_{number}" for number, name in enumerate(plain, 1)])
+    return exports(plain)

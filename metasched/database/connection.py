@@ -3,15 +3,18 @@
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from metasched.database import schema
 from metasched.errors import ArgumentError, DatabaseError
+from metasched.files import JOURNALS, first_bytes, is_database, journal_owner
 from metasched.version import VERSION
 
 _BUSY_SECONDS = 30
+# How a rollback journal starts before and after it is complete, and how a write-ahead log does.
+_JOURNAL_STARTS = b"\0\0\0", b"\xd9\xd5\x05", b"\x37\x7f\x06"
 
 
 class Connection:
@@ -25,6 +28,8 @@ class Connection:
             raise DatabaseError(f"there is no database at {path}; tune first, or name another with db")
         if self.path and not self.path.absolute().parent.is_dir():
             raise DatabaseError(f"the folder of the database {self.path} does not exist; create it")
+        if self.path:
+            _check_journals(self.path)
         with self._explained():
             self._sqlite = _connect(self.path.absolute() if self.path else ":memory:")
             try:
@@ -68,14 +73,15 @@ class Connection:
         if self.execute("PRAGMA application_id")[0][0] != schema.APPLICATION_ID:
             raise DatabaseError(f"{self.path} is not a metasched database; it is unchanged, so name another with db")
         check_format(self._format(), str(self.path))
-        if self._format() < schema.FORMAT:
-            if not create:  # a reader migrates a temporary copy
-                with closing(self._sqlite) as file:
-                    self._sqlite = _connect("")
-                    file.backup(self._sqlite)
-            self._migrate()
         if create and self.path and not all(os.access(each, os.W_OK) for each in (self.path, self.path.parent)):
             raise DatabaseError(f"the database {self.path} or its folder is read-only; name another with db")
+        if (found := self._format()) == schema.FORMAT:
+            return
+        if create:
+            self._migrate()
+        else:
+            for view in schema.MIGRATIONS[found - 1].views:
+                self.execute(view)
 
     def _migrate(self) -> None:
         with self.transaction():
@@ -94,7 +100,7 @@ class Connection:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.Error as error:
+        except (sqlite3.Error, UnicodeDecodeError) as error:  # a message may quote a damaged table's definition
             raise DatabaseError(f"cannot use the database {self.path}: {error}") from None
 
 
@@ -108,8 +114,20 @@ def check_format(found: object, name: str) -> None:
         )
 
 
+def _check_journals(path: Path) -> None:
+    """SQLite deletes whatever has the name of a database's journal."""
+    with suppress(OSError):  # a journal comes and goes while another process writes
+        if not path.exists() and (owner := journal_owner(path)) and is_database(owner):
+            raise DatabaseError(f"{path} is where the database {owner} keeps its journal; name another with db")
+        # The last is memory that processes share. It has no fixed start, and closing it would drop their locks.
+        for journal in (os.path.realpath(path) + suffix for suffix in JOURNALS[:-1]):
+            if first_bytes(journal, 3) not in (b"", *_JOURNAL_STARTS):
+                raise DatabaseError(f"{journal} has the name of a journal of {path}, and would be lost; rename it")
+
+
 def _connect(location: str | Path) -> sqlite3.Connection:
     connection = sqlite3.connect(location, timeout=_BUSY_SECONDS, isolation_level=None)
     connection.text_factory = lambda data: data.decode(errors="replace")
+    connection.create_function("checksum", len(schema.SEALED), schema.sql_checksum, deterministic=True)
     connection.execute("PRAGMA trusted_schema = OFF")
     return connection

@@ -1,5 +1,7 @@
 """The stored format, and the way from each older one to the next."""
 
+import hashlib
+import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,8 +20,10 @@ COLUMNS: dict[str, dict[str, Any]] = {
         "station": str,
         **_STAMP,
     },
-    "winners": {**_TASK, "latency_us": float, "source": str, **_STAMP},
+    "winners": {**_TASK, "latency_us": float, "source": str, **_STAMP, "checksum": str},
 }
+# The columns of a winner that decide which code runs for which workload.
+SEALED = "workload", "device", "arch", "origin", "latency_us", "trace", "source"
 TABLES = (
     """CREATE TABLE measurements (
         id INTEGER PRIMARY KEY,
@@ -34,18 +38,40 @@ TABLES = (
         workload TEXT NOT NULL, workload_name TEXT NOT NULL, device TEXT NOT NULL, arch TEXT NOT NULL,
         origin TEXT NOT NULL, trace TEXT NOT NULL,
         latency_us REAL NOT NULL, source TEXT NOT NULL,
-        version TEXT NOT NULL, time REAL NOT NULL,
+        version TEXT NOT NULL, time REAL NOT NULL, checksum TEXT NOT NULL,
         PRIMARY KEY (workload, device, origin)
     )""",
 )
 
 
+def checksum(winner: Row) -> str:
+    """Of the values, not their spelling, which a tool that rewrites JSON may change. Empty if they cannot be read."""
+    try:
+        *names, latency_us, trace, source = (winner[column] for column in SEALED)
+        nested = (json.loads(text, parse_int=float) for text in (trace, source))
+        return hashlib.sha256(json.dumps([*names, float(latency_us), *nested], sort_keys=True).encode()).hexdigest()
+    except (KeyError, ValueError, TypeError, OverflowError, RecursionError):
+        return ""
+
+
+def sql_checksum(*sealed: object) -> str:
+    """`checksum` in SQL. It takes text as bytes, since one that is no longer UTF-8 would fail the whole statement."""
+    return checksum(dict(zip(SEALED, (x.decode(errors="replace") if isinstance(x, bytes) else x for x in sealed))))
+
+
 class Migration(NamedTuple):
-    statements: Sequence[str]  # for a database
+    statements: Sequence[str]  # for a database that will be written
+    views: Sequence[str]  # for one that is only read: temporary views that show its tables in today's format
     exported: Callable[[str, Row], Row]  # for a row of an export, given its table
 
 
-# The first leads from format 1 to 2, and so on. None is ever changed or removed, and tests/data keeps a database
-# and an export of every format.
-MIGRATIONS: list[Migration] = []
+_CHECKSUM = f"checksum({', '.join(x if x == 'latency_us' else f'CAST({x} AS BLOB)' for x in SEALED)})"
+_ADD_CHECKSUMS = Migration(
+    ["ALTER TABLE winners ADD COLUMN checksum TEXT NOT NULL DEFAULT ''", f"UPDATE winners SET checksum = {_CHECKSUM}"],
+    [f"CREATE TEMP VIEW winners AS SELECT rowid AS rowid, *, {_CHECKSUM} AS checksum FROM main.winners"],
+    lambda table, row: {"checksum": checksum(row)} | row if table == "winners" else row,
+)
+# The first leads from format 1 to 2, and so on. None is ever removed, and tests/data keeps a database and an export
+# of every format.
+MIGRATIONS = [_ADD_CHECKSUMS]
 FORMAT = 1 + len(MIGRATIONS)

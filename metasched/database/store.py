@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from metasched.codegen.source import Source
@@ -13,10 +14,10 @@ from metasched.compute.workload import Workload
 from metasched.database import schema
 from metasched.database.connection import Connection
 from metasched.database.schema import Row
-from metasched.errors import ScheduleError, TuningWarning
+from metasched.errors import DatabaseError, ScheduleError, TuningWarning
 from metasched.library import GENERATED
 from metasched.schedule.trace import Trace
-from metasched.target import Target
+from metasched.target import Target, target_named
 from metasched.version import VERSION
 
 DEFAULT_PATH = "metasched.db"
@@ -83,14 +84,15 @@ class Database(Connection):
         """The oldest first. With `limit`, only so many of the fastest and so many of the latest."""
         some, key = f"SELECT id FROM measurements {_OF_TASK}", (workload.key, str(target), limit)
         records = []
-        for number, trace, latency, *rest in self.execute(
-            "SELECT id, trace, latency_us, failure, detail, station FROM measurements"
+        for number, trace, digest, latency, *rest in self.execute(
+            "SELECT id, trace, digest, latency_us, failure, detail, station FROM measurements"
             f" WHERE id IN ({some} AND failure IS NULL ORDER BY latency_us LIMIT ?)"
             f" OR id IN ({some} ORDER BY id DESC LIMIT ?) ORDER BY id",
             *key,
             *key,
         ):
             with self.skipped_if_damaged(f"measurement {number}"):
+                _check_digest(trace, digest)
                 records.append(Record(Trace.from_json(trace), None if rest[0] else _latency(latency), *rest))
         return records
 
@@ -125,34 +127,60 @@ class Database(Connection):
         """Of each origin, the fastest first: for the device, or for any of its architecture if it is not present."""
         return self._winners(workload.key, str(target), None if target.device else target.arch)
 
+    def nearest_winners(
+        self, workload: Workload, target: Target, origins: Collection[str]
+    ) -> tuple[Target, list[Winner]]:
+        """Those of the device or, if it has none, of the same CPU with the nearest core count; and whose they are."""
+        for device in (target, *self._other_core_counts(workload, target)):
+            winners = [
+                winner
+                for winner in self.winners(workload, device)
+                if winner.origin in origins
+                and not self._is_disqualified(workload.key, str(target), winner.trace.to_json())
+            ]
+            if winners:
+                return device, winners
+        return target, []
+
+    def _other_core_counts(self, workload: Workload, target: Target) -> list[Target]:
+        """The nearest first, and of two as near the larger."""
+        named = [] if target.is_gpu else [target_named(device) for device in self.devices(workload)]
+        counts = {x.cores for x in named if x and str(replace(x, cores=target.cores)) == str(target)} - {target.cores}
+        return [replace(target, cores=cores) for cores in sorted(counts, key=lambda n: (abs(n - target.cores), -n))]
+
     def winners_of(self, search: Summary) -> Iterator[Winner]:
         return self._winners(search.key, search.device, None)
 
     def _winners(self, key: str, wanted: str, arch: str | None) -> Iterator[Winner]:
-        query = "SELECT device, trace, latency_us, source, origin FROM winners"
-        for device, *columns in self.execute(
-            f"{query} WHERE workload = ? AND (device = ? OR arch = ?) ORDER BY latency_us", key, wanted, arch
-        ):
+        condition = "WHERE workload = ? AND (device = ? OR arch = ?) ORDER BY latency_us"
+        for row in self._winner_rows(condition, key, wanted, arch):
             found = []
-            with self.skipped_if_damaged(f"the {columns[-1]} winner on {device}"):
-                found = [_winner(*columns)]
+            with self.skipped_if_damaged(f"the {row['origin']} winner on {row['device']}"):
+                # A damaged index can lead to a sound row of another workload.
+                if row["workload"] != key or (row["device"] != wanted and row["arch"] != arch):
+                    raise ValueError("the index leads to another row")
+                found = [_winner(row)]
             yield from found
+
+    def _winner_rows(self, condition: str, *values: object) -> list[Row]:
+        columns = schema.COLUMNS["winners"]
+        rows = self.execute(f"SELECT {', '.join(columns)} FROM winners {condition}", *values)
+        return [dict(zip(columns, row)) for row in rows]
 
     def other_winners(self, workload: Workload, target: Target, limit: int) -> list[Trace]:
         """The traces of the latest generated winners of other workloads, or of other devices of this architecture."""
-        query = "SELECT trace FROM winners WHERE arch = ? AND origin = ? AND (workload != ? OR device != ?)"
-        rows = self.execute(
-            f"{query} ORDER BY rowid DESC LIMIT ?", target.arch, GENERATED, workload.key, str(target), limit
-        )
+        condition = "WHERE arch = ? AND origin = ? AND (workload != ? OR device != ?) ORDER BY rowid DESC LIMIT ?"
         traces = []
-        for (text,) in rows:
+        for row in self._winner_rows(condition, target.arch, GENERATED, workload.key, str(target), limit):
             with suppress(*DAMAGE):  # whoever asks for that workload is warned
-                traces.append(Trace.from_json(text))
+                _check_checksum(row)
+                traces.append(Trace.from_json(row["trace"]))
         return traces
 
     def devices(self, workload: Workload) -> list[str]:
         """The devices for which the workload has a winner."""
-        return [row[0] for row in self.execute("SELECT DISTINCT device FROM winners WHERE workload = ?", workload.key)]
+        rows = self.execute("SELECT DISTINCT device FROM winners WHERE workload = ?", workload.key)
+        return [str(device) for (device,) in rows]  # a damaged one may be no text
 
     def summaries(self) -> list[Summary]:
         found = {
@@ -162,35 +190,46 @@ class Database(Connection):
                 " FROM measurements GROUP BY workload, device"
             )
         }
-        query = "SELECT workload, device, workload_name, latency_us, origin FROM winners ORDER BY latency_us DESC"
-        for key, device, name, latency, origin in self.execute(query):
+        for row in self._winner_rows("ORDER BY latency_us DESC"):
+            key, device, name, origin = row["workload"], row["device"], row["workload_name"], row["origin"]
             with self.skipped_if_damaged(f"the {origin} winner on {device}"):
+                _check_checksum(row)
                 counted = found.get((key, device), Summary(key, name, device, 0, 0, None, None))
-                found[key, device] = counted._replace(workload=name, latency_us=_latency(latency), origin=origin)
+                found[key, device] = counted._replace(workload=name, latency_us=row["latency_us"], origin=origin)
         return sorted(found.values(), key=lambda each: (str(each.workload), str(each.device)))
 
     def rows(self) -> Iterator[tuple[str, Row]]:
         """Every sound row, with its table."""
         for table, columns in schema.COLUMNS.items():
-            query, page = (
-                f"SELECT rowid, {', '.join(columns)} FROM {table} WHERE rowid > ? ORDER BY rowid LIMIT ?",
-                [[0]],
-            )
-            # In pages, since no tuner can write while a query is open, and whoever takes the rows may be slow.
-            while page := self.execute(query, page[-1][0], _PAGE_ROWS):
-                for number, *values in page:
-                    row = None
-                    with self.skipped_if_damaged(f"row {number} of {table}"):
-                        row = checked_row(table, dict(zip(columns, values)))
-                    if row:
-                        yield table, row
+            for stored in self._paged(table, [*columns, "digest"] if table == "measurements" else [*columns]):
+                row = None
+                with self.skipped_if_damaged(f"row {stored['rowid']} of {table}"):
+                    if table == "measurements":
+                        _check_digest(stored["trace"], stored["digest"])
+                    row = checked_row(table, stored)
+                if row:
+                    yield table, row
+
+    def _paged(self, table: str, columns: list[str]) -> Iterator[Row]:
+        """In pages, since no tuner can write while a query is open, and whoever takes the rows may be slow."""
+        query, last = f"SELECT rowid, {', '.join(columns)} FROM {table} WHERE rowid > ? ORDER BY rowid LIMIT ?", 0
+        while True:
+            page = self.execute(query, last, _PAGE_ROWS)
+            yield from (dict(zip(["rowid", *columns], values)) for values in page)
+            if len(page) < _PAGE_ROWS:
+                return
+            if page[-1][0] <= last:  # the same page would come for ever
+                raise DatabaseError(f"the database {self.path} is damaged: its {table} are out of order after {last}")
+            last = page[-1][0]
 
     def put(self, table: str, row: Row) -> bool:
         """Stores a measurement that is new, or a winner that is better. Gives whether it did."""
         key = row["workload"], row["device"]
         if table == "measurements":
             row = {**row, "digest": _digest(row["trace"])}
-        elif not self._is_better(row):
+        elif self._is_better(row):
+            row = {**row, "checksum": schema.checksum(row)}
+        else:
             return False
         verb = "INSERT OR IGNORE" if table == "measurements" else "REPLACE"
         self.execute(f"{verb} INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", *row.values())
@@ -199,16 +238,17 @@ class Database(Connection):
             self.execute(f"DELETE FROM winners {_OF_TASK} AND trace = ?", *key, row["trace"])
         return is_stored
 
+    def _is_disqualified(self, key: str, device: str, trace: str) -> bool:
+        query = f"SELECT 1 FROM measurements {_OF_TASK} AND digest = ? AND failure IN (?, ?)"
+        return bool(self.execute(query, key, device, _digest(trace), *_DISQUALIFYING))
+
     def _is_better(self, winner: Row) -> bool:
         key = winner["workload"], winner["device"]
-        wrong = f"SELECT 1 FROM measurements {_OF_TASK} AND digest = ? AND failure IN (?, ?)"
-        if self.execute(wrong, *key, _digest(winner["trace"]), *_DISQUALIFYING):
+        if self._is_disqualified(*key, winner["trace"]):
             return False
-        query = f"SELECT trace, latency_us, source, origin FROM winners {_OF_TASK} AND origin = ?"
+        rivals = self._winner_rows(f"{_OF_TASK} AND origin = ?", *key, winner["origin"])
         try:
-            return all(
-                winner["latency_us"] < _winner(*row).latency_us for row in self.execute(query, *key, winner["origin"])
-            )
+            return all(winner["latency_us"] < _winner(row).latency_us for row in rivals)
         except DAMAGE:
             return True
 
@@ -235,6 +275,8 @@ def checked_row(table: str, row: Row) -> Row:
         _latency(result["latency_us"])
     if table == "winners":
         result["source"] = Source.from_json(result["source"]).to_json()
+        _check_checksum(row)
+        result["checksum"] = schema.checksum(result)
     return result
 
 
@@ -243,8 +285,22 @@ def _row(workload: Workload, target: Target, own: Row) -> Row:
     return {**task, "arch": target.arch, **own, "version": VERSION, "time": time.time()}
 
 
-def _winner(trace: str, latency_us: object, source: str, origin: str) -> Winner:
-    return Winner(Trace.from_json(trace), _latency(latency_us), Source.from_json(source), origin)
+def _winner(row: Row) -> Winner:
+    _check_checksum(row)
+    return Winner(
+        Trace.from_json(row["trace"]), _latency(row["latency_us"]), Source.from_json(row["source"]), row["origin"]
+    )
+
+
+def _check_checksum(winner: Row) -> None:
+    if not winner["checksum"] or winner["checksum"] != schema.checksum(winner):
+        raise ValueError("it does not match its checksum")
+
+
+def _check_digest(trace: object, digest: object) -> None:
+    """A resumed search builds the fastest of the stored traces, and trusts their times."""
+    if not isinstance(trace, str) or _digest(trace) != digest:
+        raise ValueError("its trace does not match its digest")
 
 
 def _storable(text: str) -> str:

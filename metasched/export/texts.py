@@ -1,6 +1,7 @@
 """The files of an export: the C that stands beside this file, and tables that describe one kernel to it."""
 
 import json
+import re
 from collections.abc import Iterable
 from importlib.resources import files
 from itertools import accumulate
@@ -8,7 +9,7 @@ from string import Template
 
 from metasched.codegen import cutlass_builds
 from metasched.codegen.compilers import c_flags
-from metasched.codegen.source import Binary, Launch
+from metasched.codegen.source import Launch, Source
 from metasched.codegen.tensor_maps import encoding_of
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import DType
@@ -17,7 +18,8 @@ from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.schedule.resources import round_up
 from metasched.target import Target, machine_of
 
-MARK = b"// Exported by metasched."
+MARK = b"// Exported by metasched."  # the first line of every text
+STAMP = "// Workload "  # how the second starts
 _WORKSPACE_ALIGNMENT = 256
 # C has no standard type for the narrow floats, and a pointer to any type of the caller's converts to void*.
 _TYPES = {DType.FLOAT32: "float", DType.BOOL: "bool"}
@@ -25,32 +27,50 @@ _CPU_FEATURES = {32: "avx2", 64: "avx512f"}  # by the bytes of a vector
 
 
 class Texts:
-    def __init__(self, workload: Workload, target: Target, binary: Binary, name: str) -> None:
-        self._workload, self._target, self._name = workload, target, name
-        self._binary, self._source = binary, binary.source
+    def __init__(self, workload: Workload, target: Target, source: Source, name: str) -> None:
+        self.workload, self._target, self.source, self.name = workload, target, source, name
+        self.stamp, self.library = f"{STAMP}{workload.key} for {source.arch}", f"lib{name}.so"
         self._tensors, names = (*workload.inputs, *workload.outputs), Names(lambda _: False)
         self._parameters = [f"{'in' if x in workload.inputs else 'out'}_{names.declare(x)}" for x in self._tensors]
-        sizes = (round_up(size, _WORKSPACE_ALIGNMENT) for size in self._source.scratch_bytes)
+        sizes = (round_up(size, _WORKSPACE_ALIGNMENT) for size in self.source.scratch_bytes)
         *self._offsets, self._workspace_bytes = accumulate(sizes, initial=0)
-        self._calls = [launch for launch in self._source.launches if launch.library]
+        self._calls = [launch for launch in self.source.launches if launch.library]
 
-    def files(self) -> dict[str, bytes]:
-        name, source = self._name, self._source
-        texts = {f"{name}.h": self._header(), f"{name}.c": self._entry()}
-        images = {f"{name}_cutlass_{number}.so": image for number, image in enumerate(self._binary.libraries)}
-        texts |= {f"{name}_cutlass_{number}.cu": call.text for number, call in enumerate(self._calls)}
+    @property
+    def file_names(self) -> list[str]:
+        return [f"{self.name}.h", f"{self.name}.c", *self._kernel_sources(), *self.image_names, self.library]
+
+    @property
+    def image_names(self) -> list[str]:
+        """Of the compiled GPU code: the calls of CUTLASS, and then the generated kernels."""
+        names = [f"{self.name}_cutlass_{number}.so" for number in range(len(self._calls))]
+        return [*names, f"{self.name}_kernels.cubin"] if self.source.is_cuda and self.source.text else names
+
+    @property
+    def header_facts(self) -> list[str]:
+        """Patterns for what the header says of the workload's name, the architecture and the arrays."""
+        named = re.escape(f"// The kernel of {json.dumps(self.workload.name)}")
+        return [f"^{named}$", rf"^// as tuned on .*\b{re.escape(self.source.arch)}\b", re.escape(self._shapes)]
+
+    def sources(self) -> dict[str, bytes]:
+        texts = {f"{self.name}.h": self._header(), f"{self.name}.c": self._entry()} | self._kernel_sources()
+        return {file: MARK + f"\n{self.stamp}\n{text}".encode() for file, text in texts.items()}
+
+    def _kernel_sources(self) -> dict[str, str]:
+        name, source = self.name, self.source
+        texts = {f"{name}_cutlass_{number}.cu": call.text for number, call in enumerate(self._calls)}
         if not source.is_cuda:  # so that several exports can be linked into one program
             renamed = "".join(f"#define {x.function} {name}_{x.function}\n" for x in source.launches)
             texts[f"{name}_kernels.c"] = renamed + source.text
         elif source.text:
-            texts[f"{name}_kernels.cu"], images[f"{name}_kernels.cubin"] = source.text, self._binary.image
-        return {file: MARK + b"\n" + text.encode() for file, text in texts.items()} | images
+            texts[f"{name}_kernels.cu"] = source.text
+        return texts
 
     def commands(self) -> dict[str, list[str]]:
         """The C compiler's options for each file that it makes, in order."""
-        name, library, hidden = self._name, f"lib{self._name}.so", ["-fPIC", "-fvisibility=hidden"]
+        name, library, hidden = self.name, self.library, ["-fPIC", "-fvisibility=hidden"]
         link = ["-std=gnu11", "-O2", *hidden, "-shared", f"-Wl,-soname,{library}", "-o", library, f"{name}.c"]
-        if self._source.is_cuda:
+        if self.source.is_cuda:
             return {library: [*link, "-ldl", "-pthread"]}
         flags, kernels = c_flags(), f"{name}_kernels.o"
         threads = [flag for flag in flags if flag == "-fopenmp"]
@@ -61,31 +81,34 @@ class Texts:
         def declared(number: int) -> str:
             dtype = self._tensors[number].dtype
             element = _TYPES.get(dtype, "void" if dtype.is_float else f"{dtype}_t")
-            return f"{'const ' * (number < len(self._workload.inputs))}{element}* {self._parameters[number]}"
+            return f"{'const ' * (number < len(self.workload.inputs))}{element}* {self._parameters[number]}"
 
         return {
-            "name": self._name,
-            "NAME": self._name.upper(),
+            "name": self.name,
+            "NAME": self.name.upper(),
             "parameters": ", ".join(map(declared, range(len(self._tensors)))),
             "names": ", ".join(self._parameters),
             "arrays": ", ".join(f"(char*){name}" for name in self._parameters),
             "workspace_bytes": self._workspace_bytes,
         }
 
+    @property
+    def _shapes(self) -> str:
+        return "\n".join(f"//   {name}: {x.dtype}{list(x.shape)}" for name, x in zip(self._parameters, self._tensors))
+
     def _header(self) -> str:
-        arrays = (f"//   {name}: {x.dtype}{list(x.shape)}" for name, x in zip(self._parameters, self._tensors))
         where = (
             f"They are in the memory of an {self._target.arch} GPU, and aligned to {VECTOR_BYTES} bytes.\n"
             "// `stream` is a cudaStream_t or a CUstream of that GPU, or NULL. A call only queues the work."
-            if self._source.is_cuda
+            if self.source.is_cuda
             else "A call returns when the work is done, and ignores `stream`."
         )
         # As JSON, names are one line of ASCII, and cannot end a comment.
-        about = {"workload": json.dumps(self._workload.name), "device": json.dumps(str(self._target))}
-        return _filled("interface.h.in", self._values | about | {"shapes": "\n".join(arrays), "where": where})
+        about = {"workload": json.dumps(self.workload.name), "device": json.dumps(str(self._target))}
+        return _filled("interface.h.in", self._values | about | {"shapes": self._shapes, "where": where})
 
     def _entry(self) -> str:
-        is_cuda, inputs = self._source.is_cuda, len(self._workload.inputs)
+        is_cuda, inputs = self.source.is_cuda, len(self.workload.inputs)
         arrays = (
             _braced([json.dumps(name), x.nbytes, VECTOR_BYTES if is_cuda else x.dtype.itemsize, number >= inputs])
             for number, (name, x) in enumerate(zip(self._parameters, self._tensors))
@@ -104,8 +127,8 @@ class Texts:
         return _filled("entry.c.in", self._values | values)
 
     def _recipe(self) -> Iterable[str]:
-        name, arch = self._name, self._source.arch
-        if self._source.is_cuda and self._source.text:
+        name, arch = self.name, self.source.arch
+        if self.source.is_cuda and self.source.text:
             yield f"nvcc -std=c++17 -cubin -arch={machine_of(arch)} {name}_kernels.cu -o {name}_kernels.cubin"
         for number in range(len(self._calls)):
             options, stem = cutlass_builds.nvcc_options(arch, "$CUTLASS"), f"{name}_cutlass_{number}"
@@ -113,27 +136,25 @@ class Texts:
         yield from (" ".join(["cc", *options]) for options in self.commands().values())
 
     def _cpu_launches(self) -> Iterable[str]:
-        for launch in self._source.launches:
-            yield f"void {self._name}_{launch.function}({', '.join(['void*'] * len(launch.buffers))});"
+        for launch in self.source.launches:
+            yield f"void {self.name}_{launch.function}({', '.join(['void*'] * len(launch.buffers))});"
         yield "\nstatic int ms_run(char* const* buffers, void* stream) {"
         yield "  (void)stream;"
         if feature := _CPU_FEATURES.get(self._target.vector_bytes):
             yield f'  MS_NEED_CPU("{feature}");'
-        for launch in self._source.launches:
-            yield f"  {self._name}_{launch.function}({', '.join(f'buffers[{x}]' for x in launch.buffers)});"
+        for launch in self.source.launches:
+            yield f"  {self.name}_{launch.function}({', '.join(f'buffers[{x}]' for x in launch.buffers)});"
         yield "  return METASCHED_OK;\n}"
 
     def _cuda_launches(self) -> Iterable[str]:
-        images = [f"{self._name}_kernels.cubin"] * bool(self._source.text)
-        images += [f"{self._name}_cutlass_{number}.so" for number in range(len(self._calls))]
-        yield from (f'MS_EMBED({file.partition(".")[0]}_image, "{file}");' for file in images)
+        yield from (f'MS_EMBED({file.partition(".")[0]}_image, "{file}");' for file in self.image_names)
         calls = iter(range(len(self._calls)))
         yield "\nstatic ms_launch ms_launches[] = {"
-        for launch in self._source.launches:
-            image = f"{self._name}_cutlass_{next(calls)}_image" if launch.library else f"{self._name}_kernels_image"
+        for launch in self.source.launches:
+            image = f"{self.name}_cutlass_{next(calls)}_image" if launch.library else f"{self.name}_kernels_image"
             yield f"    {{.image = {image}, .image_end = {image}_end,\n     {_fields(launch)}}},"
         yield "};\n\nstatic int ms_run(char* const* buffers, void* stream) {"
-        yield f"  return ms_launch_all(ms_launches, {len(self._source.launches)}, buffers, stream);\n}}"
+        yield f"  return ms_launch_all(ms_launches, {len(self.source.launches)}, buffers, stream);\n}}"
         yield f"\nstatic int ms_capability(void) {{ return {self._target.capability}; }}"
 
 

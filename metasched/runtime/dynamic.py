@@ -3,13 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 from metasched.compute.separable import sizes_of_arrays
 from metasched.compute.size import Size, shape_at
 from metasched.compute.workload import Workload
-from metasched.files import FilePath
+from metasched.export import Export
 from metasched.ir.expr import Buffer
 from metasched.runtime.arguments import Signature, checked_arguments, given_outputs, returned
 from metasched.runtime.arrays import Argument, Library
@@ -42,10 +41,10 @@ class DynamicKernel(Kernel):
             filled = _Cover(sizes, sample).run(kernel, tensors, results, inputs, outputs)
         return returned(given, inputs[0], filled)
 
-    def export(self, folder: FilePath, name: str) -> list[Path]:
+    def _exports(self, name: str) -> list[Export]:
         """A function for each sample, whose sizes follow `name`, as in `gemm_16`."""
         names = ("_".join(map(str, [name, *sample.values()])) for sample in self._samples)
-        return [path for kernel, each in zip(self.kernels, names) for path in kernel.export(folder, each)]
+        return [export for kernel, each in zip(self.kernels, names) for export in kernel._exports(each)]
 
 
 def _cost(sizes: Sizes, sample: Sizes, kernel: Kernel) -> float:

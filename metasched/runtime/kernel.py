@@ -5,8 +5,10 @@ from pathlib import Path
 
 from metasched.codegen.source import Binary, Source
 from metasched.compute.workload import Workload
-from metasched.export import export
-from metasched.files import FilePath, checked_path
+from metasched.errors import ArgumentError
+from metasched.export import Export, write_exports
+from metasched.export.texts import Texts
+from metasched.files import FilePath, checked_output
 from metasched.runtime.arguments import Signature
 from metasched.runtime.function import Function
 from metasched.schedule.trace import Trace
@@ -38,11 +40,17 @@ class Kernel(Function):
         """Writes one file, from which `ms.load(path)` gives the kernel again with no database."""
         from metasched.runtime.saved import save
 
-        save(self, checked_path(path))
+        save(self, checked_output(path))
 
     def export(self, folder: FilePath, name: str) -> list[Path]:
         """Writes its source, a C header and a shared library with the function `name`, and gives their paths."""
-        return export(self.workload, self.target, self._binary, folder, name)
+        if not isinstance(name, str):
+            raise ArgumentError(f"{name!r} cannot name a C function: give a string")
+        return [path for paths in write_exports(self._exports(name), folder) for path in paths]
+
+    def _exports(self, name: str) -> list[Export]:
+        source = self._code.source if isinstance(self._code, Binary) else self._code
+        return [Export(Texts(self.workload, self.target, source, name), lambda: self._binary)]
 
     def __repr__(self) -> str:
         return f"<Kernel {self.workload} on {self.target}: {self.latency_us:.4g} µs, {self.origin}>"

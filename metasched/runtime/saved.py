@@ -39,7 +39,7 @@ def save(kernel: Kernel, path: Path) -> None:
         for number, part in enumerate(parts if kernel.target.is_gpu else ()):
             for name, image in zip(_images(number, part._binary.source), (part._binary.image, *part._binary.libraries)):
                 files.writestr(name, image)
-    write_whole(path, archive.getvalue())
+    write_whole(path, [archive.getvalue()])
 
 
 def read(path: Path) -> Kernel:
@@ -55,7 +55,7 @@ def read(path: Path) -> Kernel:
             if index["format"] <= FORMAT:
                 kernels = [_kernel(index, number, files) for number in range(len(index["kernels"]))]
                 return _together(kernels, index["dynamic"])
-    except (Error, *_DAMAGE) as error:
+    except (Error, OSError, *_DAMAGE) as error:
         raise ArgumentError(f"{path} is no saved kernel, or is damaged: {error}") from None
     raise ArgumentError(f"{path} has the format {index['format']}, and this metasched reads up to {FORMAT}; upgrade it")
 

@@ -31,8 +31,11 @@ def test_an_interrupted_suite_goes_on_and_a_finished_one_is_only_raced(suite, db
     gemm, softmax = map(json.loads, run(*suite, "--seconds", 0.1, "--json").splitlines())
     assert gemm["seconds"] > 0 and softmax["trials"] > 0 and softmax["ratio"] is None
     assert gemm["ratio"] == gemm["vendor_us"] / gemm["latency_us"] and 0 < gemm["error"] < gemm["error_limit"]
-    table = run(*suite, "--only", "x", "--output", output := tmp_path / "results.jsonl")
-    assert "[a]" in table and "NumPy" in table and json.loads(output.read_text())["seconds"] == 0
+    (output := tmp_path / "results.jsonl").write_text("of an earlier run\n")
+    table = run(*suite, "--output", output)
+    assert "[a]" in table and "NumPy" in table
+    assert [json.loads(line)["seconds"] for line in output.read_text().splitlines()] == [0, 0]
+    assert "[a]" not in run(*suite, "--only", "y")
 
 
 def test_a_result_outside_its_limit_fails_the_command(suite, db, monkeypatch):

@@ -49,12 +49,12 @@ def test_an_export_goes_through_a_link(tmp_path):
         ("best GMM:0", "has no kernel for GMM"),
         ("merge absent.db --db new.db", "there is no database at absent.db"),
         ("export metasched.db", "is a database, and would be lost"),
-        ("export no/such/folder.jsonl", "cannot use no/such/folder.jsonl"),
+        ("export no/such/folder.jsonl", "no/such/folder.jsonl cannot be written: there is no folder"),
         ("import metasched.db --db new.db", "use metasched db merge"),
         ("import absent.jsonl --db new.db", "cannot use absent.jsonl"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(tmp_path, words, message):
-    with pytest.raises(ms.DatabaseError, match=message):
+    with pytest.raises(ms.Error, match=message):
         db_command(words)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [(DATA / "format-1.sqlite").read_bytes()]

@@ -1,4 +1,4 @@
-"""Merging, exporting and importing, and the way from an older format."""
+"""Merging, exporting and importing."""
 
 import io
 import json
@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import metasched as ms
-from metasched.database import Database, Record, connection, schema
-from metasched.database.exchange import absorb, exported, imported
+from metasched.database import Database, Record, connection
+from metasched.database.exchange import absorb, imported
 from tests.database.test_store import CARD, TRACES, WINNER, WORKLOAD
 
 DATA = Path(__file__).parent.with_name("data")
@@ -29,12 +29,6 @@ def reversed_dict(pairs):
 @pytest.fixture
 def format_1(db):
     return shutil.copy(DATA / "format-1.sqlite", db)
-
-
-def test_an_export_of_format_1_holds_all_that_its_database_does(format_1):
-    with Database(format_1) as database:
-        rows = list(database.rows())
-        assert len(rows) == 5 and rows == rows_of(EXPORT.encode()) == rows_of("".join(exported(database)).encode())
 
 
 @pytest.mark.parametrize(
@@ -102,27 +96,3 @@ def test_a_slow_reader_of_an_export_keeps_no_tuner_from_writing(format_1, monkey
     with Database(format_1, create=False) as reader, Database(format_1) as writer:
         for _, trace in zip(reader.rows(), TRACES):
             assert writer.add(WORKLOAD, CARD, Record(trace, 1.0))
-
-
-def pretend_format_2(monkeypatch, *statements):
-    migration = schema.Migration(statements, lambda table, row: row | {"arch": "new " + row["arch"]})
-    monkeypatch.setattr(schema, "MIGRATIONS", [migration])
-    monkeypatch.setattr(schema, "FORMAT", 2)
-
-
-def test_an_older_format_is_migrated_once_and_a_reader_leaves_the_file_alone(format_1, monkeypatch):
-    pretend_format_2(monkeypatch, *(f"UPDATE {table} SET arch = 'new ' || arch" for table in schema.COLUMNS))
-    before, expected = format_1.read_bytes(), rows_of(EXPORT.encode())
-    assert all(row["arch"].startswith("new ") for _, row in expected)
-    for create, is_changed in (False, False), (True, True), (True, True):
-        with Database(format_1, create=create) as database:
-            assert list(database.rows()) == expected
-        assert (format_1.read_bytes() != before) == is_changed
-
-
-def test_a_migration_that_fails_changes_nothing(format_1, monkeypatch):
-    pretend_format_2(monkeypatch, "DELETE FROM winners", "not SQL")
-    before = format_1.read_bytes()
-    with pytest.raises(ms.DatabaseError, match="syntax error"):
-        Database(format_1)
-    assert format_1.read_bytes() == before

@@ -93,7 +93,7 @@ def test_a_damaged_record_is_skipped_and_named(db, damage):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda db: edit(db, "PRAGMA user_version = 2"), "has format 2, .* upgrade metasched"),
+        (lambda db: edit(db, "PRAGMA user_version = 99"), "has format 99, .* upgrade metasched"),
         (lambda db: edit(db, "PRAGMA application_id = 0"), "not a metasched database"),
         (lambda db: db.write_text("name,m,n,k\n" * 50), "file is not a database"),
     ],

@@ -1,5 +1,6 @@
 import json
 import zipfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +68,18 @@ def test_a_file_that_cannot_be_used_is_named(tmp_path):
     ):
         with pytest.raises(ms.ArgumentError, match=cause):
             ms.load(given)
+
+
+def test_a_flipped_bit_gives_the_saved_kernel_or_an_error(tmp_path):
+    data, path = FORMAT_1.read_bytes(), tmp_path / "k"
+    sound = [kernel._code for kernel in ms.load(FORMAT_1).kernels]
+    directory = data.rindex(b"PK\x01\x02")  # the checksum covers the contents, but not this
+    for place, bit in product([*range(50, directory, 500), *range(directory + 6, directory + 28)], range(8)):
+        path.write_bytes(data[:place] + bytes([data[place] ^ 1 << bit]) + data[place + 1 :])
+        try:
+            assert [kernel._code for kernel in ms.load(path).kernels] == sound
+        except ms.ArgumentError as error:
+            assert "is damaged" in str(error)
 
 
 def test_saving_spares_a_database(db):
