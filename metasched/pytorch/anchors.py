@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -48,7 +47,7 @@ def anchor_of(node: Node) -> Anchor:
     anchor = ANCHORS[node.target](node, arguments_of(node))
     tensors = [anchor.result, *(operand.node for operand in (*anchor.operands, anchor.bias) if operand)]
     device = traced(anchor.result).device
-    if device.type not in ("cpu", "cuda") or not all(is_float_tensor(tensor, device) for tensor in tensors):
+    if not all(is_float_tensor(tensor, device) for tensor in tensors):
         raise Unsupported(f"it is {dtype_of(anchor.result)} on {device.type}")
     return anchor
 
@@ -57,17 +56,6 @@ def _settings_and_tensors(node: Node) -> list[Node]:
     found: list[Node] = []
     map_arg({key: value for key, value in arguments_of(node).items() if key != "bias_sizes"}, found.append)
     return found
-
-
-def allows_tf32(anchor: Anchor) -> bool:
-    """Whether PyTorch's own kernel would round the factors."""
-    value = traced(anchor.operands[0].node)
-    if not value.is_cuda or value.dtype is not torch.float32 or "pool" in anchor.op:
-        return False
-    settings = torch.backends.cuda.matmul if anchor.op == "gemm" else torch.backends.cudnn
-    # Reading the older flag is an error once the newer has been set.
-    precision = getattr(getattr(settings, "conv", settings), "fp32_precision", None)
-    return bool(settings.allow_tf32 if precision is None else precision == "tf32")
 
 
 def _product(node: Node, given: dict[str, Any]) -> Anchor:

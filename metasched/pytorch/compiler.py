@@ -2,26 +2,34 @@
 
 import numbers
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 from functorch.compile import default_partition, make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 
 from metasched.compute.workload import Workload
-from metasched.errors import ArgumentError, DatabaseError, unknown
+from metasched.database import Database
+from metasched.errors import ArgumentError, DatabaseError, TargetError, TuningError, TuningWarning, unknown
+from metasched.files import checked_path
+from metasched.pytorch.aot import dense_tangents, keep_saved_tensors
 from metasched.pytorch.masks import drop_null_masks
+from metasched.pytorch.nodes import reason_of
 from metasched.pytorch.pieces import Piece
 from metasched.pytorch.report import Report
 from metasched.pytorch.rewrite import Rewrite
+from metasched.pytorch.variants import Run, Variants
 from metasched.request import Request
 from metasched.runtime.kernel import Kernel
 from metasched.target import resolve_target
-from metasched.tuning import kernels_or_warnings, load, search_all
+from metasched.tuning import Result, load, search_all
 
 _OF_THE_SEARCH = "seconds", "trials", "db", "seed", "ray", "origins", "strategy", "scheduler"
 _OWN = "samples", "retune", "report"
@@ -34,13 +42,20 @@ def backend(
     if mode:
         raise ArgumentError(f"metasched has no mode {mode!r}; give it a budget, as in options={{'seconds': 60}}")
     compiler = _Compiler(dict(options or {}))
-    drop_null_masks(module)
-    return aot_autograd(
-        inference_compiler=partial(compiler.compiled, "inference"),
-        fw_compiler=partial(compiler.compiled, "forward"),
-        bw_compiler=partial(compiler.compiled, "backward"),
-        partition_fn=compiler.partition,
-    )(module, example_inputs)
+    try:
+        drop_null_masks(module)
+        with dense_tangents(module):
+            return aot_autograd(
+                inference_compiler=partial(compiler.deferred, "inference"),
+                fw_compiler=partial(compiler.deferred, "forward"),
+                bw_compiler=partial(compiler.deferred, "backward"),
+                partition_fn=compiler.partition,
+            )(module, example_inputs)
+    except RestartAnalysis:  # Dynamo's way to trace again
+        raise
+    except Exception as error:
+        compiler.leave("forward" if torch.is_grad_enabled() else "inference", error)
+        return module.forward
 
 
 def _print_summary(report: Report) -> None:
@@ -61,7 +76,10 @@ class _Compiler:
             raise ArgumentError(f"samples must be a list of positive integers, not {self._samples!r:.80}")
         if not (self._report is None or callable(self._report)):
             raise ArgumentError(f"report must be None or a function such as print, not {self._report!r:.80}")
-        self._kernels: dict[str, dict[str, Kernel | None]] = {"cpu": {}, "cuda": {}}
+        if options.get("db") is not None:
+            _check_database(options["db"])
+        # By device and key: the kernel, or why there is none.
+        self._kernels: dict[str, dict[str, Kernel | str]] = {"cpu": {}, "cuda": {}}
         self._unreported: set[str] = set()  # the keys of those that were tuned
         self._visible: int | None = None
         self._backward: GraphModule | None = None
@@ -71,43 +89,91 @@ class _Compiler:
         self._visible = num_fwd_outputs
         return forward, self._backward
 
-    def compiled(self, kind: str, module: GraphModule, _: Sequence[Any]) -> Any:
-        rewrite, is_forward = Rewrite(module, self._samples), kind == "forward"
-        later = Rewrite(self._backward, self._samples).pieces if is_forward and self._backward else []
-        for device in self._kernels:
-            self._provide(device, [piece for piece in rewrite.pieces + later if piece.device == device])
-        for piece in [piece for piece in rewrite.pieces if not piece.use(self._kernels[piece.device])]:
-            rewrite.drop(piece, "no kernel was found")
+    def deferred(self, kind: str, module: GraphModule, _: Sequence[Any]) -> Any:
+        if kind == "forward":
+            keep_saved_tensors()
+        return make_boxed_func(Variants(module, partial(self._compiled, kind, module)))
+
+    def leave(self, kind: str, error: Exception) -> None:
+        """Says that a whole graph is left to PyTorch."""
+        warnings.warn(f"a graph is left to PyTorch: {reason_of(error)}", TuningWarning, stacklevel=1)
         if self._report:
-            self._report(self._report_on(kind, rewrite))
-        return make_boxed_func(rewrite.finished(self._visible if is_forward else None, kind == "backward"))
+            self._report(Report(kind, [], {f"the whole graph ({reason_of(error)})": 1}, 0))
+
+    def _compiled(self, kind: str, module: GraphModule) -> tuple[Run, Callable[[], None]]:
+        """The report waits for the first run, which shows whether the kernels load."""
+        try:
+            rewrite, is_forward = Rewrite(module, self._samples), kind == "forward"
+            pieces = rewrite.pieces + (self._backward_pieces() if is_forward else [])
+            for device in self._kernels:
+                self._provide(device, [piece for piece in pieces if piece.device == device])
+            for piece in rewrite.pieces:
+                piece.use(self._kernels[piece.device])
+            finished = rewrite.finished(self._visible if is_forward else None, kind == "backward")
+        except Exception as error:
+            return module, partial(self.leave, kind, error)
+        return finished, partial(self._report_on, kind, rewrite)
+
+    def _backward_pieces(self) -> list[Piece]:
+        with suppress(Exception):  # which the backward graph's own report will have
+            return Rewrite(self._backward, self._samples).pieces
+        return []
 
     def _provide(self, device: str, pieces: list[Piece]) -> None:
         kernels = self._kernels[device]
         if not (needed := [each for piece in pieces for each in piece.workloads if each.key not in kernels]):
             return
-        request = self._request._replace(target=resolve_target(device, present=True))
+        request = self._request._replace(target=device)
         distinct, counts = {each.key: each for each in needed}, Counter(each.key for each in needed)
-        kernels |= {key: self._stored(workload, request) for key, workload in distinct.items()}
-        if missing := [key for key in distinct if not kernels[key]]:
-            if self._report is _print_summary:
-                print(f"metasched: tuning {len(missing)} workloads on {request.target}", file=sys.stderr)
-            results = search_all([distinct[key] for key in missing], [counts[key] for key in missing], request)
-            kernels |= zip(missing, kernels_or_warnings(results))
+        for key, workload in () if self._retunes else distinct.items():
+            with suppress(Exception):  # if more is wrong than that it is not there, the search will say so
+                kernels[key] = load(workload, device, request.db, origins=request.origins)
+        if missing := [key for key in distinct if key not in kernels]:
+            results = self._searched([distinct[key] for key in missing], [counts[key] for key in missing], request)
+            kernels |= zip(missing, map(_kernel_or_reason, results))
             self._unreported.update(missing)
+            for reason in dict.fromkeys(reason_of(each) for each in results if not isinstance(each, Result)):
+                warnings.warn(f"a piece is left to PyTorch: {reason}", TuningWarning, stacklevel=1)
 
-    def _stored(self, workload: Workload, request: Request) -> Kernel | None:
-        # If the database is the trouble, the search will say so.
-        with suppress(DatabaseError):
-            return None if self._retunes else load(workload, request.target, request.db, origins=request.origins)
-        return None
+    def _searched(self, workloads: list[Workload], counts: list[int], request: Request) -> list[Result | BaseException]:
+        try:
+            request = request._replace(target=resolve_target(request.target, present=True))
+            if self._report is _print_summary:
+                print(f"metasched: tuning {len(workloads)} workloads on {request.target}", file=sys.stderr)
+            return search_all(workloads, counts, request)
+        except Exception as error:
+            if len(workloads) == 1 or isinstance(error, TargetError | DatabaseError | OSError):
+                return [error] * len(workloads)
+        # One workload may have stopped the search of all, so each half gets half of the budget.
+        seconds, trials, middle = request.seconds, request.trials, len(workloads) // 2
+        half = request._replace(seconds=seconds and seconds / 2, trials=trials and max(trials // 2, 1))
+        parts = slice(middle), slice(middle, None)
+        return [result for part in parts for result in self._searched(workloads[part], counts[part], half)]
 
-    def _report_on(self, kind: str, rewrite: Rewrite) -> Report:
+    def _report_on(self, kind: str, rewrite: Rewrite) -> None:
         uses = Counter((piece.device, each.key) for piece in rewrite.pieces for each in piece.workloads)
-        taken = [(kernel, count) for (device, key), count in uses.items() if (kernel := self._kernels[device][key])]
+        found = [(self._kernels[device][key], count) for (device, key), count in uses.items()]
+        taken = [(kernel, count) for kernel, count in found if isinstance(kernel, Kernel)]
         tuned = self._unreported & {key for _, key in uses}
         self._unreported -= tuned
-        return Report(kind, taken, dict(rewrite.left()), len(tuned))
+        if self._report:
+            self._report(Report(kind, taken, dict(rewrite.left()), len(tuned)))
+
+
+def _kernel_or_reason(result: Result | BaseException) -> Kernel | str:
+    if isinstance(result, Result):
+        return result.kernel
+    return "no kernel was found" if isinstance(result, TuningError) else reason_of(result)
+
+
+def _check_database(given: object) -> None:
+    """A path that cannot be meant is a bad option. A database that cannot be written only stops tuning."""
+    path = checked_path(given)
+    if not path.absolute().parent.is_dir():
+        raise ArgumentError(f"the folder of the database {path} does not exist; create it")
+    if path.exists() and path.stat().st_size:
+        with Database(path, create=False):
+            pass
 
 
 def _is_size(given: object) -> bool:

@@ -10,11 +10,12 @@ from torch.fx.node import map_arg
 from metasched.compute.functions import cast
 from metasched.compute.tensor import Tensor, placeholder
 from metasched.compute.workload import Workload
-from metasched.pytorch.anchors import Anchor, allows_tf32
+from metasched.pytorch.anchors import Anchor
 from metasched.pytorch.frames import VIEWS, Frame, Operand
 from metasched.pytorch.nodes import Extent, Unsupported, arguments_of, dtype_of, name_of
 from metasched.pytorch.norms import REDUCTIONS
 from metasched.pytorch.pointwise import POINTWISE
+from metasched.pytorch.precision import tf32_setting
 from metasched.pytorch.regions import Region
 from metasched.pytorch.terms import Term, mapped
 from metasched.workloads.gemm import matmul
@@ -37,7 +38,7 @@ class Translation:
             [tensor for _, tensor in self._arguments],
             list(map(self._stored, self.results)),
             self._name(),
-            math="tf32" if any(map(allows_tf32, region.anchors.values())) else "ieee",
+            math="tf32" if any(allows and allows() for allows in map(tf32_setting, region.anchors)) else "ieee",
         )
 
     def _translated(self, node: Node, frame: Frame) -> Term | tuple[Term, ...]:

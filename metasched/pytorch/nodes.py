@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from metasched.errors import Error
+
 aten = torch.ops.aten
 
 Extent = Any  # an int, or a SymPy expression of dynamic sizes
@@ -20,6 +22,12 @@ _FLOATS = torch.float32, torch.float16, torch.bfloat16
 
 class Unsupported(Exception):
     """Says why something is left to PyTorch."""
+
+
+def reason_of(error: BaseException) -> str:
+    """For the report, which has a line for each graph."""
+    line = str(error).strip().partition("\n")[0]
+    return line if isinstance(error, Unsupported | Error) else f"{type(error).__name__}: {line}"
 
 
 def traced(node: Node) -> Any:
@@ -48,7 +56,8 @@ def is_float_tensor(node: Node | None, device: torch.device) -> bool:
     if not is_tensor(node):
         return False
     value = traced(node)
-    return value.dtype in _FLOATS and value.device == device and value.layout is torch.strided
+    is_here = value.device.type in ("cpu", "cuda")
+    return value.dtype in _FLOATS and value.device == device and is_here and value.layout is torch.strided
 
 
 def first_sizes(graph: Graph) -> dict[Any, int]:

@@ -72,13 +72,15 @@ def _softmax(given: Given) -> Term:
     return mapped("softmax", lambda x, total: x * (1 / total), weights, reduced("total", reductions.sum, weights))
 
 
-REDUCTIONS: dict[Any, Callable[[Given], Term | tuple[Term, ...]]] = {
-    aten.native_layer_norm.default: _layer_norm,
-    aten._softmax.default: _softmax,
+Translations = dict[Any, Callable[[Given], Term | tuple[Term, ...]]]
+
+NORMS: Translations = {aten.native_layer_norm.default: _layer_norm, aten._softmax.default: _softmax}
+if hasattr(aten, "_fused_rms_norm"):  # older versions spell it out
+    NORMS[aten._fused_rms_norm.default] = lambda given: _scaled(given["input"], given)
+
+REDUCTIONS: Translations = NORMS | {
     aten.mean.dim: lambda given: _mean(given["self"]),
     aten.var.correction: _variance,
     aten.sum.dim_IntList: lambda given: reduced("total", reductions.sum, given["self"]),
     aten.amax.default: lambda given: reduced("peak", reductions.max, given["self"]),
 }
-if hasattr(aten, "_fused_rms_norm"):  # older versions spell it out
-    REDUCTIONS[aten._fused_rms_norm.default] = lambda given: _scaled(given["input"], given)

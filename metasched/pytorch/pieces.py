@@ -1,5 +1,6 @@
-"""What runs in the place of a region: its tuned kernel or, for sizes that have none, PyTorch's own calls."""
+"""What runs in the place of a region: its tuned kernel or, if that cannot serve, PyTorch's own calls."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from metasched.compute.size import Size
 from metasched.compute.workload import Workload
-from metasched.errors import DefinitionError
+from metasched.errors import DefinitionError, TuningWarning
 from metasched.pytorch.definition import Translation
 from metasched.pytorch.frames import Groups, Operand, joined, order_of
 from metasched.pytorch.nodes import (
@@ -22,6 +23,7 @@ from metasched.pytorch.nodes import (
     extent_of,
     inverse,
     is_tensor,
+    reason_of,
     shape_of,
     traced,
 )
@@ -51,28 +53,35 @@ class Piece:
         self._cover: DynamicKernel | None = None
         self._arguments = [(inputs.index(x.node), x.groups, _order(x)) for x in fixed[0].arguments]
         self._results = [_Result(result, shapes) for result in fixed[0].results]
-        self._fallback = _extracted(region) if symbols else None  # fixed sizes always have their kernel
+        self._is_fixed, self._fallback = not symbols, _extracted(region)
+        self.failure: str | None = None  # why it is left to PyTorch
 
-    def use(self, kernels: Mapping[str, Kernel | None]) -> bool:
-        """Takes its own of `kernels`, which are by their workloads' keys. Gives whether it found them all."""
-        own = [kernel for workload in self.workloads if (kernel := kernels[workload.key])]
-        if len(own) < len(self.workloads):
-            return False
-        if self._dynamic:
+    def use(self, kernels: Mapping[str, Kernel | str]) -> None:
+        """`kernels` has, by each workload's key, its kernel or why there is none."""
+        found = [kernels[workload.key] for workload in self.workloads]
+        own = [each for each in found if isinstance(each, Kernel)]
+        if reasons := [each for each in found if isinstance(each, str)]:
+            self.failure = reasons[0]
+        elif self._dynamic:
             self._cover = DynamicKernel(self._dynamic, own)
         else:
             self._kernels = dict(zip(self._tuned_shapes, own))
-        return True
 
     def run(self, *inputs: Any) -> Sequence[torch.Tensor]:
-        shapes = self._tuned_shapes[0] if self._fallback is None else tuple(map(_actual_shape, inputs))
-        if not (kernel := self._kernels.get(shapes) or self._covering(shapes)):
-            assert self._fallback is not None
-            results: Sequence[torch.Tensor] = self._fallback(*inputs)
-            return results
-        found = kernel(*(_arranged(inputs[at], groups, order) for at, groups, order in self._arguments))
-        found = found if isinstance(found, tuple) else (found,)
-        return [result.restored(array, shapes) for result, array in zip(self._results, found)]
+        shapes = self._tuned_shapes[0] if self._is_fixed else tuple(map(_actual_shape, inputs))
+        may_run = self.failure is None and all(_has_memory(inputs[at]) for at, _, _ in self._arguments)
+        if may_run and (kernel := self._kernels.get(shapes) or self._covering(shapes)):
+            try:
+                found = kernel(*(_arranged(inputs[at], groups, order) for at, groups, order in self._arguments))
+                found = found if isinstance(found, tuple) else (found,)
+                return [result.restored(array, shapes) for result, array in zip(self._results, found)]
+            except torch.OutOfMemoryError:  # no fault of the kernel's, and callers retry with less
+                raise
+            except Exception as error:  # a stored kernel is built and loaded only now
+                self.failure = reason_of(error)
+                warnings.warn(f"{kernel.workload} is left to PyTorch: {self.failure}", TuningWarning, stacklevel=1)
+        results: Sequence[torch.Tensor] = self._fallback(*inputs)
+        return results
 
     def _covering(self, shapes: Shapes) -> Kernel | None:
         for (at, groups, _), tensor in zip(self._arguments, self._cover.workload.inputs if self._cover else ()):
@@ -102,6 +111,11 @@ def _symbolic_shape(node: Node) -> Shape:
 
 def _actual_shape(value: Any) -> tuple[int, ...]:
     return tuple(value.shape) if isinstance(value, torch.Tensor) else (value,)
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    """Autograd passes tensors that have none for gradients that are all zero, or batched."""
+    return bool(torch._C._has_storage(tensor) and not tensor._is_zerotensor())
 
 
 def _order(operand: Operand) -> tuple[int, ...] | None:

@@ -4,15 +4,14 @@ A region will run in the place of its last call. So none of its values may be ne
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
 from metasched.pytorch.anchors import ANCHORS, Anchor, anchor_of
 from metasched.pytorch.frames import VIEWS, Frame
-from metasched.pytorch.nodes import Unsupported, is_float_tensor, results_of, shape_of, traced
-from metasched.pytorch.norms import REDUCTIONS, frame_of_rows
+from metasched.pytorch.nodes import Unsupported, dtype_of, is_float_tensor, reason_of, results_of, shape_of, traced
+from metasched.pytorch.norms import NORMS, REDUCTIONS, frame_of_rows
 from metasched.pytorch.pointwise import POINTWISE
 
 _MOST_CALLS = 32
@@ -34,7 +33,7 @@ class Region(NamedTuple):
 
 
 class Partition:
-    """`refused` says why an anchor is in no region."""
+    """`refused` says why an anchor or a norm is in no region."""
 
     def __init__(self, graph: Graph) -> None:
         self.regions, self.refused = list[Region](), dict[Node, str]()
@@ -43,18 +42,21 @@ class Partition:
         for node in (node for node in graph.nodes if node.target in ANCHORS):
             try:
                 self._anchors[node] = anchor_of(node)
-            except Unsupported as reason:
-                self.refused[node] = str(reason)
-        for node in (node for node in self._anchors if node in self._free):
-            self._claim(next(self._product_regions(node)))
-        for node in (node for node in graph.nodes if node.target in REDUCTIONS and node in self._free):
-            with suppress(StopIteration):
-                self._claim(next(self._norm_regions(node)))
+            except Exception as error:
+                self.refused[node] = reason_of(error)
+        for node in self._anchors:
+            self._claim(node, self._product_regions(node))
+        for node in (node for node in graph.nodes if node.target in REDUCTIONS):
+            self._claim(node, self._norm_regions(node))
         self.regions.sort(key=lambda region: self._place[next(reversed(region.frames))])
 
-    def _claim(self, region: Region) -> None:
-        self.regions.append(region)
-        self._free -= region.frames.keys()
+    def _claim(self, node: Node, candidates: Iterator[Region]) -> None:
+        try:
+            if node in self._free and (region := next(candidates, None)):
+                self.regions.append(region)
+                self._free -= region.frames.keys()
+        except Exception as error:
+            self.refused[node] = reason_of(error)
 
     def _product_regions(self, node: Node) -> Iterator[Region]:
         """The largest first. Each has one output, which comes of all its anchors."""
@@ -83,6 +85,13 @@ class Partition:
                 last, values = next(reversed(frames)), [x for x in frames if not results_of(x)]
                 if all(self._waits(x, frames, last) for x in frames) and frame.shape in map(shape_of, values):
                     yield Region(self._with_producers(frames, last), {})
+        elif node.target in NORMS:
+            is_float = is_float_tensor(node.args[0], device := traced(node.args[0]).device)
+            raise Unsupported(
+                "it is not over rows of several elements, in one dtype"
+                if is_float
+                else f"it is {dtype_of(node.args[0])} on {device.type}"
+            )
 
     def _prefixes(self, seeds: Frames, is_norm: bool) -> Iterator[Frames]:
         """Grows the seeds by their consumers, and then gives them up one by one from the last."""
@@ -135,5 +144,4 @@ def _fits(node: Node, frame: Frame) -> bool:
     """Whether all that it reads and gives are floats on one device, which broadcast against the frame."""
     tensors = [*(results_of(node).values() or [node]), *node.all_input_nodes]
     device = getattr(traced(tensors[0]), "device", None)
-    is_here = device is not None and device.type in ("cpu", "cuda")
-    return is_here and all(is_float_tensor(each, device) and frame.operand(each) for each in tensors)
+    return all(is_float_tensor(each, device) and frame.operand(each) for each in tensors)

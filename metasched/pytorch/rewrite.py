@@ -8,10 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch.fx import GraphModule, Node
 
-from metasched.errors import DefinitionError
 from metasched.pytorch.frames import VIEWS
 from metasched.pytorch.layouts import restore_strides
-from metasched.pytorch.nodes import Unsupported, first_sizes, inserted, name_of, traced
+from metasched.pytorch.nodes import first_sizes, inserted, name_of, reason_of, traced
 from metasched.pytorch.pieces import Piece
 from metasched.pytorch.prepare import prepare
 from metasched.pytorch.regions import Partition, Region
@@ -28,26 +27,27 @@ class Rewrite:
         for region in partition.regions:
             try:
                 self._regions[Piece(region, first, samples)] = region
-            except (Unsupported, DefinitionError) as reason:
-                self._reasons[next(iter(region.frames))] = str(reason)
+            except Exception as error:
+                self._reasons[next(iter(region.frames))] = reason_of(error)
+        self._calls = list(filter(_computes, graph.nodes))
 
     @property
     def pieces(self) -> list[Piece]:
-        return list(self._regions)
-
-    def drop(self, piece: Piece, reason: str) -> None:
-        self._reasons[next(iter(self._regions.pop(piece).frames))] = reason
+        """Those that have not failed."""
+        return [piece for piece in self._regions if piece.failure is None]
 
     def left(self) -> Counter[str]:
         """The calls that compute something and are in no piece, with the reason where one might have been."""
-        taken = {node for region in self._regions.values() for node in region.frames}
-        calls = [node for node in self._module.graph.nodes if node not in taken and _computes(node)]
-        return Counter(f"{name_of(x)} ({self._reasons[x]})" if x in self._reasons else name_of(x) for x in calls)
+        taken = {node for piece in self.pieces for node in self._regions[piece].frames}
+        reasons = self._reasons | {next(iter(x.frames)): piece.failure for piece, x in self._regions.items()}
+        calls = [node for node in self._calls if node not in taken]
+        return Counter(f"{name_of(x)} ({reasons[x]})" if x in reasons else name_of(x) for x in calls)
 
     def finished(self, visible: int | None = None, is_backward: bool = False) -> GraphModule:
         graph, calls, moved = self._module.graph, [], dict[Node, Node]()
-        ends = [(region.inputs, region.outputs) for region in self._regions.values()]
-        for (piece, region), (inputs, outputs) in zip(self._regions.items(), ends):
+        regions = {piece: self._regions[piece] for piece in self.pieces}
+        ends = [(region.inputs, region.outputs) for region in regions.values()]
+        for (piece, region), (inputs, outputs) in zip(regions.items(), ends):
             with graph.inserting_before(next(reversed(region.frames))):
                 calls.append(inserted(graph, None, piece.run, *(moved.get(node, node) for node in inputs)))
                 for number, output in enumerate(outputs):

@@ -1,0 +1,44 @@
+"""What AOTAutograd calls in the place of a graph."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.fx import GraphModule
+
+from metasched.pytorch.precision import tf32_setting
+
+_COMPILING = threading.RLock()  # searches at the same time would disturb each other's measurements
+
+Run = Callable[..., Any]
+
+
+class Variants:
+    """Compiles the graph at its first call under each state of the settings that it depends on.
+
+    A guard of Dynamo's would not do: none is checked between a forward pass and its backward pass.
+    `compile` gives what runs, and a function to call once that has run.
+    """
+
+    def __init__(self, original: GraphModule, compile: Callable[[], tuple[Run, Callable[[], None]]]) -> None:
+        self._original, self._compile = original, compile
+        self._settings = list({setting for node in original.graph.nodes if (setting := tf32_setting(node))})
+        self._compiled: dict[tuple[bool, ...], Run] = {}
+
+    def __call__(self, *inputs: Any) -> Any:
+        if torch._C._is_any_autocast_enabled():  # as around a backward pass; the graph has its casts already
+            with torch._C._DisableAutocast():
+                return self(*inputs)
+        if forward_ad._current_level >= 0:  # inputs may carry tangents, which kernels know nothing of
+            return self._original(*inputs)
+        state = tuple([setting() for setting in self._settings])
+        if state in self._compiled:
+            return self._compiled[state](*inputs)
+        with _COMPILING:
+            self._compiled[state], after_first_run = self._compile()
+        try:
+            return self._compiled[state](*inputs)
+        finally:
+            after_first_run()
