@@ -29,6 +29,23 @@ def register_operator(kernel: Kernel, name: str) -> Any:
         made = [arrays[0].new_empty(shape, dtype=getattr(torch, x.dtype)) for x, shape in zip(outputs, shapes)]
         return made[0] if len(made) == 1 else tuple(made)
 
+    def setup_context(ctx: Any, inputs: tuple[torch.Tensor, ...], output: Any) -> None:
+        ctx.inputs = [(x.shape, x.dtype) for x in inputs]
+
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        given, needs = [x for x in gradients if x is not None], zip(ctx.inputs, ctx.needs_input_grad)
+        return tuple(_missing_gradient(given, *like, name) if is_needed else None for like, is_needed in needs)
+
     operator = torch.library.custom_op(name, run, mutates_args=(), schema=f"({parameters}) -> {results}")
     operator.register_fake(fake)
+    operator.register_autograd(backward, setup_context=setup_context)
     return operator
+
+
+def _refuse(gradients: list[torch.Tensor], shape: list[int], dtype: torch.dtype, name: str) -> torch.Tensor:
+    raise RuntimeError(f"{name} has no gradient; give it one with register_autograd, or detach its inputs")
+
+
+# An operator, so that a backward pass can be traced, as `torch.compile` does at once, and raises only if it is run.
+_missing_gradient = torch.library.custom_op("metasched::missing_gradient", _refuse, mutates_args=())
+_missing_gradient.register_fake(lambda gradients, shape, dtype, name: gradients[0].new_empty(shape, dtype=dtype))

@@ -3,7 +3,7 @@
 A region will run in the place of its last call. So none of its values may be needed elsewhere before that.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from torch.fx import Graph, Node
@@ -15,6 +15,7 @@ from metasched.pytorch.norms import NORMS, REDUCTIONS, frame_of_rows
 from metasched.pytorch.pointwise import POINTWISE
 
 _MOST_CALLS = 32
+_MOST_REDUCTIONS = 6  # the time to tune a chain of norms grows much faster than its length
 
 Frames = dict[Node, Frame]
 
@@ -96,7 +97,7 @@ class Partition:
     def _prefixes(self, seeds: Frames, is_norm: bool) -> Iterator[Frames]:
         """Grows the seeds by their consumers, and then gives them up one by one from the last."""
         frames, seen = dict(seeds), set(seeds)
-        while len(frames) < _MOST_CALLS and (waiting := {x for node in frames for x in node.users} - seen):
+        while _has_room(frames) and (waiting := {x for node in frames for x in node.users} - seen):
             seen.add(node := min(waiting, key=self._place.__getitem__))
             if node in self._free and (frame := _frame_after(node, frames, is_norm)):
                 frames |= dict.fromkeys([node, *results_of(node).values()], frame)
@@ -109,7 +110,7 @@ class Partition:
     def _with_producers(self, frames: Frames, last: Node) -> Frames:
         """As the sum of a residual before a norm, or a second statistic of the same rows."""
         frame, calls, seen = frames[last], set(frames), set(frames)
-        while len(calls) < _MOST_CALLS and (waiting := {x for node in calls for x in node.all_input_nodes} - seen):
+        while _has_room(calls) and (waiting := {x for node in calls for x in node.all_input_nodes} - seen):
             seen.add(node := max(waiting, key=self._place.__getitem__))
             is_free = node in self._free and not results_of(node)
             if is_free and _belongs_to_norm(node, frame) and self._waits(node, calls, last):
@@ -121,6 +122,10 @@ class Partition:
 
     def _in_order(self, nodes: Iterable[Node]) -> list[Node]:
         return sorted(nodes, key=self._place.__getitem__)
+
+
+def _has_room(calls: Collection[Node]) -> bool:
+    return len(calls) < _MOST_CALLS and sum(call.target in REDUCTIONS for call in calls) < _MOST_REDUCTIONS
 
 
 def _frame_after(node: Node, frames: Frames, is_norm: bool) -> Frame | None:

@@ -205,6 +205,9 @@ def test_it_reports_on_standard_error_by_default(untuned, capsys):
         ({"options": {"seconds": -1}}, "seconds must be"),
         ({"options": {"samples": [0]}}, "samples must be"),
         ({"options": {"report": True}}, "report must be"),
+        ({"options": {"db": 5}}, "expected a path"),
+        ({"options": {"db": "no/such/folder.db"}}, "does not exist"),
+        ({"options": {"db": __file__}}, "not a database"),
         ({"mode": "max-autotune"}, "no mode"),
     ],
 )

@@ -1,6 +1,7 @@
 import pytest
 
 torch = pytest.importorskip("torch")
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 import metasched as ms  # noqa: E402
 from metasched.pytorch import register_operator  # noqa: E402
@@ -17,3 +18,51 @@ def test_a_kernel_is_an_operator_that_can_be_traced(db):
     torch.testing.assert_close(torch.export.export(module, (a,)).module()(a), (a @ b).relu())
     with pytest.raises(ms.ArgumentError, match="two identifiers"):
         register_operator(kernel, "relu gemm")
+
+
+class Caller(torch.nn.Module):
+    def __init__(self, operator):
+        super().__init__()
+        self.operator = operator
+
+    def forward(self, a, b):
+        return self.operator(a, b) + a.sum()  # a second path, by which a wrong gradient could come
+
+
+def plain(workload):
+    built = ms.build(workload, "cpu")
+    return ms.Kernel(workload, built.target, built._binary, None, 1.0, "generated")
+
+
+@pytest.fixture(scope="module")
+def product():
+    register_operator(plain(ms.workload("gemm", m=4, n=4, k=4)), "tests::product")
+    return torch.ops.tests.product
+
+
+TRACERS = {
+    "eager": lambda module, _: module,
+    "make_fx": lambda module, inputs: make_fx(module)(*inputs),
+    "jit.trace": torch.jit.trace,
+    "export": lambda module, inputs: torch.export.export(module, inputs).module(),
+    "aot_eager": lambda module, _: torch.compile(module, backend="aot_eager"),
+    "metasched": lambda module, _: torch.compile(module, backend="metasched", options={"db": None, "report": None}),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("name", TRACERS)
+def test_with_no_gradient_registered_the_forward_pass_runs_and_the_backward_pass_raises(name, product):
+    examples, (a, b) = (tuple(torch.randn(4, 4, requires_grad=True) for _ in "ab") for _ in range(2))
+    result = TRACERS[name](Caller(product), examples)(a, b)
+    torch.testing.assert_close(result, a @ b + a.sum())
+    with pytest.raises(RuntimeError, match="register_autograd"):
+        result.sum().backward()
+
+
+def test_a_gradient_can_be_registered():
+    x = ms.placeholder(3)
+    operator = register_operator(plain(ms.Workload([x], [ms.compute(3, lambda i: x[i] * 2)])), "tests::doubled")
+    operator.register_autograd(lambda _, gradient: operator(gradient))
+    operator(a := torch.ones(3, requires_grad=True)).sum().backward()
+    assert a.grad.tolist() == [2, 2, 2]

@@ -102,6 +102,11 @@ CASES = {
     "rms norm by hand": (rms_by_hand, [(2, 5, 8), (2, 5, 8), (8,)], ["add+pow+mean+add+rsqrt+mul+mul"]),
     "softmax": (lambda x, mask: (x / 4 + mask).softmax(-1), [(2, 5, 8), (8,)], ["div+add+_softmax"]),
     "softmax of columns": (lambda x: x.softmax(0), [(5, 8)], []),
+    "a long chain of norms": (
+        lambda x: x.softmax(-1).softmax(-1).softmax(-1).softmax(-1).softmax(-1).softmax(-1).softmax(-1),
+        [(2, 3)],
+        ["+".join(["_softmax"] * 6), "_softmax"],
+    ),
     "a mean alone": (lambda x: x.mean(-1, keepdim=True) + 1, [(5, 8)], []),
 }
 
