@@ -18,6 +18,10 @@ def flag(owner, name, allowed=True, forbidden=False):
     return lambda allows: setattr(owner, name, allowed if allows else forbidden)
 
 
+def inherited(allows):
+    backends.cudnn.conv.fp32_precision, backends.fp32_precision = "none", "tf32" if allows else "ieee"
+
+
 SWITCHES = {
     "cudnn.allow_tf32": (CONVOLUTION, flag(backends.cudnn, "allow_tf32")),
     "cudnn.conv.fp32_precision": (CONVOLUTION, flag(backends.cudnn.conv, "fp32_precision", "tf32", "ieee")),
@@ -25,7 +29,7 @@ SWITCHES = {
     "matmul.allow_tf32": (PRODUCT, flag(backends.cuda.matmul, "allow_tf32")),
     "matmul.fp32_precision": (PRODUCT, flag(backends.cuda.matmul, "fp32_precision", "tf32", "ieee")),
     "matmul precision": (PRODUCT, lambda allows: torch.set_float32_matmul_precision("high" if allows else "highest")),
-    "fp32_precision": (PRODUCT, flag(backends, "fp32_precision", "tf32", "ieee")),
+    "fp32_precision": (CONVOLUTION, inherited),
 }
 
 
@@ -42,12 +46,12 @@ def default_settings():
 
 
 @pytest.fixture
-def maths(monkeypatch):
-    """That of each kernel that has run, on a CPU that stands for a GPU."""
+def rounded(monkeypatch):
+    """Whether each kernel that has run may use TF32, on a CPU that stands for a GPU."""
     found = []
 
     def run(kernel, *arrays):
-        found.extend(kernel.workload.math)
+        found.append("tf32" in kernel.workload.math)
         return torch.tensor(ms.reference(kernel.workload, *(x.detach().numpy() for x in arrays))).float()
 
     def searched(workloads, _, request):
@@ -63,16 +67,16 @@ def maths(monkeypatch):
 
 
 @pytest.mark.parametrize("name", SWITCHES)
-def test_each_pass_follows_the_setting_of_its_own_time(name, maths):
+def test_each_pass_follows_the_setting_of_its_own_time(name, rounded):
     (function, *shapes), switch = SWITCHES[name]
     (ours, reports), inputs = compiled(function), [torch.randn(shape, requires_grad=True) for shape in shapes]
     for forward, backward in (True, False), (False, True), (True, True), (False, False):
-        maths.clear()
+        rounded.clear()
         switch(forward)
         result = ours(*inputs)
         switch(backward)
         result.sum().backward()
-        assert maths == ["tf32" if allows else "ieee" for allows in (forward, backward, backward)]
+        assert rounded == [forward, backward, backward]
     assert [each.graph for each in reports].count("forward") == 2
 
 
@@ -100,5 +104,5 @@ def test_convolutions_on_a_gpu_are_exact_once_tf32_is_forbidden(db):
     for allowed in (True, True), (False, True), (True, False), (False, False):
         for allows, found, expected in zip(allowed, with_gradient(ours, x, w, *allowed), exact, strict=True):
             assert (found - expected).norm() < (2e-3 if allows else 2e-5) * expected.norm()
-    used = [(report.graph, *kernel.workload.math) for report in reports for kernel, _ in report.taken]
-    assert used == [("forward", "tf32"), ("backward", "tf32"), ("forward", "ieee"), ("backward", "ieee")]
+    used = [(report.graph, "tf32" in kernel.workload.math) for report in reports for kernel, _ in report.taken]
+    assert used == [("forward", True), ("backward", True), ("forward", False), ("backward", False)]
