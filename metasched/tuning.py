@@ -16,7 +16,7 @@ from metasched.codegen.compilers import c_compiler, has_openmp, nvrtc
 from metasched.codegen.source import Source
 from metasched.compute.workload import Workload, check_workload, check_workloads
 from metasched.cost_model.estimate import floor_us
-from metasched.database import DEFAULT_PATH, Database, Winner
+from metasched.database import DEFAULT_PATH, Database, Stored, Winner
 from metasched.entrants import entrants
 from metasched.errors import (
     ArgumentError,
@@ -127,7 +127,7 @@ def load(
     if workload.sizes:
         return DynamicKernel(workload, [load(each, target, db, origins=origins) for each in workload.instances])
     hardware = resolve_target(target, present=True)
-    return _loaded(workload, hardware, stored_winners(workload, hardware, db, origins))
+    return _loaded(workload, *stored(workload, hardware, db, origins))
 
 
 def _loaded(workload: Workload, target: Target, winners: list[Winner]) -> Kernel:
@@ -147,12 +147,16 @@ def _saved(path: Path, wanted: str) -> Kernel:
 
 
 def stored_winners(workload: Workload, target: Target, db: DatabasePath, origins: Sequence[str]) -> list[Winner]:
-    """Those of the device, or else of the same CPU with the nearest core count. At least one, the fastest first."""
+    return stored(workload, target, db, origins).winners
+
+
+def stored(workload: Workload, target: Target, db: DatabasePath, origins: Sequence[str]) -> Stored:
+    """It has at least one winner."""
     check_workload(workload)
     wanted = checked_origins(origins)
     with Database(db, create=False) as database:
-        if winners := database.nearest_winners(workload, target, wanted)[1]:
-            return winners
+        if found := database.nearest_winners(workload, target, wanted):
+            return found
         others = "; ".join(device for device in database.devices(workload) if device != str(target))
     kind = "" if len(set(wanted)) == len(ORIGINS) else f"{' or '.join(wanted)} "
     elsewhere = f", only on {others}" if others else ""
@@ -211,19 +215,19 @@ def search_all(
                 Tuner(list(tasks.values()), farm, database, budget, scheduler, tell).run()
 
     def result(workload: Workload) -> Result | BaseException:
-        if winners := borrowed.get(workload.key):
-            progress = Progress(started, best_us=winners[0].latency_us, stopped_because="the trials are spent")
-            return Result(_loaded(workload, target, winners), progress, None)
+        if found := borrowed.get(workload.key):
+            progress = Progress(started, best_us=found.winners[0].latency_us, stopped_because="the trials are spent")
+            return Result(_loaded(workload, *found), progress, None)
         return refused.get(workload.key) or _result(workload, tasks[workload.key], target, request)
 
     return [_together(workload, list(map(result, group))) for workload, group in zip(workloads, instances)]
 
 
-def _borrowed(workloads: list[Workload], target: Target, request: Request) -> dict[str, list[Winner]]:
+def _borrowed(workloads: list[Workload], target: Target, request: Request) -> dict[str, Stored]:
     """The winners of those that have some only for another core count. No search gets them: their times do not hold."""
     with Database(request.db) as database:
         found = {x.key: database.nearest_winners(x, target, checked_origins(request.origins)) for x in workloads}
-    return {key: winners for key, (device, winners) in found.items() if device != target}
+    return {key: each for key, each in found.items() if each and each.target != target}
 
 
 def _together(workload: Workload, results: list[Result | BaseException]) -> Result | BaseException:

@@ -62,7 +62,7 @@ def test_the_same_cpu_with_the_nearest_core_count_serves(db, cores, nearest):
         for count in 2, 4, 16:
             database.offer_winner(WORKLOAD, replace(cpu, cores=count), WINNER._replace(latency_us=count))
     kernel = ms.load(WORKLOAD, cpu, db)
-    assert (kernel.latency_us, kernel.target) == (nearest, cpu)
+    assert (kernel.latency_us, kernel.target) == (nearest, replace(cpu, cores=nearest))
 
 
 def test_no_kernel_is_borrowed_from_another_gpu_or_after_it_failed_here(db):
@@ -70,7 +70,7 @@ def test_no_kernel_is_borrowed_from_another_gpu_or_after_it_failed_here(db):
         for target in CARD, CPU:
             database.offer_winner(WORKLOAD, replace(target, cores=target.cores + 1), WINNER)
         database.add(WORKLOAD, CPU, Record(WINNER.trace, None, "wrong result"))
-        assert [database.nearest_winners(WORKLOAD, x, ["generated"])[1] for x in (CARD, CPU)] == [[], []]
+        assert [database.nearest_winners(WORKLOAD, x, ["generated"]) for x in (CARD, CPU)] == [None, None]
 
 
 def test_a_kernel_of_another_core_count_is_taken_with_no_trials_but_a_search_starts_afresh(db):

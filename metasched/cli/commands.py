@@ -29,7 +29,7 @@ from metasched.schedule.schedule import Schedule
 from metasched.space import sketches
 from metasched.target import resolve_target
 from metasched.text import unparse
-from metasched.tuning import Result, search_all, stored_winners
+from metasched.tuning import Result, search_all, stored
 from metasched.version import VERSION
 from metasched.workloads import Description
 
@@ -169,7 +169,7 @@ def show(
     if form is Form.DEFINITION:
         print(unparse(workload), end="")
         return
-    winner = stored_winners(workload, hardware := resolve_target(target), db, names(origins))[0]
+    hardware, (winner, *_) = stored(workload, resolve_target(target), db, names(origins))
     if form in (Form.PROGRAM, Form.LOWERED):
         winner.trace.apply(schedule := Schedule(workload))
         print(schedule.program() if form is Form.PROGRAM else lowered(schedule, hardware), end="")

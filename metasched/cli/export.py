@@ -16,7 +16,7 @@ from metasched.library import CUBLAS
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
 from metasched.target import Target, resolve_target
-from metasched.tuning import stored_winners
+from metasched.tuning import stored
 from metasched.workloads import Description
 
 
@@ -45,12 +45,12 @@ def export(
 def _stored(workload: Workload, target: Target, db: str, origins: list[str]) -> Kernel:
     if workload.sizes:
         return DynamicKernel(workload, [_stored(each, target, db, origins) for each in workload.instances])
-    winners = stored_winners(workload, target, db, origins)
+    tuned_for, winners = stored(workload, target, db, origins)
     trace, latency_us, source, origin = next((each for each in winners if each.origin != CUBLAS), winners[0])
     if origin != winners[0].origin:
         ratio = winners[0].latency_us / latency_us
         print_message("warning", f"cuBLAS won {workload}; the {origin} kernel, at {ratio:.2f}× its speed, is exported")
-    return Kernel(workload, target, source, trace, latency_us, origin)
+    return Kernel(workload, tuned_for, source, trace, latency_us, origin)
 
 
 def _named(kernels: list[Kernel], descriptions: list[Description]) -> list[Export]:

@@ -42,6 +42,11 @@ class Winner(NamedTuple):
     origin: str = GENERATED
 
 
+class Stored(NamedTuple):
+    target: Target  # what they were tuned for
+    winners: list[Winner]  # the fastest first
+
+
 class Trial(NamedTuple):
     """A measurement without its trace, which is most of its size."""
 
@@ -127,10 +132,8 @@ class Database(Connection):
         """Of each origin, the fastest first: for the device, or for any of its architecture if it is not present."""
         return self._winners(workload.key, str(target), None if target.device else target.arch)
 
-    def nearest_winners(
-        self, workload: Workload, target: Target, origins: Collection[str]
-    ) -> tuple[Target, list[Winner]]:
-        """Those of the device or, if it has none, of the same CPU with the nearest core count; and whose they are."""
+    def nearest_winners(self, workload: Workload, target: Target, origins: Collection[str]) -> Stored | None:
+        """Those of the device or, if it has none, of the same CPU with the nearest core count."""
         for device in (target, *self._other_core_counts(workload, target)):
             winners = [
                 winner
@@ -139,8 +142,8 @@ class Database(Connection):
                 and not self._is_disqualified(workload.key, str(target), winner.trace.to_json())
             ]
             if winners:
-                return device, winners
-        return target, []
+                return Stored(device, winners)
+        return None
 
     def _other_core_counts(self, workload: Workload, target: Target) -> list[Target]:
         """The nearest first, and of two as near the larger."""
