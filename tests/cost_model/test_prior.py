@@ -40,7 +40,8 @@ def test_the_shipped_trees_were_trained_on_these_features(examples):
 
 def test_numpy_walks_the_trees_as_xgboost_does(examples):
     rows = np.concatenate([each.kernels.rows[:20] for each in examples])
-    expected = xgboost.Booster(model_file=PRIOR).inplace_predict(rows)
+    # An older XGBoost does not read the file's base score, which is 0.
+    expected = xgboost.Booster(model_file=PRIOR).inplace_predict(rows, base_margin=np.zeros(len(rows)))
     assert expected.std() > 0.1
     np.testing.assert_allclose(shipped().predict(rows), expected, atol=1e-5)
 
