@@ -121,7 +121,7 @@ def test_labels_that_look_alike_are_one(tmp_path):
 
 
 def test_a_workload_may_be_called_mean(tmp_path):
-    assert names(tmp_path, "name,op,m,n\nmean,softmax,2,4") == ["softmax m=2 n=4"]
+    assert names(tmp_path, "name,op,m,n\nmean,softmax,2,4\ntotal loss,softmax,2,4") == ["softmax m=2 n=4"] * 2
 
 
 @pytest.mark.parametrize(
@@ -204,6 +204,7 @@ def test_a_huge_file_is_refused(tmp_path):
         ("GemmTunableOp_Half_TN,tn_96_16_64_ld_64_128_96", "line 1, column 2: ldb is 128, but 64"),
         ("m,n,k\n1,2,3\n#DIV/0!,2,3\n#N/A,2,3", "line 3, column m: .*\n.*line 4, column m: "),
         ("Gemm Half NN,nn_1_2_3\nGemmTunableOp_Half_NN,nn_1_2_3", "line 1, column 1: expected an operator"),
+        (json.dumps(SIZES | {"name": "\ud800"}), "column name: .* half of a surrogate pair"),
         ("GemmTunableOp_double_NN,nn_1_2_3", "line 1, column 1: unknown dtype 'double'"),
         ("GemmTunableOp_Half_NN,nn_1_0_3", "line 1, column 2: n must be"),
         ("GemmTunableOp_Half_NN,nn_1_2\nnonsense", "line 1, column 2: expected sizes.*\n.*line 2, column 1"),

@@ -122,6 +122,8 @@ class Interpreter:
         read_precision(fields)
         read_epilogue(fields, op)
         label, group = fields.pop("name", ""), fields.pop("group", "")
+        if label or group:
+            _check_text(name=label, group=group)
         if "group" in keys and (size := cleaned("group", group)):
             fields["group"], group = size, ""
         elif group and op.startswith("conv") and not fields.value("groups") and _is_many(cleaned("group", group)):
@@ -170,6 +172,14 @@ class Interpreter:
 def _own_and_outer(column: str) -> tuple[str, str]:
     """Its name, and that of the JSON object which it is in."""
     return plain_name(column), plain_name(column.partition(".")[0])
+
+
+def _check_text(**labels: str) -> None:
+    for field, label in labels.items():
+        try:
+            label.encode()
+        except UnicodeEncodeError:  # JSON's escapes can give one
+            raise BadValue(field, f"{label!r:.60} has half of a surrogate pair, which is no character") from None
 
 
 def _is_many(cell: str) -> bool:

@@ -1,16 +1,19 @@
 """Turns what BLAS libraries and CUTLASS say of a matrix product into the keys of a row-major one."""
 
+from functools import lru_cache
+
 from metasched.workloads.parameters import BadValue, choice, integer
 from metasched.workloads.shape_files.cells import truth
 from metasched.workloads.shape_files.fields import Fields
 from metasched.workloads.shape_files.rows import plain_name
 
 OPERATORS = "gemm", "scaled_gemm", "quantized_gemm"
-_TRANSPOSES = {"a": ("a_t", "transa", "a_transpose"), "b": ("b_t", "transb", "b_transpose")}
+_TRANSPOSES = {name: x for x in "ab" for name in (f"{x}_t", f"trans{x}", f"{x}_transpose")}
 _TENSORS = frozenset(name for x in "abcd" for name in (x, f"{x}_type", f"{x}_layout"))
 _STEPS = frozenset(name for x in "abcd" for name in (f"ld{x}", f"stride_{x}"))
+_LETTERS = frozenset("NTCntc")
 _SCALES = frozenset(("scale_a", "scale_b", "scale_ab"))
-_STORAGE = frozenset(("order", *_TENSORS, *_STEPS, *_TRANSPOSES["a"], *_TRANSPOSES["b"]))
+_STORAGE = frozenset(("order", *_TENSORS, *_STEPS, *_TRANSPOSES))
 _IS_BY_COLUMNS = {
     **dict.fromkeys(("row", "row_major", "rowmajor", "r"), False),
     **dict.fromkeys(("column", "column_major", "columnmajor", "col", "col_major", "colmajor"), True),
@@ -43,7 +46,7 @@ def _is_from_blas(fields: Fields) -> bool:
     if "a_transpose" in fields or "b_transpose" in fields:  # DeepBench's spreadsheets
         return True
     lettered = ("transa", "transb", "a_t", "b_t") if "alpha" in fields else ("transa", "transb")
-    if any(fields[name].upper() in ("N", "T", "C") for name in lettered if name in fields):
+    if not _LETTERS.isdisjoint(map(fields.get, lettered)):
         return True
     return ("lda" in fields or "ldb" in fields) and not fields.value("layout") and "a_layout" not in fields
 
@@ -78,20 +81,26 @@ def _read_storage(fields: Fields) -> None:
 
 def _read_transposes(fields: Fields, by_columns: dict[str, bool]) -> tuple[str, ...]:
     """Turns the operands that are transposed, and gives the fields that speak of it."""
-    turned, sources = dict[str, bool](), tuple(name for x in "ab" for name in _TRANSPOSES[x] if name in fields)
-    for name in sources:
+    if sources := tuple(filter(fields.__contains__, _TRANSPOSES)):
+        fields.derive("layout", _layout(sources, tuple(map(fields.pop, sources))), *sources)
+    if not (layout := fields.value("layout")):
+        return ()
+    for x, letter in zip("ab", choice("layout", layout, ("nn", "nt", "tn", "tt"))):
+        by_columns[x] ^= letter == "t"
+    return sources or ("layout",)
+
+
+@lru_cache(maxsize=256)
+def _layout(names: tuple[str, ...], cells: tuple[str, ...]) -> str:
+    letters: dict[str, str] = {}
+    for name, cell in zip(names, cells):
         try:
-            is_turned = (cell := fields.pop(name)).upper() == "C" or truth(name, cell)  # reals are their own conjugates
+            letter = "t" if cell.upper() == "C" or truth(name, cell) else "n"  # reals are their own conjugates
         except BadValue:
             raise BadValue(name, "whether an operand is transposed is 0 or 1, false or true, or N or T") from None
-        if turned.setdefault("a" if name in _TRANSPOSES["a"] else "b", is_turned) != is_turned:
+        if letters.setdefault(_TRANSPOSES[name], letter) != letter:
             raise BadValue(name, "another column says the opposite of this operand")
-    if sources:
-        fields.derive("layout", ("t" if turned.get("a") else "n") + ("t" if turned.get("b") else "n"), *sources)
-    if layout := fields.value("layout"):
-        for x, letter in zip("ab", choice("layout", layout, ("nn", "nt", "tn", "tt"))):
-            by_columns[x] ^= letter == "t"
-    return sources or (("layout",) if layout else ())
+    return letters.get("a", "n") + letters.get("b", "n")
 
 
 def _read_layouts(fields: Fields, by_columns: dict[str, bool], is_blas: bool) -> tuple[str, ...]:

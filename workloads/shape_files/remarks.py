@@ -44,10 +44,10 @@ _SETTING_IN_TEXT = _any_of(
     r" per.(tensor|row|token|channel) (row|block)wise"
 )
 _SETTING_AS_CELL = re.compile(r"true|false|yes|no|on|off|[a-z]|row|col|column|same|valid|[-+\d\s.,:;x×()\[\]{}…]+")
-_FRACTION = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*(e[-+]?\d+)?|[\d.,]+\s?(%|[mnuµμ]?s)|\d{4}-\d\d-\d\d.*")
+_FRACTION = re.compile(r"[-+]?\d*[.,]0*[1-9]\d*(e[-+]?\d+)?|[\d.,]+\s?(%|[mnuµμ]?s)|\d{4}-\d\d-\d\d.*")
 
-_TOTAL = re.compile(r"(.* )?((sub-?)?totals?|totale|summe|gesamt|合计|总计|合計)( ?:| ?\(.*\))?|totals? .*", re.I)
-_SUMMARY = re.compile(r"(sum|Σ|average|avg|mean|geomean|median|overall)( ?:| ?\(.*\))?", re.I)
+_TOTAL = re.compile(r"(.{,80} )?((sub-?)?totals?|totale|summe|gesamt|合计|总计|合計)( ?:| ?\(.*\))?", re.I)
+_SUMMARY = re.compile(r"(sum|Σ|average|avg|mean|geomean|median|overall)( ?:| ?\(.*\))?|totals? .*", re.I)
 
 
 def _words(column: str) -> str:

@@ -35,7 +35,9 @@ def _first_header(text: str) -> tuple[int, str]:
     lines = text.split("\n", _MOST_TITLE_LINES)[:_MOST_TITLE_LINES]
     for number, line in enumerate(lines, 1):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-            if is_header(_split(line, delimiter)):
+            names = [name for name in _split(line, delimiter) if name]
+            check_width(number, len(names))
+            if is_header(names):
                 return number, delimiter
     for number, line in enumerate(lines, 1):  # only now, since a title has spaces too
         if is_header(names := _split(line, " ")) and not any(map(str.isdigit, names)):
