@@ -50,7 +50,10 @@ def restore_strides(graph: Graph, pieces: Iterable[Node], visible: int | None, i
 
 def laid_out(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     permuted = tensor.permute(order)
-    return tensor if permuted.is_contiguous() else permuted.contiguous().permute(inverse(order)).detach()
+    if permuted.is_contiguous() and 1 not in tensor.shape:
+        return tensor
+    # Flattening resets the strides of dimensions of one element, by which later calls choose their layouts.
+    return permuted.contiguous().view(-1).view(permuted.shape).permute(inverse(order)).detach()
 
 
 def _is_view(node: Node) -> bool:

@@ -86,7 +86,7 @@ def dense_order(node: Node) -> tuple[int, ...] | None:
     if not is_tensor(node) or traced(node).layout is not torch.strided:
         return None
     strides, sizes = strides_of(node), list(map(_typical, traced(node).shape))
-    order = sorted(range(len(sizes)), key=lambda dim: -strides[dim])
+    order = sorted(range(len(sizes)), key=lambda dim: (-strides[dim], sizes[dim] == 1))
     steps = {dim: math.prod(sizes[inner] for inner in order[place + 1 :]) for place, dim in enumerate(order)}
     return tuple(order) if all(sizes[dim] == 1 or strides[dim] == steps[dim] for dim in order) else None
 

@@ -192,3 +192,11 @@ def test_other_dtypes_are_left_with_the_reason():
     ours, reports = compiled(lambda a: (a @ a).relu())
     assert_agree(ours(a := torch.randn(4, 4, dtype=torch.float64)), (a @ a).relu())
     assert reports[0].left == {"mm (it is float64 on cpu)": 1, "relu": 1}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("filters", [(1, 4, 3, 3), (3, 4, 5, 5), (3, 4, 5, 2)])
+def test_dimensions_of_one_element_have_eager_strides(filters, layout):
+    """The next convolution chooses its layout by them."""
+    inputs = torch.randn(2, 4, 5, 5).contiguous(memory_format=layout), torch.randn(filters)
+    assert compiled(F.conv2d)[0](*inputs).stride() == F.conv2d(*inputs).stride()
