@@ -11,7 +11,7 @@ from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Loop
 from metasched.target import Target
 
-LONGEST_RUN = 2**14  # one float32 accumulator loses too many digits over a longer reduction
+LONGEST_RUN = 2**14  # terms for one thread or lane; a longer reduction is shared out
 _MAX_OPERANDS = 4
 _MOST_STREAMING_READS = 8
 

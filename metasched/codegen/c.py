@@ -18,6 +18,8 @@ def generate_c(lowered: Program, target: Target) -> Source:
 
 
 class _CPrinter(Printer):
+    UNFUSED = ("mul",)
+
     def __init__(self, program: Program, target: Target) -> None:
         super().__init__(program, target)
         self.vector_types: dict[tuple[DType, int], str] = {}

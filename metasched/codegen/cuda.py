@@ -1,7 +1,7 @@
 """Prints CUDA. Each hardware instruction is a call to its wrapper in `ptx.cuh`."""
 
 from metasched.codegen.libraries import library_launch
-from metasched.codegen.printer import ATOM, SUM, Printer, header
+from metasched.codegen.printer import ATOM, Printer, header
 from metasched.codegen.source import Launch, Source, TensorMap
 from metasched.errors import BuildError
 from metasched.ir.dtype import DType
@@ -38,6 +38,8 @@ def generate_cuda(lowered: Program, target: Target, label: str = "") -> Source:
 
 
 class _CudaPrinter(Printer):
+    UNFUSED = ("mul", "add", "sub")  # functions such as expf end in a product too
+
     def __init__(self, program: Program, target: Target) -> None:
         super().__init__(program, target)
         self.tensor_maps: dict[TensorMap, Var] = {}
@@ -112,6 +114,8 @@ class _CudaPrinter(Printer):
         element, name = self.type(buffer.dtype), self.names.declare(buffer)
         if buffer.scope == "shared":
             return f"const auto {name} = ms::shared<{element}, {buffer.size}>({int_attr(alloc.attrs, 'offset')});"
+        if alloc.attrs.get("spilled"):
+            return f"ms::Spilled<{element}, {buffer.size}> {name};"
         return f"{element} {name}[{buffer.size}];"
 
     def call(self, call: Call) -> str:
@@ -148,7 +152,7 @@ class _CudaPrinter(Printer):
             case Op("div", (dividend, Op("add", (Const(1), Op("exp")) | (Op("exp"), Const(1))) as divisor)):
                 return f"ms_near_div({self.expr(dividend)}, {self.expr(divisor)})", ATOM
             case Op("add", (Const(1), Op("erf", (value,))) | (Op("erf", (value,)), Const(1))):
-                return f"1.0f + ms_near_erf({self.expr(value)})", SUM
+                return f"ms_add(1.0f, ms_near_erf({self.expr(value)}))", ATOM
         return super().unbracketed(expr)
 
     def special(self, expr: Expr) -> str:

@@ -28,6 +28,12 @@ float floorf(float), ceilf(float), rintf(float), fabsf(float), powf(float, float
 // Subtracting zero changes no value, not even -0.0, so the compiler is free to drop it.
 #define MS_BROADCAST(type, value) ((value) - (type){0})
 
+// A product that is rounded, whatever is added to it next. Adding -0.0 changes no value, and takes the product's one
+// chance to fuse with an addition. The compiler cannot drop it, since only the assembler knows that value.
+__asm__(".pushsection .rodata\n.balign 4\nms_minus_zero: .long 0x80000000\n.popsection");
+extern const float ms_minus_zero __attribute__((visibility("hidden")));
+#define ms_mul(a, b) ((a) * (b) + ms_minus_zero)
+
 #ifdef _OPENMP
 int omp_get_thread_num(void) __attribute__((const));
 #define ms_thread_slot() ((long long)omp_get_thread_num())
@@ -53,15 +59,26 @@ static inline unsigned ms_pick(unsigned test, unsigned a, unsigned b) { return (
 static inline float ms_maxf(float a, float b) { return ms_value(ms_pick((a > b) | (a != a), ms_bits(a), ms_bits(b))); }
 static inline float ms_minf(float a, float b) { return ms_value(ms_pick((a < b) | (a != a), ms_bits(a), ms_bits(b))); }
 
+static inline float ms_clamp(float x, float low, float high) { return ms_minf(ms_maxf(x, low), high); }
+static inline float ms_pivot(float a, float b) { return ms_clamp(ms_clamp(0, ms_minf(a, b), ms_maxf(a, b)), -0x1p64f, 0x1p64f); }
+
+// A float becomes an integer by rounding towards zero. What is out of range saturates, and NaN gives 0.
+static inline int ms_within(float x, float low, float high) { return ms_value(ms_pick(x != x, 0, ms_bits(ms_clamp(x, low, high)))); }
+static inline signed char ms_to_int8(float x) { return ms_within(x, -128, 127); }
+static inline unsigned char ms_to_uint8(float x) { return ms_within(x, 0, 255); }
+static inline short ms_to_int16(float x) { return ms_within(x, -32768, 32767); }
+static inline int ms_to_int32(float x) { return ms_within(x, -0x1p31f, 0x1p31f - 128) | ms_pick(x >= 0x1p31f, 127, 0); }
+static inline long long ms_to_int64(float x) { return x != x ? 0 : x >= 0x1p63f ? __LONG_LONG_MAX__ : (long long)ms_maxf(x, -0x1p63f); }
+
 // The library's expf is a call, which keeps a loop from being vectorised. This one is off by about an ulp at most.
 static inline float ms_expf(float x) {
-  x = ms_minf(ms_maxf(x, -104.0f), 89.0f);
+  x = ms_clamp(x, -104.0f, 89.0f);
   float shifted = x * 1.44269504f + 0x1.8p23f, whole = shifted - 0x1.8p23f;  // the sum rounds to an integer
   float r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
   float series = 1 / 2.0f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)))));
   // The power of two comes in two halves, since all of it may not be a normal float.
   unsigned power = ms_bits(shifted) - ms_bits(0x1.8p23f) + 2 * 127, half = power >> 1;
-  return (1 + (r + r * r * series)) * ms_value(half << 23 & 0x7f800000) * ms_value((power - half) << 23 & 0x7f800000);
+  return ms_mul((1 + (r + r * r * series)) * ms_value(half << 23 & 0x7f800000), ms_value((power - half) << 23 & 0x7f800000));
 }
 #define expf ms_expf
 

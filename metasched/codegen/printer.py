@@ -14,7 +14,7 @@ from metasched.ir.expr import MATH_FUNCTIONS, Access, Const, Expr, Op, Var, firs
 from metasched.ir.names import Names, identifier
 from metasched.ir.ranges import Ranges, guarded_nodes, with_ranges
 from metasched.ir.stmt import Alloc, Block, Body, Call, For, If, KernelCall, Let, Program, Stmt, Store, While
-from metasched.ir.trees import own_exprs
+from metasched.ir.trees import added_term, own_exprs
 from metasched.target import Target
 
 # Each operator's symbol and C's precedence for it.
@@ -65,6 +65,10 @@ def header(name: str) -> str:
 
 
 class Printer(ABC):
+    # The compiler would fuse a product with an addition in one place and not in another, and a value that is read twice
+    # would then differ from itself. These operations on floats are printed as helpers that round on their own.
+    UNFUSED: tuple[str, ...]
+
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target = program, target
         self.names = Names(lambda name: name in _RESERVED or bool(_RESERVED_PATTERN.fullmatch(name)))
@@ -167,10 +171,19 @@ class Printer(ABC):
         raise BuildError(f"a lowered kernel cannot hold a statement of the kind {type(stmt).__name__}")
 
     def assignment(self, store: Store) -> str:
-        target, value = self.expr(store.target), store.value
-        if isinstance(value, Op) and value.name == "add" and value.args[0] == store.target:
-            return f"{target} += {self.expr(value.args[1])};"
-        return f"{target} = {self.expr(value)};"
+        target, term = self.expr(store.target), added_term(store)
+        return f"{target} += {self.term(term)};" if term else f"{target} = {self.expr(store.value)};"
+
+    def term(self, expr: Expr) -> str:
+        """What a sum adds. Only here may a product fuse with an addition, since nothing else can read it."""
+        if isinstance(expr, Op) and expr.name == "mul":
+            return self.infix(expr)[0]
+        return self.expr(expr)
+
+    def infix(self, expr: Op) -> tuple[str, int]:
+        symbol, level = _INFIX[expr.name]
+        left = self.expr(expr.args[0], level + (level == _COMPARISON))
+        return f"{left} {symbol} {self.expr(expr.args[1], level + 1)}", level
 
     def expr(self, expr: Expr, at_least: int = 0) -> str:
         text, precedence = self.unbracketed(expr)
@@ -200,10 +213,10 @@ class Printer(ABC):
             return self.on_bits(expr), ATOM
         if name in _FAST and self.target.is_gpu and self.program.attrs.get("fast_math"):
             return f"ms_fast_{name}({', '.join(map(self.expr, args))})", ATOM
+        if name in self.UNFUSED and expr.dtype is FLOAT32:
+            return f"ms_{name}({', '.join(map(self.expr, args))})", ATOM
         if name in _INFIX and expr not in self.signed_divisions:
-            symbol, level = _INFIX[name]
-            left = self.expr(args[0], level + (level == _COMPARISON))
-            return f"{left} {symbol} {self.expr(args[1], level + 1)}", level
+            return self.infix(expr)
         if name == "select":
             text = f"{self.expr(args[0], 1)} ? {self.expr(args[1], 1)} : {self.expr(args[2], 1)}"
             # A choice between two literals would be an int, however wide the indices are.
@@ -211,12 +224,12 @@ class Printer(ABC):
             return (f"({self.index_type})({text})", UNARY) if is_wide else (text, 0)
         if name in ("neg", "not"):
             return f"{'-' if name == 'neg' else '!'}{self.expr(args[0], ATOM)}", UNARY
-        if name == "cast" and not (expr.dtype.is_half or args[0].dtype.is_narrow):
-            return f"({self.type(expr.dtype)}){self.expr(args[0], UNARY)}", UNARY
         if function := _function(expr):
             text = f"{function}({', '.join(map(self.expr, args))})"
             # C's integer helpers work in 64 bits.
-            return (f"(int){text}", UNARY) if expr.dtype is DType.INT32 else (text, ATOM)
+            return (f"(int){text}", UNARY) if expr.dtype is DType.INT32 and name != "cast" else (text, ATOM)
+        if name == "cast":
+            return f"({self.type(expr.dtype)}){self.expr(args[0], UNARY)}", UNARY
         return self.special(expr), UNARY
 
     def on_bits(self, expr: Op) -> str:
@@ -231,7 +244,12 @@ class Printer(ABC):
 def _function(expr: Op) -> str | None:
     """The name of the helper or library function that does an operation, if one does."""
     if expr.name == "cast":
-        return f"ms_to_{expr.dtype}" if expr.dtype.is_half else f"ms_from_{expr.args[0].dtype}"
+        source = expr.args[0].dtype
+        if source.is_narrow:
+            return f"ms_from_{source}"
+        return f"ms_to_{expr.dtype.numpy.name}" if source is FLOAT32 and expr.dtype is not BOOL else None
+    if expr.name == "pivot":
+        return "ms_pivot"
     if expr.name in _LIBM and expr.dtype is FLOAT32:
         return _LIBM[expr.name]
     if expr.name in ("min", "max", "abs", "floordiv", "mod", "truncdiv", "truncmod"):

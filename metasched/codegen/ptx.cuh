@@ -32,6 +32,14 @@ MS_INLINE float ms_from_float8_e4m3fn(ms_float8_e4m3fn byte) {
 
 namespace ms {
 
+// An array that takes no registers: it stays in local memory, since the compiler loses track of its address.
+template <class T, int N> struct Spilled {
+  alignas(16) T elements[N];
+  T* first;
+  MS_INLINE Spilled() { asm("mad.wide.u32 %0, %2, 16, %1;" : "=l"(first) : "l"(elements), "r"(blockIdx.y)); }  // y is 0
+  MS_INLINE T& operator[](int index) { return first[index]; }
+};
+
 // Memory.
 
 template <class T, int N> struct alignas(N * sizeof(T)) Vector { T lanes[N]; };

@@ -41,6 +41,21 @@ MS_INLINE float ms_maxf(float a, float b) { return a > b || a != a ? a : b; }
 MS_INLINE float ms_minf(float a, float b) { return a < b || a != a ? a : b; }
 #endif
 
+// Each is rounded on its own, and never fuses with its neighbour.
+MS_INLINE float ms_mul(float a, float b) { return __fmul_rn(a, b); }
+MS_INLINE float ms_add(float a, float b) { return __fadd_rn(a, b); }
+MS_INLINE float ms_sub(float a, float b) { return __fsub_rn(a, b); }
+
+MS_INLINE float ms_clamp(float x, float low, float high) { return ms_minf(ms_maxf(x, low), high); }
+MS_INLINE float ms_pivot(float a, float b) { return ms_clamp(ms_clamp(0, ms_minf(a, b), ms_maxf(a, b)), -0x1p64f, 0x1p64f); }
+
+// A float becomes an integer by rounding towards zero. What is out of range saturates, and NaN gives 0.
+MS_INLINE int ms_to_int32(float x) { return __float2int_rz(x); }
+MS_INLINE long long ms_to_int64(float x) { return x != x ? 0 : __float2ll_rz(x); }
+MS_INLINE signed char ms_to_int8(float x) { return min(max(ms_to_int32(x), -128), 127); }
+MS_INLINE unsigned char ms_to_uint8(float x) { return min(max(ms_to_int32(x), 0), 255); }
+MS_INLINE short ms_to_int16(float x) { return min(max(ms_to_int32(x), -32768), 32767); }
+
 template <class A, class B> MS_INLINE auto ms_max(A a, B b) { return a > b ? +a : +b; }
 template <class A, class B> MS_INLINE auto ms_min(A a, B b) { return a < b ? +a : +b; }
 template <class A> MS_INLINE A ms_abs(A a) { return a < 0 ? -a : a; }

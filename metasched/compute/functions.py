@@ -44,7 +44,7 @@ def _holds(branch: Value, other: Value) -> bool:
 
 
 def cast(value: Operand, dtype: object) -> Value:
-    """`value` as `dtype`. Floats round to the nearest float, and towards zero to an integer."""
+    """`value` as `dtype`. Floats round to the nearest float, and towards zero to an integer, which saturates."""
     source, target = as_value(value), as_dtype(dtype)
     if source.dtype is not target and target is DType.FLOAT8:
         raise DefinitionError(f"{target} can be read, but nothing can be cast to it; store float16 or bfloat16")

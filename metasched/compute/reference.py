@@ -54,6 +54,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "select": np.where,
     "round": np.rint,
     "erf": _erf,
+    "pivot": lambda a, b: np.clip(np.clip(0, np.minimum(a, b), np.maximum(a, b)), -(2.0**64), 2.0**64),
 }
 _TOUCHY = {"div", "log", "sqrt", "pow", "exp", "sin", "cos", "floor", "ceil", "round", "lt", "le"}
 _MEDIAN_SAMPLES = 1000
@@ -75,9 +76,12 @@ class Reference:
         expected, found = [tensor.shape for tensor in workload.inputs], [np.shape(array) for array in arrays]
         if expected != found:
             raise ArgumentError(f"{workload} takes arrays of shapes {expected}, not {found}")
-        self._stages = {buffer: stage for stage in workload.stages for buffer in stage.buffers}
-        self._known: dict[Buffer, Array] = dict(zip(workload.inputs, map(np.asarray, arrays)))
-        self._nudge = 0.0
+        self._start(workload.stages, dict(zip(workload.inputs, map(np.asarray, arrays))), {})
+
+    def _start(self, stages: Sequence[Definition], inputs: dict[Buffer, Array], boxes: Mapping[Buffer, Box]) -> None:
+        """Of a tensor in `boxes`, only those elements are given or evaluated."""
+        self._stages = {buffer: stage for stage in stages for buffer in stage.buffers}
+        self._known, self._boxes, self._nudge = inputs, boxes, 0.0
         self._evaluate(self._stages)
 
     def nudged(self, amount: float) -> "Reference | None":
@@ -96,14 +100,19 @@ class Reference:
 
     def _evaluate(self, buffers: Iterable[Buffer]) -> None:
         for buffer in buffers:
-            if buffer.size <= WHOLE:
-                self._known[buffer] = self.values(buffer, threads=_THREADS)
+            box = self._box(buffer)
+            if math.prod(map(len, box)) <= WHOLE:
+                self._known[buffer] = self.values(buffer, box, _THREADS)
+
+    def _box(self, buffer: Buffer) -> Box:
+        return self._boxes.get(buffer) or tuple(map(range, buffer.shape))
 
     def values(self, buffer: Buffer, box: Box | None = None, threads: int = 1) -> Array:
         """The elements of a tensor in `box`, or all of them."""
-        box = tuple(map(range, buffer.shape)) if box is None else box
+        box = self._box(buffer) if box is None else box
         if buffer in self._known:
-            part = np.asarray(self._known[buffer][slices_of(box)])
+            within = (slice(x.start - held.start, x.stop - held.start) for x, held in zip(box, self._box(buffer)))
+            part = np.asarray(self._known[buffer][tuple(within)])
             return part.astype(working_dtype(buffer.dtype), copy=False)
         stage = self._stages[buffer]
         spans = dict(zip(stage.axes, (*box, *(range(axis.extent) for axis in stage.reduce_axes))))
@@ -186,7 +195,7 @@ class Reference:
 
     def _read(self, buffer: Buffer, indices: list[Array]) -> Array:
         # An index is out of bounds only in the branch of a `where` that is not taken.
-        indices = [np.clip(index, 0, extent - 1) for index, extent in zip(indices, buffer.shape)]
+        indices = [np.clip(index, span[0], span[-1]) for index, span in zip(indices, self._box(buffer))]
         box = tuple(range(int(index.min()), int(index.max()) + 1) for index in indices)
         values = self.values(buffer, box)
         dims = [_plain_dimension(index) for index in indices if index.size > 1]
@@ -225,7 +234,7 @@ def foreign_operations(*exprs: Expr) -> list[str]:
 
 def _operation(expr: Op, args: list[Array]) -> Array:
     if expr.name == "cast":
-        rounded = args[0].astype(expr.dtype.numpy) if expr.dtype.is_half else args[0]
+        rounded = args[0] if expr.dtype is DType.FLOAT32 else expr.dtype.converted(args[0])
         return np.asarray(rounded).astype(working_dtype(expr.dtype), copy=False)
     return np.asarray(FUNCTIONS[expr.name](*args))
 
@@ -257,10 +266,6 @@ def _size(array: Array) -> Array:
     """Each element's size, plus the usual one: what is small may be the difference of larger values."""
     size = np.abs(array)
     return np.asarray(size + np.median(np.nan_to_num(size.reshape(-1)[:: 1 + size.size // _MEDIAN_SAMPLES])))
-
-
-def slices_of(box: Box) -> tuple[slice, ...]:
-    return tuple(slice(span.start, span.stop) for span in box)
 
 
 def working_dtype(dtype: DType) -> np.dtype[Any]:

@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
+from metasched.compute.centring import with_pivots
 from metasched.compute.definition import Definition
 from metasched.compute.separable import dynamic_sizes
 from metasched.compute.size import largest, shape_at
@@ -95,6 +96,11 @@ class Workload(Caching):
                 zip(old.buffers, new_stage([buffer.name for buffer in old.buffers], axes, values, old.reducer))
             )
         return Workload(inputs, map(tensors.__getitem__, self.outputs), name, math="+".join(self.math) or "ieee")
+
+    @cached_property
+    def stable_stages(self) -> tuple[Definition, ...]:
+        """The stages as kernels compute them: the same outputs, by a way that loses less to rounding."""
+        return with_pivots(self.stages, self.outputs)
 
     @cached_property
     def key(self) -> str:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from metasched.errors import DefinitionError, unknown
 
@@ -57,6 +58,15 @@ class DType(StrEnum):
             return 0, 1
         info = np.iinfo(self.numpy)
         return info.min, info.max
+
+    def converted(self, values: NDArray[Any]) -> NDArray[Any]:
+        """What a cast makes of them. A float that does not fit an integer saturates, and NaN gives 0."""
+        with np.errstate(all="ignore"):
+            if self.is_float or self is BOOL or values.dtype.kind != "f":
+                return values.astype(self.numpy)
+            low, high = (self.numpy.type(end) for end in self.limits)
+            inside = np.where(values == values, values, 0).astype(self.numpy)
+            return np.where(values >= high, high, np.where(values <= low, low, inside))
 
 
 BOOL, INDEX, FLOAT32 = DType.BOOL, DType.INDEX, DType.FLOAT32

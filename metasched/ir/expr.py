@@ -152,6 +152,7 @@ OPERATIONS: dict[str, Operation] = {
     **dict.fromkeys(("lt", "le", "eq", "ne", "and", "or"), Operation(2, BOOL)),
     **dict.fromkeys(MATH_FUNCTIONS, Operation(1, FLOAT32)),
     "pow": Operation(2, FLOAT32),
+    "pivot": Operation(2, FLOAT32),  # the number between the two that is nearest to 0, but no further off than 2⁶⁴
     "not": Operation(1, BOOL),
     "select": Operation(3),  # evaluates only the branch that it takes
     "tuple": Operation(None),  # the body of a stage with several results
@@ -203,8 +204,7 @@ def cast(value: Expr, dtype: DType) -> Expr:
 
 def constant(number: float, dtype: DType) -> Const:
     """`number` rounded to `dtype`."""
-    with np.errstate(all="ignore"):
-        rounded = np.array(number).astype(dtype.numpy)
+    rounded = dtype.converted(np.array(number))
     return Const(float(rounded) if dtype.is_float else rounded.item(), dtype)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Buffer, Const, Expr, Var, accesses, rewrite, substitute, variables, walk
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, accesses, rewrite, substitute, variables, walk
 from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.reducer import Reducer
 from metasched.ir.stmt import (
@@ -41,6 +41,14 @@ def accumulate(reducer: Reducer, targets: Sequence[Access], values: Sequence[Exp
     combined = reducer.combine(targets, [operand.var for operand in operands])
     results = [Let(Var("combined", value.dtype), value) for value in combined]
     return *operands, *results, *(Store(target, result.var) for target, result in zip(targets, results))
+
+
+def added_term(store: Store) -> Expr | None:
+    """What a store adds to its target; None if it does something else."""
+    match store.value:
+        case Op("add", (before, term)) if before == store.target:
+            return term
+    return None
 
 
 def perfect_nest(body: Body) -> tuple[list[For], Body]:

@@ -84,15 +84,21 @@ def _on_rows(
     if kind == _PER_ROW and (is_last or stage.buffer.size * columns != size):
         raise Mismatch("a stage has other rows")
 
-    def value(expr: Expr) -> Array:
+    def value(expr: Expr, at: int | None = None) -> Array:
+        """In every column, or `at` one."""
         if isinstance(expr, Const):
             return np.asarray(expr.value, float)
         if isinstance(expr, Access):
             form, values = known[expr.buffer]
-            if linear_steps(expr) == expected[form] and (has_columns or form == _PER_ROW):
-                return values
+            if at is None or form == _PER_ROW:
+                if linear_steps(expr) == expected[form] and (has_columns or form == _PER_ROW):
+                    return values
+            elif linear_steps(expr, at) == {axis: n for axis, n in expected[form].items() if axis not in column}:
+                return values[:, [at]]
+        elif isinstance(expr, Op) and expr.name == "pivot":
+            return np.asarray(FUNCTIONS["pivot"](value(expr.args[0], 0), value(expr.args[1], columns - 1)))
         elif isinstance(expr, Op) and expr.dtype is FLOAT32 and expr.name in (*_ALGEBRAIC, "cast"):
-            args = [value(arg) for arg in expr.args]
+            args = [value(arg, at) for arg in expr.args]
             return args[0] if expr.name == "cast" else np.asarray(FUNCTIONS[expr.name](*args))
         raise Mismatch("an operation is not algebraic, or mixes rows")
 

@@ -29,11 +29,11 @@ Steps = dict[Expr, int]  # how many elements an access moves with each step of a
 _BYTES = {DType.INT8, DType.UINT8}
 
 
-def linear_steps(access: Access) -> Steps | None:
-    """None unless the access starts at its buffer's first element, and moves evenly."""
+def linear_steps(access: Access, start: int = 0) -> Steps | None:
+    """None unless the access begins at this element of its buffer, and moves evenly."""
     ranges = Ranges.of_extents({axis: getattr(axis, "extent", 2) for axis in variables(access)})
     offset = canonical(ravel(access.indices, access.buffer.shape), ranges)
-    return offset.terms if offset.is_linear and not offset.constant else None
+    return offset.terms if offset.is_linear and offset.constant == start else None
 
 
 class Factor(NamedTuple):

@@ -13,6 +13,7 @@ from metasched.ir.stmt import Body, Program
 from metasched.lower.accumulators import promote_accumulators
 from metasched.lower.bindings import fuse_bound_loops, hoist_bound_loops
 from metasched.lower.bit_fields import decode_bit_fields
+from metasched.lower.cascade import cascade_sums
 from metasched.lower.clusters import mark_multicasts
 from metasched.lower.copies import distribute_copies, issue_async_copies
 from metasched.lower.host import map_kernels, size_launches, split_host
@@ -63,6 +64,7 @@ GPU_PASSES: tuple[Pass, ...] = (
     _each_kernel(expand_persistence),
     _each_kernel(lower_tensor_cores),
     _each_kernel(specialize_roles),
+    _each_kernel(cascade_sums),
     _each_kernel(expand_pipelines),
     _each_kernel(distribute_copies),
     flatten,
@@ -82,6 +84,7 @@ CPU_PASSES: tuple[Pass, ...] = (
     split_host,
     _each_kernel(drop_unit_extents),
     _each_kernel(promote_accumulators),
+    _each_kernel(cascade_sums),
     _each_kernel(distribute_copies),
     move_large_tiles_to_scratch,
     flatten,

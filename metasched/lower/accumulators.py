@@ -3,9 +3,9 @@
 import math
 
 from metasched.ir.evaluate import are_distinct
-from metasched.ir.expr import Buffer, Const, accesses, rewrite, variables
+from metasched.ir.expr import Buffer, Const, accesses, rewrite, variables, zero
 from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Alloc, Block, Body, Stmt, Store
-from metasched.ir.trees import inside, map_bodies, perfect_nest
+from metasched.ir.trees import added_term, inside, map_bodies, perfect_nest
 from metasched.target import Target
 
 _MAX_ELEMENTS = 1024
@@ -46,5 +46,8 @@ def _promoted(stmt: Stmt) -> Stmt | None:
     registers = Buffer("registers", tuple(loop.count for loop in tile), update.target.dtype, "local")
     held = registers.at(*(loop.var for loop in tile))
     value = rewrite(update.value, lambda node: held if node == update.target else None)
-    steps = ((tile, Store(held, update.target)), (loops, Store(held, value)), (tile, Store(update.target, held)))
+    first, last = Store(held, update.target), Store(update.target, held)
+    if added_term(update) and held.dtype.is_float:  # a sum that starts afresh rounds less
+        first, last = Store(held, zero(held.dtype)), Store(update.target, update.target + held)
+    steps = ((tile, first), (loops, Store(held, value)), (tile, last))
     return Block("micro_kernel", (Alloc(registers), *(inside(around, (store,))[0] for around, store in steps)))

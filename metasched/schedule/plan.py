@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 from metasched.errors import Rejection, ScheduleError
+from metasched.ir.expr import Buffer
 from metasched.ir.stmt import (
     BLOCK,
     BLOCKS,
@@ -83,12 +84,12 @@ def _plan_kernel(kernel: Kernel, target: Target) -> KernelPlan:
 def _together(kernel: Kernel, parts: list[KernelPlan], target: Target) -> KernelPlan:
     """The plan of stages that share loops: that of the largest, with the work of the others added."""
     largest, outside = max(parts, key=lambda part: part.points), kernel.reads
-    operands = {
-        read.buffer: traffic  # a second read of a tensor finds it in a register or the cache
-        for member, part in zip(kernel.members, parts)
-        for read, traffic in zip(member.definition.operands, part.operands)
-        if read.buffer in outside
-    }
+    operands: dict[Buffer, Traffic] = {}
+    for member, part in zip(kernel.members, parts):
+        for operand, traffic in zip(member.definition.operands, part.operands):
+            # Only the widest read of a tensor counts: the others find it in a register or the cache.
+            if operand.buffer in outside and traffic.reads >= operands.get(operand.buffer, traffic).reads:
+                operands[operand.buffer] = traffic
     read = {buffer for member in kernel.members for buffer in member.definition.reads}
     kept = sum(
         volume(loop for loop in member.loops[len(shared_loops(kernel, member)) :] if not loop.reduces)

@@ -155,7 +155,7 @@ class State:
 
     @staticmethod
     def of(workload: Workload) -> State:
-        return State(workload, {nest.stage: nest for nest in map(Nest.of, workload.stages)})
+        return State(workload, {nest.stage: nest for nest in map(Nest.of, workload.stable_stages)})
 
     def copy(self) -> State:
         return State(self.workload, {stage: nest.copy() for stage, nest in self.nests.items()})

@@ -26,6 +26,20 @@ ms_float16 ms_to_float16(float);
 ms_bfloat16 ms_to_bfloat16(float);
 inline float ms_maxf(float a, float b) { return a != a || b != b ? MS_NAN : a > b ? a : b; }
 inline float ms_minf(float a, float b) { return a != a || b != b ? MS_NAN : a < b ? a : b; }
+inline float ms_mul(float a, float b) { return a * b; }
+inline float ms_add(float a, float b) { return a + b; }
+inline float ms_sub(float a, float b) { return a - b; }
+inline float ms_pivot(float a, float b) {
+  return a > 0 && b > 0 ? ms_minf(ms_minf(a, b), 0x1p64f) : a < 0 && b < 0 ? ms_maxf(ms_maxf(a, b), -0x1p64f) : 0;
+}
+template <class T, long long Greatest, long long Least = -Greatest - 1> T ms_saturated(float x) {
+  return x != x ? 0 : x <= Least ? Least : x >= Greatest ? Greatest : T(x);
+}
+constexpr auto ms_to_int8 = ms_saturated<signed char, 127>;
+constexpr auto ms_to_uint8 = ms_saturated<unsigned char, 255, 0>;
+constexpr auto ms_to_int16 = ms_saturated<short, 32767>;
+constexpr auto ms_to_int32 = ms_saturated<int, __INT_MAX__>;
+constexpr auto ms_to_int64 = ms_saturated<long long, __LONG_LONG_MAX__>;
 inline long long ms_max(long long a, long long b) { return a > b ? a : b; }
 inline long long ms_min(long long a, long long b) { return a < b ? a : b; }
 inline long long ms_abs(long long a) { return a < 0 ? -a : a; }
@@ -66,6 +80,7 @@ template <class T> struct Pointer {
 };
 
 template <class T, int N> struct Vector { T lanes[N]; };
+template <class T, int N> using Spilled = T[N];
 template <class T> struct Plain { using Type = T; };
 template <class T> struct Plain<const T> { using Type = T; };
 

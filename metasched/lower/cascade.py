@@ -1,0 +1,172 @@
+"""Adds up a long sum of floats in short runs, and then adds up the runs.
+
+Equal terms all round the same way, so the error of one accumulator grows with its run: by up to 2.2e-8 for each term.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from metasched.ir.dtype import FLOAT32
+from metasched.ir.expr import (
+    TRUE,
+    Access,
+    Buffer,
+    Const,
+    Expr,
+    Var,
+    accesses,
+    all_of,
+    flattened,
+    in_bounds,
+    op,
+    substitute,
+    variables,
+    zero,
+)
+from metasched.ir.stmt import SERIAL, UNROLLED, Alloc, Block, Body, For, If, Let, Stmt, Store
+from metasched.ir.trees import (
+    added_term,
+    all_accesses,
+    replace_buffers,
+    statements,
+    substitute_body,
+    transform,
+    written,
+)
+from metasched.target import MAX_REGISTERS, Target
+
+# The terms in a run. Four levels of float32 stay within 1e-5, and one of half precision well within 1e-3.
+FIRST_RUN, HALF_PRECISION_RUN = 256, 16384
+_LATER_RUN = 64
+_MOST_HELD = 16  # larger totals wait in local memory, so that a GPU keeps its occupancy
+
+
+class _Sum(NamedTuple):
+    """What the body of a loop adds to the same elements at every step."""
+
+    target: Access
+    tile: list[For]  # the loops in that body along which the target moves
+    guard: Expr  # for the elements that are added to at all
+    terms: int  # that one element gets in a step
+    adds_runs: bool
+
+    def for_each(self, stores: Callable[[Access, Sequence[Var]], Body]) -> Body:
+        """Runs `stores` on each element and its place in the tile."""
+        own = {loop.var: Var(loop.var.name) for loop in self.tile}
+        target = substitute(self.target, own)
+        assert isinstance(target, Access)
+        body = stores(target, list(own.values()))
+        if self.guard != TRUE:
+            body = (If(substitute(self.guard, own), body),)
+        for loop in reversed(self.tile):
+            body = (For(own[loop.var], loop.extent, body, loop.kind),)
+        return body
+
+
+class _Run:
+    """Accumulators that take the place of a sum's target for a while."""
+
+    def __init__(self, total: _Sum) -> None:
+        self._total, shape = total, tuple(loop.count for loop in total.tile)
+        self.buffer = Buffer(f"{total.target.buffer.name}_run", shape, FLOAT32, "local")
+
+    def instead(self, body: Body) -> Body:
+        place = [loop.var for loop in self._total.tile]
+        return replace_buffers(body, {self._total.target.buffer: self.buffer}, lambda _: place)
+
+    def start(self) -> Body:
+        return self._total.for_each(lambda _, place: (Store(self.buffer.at(*place), zero(FLOAT32)),))
+
+    def end(self) -> Body:
+        return self._total.for_each(lambda target, place: (Store(target, target + self.buffer.at(*place)),))
+
+
+def cascade_sums(kernel: Body, target: Target) -> Body:
+    is_coarse = all(buffer.dtype.is_half for buffer in written(kernel) if buffer.scope == "global")
+    waiting: set[Buffer] = set()
+
+    def longest(total: _Sum) -> int:
+        return HALF_PRECISION_RUN if is_coarse else _LATER_RUN if total.adds_runs else FIRST_RUN
+
+    def cascaded(loop: Stmt, every: int = 1) -> Body | None:
+        """Its sums are added to at only one step in `every`."""
+        if not isinstance(loop, For) or loop.kind not in (SERIAL, UNROLLED) or not isinstance(loop.extent, Const):
+            return None
+        steps = -(-loop.count // every)
+        sums = [total for total in _sums(loop) if steps > 1 and steps * total.terms > longest(total)]
+        if every > 1:
+            sums = [total for total in sums if total.adds_runs]
+        if target.is_gpu:
+            sums = [total for total in sums if math.prod(x.count for x in total.tile) <= MAX_REGISTERS]
+        if not sums:
+            return None
+        period = max(1, min(longest(total) // total.terms for total in sums)) * every
+        runs, body = [_Run(total) for total in sums], loop.body
+        for run in runs:
+            body = run.instead(body)
+        start, end = (tuple(stmt for run in runs for stmt in part(run)) for part in (_Run.start, _Run.end))
+        allocs = tuple(Alloc(run.buffer) for run in runs)
+        if loop.attrs or any(buffer.scope == "shared" for buffer in written(body)):
+            # Cutting a pipelined loop would drain it, so it stays whole, and ends a run now and then.
+            waiting.update(total.target.buffer for total in sums if total.target.buffer.size > _MOST_HELD)
+            is_due = op("or", op("eq", (loop.var + 1) % period, 0), op("eq", loop.var, loop.count - 1))
+            whole = replace(loop, body=(*body, If(is_due, (*end, *start))))
+            return *allocs, *start, *(cascaded(whole, period) or (whole,))
+        outer, inner = _strips(replace(loop, body=body), period)
+        outer = replace(outer, body=(*allocs, *start, inner, *end))
+        return cascaded(outer) or (outer,)
+
+    def spilled(stmt: Stmt) -> Body | None:
+        if isinstance(stmt, Alloc) and stmt.buffer in waiting:
+            return (Alloc(stmt.buffer, {**stmt.attrs, "spilled": True}),)
+        return None
+
+    kernel = transform(kernel, cascaded)
+    return transform(kernel, spilled) if waiting else kernel
+
+
+def _strips(loop: For, longest: int) -> tuple[For, For]:
+    """An empty loop over strips of the iterations, and the loop through one strip."""
+    length = next((n for n in range(longest, longest // 2, -1) if loop.count % n == 0), longest)
+    strip, step = Var(f"{loop.var.name}_run"), Var(loop.var.name)
+    extent = op("min", length, loop.extent - strip * length) if loop.count % length else Const(length)
+    inner = For(step, extent, substitute_body(loop.body, {loop.var: strip * length + step}))
+    return For(strip, Const(-(-loop.count // length)), ()), inner
+
+
+def _sums(loop: For) -> Iterator[_Sum]:
+    for store, loops, conditions in _stores(loop.body, [], []):
+        target, term = store.target, added_term(store)
+        if term is None or target.dtype is not FLOAT32 or target.buffer.scope == "shared":
+            continue
+        if loop.var in (moving := variables(target)) or accesses(target) != [target]:
+            continue
+        declared = {getattr(x, x.DECLARES[0]) for x in statements(loop.body) if isinstance(x, Let | Alloc)}
+        uses = sum(access.buffer is target.buffer for access in all_accesses(loop.body))
+        if uses > 2 or not declared.isdisjoint([target.buffer, *moving]):
+            continue
+        tile, repeats = [x for x in loops if x.var in moving], [x for x in loops if x.var not in moving]
+        passing = {loop.var, *(x.var for x in repeats), *declared}
+        lasting = [test for test in conditions if passing.isdisjoint(variables(test)) and not accesses(test)]
+        if dropped := [test for test in conditions if test not in lasting]:
+            # Zeros may then be added to further elements, which in global memory could be another thread's.
+            if target.buffer.scope == "global" and not set(moving).isdisjoint(variables(*dropped)):
+                continue
+            lasting.append(in_bounds(target.indices, target.buffer.shape))
+        adds_runs = isinstance(term, Access) and term.buffer.scope == "local"
+        yield _Sum(target, tile, all_of(lasting), math.prod(x.count for x in repeats), adds_runs)
+
+
+def _stores(body: Body, loops: list[For], conditions: list[Expr]) -> Iterator[tuple[Store, list[For], list[Expr]]]:
+    """Those under nothing but loops of constant extent and conditions, which come with them."""
+    for stmt in body:
+        if isinstance(stmt, Store):
+            yield stmt, loops, conditions
+        elif isinstance(stmt, For) and isinstance(stmt.extent, Const):
+            yield from _stores(stmt.body, [*loops, stmt], conditions)
+        elif isinstance(stmt, If):
+            yield from _stores(stmt.body, loops, conditions + flattened(stmt.condition, "and"))
+        elif isinstance(stmt, Block):
+            yield from _stores(stmt.body, loops, conditions)
