@@ -9,8 +9,7 @@ from contextlib import suppress
 from metasched.codegen.source import Binary
 from metasched.compute.workload import Workload
 from metasched.errors import LibraryUnavailable, ScheduleError
-from metasched.runners.check import Checker
-from metasched.runners.device import Contender, Device
+from metasched.runners.device import Contender, Device, Expected
 from metasched.search.interfaces import Failure, FailureKind, Race
 from metasched.target import Target
 
@@ -22,10 +21,10 @@ def make_bench(workload: Workload, target: Target) -> "Bench":
     device: Device
     if target.is_gpu:
         with ThreadPoolExecutor(1) as thread:  # the reference is computed while CuPy and the driver start
-            checker = thread.submit(Checker.with_random_inputs, workload)
+            expected = thread.submit(Expected.of, workload)
             from metasched.runners.gpu import Gpu
 
-            device = Gpu(workload, target, checker)
+            device = Gpu(workload, target, expected)
     else:
         from metasched.runners.cpu import Cpu
 
@@ -59,7 +58,11 @@ class Bench:
         if best_us is None or times[0] < _HOPELESS * best_us:
             times = [sample() for _ in range(_SAMPLES)]
         # A race, or state left over from the first call, may show only now.
-        return self._fault() or statistics.median(times)
+        if failure := self._fault():
+            return failure
+        latency = statistics.median(times)
+        # Only a kernel that takes the lead can be stored as a winner before the race.
+        return (self._fault_on_hard_inputs(contender) if best_us is None or latency <= best_us else None) or latency
 
     def race(self, binaries: Sequence[Binary], seconds: float) -> Race | Failure:
         kernels = [self._device.load(binary) for binary in binaries]
@@ -68,12 +71,29 @@ class Bench:
         for kernel in kernels:
             if isinstance(failure := self._checked_run(kernel), Failure):
                 return failure
+        slowest_first = sorted(zip(times, binaries, kernels), key=lambda entry: -entry[0])
+        for champion in {binary.source.origin: kernel for _, binary, kernel in slowest_first}.values():
+            if fault := self._fault_on_hard_inputs(champion):
+                return fault
         return Race(times[:-1], times[-1], self._device.baseline_name) if self._baseline else Race(times)
 
     def _checked_run(self, contender: Contender) -> float | Failure:
         self._device.poison()
         rough = contender.once()
         return self._fault() or rough
+
+    def _fault_on_hard_inputs(self, contender: Contender) -> Failure | None:
+        device = self._device
+        try:
+            for inputs in device.hard_inputs:
+                device.fill(inputs.patterns)
+                device.poison()
+                contender.once()
+                if fault := inputs.fault(device.outputs):
+                    return Failure(FailureKind.WRONG, fault)
+            return None
+        finally:
+            device.fill(device.checker.inputs)
 
     def _fault(self) -> Failure | None:
         fault = self._device.fault()

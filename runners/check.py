@@ -2,22 +2,24 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from metasched.compute.reference import WHOLE, Array, Box, Reference, slices_of
+from metasched.compute.reference import WHOLE, Array, Box, Reference
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Buffer, Op, uncast, walk
+from metasched.ir.expr import Access, Buffer, Op, row_major_strides, uncast, walk
 
 # Limits on ‖out − ref‖ / ‖ref‖, by the coarsest float type in the workload, or by its `math`.
 ERROR_LIMITS = {DType.FLOAT32: 1e-5, DType.FLOAT16: 1e-3, DType.BFLOAT16: 5e-3, "tf32": 1e-3, "fast": 1e-3}
 _ELEMENT_SLACK = 8  # one element may be this many times further off than the norm
 _LONG_REDUCTION = 2**15  # past this length, float32's limit grows as rounding does: with the square root
 _LEAST_FINITE = 0.75
+_LEAST_SCALE = 1e-30  # near the end of float32's range, digits are lost
 _FEW_ELEMENTS, _OTHER_DRAWS = 64, 4
 _WINDOW_ELEMENTS, _DRAW_CHUNK, _GAP_CHUNK = 2**22, 2**18, 2**16
 
@@ -48,9 +50,11 @@ def _read_only_in_fields(workload: Workload) -> set[Buffer]:
     return {buffer for buffer, count in in_fields.items() if count == reads[buffer]}
 
 
-def error_limit(workload: Workload) -> float:
+def error_limit(workload: Workload, longest: int | None = None) -> float:
+    """`longest` is the most terms that one accumulator takes: by default, those of the longest reduction."""
     dtypes = {node.dtype for stage in workload.stages for node in walk(stage.body)}
-    longest = max(math.prod(axis.extent for axis in stage.reduce_axes) for stage in workload.stages)
+    if longest is None:
+        longest = max(math.prod(axis.extent for axis in stage.reduce_axes) for stage in workload.stages)
     accumulation = ERROR_LIMITS[DType.FLOAT32] * max(1, math.sqrt(longest / _LONG_REDUCTION))
     return max([accumulation, *(limit for cause, limit in ERROR_LIMITS.items() if cause in (*dtypes, *workload.math))])
 
@@ -59,11 +63,20 @@ class Window(NamedTuple):
     """What a part of one output must hold."""
 
     output: int
-    slices: tuple[slice, ...]
+    box: Box
     expected: Array
-    allowed: Array | None  # the error of each element; None for integers, which must be exact
-    allowed_norm: float
-    doubt: Array | None  # error that does not count, since rounding decides it; None if there is none
+    allowed: Array | None = None  # the error of each element; None for integers, which must be exact
+    allowed_norm: float = 0
+    scale: float = 0  # the usual size of an element
+    doubt: Array | None = None  # error that does not count, since rounding decides it
+
+    @staticmethod
+    def of(output: int, tensor: Buffer, box: Box, exact: Array, limit: float, least_scale: float = 0) -> "Window":
+        if not tensor.dtype.is_float:
+            return Window(output, box, exact)
+        scale, expected = max(_rms(exact), least_scale, _LEAST_SCALE), np.asarray(exact, np.float32)
+        allowed = (np.abs(expected) + np.float32(scale)) * np.float32(_ELEMENT_SLACK * limit)
+        return Window(output, box, expected, allowed, limit * scale * math.sqrt(exact.size), scale)
 
 
 class Checker:
@@ -77,13 +90,9 @@ class Checker:
 
         def window(number: int, tensor: Buffer, box: Box) -> Window:
             exact = reference.values(tensor, box)
-            doubt = reduce(np.maximum, (_gap(each.values(tensor, box), exact) for each in nudged)) if nudged else None
-            if not tensor.dtype.is_float:
-                return Window(number, slices_of(box), exact, None, 0, doubt)
-            scale = max(map(_rms, (exact, *(other.values(tensor, box) for other in others))))
-            expected = np.asarray(exact, np.float32)
-            allowed = (np.abs(expected) + np.float32(scale)) * np.float32(_ELEMENT_SLACK * limit)
-            return Window(number, slices_of(box), expected, allowed, limit * scale * math.sqrt(exact.size), doubt)
+            doubt = reduce(np.maximum, (gap(each.values(tensor, box), exact) for each in nudged)) if nudged else None
+            scale = max((_rms(other.values(tensor, box)) for other in others if tensor.dtype.is_float), default=0)
+            return Window.of(number, tensor, box, exact, limit, scale)._replace(doubt=doubt)
 
         with np.errstate(all="ignore"):
             self.windows = [window(n, t, box) for n, t in enumerate(workload.outputs) for box in _boxes(t)]
@@ -93,34 +102,45 @@ class Checker:
         """NaN proves nothing, so a definition that takes logarithms, say, gets positive inputs."""
         checker = Checker(workload, random_inputs(workload))
         if any(np.isfinite(window.expected).mean() < _LEAST_FINITE for window in checker.windows):
-            return Checker(workload, [np.abs(array) for array in checker.inputs])
+            return Checker(workload, [np.asarray(np.abs(array)) for array in checker.inputs])
         return checker
 
     def fault(self, memory: list[Any]) -> str | None:
         """What is wrong with the outputs, given as flat NumPy or CuPy arrays of bytes; None if nothing is."""
-        for window in self.windows:
-            tensor = self._outputs[window.output]
-            bits = memory[window.output].view(f"u{tensor.dtype.itemsize}").reshape(tensor.shape)
-            bits = to_host(bits[(*window.slices, ...)])
-            # No instruction makes the NaN whose bits are all set.
-            unwritten = bits == np.iinfo(bits.dtype).max if tensor.dtype.is_float else False
-            with np.errstate(all="ignore"):
-                found = bits.view(tensor.dtype.numpy).astype(window.expected.dtype, copy=False)
-                if problem := _compare(found, unwritten, window):
-                    return f"{tensor.name}: {problem}"
-        return None
+        return fault_in(self.windows, self._outputs, memory)
+
+
+def fault_in(windows: Sequence[Window], outputs: Sequence[Buffer], memory: list[Any]) -> str | None:
+    for window in windows:
+        tensor = outputs[window.output]
+        bits = _bits_in(window.box, tensor, memory[window.output])
+        # No instruction makes the NaN whose bits are all set.
+        unwritten = bits == np.iinfo(bits.dtype).max if tensor.dtype.is_float else False
+        with np.errstate(all="ignore"):
+            found = bits.view(tensor.dtype.numpy).astype(window.expected.dtype, copy=False)
+            if problem := _compare(found, unwritten, window):
+                return f"{tensor.name}: {problem}"
+    return None
+
+
+def _bits_in(box: Box, tensor: Buffer, memory: Any) -> Array:
+    """Copies all from the box's first element to its last, since CuPy would compile a kernel for a strided copy."""
+    size = tensor.dtype.itemsize
+    strides = [stride * size for stride in row_major_strides(tensor.shape)]
+    first, last = (sum(span[end] * stride for span, stride in zip(box, strides)) for end in (0, -1))
+    return as_strided(to_host(memory[first : last + size]).view(f"u{size}"), list(map(len, box)), strides)
 
 
 def to_host(array: Any) -> Array:
     return np.asarray(array if isinstance(array, np.ndarray) else array.get())
 
 
-def _gap(left: Array, right: Array) -> Array:
+def gap(left: Array, right: Array) -> Array:
     """How far apart the elements are: infinitely, if just one is NaN."""
     if left.size > _GAP_CHUNK:  # whole temporaries would cost more than the arithmetic
         gaps, flat = np.empty(left.size, np.float32), (left.reshape(-1), right.reshape(-1))
         for part in (slice(start, start + _GAP_CHUNK) for start in range(0, left.size, _GAP_CHUNK)):
-            gaps[part] = _gap(flat[0][part], flat[1][part])
+            gaps[part] = gap(flat[0][part], flat[1][part])
         return gaps.reshape(left.shape)
     same = (left == right) | ((left != left) & (right != right))
     distance = np.nan_to_num(np.abs(left.astype(float) - right), nan=np.inf, posinf=np.inf)
@@ -128,14 +148,14 @@ def _gap(left: Array, right: Array) -> Array:
 
 
 def _compare(found: Array, unwritten: Array | bool, window: Window) -> str | None:
-    expected, error = window.expected, _gap(found, window.expected)
+    expected, error = window.expected, gap(found, window.expected)
     if window.doubt is not None:
         error = np.where(error <= window.doubt, 0, error - window.doubt)
     right = error == 0 if window.allowed is None else (error == 0) | (np.isfinite(error) & (error <= window.allowed))
     right, norm = right & np.logical_not(unwritten), math.sqrt(np.square(error, dtype=np.float64).sum())
     if wrong := expected.size - np.count_nonzero(right):
         first = np.unravel_index(np.argmin(right), expected.shape)
-        place = [int(index) + part.start for index, part in zip(first, window.slices)]
+        place = [int(index) + span.start for index, span in zip(first, window.box)]
         example = f"{place} is {found[first].item():.7g}, not {expected[first].item():.7g}"
         return f"{wrong:,} of {expected.size:,} elements are wrong; {example}"
     if norm > window.allowed_norm:

@@ -14,8 +14,7 @@ from metasched.ir.dtype import FLOAT32
 from metasched.ir.expr import Buffer
 from metasched.library.gemm import Gemm
 from metasched.library.product import Product
-from metasched.runners.check import Checker
-from metasched.runners.device import POISON, Contender, Device
+from metasched.runners.device import POISON, Contender, Device, Expected
 from metasched.runtime.cpu import CpuExecutable
 
 _SAMPLE_US = 2000
@@ -26,11 +25,14 @@ class Cpu(Device):
     baseline_name = "NumPy"
 
     def __init__(self, workload: Workload) -> None:
-        super().__init__(workload, Checker.with_random_inputs(workload), lambda size: np.empty(size, np.uint8))
+        super().__init__(workload, Expected.of(workload), lambda size: np.empty(size, np.uint8))
 
     def poison(self) -> None:
         for block in self.blocks:
             block.fill(POISON)
+
+    def copy(self, destination: Any, source: Any) -> None:
+        destination[:] = source
 
     def load(self, binary: Binary) -> Contender:
         executable, pointers = (CpuExecutable(binary), [a.ctypes.data for a in (*self.inputs, *self.outputs)])
@@ -41,7 +43,7 @@ class Cpu(Device):
         # NumPy has BLAS only for float32; its own loops for other types would be no peer.
         if len(workload.stages) > 1 or any(tensor.dtype is not FLOAT32 for tensor in workload.inputs):
             return None
-        gemm, arrays = Gemm.of(product), dict[Buffer, Any](zip(workload.inputs, self.inputs))
+        gemm, arrays = Gemm.of(product), dict[Buffer, Any](zip(workload.inputs, self.checker.inputs))
 
         def matrices(array: Any, rows: int, columns: int, steps: tuple[int, ...]) -> Any:
             return as_strided(array, (gemm.batch, rows, columns), [step * FLOAT32.itemsize for step in steps])

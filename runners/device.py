@@ -1,12 +1,16 @@
 """What the bench needs of a device: arrays with known right results, and ways to run things on them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from metasched.codegen.source import Binary
+from metasched.compute.reference import Array
 from metasched.compute.workload import Workload
 from metasched.runners.check import Checker, to_host
+from metasched.runners.hard_inputs import HardInputs, hard_inputs
 
 POISON = 0xFF  # NaN in every float type
 _MARGIN_BYTES = 4096
@@ -19,12 +23,27 @@ class Contender(NamedTuple):
     sampler: Callable[[float], Callable[[], float]]  # from the rough time, makes a function that times it well
 
 
+class Expected(NamedTuple):
+    """Inputs with their right results."""
+
+    ordinary: Checker
+    hard: list[HardInputs]
+
+    @staticmethod
+    def of(workload: Workload) -> "Expected":
+        ordinary = Checker.with_random_inputs(workload)
+        return Expected(ordinary, hard_inputs(workload, ordinary))
+
+
 class Device(ABC):
+    """Its inputs and outputs are flat arrays of bytes."""
+
     baseline_name: str
 
-    def __init__(self, workload: Workload, checker: Checker, allocate: Callable[[int], Any]) -> None:
-        self.workload, self.checker = workload, checker
-        self.inputs = self.checker.inputs
+    def __init__(self, workload: Workload, expected: Expected, allocate: Callable[[int], Any]) -> None:
+        self.workload, self.checker, self.hard_inputs = workload, *expected
+        self.inputs = [allocate(tensor.nbytes) for tensor in workload.inputs]
+        self.fill(self.checker.inputs)
         # Each output has margins, in which a stray write shows.
         self.blocks = [allocate(tensor.nbytes + 2 * _MARGIN_BYTES) for tensor in workload.outputs]
         self.outputs = [block[_MARGIN_BYTES:-_MARGIN_BYTES] for block in self.blocks]
@@ -39,6 +58,19 @@ class Device(ABC):
     @abstractmethod
     def poison(self) -> None:
         """Fills the blocks with `POISON`."""
+
+    @abstractmethod
+    def copy(self, destination: Any, source: Any) -> None:
+        """From an array of its own, or from NumPy's."""
+
+    def fill(self, patterns: Sequence[Array]) -> None:
+        """Repeats each pattern through its input."""
+        for array, pattern in zip(self.inputs, patterns):
+            self.copy(array[: pattern.nbytes], pattern.reshape(-1).view(np.uint8))
+            done = pattern.nbytes
+            while more := min(done, array.size - done):
+                self.copy(array[done : done + more], array[:more])
+                done += more
 
     def is_surely_right(self) -> bool:
         """A quick test of the outputs, where the device has one."""

@@ -12,8 +12,7 @@ from metasched.codegen import generate
 from metasched.codegen.source import Binary
 from metasched.compute.workload import Workload
 from metasched.library import CUBLAS
-from metasched.runners.check import Checker
-from metasched.runners.device import POISON, Contender, Device
+from metasched.runners.device import POISON, Contender, Device, Expected
 from metasched.runners.screen import Screen
 from metasched.runtime.cuda import CudaExecutable
 from metasched.schedule.schedule import Schedule
@@ -26,19 +25,25 @@ _SAMPLE_US, _LONGEST_SAMPLE_US, _MOST_LAUNCHES = 500, 10_000, 128
 class Gpu(Device):
     baseline_name = "cuBLAS"
 
-    def __init__(self, workload: Workload, target: Target, checker: Future[Checker]) -> None:
+    def __init__(self, workload: Workload, target: Target, expected: Future[Expected]) -> None:
         self._target, self._stream = target, cupy.cuda.Stream(non_blocking=True)
         self._stream.use()
         self._screen = Screen()
-        super().__init__(workload, checker.result(), _allocate)
+        super().__init__(workload, expected.result(), _allocate)
         self._screen.expect(workload, self.checker)
-        first = [*(cupy.asarray(array.reshape(-1).view(np.uint8)) for array in self.inputs), *self.outputs]
+        first = [*self.inputs, *self.outputs]
         count = min(_MOST_SETS, int(-(-_SETS_BYTES // workload.nbytes)))
         self._sets = [first, *([_copy(array) for array in first] for _ in range(count - 1))]
         self._events = cupy.cuda.Event(), cupy.cuda.Event()
 
     def poison(self) -> None:
         _poison(self.blocks)
+
+    def copy(self, destination: Any, source: Any) -> None:
+        if isinstance(source, np.ndarray):
+            destination.set(source)
+        else:
+            destination.data.copy_from_device_async(source.data, source.size)
 
     def is_surely_right(self) -> bool:
         return self._screen.passes(self.outputs)

@@ -15,6 +15,7 @@ from metasched.compute.workload import Workload
 from metasched.errors import BuildError, LibraryUnavailable, TargetError, TuningError
 from metasched.library import CUTLASS
 from metasched.runners.bench import make_bench
+from metasched.runners.hard_inputs import reference_work
 from metasched.runners.worker import MachineFailure, Worker, WorkerFailure, WorkerTimeout, in_own_folder
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.trace import Trace
@@ -25,6 +26,7 @@ _START_SECONDS = 600.0  # a runner's start includes the reference of a workload 
 _BUILD_SECONDS, SLOW_BUILD_SECONDS, _LEAST_RUN_SECONDS = 20.0, 900.0, 3.0
 _BUILD_NICENESS = 10  # the runner and the search must not wait for a core
 _MOST_CALLS = 200  # a measurement may last as long as this many calls of the best kernel
+_REFERENCE_SECONDS = 2e-6  # for each element, if all hard inputs need their many evaluations
 _SPARE_SHARE = 1 / 64  # of the memory: a runner for larger arrays keeps no spare
 _SLOWEST_FLOPS = {True: 2e11, False: 5e8}  # on a GPU and on a CPU: anything slower is taken to be stuck
 
@@ -180,10 +182,13 @@ class LocalRunner(Runner):
     def __init__(self, workload: Workload, target: Target, timeout: float | None = None) -> None:
         work = workload.flops + 10 * workload.nbytes
         self._timeout = timeout or _LEAST_RUN_SECONDS + work / _SLOWEST_FLOPS[target.is_gpu]
-        own_gpu = {"CUDA_VISIBLE_DEVICES": target.selector} if target.selector else {}
+        self._check_seconds = reference_work(workload) * _REFERENCE_SECONDS
+        own = {"CUDA_VISIBLE_DEVICES": target.selector} if target.selector else {}
+        if not target.is_gpu:  # times are stored under this number of cores
+            own["OMP_NUM_THREADS"] = str(target.cores)
 
         def environment(inherited: Mapping[str, str], folder: Path) -> dict[str, str]:
-            return in_own_folder(inherited, folder) | own_gpu
+            return in_own_folder(inherited, folder) | own
 
         self._slot = _Slot(partial(Worker, make_bench, workload, target, environment=environment))
         # On a CPU, starting a spare would disturb the timings.
@@ -209,8 +214,8 @@ class LocalRunner(Runner):
 
     def _deadline(self, best_us: float | None) -> float:
         if best_us is None:
-            return self._timeout
-        return min(self._timeout, _LEAST_RUN_SECONDS + _MOST_CALLS * best_us / 1e6)
+            return self._check_seconds + self._timeout
+        return self._check_seconds + min(self._timeout, _LEAST_RUN_SECONDS + _MOST_CALLS * best_us / 1e6)
 
     def _call(self, method: str, *args: object, timeout: float) -> Any:
         result = self._slot.call(method, *args, timeout=timeout, kinds=(FailureKind.CRASH, FailureKind.TIMEOUT))

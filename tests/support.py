@@ -17,6 +17,8 @@ from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.errors import Rejection
 from metasched.runners.check import Checker, random_inputs
+from metasched.runners.device import Expected
+from metasched.runtime.arguments import Signature
 from metasched.runtime.cpu import CpuExecutable
 from metasched.target import Target, local_cpu
 from tests.twin import ORDERS, Twin
@@ -95,6 +97,24 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.monotonic() < end, "it never happened"
         time.sleep(0.02)
+
+
+def hard_fault(workload, run):
+    """`run` takes the inputs, and gives the outputs."""
+    for each in Expected.of(workload).hard:
+        outputs = run([np.resize(pattern, tensor.shape) for pattern, tensor in zip(each.patterns, workload.inputs)])
+        if fault := each.fault([np.ascontiguousarray(output).reshape(-1).view(np.uint8) for output in outputs]):
+            return fault
+    return None
+
+
+def runner_of(schedule, target):
+    """On the twin, if the target is a GPU that is not present."""
+    workload, source = schedule.workload, generate(schedule.program(), target)
+    if target.is_gpu and not target.device:
+        return Twin(source, workload)
+    function = ms.Function(Signature(workload.inputs, workload.outputs), target, source)
+    return lambda inputs: [result] if isinstance(result := function(*inputs), np.ndarray) else result
 
 
 def assert_right(schedule, target, orders=ORDERS[:2]):

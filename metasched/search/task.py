@@ -87,12 +87,34 @@ class Task:
         fastest = heapq.nsmallest(_STAND_INS, timed, key=lambda pair: pair[0])
         # The winner has won a race, so a better time of another was probably luck. The next race will tell.
         least_us = math.nextafter(stored.latency_us, math.inf) if stored else 0
-        recipes: dict[Trace, tuple[float, Trace | Source]] = {t: (max(us, least_us), t) for us, t in fastest}
-        if stored:
-            recipes[stored.trace] = stored.latency_us, stored.source
-        self._resuming = len(recipes)
-        for trace, (latency, recipe) in recipes.items():
-            self._ask("build", (recipe,), partial(self._resumed, latency, trace))
+        stand_ins = [(max(us, least_us), trace) for us, trace in fastest if not stored or trace != stored.trace]
+        self._resuming = len(stand_ins) + bool(stored)
+        for latency, trace in stand_ins:
+            self._ask("build", (trace,), partial(self._resumed, latency, trace))
+        if stored and self.sampler.recognise(stored.trace):
+            self._ask("build", (stored.trace,), partial(self._regenerated, stored))
+        elif stored:
+            self._resume_source(stored)
+
+    def _resume_source(self, stored: Winner) -> None:
+        self._ask("build", (stored.source,), partial(self._resumed, stored.latency_us, stored.trace))
+
+    def _regenerated(self, stored: Winner, built: Answer) -> None:
+        """A stored winner gets what the compiler has since learnt, once that new code has passed the check."""
+
+        def measured(timing: Answer) -> None:
+            if isinstance(timing.result, Failure):
+                self._resume_source(stored)
+            else:
+                self._retimed.append(stored.trace)
+                self._resumed(_microseconds(timing.result), stored.trace, built)
+
+        if not isinstance(built.result, Binary):
+            self._resume_source(stored)
+        elif built.result.source == stored.source:
+            self._resumed(stored.latency_us, stored.trace, built)
+        else:
+            self._ask("measure", (built.result, None), measured)
 
     def count_earlier_trials(self) -> None:
         """Another tuner may be adding to them."""
@@ -318,7 +340,7 @@ class Task:
     def _try_alone(self) -> None:
         """A race failed as a whole, so the winner is the best finalist that still passes on its own."""
         if self.finalists:
-            self._ask("measure", (self.finalists[0].binary, self.finalists[0].latency_us), self._tried_alone)
+            self._ask("measure", (self.finalists[0].binary, None), self._tried_alone)
 
     def _tried_alone(self, answer: Answer) -> None:
         (result, station), best = answer, self.finalists[0]

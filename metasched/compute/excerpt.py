@@ -1,0 +1,100 @@
+"""The reference for only a part of each output: exact, or with the rounding that a kernel may have."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from metasched.compute.definition import COSTLY, Axis, Definition
+from metasched.compute.reference import Array, Box, Reference
+from metasched.compute.workload import Workload
+from metasched.ir.dtype import FLOAT32, DType
+from metasched.ir.expr import Buffer, Expr, Op, Var, op
+from metasched.ir.ranges import Ranges
+
+Boxes = dict[Buffer, Box]
+Elements = Callable[[Buffer, Box], Array]  # gives those of an input
+
+# The direction of a disturbance, or 0 for random ones; and what becomes of a sum that overflows in some order.
+DRAWS = (1, math.inf), (-1, -math.inf), (0, math.nan), (0, None)
+_TERM_ERROR = 2.5e-8  # the most that one more term adds to the error of a sum, relative to the sum of the terms' sizes
+_FUNCTION_ERROR, _FAST_ERROR, _COARSE_PRODUCT_ERROR = 1e-6, 1e-3, 2e-3
+_NEAR_ONE = ("log", "tanh", "erf", "sin", "cos")  # the error of their fast forms does not shrink with the result
+_MAY_OVERFLOW = float(np.finfo(np.float32).max) / 2
+
+
+def boxes_behind(workload: Workload, wanted: Boxes) -> Boxes:
+    """Those of the outputs, and a box around all that they need of every other tensor."""
+    boxes = dict(wanted)
+    for stage in reversed(workload.stable_stages):
+        box = _around(*(boxes[buffer] for buffer in stage.buffers if buffer in boxes))
+        boxes |= dict.fromkeys(stage.buffers, box)
+        ranges = Ranges.of_extents({axis: axis.extent for axis in stage.reduce_axes})
+        for axis, span in zip(stage.spatial_axes, box):
+            ranges = ranges.with_var(axis, (span[0], span[-1]))
+        for read in stage.operands:
+            ends = ([min(max(end, 0), n - 1) for end in ranges.of(i)] for i, n in zip(read.indices, read.buffer.shape))
+            needed = tuple(range(low, high + 1) for low, high in ends)
+            boxes[read.buffer] = _around(needed, boxes.get(read.buffer, needed))
+    return boxes
+
+
+def _around(*boxes: Box) -> Box:
+    return tuple(range(min(x.start for x in spans), max(x.stop for x in spans)) for spans in zip(*boxes))
+
+
+class Excerpt(Reference):
+    """`boxes` come from `boxes_behind`."""
+
+    def __init__(self, workload: Workload, elements: Elements, boxes: Boxes) -> None:
+        inputs = {tensor: elements(tensor, boxes[tensor]) for tensor in workload.inputs if tensor in boxes}
+        self._start(workload.stable_stages, inputs, boxes)
+
+
+class RoundedExcerpt(Excerpt):
+    """Rounds each operation as kernels do. Sums and functions, which they may round in many ways, are disturbed.
+
+    The disturbance is as large as the worst rounding, and each `draw` of `DRAWS` has its own.
+    `run` is the most terms that one accumulator takes, in any sum that is no matrix product.
+    """
+
+    def __init__(self, workload: Workload, elements: Elements, boxes: Boxes, run: int, draw: int) -> None:
+        self._run, (self._sign, self._overflow), self._rng = run, DRAWS[draw], np.random.default_rng(draw)
+        self._is_fast = "fast" in workload.math
+        self._has_coarse_products = "tf32" in workload.math or any(x.dtype is DType.FLOAT8 for x in workload.inputs)
+        super().__init__(workload, elements, boxes)
+
+    def _expr(self, expr: Expr, grids: Mapping[Var, Array]) -> Array:
+        values = super()._expr(expr, grids)
+        if not isinstance(expr, Op) or expr.dtype is not FLOAT32:
+            return values
+        if self._is_fast and expr.name in (*COSTLY, "div"):
+            values = values + self._noise(_FAST_ERROR * (np.abs(values) + (expr.name in _NEAR_ONE)))
+        elif expr.name in COSTLY:
+            values = values + self._noise(_FUNCTION_ERROR * np.abs(values))
+        return _rounded(values)
+
+    def _stage(self, stage: Definition, factors: list[Expr], spans: dict[Axis, range]) -> list[Array]:
+        results = super()._stage(stage, factors, spans)
+        if not stage.reducer or stage.reducer.name != "sum" or stage.buffer.dtype is not FLOAT32:
+            return results
+        (sizes,) = super()._stage(stage, [op("abs", factor) for factor in factors], spans)
+        sizes = np.broadcast_to(sizes, [len(spans[axis]) for axis in stage.spatial_axes])
+        disturbed = _rounded(results[0] + self._noise(self._error_of(stage, len(factors) == 2) * sizes))
+        return [disturbed if self._overflow is None else np.where(sizes < _MAY_OVERFLOW, disturbed, self._overflow)]
+
+    def _error_of(self, stage: Definition, has_factors: bool) -> float:
+        """Tensor cores and libraries add up a whole matrix product in one accumulator."""
+        length = math.prod(axis.extent for axis in stage.reduce_axes)
+        if not has_factors or len(set(stage.operand_axes)) == 1:
+            return _TERM_ERROR * (1 + min(length, self._run))
+        return max(_TERM_ERROR * (8 + length), _COARSE_PRODUCT_ERROR * self._has_coarse_products)
+
+    def _noise(self, size: Array) -> Array:
+        shape = np.shape(size)
+        signs = self._sign or self._rng.choice([-1, 1], shape)
+        return np.asarray(np.nan_to_num(size, posinf=0) * signs * self._rng.uniform(1, 2, shape))
+
+
+def _rounded(values: Array) -> Array:
+    return np.asarray(values).astype(np.float32).astype(np.float64)

@@ -1,0 +1,157 @@
+"""Inputs on which a kernel can fail that is right on [-1, 1): large, positive, flat and masked ones.
+
+Each is a short pattern that repeats through its tensor, so that a device fills it in no time. Only a corner of a large
+output is compared, which keeps the reference cheap.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, reduce
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from metasched.compute.excerpt import DRAWS, Boxes, Excerpt, RoundedExcerpt, boxes_behind
+from metasched.compute.reference import Array, Box
+from metasched.compute.workload import Workload
+from metasched.ir.dtype import FLOAT32, DType
+from metasched.ir.expr import Buffer, Op, row_major_strides, walk
+from metasched.lower.cascade import FIRST_RUN, HALF_PRECISION_RUN
+from metasched.runners.check import Checker, Window, error_limit, fault_in, gap
+
+Draw = Callable[[np.random.Generator, Buffer], Array]
+
+_PERIOD = 8191  # a prime, so that rows differ
+_ROWS = 7  # in a pattern that is made of whole rows
+_MOST_WORK = 2**20  # elements that the reference computes, if a smaller corner can keep it to that
+_BLAS_SPEED = 32
+_SENSITIVE = 0.05  # rounding that can move an element by this share of its size may do anything to it
+
+
+def _large(rng: np.random.Generator, tensor: Buffer) -> Array:
+    most = 1e5 if tensor.dtype in (FLOAT32, DType.BFLOAT16) else 300
+    return rng.uniform(-1, 1, _PERIOD) * most ** rng.random(_PERIOD)
+
+
+def _positive(rng: np.random.Generator, tensor: Buffer) -> Array:
+    return rng.uniform(0, 2, _PERIOD)
+
+
+def _flat(rng: np.random.Generator, tensor: Buffer) -> Array:
+    """Each row has one value."""
+    rows, width = _rows(tensor)
+    return np.repeat((10 ** rng.uniform(-1, 1, rows)).astype(np.float32), width)
+
+
+def _masked(rng: np.random.Generator, tensor: Buffer) -> Array:
+    """Among ordinary rows are some that end in -∞, begin with zeros, or are all hugely negative or all zero."""
+    rows, width = _rows(tensor)
+    values = rng.random((rows, width), np.float32) * 2 - 1
+    least = float(ml_dtypes.finfo(tensor.dtype.numpy).min) / 2
+    # Two tensors that are added have their masks in different rows.
+    masks = [np.s_[-(width // 2) :], np.s_[:], np.s_[: width // 2], np.s_[:]]
+    fills = [least if tensor.dtype is DType.FLOAT8 else -np.inf, least, 0, 0]
+    for row, mask, fill in zip(rng.permutation(_ROWS) if rows > 1 else (), masks, fills):
+        values[row : row + 1, mask] = fill
+    return values.reshape(-1)
+
+
+def _rows(tensor: Buffer) -> tuple[int, int]:
+    width = next((extent for extent in reversed(tensor.shape) if extent > 1), 1)
+    return min(_ROWS, tensor.size // width), width
+
+
+KINDS: dict[str, Draw] = {"large": _large, "positive": _positive, "flat": _flat, "masked": _masked}
+
+
+class HardInputs:
+    """`patterns` has one for each input. Integers keep their ordinary values, since their sums must not overflow."""
+
+    def __init__(self, workload: Workload, kind: str, ordinary: Checker, boxes: Boxes) -> None:
+        self.kind, self._workload, self._boxes = kind, workload, boxes
+        rng, self.patterns = np.random.default_rng(0), list[Array]()
+        for tensor, array in zip(workload.inputs, ordinary.inputs):
+            values = KINDS[kind](rng, tensor) if tensor.dtype.is_float else array.reshape(-1)[:_PERIOD]
+            self.patterns.append(values[: tensor.size].astype(tensor.dtype.numpy))
+        self._windows = self._expected()
+
+    def fault(self, outputs: list[Any]) -> str | None:
+        """As `Checker.fault`. Most results are close enough without working out what rounding may do."""
+        tensors = self._workload.outputs
+        problem = fault_in(self._windows, tensors, outputs) and fault_in(self._lenient_windows, tensors, outputs)
+        return f"on {self.kind} inputs, {problem}" if problem else None
+
+    def _elements(self, tensor: Buffer, box: Box) -> Array:
+        pattern = self.patterns[self._workload.inputs.index(tensor)]  # type: ignore[arg-type]
+        steps = (np.arange(span.start, span.stop) * step for span, step in zip(box, row_major_strides(tensor.shape)))
+        return np.asarray(pattern.take(sum(np.ix_(*steps), np.zeros((), int)) % pattern.size))
+
+    @np.errstate(all="ignore")
+    def _expected(self) -> list[Window]:
+        exact, limit = Excerpt(self._workload, self._elements, self._boxes), error_limit(self._workload, longest=0)
+        return [
+            Window.of(number, tensor, self._boxes[tensor], exact.values(tensor), limit)
+            for number, tensor in enumerate(self._workload.outputs)
+        ]
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def _lenient_windows(self) -> list[Window]:
+        workload = self._workload
+        has_halves = any(stage.buffer.dtype.is_half for stage in workload.stages)
+        run = HALF_PRECISION_RUN if has_halves else FIRST_RUN
+        draws = [RoundedExcerpt(workload, self._elements, self._boxes, run, n) for n in range(len(DRAWS))]
+        windows = []
+        for window, tensor in zip(self._windows, workload.outputs):
+            doubt = 2 * reduce(np.maximum, (gap(draw.values(tensor, window.box), window.expected) for draw in draws))
+            if window.allowed is None:
+                doubt = np.where(doubt > 0, np.inf, 0)
+            else:
+                # For a few elements, the disturbances of all draws will have cancelled by chance.
+                doubt = np.maximum(doubt, np.median(np.nan_to_num(doubt, posinf=0)))
+                is_steady = doubt <= _SENSITIVE * (np.abs(np.nan_to_num(window.expected)) + window.scale)
+                doubt = np.where(is_steady, doubt, np.inf)
+            windows.append(window._replace(doubt=doubt))
+        return windows
+
+
+def hard_inputs(workload: Workload, ordinary: Checker) -> list[HardInputs]:
+    """None if a user's reducer computes with floats: how that overflows, in which order, cannot be foreseen."""
+    reducers = [stage.reducer for stage in workload.stages if stage.reducer and not stage.reducer.name]
+    nodes = [node for reducer in reducers for result in reducer.results for node in walk(result)]
+    if any(isinstance(x, Op) and x.dtype.is_float and x.name not in ("select", "min", "max") for x in nodes):
+        return []
+    if not any(tensor.dtype.is_float for tensor in workload.inputs):
+        return []
+    boxes = _affordable_boxes(workload)
+    return [HardInputs(workload, kind, ordinary, boxes) for kind in KINDS]
+
+
+def reference_work(workload: Workload) -> float:
+    """Roughly how many elements one evaluation for hard inputs computes."""
+    return _work(workload, _affordable_boxes(workload))
+
+
+def _affordable_boxes(workload: Workload) -> Boxes:
+    """The last corner of each output, where a tile is most likely to stick out."""
+    corners: Boxes = {tensor: tuple(map(range, tensor.shape)) for tensor in workload.outputs}
+    while _work(workload, boxes := boxes_behind(workload, corners)) > _MOST_WORK:
+        tensor, box = max(corners.items(), key=lambda pair: _volume(pair[1]))
+        if _volume(box) == 1:
+            break
+        dim = box.index(max(box, key=len))
+        corners[tensor] = (*box[:dim], box[dim][len(box[dim]) // 2 :], *box[dim + 1 :])
+    return boxes
+
+
+def _work(workload: Workload, boxes: Boxes) -> float:
+    work: float = sum(_volume(boxes[tensor]) for tensor in workload.inputs if tensor in boxes)
+    for stage in workload.stable_stages:
+        points = _volume(boxes[stage.buffer]) * math.prod(axis.extent for axis in stage.reduce_axes)
+        work += points / _BLAS_SPEED if len(set(stage.operand_axes)) == len(stage.factors) == 2 else points
+    return work
+
+
+def _volume(box: Box) -> int:
+    return math.prod(map(len, box))

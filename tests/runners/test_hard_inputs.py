@@ -1,0 +1,131 @@
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import metasched as ms
+from metasched.codegen import generate
+from metasched.codegen.compilers import compile_source
+from metasched.runners import hard_inputs
+from metasched.runners.bench import make_bench
+from metasched.runners.check import random_inputs
+from metasched.search.interfaces import FailureKind
+from metasched.target import resolve_target
+from tests import random_workloads
+from tests.support import CPU, HOPPER, SCALE, fault_of, generators, hard_fault, runner_of, valid_sample
+
+M, N = 16, 768
+X, R = ms.placeholder((M, N)), ms.reduce_axis(N)
+SOFTMAX, LAYER_NORM = (ms.workload(op, m=M, n=N) for op in ("softmax", "layer_norm"))
+LONG, ALONG = ms.placeholder((2, 2**18)), ms.reduce_axis(2**18)
+TOTAL = ms.Workload([LONG], [ms.compute(2, lambda i: ms.sum(LONG[i, ALONG], ALONG))])
+SCALED = ms.Workload([X], [ms.compute(X.shape, lambda i, j: ms.exp(X[i, j] * 0.3 - ms.max(X[i, R] * 0.3, R)))])
+
+
+def rows(function, x):
+    return function(x, axis=1, keepdims=True)
+
+
+def in_runs(x):
+    return np.cumsum(x.reshape(2, -1, 2**14), axis=2)[..., -1].sum(axis=1)
+
+
+def one_pass(x, weight, bias):
+    return (x - rows(np.mean, x)) / np.sqrt(rows(np.mean, x * x) - rows(np.mean, x) ** 2 + 1e-5) * weight + bias
+
+
+def rounded_mean(x, weight, bias):
+    d = x - np.cumsum(x.reshape(M, 8, -1), axis=2)[..., -1].sum(axis=1, keepdims=True) / N
+    return d / np.sqrt(rows(np.mean, d * d) + 1e-5) * weight + bias
+
+
+def fused(x):
+    return np.exp((x * np.float64(np.float32(0.3)) - rows(np.max, x * np.float32(0.3))).astype("f"))
+
+
+@pytest.mark.parametrize(
+    ("workload", "kind", "planted"),
+    [
+        (ms.workload("gemm", m=512, n=512, k=512), "large", lambda a, b: a.clip(-1, 1) @ b),
+        (SOFTMAX, "large", lambda x: np.exp(x) / rows(np.sum, np.exp(x))),
+        (SOFTMAX, "masked", lambda x: (e := np.exp(x - rows(np.max, x) + 0 * x)) / rows(np.sum, e)),
+        (SOFTMAX, "masked", lambda x: (e := np.exp(x - rows(np.max, x).clip(-1e30))) / rows(np.sum, e)),
+        (SCALED, "masked", fused),
+        (LAYER_NORM, "flat", one_pass),
+        (LAYER_NORM, "flat", rounded_mean),
+        (TOTAL, "flat", in_runs),
+        (SOFTMAX, "positive", lambda x: (e := np.exp(x - rows(np.max, x))) / rows(np.sum, e) * (rows(np.min, x) < 0)),
+    ],
+)
+def test_a_kernel_that_is_right_only_on_ordinary_inputs_is_caught(monkeypatch, workload, kind, planted):
+    monkeypatch.setattr(hard_inputs, "KINDS", {kind: hard_inputs.KINDS[kind]})
+    inputs = random_inputs(workload)
+    with np.errstate(all="ignore"):
+        assert fault_of(workload, inputs, [planted(*inputs)]) is None
+        assert hard_fault(workload, lambda inputs: [planted(*inputs)]).startswith(f"on {kind} inputs")
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_bench_rejects_it_and_goes_on(target):
+    def binary(workload):
+        return compile_source(generate(valid_sample(ms.sketches(workload, target)[0], target).program(), target))
+
+    target = resolve_target(target)
+    unshifted = ms.Workload([X], [ms.compute(X.shape, lambda i, j: ms.exp(X[i, j]) / ms.sum(ms.exp(X[i, R]), R))])
+    bench, wrong, right = make_bench(SOFTMAX, target), binary(unshifted), binary(SOFTMAX)
+    for failure in bench.measure(wrong, None), bench.measure(wrong, 1e6), bench.race([wrong], 0):
+        assert failure.kind is FailureKind.WRONG and "large inputs" in failure.detail
+    assert bench.measure(right, None) > 0 and len(bench.race([right], 0).latencies) == 1
+
+
+def mean(value):
+    return ms.sum(value, R) / N
+
+
+@pytest.mark.parametrize(
+    "element",
+    [
+        lambda i, j: (X[i, j] - mean(X[i, R])) * ms.rsqrt(mean(X[i, R] ** 2) - mean(X[i, R]) ** 2 + 1e-5),
+        lambda i, j: (X[i, j] - ms.sum(X[i, R] / N, R)) * 1e6,
+        lambda i, j: ms.sum(X[i, R], R) - ms.sum(X[i, N - 1 - R] * 0.5, R) * 2,
+        lambda i, j: ms.exp(X[i, j]) / ms.sum(ms.exp(X[i, R]), R),
+        lambda i, j: ms.log(1 + ms.exp(X[i, j])) - X[i, j] * ms.sigmoid(X[i, j]),
+        lambda i, j: 0.5 * X[i, j] * (1 + ms.erf(X[i, j] * 0.7071)) + ms.sin(X[i, j] * 1000),
+        lambda i, j: X[i, j] > mean(X[i, R]),
+        lambda i, j: ms.cast(ms.round(X[i, j] * 127 / ms.max(abs(X[i, R]), R)), "int8"),
+        lambda i, j: ms.cast(ms.tanh(ms.sum(X[i, R] * X[j % M, R], R)), "bfloat16"),
+        lambda i, j: ms.cast(ms.sum(ms.cast(X[i, R], "float16") * X[j % M, R], R), "float16"),
+        lambda i, j: X[i, j] ** X[i, 0] + ms.argmax(ms.tanh(X[i, R]), R),
+    ],
+)
+def test_a_definition_that_is_touchy_itself_gets_its_kernels(element):
+    workload = ms.Workload([X], [ms.compute(X.shape, element)])
+    first, *_, last = ms.sketches(workload, CPU) * 2
+    for sketch in {first, last}:
+        assert hard_fault(workload, runner_of(valid_sample(sketch, CPU), CPU)) is None
+
+
+@settings(max_examples=14 * SCALE)
+@given(
+    st.sampled_from([random_workloads.definition, random_workloads.normalisation, random_workloads.operator]),
+    st.sampled_from([CPU, CPU, HOPPER]),
+    generators,
+)
+def test_random_kernels_pass_also_when_only_a_corner_is_compared(make, target, rng):
+    workload = make(rng)
+    assume(schedule := valid_sample(rng.choice(ms.sketches(workload, target)), target, rng.random()))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hard_inputs, "_MOST_WORK", rng.choice([2**8, 2**20]))
+        assert hard_fault(workload, runner_of(schedule, target)) is None
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"op": "gemm", "m": 8192, "n": 8192, "k": 8192, "epilogue": "bias+gelu"},
+        {"op": "conv2d", "n": 64, "h": 56, "w": 56, "c": 256, "k": 256, "kernel": 3, "padding": 1},
+        {"op": "layer_norm", "m": 65536, "n": 8192},
+    ],
+)
+def test_the_reference_of_a_large_workload_stays_small(keys):
+    assert 2**17 < hard_inputs.reference_work(ms.workload(keys.pop("op"), **keys)) <= 2**20
