@@ -52,6 +52,10 @@ class ArgumentError(Error):
     """A function or a kernel was called with the wrong arguments."""
 
 
+class NoDerivative(Error, RuntimeError):
+    """Autograd has reached a kernel. It is a RuntimeError too, as autograd's own errors are."""
+
+
 class DatabaseError(Error):
     """A database cannot be used, or does not hold what was asked for."""
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from metasched.codegen import cutlass_builds
+from metasched.codegen.printer import header
 from metasched.codegen.source import Binary, Source
 from metasched.errors import BuildError, TargetError
 from metasched.target import INSTALL_CUDA, machine_of
@@ -20,9 +21,14 @@ _LOG_CHARACTERS = 2000
 
 def compile_source(source: Source, uses_cache: bool = True) -> Binary:
     if not source.is_cuda:
-        return Binary(source, compile_c(source.text))
+        return Binary(source, compile_c(with_thread_limit(source.text)))
     libraries = tuple(cutlass_builds.build(text, source.arch) for text in source.cutlass_texts)
     return Binary(source, compile_cuda(source.text, source.arch, uses_cache)[0] if source.text else b"", libraries)
+
+
+def with_thread_limit(text: str) -> str:
+    """It is no part of a kernel's own source, so that it holds for stored kernels too."""
+    return header("threads.h") + text
 
 
 def c_compiler() -> list[str]:

@@ -8,7 +8,7 @@ from itertools import accumulate
 from string import Template
 
 from metasched.codegen import cutlass_builds
-from metasched.codegen.compilers import c_flags
+from metasched.codegen.compilers import c_flags, with_thread_limit
 from metasched.codegen.source import Launch, Source
 from metasched.codegen.tensor_maps import encoding_of
 from metasched.compute.workload import Workload
@@ -61,7 +61,7 @@ class Texts:
         texts = {f"{name}_cutlass_{number}.cu": call.text for number, call in enumerate(self._calls)}
         if not source.is_cuda:  # so that several exports can be linked into one program
             renamed = "".join(f"#define {x.function} {name}_{x.function}\n" for x in source.launches)
-            texts[f"{name}_kernels.c"] = renamed + source.text
+            texts[f"{name}_kernels.c"] = renamed + with_thread_limit(source.text)
         elif source.text:
             texts[f"{name}_kernels.cu"] = source.text
         return texts
@@ -74,7 +74,10 @@ class Texts:
             return {library: [*link, "-ldl", "-pthread"]}
         flags, kernels = c_flags(), f"{name}_kernels.o"
         threads = [flag for flag in flags if flag == "-fopenmp"]
-        return {kernels: [*flags, *hidden, "-c", f"{name}_kernels.c"], library: [*link, kernels, *threads, "-lm"]}
+        return {
+            kernels: [*flags, *hidden, "-c", f"{name}_kernels.c"],
+            library: [*link, kernels, *threads, "-lm", "-pthread"],
+        }
 
     @property
     def _values(self) -> dict[str, object]:

@@ -1,11 +1,13 @@
-"""Checks the arrays of a call against what the code expects."""
+"""Checks the arrays of a call against what the code expects, and keeps their owners' streams in order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from metasched.errors import ArgumentError
 from metasched.ir.expr import Buffer
-from metasched.runtime.arrays import NUMPY, Argument
+from metasched.runtime.arrays import NUMPY, Argument, Library
+from metasched.runtime.driver import is_capturing, wait_for
 from metasched.target import Target
 
 
@@ -40,6 +42,27 @@ def checked_arguments(
     if outputs:
         _check_writable(signature, inputs, outputs)
     return inputs, outputs
+
+
+@contextmanager
+def in_order(library: Library, arguments: Sequence[Argument]) -> Iterator[None]:
+    """For work on the stream of `library`. An owner with another stream may still write an array, or soon reuse it.
+
+    DLPack does not tell which stream that is, so the call waits.
+    """
+    if library.device is None:
+        yield
+        return
+    stream = library.stream()
+    others = {each.library.stream() for each in arguments} - {stream}
+    must_wait = (others or any(each.foreign is not None for each in arguments)) and not is_capturing(stream)
+    if must_wait:
+        wait_for(library.device, *others)
+    try:
+        yield
+    finally:
+        if must_wait:
+            wait_for(library.device, stream)
 
 
 def _matching(arrays: Sequence[Any], tensors: Sequence[Buffer], role: str) -> list[Argument]:

@@ -12,6 +12,7 @@ import numpy as np
 from metasched.errors import ArgumentError
 from metasched.ir.dtype import DType
 from metasched.ir.expr import row_major_strides
+from metasched.runtime.driver import on_device
 
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
 
@@ -47,6 +48,14 @@ class Library(ABC):
     def stream(self) -> int:
         """The handle of the caller's current CUDA stream."""
         return 0
+
+    def is_selected(self) -> bool:
+        """Whether its device is the library's own current one, given that it is the CUDA runtime's."""
+        return True
+
+    def mark_written(self, array: Any) -> None:
+        """Tells the library that a kernel has changed the array."""
+        return
 
     def selected(self) -> AbstractContextManager[object]:
         """Makes its device the one on which arrays are made."""
@@ -105,8 +114,7 @@ class _CuPy(_NumPy):
         )
 
     def selected(self) -> AbstractContextManager[object]:
-        device: AbstractContextManager[object] = self._cupy.cuda.Device(self.device)
-        return device
+        return on_device(self.device or 0)
 
     def clear(self, array: Any) -> None:
         array.data.memset_async(0, array.nbytes)
@@ -137,7 +145,7 @@ class _PyTorch(Library):
         return [stride * array.itemsize for stride in array.stride()]
 
     def is_contiguous(self, array: Any) -> bool:
-        return bool(array.is_contiguous() and not array.is_neg())
+        return bool(array.is_contiguous() and not array.is_neg() and array.data_ptr())  # lazy zeros have no memory
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         return self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=self._place)
@@ -167,6 +175,13 @@ class _PyTorch(Library):
         handle: int = raw(self.device) if raw else self._torch.cuda.current_stream(self._place).cuda_stream
         return handle
 
+    def is_selected(self) -> bool:
+        # So as to make no context there, PyTorch may go back to a device without telling the CUDA runtime.
+        return bool(self._torch._C._cuda_getDevice() == self.device)
+
+    def mark_written(self, array: Any) -> None:
+        self._torch._C._increment_version((array,))  # by which autograd knows that what it saved is gone
+
     def assign(self, destination: Any, source: Any) -> None:
         destination.detach().copy_(source.detach())
 
@@ -178,6 +193,26 @@ cupy_library, _torch_library = cache(_CuPy), cache(_PyTorch)
 @cache
 def _numpy_name(dtype: np.dtype[Any]) -> str:
     return dtype.name if dtype.isnative else f"byte-swapped {dtype.name}"
+
+
+def is_watched(arrays: Sequence[Any]) -> bool:
+    """Whether the result is a tensor, and PyTorch would record, transform or differentiate an operator on these."""
+    torch = sys.modules.get("torch")
+    if not (torch and arrays and isinstance(arrays[0], torch.Tensor)):
+        return False
+    state = torch._C
+    if torch.compiler.is_dynamo_compiling() or state._len_torch_dispatch_stack() or state._is_tracing():
+        return True
+    if state._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return True
+    if state._len_torch_function_stack() and torch._ops._len_torch_dispatch_stack_pre_dispatch():
+        return True
+    records = state.is_grad_enabled()
+    for array in arrays:
+        is_plain = type(array) is torch.Tensor or type(array) is torch.nn.Parameter
+        if (records and array.requires_grad) if is_plain else isinstance(array, torch.Tensor):
+            return True
+    return False
 
 
 class Argument(NamedTuple):

@@ -4,12 +4,14 @@ import ctypes
 import tempfile
 import threading
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
 
 import numpy as np
 
 from metasched.codegen.source import Binary
 from metasched.errors import TargetError
+from metasched.runtime.threads import has_lost_its_pool, most_threads, on_fresh_thread
 
 _CACHE_LINE_BYTES = 64
 _LOADS = count()
@@ -32,11 +34,19 @@ class CpuExecutable:
         self._calls = [(library[launch.function], launch.buffers) for launch in self._source.launches]
         for function, buffers in self._calls:
             function.argtypes, function.restype = [ctypes.c_void_p] * len(buffers), None
+        self._most_threads, self._threads = ctypes.c_int.in_dll(library, "ms_most_threads"), library.ms_threads
         self._own = threading.local()
 
     def __call__(self, pointers: Sequence[int]) -> None:
         """`pointers` are the addresses of the inputs and the outputs."""
-        addresses = [*pointers, *self._scratch()]
+        addresses, self._most_threads.value = [*pointers, *self._scratch()], most_threads()
+        if has_lost_its_pool() and (threads := self._threads()) > 1:
+            self._most_threads.value = threads  # OpenMP's limit is one thread's own
+            on_fresh_thread(partial(self._run, addresses))
+        else:
+            self._run(addresses)
+
+    def _run(self, addresses: Sequence[int]) -> None:
         for function, buffers in self._calls:
             function(*[addresses[buffer] for buffer in buffers])
 

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import cupy
@@ -11,6 +11,7 @@ from metasched.codegen.source import Binary, Launch, TensorMap
 from metasched.codegen.tensor_maps import encoding_of
 from metasched.errors import BuildError
 from metasched.library import CUBLAS, GENERATED
+from metasched.runtime.driver import beside_captures, on_device
 from metasched.runtime.libraries import cublas_launcher, cutlass_launcher
 from metasched.runtime.replay import Bound, Replay
 from metasched.target import cuda_driver
@@ -87,6 +88,13 @@ class CudaExecutable:
             )
 
         return bind
+
+
+@cache
+def loaded(binary: Binary, device: int) -> CudaExecutable:
+    """It is never unloaded, since a graph that the user has captured may launch it at any time."""
+    with on_device(device), beside_captures():
+        return CudaExecutable(binary)
 
 
 @lru_cache(maxsize=1024)

@@ -50,7 +50,7 @@ def direct_call(
             if not (pointer := read(array)) or pointer % VECTOR_BYTES:
                 return None
             pointers.append(pointer)
-        if (given and overlap(pointers)) or current_device() != device:
+        if (given and overlap(pointers)) or current_device() != device or not library.is_selected():
             return None
         if not this_thread.has_context:
             runtime.setDevice(device)
@@ -62,6 +62,8 @@ def direct_call(
             library.keep_for_graph([scratch := make_scratch()])
             pointers += map(address(scratch).__add__, offsets)
         launch(pointers, stream())
+        for array in given or ():
+            library.mark_written(array)
         return results[0] if len(results) == 1 else tuple(results)
 
     return call

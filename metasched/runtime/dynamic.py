@@ -10,7 +10,7 @@ from metasched.compute.size import Size, shape_at
 from metasched.compute.workload import Workload
 from metasched.export import Export
 from metasched.ir.expr import Buffer
-from metasched.runtime.arguments import Signature, checked_arguments, given_outputs, returned
+from metasched.runtime.arguments import Signature, checked_arguments, in_order, returned
 from metasched.runtime.arrays import Argument, Library
 from metasched.runtime.kernel import Kernel
 
@@ -28,16 +28,18 @@ class DynamicKernel(Kernel):
         )
         self.kernels, self._samples = tuple(kernels), workload.samples
 
-    def __call__(self, *arrays: Any, out: Any = None) -> Any:
-        given = given_outputs(out)
+    def _identity(self) -> object:
+        return super()._identity(), [kernel._digest for kernel in self.kernels]
+
+    def _call(self, arrays: Sequence[Any], given: Sequence[Any] | None) -> Any:
         tensors, results = self.workload.inputs, self.workload.outputs
         sizes = sizes_of_arrays(tensors, [Argument.of(array, "an input").array.shape for array in arrays])
         if sizes in self._samples:
-            return self.kernels[self._samples.index(sizes)](*arrays, out=out)
+            return self.kernels[self._samples.index(sizes)]._call(arrays, given)
         taken, made = (tuple(x.reshaped(shape_at(x.shape, sizes)) for x in side) for side in (tensors, results))
         inputs, outputs = checked_arguments(Signature(taken, made), self.target, arrays, given)
         sample, kernel = min(zip(self._samples, self.kernels), key=lambda pair: _cost(sizes, *pair))
-        with inputs[0].library.selected():
+        with inputs[0].library.selected(), in_order(inputs[0].library, inputs + outputs):
             filled = _Cover(sizes, sample).run(kernel, tensors, results, inputs, outputs)
         return returned(given, inputs[0], filled)
 
@@ -77,7 +79,7 @@ class _Cover:
         for corner in product(*starts):
             piece = {name: slice(start, start + n) for (name, n), start in zip(self.sample.items(), corner)}
             parts = [_part(array, tensor, piece) for array, tensor in zip(sources + places, (*tensors, *results))]
-            kernel(*parts[: len(sources)], out=parts[len(sources) :])
+            kernel._call(parts[: len(sources)], parts[len(sources) :])
         filled = [self.cropped(*each, library) for each in zip(results, places, given)]
         library.keep_for_graph(self.temporaries)
         return filled

@@ -1,31 +1,56 @@
 """The callable that users get: it hands the compiled kernel dense, aligned memory on its device."""
 
+import hashlib
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from metasched.codegen.compilers import compile_source
 from metasched.codegen.source import Binary, Source
 from metasched.errors import ArgumentError
+from metasched.ir.caching import Caching
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Buffer
-from metasched.runtime.arguments import Signature, checked_arguments, given_outputs, returned
-from metasched.runtime.arrays import NUMPY, Argument, Library, cupy_library
+from metasched.runtime.arguments import Signature, checked_arguments, given_outputs, in_order, returned
+from metasched.runtime.arrays import NUMPY, Argument, Library, cupy_library, is_watched
 from metasched.runtime.cpu import CpuExecutable
 from metasched.runtime.direct import DirectCall, direct_call
+from metasched.runtime.driver import on_device
+from metasched.runtime.threads import load_openmp
 from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.target import Target, resolve_target
 
 
-class Function:
+class Function(Caching):
     """Compiled code. `function(*inputs)` returns the result, or a tuple; `out=` takes arrays to fill."""
 
     def __init__(self, signature: Signature, target: Target, code: Binary | Source) -> None:
         """Nothing is compiled or loaded before the first call."""
-        self.target, self.source = target, (code.source if isinstance(code, Binary) else code).listing
         self._signature, self._code = signature, code
+        self.target, self.source = target, self._source.listing
         self._on_gpu: dict[int, Any] = {}
         self._direct: DirectCall | None = None  # for arrays like those of the last call
         self._direct_library: Library | None = None
+        if not target.is_gpu:
+            load_openmp()
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy loads the code for itself. C is compiled again too, since it is built for the processor at hand."""
+        code = vars(self).get("_binary", self._code) if self.target.is_gpu else self._source
+        return super().__getstate__() | {"_code": code, "_on_gpu": {}, "_direct": None, "_direct_library": None}
+
+    @property
+    def _source(self) -> Source:
+        return self._code.source if isinstance(self._code, Binary) else self._code
+
+    @cached_property
+    def _digest(self) -> str:
+        return hashlib.sha256(repr(self._identity()).encode()).hexdigest()
+
+    def _identity(self) -> object:
+        """All that decides what a call gives."""
+        inputs, outputs, updates = self._signature
+        return self._source, [(x.shape, x.dtype) for x in inputs], [(x.shape, x.dtype) for x in outputs], updates
 
     @cached_property
     def _binary(self) -> Binary:
@@ -40,6 +65,13 @@ class Function:
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         given = given_outputs(out)
+        if is_watched((*arrays, *given) if given else arrays):
+            from metasched.runtime.dispatch import dispatched
+
+            return dispatched(self, arrays, given)
+        return self._call(arrays, given)
+
+    def _call(self, arrays: Sequence[Any], given: Sequence[Any] | None) -> Any:
         if self._direct and (result := self._direct(arrays, given)) is not None:
             return result
         inputs, outputs = checked_arguments(self._signature, self.target, arrays, given)
@@ -48,9 +80,7 @@ class Function:
             results = self._run(first.library, inputs, outputs)
         else:
             resolve_target("cuda", present=True)
-            import cupy
-
-            with cupy.cuda.Device(first.library.device or 0):
+            with on_device(first.library.device or 0):
                 run = self._run_with_copies if first.library.device is None else self._run
                 results = run(first.library, inputs, outputs)
             if (device := first.library.device) is not None and first.library is not self._direct_library:
@@ -70,14 +100,19 @@ class Function:
         else:
             # The library's allocator is ordered by stream, so no other stream gets this memory meanwhile.
             scratch = [library.empty((size,), DType.UINT8) for size in self._binary.source.scratch_bytes]
-            launch = self._executable(library.device or 0)
-            launch([*pointers, *map(library.address, scratch)], library.stream())
+            launch, stream = self._executable(device := library.device or 0), library.stream()
+            # PyTorch may have gone back to a device of its own after allocating.
+            with in_order(library, inputs + outputs), on_device(device):
+                launch([*pointers, *map(library.address, scratch)], stream)
             copies = [used.array for used, given in zip(sources + results, inputs + outputs) if used is not given]
             if copies or scratch:
                 library.keep_for_graph(copies + scratch)
         for given, result in zip(outputs, results):
-            if result is not given:
-                given.library.assign(given.array, result.array)
+            if result is given:
+                given.library.mark_written(given.array)
+            else:
+                with in_order(given.library, [given]):
+                    given.library.assign(given.array, result.array)
         return [result.array for result in results]
 
     def _fresh(self, library: Library, tensor: Buffer) -> Any:
@@ -122,9 +157,9 @@ class Function:
         if device not in self._on_gpu:
             import cupy
 
-            from metasched.runtime.cuda import CudaExecutable
+            from metasched.runtime.cuda import loaded
 
             if (arch := f"sm_{cupy.cuda.Device(device).compute_capability}") != self.target.arch:
                 raise ArgumentError(f"the device cuda:{device} is {arch}, but the kernel was built for {self.target}")
-            self._on_gpu[device] = CudaExecutable(self._binary)
+            self._on_gpu[device] = loaded(self._binary, device)
         return self._on_gpu[device]

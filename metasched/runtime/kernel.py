@@ -49,8 +49,7 @@ class Kernel(Function):
         return [path for paths in write_exports(self._exports(name), folder) for path in paths]
 
     def _exports(self, name: str) -> list[Export]:
-        source = self._code.source if isinstance(self._code, Binary) else self._code
-        return [Export(Texts(self.workload, self.target, source, name), lambda: self._binary)]
+        return [Export(Texts(self.workload, self.target, self._source, name), lambda: self._binary)]
 
     def __repr__(self) -> str:
         return f"<Kernel {self.workload} on {self.target}: {self.latency_us:.4g} µs, {self.origin}>"

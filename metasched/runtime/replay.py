@@ -5,12 +5,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from metasched.runtime.driver import RELAXED_CAPTURE, beside_captures
 from metasched.target import cuda_driver
 
 Bound = Callable[[], int | None]  # a launch with all its arguments, which may give the driver's error
 
 _CALLS_BEFORE_GRAPH = 16  # so that a few calls do not pay for making one
-_NON_BLOCKING, _RELAXED = 1, 2  # CU_STREAM_NON_BLOCKING, and CU_STREAM_CAPTURE_MODE_RELAXED
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 
 
 class Replay:
@@ -32,13 +33,14 @@ class Replay:
                 return self._graph()
         return _launched(self._launches)
 
+    @beside_captures()
     def _captured(self) -> Bound | None:
         """None if the driver refuses: the launches still work one by one."""
         driver, (stream, graph, executable) = cuda_driver(), (ctypes.c_void_p() for _ in range(3))
         if driver.cuStreamCreate(ctypes.byref(stream), _NON_BLOCKING):
             return None
         launches = self._bind(stream.value or 0)
-        failed = driver.cuStreamBeginCapture_v2(stream, _RELAXED) or _launched(launches)
+        failed = driver.cuStreamBeginCapture_v2(stream, RELAXED_CAPTURE) or _launched(launches)
         failed = driver.cuStreamEndCapture(stream, ctypes.byref(graph)) or failed
         failed = failed or driver.cuGraphInstantiateWithFlags(ctypes.byref(executable), graph, ctypes.c_ulonglong(0))
         driver.cuStreamDestroy_v2(stream)
@@ -46,8 +48,13 @@ class Replay:
             driver.cuGraphDestroy(graph)
         if failed:
             return None
-        weakref.finalize(self, driver.cuGraphExecDestroy, executable).atexit = False
+        weakref.finalize(self, _destroy, executable).atexit = False
         return partial(driver.cuGraphLaunch, executable, self._stream)
+
+
+@beside_captures()
+def _destroy(executable: ctypes.c_void_p) -> None:
+    cuda_driver().cuGraphExecDestroy(executable)
 
 
 def _launched(launches: Sequence[Bound]) -> int | None:

@@ -2,6 +2,8 @@ import ctypes
 import re
 import shutil
 import subprocess
+import sys
+from dataclasses import replace
 
 import pytest
 
@@ -40,6 +42,23 @@ def test_a_c_program_uses_what_the_command_exports(tmp_path):
     assert_program_is_right(workload, folder := tmp_path / "my kernels", "gemm", *STRICT)
     assert "python" not in run("ldd", "libgemm.so", folder=folder)
     run("c++", "-fsyntax-only", "-Wall", "-Werror", "-x", "c++", "gemm.h", folder=folder)
+
+
+def test_a_library_runs_in_a_forked_child(tmp_path):
+    sampled(ms.workload("softmax", m=64, n=64), replace(CPU, cores=2), "rows").export(tmp_path, "rows")
+    script = """
+import ctypes, os, signal
+x, out = (ctypes.c_float * 4096)(), (ctypes.c_float * 4096)()
+run = ctypes.CDLL("./librows.so").rows
+run(x, out, None)
+if not os.fork():
+    signal.alarm(20)
+    out[-1] = 0
+    run(x, out, None)
+    os._exit(out[-1] != 1 / 64)
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def test_kernels_with_a_workspace_and_odd_names_are_built_again_from_their_source(tmp_path):

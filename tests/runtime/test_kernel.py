@@ -1,3 +1,5 @@
+import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -6,6 +8,7 @@ import pytest
 import metasched as ms
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
+from metasched.runtime.dynamic import DynamicKernel
 from tests.support import CPU, valid_sample
 
 
@@ -85,9 +88,22 @@ def test_a_dlpack_array_gives_one_of_its_own_kind(kernel):
     np.testing.assert_array_equal(kernel(Foreign(A), Foreign(B)).array, kernel(A, B))
 
 
+def test_zeros_that_have_no_memory_are_zeros(kernel, torch):
+    assert not kernel(torch._efficientzerotensor(A.shape), torch.from_numpy(B)).any()
+
+
 def test_pytorch_tensors_give_a_tensor(kernel, torch):
-    result = kernel(torch.from_numpy(A).requires_grad_(), torch.from_numpy(B.T.copy()).T)
+    result = kernel(torch.from_numpy(A), torch.from_numpy(B.T.copy()).T)
     np.testing.assert_array_equal(result.numpy(), kernel(A, B))
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_what_has_been_called_can_be_copied(kernel, copied):
+    rows = ms.workload("softmax", m=ms.Size("m", [4]), n=128)
+    dynamic = DynamicKernel(rows, list(map(kernel_of, rows.instances)))
+    for function, arrays in (kernel, (A, B)), (ms.build(kernel.workload, CPU), (A, B)), (dynamic, (A,)):
+        expected = function(*arrays)
+        np.testing.assert_array_equal(copied(function)(*arrays), expected)
 
 
 def test_several_outputs_come_as_a_tuple():
