@@ -4,7 +4,6 @@ The cluster is on loopback: one node that only builds, and one that only measure
 """
 
 import argparse
-import importlib
 import re
 import sys
 from contextlib import closing
@@ -67,7 +66,6 @@ def main():
         ms.workload("gemm", **keys),
         Request(seconds=parser.parse_args().seconds, db=None, origins=["generated"]),
     )
-    importlib.import_module("xgboost")  # or the first search would pay for both
     print(f"{workload} on {target}, with {usable_cores()} cores")
     with closing(LoopbackCluster()) as cluster:
         cluster.add_node(cpus=usable_cores())

@@ -71,9 +71,8 @@ else:
         "reporting": ("report",),
         "runtime.function": ("Function",),
         "runtime.kernel": ("Kernel",),
-        "schedule.schedule": ("Schedule",),
+        "schedule.schedule": ("Schedule", "Trace"),  # a trace knows the primitives once they are imported
         "schedule.sketch": ("Sketch",),
-        "schedule.trace": ("Trace",),
         "space": ("sketches",),
         "text": ("first_difference", "parse", "structural_equal", "unparse", "verify"),
         "tuning": ("load", "tune", "tune_all"),

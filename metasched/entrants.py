@@ -1,19 +1,22 @@
 """The library candidates of a workload, and building them ahead of time."""
 
+import os
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from functools import partial
 
 from metasched.codegen import cutlass_builds, generate
 from metasched.compute.workload import Workload
 from metasched.cost_model.estimate import estimate
 from metasched.errors import ScheduleError
+from metasched.host import usable_cores, usable_cpus
 from metasched.library import CUTLASS
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
 from metasched.space.generator import library_sketches
-from metasched.target import Target, usable_cores
+from metasched.target import Target
 
 _DRAWS = 12
 
@@ -39,7 +42,7 @@ def cutlass_sources(workloads: Sequence[Workload], target: Target) -> list[str]:
 
 def prebuild(sources: Sequence[str], target: Target) -> Iterator[None]:
     """Fills the cache on all cores, and yields as each kernel is done."""
-    threads = ThreadPoolExecutor(usable_cores())
+    threads = ThreadPoolExecutor(usable_cores(), initializer=partial(os.sched_setaffinity, 0, usable_cpus()))
     try:
         for done in as_completed([threads.submit(cutlass_builds.build, text, target.arch) for text in sources]):
             done.result()

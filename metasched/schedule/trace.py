@@ -160,7 +160,11 @@ class Trace(Caching):
     @staticmethod
     def from_json(text: str) -> Trace:
         try:
-            data = json.loads(text)
+            data = json.loads(
+                text.encode() if isinstance(text, str) else text
+            )  # bytes may begin with a byte order mark
+            if type(data["format"]) is not int:
+                raise ValueError(f"its format must be an integer, not {data['format']!r:.20}")
             if data["format"] != FORMAT:
                 raise ScheduleError(f"the trace has format {data['format']!r}, not {FORMAT}; upgrade metasched")
             return Trace(tuple(_read_instruction(*row) for row in data["instructions"]))
