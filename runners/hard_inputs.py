@@ -48,7 +48,7 @@ def _masked(rng: np.random.Generator, tensor: Buffer) -> Array:
     """Among ordinary rows are some that end in -∞, begin with zeros, or are all hugely negative or all zero."""
     rows, width = _rows(tensor)
     values = rng.random((rows, width), np.float32) * 2 - 1
-    least = float(ml_dtypes.finfo(tensor.dtype.numpy).min) / 2
+    least = float(ml_dtypes.finfo(tensor.dtype.numpy).min) / 2  # type: ignore[no-untyped-call]
     # Two tensors that are added have their masks in different rows.
     masks = [np.s_[-(width // 2) :], np.s_[:], np.s_[: width // 2], np.s_[:]]
     fills = [least if tensor.dtype is DType.FLOAT8 else -np.inf, least, 0, 0]
@@ -83,7 +83,7 @@ class HardInputs:
         return f"on {self.kind} inputs, {problem}" if problem else None
 
     def _elements(self, tensor: Buffer, box: Box) -> Array:
-        pattern = self.patterns[self._workload.inputs.index(tensor)]  # type: ignore[arg-type]
+        pattern = self.patterns[self._workload.inputs.index(tensor)]
         steps = (np.arange(span.start, span.stop) * step for span, step in zip(box, row_major_strides(tensor.shape)))
         return np.asarray(pattern.take(sum(np.ix_(*steps), np.zeros((), int)) % pattern.size))
 

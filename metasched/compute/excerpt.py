@@ -16,7 +16,7 @@ Boxes = dict[Buffer, Box]
 Elements = Callable[[Buffer, Box], Array]  # gives those of an input
 
 # The direction of a disturbance, or 0 for random ones; and what becomes of a sum that overflows in some order.
-DRAWS = (1, math.inf), (-1, -math.inf), (0, math.nan), (0, None)
+DRAWS: list[tuple[int, float | None]] = [(1, math.inf), (-1, -math.inf), (0, math.nan), (0, None)]
 _TERM_ERROR = 2.5e-8  # the most that one more term adds to the error of a sum, relative to the sum of the terms' sizes
 _FUNCTION_ERROR, _FAST_ERROR, _COARSE_PRODUCT_ERROR = 1e-6, 1e-3, 2e-3
 _NEAR_ONE = ("log", "tanh", "erf", "sin", "cos")  # the error of their fast forms does not shrink with the result
@@ -47,7 +47,9 @@ class Excerpt(Reference):
     """`boxes` come from `boxes_behind`."""
 
     def __init__(self, workload: Workload, elements: Elements, boxes: Boxes) -> None:
-        inputs = {tensor: elements(tensor, boxes[tensor]) for tensor in workload.inputs if tensor in boxes}
+        inputs: dict[Buffer, Array] = {
+            tensor: elements(tensor, boxes[tensor]) for tensor in workload.inputs if tensor in boxes
+        }
         self._start(workload.stable_stages, inputs, boxes)
 
 

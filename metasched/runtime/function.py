@@ -26,7 +26,8 @@ class Function(Caching):
 
     def __init__(self, signature: Signature, target: Target, code: Binary | Source) -> None:
         """Nothing is compiled or loaded before the first call."""
-        self._signature, self._code = signature, code
+        self._signature: Signature = signature
+        self._code = code
         self.target, self.source = target, self._source.listing
         self._on_gpu: dict[int, Any] = {}
         self._direct: DirectCall | None = None  # for arrays like those of the last call
