@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from metasched.codegen import cutlass_builds
-from metasched.codegen.compilers import c_compiler, has_openmp, nvrtc
+from metasched.codegen.compilers import c_compiler, has_openmp, keep_compiled, nvrtc
 from metasched.codegen.source import Source
 from metasched.compute.workload import Workload, check_workload, check_workloads
 from metasched.cost_model.estimate import floor_us
@@ -262,9 +262,12 @@ def _result(workload: Workload, task: Task, target: Target, request: Request) ->
     if not task.finalists:
         return task.why_nothing_works()
     latency_us, trace, binary = task.finalists[0]
-    for each in (champion.binary for champion in task.champions if request.ray):  # so that `load` need not build
-        for text, image in zip(each.source.cutlass_texts, each.libraries):
-            cutlass_builds.keep(text, target.arch, image)
+    for each in (champion.binary for champion in task.champions):  # so that `load` need not build
+        if request.ray:
+            for text, image in zip(each.source.cutlass_texts, each.libraries):
+                cutlass_builds.keep(text, target.arch, image)
+        else:
+            keep_compiled(each)
     # Another machine's C may use instructions that this one lacks.
     code = binary.source if request.ray and not target.is_gpu else binary
     best_us = {champion.trace.origin: champion.latency_us for champion in task.champions}

@@ -51,8 +51,7 @@ class Toolchain:
             if isinstance(recipe, Trace):
                 recipe.apply(schedule := Schedule(workload))
                 recipe = generate(schedule.program(), target, workload.name)
-            # NVRTC's cache starts the driver, which takes longer than a build, and candidates are rarely built twice.
-            return compile_source(recipe, uses_cache=False)
+            return compile_source(recipe, keeps=False)  # only a winner will be wanted again
         except BuildError as error:
             return _failure(FailureKind.BUILD, str(error))
         except LibraryUnavailable as error:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from metasched.codegen.cutlass_builds import CACHE_VARIABLE, cache_folder
+from metasched.codegen.cache import CACHE_VARIABLE, cache_folder
 from metasched.codegen.source import Source
 from metasched.compute.workload import Workload
 from metasched.errors import TargetError, TuningError, TuningWarning

@@ -31,6 +31,12 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs a GPU: {error}")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Tests leave the user's cache alone, unless one is named."""
+    os.environ.setdefault("METASCHED_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture
 def db(tmp_path):
     return tmp_path / "tuning.db"

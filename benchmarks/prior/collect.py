@@ -56,7 +56,7 @@ def measured(candidate, target, runner, best_us):
     started = time.process_time()
     try:
         source = generate(candidate.sketch.replay(candidate.decisions).program(), target)
-        cubin, log = compile_cuda(source.text, source.arch, uses_cache=False)
+        cubin, log = compile_cuda(source.text, source.arch)
     except BuildError as error:
         return Failure(FailureKind.BUILD, str(error)), 0, time.process_time() - started
     seconds, spilled = time.process_time() - started, sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))

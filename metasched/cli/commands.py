@@ -17,7 +17,8 @@ from metasched.cli.export import export
 from metasched.cli.inputs import read_with_inputs
 from metasched.cli.options import ALL_ORIGINS, AnyWords, DatabasePath, Json, Origins, Rules, TargetName, Words, names
 from metasched.cli.spec import read_workload, read_workloads
-from metasched.codegen.cutlass_builds import CACHE_VARIABLE, cache_folder, cached
+from metasched.codegen.cache import CACHE_VARIABLE, cache_folder
+from metasched.codegen.cutlass_builds import cached
 from metasched.database import DEFAULT_PATH
 from metasched.entrants import cutlass_sources, prebuild
 from metasched.errors import DatabaseError, TargetError, TuningError

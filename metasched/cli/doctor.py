@@ -6,8 +6,9 @@ from collections.abc import Callable
 from importlib.metadata import distributions, version
 from typing import NamedTuple
 
+from metasched.codegen.cache import cache_folder
 from metasched.codegen.compilers import c_compiler, compile_cuda, has_openmp, nvrtc
-from metasched.codegen.cutlass_builds import cache_folder, toolchain
+from metasched.codegen.cutlass_builds import toolchain
 from metasched.cost_model.trainer import shared_trainer
 from metasched.errors import Error, TargetError
 from metasched.library import GENERATED

@@ -1,7 +1,8 @@
-"""Compiles generated source: C with the system's compiler, CUDA with NVRTC."""
+"""Compiles generated source: C with the system's compiler, CUDA with NVRTC. What is in the cache is not compiled."""
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -11,19 +12,34 @@ from pathlib import Path
 from typing import Any
 
 from metasched.codegen import cutlass_builds
+from metasched.codegen.cache import find_binary, keep_binary
 from metasched.codegen.printer import header
 from metasched.codegen.source import Binary, Source
 from metasched.errors import BuildError, TargetError
+from metasched.host import read
 from metasched.target import INSTALL_CUDA, machine_of
 
 _LOG_CHARACTERS = 2000
+_PROCESSOR_FACT = re.compile(r"^(?:model|model name|cpu family|flags|Features|CPU implementer|CPU part)\s*:.*", re.M)
 
 
-def compile_source(source: Source, uses_cache: bool = True) -> Binary:
+def compile_source(source: Source, keeps: bool = True) -> Binary:
+    """With `keeps`, the result goes into the cache."""
     if not source.is_cuda:
-        return Binary(source, compile_c(with_thread_limit(source.text)))
+        return Binary(source, compile_c(with_thread_limit(source.text), keeps))
     libraries = tuple(cutlass_builds.build(text, source.arch) for text in source.cutlass_texts)
-    return Binary(source, compile_cuda(source.text, source.arch, uses_cache)[0] if source.text else b"", libraries)
+    return Binary(source, cubin_of(source.text, source.arch, keeps) if source.text else b"", libraries)
+
+
+def keep_compiled(binary: Binary) -> None:
+    """Puts into the cache what was compiled on this machine without `keeps`."""
+    source = binary.source
+    if not binary.image:
+        return
+    if source.is_cuda:
+        keep_binary(_cuda_key(source.text, source.arch), binary.image)
+    else:
+        keep_binary(_c_key(with_thread_limit(source.text), c_flags()), binary.image)
 
 
 def with_thread_limit(text: str) -> str:
@@ -56,8 +72,28 @@ def has_openmp(*compiler: str) -> bool:
     raise TargetError(f"the C compiler does not work; install gcc or clang, or set CC to one. {failure}")
 
 
-def compile_c(text: str) -> bytes:
-    return _run_c_compiler(c_compiler(), text, c_flags())
+def compile_c(text: str, keeps: bool = True) -> bytes:
+    # The usual flags come first, since it takes a compilation to learn whether there is OpenMP.
+    if image := find_binary(_c_key(text, [*_native_flags(), "-fopenmp"])) or find_binary(_c_key(text, c_flags())):
+        return image
+    image = _run_c_compiler(c_compiler(), text, c_flags())
+    if keeps:
+        keep_binary(_c_key(text, c_flags()), image)
+    return image
+
+
+def _c_key(text: str, flags: list[str]) -> object:
+    """A compiler is known by the size and the date of its programs, which an upgrade changes."""
+    command = c_compiler()
+    programs = [os.stat(path) for path in map(shutil.which, command) if path]
+    return text, flags, command, [(each.st_size, each.st_mtime_ns) for each in programs], _processor()
+
+
+@cache
+def _processor() -> list[str]:
+    """What decides the meaning of `native`, and the C library. A home folder may be shared by unlike machines."""
+    facts = sorted(set(_PROCESSOR_FACT.findall(read(Path("/proc/cpuinfo")))))
+    return [platform.machine(), *platform.libc_ver(), *(facts or [platform.node()])]
 
 
 def c_flags() -> list[str]:
@@ -96,11 +132,27 @@ def nvrtc() -> Any:
     return bindings
 
 
-def compile_cuda(text: str, arch: str, uses_cache: bool = True) -> tuple[bytes, str]:
-    """The cubin, and the compiler's log with its report of registers and spills."""
-    api = nvrtc()
-    options = [f"--gpu-architecture={machine_of(arch)}", "--std=c++17", "--minimal", "--ptxas-options=-v"]
-    options += [] if uses_cache else ["--no-cache"]
+def cubin_of(text: str, arch: str, keeps: bool = True) -> bytes:
+    if image := find_binary(key := _cuda_key(text, arch)):
+        return image
+    image, _ = compile_cuda(text, arch)
+    if keeps:
+        keep_binary(key, image)
+    return image
+
+
+def _cuda_key(text: str, arch: str) -> object:
+    return text, _nvrtc_options(arch), nvrtc().nvrtcVersion()[1:]
+
+
+def _nvrtc_options(arch: str) -> list[str]:
+    # NVRTC's own cache starts the driver, which takes longer than a build.
+    return [f"--gpu-architecture={machine_of(arch)}", "--std=c++17", "--minimal", "--ptxas-options=-v", "--no-cache"]
+
+
+def compile_cuda(text: str, arch: str) -> tuple[bytes, str]:
+    """The cubin, and the compiler's log with its report of registers and spills. It never uses the cache."""
+    api, options = nvrtc(), _nvrtc_options(arch)
     _, program = api.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = api.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])

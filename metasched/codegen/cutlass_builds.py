@@ -1,7 +1,7 @@
 """Builds CUTLASS kernels with nvcc, which takes up to a minute, and keeps them in a cache on disk.
 
-A file's name is a hash of its source and architecture, so caches can be copied and merged. It ends with a hash of
-its contents, and appears only when it is whole. A lock keeps two processes from building the same kernel.
+A file's name is a hash of its source and architecture, so caches can be copied and merged. A lock keeps two
+processes from building the same kernel.
 """
 
 import fcntl
@@ -15,18 +15,13 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from metasched.codegen import cache
 from metasched.errors import BuildError, LibraryUnavailable
 from metasched.target import machine_of
 
-CACHE_VARIABLE = "METASCHED_CACHE"
-_DIGEST_BYTES, _LOG_CHARACTERS = 32, 2000
+_LOG_CHARACTERS = 2000
 # Hidden symbols, since every build has other kernels under the same names.
 _FLAGS = "-std=c++17 -O3 -DNDEBUG --expt-relaxed-constexpr -w -shared -Xcompiler=-fPIC,-fvisibility=hidden -Xlinker=-s"
-
-
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "metasched")
-    return Path(os.environ.get(CACHE_VARIABLE) or usual).absolute()
 
 
 def toolchain() -> tuple[str, Path]:
@@ -42,21 +37,11 @@ def toolchain() -> tuple[str, Path]:
 
 
 def cached(text: str, arch: str) -> bytes | None:
-    with suppress(OSError):
-        stored = _path(text, arch).read_bytes()
-        image = stored[:-_DIGEST_BYTES]
-        return image if hashlib.sha256(image).digest() == stored[-_DIGEST_BYTES:] else None
-    return None
+    return cache.read(_path(text, arch))
 
 
 def keep(text: str, arch: str, image: bytes) -> None:
-    """A cache that cannot be written only costs time."""
-    path = _path(text, arch)
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            (whole := Path(folder, path.name)).write_bytes(image + hashlib.sha256(image).digest())
-            whole.replace(path)
+    cache.write(_path(text, arch), image)
 
 
 def build(text: str, arch: str) -> bytes:
@@ -88,7 +73,7 @@ def _check_toolchain(arch: str, nvcc: str, sources: Path) -> None:
 
 def _path(text: str, arch: str) -> Path:
     digest = hashlib.sha256(f"{_FLAGS}\n{text}".encode()).hexdigest()[:32]
-    return cache_folder() / f"cutlass-{platform.machine()}-{arch}-{digest}.so"
+    return cache.cache_folder() / f"cutlass-{platform.machine()}-{arch}-{digest}.so"
 
 
 def nvcc_options(arch: str, sources: str | Path) -> list[str]:
