@@ -46,8 +46,8 @@ def empty_results(signature: Signature, inputs: Sequence[torch.Tensor]) -> list[
 
 
 def _register(function: "Function") -> str:
-    _functions.setdefault(key := function._digest, function)
-    return key
+    _functions[function._digest] = function
+    return function._digest
 
 
 def _function(key: str) -> "Function":

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import metasched as ms
@@ -23,7 +25,8 @@ def test_a_large_norm_is_one_kernel_with_vector_accesses_and_no_scratch(name):
     source = generate(sketch.replay(categorical(3, 7, 0)).program(), resolve_target("sm_90"))
     assert (len(source.launches), source.scratch_bytes) == (1, ())
     kernel = source.text.split("__global__")[1]
-    assert "ms::store(" in kernel and "x[" not in kernel and kernel.count("expf") == (name == "softmax")
+    assert "ms::store(" in kernel and kernel.count("expf") == (name == "softmax")
+    assert len(set(re.findall(r"\bx\[.*?\]", kernel))) == (2 if name == "layer_norm" else 0)  # the ends, for the pivot
 
 
 @both_targets
