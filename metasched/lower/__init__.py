@@ -17,6 +17,7 @@ from metasched.lower.cascade import cascade_sums
 from metasched.lower.clusters import mark_multicasts
 from metasched.lower.copies import distribute_copies, issue_async_copies
 from metasched.lower.host import map_kernels, size_launches, split_host
+from metasched.lower.invariants import hoist_invariants
 from metasched.lower.memory import allocate_shared, flatten, move_large_tiles_to_scratch
 from metasched.lower.overlap import overlap_launches
 from metasched.lower.persistence import expand_persistence
@@ -89,6 +90,7 @@ CPU_PASSES: tuple[Pass, ...] = (
     move_large_tiles_to_scratch,
     flatten,
     _each_kernel(simplify_offsets),
+    _each_kernel(hoist_invariants),
     _each_kernel(vectorize),
     _each_kernel(unroll),
     _each_kernel(simplify),

@@ -23,7 +23,7 @@ from metasched.ir.expr import (
     zero,
 )
 from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Body, For, If, Let, Stmt, Store
-from metasched.ir.trees import statements, substitute_body, transform, written
+from metasched.ir.trees import loop_nest, statements, substitute_body, transform, written
 from metasched.target import Target
 
 _CPU_VECTOR_OPERATIONS = ("add", "sub", "mul", "div", "neg")
@@ -33,9 +33,23 @@ def vectorize(kernel: Body, target: Target) -> Body:
     def change(stmt: Stmt) -> Body | None:
         if not isinstance(stmt, For) or stmt.kind != VECTORIZED:
             return None
-        return substitute_body(stmt.body, {stmt.var: ZERO}) if stmt.count == 1 else _Vectorizer(stmt, target).loop()
+        if stmt.count == 1:
+            return substitute_body(stmt.body, {stmt.var: ZERO})
+        return _in_registers(stmt, target) or _Vectorizer(stmt, target).loop()
 
     return transform(kernel, change)
+
+
+def _in_registers(loop: For, target: Target) -> Body | None:
+    """One register's lanes at a time, since C compilers pass a wider vector through the stack."""
+    width = target.vector_bytes // max((buffer.dtype.itemsize for buffer in written(loop.body)), default=1)
+    if target.is_gpu or loop.count <= width or loop.count % width:
+        return None
+    part, lane = Var("part"), Var(loop.var.name)
+    body = substitute_body(loop.body, {loop.var: part * width + lane})
+    vectorizer = _Vectorizer(For(lane, Const(width), body, VECTORIZED), target)
+    vectors = vectorizer.loop()
+    return None if vectors == (vectorizer.scalar,) else loop_nest([(part, loop.count // width)], vectors, UNROLLED)
 
 
 class _NotVectorizable(Exception):
