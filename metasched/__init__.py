@@ -62,6 +62,7 @@ if _typing.TYPE_CHECKING:
     from metasched.schedule.sketch import Sketch
     from metasched.schedule.trace import Trace
     from metasched.space import sketches
+    from metasched.stored import load_workloads
     from metasched.text import first_difference, parse, structural_equal, unparse, verify
     from metasched.tuning import load, tune, tune_all
 else:
@@ -74,6 +75,7 @@ else:
         "schedule.schedule": ("Schedule", "Trace"),  # a trace knows the primitives once they are imported
         "schedule.sketch": ("Sketch",),
         "space": ("sketches",),
+        "stored": ("load_workloads",),
         "text": ("first_difference", "parse", "structural_equal", "unparse", "verify"),
         "tuning": ("load", "tune", "tune_all"),
     }
@@ -127,6 +129,7 @@ __all__ = [
     "first_difference",
     "floor",
     "load",
+    "load_workloads",
     "log",
     "lowered",
     "max",

@@ -14,8 +14,9 @@ from metasched.bench.cpu import score_on_cpu
 from metasched.bench.score import COMPILED, COPY, Score, floor_us
 from metasched.cli.display import err, out, print_message, print_rows, print_table
 from metasched.cli.inputs import read_with_inputs
-from metasched.cli.options import ALL_ORIGINS, DatabasePath, Json, Origins, TargetName, Words, names
-from metasched.database import DEFAULT_PATH, Database
+from metasched.cli.options import ALL_ORIGINS, Json, Origins, TargetName, Words, WorkloadsDatabase, names
+from metasched.cli.spec import database_of
+from metasched.database import Database
 from metasched.errors import ArgumentError, TargetError, TuningError, unknown
 from metasched.files import checked_output, checked_path, writing
 from metasched.request import Request
@@ -33,7 +34,7 @@ def bench(
     words: Words,
     target: TargetName = "auto",
     seconds: Annotated[float, typer.Option(help="Tuning time for each workload that the database lacks.")] = 30,
-    db: DatabasePath = DEFAULT_PATH,
+    db: WorkloadsDatabase = None,
     seed: Annotated[int, typer.Option(help="Seeds the search.")] = 0,
     origins: Origins = ALL_ORIGINS,
     only: Annotated[str | None, typer.Option(help="Names or groups of a file's rows, separated by commas.")] = None,
@@ -44,6 +45,7 @@ def bench(
 ) -> None:
     """Tune or load each workload, and race it against PyTorch on a GPU, or NumPy on a CPU."""
     descriptions, inputs = read_with_inputs(words)
+    db = database_of(words, db)
     suite, hardware = _chosen(descriptions, only), resolve_target(target, present=True)
     request, rows, problems = Request(hardware, seconds, None, db, seed, origins=names(origins)), list[Row](), []
     request.budget()

@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+from collections import Counter
 from enum import StrEnum
 from typing import Annotated
 
@@ -15,19 +16,30 @@ from metasched.cli.display import err, live_progress, out, print_result, print_r
 from metasched.cli.doctor import examine
 from metasched.cli.export import export
 from metasched.cli.inputs import read_with_inputs
-from metasched.cli.options import ALL_ORIGINS, AnyWords, DatabasePath, Json, Origins, Rules, TargetName, Words, names
-from metasched.cli.spec import read_workload, read_workloads
+from metasched.cli.options import (
+    ALL_ORIGINS,
+    AnyWords,
+    Json,
+    Origins,
+    Rules,
+    TargetName,
+    Words,
+    WorkloadsDatabase,
+    names,
+)
+from metasched.cli.spec import database_of, read_workload, read_workloads
 from metasched.codegen.cache import CACHE_VARIABLE, cache_folder
 from metasched.codegen.cutlass_builds import cached
-from metasched.database import DEFAULT_PATH
 from metasched.entrants import cutlass_sources, prebuild
 from metasched.errors import DatabaseError, TargetError, TuningError
 from metasched.files import checked_output
 from metasched.reporting import report
 from metasched.request import Request
 from metasched.runtime.dynamic import DynamicKernel
+from metasched.runtime.kernel import Kernel
 from metasched.schedule.schedule import Schedule
 from metasched.space import sketches
+from metasched.stored import store_uses
 from metasched.target import resolve_target
 from metasched.text import unparse
 from metasched.tuning import Result, search_all, stored
@@ -66,7 +78,7 @@ def tune(
     trials: Annotated[
         int | None, typer.Option(help="Measurements for each workload, with those in the database.")
     ] = None,
-    db: DatabasePath = DEFAULT_PATH,
+    db: WorkloadsDatabase = None,
     seed: Annotated[int, typer.Option(help="Seeds the search.")] = 0,
     origins: Origins = ALL_ORIGINS,
     strategy: Annotated[str, typer.Option(help="evolution or random.")] = "evolution",
@@ -77,7 +89,7 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Search for the fastest correct kernel of each workload, and store it."""
-    descriptions, allowed = read_workloads(words), names(origins)
+    descriptions, allowed, db = read_workloads(words), names(origins), database_of(words, db)
     workloads = [each.workload for each in descriptions]
     distinct = list({each.key: each for workload in workloads for each in workload.instances}.values())
     request = Request(
@@ -95,8 +107,20 @@ def tune(
     errors = [result for result in results if isinstance(result, BaseException)]
     if any(isinstance(result, Result) and not result.progress.is_stored for result in results):
         errors.append(DatabaseError(f"what was found last is not in {db}; mend that, and run the same command"))
+    _store_counts(descriptions, results, db)
     if errors:
         raise errors[0] if len(errors) == 1 else TuningError("\n".join(dict.fromkeys(map(str, errors))))
+
+
+def _store_counts(descriptions: list[Description], results: list[Result | BaseException], db: str) -> None:
+    """So that the database can stand for the list."""
+    counts, kernels = Counter[str](), dict[str, Kernel]()
+    for description, result in zip(descriptions, results):
+        if isinstance(result, Result):
+            for kernel in result.kernel.kernels if isinstance(result.kernel, DynamicKernel) else [result.kernel]:
+                counts[kernel.workload.key] += description.uses
+                kernels[kernel.workload.key] = kernel
+    store_uses(db, kernels.values(), counts)
 
 
 def _samples(kernel: DynamicKernel) -> list[dict[str, object]]:
@@ -162,7 +186,7 @@ def show(
     words: Words,
     form: Annotated[Form, typer.Option("--as", help="What to print.")] = Form.SOURCE,
     target: TargetName = "auto",
-    db: DatabasePath = DEFAULT_PATH,
+    db: WorkloadsDatabase = None,
     origins: Origins = ALL_ORIGINS,
 ) -> None:
     """Print a workload's definition, or its best stored kernel."""
@@ -170,7 +194,7 @@ def show(
     if form is Form.DEFINITION:
         print(unparse(workload), end="")
         return
-    hardware, (winner, *_) = stored(workload, resolve_target(target), db, names(origins))
+    hardware, (winner, *_) = stored(workload, resolve_target(target), database_of(words, db), names(origins))
     if form in (Form.PROGRAM, Form.LOWERED):
         winner.trace.apply(schedule := Schedule(workload))
         print(schedule.program() if form is Form.PROGRAM else lowered(schedule, hardware), end="")
@@ -182,11 +206,11 @@ def show(
 def write_report(
     words: AnyWords = None,
     output: Annotated[str, typer.Option("--output", "-o", help="The page to write.")] = "report.html",
-    db: DatabasePath = DEFAULT_PATH,
+    db: WorkloadsDatabase = None,
 ) -> None:
     """Write one HTML page about the searches in the database."""
     descriptions, inputs = read_with_inputs(words or [])
-    path = checked_output(output, db, inputs)
+    path = checked_output(output, db := database_of(words, db), inputs)
     out.print(f"Wrote {report([each.workload for each in descriptions], path, db)}")
 
 

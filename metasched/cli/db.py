@@ -12,8 +12,8 @@ from typing import Annotated
 import typer
 
 from metasched.cli.display import out, print_table
-from metasched.cli.options import AnyWords, DatabasePath, Json
-from metasched.cli.spec import read_workloads
+from metasched.cli.options import AnyWords, DatabasePath, Json, WorkloadsDatabase
+from metasched.cli.spec import database_of, read_workloads
 from metasched.database import DEFAULT_PATH, Database, Summary
 from metasched.database.exchange import absorb, exported, imported
 from metasched.errors import DatabaseError
@@ -33,12 +33,12 @@ def list_all(db: DatabasePath = DEFAULT_PATH, as_json: Json = False) -> None:
 @app.command()
 def best(
     words: AnyWords = None,
-    db: DatabasePath = DEFAULT_PATH,
+    db: WorkloadsDatabase = None,
     as_json: Json = False,
 ) -> None:
     """Show the winners of some workloads, on every device."""
     wanted = {x.key: x for each in read_workloads(words or []) for x in each.workload.instances}
-    with Database(db, create=False) as database:
+    with Database(db := database_of(words, db), create=False) as database:
         winners = [each for each in database.summaries() if each.latency_us and (each.key in wanted or not wanted)]
     if missing := wanted.keys() - {each.key for each in winners}:
         raise DatabaseError(f"{db} has no kernel for {wanted[min(missing)]}; tune it first")
@@ -112,4 +112,6 @@ def _print(summaries: list[Summary], as_json: bool) -> None:
 
 def _print_added(counts: Counter[str], db: str) -> None:
     added = f"{counts['measurements']} measurements and {counts['winners']} winners"
+    if counts["definitions"]:
+        added += f", with {counts['definitions']} definitions,"
     out.print(f"Added {added} to {db}; {counts['known']} rows were known or no better")

@@ -5,11 +5,10 @@ from typing import Annotated
 import typer
 
 from metasched.cli.display import out, print_message
-from metasched.cli.options import ALL_ORIGINS, DatabasePath, Origins, TargetName, Words, names
-from metasched.cli.spec import CUSTOM, read_workloads
+from metasched.cli.options import ALL_ORIGINS, Origins, TargetName, Words, WorkloadsDatabase, names
+from metasched.cli.spec import CUSTOM, database_of, names_database, read_workloads
 from metasched.compute.workload import Workload
-from metasched.database import DEFAULT_PATH
-from metasched.errors import ArgumentError
+from metasched.errors import ArgumentError, DatabaseError
 from metasched.export import Export, write_exports
 from metasched.export.clashes import first_clash, free_name
 from metasched.library import CUBLAS
@@ -27,19 +26,37 @@ def export(
         str | None, typer.Option(help="Of the C function and the files; by default the operator's.")
     ] = None,
     target: TargetName = "auto",
-    db: DatabasePath = DEFAULT_PATH,
+    db: WorkloadsDatabase = None,
     origins: Origins = ALL_ORIGINS,
 ) -> None:
     """Write the best stored kernel as source, a C header and a shared library. With an architecture, needs no GPU."""
-    descriptions, hardware = read_workloads(words), resolve_target(target)
+    descriptions, hardware, db = read_workloads(words), resolve_target(target), database_of(words, db)
     if name is not None and len(descriptions) > 1:
         raise ArgumentError("--name is for one workload; a file can name each of its rows, in the column name")
+    if all(map(names_database, words)):
+        descriptions = _exportable(descriptions, hardware, db, names(origins))
     kernels = [_stored(each.workload, hardware, db, names(origins)) for each in descriptions]
     exports = _named(kernels, descriptions) if name is None else kernels[0]._exports(name)
     for (texts, _), paths in zip(exports, write_exports(exports, output)):
         out.print(f"{texts.workload} ({texts.source.origin}) as {texts.name}:")
         for path in paths:
             out.print(f"  {path}")
+
+
+def _exportable(descriptions: list[Description], target: Target, db: str, origins: list[str]) -> list[Description]:
+    """A database may also hold workloads of other devices, and some for which only cuBLAS or nothing was found."""
+    found, reasons = [], []
+    for description in descriptions:
+        try:
+            stored(description.workload, target, db, [x for x in origins if x != CUBLAS] or origins)
+            found.append(description)
+        except DatabaseError as error:
+            reasons.append(str(error))
+    if not found:
+        raise DatabaseError(reasons[0])
+    for reason in reasons:
+        print_message("warning", f"not exported: {reason}")
+    return found
 
 
 def _stored(workload: Workload, target: Target, db: str, origins: list[str]) -> Kernel:

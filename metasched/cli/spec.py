@@ -1,6 +1,7 @@
 """Reads the WORKLOAD of a command line."""
 
 import contextlib
+import os
 import runpy
 import sys
 import traceback
@@ -9,13 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from metasched.compute.workload import Workload
-from metasched.errors import DefinitionError, unknown
+from metasched.database import DEFAULT_PATH
+from metasched.errors import ArgumentError, DefinitionError, unknown
+from metasched.files import is_database
+from metasched.stored import built_in, load_workloads
 from metasched.workloads import Description, describe
 from metasched.workloads.registry import is_operator, uses_of
 from metasched.workloads.shape_files import read_shapes
 
 CUSTOM = "custom"
 _TABLES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")
+_DATABASES = (".db", ".sqlite", ".sqlite3")  # one that exists is known by its content, whatever its name
 
 
 def read_workloads(words: Sequence[str]) -> list[Description]:
@@ -30,11 +35,36 @@ def read_workloads(words: Sequence[str]) -> list[Description]:
     return [description for group in groups for description in _read(group)]
 
 
+def database_of(words: Sequence[str] | None, given: str | None) -> str:
+    """The database that a command works on: that of --db, or else the one that stands for its workloads."""
+    if given is not None:
+        return given
+    first, *others = list(dict.fromkeys(filter(names_database, words or ()))) or [DEFAULT_PATH]
+    if others:
+        raise ArgumentError(f"{first} and {others[0]} are both databases; say with --db which has the kernels")
+    return first
+
+
+def names_database(word: str) -> bool:
+    with contextlib.suppress(OSError):  # whatever reads the file will say why it cannot
+        return word.lower().endswith(_DATABASES) or is_database(os.path.expanduser(word))
+    return False
+
+
 def _is_file(word: str) -> bool:
-    return ".py" in word.lower() or word.lower().endswith(_TABLES)
+    return ".py" in word.lower() or word.lower().endswith(_TABLES) or names_database(word)
+
+
+def _stored(path: str, workload: Workload, count: int) -> Description:
+    own = Description(CUSTOM, {"file": path, "name": workload.name}, workload.name, lambda: workload)
+    return replace(built_in(workload.key, workload.name) or own, uses=count)
 
 
 def _read(words: list[str]) -> list[Description]:
+    if names_database(words[0]):
+        if words[1:]:
+            raise DefinitionError(f"the workloads of {words[0]} take no keys, but got {' '.join(words[1:])}")
+        return [_stored(words[0], *pair) for pair in zip(*load_workloads(words[0]))]
     if not words[0].lower().endswith(_TABLES):
         return [_with_count(words)]
     return read_shapes(Path(words[0]), _keys(words[1:]))

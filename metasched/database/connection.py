@@ -62,6 +62,11 @@ class Connection:
             with suppress(sqlite3.Error):
                 self._sqlite.rollback()
 
+    @property
+    def is_migrated(self) -> bool:
+        """Whether the file has today's format."""
+        return self._format() == schema.FORMAT
+
     def _prepare(self, create: bool) -> None:
         if create and self._is_empty():
             with self.transaction():

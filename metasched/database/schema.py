@@ -21,9 +21,18 @@ COLUMNS: dict[str, dict[str, Any]] = {
         **_STAMP,
     },
     "winners": {**_TASK, "latency_us": float, "source": str, **_STAMP, "checksum": str},
+    "definitions": {"workload": str, "definition": str},
+    "uses": {"workload": str, "device": str, "count": float, "budget": float},
 }
 # The columns of a winner that decide which code runs for which workload.
 SEALED = "workload", "device", "arch", "origin", "latency_us", "trace", "source"
+_TABLES_OF_FORMAT_2 = (
+    "CREATE TABLE definitions (workload TEXT NOT NULL PRIMARY KEY, definition TEXT NOT NULL)",
+    """CREATE TABLE uses (
+        workload TEXT NOT NULL, device TEXT NOT NULL, count REAL NOT NULL, budget REAL NOT NULL,
+        PRIMARY KEY (workload, device)
+    )""",
+)
 TABLES = (
     """CREATE TABLE measurements (
         id INTEGER PRIMARY KEY,
@@ -41,6 +50,7 @@ TABLES = (
         version TEXT NOT NULL, time REAL NOT NULL, checksum TEXT NOT NULL,
         PRIMARY KEY (workload, device, origin)
     )""",
+    *_TABLES_OF_FORMAT_2,
 )
 
 
@@ -61,17 +71,24 @@ def sql_checksum(*sealed: object) -> str:
 
 class Migration(NamedTuple):
     statements: Sequence[str]  # for a database that will be written
-    views: Sequence[str]  # for one that is only read: temporary views that show its tables in today's format
+    views: Sequence[str]  # for one that is only read: temporary views and tables that show it in today's format
     exported: Callable[[str, Row], Row]  # for a row of an export, given its table
 
 
 _CHECKSUM = f"checksum({', '.join(x if x == 'latency_us' else f'CAST({x} AS BLOB)' for x in SEALED)})"
-_ADD_CHECKSUMS = Migration(
-    ["ALTER TABLE winners ADD COLUMN checksum TEXT NOT NULL DEFAULT ''", f"UPDATE winners SET checksum = {_CHECKSUM}"],
-    [f"CREATE TEMP VIEW winners AS SELECT rowid AS rowid, *, {_CHECKSUM} AS checksum FROM main.winners"],
+_TO_FORMAT_2 = Migration(
+    [
+        "ALTER TABLE winners ADD COLUMN checksum TEXT NOT NULL DEFAULT ''",
+        f"UPDATE winners SET checksum = {_CHECKSUM}",
+        *_TABLES_OF_FORMAT_2,
+    ],
+    [
+        f"CREATE TEMP VIEW winners AS SELECT rowid AS rowid, *, {_CHECKSUM} AS checksum FROM main.winners",
+        *(table.replace("CREATE", "CREATE TEMP") for table in _TABLES_OF_FORMAT_2),
+    ],
     lambda table, row: {"checksum": checksum(row)} | row if table == "winners" else row,
 )
 # The first leads from format 1 to 2, and so on. None is ever removed, and tests/data keeps a database and an export
 # of every format.
-MIGRATIONS = [_ADD_CHECKSUMS]
+MIGRATIONS = [_TO_FORMAT_2]
 FORMAT = 1 + len(MIGRATIONS)

@@ -1,4 +1,4 @@
-"""Stores and finds measurements and winners. A damaged row is skipped, with a warning that names it."""
+"""Stores and finds definitions, measurements and winners. A damaged row is skipped, with a warning that names it."""
 
 import hashlib
 import math
@@ -13,6 +13,7 @@ from metasched.codegen.source import Source
 from metasched.compute.workload import Workload
 from metasched.database import schema
 from metasched.database.connection import Connection
+from metasched.database.definitions import parsed, text_of
 from metasched.database.schema import Row
 from metasched.errors import DatabaseError, ScheduleError, TuningWarning
 from metasched.library import GENERATED
@@ -70,10 +71,67 @@ class Summary(NamedTuple):
     origin: str | None
 
 
+class Use(NamedTuple):
+    """The most that any model or list of shapes has asked of a workload on a device."""
+
+    times: float = 0.0  # how often it runs
+    budget: float = 0.0  # the seconds that the backend's mode gave to the search of the whole model
+
+
 class Database(Connection):
+    def define(self, workload: Workload) -> None:
+        if text := text_of(workload):
+            self._put_definition({"workload": workload.key, "definition": text})
+
+    def definition(self, key: str) -> Workload | None:
+        with self.skipped_if_damaged(f"the definition of {key}"):
+            return self._definition(key)
+        return None
+
+    def _definition(self, key: str) -> Workload | None:
+        rows = self.execute("SELECT definition FROM definitions WHERE workload = ?", key)
+        return parsed(key, rows[0][0]) if rows else None
+
+    def _put_definition(self, row: Row) -> bool:
+        with suppress(*DAMAGE):  # a damaged one is replaced
+            if self._definition(row["workload"]):
+                return False
+        self.execute("REPLACE INTO definitions VALUES (?, ?)", row["workload"], row["definition"])
+        return True
+
+    def note_use(self, workload: Workload, target: Target, use: Use) -> None:
+        self.define(workload)
+        self._put_use(workload.key, str(target), use)
+
+    def use(self, workload: Workload, target: Target) -> Use:
+        return self._use(workload.key, str(target))
+
+    def _use(self, key: str, device: str) -> Use:
+        rows = self.execute(f"SELECT count, budget FROM uses {_OF_TASK}", key, device)
+        with suppress(*DAMAGE):  # a damaged one is replaced, and `counts` warns of it
+            return _checked_use(*rows[0]) if rows else Use()
+        return Use()
+
+    def _put_use(self, key: str, device: str, use: Use) -> bool:
+        """The larger of each number stays, so neither a second run nor a second merge changes anything."""
+        before = self._use(key, device)
+        if (after := Use(*map(max, before, use))) == before:
+            return False
+        self.execute("REPLACE INTO uses VALUES (?, ?, ?, ?)", key, device, *after)
+        return True
+
+    def counts(self) -> dict[str, float]:
+        """How often each workload is used, by its key, on the device where that is most."""
+        counts: dict[str, float] = {}
+        for key, *use in self.execute("SELECT workload, count, budget FROM uses"):
+            with self.skipped_if_damaged(f"the uses of {key}"):
+                counts[key] = max(counts.get(key, 0), _checked_use(*use).times)
+        return counts
+
     def add(self, workload: Workload, target: Target, record: Record) -> bool:
         """False if the candidate was there already, as it may be when two tuners share the file."""
         own = {**record._asdict(), "trace": record.trace.to_json(), "detail": _storable(record.detail)}
+        self.define(workload)
         return self.put("measurements", _row(workload, target, {**own, "origin": record.trace.origin}))
 
     def has(self, workload: Workload, target: Target, trace: Trace) -> bool:
@@ -118,6 +176,7 @@ class Database(Connection):
         """It takes the place of a slower one, and of one whose trace is in `retimed`: that time was luck."""
         own = {**winner._asdict(), "trace": winner.trace.to_json(), "source": winner.source.to_json()}
         with self.transaction():
+            self.define(workload)
             for trace in (each for each in retimed if each.origin == winner.trace.origin):
                 self.drop_winner(workload, target, trace)
             self.put("winners", _row(workload, target, own))
@@ -226,8 +285,12 @@ class Database(Connection):
             last = page[-1][0]
 
     def put(self, table: str, row: Row) -> bool:
-        """Stores a measurement that is new, or a winner that is better. Gives whether it did."""
+        """Stores a row that is new, or a winner that is better. Gives whether it did."""
+        if table == "definitions":
+            return self._put_definition(row)
         key = row["workload"], row["device"]
+        if table == "uses":
+            return self._put_use(*key, Use(row["count"], row["budget"]))
         if table == "measurements":
             row = {**row, "digest": _digest(row["trace"])}
         elif self._is_better(row):
@@ -265,7 +328,7 @@ class Database(Connection):
 
 def checked_row(table: str, row: Row) -> Row:
     """Just the table's columns. Raises one of `DAMAGE` if the row could not be used."""
-    result = {}
+    result: Row = {}
     for column, kind in schema.COLUMNS[table].items():
         if column not in row and not isinstance(None, kind):
             raise ValueError(f"it has no {column}")
@@ -273,9 +336,14 @@ def checked_row(table: str, row: Row) -> Row:
         if not isinstance(value, kind) or (isinstance(value, float) and not math.isfinite(value)):
             raise ValueError(f"{column} cannot be {row.get(column)!r:.40}")
         result[column] = _storable(value) if isinstance(value, str) else value
-    result["trace"] = Trace.from_json(result["trace"]).to_json()  # one spelling, since it identifies the candidate
-    if not result.get("failure"):
-        _latency(result["latency_us"])
+    if table == "definitions":
+        parsed(result["workload"], result["definition"])
+    elif table == "uses":
+        _checked_use(result["count"], result["budget"])
+    else:
+        result["trace"] = Trace.from_json(result["trace"]).to_json()  # one spelling, since it identifies the candidate
+        if not result.get("failure"):
+            _latency(result["latency_us"])
     if table == "winners":
         result["source"] = Source.from_json(result["source"]).to_json()
         _check_checksum(row)
@@ -293,6 +361,12 @@ def _winner(row: Row) -> Winner:
     return Winner(
         Trace.from_json(row["trace"]), _latency(row["latency_us"]), Source.from_json(row["source"]), row["origin"]
     )
+
+
+def _checked_use(count: float, budget: float) -> Use:
+    if not (0 < count < math.inf and 0 <= budget < math.inf):
+        raise ValueError(f"{count!r} is not a count, or {budget!r} not a budget")
+    return Use(count, budget)
 
 
 def _check_checksum(winner: Row) -> None:

@@ -5,9 +5,10 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from functorch.compile import default_partition, make_boxed_func
@@ -16,32 +17,37 @@ from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 
 from metasched.compute.workload import Workload
+from metasched.cost_model.estimate import floor_us
 from metasched.database import Database
 from metasched.errors import ArgumentError, DatabaseError, TargetError, TuningError, TuningWarning, unknown
 from metasched.files import checked_path
 from metasched.pytorch.aot import dense_tangents, keep_saved_tensors
+from metasched.pytorch.budget import QUICK_SECONDS, Model, seconds_of
+from metasched.pytorch.dynamo import Part, model_of, part_of
 from metasched.pytorch.masks import drop_null_masks
 from metasched.pytorch.nodes import reason_of
 from metasched.pytorch.pieces import Piece
+from metasched.pytorch.progress import shown_progress
 from metasched.pytorch.report import Report
 from metasched.pytorch.rewrite import Rewrite
 from metasched.pytorch.variants import Run, Variants
 from metasched.request import Request
 from metasched.runtime.kernel import Kernel
+from metasched.stored import searched_less, store_uses
 from metasched.target import resolve_target
 from metasched.tuning import Result, load, search_all
 
 _OF_THE_SEARCH = "seconds", "trials", "db", "seed", "ray", "origins", "strategy", "scheduler"
 _OWN = "samples", "retune", "report"
+_MODELS = WeakKeyDictionary[object, Model]()
 
 
 def backend(
     module: GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str = ""
 ) -> Any:
-    """For `torch.compile(model, backend="metasched", options={"seconds": 60})`."""
-    if mode:
-        raise ArgumentError(f"metasched has no mode {mode!r}; give it a budget, as in options={{'seconds': 60}}")
-    compiler = _Compiler(dict(options or {}))
+    """For `torch.compile(model, backend="metasched")`, with PyTorch's `mode` or with `options`."""
+    model, part = _MODELS.setdefault(model_of(module), Model(seconds_of(mode or "default"))), part_of(module)
+    compiler = _Compiler(dict(options or {}), model, part)
     try:
         drop_null_masks(module)
         with dense_tangents(module):
@@ -65,7 +71,7 @@ def _print_summary(report: Report) -> None:
 class _Compiler:
     """Serves one graph of Dynamo's. Its backward graph is tuned with the forward one, under the same budget."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, options: dict[str, Any], model: Model, part: Part) -> None:
         for key in options.keys() - {*_OF_THE_SEARCH, *_OWN}:
             raise ArgumentError(unknown("option", key, (*_OF_THE_SEARCH, *_OWN)))
         self._samples, self._retunes = options.pop("samples", ()), options.pop("retune", False)
@@ -78,8 +84,11 @@ class _Compiler:
             raise ArgumentError(f"report must be None or a function such as print, not {self._report!r:.80}")
         if options.get("db") is not None:
             _check_database(options["db"])
-        # By device and key: the kernel, or why there is none.
-        self._kernels: dict[str, dict[str, Kernel | str]] = {"cpu": {}, "cuda": {}}
+        self._model, self._is_whole = model, part is Part.WHOLE
+        if part is not Part.INNER:
+            model.start_again()
+        # By device and key: the kernel, or why there is none. A GPU has the first claim on the budget.
+        self._kernels: dict[str, dict[str, Kernel | str]] = {"cuda": {}, "cpu": {}}
         self._unreported: set[str] = set()  # the keys of those that were tuned
         self._visible: int | None = None
         self._backward: GraphModule | None = None
@@ -104,11 +113,13 @@ class _Compiler:
         """The report waits for the first run, which shows whether the kernels load."""
         try:
             rewrite, is_forward = Rewrite(module, self._samples), kind == "forward"
-            pieces = rewrite.pieces + (self._backward_pieces() if is_forward else [])
+            graphs = {kind: rewrite.pieces} | ({"backward": self._backward_pieces()} if is_forward else {})
             for device in self._kernels:
-                self._provide(device, [piece for piece in pieces if piece.device == device])
+                self._provide(device, [piece for each in graphs.values() for piece in each if piece.device == device])
             for piece in rewrite.pieces:
                 piece.use(self._kernels[piece.device])
+            for name, pieces in graphs.items():
+                self._note_uses(name, pieces)
             finished = rewrite.finished(self._visible if is_forward else None, kind == "backward")
         except Exception as error:
             return module, partial(self.leave, kind, error)
@@ -128,19 +139,37 @@ class _Compiler:
         for key, workload in () if self._retunes else distinct.items():
             with suppress(Exception):  # if more is wrong than that it is not there, the search will say so
                 kernels[key] = load(workload, device, request.db, origins=request.origins)
-        if missing := [key for key in distinct if key not in kernels]:
-            results = self._searched([distinct[key] for key in missing], [counts[key] for key in missing], request)
-            kernels |= zip(missing, map(_kernel_or_reason, results))
+        loaded = [kernel for key in distinct if isinstance(kernel := kernels.get(key), Kernel)]
+        hurried = searched_less(request.db, loaded, self._model.seconds) if self._model.seconds > QUICK_SECONDS else ()
+        if missing := [key for key in distinct if key not in kernels or key in hurried]:
+            results = self._tuned([distinct[key] for key in missing], [counts[key] for key in missing], request)
+            # A stored kernel stays if the longer search fails.
+            found = {key: x for key, x in zip(missing, results) if isinstance(x, Result) or key not in hurried}
+            kernels |= {key: _kernel_or_reason(result) for key, result in found.items()}
             self._unreported.update(missing)
-            for reason in dict.fromkeys(reason_of(each) for each in results if not isinstance(each, Result)):
+            for reason in dict.fromkeys(reason_of(each) for each in found.values() if not isinstance(each, Result)):
                 warnings.warn(f"a piece is left to PyTorch: {reason}", TuningWarning, stacklevel=1)
+
+    def _note_uses(self, kind: str, pieces: list[Piece]) -> None:
+        kernels = [kernel for kernel, _ in self._taken(pieces)]
+        counts = self._model.counted((id(self), kind), Counter(x.key for piece in pieces for x in piece.workloads))
+        store_uses(self._request.db, kernels, counts, self._model.seconds)
+
+    def _tuned(self, workloads: list[Workload], counts: list[int], request: Request) -> list[Result | BaseException]:
+        try:
+            request = request._replace(target=(target := resolve_target(request.target, present=True)))
+        except Exception as error:
+            return [error] * len(workloads)
+        if request.seconds is not None or request.trials is not None:
+            return self._searched(workloads, counts, request)
+        work_us = sum(count * floor_us(workload, target) for workload, count in zip(workloads, counts))
+        with self._model.spending(request, len(workloads), work_us, self._is_whole) as share:
+            return self._searched(workloads, counts, share)
 
     def _searched(self, workloads: list[Workload], counts: list[int], request: Request) -> list[Result | BaseException]:
         try:
-            request = request._replace(target=resolve_target(request.target, present=True))
-            if self._report is _print_summary:
-                print(f"metasched: tuning {len(workloads)} workloads on {request.target}", file=sys.stderr)
-            return search_all(workloads, counts, request)
+            with shown_progress(len(workloads), request) if self._report else nullcontext(lambda *_: None) as show:
+                return search_all(workloads, counts, request, show)
         except Exception as error:
             if len(workloads) == 1 or isinstance(error, TargetError | DatabaseError | OSError):
                 return [error] * len(workloads)
@@ -150,11 +179,14 @@ class _Compiler:
         parts = slice(middle), slice(middle, None)
         return [result for part in parts for result in self._searched(workloads[part], counts[part], half)]
 
-    def _report_on(self, kind: str, rewrite: Rewrite) -> None:
-        uses = Counter((piece.device, each.key) for piece in rewrite.pieces for each in piece.workloads)
+    def _taken(self, pieces: list[Piece]) -> list[tuple[Kernel, int]]:
+        uses = Counter((piece.device, each.key) for piece in pieces for each in piece.workloads)
         found = [(self._kernels[device][key], count) for (device, key), count in uses.items()]
-        taken = [(kernel, count) for kernel, count in found if isinstance(kernel, Kernel)]
-        tuned = self._unreported & {key for _, key in uses}
+        return [(kernel, count) for kernel, count in found if isinstance(kernel, Kernel)]
+
+    def _report_on(self, kind: str, rewrite: Rewrite) -> None:
+        taken = self._taken(rewrite.pieces)
+        tuned = self._unreported & {kernel.workload.key for kernel, _ in taken}
         self._unreported -= tuned
         if self._report:
             self._report(Report(kind, taken, dict(rewrite.left()), len(tuned)))

@@ -14,7 +14,7 @@ from metasched.reporting.searches import Search
 from metasched.units import duration
 
 _MOST_MESSAGES, _MESSAGE_CHARACTERS = 3, 400
-_UNKNOWN = "This needs the definition, which a database does not hold: name the workload when you make the report."
+_UNKNOWN = "This needs the definition, which the database lacks: tune the workload again, or name it for the report."
 
 
 def figure(title: str, content: Content, caption: str = "") -> Element:

@@ -10,11 +10,11 @@ from metasched.compute.workload import Workload
 from metasched.cost_model import XGBoostModel
 from metasched.database import Database, Summary, Winner
 from metasched.database.store import DAMAGE, Trial
-from metasched.errors import DatabaseError, DefinitionError, Error
+from metasched.errors import DatabaseError, Error
 from metasched.library import GENERATED
 from metasched.schedule.schedule import Schedule
+from metasched.stored import definition
 from metasched.target import Target, target_named
-from metasched.workloads import describe
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class Point(NamedTuple):
 
 class Search(NamedTuple):
     summary: Summary
-    workload: Workload | None  # None if it is neither built in nor given
+    workload: Workload | None  # None if the database lacks its definition
     target: Target | None
     winners: list[Winner]  # of each origin, the fastest first
     seconds: float
@@ -49,16 +49,7 @@ def searches_in(database: Database, wanted: Sequence[Workload]) -> list[Search]:
     if given:
         places = {key: place for place, key in enumerate(given)}
         summaries = sorted((each for each in summaries if each.key in given), key=lambda each: places[each.key])
-    return [_search(database, each, given.get(each.key) or _built_in(each)) for each in summaries]
-
-
-def _built_in(summary: Summary) -> Workload | None:
-    """A database holds the names of workloads, not their definitions. The key tells whether this one is meant."""
-    op, *settings = str(summary.workload).split() or [""]
-    with suppress(DefinitionError):
-        workload = describe(op, dict(setting.partition("=")[::2] for setting in settings)).workload
-        return workload if workload.key == summary.key else None
-    return None
+    return [_search(database, x, given.get(x.key) or definition(database, x.key, str(x.workload))) for x in summaries]
 
 
 def _search(database: Database, summary: Summary, workload: Workload | None) -> Search:

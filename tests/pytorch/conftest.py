@@ -27,7 +27,7 @@ def calls(monkeypatch):
 def untuned(monkeypatch):
     """Builds each piece with the plainest schedule, which is quicker than any search."""
 
-    def built(workloads, _, request):
+    def built(workloads, _, request, report):
         binaries = (ms.build(each, request.target)._binary for each in workloads)
         return [
             Result(ms.Kernel(w, request.target, x, None, 1.0, "generated"), None, None)

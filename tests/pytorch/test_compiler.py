@@ -208,7 +208,7 @@ def test_it_reports_on_standard_error_by_default(untuned, capsys):
         ({"options": {"db": 5}}, "expected a path"),
         ({"options": {"db": "no/such/folder.db"}}, "does not exist"),
         ({"options": {"db": __file__}}, "not a database"),
-        ({"mode": "max-autotune"}, "no mode"),
+        ({"mode": "max_autotune"}, "did you mean 'max-autotune'"),
     ],
 )
 def test_bad_options_are_named(keywords, cause):

@@ -55,9 +55,10 @@ def test_a_failure_at_any_step_leaves_the_original_calls(owner, name, calls, unt
 def test_a_workload_that_stops_the_search_spoils_no_other(untuned, monkeypatch):
     search, budgets = compiler.search_all, []
 
-    def fragile(workloads, counts, request):
+    def fragile(workloads, counts, request, report):
         budgets.append(request.seconds)
-        return (broken if any("softmax" in each.name for each in workloads) else search)(workloads, counts, request)
+        chosen = broken if any("softmax" in each.name for each in workloads) else search
+        return chosen(workloads, counts, request, report)
 
     monkeypatch.setattr(compiler, "search_all", fragile)
     with pytest.warns(ms.TuningWarning, match="planted"):

@@ -54,7 +54,7 @@ def rounded(monkeypatch):
         found.append("tf32" in kernel.workload.math)
         return torch.tensor(ms.reference(kernel.workload, *(x.detach().numpy() for x in arrays))).float()
 
-    def searched(workloads, _, request):
+    def searched(workloads, _, request, report):
         code = ms.build(ms.workload("gemm", m=1, n=1, k=1), "cpu")._binary
         return [
             compiler.Result(ms.Kernel(x, request.target, code, None, 1.0, "generated"), None, None) for x in workloads

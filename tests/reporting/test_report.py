@@ -70,7 +70,7 @@ def test_the_figures_are_those_of_the_database(db, tmp_path):
 def test_names_stay_text_and_nothing_is_fetched(tmp_path, is_named):
     fill(db := tmp_path / "<b>.db", workload := ms.Workload(GEMM.inputs, GEMM.outputs, NASTY))
     page = Page(ms.report([workload] * is_named, tmp_path / "page.html", db))
-    assert page.text.count(NASTY) >= 3 and ("needs the definition" in page.text) != is_named
+    assert page.text.count(NASTY) >= 3 and "needs the definition" not in page.text
     assert not {"script", "img", "link", "b"} & {name for name, _ in page.tags}
     assert all("src" not in each and each.get("href", "#")[0] == "#" for _, each in page.tags)
 
