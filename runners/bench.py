@@ -2,9 +2,11 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 from metasched.codegen.source import Binary
 from metasched.compute.workload import Workload
@@ -17,32 +19,51 @@ _HOPELESS = 2.0  # a kernel this many times slower than the best is timed only o
 _SAMPLES = 5
 
 
-def make_bench(workload: Workload, target: Target) -> "Bench":
-    device: Device
+def make_bench(workload: Workload, target: Target, expected: Expected | None = None) -> "Bench":
+    expected = expected or Expected.of(workload)
     if target.is_gpu:
-        with ThreadPoolExecutor(1) as thread:  # the reference is computed while CuPy and the driver start
-            expected = thread.submit(Expected.of, workload)
-            from metasched.runners.gpu import Gpu
+        from metasched.runners.gpu import Gpu
 
-            device = Gpu(workload, target, expected)
-    else:
-        from metasched.runners.cpu import Cpu
+        return Bench(Gpu(workload, target, expected))
+    from metasched.runners.cpu import Cpu
 
-        device = Cpu(workload)
-    return Bench(device)
+    return Bench(Cpu(workload, expected))
+
+
+class Benches:
+    """What the worker of a device holds: a bench for each workload, by its number."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._benches = target, dict[int, Bench]()
+        if target.is_gpu:  # while the first references are being computed
+            from metasched.runners.gpu import start
+
+            start()
+
+    def open(self, number: int, workload: Workload, expected: Path | None, others: Collection[int]) -> None:
+        """All but `others` make room for it. `expected` is the file of a reference that was computed ahead."""
+        self._benches = {key: bench for key, bench in self._benches.items() if key in others}
+        self._benches[number] = make_bench(workload, self._target, Expected.read(expected) if expected else None)
+
+    def call(self, number: int, method: str, *args: object) -> Any:
+        return getattr(self._benches[number], method)(*args)
 
 
 class Bench:
     def __init__(self, device: Device) -> None:
         self._device = device
-        # A library is a baseline only if its result is right too. Loading it now keeps that out of the race.
-        self._baseline = None
-        with suppress(ScheduleError, LibraryUnavailable):
-            if (baseline := device.baseline()) and not isinstance(self._checked_run(baseline), Failure):
-                self._baseline = baseline
 
-    def prepare(self) -> None:
-        """A bench that answers is ready."""
+    @cached_property
+    def _baseline(self) -> Contender | None:
+        """A library is a baseline only if its result is right too."""
+        with suppress(ScheduleError, LibraryUnavailable):
+            if (baseline := self._device.baseline()) and not isinstance(self._checked_run(baseline), Failure):
+                return baseline
+        return None
+
+    def prepare_race(self) -> None:
+        """Loads the baseline, which may take longer than a race is allowed."""
+        _ = self._baseline
 
     def measure(self, binary: Binary, best_us: float | None) -> float | Failure:
         try:

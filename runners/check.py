@@ -142,6 +142,8 @@ def gap(left: Array, right: Array) -> Array:
         for part in (slice(start, start + _GAP_CHUNK) for start in range(0, left.size, _GAP_CHUNK)):
             gaps[part] = gap(flat[0][part], flat[1][part])
         return gaps.reshape(left.shape)
+    if left.dtype.kind == right.dtype.kind == "f" and not np.isnan(plain := np.abs(left - right)).any():
+        return np.asarray(plain, np.float32)
     same = (left == right) | ((left != left) & (right != right))
     distance = np.nan_to_num(np.abs(left.astype(float) - right), nan=np.inf, posinf=np.inf)
     return np.where(same, 0, np.maximum(distance, left.dtype.kind != "f")).astype(np.float32)

@@ -24,8 +24,8 @@ _GLANCE_SECONDS, _MOST_GLANCES = 0.02, 50
 class Cpu(Device):
     baseline_name = "NumPy"
 
-    def __init__(self, workload: Workload) -> None:
-        super().__init__(workload, Expected.of(workload), lambda size: np.empty(size, np.uint8))
+    def __init__(self, workload: Workload, expected: Expected) -> None:
+        super().__init__(workload, expected, lambda size: np.empty(size, np.uint8))
 
     def poison(self) -> None:
         for block in self.blocks:

@@ -1,7 +1,10 @@
 """What the bench needs of a device: arrays with known right results, and ways to run things on them."""
 
+import pickle
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +36,18 @@ class Expected(NamedTuple):
     def of(workload: Workload) -> "Expected":
         ordinary = Checker.with_random_inputs(workload)
         return Expected(ordinary, hard_inputs(workload, ordinary))
+
+    def write(self) -> Path:
+        """Into a temporary file: a pipe would take the arrays through the process that searches."""
+        with tempfile.NamedTemporaryFile(prefix="expected-", delete=False) as file:
+            pickle.dump(self, file, pickle.HIGHEST_PROTOCOL)
+        return Path(file.name)
+
+    @staticmethod
+    def read(path: Path) -> "Expected":
+        with path.open("rb") as file:
+            expected: Expected = pickle.load(file)
+        return expected
 
 
 class Device(ABC):

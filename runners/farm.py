@@ -15,7 +15,7 @@ from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Builder, Machine
 from metasched.target import Target, local_gpus, resolve_target, usable_cores
 
-STATION_THREADS = 16  # for measurements that run or wait, runners that start, and an interrupt
+STATION_THREADS = 32  # for measurements that run or wait, runners that start, and an interrupt
 _MOST_WARMED = 24  # builders; further ones start when they are needed
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from functools import cache
 from typing import Any
 
 import cupy
@@ -13,28 +13,39 @@ from metasched.codegen.source import Binary
 from metasched.compute.workload import Workload
 from metasched.library import CUBLAS
 from metasched.runners.device import POISON, Contender, Device, Expected
-from metasched.runners.screen import Screen
+from metasched.runners.screen import Screen, screen_module
 from metasched.runtime.cuda import CudaExecutable
 from metasched.schedule.schedule import Schedule
 from metasched.target import Target
 
 _MOST_SETS, _SETS_BYTES = 32, 120e6
 _SAMPLE_US, _LONGEST_SAMPLE_US, _MOST_LAUNCHES = 500, 10_000, 128
+_MOST_IDLE_BYTES = 2**30  # that CuPy's pool keeps of workloads that have left
+
+
+@cache
+def start() -> Any:
+    """Gives the one stream of this process. CuPy reuses memory only within a stream."""
+    stream = cupy.cuda.Stream(non_blocking=True)
+    stream.use()
+    screen_module()
+    return stream
 
 
 class Gpu(Device):
     baseline_name = "cuBLAS"
 
-    def __init__(self, workload: Workload, target: Target, expected: Future[Expected]) -> None:
-        self._target, self._stream = target, cupy.cuda.Stream(non_blocking=True)
-        self._stream.use()
-        self._screen = Screen()
-        super().__init__(workload, expected.result(), _allocate)
-        self._screen.expect(workload, self.checker)
+    def __init__(self, workload: Workload, target: Target, expected: Expected) -> None:
+        self._target, self._stream = target, start()
+        if (pool := cupy.get_default_memory_pool()).free_bytes() > _MOST_IDLE_BYTES:
+            pool.free_all_blocks()
+        super().__init__(workload, expected, _allocate)
+        self._screen = Screen(workload, self.checker)
         first = [*self.inputs, *self.outputs]
         count = min(_MOST_SETS, int(-(-_SETS_BYTES // workload.nbytes)))
         self._sets = [first, *([_copy(array) for array in first] for _ in range(count - 1))]
         self._events = cupy.cuda.Event(), cupy.cuda.Event()
+        self._stream.synchronize()  # so that its copies are not part of another workload's deadline
 
     def poison(self) -> None:
         _poison(self.blocks)
@@ -79,12 +90,12 @@ class Gpu(Device):
         return Contender(lambda: self._timed(lambda: launch(sets[0])), sampler)
 
     def _timed(self, work: Callable[[], None]) -> float:
-        start, end = self._events
-        start.record(self._stream)
+        begin, end = self._events
+        begin.record(self._stream)
         work()
         end.record(self._stream)
         end.synchronize()
-        return float(cupy.cuda.get_elapsed_time(start, end)) * 1000
+        return float(cupy.cuda.get_elapsed_time(begin, end)) * 1000
 
 
 # These use the driver's own copies and fills: CuPy's would each be compiled first.

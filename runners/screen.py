@@ -4,12 +4,13 @@ Only an output that fails it is copied to the host, where the checker has the la
 """
 
 import math
+from functools import cache
 from typing import Any
 
 import cupy
 import numpy as np
 
-from metasched.codegen.compilers import compile_cuda
+from metasched.codegen.compilers import cubin_of
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import DType
 from metasched.runners.check import Checker
@@ -41,14 +42,17 @@ extern "C" __global__ void screen(const void* found, const void* expected, const
 """
 
 
-class Screen:
-    def __init__(self) -> None:
-        self._module = cupy.cuda.function.Module()
-        self._module.load(compile_cuda(_SOURCE, f"sm_{cupy.cuda.Device().compute_capability}")[0])
-        self._function = self._module.get_function("screen")
-        self._tests: list[tuple[list[Any], int, int, float]] = []
+@cache
+def screen_module() -> Any:
+    module = cupy.cuda.function.Module()
+    module.load(cubin_of(_SOURCE, f"sm_{cupy.cuda.Device().compute_capability}"))
+    return module
 
-    def expect(self, workload: Workload, checker: Checker) -> None:
+
+class Screen:
+    def __init__(self, workload: Workload, checker: Checker) -> None:
+        self._function = screen_module().get_function("screen")
+        self._tests: list[tuple[list[Any], int, int, float]] = []
         is_known = all(tensor.dtype in _KINDS or not tensor.dtype.is_float for tensor in workload.outputs)
         if is_known and len(checker.windows) == len(workload.outputs):  # otherwise the host checks, perhaps only parts
             for tensor, window in zip(workload.outputs, checker.windows):

@@ -24,8 +24,8 @@ from metasched.search.pace import Pace
 _ATTEMPTS = 4
 # So that a station never waits for a message, it is sent two calls, and as many as it has answered in the last moment.
 _LEAST_AHEAD, _MOST_AHEAD, _MOMENT_SECONDS = 2, 8, 0.25
-_MOST_RUNNERS, _RUNNER_BYTES, _COPIES = 16, 2**30, 8  # a runner holds a process, and copies of its arrays
-_PREPARING = 2  # runners that one station starts at once
+_MOST_RUNNERS, _RUNNER_BYTES, _COPIES = 64, 2**28, 8  # a runner holds copies of its arrays, many if they are small
+_LEAST_PREPARING, _MOST_PREPARING = 2, 12  # runners that one station starts at once
 _PATIENCE_SECONDS = 60.0  # for a machine to come, when there is none
 _STRAGGLER_SECONDS = 2.0
 _TICK_SECONDS, _SWITCH_SECONDS = 0.1, 0.0005
@@ -188,7 +188,7 @@ class Pipeline:
             else:
                 for key, station in stations.items():
                     self._start_runs(key, machine.stations[key], station)
-                    self._start_runners(key, machine.stations[key], station)
+                    self._start_runners(key, machine, station)
                 self._start_builds(machine, host)
         self.piled_up = 0 if self._takes_turns else self._backlog(machines)
         if self._driver_waits and not is_disturbing:
@@ -217,7 +217,7 @@ class Pipeline:
         if any(station.running for station in stations.values()):
             return True
         for key, station in stations.items():
-            self._start_runners(key, machine.stations[key], station)
+            self._start_runners(key, machine, station)
         if not has_backlog or self._needs_other_work(stations.values()):
             self._start_builds(machine, host)
         return False
@@ -287,7 +287,7 @@ class Pipeline:
             then = partial(ran, job, time.monotonic())
             self._when_done(self._farm.call(key, job.method, job.workload, *job.args()), then)
 
-    def _start_runners(self, key: str, name: str, station: _Station) -> None:
+    def _start_runners(self, key: str, machine: Machine, station: _Station) -> None:
         """For the jobs that wait first. A GPU also starts those that will be needed, while it has room."""
 
         def started(workload: Workload, result: Any) -> None:
@@ -296,28 +296,34 @@ class Pipeline:
                 del station.runners[workload]
                 if isinstance(result, Failure):  # no candidate has run, so none is to blame
                     result = result._replace(kind=FailureKind.LOST)
-                if not self._has_failed(station.health[workload], name, result):
+                if not self._has_failed(station.health[workload], machine.stations[key], result):
                     raise result
 
-        needed = dict.fromkeys(job.workload for waiting in (self._runs, self._builds) for job in waiting)
-        for workload in {**needed, **dict.fromkeys(self._expected[: 1 if self._takes_turns else None])}:
-            if workload in station.runners or station.health[workload].is_resting or station.preparing >= _PREPARING:
+        # A GPU's references are computed side by side, on its share of the cores.
+        share = 0 if self._takes_turns else machine.build_slots // 2 // len(machine.stations)
+        most = min(max(_LEAST_PREPARING, share), _MOST_PREPARING)
+        to_run, to_build = (dict.fromkeys(job.workload for job in waiting) for waiting in (self._runs, self._builds))
+        building = dict.fromkeys(job.workload for host in self._hosts.values() for job in host.building)
+        needed = to_run | building | to_build
+        for workload in needed | dict.fromkeys(self._expected[: 1 if self._takes_turns else None]):
+            if workload in station.runners or station.health[workload].is_resting:
                 continue
-            if workload in needed:
-                self._make_room(key, station, workload)
-            if self._has_room(station, workload):
-                station.runners[workload] = False
-                self._when_done(self._farm.call(key, "prepare", workload), partial(started, workload))
+            if station.preparing >= most:
+                return
+            if workload in needed:  # only one whose turn has come displaces those that are being built
+                self._make_room(key, station, workload, to_run if workload in to_run else needed)
+            if not self._has_room(station, workload):
+                return
+            station.runners[workload] = False
+            self._when_done(self._farm.call(key, "prepare", workload), partial(started, workload))
 
-    def _make_room(self, key: str, station: _Station, newcomer: Workload) -> None:
-        waiting = [*station.running, *self._runs]
-        if all(job.workload is not newcomer for job in self._runs):  # then its turn has not come yet
-            waiting += self._builds
-        busy = {job.workload for job in waiting}
+    def _make_room(self, key: str, station: _Station, newcomer: Workload, wanted: Iterable[Workload]) -> None:
+        busy = {*wanted, *(job.workload for job in station.running)}
         for workload in [each for each, is_ready in station.runners.items() if is_ready and each not in busy]:
-            if not self._has_room(station, newcomer):
-                del station.runners[workload]
-                self._farm.call(key, "release", workload)
+            if self._has_room(station, newcomer):
+                return
+            del station.runners[workload]
+            self._farm.call(key, "release", workload)
 
     def _has_room(self, station: _Station, newcomer: Workload) -> bool:
         needed = sum(_RUNNER_BYTES + _COPIES * workload.nbytes for workload in (*station.runners, newcomer))

@@ -12,7 +12,9 @@ import pytest
 
 import metasched as ms
 from metasched import target as targets
-from metasched.runners import Equipment, LocalFarm, LocalRunner, local
+from metasched.codegen.source import Binary, Source
+from metasched.runners import Equipment, LocalFarm, LocalRunner, device_worker
+from metasched.runners.device import Expected
 from tests.simulation import CARD, WORKLOAD, EchoBuilder, SimulatedRunner, make_task, run
 from tests.support import CPU, descendants, is_running, stored
 
@@ -80,29 +82,52 @@ def test_an_unknown_model_is_refused_with_those_there_are():
         ms.tune(WORKLOAD, db=None, device="Huge")
 
 
-def report_the_visible_gpu(workload, target):
-    return SimpleNamespace(prepare=lambda: os.environ["CUDA_VISIBLE_DEVICES"])
+class Benches:
+    """In the place of a GPU's. A measurement gives what the worker knows, or crashes it."""
+
+    def __init__(self, target):
+        self.shapes = {}
+
+    def open(self, number, workload, expected, others):
+        self.shapes = {key: self.shapes[key] for key in others}
+        self.shapes[number] = Expected.read(expected).ordinary.inputs[0].shape
+
+    def call(self, number, method, binary, best_us):
+        if binary.image == b"crash":
+            os.abort()
+        return SimpleNamespace(
+            pid=os.getpid(), gpu=os.environ["CUDA_VISIBLE_DEVICES"], shape=self.shapes[number], held=len(self.shapes)
+        )
 
 
-def crash_on_order(workload, target):
-    return SimpleNamespace(measure=lambda crashes, _: os.abort() if crashes else os.getpid())
+def measured(runner, image=b""):
+    return runner.measure(Binary(Source("sm_86", "", (), ()), image), None)
+
+
+def small_runner(rows, gpu=0):
+    return closing(LocalRunner(ms.workload("softmax", m=rows, n=8), targets.local_gpus()[gpu]))
 
 
 def test_after_one_faulty_kernel_a_spare_process_is_kept_ready(monkeypatch):
-    monkeypatch.setattr(local, "make_bench", crash_on_order)
+    monkeypatch.setattr(device_worker, "Benches", Benches)
     before = set(descendants(os.getpid()))
-    with closing(LocalRunner(WORKLOAD, targets.local_gpu())) as runner:
-        assert runner.measure(True, None).kind == "crash"
-        second, started = runner.measure(False, None), set(descendants(os.getpid())) - before
-        assert runner.measure(True, None).kind == "crash"
-        assert runner.measure(False, None) in started - {second}
+    with small_runner(1) as runner:
+        assert measured(runner, b"crash").kind == "crash"
+        second, started = measured(runner).pid, set(descendants(os.getpid())) - before
+        assert measured(runner, b"crash").kind == "crash"
+        assert measured(runner).pid in started - {second}
     assert not any(map(is_running, set(descendants(os.getpid())) - before))
 
 
-def test_a_runners_process_sees_only_its_own_gpu(monkeypatch):
-    monkeypatch.setattr(local, "make_bench", report_the_visible_gpu)
-    with closing(LocalRunner(WORKLOAD, targets.local_gpus()[1])) as runner:
-        assert runner.prepare() == "1"
+def test_each_gpu_has_one_process_for_all_workloads_with_references_from_others(monkeypatch):
+    monkeypatch.setattr(device_worker, "Benches", Benches)
+    with small_runner(1) as first, small_runner(2, gpu=1) as elsewhere:
+        with small_runner(3) as second:
+            one, two, other = map(measured, (first, second, elsewhere))
+        assert one.pid == two.pid != other.pid and (one.gpu, other.gpu) == ("0", "1")
+        assert [each.shape[0] for each in (one, two, other)] == [1, 3, 2]
+        with small_runner(4) as third:
+            assert measured(third).held == two.held == 2
 
 
 @pytest.mark.parametrize(("target", "trials", "warmed"), [(CARD, None, [24]), (CARD, 0, [1]), (CPU, None, [])])

@@ -12,6 +12,8 @@ import metasched as ms
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.runners import LocalBuilder, LocalRunner
+from metasched.runners.bench import Benches
+from metasched.runners.device import Expected
 from metasched.runners.local import Toolchain
 from metasched.search.interfaces import FailureKind
 from metasched.space.fallback import fallback
@@ -25,6 +27,10 @@ LAST = "kernel_1(const float* restrict bias, const float* restrict C, float* res
 def planted(old, new):
     assert GOOD.text.count(old) == 1
     return compile_source(replace(GOOD, text=GOOD.text.replace(old, new)))
+
+
+def workers():
+    return {pid for pid in descendants(os.getpid()) if "import serve" in title(pid)}
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +56,28 @@ def test_only_the_guilty_candidate_fails(runner, old, new, kind, detail):
     failure = runner.measure(planted(old, new), None)
     assert failure.kind is kind and detail in failure.detail
     assert runner.measure(compile_source(GOOD), None) > 0
+
+
+def test_workloads_share_a_worker_and_outlive_each_others_faults(runner):
+    other = ms.workload("softmax", m=4, n=8)
+    right = compile_source(generate(ms.Schedule(other).program(), CPU))
+    assert runner.measure(compile_source(GOOD), None) > 0
+    before = workers()
+    with closing(LocalRunner(other, CPU)) as second:
+        assert second.measure(right, None) > 0
+        second.interrupt()  # it is not measuring, so there is nothing to end
+        assert runner.measure(compile_source(GOOD), None) > 0 and workers() == before
+        assert runner.measure(planted(LAST, LAST + "__builtin_trap();"), None).kind is FailureKind.CRASH
+        assert second.measure(right, None) > 0 and not workers() & before
+    assert runner.measure(compile_source(GOOD), None) > 0
+
+
+def test_a_reference_that_was_computed_ahead_gives_the_same_verdicts():
+    benches, path = Benches(CPU), Expected.of(WORKLOAD).write()
+    benches.open(0, WORKLOAD, path, ())
+    path.unlink()
+    assert benches.call(0, "measure", compile_source(GOOD), None) > 0
+    assert benches.call(0, "measure", planted(" + bias[j]", ""), None).kind is FailureKind.WRONG
 
 
 def test_what_the_operating_system_refuses_is_not_the_candidates_fault(runner):
@@ -109,9 +137,6 @@ def test_every_finalist_is_checked_after_the_race(runner):
 
 
 def test_a_worker_that_was_started_ahead_does_the_build_and_ends_with_the_builder():
-    def workers():
-        return {pid for pid in descendants(os.getpid()) if "import serve" in title(pid)}
-
     before, builder = workers(), LocalBuilder()
     with closing(builder):
         builder.warm_up()

@@ -178,7 +178,7 @@ def test_more_workloads_than_fit_on_a_device_take_turns():
         def close(self):
             alive.discard(self)
 
-    tasks = [make_task(workload, replace(CARD, memory_bytes=5 * 2**30)) for workload in gemms(6)]
+    tasks = [make_task(workload, replace(CARD, memory_bytes=5 * 2**28)) for workload in gemms(6)]
     run(tasks, 12, Counting)
     assert [task.progress.trials for task in tasks] == [12] * 6 and all(task.race for task in tasks)
     assert max(most) <= 3 and not alive  # two have room, and one may be on its way out

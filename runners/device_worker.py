@@ -1,0 +1,152 @@
+"""The one worker process of a device, which holds the benches of many workloads."""
+
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from metasched.compute.workload import Workload
+from metasched.errors import TuningError
+from metasched.runners.bench import Benches
+from metasched.runners.references import References
+from metasched.runners.slots import START_SECONDS, Slot
+from metasched.runners.worker import Worker, in_own_folder
+from metasched.search.interfaces import Failure, FailureKind
+from metasched.target import Target
+
+_KINDS = FailureKind.CRASH, FailureKind.TIMEOUT
+_MOST_CPU_CALLS = 4096  # then the process is replaced, since C kernels are never unloaded
+_NUMBERS = count()
+_WORKERS: dict[object, "DeviceWorker"] = {}
+_JOINING = threading.Lock()
+
+
+@dataclass(eq=False)
+class BenchHandle:
+    """All that it takes to open a workload's bench, and to open it again in a new process."""
+
+    workload: Workload
+    number: int = field(default_factory=_NUMBERS.__next__)
+    expected: Path | None = None  # the file of its reference, on a GPU
+
+
+class DeviceWorker:
+    """Any thread may call it, and one call runs at a time. It ends when its last workload leaves."""
+
+    @staticmethod
+    def join(workload: Workload, target: Target) -> tuple["DeviceWorker", BenchHandle]:
+        key = os.getpid(), target, target.selector  # a forked child gets its own
+        with _JOINING:
+            if key not in _WORKERS:
+                _WORKERS[key] = DeviceWorker(key, target)
+            _WORKERS[key]._joined.add(bench := BenchHandle(workload))
+            return _WORKERS[key], bench
+
+    def __init__(self, key: object, target: Target) -> None:
+        self._key, self._target, self._references = key, target, References()
+        self._slot = Slot(partial(Worker, Benches, target, environment=partial(_environment, target)))
+        self._joined: set[BenchHandle] = set()
+        self._opened: set[BenchHandle] = set()  # in the present process
+        self._calls = 0  # that the present process has answered
+        self._turn, self._interrupting = threading.Lock(), threading.Lock()
+        self._current: BenchHandle | None = None
+        self._is_interrupted = False
+
+    def prepare(self, bench: BenchHandle) -> Failure | None:
+        failure: Failure | None = self.call(bench, None, timeout=0)
+        return failure
+
+    def call(self, bench: BenchHandle, method: str | None, *args: object, timeout: float) -> Any:
+        """Opens the bench if it is not open, and calls the method if one is named. `timeout` is for that alone."""
+        if failure := self._compute_ahead(bench):
+            return failure
+        with self._turn:
+            self._current = bench
+            try:
+                result = self._open(bench)
+                if method and not result:
+                    result = self._slot.call("call", bench.number, method, *args, timeout=timeout, kinds=_KINDS)
+            finally:
+                with self._interrupting:
+                    self._current = None
+                self._calls += 1
+                if self._is_interrupted or (self._calls >= _MOST_CPU_CALLS and not self._target.is_gpu):
+                    self._replace()
+            if method and isinstance(result, Failure) and result.kind is not FailureKind.UNAVAILABLE:
+                # A faulty kernel may have damaged anything in its process, so the next one gets another.
+                self._replace()
+                # Where there is one, its relatives follow. On a CPU, starting a spare would disturb the timings.
+                self._slot.keeps_spare = self._target.is_gpu and not result.kind.is_blameless
+            return result
+
+    def interrupt(self, bench: BenchHandle) -> None:
+        """Ends the call in progress, if it is for this bench."""
+        with self._interrupting:
+            if self._current is bench:
+                self._is_interrupted = True
+                self._slot.interrupt()
+
+    def leave(self, bench: BenchHandle) -> None:
+        """Its memory goes to the next bench that is opened."""
+        with _JOINING:
+            is_last = self._joined == {bench}
+            self._joined.discard(bench)
+            if is_last:
+                del _WORKERS[self._key]
+        self.interrupt(bench)
+        if bench.expected:
+            bench.expected.unlink(missing_ok=True)
+        if is_last:
+            self._references.close()
+            self._slot.close()
+
+    def _compute_ahead(self, bench: BenchHandle) -> Failure | None:
+        """A CPU does nothing else while it times, so there the worker computes references itself."""
+        is_known = bench in self._opened or (bench.expected and bench.expected.exists())
+        if is_known or not self._target.is_gpu:
+            return None
+        self._slot.start()  # CUDA starts meanwhile
+        result = self._references.compute(bench.workload)
+        if isinstance(result, Failure):
+            return _unless_fatal(result, bench.workload)
+        bench.expected = result
+        return None
+
+    def _open(self, bench: BenchHandle) -> Failure | None:
+        if bench not in self._joined:
+            return Failure(FailureKind.INTERRUPTED)
+        if bench in self._opened:
+            return None
+        self._opened &= self._joined
+        arguments = bench.number, bench.workload, bench.expected, [each.number for each in self._opened]
+        failure = self._slot.call("open", *arguments, timeout=START_SECONDS, kinds=_KINDS)
+        if not failure:
+            self._opened.add(bench)
+            return None
+        was_used = self._calls > 0
+        self._replace()
+        if was_used and not failure.kind.is_blameless:  # an earlier kernel may have done the damage
+            return self._open(bench)
+        return _unless_fatal(failure, bench.workload)
+
+    def _replace(self) -> None:
+        self._slot.discard()
+        self._opened, self._calls, self._is_interrupted = set(), 0, False
+
+
+def _unless_fatal(failure: Failure, workload: Workload) -> Failure:
+    """No candidate has run, so what is not the machine's fault would happen again."""
+    if not failure.kind.is_blameless:
+        raise TuningError(f"a worker could not prepare {workload}: {failure.detail}")
+    return failure
+
+
+def _environment(target: Target, inherited: Mapping[str, str], folder: Path) -> dict[str, str]:
+    own = {"CUDA_VISIBLE_DEVICES": target.selector} if target.selector else {}
+    if not target.is_gpu:  # times are stored under this number of cores
+        own["OMP_NUM_THREADS"] = str(target.cores)
+    return in_own_folder(inherited, folder) | own
