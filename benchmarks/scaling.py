@@ -25,7 +25,7 @@ from metasched.search.budget import Budget
 from metasched.search.interfaces import Machine, Runner
 from metasched.search.progress import Progress
 from metasched.search.sampler import Sampler
-from metasched.search.task import Task
+from metasched.search.task import SearchSpace, Task
 from metasched.search.tuner import Tuner
 from metasched.target import resolve_target
 
@@ -89,7 +89,8 @@ def resident_megabytes():
 def timeline(farm, seconds):
     """The time, the trials so far and the driver's memory, several times a second."""
     sampler = Sampler(ms.sketches(WORKLOAD, CARD), CARD, seed=0)
-    task = Task(WORKLOAD, sampler, Request().make_strategy(sampler), progress := Progress(time.monotonic()))
+    space = SearchSpace(sampler, Request().make_strategy(sampler))
+    task = Task(WORKLOAD, CARD, lambda: space, progress := Progress(time.monotonic()))
     points = []
 
     def report():

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from metasched.compute.workload import Workload
@@ -13,8 +14,9 @@ from metasched.files import FilePath
 from metasched.library import CUBLAS, CUTLASS, GENERATED, ORIGINS
 from metasched.runners import Equipment, LocalFarm, LocalRunner, RayFarm
 from metasched.schedule.sketch import Sketch
+from metasched.schedule.trace import Trace
 from metasched.search.budget import Budget
-from metasched.search.interfaces import CostModel, Farm, Mutator, Runner, Strategy
+from metasched.search.interfaces import CostModel, Farm, Mutator, Pick, Runner, Strategy
 from metasched.search.sampler import Sampler
 from metasched.search.schedulers import SCHEDULERS
 from metasched.search.strategies import Evolution, RandomSearch
@@ -36,6 +38,12 @@ def checked_origins(given: object) -> list[str]:
         if origin not in ORIGINS:
             raise ArgumentError(unknown("origin", origin, ORIGINS))
     return list(map(str, origins))
+
+
+def first_pick(workload: Workload, target: Target, seed: int) -> Trace | None:
+    sampler = Sampler(sketches(workload, target), target, seed)
+    favourite = Evolution(sampler, XGBoostModel(target, seed), MUTATORS).favourite()
+    return favourite.trace if favourite else None
 
 
 class Request(NamedTuple):
@@ -116,6 +124,13 @@ class Request(NamedTuple):
             whom = " and ".join(origins)
             raise TuningError(f"{whom} cannot compute {workload} on {target}{reasons}; add the origin {GENERATED}")
         return space
+
+    def make_pick(self) -> Pick | None:
+        """None if the search has parts of the user's own, which a builder's process may be unable to import."""
+        parts = self.strategy, self.rules, self.space, tuple(self.mutators), self.cost_model
+        if parts != ("evolution", "default", None, MUTATORS, None) or GENERATED not in checked_origins(self.origins):
+            return None
+        return Pick(partial(first_pick, seed=int(self.seed)))
 
     def make_farm(self) -> Farm:
         equipment = Equipment(self.runner)

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,17 +38,19 @@ from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
-from metasched.search.interfaces import CostModel, Mutator, Race, Runner
+from metasched.search.interfaces import CostModel, Mutator, Pick, Race, Runner
 from metasched.search.progress import Progress
 from metasched.search.sampler import Sampler
 from metasched.search.schedulers import SCHEDULERS
-from metasched.search.task import Task
+from metasched.search.task import SearchSpace, Task
 from metasched.search.tuner import Tuner
 from metasched.space import sketches
 from metasched.space.generator import Rules
 from metasched.space.handwritten import Space
 from metasched.space.mutators import MUTATORS
 from metasched.target import Target, architecture_name, local_cpu, resolve_target
+
+_SURELY_FITS = 1 / 16  # of a device's memory, whatever scratch a schedule adds
 
 
 class Result(NamedTuple):
@@ -198,9 +200,11 @@ def search_all(
     with closing(request.make_farm()) as farm:
         target, distinct = farm.target, {each.key: each for group in reversed(instances) for each in group}
         tasks, refused = dict[str, Task](), dict[str, TuningError]()
+        # A lone workload that is searched has the driver to itself, which chooses a whole first batch.
+        pick = request.make_pick() if request.trials == 0 or len(weights) > 1 else None
         for key, weight in weights.items():
             try:
-                tasks[key] = _task(distinct[key], weight, target, request, started)
+                tasks[key] = _task(distinct[key], weight, target, request, started, pick)
             except TuningError as error:  # none of the origins can compute it, which spoils no other workload
                 refused[key] = error
         is_lookup = request.trials == 0 and tasks and not target.is_gpu
@@ -247,15 +251,24 @@ def _checked_counts(workloads: Sequence[Workload], counts: Sequence[float] | Non
     return list(map(float, given))
 
 
-def _task(workload: Workload, count: float, target: Target, request: Request, started: float) -> Task:
-    space = request.make_space(workload, target)
-    generated = [sketch for sketch in space if sketch.trace.origin == GENERATED]
-    _check_machine(space[0] if request.space is None else sketches(workload, target)[0], target, request.ray)
-    sampler = Sampler(generated, target, int(request.seed))
-    calls = [schedule.trace for schedule in entrants((x for x in space if x not in generated), target)]
-    origins = {sketch.trace.origin for sketch in space}
-    strategy, floor = request.make_strategy(sampler), floor_us(workload, target)
-    return Task(workload, sampler, strategy, Progress(started), count, floor, calls, origins)
+def _task(
+    workload: Workload, count: float, target: Target, request: Request, started: float, pick: Pick | None
+) -> Task:
+    made = cache(partial(request.make_space, workload, target))
+
+    def make_space() -> SearchSpace:
+        generated = [sketch for sketch in made() if sketch.trace.origin == GENERATED]
+        calls = (schedule.trace for schedule in entrants((x for x in made() if x not in generated), target))
+        sampler = Sampler(generated, target, int(request.seed))
+        return SearchSpace(sampler, request.make_strategy(sampler), calls)
+
+    origins = checked_origins(request.origins) if pick else {sketch.trace.origin for sketch in made()}
+    _check_memory(
+        workload, lambda: (made() if request.space is None else sketches(workload, target))[0], target, request
+    )
+    if not request.ray:
+        _check_compiler(target)
+    return Task(workload, target, make_space, Progress(started), count, floor_us(workload, target), origins, pick)
 
 
 def _result(workload: Workload, task: Task, target: Target, request: Request) -> Result | BaseException:
@@ -275,21 +288,24 @@ def _result(workload: Workload, task: Task, target: Target, request: Request) ->
     return Result(kernel, task.progress, task.race)
 
 
-def _check_machine(sketch: Sketch, target: Target, ray: str | None) -> None:
+def _check_memory(workload: Workload, sketch: Callable[[], Sketch], target: Target, request: Request) -> None:
     """Fails before any worker starts, if none could succeed."""
-    workload = sketch.workload
-    sketch.trace.apply(example := Schedule(workload))
-    scratch = sum(alloc.buffer.nbytes for alloc in allocations(example.program().body, "global"))
+    scratch = 0
+    stage_bytes = sum(buffer.nbytes for stage in workload.stages for buffer in stage.buffers)
+    if workload.nbytes + stage_bytes > target.memory_bytes * _SURELY_FITS:  # only then is it worth making a sketch
+        sketch().trace.apply(example := Schedule(workload))
+        scratch = sum(alloc.buffer.nbytes for alloc in allocations(example.program().body, "global"))
     # The reference is computed on the host, from a copy of the inputs.
     needs = [(target, workload.nbytes + scratch), (local_cpu(), sum(tensor.nbytes for tensor in workload.inputs))]
-    for place, needed in needs[: 1 if ray else 2]:
+    for place, needed in needs[: 1 if request.ray else 2]:
         if needed > place.memory_bytes * 0.9:
             raise DefinitionError(
                 f"{workload} is too large: its arrays take {needed / 2**30:,.1f} GiB,"
                 f" and the memory of {place} is {place.memory_bytes / 2**30:,.1f} GiB"
             )
-    if ray:
-        return
+
+
+def _check_compiler(target: Target) -> None:
     if target.is_gpu:
         nvrtc()
     elif not has_openmp(*c_compiler()) and target.cores > 1:

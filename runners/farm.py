@@ -6,13 +6,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from metasched.codegen.source import Source
 from metasched.compute.workload import Workload
 from metasched.errors import TargetError, TuningWarning
 from metasched.runners.local import LocalBuilder, LocalRunner
 from metasched.runners.station import RunnerFactory, Station, station_name
-from metasched.schedule.trace import Trace
-from metasched.search.interfaces import Builder, Machine
+from metasched.search.interfaces import Builder, Machine, Recipe
 from metasched.target import Target, local_gpus, resolve_target, usable_cores
 
 STATION_THREADS = 32  # for measurements that run or wait, runners that start, and an interrupt
@@ -65,7 +63,7 @@ class LocalFarm:
     def machines(self) -> Sequence[Machine]:
         return [self._machine]
 
-    def build(self, machine: str, workload: Workload, recipe: Trace | Source) -> Future[Any]:
+    def build(self, machine: str, workload: Workload, recipe: Recipe) -> Future[Any]:
         return self._threads.submit(self._builder.build, workload, self.target, recipe)
 
     def call(self, station: str, method: str, *args: object) -> Future[Any]:

@@ -15,7 +15,7 @@ from metasched.runners.slots import BACKGROUND_NICENESS, START_SECONDS, Pool, cl
 from metasched.runners.worker import Worker
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.trace import Trace
-from metasched.search.interfaces import Failure, FailureKind, Race, Runner
+from metasched.search.interfaces import Failure, FailureKind, Pick, Picked, Race, Recipe, Runner
 from metasched.target import Target
 
 _BUILD_SECONDS, SLOW_BUILD_SECONDS, _LEAST_RUN_SECONDS = 20.0, 900.0, 3.0
@@ -28,7 +28,15 @@ _SLOWEST_FLOPS = {True: 2e11, False: 5e8}  # on a GPU and on a CPU: anything slo
 class Toolchain:
     """What a build worker holds."""
 
-    def build(self, workload: Workload, target: Target, recipe: Trace | Source) -> Binary | Failure | TargetError:
+    def build(self, workload: Workload, target: Target, recipe: Recipe) -> Binary | Picked | Failure | TargetError:
+        if not isinstance(recipe, Pick):
+            return self._compiled(workload, target, recipe)
+        if (trace := recipe.choose(workload, target)) is None:
+            return Failure(FailureKind.BUILD, "no candidate fits")
+        built = self._compiled(workload, target, trace)
+        return Picked(trace, built) if isinstance(built, Binary) else built
+
+    def _compiled(self, workload: Workload, target: Target, recipe: Trace | Source) -> Binary | Failure | TargetError:
         try:
             if isinstance(recipe, Trace):
                 recipe.apply(schedule := Schedule(workload))
@@ -52,10 +60,10 @@ class LocalBuilder:
         """Starts them ahead of the first builds, since their imports take a second."""
         self._pool.warm_up(workers)
 
-    def build(self, workload: Workload, target: Target, recipe: Trace | Source) -> Binary | Failure:
+    def build(self, workload: Workload, target: Target, recipe: Recipe) -> Binary | Picked | Failure:
         kinds = FailureKind.BUILD, FailureKind.BUILD_TIMEOUT
         timeout = SLOW_BUILD_SECONDS if recipe.origin == CUTLASS else self._timeout
-        built: Binary | Failure | TargetError = self._pool.call(
+        built: Binary | Picked | Failure | TargetError = self._pool.call(
             "build", workload, target, recipe, timeout=timeout, kinds=kinds
         )
         if isinstance(built, TargetError):

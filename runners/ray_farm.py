@@ -18,14 +18,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from metasched.codegen.cache import CACHE_VARIABLE, cache_folder
-from metasched.codegen.source import Source
 from metasched.compute.workload import Workload
 from metasched.errors import TargetError, TuningError, TuningWarning
 from metasched.library import CUTLASS
 from metasched.runners.farm import Equipment, choose_model
 from metasched.runners.worker import Worker, WorkerFailure, WorkerTimeout, in_own_folder
-from metasched.schedule.trace import Trace
-from metasched.search.interfaces import Machine
+from metasched.search.interfaces import Machine, Recipe
 from metasched.target import Target, architecture_name
 
 _REACH_SECONDS, _JOIN_SECONDS, _START_SECONDS = 4.0, 12.0, 120.0
@@ -104,7 +102,7 @@ class RayFarm:
             raise self._fault
         return self._machines
 
-    def build(self, machine: str, workload: Workload, recipe: Trace | Source) -> Future[Any]:
+    def build(self, machine: str, workload: Workload, recipe: Recipe) -> Future[Any]:
         return self.call(
             machine, "build_slowly" if recipe.origin == CUTLASS else "build", workload, self.target, recipe
         )

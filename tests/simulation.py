@@ -12,11 +12,11 @@ from metasched.cost_model import XGBoostModel
 from metasched.database import Database
 from metasched.runners import Equipment, LocalFarm
 from metasched.search.budget import Budget
-from metasched.search.interfaces import Race, Runner
+from metasched.search.interfaces import Failure, FailureKind, Pick, Picked, Race, Runner
 from metasched.search.progress import Progress
 from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution, RandomSearch
-from metasched.search.task import Task
+from metasched.search.task import SearchSpace, Task
 from metasched.search.tuner import Tuner
 from metasched.space.mutators import MUTATORS
 from tests.support import AMPERE
@@ -37,6 +37,9 @@ class EchoBuilder:
     """The source is the trace."""
 
     def build(self, workload, target, recipe):
+        if isinstance(recipe, Pick):
+            trace = recipe.choose(workload, target)
+            return Picked(trace, self.build(workload, target, trace)) if trace else Failure(FailureKind.BUILD)
         return Binary(recipe if isinstance(recipe, Source) else Source(target.arch, recipe.to_json(), (), ()), b"")
 
     def close(self):
@@ -81,14 +84,14 @@ class Lab:
         return Reporting()
 
 
-def make_task(workload=WORKLOAD, target=CARD, evolve=False, rules="default", seed=0, **more):
+def make_task(workload=WORKLOAD, target=CARD, evolve=False, rules="default", seed=0, entrants=(), **more):
     sampler = Sampler(ms.sketches(workload, target, rules), target, seed)
     strategy = Evolution(sampler, XGBoostModel(target), MUTATORS) if evolve else RandomSearch(sampler)
-    return Task(workload, sampler, strategy, Progress(time.monotonic()), **more)
+    return Task(workload, target, lambda: SearchSpace(sampler, strategy, entrants), Progress(time.monotonic()), **more)
 
 
 def run(tasks, trials, runner=SimulatedRunner, db=None, seconds=None, farm=None, builder=EchoBuilder, **more):
     budget = Budget(seconds, trials, more.pop("may_settle", False))
-    farm = farm or LocalFarm(tasks[0].sampler.target, equipment=Equipment(runner, builder))
+    farm = farm or LocalFarm(tasks[0].target, equipment=Equipment(runner, builder))
     with closing(farm), Database(db) as database:
         Tuner(tasks, farm, database, budget, **more).run()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from metasched.codegen.source import Binary, Source
 from metasched.compute.workload import Workload
+from metasched.library import GENERATED
 from metasched.schedule.plan import Plan
 from metasched.schedule.recorder import Decision
 from metasched.schedule.sketch import Sketch
@@ -54,6 +55,19 @@ class Race(NamedTuple):
     baseline: str | None = None  # the library's name
 
 
+class Pick(NamedTuple):
+    """Has a builder choose a workload's first candidate as well as build it, so that many are chosen side by side."""
+
+    choose: Callable[[Workload, Target], Trace | None]
+    origin: str = GENERATED
+
+
+class Picked(NamedTuple):
+    trace: Trace
+    binary: Binary
+
+
+Recipe = Trace | Source | Pick
 Mutator = Callable[[Sketch, Sequence[Decision], random.Random], Sequence[Decision] | None]
 
 
@@ -79,7 +93,7 @@ class Strategy(Protocol):
 class Builder(Protocol):
     """Called from several threads at once."""
 
-    def build(self, workload: Workload, target: Target, recipe: Trace | Source) -> Binary | Failure: ...
+    def build(self, workload: Workload, target: Target, recipe: Recipe) -> Binary | Picked | Failure: ...
 
     def close(self) -> None:
         """Ends the builds in progress, and refuses further ones."""
@@ -126,8 +140,8 @@ class Farm(Protocol):
 
     def machines(self) -> Sequence[Machine]: ...
 
-    def build(self, machine: str, workload: Workload, recipe: Trace | Source) -> Future[Any]:
-        """A `Binary` or a `Failure`. An exception says that the machine cannot build at all."""
+    def build(self, machine: str, workload: Workload, recipe: Recipe) -> Future[Any]:
+        """What a `Builder` gives. An exception says that the machine cannot build at all."""
 
     def call(self, station: str, method: str, *args: object) -> Future[Any]:
         """Calls `prepare`, `measure`, `race` or `release` with a workload first, or `interrupt`."""

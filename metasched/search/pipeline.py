@@ -107,6 +107,10 @@ class Pipeline:
         """Ends the workload's builds and measurements that have not begun, and any later ones."""
         self._events.put(partial(self._withdraw, [workload]))
 
+    def release(self, workload: Workload) -> None:
+        """Frees the memory of its idle runners, which are unlikely to be needed again."""
+        self._events.put(partial(self._release, workload))
+
     def is_quiet_for_driver(self) -> bool:
         """Asks to use the driver's cores. Once this is true, nothing is timed on them until `driver_is_done`."""
         if self._takes_turns:
@@ -165,6 +169,12 @@ class Pipeline:
         jobs, self._builds, self._runs = [*self._builds, *self._runs], deque(), deque()
         for job in jobs:
             self._enqueue(job)
+
+    def _release(self, workload: Workload) -> None:
+        for key, station in self._stations.items():
+            if station.runners.get(workload) and all(job.workload is not workload for job in station.running):
+                del station.runners[workload]
+                self._farm.call(key, "release", workload)
 
     def _set_driver_waits(self, waits: bool) -> None:
         self._driver_waits = waits

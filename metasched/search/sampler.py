@@ -35,7 +35,7 @@ class PlanSet:
 
 class Sampler:
     def __init__(self, sketches: Sequence[Sketch], target: Target, seed: int) -> None:
-        self.target, self.rng = target, random.Random(seed)
+        self.sketches, self.target, self.rng = sketches, target, random.Random(seed)
         self.rejections: Counter[str] = Counter()
         self.taken = PlanSet()  # measured, or on the way there
         self._by_trace = {sketch.trace: sketch for sketch in sketches}
@@ -94,6 +94,15 @@ class Sampler:
         except (TypeError, LookupError):  # a stored trace may hold anything
             return None
         return self.candidate(*carried) if carried else None
+
+    def draws(self, sketch: Sketch, count: int, known: set[Plan]) -> list[Candidate]:
+        """Up to `count` random candidates of one sketch, with little patience. They are added to `known`."""
+        found: list[Candidate] = []
+        for _ in range(count * _DRAWS):
+            if len(found) < count and (candidate := self.candidate(sketch)) and candidate.plan not in known:
+                known.add(candidate.plan)
+                found.append(candidate)
+        return found
 
     def fresh(self, known: set[Plan] | PlanSet, among: Collection[Sketch] = ()) -> Iterator[Candidate]:
         """Random candidates that are neither taken nor in `known`, to which they are added."""

@@ -28,6 +28,9 @@ _RETRAIN_SHARE = 0.1  # the model is retrained whenever its data has grown by th
 _MOST_MEASURED = 2048
 _SUGGESTED_SHARE = 0.25  # of the first batch, at most
 _MOST_ALIKE = 4  # of a family: among the breeders, and among the model's picks that await their times
+# A first pick goes in rounds: so many of the best sketches each get so many random newcomers, and so many children.
+_PICK_ROUNDS = ((5, 5, 0), (4, 5, 8), (3, 3, 16), *[(3, 0, 16)] * 3, *[(2, 0, 32)] * 6, *[(1, 0, 48)] * 4)
+_PICK_SCOUTS, _PICK_BREEDERS, _PICK_ALIKE = 2, 8, 2  # of each sketch
 
 Scored = list[tuple[float, Candidate]]
 
@@ -117,6 +120,20 @@ class Evolution:
         self._population = rest[:_POPULATION] if arrivals else rest
         return batch
 
+    def favourite(self) -> Candidate | None:
+        """The model's best, for a fraction of a batch's work. Sketches breed apart, and the slower ones drop out."""
+        sampler, known = self._sampler, set[Plan]()
+        scored = self._scored([x for sketch in sampler.sketches for x in sampler.draws(sketch, _PICK_SCOUTS, known)])
+        for survivors, newcomers, children in _PICK_ROUNDS:
+            promising = dict.fromkeys(each.sketch for time, each in scored if time <= _PROMISING * scored[0][0])
+            new = []
+            for sketch in islice(promising, survivors):
+                own = _varied((each for _, each in scored if each.sketch is sketch), most=_PICK_ALIKE)
+                new += sampler.draws(sketch, newcomers, known)
+                new += self._children(list(islice(own, _PICK_BREEDERS)), children, known)
+            scored = sorted(scored + self._scored(new), key=lambda pair: pair[0])
+        return scored[0][1] if scored else None
+
     def _retrain(self, coming: int) -> None:
         """Until the model is ready to learn, the search goes on with what it knows."""
         latencies = [latency for _, latency in self._measured]
@@ -199,12 +216,12 @@ class Evolution:
         return list(batch.values())
 
 
-def _varied(ranked: Iterable[Candidate], earlier: Iterable[Plan] = ()) -> Iterable[Candidate]:
+def _varied(ranked: Iterable[Candidate], earlier: Iterable[Plan] = (), most: int = _MOST_ALIKE) -> Iterable[Candidate]:
     """Skips all but the first few of each family, so that a batch asks different questions."""
     seen = Counter(map(_family, earlier))
     for candidate in ranked:
         seen[family := _family(candidate.plan)] += 1
-        if seen[family] <= _MOST_ALIKE:
+        if seen[family] <= most:
             yield candidate
 
 

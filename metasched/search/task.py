@@ -6,11 +6,11 @@ import numbers
 import time
 import warnings
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from metasched.codegen.source import Binary, Source
 from metasched.compute.workload import Workload
@@ -19,10 +19,11 @@ from metasched.errors import ArgumentError, TuningError, TuningWarning
 from metasched.library import CUTLASS, GENERATED, ORIGINS
 from metasched.schedule.trace import Trace
 from metasched.search.finalists import Finalist, champions, shortlist, worth_racing
-from metasched.search.interfaces import Candidate, Failure, FailureKind, Race, Strategy
+from metasched.search.interfaces import Candidate, Failure, FailureKind, Pick, Picked, Race, Strategy
 from metasched.search.pipeline import Answer, Job, Pipeline
 from metasched.search.progress import Progress
 from metasched.search.sampler import Sampler
+from metasched.target import Target
 
 _STAND_INS = 2  # earlier candidates that are built again beside a stored winner, in case it fails
 _HOPELESS_FAILURES = 24  # with no success among them
@@ -31,16 +32,22 @@ _REMEMBERED = 2048  # of the records of earlier runs, so many of the best and of
 _OTHER_WINNERS = 128
 
 
+class SearchSpace(NamedTuple):
+    sampler: Sampler
+    strategy: Strategy
+    entrants: Iterable[Trace] = ()  # candidates that call a library: few, so each is measured, but slow to build
+
+
 @dataclass(eq=False)
 class Task:
     workload: Workload
-    sampler: Sampler
-    strategy: Strategy
+    target: Target
+    make_space: Callable[[], SearchSpace]  # slow, and not needed by a workload that keeps its first pick
     progress: Progress
     count: float = 1  # how often the workload is used
     floor_us: float = 0  # what no kernel will beat
-    entrants: Sequence[Trace] = ()  # candidates that call a library: few, so each is measured, but slow to build
     origins: Collection[str] = ORIGINS
+    pick: Pick | None = None  # for its first candidate, if the database knows of none
 
     def __post_init__(self) -> None:
         self.finalists: list[Finalist] = []
@@ -48,8 +55,11 @@ class Task:
         self.error: BaseException | None = None
         self.in_flight = self._libraries_in_flight = 0
         self.stale, self._last_gain_us = 0, math.inf  # the trials since the best gained 1%, and its time then
-        self.is_exhausted = self._has_proposed = False
-        self._target, self._last_failure, self._stored = self.sampler.target, "", 0
+        self.is_exhausted = self._has_proposed = self._is_picking = self._has_tried_generated = False
+        self._last_failure, self._stored = "", 0
+        self._unobserved: list[tuple[Trace, float | None]] = []  # times that the strategy has yet to hear of
+        self._unchecked: set[Trace] = set()  # from the database, and not run since
+        self._waiting = deque[Trace]()  # entrants
         self._unsaved: list[Record] = []
         self._saved: list[Finalist] = []
         self._retimed: list[Trace] = []  # a stored winner with one of these traces gives way to ours
@@ -58,30 +68,49 @@ class Task:
         self._said: set[str] = set()
         self._awaited, self._patience_ends = 0, math.inf  # stored winners of libraries, and until when
 
+    @cached_property
+    def space(self) -> SearchSpace:
+        return self.make_space()
+
     def start(
         self, pipeline: Pipeline, database: Database, post: Callable[[Callable[[], None]], None], trials: float
     ) -> None:
         """Goes on from what the database holds. `post` has a function called on the search's own thread."""
         self._pipeline, self._database, self._post, self._trials = pipeline, database, post, trials
         self.count_earlier_trials()
-        stored = {each.origin: each for each in database.winners(self.workload, self._target)}
+        stored = {each.origin: each for each in database.winners(self.workload, self.target)}
         self._resuming = 0
-        if GENERATED in self.origins:
+        if self.pick and not stored and not self.progress.earlier_trials:
+            self._start_pick(self.pick)
+        elif GENERATED in self.origins:
             self._resume(stored.get(GENERATED))
         for winner in (each for each in stored.values() if each.origin != GENERATED and each.origin in self.origins):
             self._awaited += 1
             self._build_library(winner.source, partial(self._library_resumed, winner))
-        self._waiting = deque(x for x in self.entrants if not database.has(self.workload, self._target, x))
-        share = self._remaining / 2 if GENERATED in self.origins else max(self._remaining, not self._awaited)
-        for _ in range(int(min(share, len(self._waiting)))):
-            self._enter_next()
+
+    def _start_pick(self, pick: Pick) -> None:
+        def land(picked: Picked | None, answer: Answer) -> None:
+            """If it could not be built, the search proposes its own candidates, and so finds out why."""
+            self._is_picking = False
+            if picked:
+                self._record(None, *picked, answer)
+
+        def built(answer: Answer) -> None:
+            picked = answer.result if isinstance(answer.result, Picked) else None
+            then = partial(self._later, partial(land, picked))
+            if picked:
+                self._pipeline.submit(Job(self.workload, "measure", partial(tuple, [picked.binary, None]), then))
+            else:
+                then(answer)
+
+        self._is_picking = True
+        self.in_flight += 1
+        self._pipeline.submit(Job(self.workload, "build", lambda: (pick,), built))
 
     def _resume(self, stored: Winner | None) -> None:
-        earlier = self._database.records(self.workload, self._target, _REMEMBERED)
+        earlier = self._database.records(self.workload, self.target, _REMEMBERED)
         records = [record for record in earlier if record.trace.origin == GENERATED]
-        for record in records:
-            if candidate := self.sampler.recognise(record.trace):
-                self.strategy.observe(candidate, record.latency_us)
+        self._unobserved += [(record.trace, record.latency_us) for record in records]
         failed = {record.trace for record in records if record.failure}
         timed = [(r.latency_us, r.trace) for r in records if r.latency_us is not None and r.trace not in failed]
         fastest = heapq.nsmallest(_STAND_INS, timed, key=lambda pair: pair[0])
@@ -91,7 +120,7 @@ class Task:
         self._resuming = len(stand_ins) + bool(stored)
         for latency, trace in stand_ins:
             self._ask("build", (trace,), partial(self._resumed, latency, trace))
-        if stored and self.sampler.recognise(stored.trace):
+        if stored and self.space.sampler.recognise(stored.trace):
             self._ask("build", (stored.trace,), partial(self._regenerated, stored))
         elif stored:
             self._resume_source(stored)
@@ -108,6 +137,7 @@ class Task:
             else:
                 self._retimed.append(stored.trace)
                 self._resumed(_microseconds(timing.result), stored.trace, built)
+                self._unchecked.discard(stored.trace)
 
         if not isinstance(built.result, Binary):
             self._resume_source(stored)
@@ -118,7 +148,7 @@ class Task:
 
     def count_earlier_trials(self) -> None:
         """Another tuner may be adding to them."""
-        self.progress.earlier_trials = self._database.count(self.workload, self._target) - self._stored
+        self.progress.earlier_trials = self._database.count(self.workload, self.target) - self._stored
 
     def reason_to_stop(self, is_late: bool) -> str | None:
         """However small the budget, the search goes on until it has one kernel that works."""
@@ -126,13 +156,31 @@ class Task:
             return "its machines keep failing"
         is_spent = self._remaining <= 0
         is_resuming = self._resuming or (self._awaited and time.monotonic() < self._patience_ends)
-        if self.finalists and (is_spent or is_late) and not is_resuming:
+        if not self.lacks_kernel and (is_spent or is_late) and not is_resuming:
             return "the trials are spent" if is_spent else "the time is spent"
         if not self.finalists and self.progress.trials >= _HOPELESS_FAILURES:
             return "every candidate failed"
         needs_libraries = GENERATED not in self.origins or not self.finalists
         is_busy = self.in_flight or is_resuming or (needs_libraries and self.progress.unbuilt)
         return "the space is exhausted" if self.is_exhausted and not is_busy else None
+
+    @property
+    def lacks_kernel(self) -> bool:
+        """A library's is quick to build, but is not enough while a generated one is yet to be tried."""
+        may_generate = GENERATED in self.origins and self._remaining > 0 and (self.in_flight or not self.is_exhausted)
+        return not self.finalists or bool(may_generate and not self._has_tried_generated)
+
+    @property
+    def is_unchecked(self) -> bool:
+        return bool(self.finalists) and self.finalists[0].trace in self._unchecked
+
+    @property
+    def needs_race(self) -> bool:
+        """A lone candidate that was just checked does not, unless a search has a baseline to show."""
+        has_searched = self._trials > 0 and (self._has_proposed or self._remaining <= 0)
+        return (
+            bool(self.finalists) and not self.error and (len(self.finalists) > 1 or self.is_unchecked or has_searched)
+        )
 
     @property
     def awaits_library(self) -> bool:
@@ -142,7 +190,9 @@ class Task:
     def room(self) -> float:
         """How many more candidates may be proposed now. Some trials are kept for libraries, but never the last."""
         remaining = self._remaining - int(min(self.progress.unbuilt.total(), self._remaining / 2))
-        return 0 if self.is_exhausted or self._resuming else max(remaining, not self.finalists) - self.in_flight
+        if self.is_exhausted or self._resuming or self._is_picking:
+            return 0
+        return max(remaining, not self.finalists) - self.in_flight
 
     @property
     def _remaining(self) -> float:
@@ -154,13 +204,19 @@ class Task:
         return champions(self.finalists)
 
     def propose(self, count: int) -> None:
+        sampler, strategy, _ = self.space
+        while self._unobserved:
+            trace, latency_us = self._unobserved.pop(0)
+            if known := sampler.recognise(trace):
+                strategy.observe(known, latency_us)
         if not self._has_proposed:  # only now, since other workloads of this run may have winners by now
-            self.strategy.suggest(self._database.other_winners(self.workload, self._target, _OTHER_WINNERS))
-        self._has_proposed, batch = True, self.strategy.propose(count)
+            strategy.suggest(self._database.other_winners(self.workload, self.target, _OTHER_WINNERS))
+            self._enter_libraries()
+        self._has_proposed, batch = True, strategy.propose(int(min(count, self.room)))
         self.is_exhausted = not batch
         traced = [(candidate, candidate.trace) for candidate in batch]
         # All are looked up first, since jobs that arrive together are dispatched together.
-        new = [pair for pair in traced if not self._database.has(self.workload, self._target, pair[1])]
+        new = [pair for pair in traced if not self._database.has(self.workload, self.target, pair[1])]
         for candidate, trace in new:
             self.in_flight += 1
             job = Job(self.workload, "build", partial(tuple, [trace]), partial(self._built, candidate, trace))
@@ -168,7 +224,7 @@ class Task:
 
     def start_race(self, seconds: float) -> None:
         """Times the finalists again, in turns: the best of many noisy times is partly luck."""
-        if self.finalists and not self.error:
+        if self.needs_race:
             close = worth_racing(self.finalists)
             arguments = [each.binary for each in close], close[-1].latency_us, seconds
             self._ask("race", arguments, partial(self._raced, close))
@@ -180,11 +236,11 @@ class Task:
     @contextmanager
     def saving(self) -> Iterator[None]:
         """Writes its news, which are kept if the commit fails. The best goes too, in case the run is killed."""
-        were_new = [self._database.add(self.workload, self._target, record) for record in self._unsaved]
+        were_new = [self._database.add(self.workload, self.target, record) for record in self._unsaved]
         for trace in self._withdrawn:
-            self._database.drop_winner(self.workload, self._target, trace)
+            self._database.drop_winner(self.workload, self.target, trace)
         for champion in (each for each in self.champions if each not in self._saved):
-            self._database.offer_winner(self.workload, self._target, champion.winner, self._retimed)
+            self._database.offer_winner(self.workload, self.target, champion.winner, self._retimed)
         yield
         self._stored = self.progress.trials
         self._unsaved, self._withdrawn, self._saved = [], [], self.champions
@@ -195,7 +251,7 @@ class Task:
         def counted(counter: Counter[str]) -> str:
             return ", ".join(f"{reason} ({count})" for reason, count in counter.most_common(4))
 
-        start = f"no correct kernel was found for {self.workload} on {self._target}"
+        start = f"no correct kernel was found for {self.workload} on {self.target}"
         if self.error:
             return self.error
         if self.progress.failures:
@@ -204,8 +260,8 @@ class Task:
             return TuningError(f"{start}: {'; '.join(sorted(self._said))}")
         if not self.is_exhausted:
             return TuningError(f"{start}: the search stopped first ({self.progress.stopped_because})")
-        if self.sampler.rejections:
-            return TuningError(f"{start}: every candidate was rejected, for {counted(self.sampler.rejections)}")
+        if rejections := self.space.sampler.rejections:
+            return TuningError(f"{start}: every candidate was rejected, for {counted(rejections)}")
         return TuningError(f"{start}: the database holds a failure for every candidate; try another database")
 
     def _ask(self, method: str, args: tuple[Any, ...], then: Callable[[Answer], None]) -> None:
@@ -248,6 +304,13 @@ class Task:
         self.progress.unbuilt[recipe.origin] += 1
         self._pipeline.submit(Job(self.workload, "build", lambda: (recipe,), landed, recipe.origin == CUTLASS))
 
+    def _enter_libraries(self) -> None:
+        share = self._remaining / 2 if GENERATED in self.origins else max(self._remaining, not self._awaited)
+        if share >= 1:
+            self._waiting += (x for x in self.space.entrants if not self._database.has(self.workload, self.target, x))
+        for _ in range(int(min(share, len(self._waiting)))):
+            self._enter_next()
+
     def _enter_next(self) -> None:
         if self._waiting:
             self._build_library(trace := self._waiting.popleft(), partial(self._entrant_built, trace))
@@ -267,6 +330,7 @@ class Task:
     def _library_resumed(self, winner: Winner, answer: Answer) -> None:
         self._awaited -= 1
         if isinstance(answer.result, Binary):
+            self._unchecked.add(winner.trace)
             self._admit(Finalist(winner.latency_us, winner.trace, answer.result))
         else:
             self._note_blameless(answer.result, winner.origin)
@@ -274,22 +338,27 @@ class Task:
     def _resumed(self, latency_us: float, trace: Trace, answer: Answer) -> None:
         self._resuming -= 1
         if isinstance(answer.result, Binary):
+            self._unchecked.add(trace)
+            self._has_tried_generated = True
             self._admit(Finalist(latency_us, trace, answer.result))
         elif answer.result.kind is FailureKind.BUILD:
             self._retimed.append(trace)
 
     def _record(self, candidate: Candidate | None, trace: Trace, binary: Binary, answer: Answer) -> None:
-        """`candidate` is None for that of a library, from which the strategy learns nothing."""
+        """`candidate` is None for a pick, and for that of a library, from which the strategy learns nothing."""
         (result, station), name = answer, candidate.sketch.name if candidate else trace.origin
-        if isinstance(result, Failure) and not candidate:
+        if isinstance(result, Failure) and trace.origin != GENERATED:
             self._enter_next()
         if isinstance(result, Failure) and result.kind.is_blameless:
             return self._note_blameless(result, name)
         self.progress.trials += 1
         self.stale += 1
         latency = None if isinstance(result, Failure) else _microseconds(result)
+        self._has_tried_generated |= trace.origin == GENERATED
         if candidate:
-            self.strategy.observe(candidate, latency)
+            self.space.strategy.observe(candidate, latency)
+        elif trace.origin == GENERATED:
+            self._unobserved.append((trace, latency))
         if latency is None:
             self._note(result, name)
             self._unsaved.append(Record(trace, None, result.kind, result.detail, station))

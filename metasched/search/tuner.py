@@ -39,6 +39,7 @@ class Tuner:
         self._landed: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._trials = math.inf if self.budget.trials is None else self.budget.trials
         self._pace = 0  # the trials that ended while the last batch was being chosen
+        self._thinking_seconds = 0.0  # what choosing it took
         self._fault: Error | None = None  # what ends the run early
 
     def run(self) -> None:
@@ -77,15 +78,18 @@ class Tuner:
             reserve = max(slots // 2, self._pace)  # enough to last while the next batch is chosen
             is_hungry = sum(task.in_flight for task in live) - self._pipeline.piled_up <= slots + stations + reserve
             asking = [task for task in live if task.room > 0] if is_hungry else []
+            if self._search_seconds_left <= self._thinking_seconds:  # another batch would come too late
+                asking = [task for task in asking if task.lacks_kernel and not task.in_flight]
             if asking and self._pipeline.is_quiet_for_driver():
+                started = time.monotonic()
                 self._propose(asking, max(_LEAST_BATCH, 2 * slots))
-                self._pace = self._landed.qsize()
+                self._pace, self._thinking_seconds = self._landed.qsize(), time.monotonic() - started
             elif not asking:
                 self._pipeline.driver_is_done()
             self._land(0 if asking else _POLL_SECONDS)
 
     def _live_tasks(self) -> list[Task]:
-        is_late = self._seconds_left <= self._race_seconds + self._all_races_seconds
+        is_late = self._search_seconds_left <= 0
         self._pipeline.is_hurried = is_late
         for task in self.tasks:
             if not task.progress.stopped_because:
@@ -93,6 +97,8 @@ class Tuner:
                 task.progress.stopped_because = reason or (str(self._fault) if self._fault else "")
                 if task.progress.stopped_because:
                     self._pipeline.withdraw(task.workload)
+                    if not task.needs_race:
+                        self._pipeline.release(task.workload)
         return [task for task in self.tasks if not task.progress.stopped_because]
 
     def _reason_to_settle(self, task: Task) -> str | None:
@@ -103,7 +109,7 @@ class Tuner:
 
     def _propose(self, asking: list[Task], batch: int) -> None:
         # Every workload gets a kernel before any is improved.
-        if lacking := [task for task in asking if not task.finalists and not task.in_flight]:
+        if lacking := [task for task in asking if task.lacks_kernel and not task.in_flight]:
             task = lacking[0]
             batch = max(_LEAST_BATCH, batch // len(lacking))
         else:
@@ -125,13 +131,14 @@ class Tuner:
             return
         for task in self.tasks:
             task.start_race(self._race_seconds)
+        optional = [task for task in self.tasks if not task.is_unchecked]
         end = time.monotonic() + max(self._seconds_left, self._all_races_seconds)
         while any(task.in_flight for task in self.tasks if task.finalists) and not self._pipeline.fault:
             self._land(_POLL_SECONDS)
-            # A workload whose race has not begun by then keeps its best of the search.
+            # A workload whose race has not begun by then keeps its best of the search, if that has been checked.
             if time.monotonic() > end and any(task.race for task in self.tasks):
-                for task in self.tasks:
-                    self._pipeline.withdraw(task.workload)
+                while optional:
+                    self._pipeline.withdraw(optional.pop().workload)
 
     def _land(self, timeout: float) -> None:
         """Takes in what has finished, and stores it in one transaction."""
@@ -168,6 +175,10 @@ class Tuner:
     @property
     def _seconds_left(self) -> float:
         return (self.budget.seconds or math.inf) - self.tasks[0].progress.seconds
+
+    @property
+    def _search_seconds_left(self) -> float:
+        return self._seconds_left - self._race_seconds - self._all_races_seconds
 
     @property
     def _all_races_seconds(self) -> float:

@@ -65,7 +65,7 @@ def test_a_node_dies_and_another_joins_and_no_measurement_is_lost_or_stored_twic
     with cluster.joined() as address:
         farm = RayFarm(address, "cpu", equipment=Equipment(Witness))
         run([task := make_task(WORKLOAD, CPU)], 32, db=db, farm=farm, report=replace_the_doomed_node)
-    proposed = [candidate.trace.to_json() for candidate in make_task(WORKLOAD, CPU).strategy.propose(32)]
+    proposed = [candidate.trace.to_json() for candidate in make_task(WORKLOAD, CPU).space.strategy.propose(32)]
     assert sorted(stored(db)) == sorted(proposed) and set(stored(db, "failure")) == {None}
     assert (task.progress.trials, task.progress.failures) == (32, {})
     assert replaced and measured_on("late") and measured_on("steady") + measured_on("late") == 32 - 2

@@ -1,5 +1,6 @@
 """When a search ends, on a simulated device."""
 
+import threading
 import time
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 import metasched as ms
 from metasched.cost_model import XGBoostModel
 from metasched.entrants import entrants
-from metasched.request import Request
+from metasched.request import Request, first_pick
 from metasched.search.budget import Budget
 from metasched.space.generator import library_sketches
 from tests.cost_model.test_model import plans
@@ -57,6 +58,32 @@ def test_it_settles_only_once_a_slow_library_is_timed():
     task = make_task(gemm, floor_us=99, entrants=[call.trace])
     run([task], 400, FastLibrary, builder=SlowLibrary, may_settle=True)
     assert task.finalists[0].trace.origin == "cutlass" and task.progress.trials < 400
+
+
+def test_a_generated_candidate_is_measured_however_soon_a_library_is():
+    library_is_timed = threading.Event()
+
+    class SlowGenerated(EchoBuilder):
+        def build(self, workload, target, recipe):
+            assert recipe.origin == "cublas" or library_is_timed.wait(60)
+            return super().build(workload, target, recipe)
+
+    def run_out_of_time():
+        if task.progress.seconds > 1000:  # the search has seen that, and goes on
+            library_is_timed.set()
+        elif task.finalists:
+            task.progress.started -= 1000
+
+    gemm = ms.workload("gemm", m=256, n=256, k=256, dtype="float16")
+    task = make_task(gemm, entrants=[call.trace for call in entrants(library_sketches(gemm, CARD, "cublas"), CARD)])
+    run([task], None, Steady, seconds=1000, builder=SlowGenerated, report=run_out_of_time)
+    assert {each.trace.origin for each in task.champions} == {"generated", "cublas"}
+
+
+def test_a_first_pick_is_better_than_the_best_of_many_draws():
+    first_pick(WORKLOAD, CARD, 0).apply(schedule := ms.Schedule(WORKLOAD))
+    model = XGBoostModel(CARD)
+    assert model.predict([schedule.plan(CARD)])[0] < min(model.predict(plans(WORKLOAD, CARD, 200)))
 
 
 def test_no_trials_build_and_check_the_predicted_best_alone():

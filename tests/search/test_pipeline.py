@@ -86,7 +86,7 @@ def test_a_cpu_does_nothing_else_while_it_times():
                 return 1.0
 
     task = make_task(target=CPU)
-    task.strategy.propose = doing("thinking")(task.strategy.propose)
+    task.space.strategy.propose = doing("thinking")(task.space.strategy.propose)
     run([task], 60, Runner, builder=Builder)
     assert [each for each in overlaps if "timing" in each] == [{"timing"}] * (60 + len(task.race.latencies))
 
