@@ -4,10 +4,12 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from metasched.compute.workload import Workload
 from metasched.cost_model import XGBoostModel
+from metasched.cost_model.winners import shipped_winners
 from metasched.database import DEFAULT_PATH
 from metasched.errors import ArgumentError, TuningError, unknown
 from metasched.files import FilePath
@@ -28,6 +30,7 @@ from metasched.space.mutators import MUTATORS
 from metasched.target import Target
 
 DEFAULT_SECONDS = 20.0
+_MOST_HINTS = 24  # shipped winners, for each sketch
 STRATEGIES = ("evolution", "random")
 DatabasePath = FilePath | None
 
@@ -42,7 +45,8 @@ def checked_origins(given: object) -> list[str]:
 
 def first_pick(workload: Workload, target: Target, seed: int) -> Trace | None:
     sampler = Sampler(sketches(workload, target), target, seed)
-    favourite = Evolution(sampler, XGBoostModel(target, seed), MUTATORS).favourite()
+    hints = (x for each in sampler.sketches for x in islice(sampler.nearest(each, shipped_winners(each)), _MOST_HINTS))
+    favourite = Evolution(sampler, XGBoostModel(target, seed), MUTATORS).favourite(hints if target.is_gpu else ())
     return favourite.trace if favourite else None
 
 

@@ -82,6 +82,11 @@ class HardInputs:
         problem = fault_in(self._windows, tensors, outputs) and fault_in(self._lenient_windows, tensors, outputs)
         return f"on {self.kind} inputs, {problem}" if problem else None
 
+    def work_ahead(self) -> None:
+        """Works out what rounding may do, if that is affordable, so that a device need not wait for it."""
+        if _work(self._workload, self._boxes) <= _MOST_WORK:
+            _ = self._lenient_windows
+
     def _elements(self, tensor: Buffer, box: Box) -> Array:
         pattern = self.patterns[self._workload.inputs.index(tensor)]
         steps = (np.arange(span.start, span.stop) * step for span, step in zip(box, row_major_strides(tensor.shape)))

@@ -43,7 +43,10 @@ class _Evaluator:
     """What a worker holds."""
 
     def compute(self, workload: Workload) -> Path:
-        return Expected.of(workload).write()
+        expected = Expected.of(workload)
+        for inputs in expected.hard:
+            inputs.work_ahead()
+        return expected.write()
 
 
 def _worker(number: int) -> Worker:

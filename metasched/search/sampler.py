@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from metasched.errors import Rejection, ScheduleError
 from metasched.schedule.plan import Plan
@@ -11,7 +11,7 @@ from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Candidate
-from metasched.search.transfer import carried_over, shared_questions
+from metasched.search.transfer import Values, carried_over, nearest_decisions, shared_questions
 from metasched.target import Target
 
 # A sketch counts as exhausted after this many draws in a row that give nothing new.
@@ -94,6 +94,12 @@ class Sampler:
         except (TypeError, LookupError):  # a stored trace may hold anything
             return None
         return self.candidate(*carried) if carried else None
+
+    def nearest(self, sketch: Sketch, winners: Iterable[Values]) -> Iterator[Candidate]:
+        """For each winner of another workload, the candidate that is most like it, if that fits."""
+        for values in winners:
+            if (decisions := nearest_decisions(sketch, values)) and (candidate := self.candidate(sketch, decisions)):
+                yield candidate
 
     def draws(self, sketch: Sketch, count: int, known: set[Plan]) -> list[Candidate]:
         """Up to `count` random candidates of one sketch, with little patience. They are added to `known`."""

@@ -29,7 +29,7 @@ _MOST_MEASURED = 2048
 _SUGGESTED_SHARE = 0.25  # of the first batch, at most
 _MOST_ALIKE = 4  # of a family: among the breeders, and among the model's picks that await their times
 # A first pick goes in rounds: so many of the best sketches each get so many random newcomers, and so many children.
-_PICK_ROUNDS = ((5, 5, 0), (4, 5, 8), (3, 3, 16), *[(3, 0, 16)] * 3, *[(2, 0, 32)] * 6, *[(1, 0, 48)] * 4)
+_PICK_ROUNDS = ((4, 4, 8), (3, 3, 16), (3, 0, 16), *[(2, 0, 28)] * 5, *[(1, 0, 48)] * 5)
 _PICK_SCOUTS, _PICK_BREEDERS, _PICK_ALIKE = 2, 8, 2  # of each sketch
 
 Scored = list[tuple[float, Candidate]]
@@ -120,10 +120,12 @@ class Evolution:
         self._population = rest[:_POPULATION] if arrivals else rest
         return batch
 
-    def favourite(self) -> Candidate | None:
+    def favourite(self, hints: Iterable[Candidate] = ()) -> Candidate | None:
         """The model's best, for a fraction of a batch's work. Sketches breed apart, and the slower ones drop out."""
-        sampler, known = self._sampler, set[Plan]()
-        scored = self._scored([x for sketch in sampler.sketches for x in sampler.draws(sketch, _PICK_SCOUTS, known)])
+        sampler, first = self._sampler, {each.plan: each for each in hints}
+        known = set(first)
+        scouts = [each for sketch in sampler.sketches for each in sampler.draws(sketch, _PICK_SCOUTS, known)]
+        scored = self._scored([*first.values(), *scouts])
         for survivors, newcomers, children in _PICK_ROUNDS:
             promising = dict.fromkeys(each.sketch for time, each in scored if time <= _PROMISING * scored[0][0])
             new = []

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from difflib import SequenceMatcher
 from functools import lru_cache
+from typing import Any
 
 from metasched.schedule.recorder import Decision
 from metasched.schedule.sampling import CATEGORICAL, PERFECT_TILE
@@ -10,6 +11,9 @@ from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Instruction, Trace
 
 _ALIKE = 0.7  # the share of their decisions, or of their steps, that related sketches have in common
+
+# Decisions apart from a workload's sizes: the number that was chosen, or the inner factors of a tiling.
+Values = Sequence[int | Sequence[int]]
 
 
 def shared_questions(source: Sketch, other: Sketch) -> dict[int, int]:
@@ -32,10 +36,27 @@ def carried_over(trace: Trace, sketches: Sequence[Sketch]) -> tuple[Sketch, list
     if likeness < _ALIKE:
         return None
     return sketch, [
-        _nearest(trace.instructions[places[n]], each) if n in places else (each.decision_kind, None)
+        _nearest(each, value_of(old := trace.instructions[places[n]], old.decision))
+        if n in places
+        else (each.decision_kind, None)
         for n, each in enumerate(sketch.trace)
         if each.decision_kind
     ]
+
+
+def value_of(instruction: Instruction, decision: Any) -> int | Sequence[int]:
+    if instruction.decision_kind == PERFECT_TILE:
+        return tuple(decision[1:])
+    chosen: int = instruction.argument(0, "candidates")[decision]
+    return chosen
+
+
+def nearest_decisions(sketch: Sketch, values: Values) -> list[Decision] | None:
+    """None if the sketch asks other kinds of question."""
+    asked = sketch.trace.sampling
+    if [each.decision_kind == CATEGORICAL for each in asked] != [isinstance(value, int) for value in values]:
+        return None
+    return list(map(_nearest, asked, values))
 
 
 def _question(instruction: Instruction) -> Hashable:
@@ -56,8 +77,8 @@ def _aligned(source: tuple[Hashable, ...], other: tuple[Hashable, ...]) -> tuple
     return matcher.ratio(), {b + n: a + n for a, b, size in matcher.get_matching_blocks() for n in range(size)}
 
 
-def _nearest(old: Instruction, new: Instruction) -> Decision:
-    if new.decision_kind == PERFECT_TILE:
-        return PERFECT_TILE, (None, *old.decision[1:])
-    value, candidates = old.argument(0, "candidates")[old.decision], new.argument(0, "candidates")
+def _nearest(instruction: Instruction, value: Any) -> Decision:
+    if instruction.decision_kind == PERFECT_TILE:
+        return PERFECT_TILE, (None, *value)
+    candidates = instruction.argument(0, "candidates")
     return CATEGORICAL, min(range(len(candidates)), key=lambda n: abs(candidates[n] - value))

@@ -7,13 +7,15 @@ import pytest
 import xgboost
 
 import metasched as ms
-from benchmarks.prior import recordings, train
+from benchmarks.prior import recordings, train, winners
 from metasched.cli.spec import read_workload, read_workloads
 from metasched.cost_model import XGBoostModel
 from metasched.cost_model.prior import PRIOR, Forest, shipped
 from metasched.cost_model.training import Kernels, Timings, boost
+from metasched.cost_model.winners import WINNERS, shipped_winners
+from metasched.search.sampler import Sampler
 from tests.cost_model.test_model import plans
-from tests.support import AMPERE, CPU
+from tests.support import AMPERE, CPU, HOPPER
 
 pytestmark = pytest.mark.xdist_group("prior")
 
@@ -21,6 +23,13 @@ pytestmark = pytest.mark.xdist_group("prior")
 @pytest.fixture(scope="module")
 def examples():
     return list(map(train.Example.of, recordings.read()))
+
+
+def test_the_shipped_winners_are_those_of_the_recordings_and_fit_todays_sketches():
+    assert WINNERS.read_text() == winners.winners_text()
+    sampler = Sampler(ms.sketches(ms.workload("gemm", m=2048, n=2048, k=1024, dtype="float16"), HOPPER), HOPPER, 0)
+    served = {each.sketch.name for x in sampler.sketches for each in sampler.nearest(x, shipped_winners(x))}
+    assert served >= {"wgmma with TMA stores", "paired wgmma with TMA stores", "mma tiles", "register tiles"}
 
 
 def test_its_picks_on_workloads_left_out_of_training_are_near_the_best(examples):
