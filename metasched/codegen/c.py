@@ -17,6 +17,27 @@ def generate_c(lowered: Program, target: Target) -> Source:
     return _CPrinter(lowered, target).source()
 
 
+def with_routines(source: Source) -> str:
+    """The text that is compiled, in which each kernel is also a routine of `launcher.h` that takes a limit on threads.
+
+    That is no part of a kernel's own source, so that it holds for stored kernels too.
+    """
+    if not source.launches:
+        return source.text
+    routines = []
+    for launch in source.launches:
+        arrays = ", ".join(f"arrays[{number}]" for number in range(len(launch.buffers)))
+        routines.append(
+            f"\nconst char* {routine_name(launch)}(void* const* arrays, const long long* threads, void* stream) {{\n"
+            f"  ms_most_threads = *threads;\n  {launch.function}({arrays});\n  return 0;\n}}\n"
+        )
+    return "".join([header("threads.h"), source.text, *routines])
+
+
+def routine_name(launch: Launch) -> str:
+    return f"{launch.function}_routine"
+
+
 class _CPrinter(Printer):
     UNFUSED = ("mul",)
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from metasched.codegen import cutlass_builds
+from metasched.codegen.c import with_routines
 from metasched.codegen.cache import find_binary, keep_binary
-from metasched.codegen.printer import header
 from metasched.codegen.source import Binary, Source
 from metasched.errors import BuildError, TargetError
 from metasched.host import read
@@ -26,7 +26,7 @@ _PROCESSOR_FACT = re.compile(r"^(?:model|model name|cpu family|flags|Features|CP
 def compile_source(source: Source, keeps: bool = True) -> Binary:
     """With `keeps`, the result goes into the cache."""
     if not source.is_cuda:
-        return Binary(source, compile_c(with_thread_limit(source.text), keeps))
+        return Binary(source, compile_c(with_routines(source), keeps))
     libraries = tuple(cutlass_builds.build(text, source.arch) for text in source.cutlass_texts)
     return Binary(source, cubin_of(source.text, source.arch, keeps) if source.text else b"", libraries)
 
@@ -39,12 +39,7 @@ def keep_compiled(binary: Binary) -> None:
     if source.is_cuda:
         keep_binary(_cuda_key(source.text, source.arch), binary.image)
     else:
-        keep_binary(_c_key(with_thread_limit(source.text), c_flags()), binary.image)
-
-
-def with_thread_limit(text: str) -> str:
-    """It is no part of a kernel's own source, so that it holds for stored kernels too."""
-    return header("threads.h") + text
+        keep_binary(_c_key(with_routines(source), c_flags()), binary.image)
 
 
 def c_compiler() -> list[str]:

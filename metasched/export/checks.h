@@ -1,28 +1,10 @@
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
-
-#define MS_TRY(call)                 \
-  do {                               \
-    const int ms_status = (call);    \
-    if (ms_status) return ms_status; \
-  } while (0)
 
 typedef struct {
   const char* name;
   size_t bytes, alignment;
   bool is_written;
 } ms_array;
-
-static _Thread_local char ms_message[512];
-
-__attribute__((format(printf, 2, 3))) static int ms_fail(int status, const char* format, ...) {
-  va_list values;
-  va_start(values, format);
-  vsnprintf(ms_message, sizeof ms_message, format, values);
-  va_end(values);
-  return status;
-}
 
 // Those that are written come last.
 static int ms_check(const ms_array* arrays, char* const* given, int count) {

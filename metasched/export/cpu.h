@@ -1,8 +1,8 @@
 #include <pthread.h>
 
 // OpenMP's threads do not come along into a forked child, which would wait for them for ever.
-extern int ms_most_threads;
-static void ms_after_fork(void) { ms_most_threads = 1; }
+static long long ms_thread_limit = INT32_MAX;
+static void ms_after_fork(void) { ms_thread_limit = 1; }
 __attribute__((constructor)) static void ms_on_load(void) { pthread_atfork(NULL, NULL, ms_after_fork); }
 
 #define MS_NEED_CPU(feature) \

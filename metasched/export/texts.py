@@ -8,7 +8,9 @@ from itertools import accumulate
 from string import Template
 
 from metasched.codegen import cutlass_builds
-from metasched.codegen.compilers import c_flags, with_thread_limit
+from metasched.codegen.c import routine_name, with_routines
+from metasched.codegen.compilers import c_flags
+from metasched.codegen.printer import header
 from metasched.codegen.source import Launch, Source
 from metasched.codegen.tensor_maps import encoding_of
 from metasched.compute.workload import Workload
@@ -60,8 +62,9 @@ class Texts:
         name, source = self.name, self.source
         texts = {f"{name}_cutlass_{number}.cu": call.text for number, call in enumerate(self._calls)}
         if not source.is_cuda:  # so that several exports can be linked into one program
-            renamed = "".join(f"#define {x.function} {name}_{x.function}\n" for x in source.launches)
-            texts[f"{name}_kernels.c"] = renamed + with_thread_limit(source.text)
+            functions = [each for launch in source.launches for each in (launch.function, routine_name(launch))]
+            renamed = "".join(f"#define {function} {name}_{function}\n" for function in functions)
+            texts[f"{name}_kernels.c"] = renamed + with_routines(source)
         elif source.text:
             texts[f"{name}_kernels.cu"] = source.text
         return texts
@@ -118,14 +121,13 @@ class Texts:
         )
         values = {
             "commands": "\n".join(f"//   {command}" for command in self._recipe()),
+            "launcher": ("#define MS_GPU\n" if is_cuda else "") + header("launcher.h").rstrip(),
             "checks": _resource("checks.h"),
             "machine": _resource("cuda.h" if is_cuda else "cpu.h"),
             "launches": "\n".join(self._cuda_launches() if is_cuda else self._cpu_launches()),
             "first": self._parameters[0],
             "count": len(self._tensors),
-            "buffers": len(self._tensors) + len(self._offsets),
             "table": ",\n      ".join(arrays),
-            "scratch": "".join(f", (char*)workspace + {offset}" for offset in self._offsets),
         }
         return _filled("entry.c.in", self._values | values)
 
@@ -139,35 +141,43 @@ class Texts:
         yield from (" ".join(["cc", *options]) for options in self.commands().values())
 
     def _cpu_launches(self) -> Iterable[str]:
-        for launch in self.source.launches:
-            yield f"void {self.name}_{launch.function}({', '.join(['void*'] * len(launch.buffers))});"
-        yield "\nstatic int ms_run(char* const* buffers, void* stream) {"
-        yield "  (void)stream;"
+        routines = [f"{self.name}_{routine_name(launch)}" for launch in self.source.launches]
+        yield from (f"const char* {name}(char* const*, const long long*, void*);" for name in routines)
+        yield from self._table([f".function = {name}, .sizes = &ms_thread_limit" for name in routines])
+        yield "static int ms_prepare(void) {"
         if feature := _CPU_FEATURES.get(self._target.vector_bytes):
             yield f'  MS_NEED_CPU("{feature}");'
-        for launch in self.source.launches:
-            yield f"  {self.name}_{launch.function}({', '.join(f'buffers[{x}]' for x in launch.buffers)});"
         yield "  return METASCHED_OK;\n}"
 
     def _cuda_launches(self) -> Iterable[str]:
         yield from (f'MS_EMBED({file.partition(".")[0]}_image, "{file}");' for file in self.image_names)
         calls = iter(range(len(self._calls)))
-        yield "\nstatic ms_launch ms_launches[] = {"
+        yield "\nstatic const ms_code ms_codes[] = {"
         for launch in self.source.launches:
             image = f"{self.name}_cutlass_{next(calls)}_image" if launch.library else f"{self.name}_kernels_image"
-            yield f"    {{.image = {image}, .image_end = {image}_end,\n     {_fields(launch)}}},"
-        yield "};\n\nstatic int ms_run(char* const* buffers, void* stream) {"
-        yield f"  return ms_launch_all(ms_launches, {len(self.source.launches)}, buffers, stream);\n}}"
-        yield f"\nstatic int ms_capability(void) {{ return {self._target.capability}; }}"
+            yield f"    {_braced([image, f'{image}_end', 'NULL' if launch.library else json.dumps(launch.function)])},"
+        yield "};"
+        yield from self._table(list(map(_gpu_fields, self.source.launches)))
+        count = len(self.source.launches)
+        yield f"static int ms_prepare(void) {{ return ms_load_once(ms_launches, ms_codes, {count}); }}"
+        yield f"static int ms_capability(void) {{ return {self._target.capability}; }}"
+
+    def _table(self, fields: list[str]) -> Iterable[str]:
+        """The bases of a call are its arrays, and then the workspace."""
+        count = len(self._tensors)
+        places = [*((base, 0) for base in range(count)), *((count, offset) for offset in self._offsets)]
+        yield "\nstatic ms_launch ms_launches[] = {"
+        for launch, own in zip(self.source.launches, fields):
+            operands = f"(const ms_operand[]){_braced(places[buffer] for buffer in launch.buffers)}"
+            yield f"    {{.operand_count = {len(launch.buffers)}, .operands = {operands},\n     {own}}},"
+        yield "};\n"
 
 
-def _fields(launch: Launch) -> str:
-    fields = [f".buffer_count = {len(launch.buffers)}, .buffers = (const int[]){_braced(launch.buffers)}"]
+def _gpu_fields(launch: Launch) -> str:
     if launch.library:
-        return ",\n     ".join([*fields, f".sizes = (const long long[]){_braced(launch.sizes)}"])
-    shape = ("blocks", "threads", "shared_bytes", "overlaps")
-    fields += [", ".join([f'.function = "{launch.function}"', *(f".{x} = {getattr(launch, x):d}" for x in shape)])]
-    if maps := [_braced([spec.buffer, *encoding_of(spec)]) for spec in launch.tensor_maps]:
+        return f".sizes = (const long long[]){_braced(launch.sizes)}"
+    fields = [", ".join(f".{x} = {getattr(launch, x):d}" for x in ("blocks", "threads", "shared_bytes", "overlaps"))]
+    if maps := [_braced([launch.buffers.index(spec.buffer), *encoding_of(spec)]) for spec in launch.tensor_maps]:
         listed = ",\n         ".join(maps)
         fields += [f".map_count = {len(maps)}, .maps = (const ms_tensor_map[]){{\n         {listed}}}"]
     return ",\n     ".join(fields)

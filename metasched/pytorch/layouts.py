@@ -34,14 +34,14 @@ def restore_strides(graph: Graph, pieces: Iterable[Node], visible: int | None, i
     def minds(user: Node, node: Node) -> bool:
         if user.op == "output":  # the backward graph can restore only what is dense
             return node in shown or (node in saved and not dense_order(node))
-        if _is_view(user):
+        if is_view(user):
             return any(minds(each, user) for each in user.users)
         return user not in calls and not _is_indifferent(user)
 
-    for node in [node for node in graph.nodes if node in loose and not _is_view(node) and dense_order(node)]:
+    for node in [node for node in graph.nodes if node in loose and not is_view(node) and dense_order(node)]:
         # Views are made of the restored tensor, so that they share its memory as they did.
         if any(minds(user, node) for user in node.users):
-            users = [user for user in node.users if _is_view(user) or minds(user, node)]
+            users = [user for user in node.users if is_view(user) or minds(user, node)]
             with graph.inserting_before(min(users)):
                 restored = inserted(graph, traced(node), laid_out, node, dense_order(node))
             for user in users:
@@ -56,14 +56,14 @@ def laid_out(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     return permuted.contiguous().view(-1).view(permuted.shape).permute(inverse(order)).detach()
 
 
-def _is_view(node: Node) -> bool:
+def is_view(node: Node) -> bool:
     """Whether it is one whose values do not depend on strides."""
     if node.target is operator.getitem:
-        return _is_view(node.args[0])
+        return is_view(node.args[0])
     return node.target in VIEWS or (is_aten(node.target) and name_of(node) in _SLICES)
 
 
 def _is_indifferent(node: Node) -> bool:
-    if node.target in (operator.getitem, scale_and_shift, scales_and_shifts) or _is_view(node):
+    if node.target in (operator.getitem, scale_and_shift, scales_and_shifts) or is_view(node):
         return True
     return is_aten(node.target) and (torch.Tag.pointwise in node.target.tags or name_of(node) in _INDIFFERENT.split())

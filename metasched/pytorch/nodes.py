@@ -2,11 +2,11 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from metasched.errors import Error
 
@@ -129,6 +129,18 @@ def inserted(graph: Graph, value: Any, function: Any, *args: Any) -> Node:
     node: Node = graph.call_function(function, args)
     node.meta["val"] = value
     return node
+
+
+def extracted(
+    calls: Iterable[Node], inputs: Iterable[Node], outputs: Iterable[Node]
+) -> tuple[GraphModule, dict[Node, Node]]:
+    """A module that makes just these calls, and its copy of each node."""
+    graph = Graph()
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node in calls:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[node] for node in outputs])
+    return GraphModule(torch.nn.Module(), graph), copies
 
 
 def name_of(node: Node) -> str:

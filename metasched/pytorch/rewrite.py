@@ -14,6 +14,7 @@ from metasched.pytorch.nodes import first_sizes, inserted, name_of, reason_of, t
 from metasched.pytorch.pieces import Piece
 from metasched.pytorch.prepare import prepare
 from metasched.pytorch.regions import Partition, Region
+from metasched.pytorch.runs import join_runs
 
 
 class Rewrite:
@@ -56,6 +57,7 @@ class Rewrite:
             for node in reversed(region.frames):
                 graph.erase_node(node)
         restore_strides(graph, calls, visible, is_backward)
+        join_runs(graph, {call: piece for call, piece in zip(calls, regions) if piece.is_fixed})
         graph.lint()
         self._module.recompile()
         return self._module

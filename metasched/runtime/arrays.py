@@ -14,6 +14,7 @@ from metasched.ir.dtype import DType
 from metasched.ir.expr import row_major_strides
 from metasched.runtime.driver import on_device
 
+BLOCK_ALIGNMENT = 512  # of the arrays within one allocation: what allocators give
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
 
 
@@ -50,7 +51,7 @@ class Library(ABC):
         return 0
 
     def is_selected(self) -> bool:
-        """Whether its device is the library's own current one, given that it is the CUDA runtime's."""
+        """Whether its device is the one on which the library now makes arrays."""
         return True
 
     def mark_written(self, array: Any) -> None:
@@ -113,6 +114,9 @@ class _CuPy(_NumPy):
             else 0
         )
 
+    def is_selected(self) -> bool:
+        return bool(self._cupy.cuda.runtime.getDevice() == self.device)
+
     def selected(self) -> AbstractContextManager[object]:
         return on_device(self.device or 0)
 
@@ -132,8 +136,6 @@ class _PyTorch(Library):
     def __init__(self, device: int | None) -> None:
         self.device, self._torch = device, sys.modules["torch"]
         self._place = self._torch.device("cpu") if device is None else self._torch.device("cuda", device)
-        # The public way makes an object, which takes longer than the launch.
-        self._raw_stream = getattr(self._torch._C, "_cuda_getCurrentRawStream", None)
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
@@ -150,12 +152,10 @@ class _PyTorch(Library):
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         return self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=self._place)
 
-    def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
-        try:  # what torch.compile's own code calls, in a third of the time
-            quick = self._torch._C._dynamo.guards._empty_strided_cuda
-        except AttributeError:
-            return super().maker(shape, dtype)
-        return partial(quick, shape, tuple(row_major_strides(shape)), getattr(self._torch, dtype))
+    def maker(self, shape: tuple[int, ...], dtype: DType, strides: Sequence[int] | None = None) -> Callable[[], Any]:
+        # What torch.compile's own code calls, in a third of the time.
+        quick = getattr(self._torch._C._dynamo.guards, f"_empty_strided_{self._place.type}")
+        return partial(quick, shape, tuple(strides or row_major_strides(shape)), getattr(self._torch, dtype))
 
     def reader(self, shape: tuple[int, ...], dtype: DType) -> Callable[[Any], int]:
         kinds, place = (self._torch.Tensor, self._torch.nn.Parameter), self._place
@@ -171,13 +171,12 @@ class _PyTorch(Library):
         return address
 
     def stream(self) -> int:
-        raw = self._raw_stream
-        handle: int = raw(self.device) if raw else self._torch.cuda.current_stream(self._place).cuda_stream
-        return handle
+        # The public way makes an object, which takes longer than the launch.
+        return 0 if self.device is None else int(self._torch._C._cuda_getCurrentRawStream(self.device))
 
     def is_selected(self) -> bool:
         # So as to make no context there, PyTorch may go back to a device without telling the CUDA runtime.
-        return bool(self._torch._C._cuda_getDevice() == self.device)
+        return self.device is None or bool(self._torch._C._cuda_getDevice() == self.device)
 
     def mark_written(self, array: Any) -> None:
         self._torch._C._increment_version((array,))  # by which autograd knows that what it saved is gone
@@ -187,7 +186,7 @@ class _PyTorch(Library):
 
 
 NUMPY = _NumPy()
-cupy_library, _torch_library = cache(_CuPy), cache(_PyTorch)
+cupy_library, torch_library = cache(_CuPy), cache(_PyTorch)
 
 
 @cache
@@ -229,7 +228,7 @@ class Argument(NamedTuple):
                 raise ArgumentError(
                     f"{label} is a {array.layout} tensor on the device {array.device}; pass a dense one on cpu or cuda"
                 )
-            return Argument(array, _torch_library(array.get_device() if array.is_cuda else None))
+            return Argument(array, torch_library(array.get_device() if array.is_cuda else None))
         if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
             return Argument(array, cupy_library(array.device.id))
         if not hasattr(array, "__dlpack__"):

@@ -1,24 +1,17 @@
 """The usual call of a GPU kernel, in as little of the host's time as Python allows."""
 
 import operator
-import threading
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
 from metasched.ir.dtype import DType
 from metasched.runtime.arguments import Signature
-from metasched.runtime.arrays import Library
+from metasched.runtime.arrays import BLOCK_ALIGNMENT, Library
 from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.schedule.resources import round_up
 
-_SCRATCH_ALIGNMENT = 512  # as allocators give
-
 DirectCall = Callable[[Sequence[Any], Sequence[Any] | None], Any]
-
-
-class _Thread(threading.local):
-    has_context = False
 
 
 def direct_call(
@@ -28,14 +21,11 @@ def direct_call(
 
     For anything else it does nothing and gives None, which leaves copies and errors to the general way.
     """
-    import cupy
-
-    runtime, device, this_thread = cupy.cuda.runtime, library.device, _Thread()
-    current_device, address, stream = runtime.getDevice, library.address, library.stream
+    address, stream = library.address, library.stream
     tensors, inputs = (*signature.inputs, *signature.outputs), len(signature.inputs)
     readers, sizes = [library.reader(x.shape, x.dtype) for x in tensors], [x.nbytes for x in tensors]
     makers = [library.maker(x.shape, x.dtype) for x in signature.outputs]
-    *offsets, room = accumulate((round_up(size, _SCRATCH_ALIGNMENT) for size in scratch_bytes), initial=0)
+    *offsets, room = accumulate((round_up(size, BLOCK_ALIGNMENT) for size in scratch_bytes), initial=0)
     make_scratch = library.maker((room,), DType.UINT8)
 
     def overlap(pointers: list[int]) -> bool:
@@ -50,11 +40,8 @@ def direct_call(
             if not (pointer := read(array)) or pointer % VECTOR_BYTES:
                 return None
             pointers.append(pointer)
-        if (given and overlap(pointers)) or current_device() != device or not library.is_selected():
+        if (given and overlap(pointers)) or not library.is_selected():
             return None
-        if not this_thread.has_context:
-            runtime.setDevice(device)
-            this_thread.has_context = True
         results = given or tuple(map(operator.call, makers))
         if not given:
             pointers += map(address, results)

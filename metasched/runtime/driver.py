@@ -8,27 +8,33 @@ from functools import cache
 from metasched.errors import TargetError
 from metasched.target import cuda_driver
 
-RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
-def _call(function: str, *arguments: object) -> None:
+def call_driver(function: str, *arguments: object) -> None:
     if status := getattr(cuda_driver(), function)(*arguments):
         raise TargetError(f"{function} failed with CUDA error {status}")
 
 
 @cache
-def _primary_context(ordinal: int) -> ctypes.c_void_p:
+def primary_context(ordinal: int) -> ctypes.c_void_p:
     device, context = ctypes.c_int(), ctypes.c_void_p()
-    _call("cuInit", 0)
-    _call("cuDeviceGet", ctypes.byref(device), ordinal)
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    call_driver("cuInit", 0)
+    call_driver("cuDeviceGet", ctypes.byref(device), ordinal)
+    call_driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
     return context
+
+
+def current_device() -> int:
+    device = ctypes.c_int()
+    call_driver("cuCtxGetDevice", ctypes.byref(device))
+    return device.value
 
 
 @contextmanager
 def on_device(ordinal: int) -> Iterator[None]:
     """It works in a thread that has no context yet, and makes none on any other device."""
-    _call("cuCtxPushCurrent_v2", _primary_context(ordinal))
+    call_driver("cuCtxPushCurrent_v2", primary_context(ordinal))
     try:
         yield
     finally:
@@ -38,7 +44,7 @@ def on_device(ordinal: int) -> Iterator[None]:
 @contextmanager
 def beside_captures() -> Iterator[None]:
     """For calls that touch no stream of the user's, but would break a graph that any thread is capturing."""
-    mode = ctypes.byref(ctypes.c_int(RELAXED_CAPTURE))
+    mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))
     cuda_driver().cuThreadExchangeStreamCaptureMode(mode)
     try:
         yield
@@ -54,4 +60,4 @@ def is_capturing(stream: int) -> bool:
 def wait_for(device: int, *streams: int) -> None:
     with on_device(device):
         for stream in streams:
-            _call("cuStreamSynchronize", ctypes.c_void_p(stream))
+            call_driver("cuStreamSynchronize", ctypes.c_void_p(stream))

@@ -14,11 +14,12 @@ from metasched.ir.expr import Buffer
 from metasched.runtime.arguments import Signature, checked_arguments, given_outputs, in_order, returned
 from metasched.runtime.arrays import NUMPY, Argument, Library, cupy_library, is_watched
 from metasched.runtime.cpu import CpuExecutable
+from metasched.runtime.cuda import CudaExecutable, loaded
 from metasched.runtime.direct import DirectCall, direct_call
 from metasched.runtime.driver import on_device
 from metasched.runtime.threads import load_openmp
 from metasched.schedule.atoms import VECTOR_BYTES
-from metasched.target import Target, resolve_target
+from metasched.target import Target, local_gpus, resolve_target
 
 
 class Function(Caching):
@@ -29,7 +30,7 @@ class Function(Caching):
         self._signature: Signature = signature
         self._code = code
         self.target, self.source = target, self._source.listing
-        self._on_gpu: dict[int, Any] = {}
+        self._on_gpu: dict[int, CudaExecutable] = {}
         self._direct: DirectCall | None = None  # for arrays like those of the last call
         self._direct_library: Library | None = None
         if not target.is_gpu:
@@ -86,7 +87,8 @@ class Function(Caching):
                 results = run(first.library, inputs, outputs)
             if (device := first.library.device) is not None and first.library is not self._direct_library:
                 scratch_bytes, self._direct_library = self._binary.source.scratch_bytes, first.library
-                self._direct = direct_call(self._signature, first.library, self._executable(device), scratch_bytes)
+                launches = self._executable(device).launches
+                self._direct = direct_call(self._signature, first.library, launches, scratch_bytes)
         return returned(given, first, results)
 
     def _run(self, library: Library, inputs: list[Argument], outputs: list[Argument]) -> list[Any]:
@@ -101,9 +103,8 @@ class Function(Caching):
         else:
             # The library's allocator is ordered by stream, so no other stream gets this memory meanwhile.
             scratch = [library.empty((size,), DType.UINT8) for size in self._binary.source.scratch_bytes]
-            launch, stream = self._executable(device := library.device or 0), library.stream()
-            # PyTorch may have gone back to a device of its own after allocating.
-            with in_order(library, inputs + outputs), on_device(device):
+            launch, stream = self._executable(library.device or 0), library.stream()
+            with in_order(library, inputs + outputs):
                 launch([*pointers, *map(library.address, scratch)], stream)
             copies = [used.array for used, given in zip(sources + results, inputs + outputs) if used is not given]
             if copies or scratch:
@@ -154,13 +155,12 @@ class Function(Caching):
             output.library.assign(output.array, result)
         return results
 
-    def _executable(self, device: int) -> Any:
+    def _loaded(self, device: int | None) -> CpuExecutable | CudaExecutable:
+        return self._cpu or self._executable(device or 0)
+
+    def _executable(self, device: int) -> CudaExecutable:
         if device not in self._on_gpu:
-            import cupy
-
-            from metasched.runtime.cuda import loaded
-
-            if (arch := f"sm_{cupy.cuda.Device(device).compute_capability}") != self.target.arch:
+            if (arch := local_gpus()[device].arch) != self.target.arch:
                 raise ArgumentError(f"the device cuda:{device} is {arch}, but the kernel was built for {self.target}")
             self._on_gpu[device] = loaded(self._binary, device)
         return self._on_gpu[device]

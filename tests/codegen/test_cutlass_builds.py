@@ -9,7 +9,7 @@ import metasched as ms
 from metasched.codegen import cutlass_builds
 from metasched.entrants import cutlass_sources
 from metasched.errors import LibraryUnavailable
-from metasched.runtime.cpu import load_library
+from metasched.runtime.launcher import load_library
 from tests.support import AMPERE, command
 
 GEMM = ("gemm", "m=64", "n=64", "k=64", "dtype=float16", "epilogue=bias+gelu")

@@ -13,13 +13,21 @@ def fresh_dynamo(torch):
 @pytest.fixture
 def calls(monkeypatch):
     """The names of the workloads whose kernels have run."""
-    names, call = [], ms.Function.__call__
+    from metasched.pytorch.plans import Plan
+
+    names, call, launch = [], ms.Function.__call__, Plan.__call__
 
     def counted(self, *args, **kwargs):
         names.append(self.workload.name)
         return call(self, *args, **kwargs)
 
+    def counted_plan(self, inputs):
+        if results := launch(self, inputs):
+            names.extend(kernel.workload.name for kernel in self.kernels)
+        return results
+
     monkeypatch.setattr(ms.Function, "__call__", counted)
+    monkeypatch.setattr(Plan, "__call__", counted_plan)
     return names
 
 

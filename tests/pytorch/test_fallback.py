@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import metasched as ms  # noqa: E402
 from metasched.pytorch import anchors, compiler, pieces, regions, rewrite  # noqa: E402
+from metasched.runtime import cpu  # noqa: E402
 from tests.pytorch.support import assert_agree, compiled, steps, with_gradients  # noqa: E402
 
 
@@ -44,7 +45,7 @@ def left_by(function, *inputs, **options):
         (compiler, "resolve_target", ["mm", "_softmax"]),
         (compiler, "search_all", ["mm", "_softmax"]),
         (rewrite, "restore_strides", ["the whole graph"]),
-        (ms.Function, "__call__", ["mm", "_softmax"]),
+        (cpu.CpuExecutable, "__init__", ["mm", "_softmax"]),
     ],
 )
 def test_a_failure_at_any_step_leaves_the_original_calls(owner, name, calls, untuned, monkeypatch):

@@ -6,7 +6,7 @@ torch = pytest.importorskip("torch")
 from torch.nn import functional as F  # noqa: E402
 
 import metasched as ms  # noqa: E402
-from metasched.pytorch import compiler, precision  # noqa: E402
+from metasched.pytorch import compiler, precision, rewrite  # noqa: E402
 from tests.pytorch.support import compiled  # noqa: E402
 
 backends = torch.backends
@@ -62,6 +62,7 @@ def rounded(monkeypatch):
 
     monkeypatch.setattr(precision, "_has_tf32", lambda _: True)
     monkeypatch.setattr(compiler, "search_all", searched)
+    monkeypatch.setattr(rewrite, "join_runs", lambda *_: None)
     monkeypatch.setattr(ms.Kernel, "__call__", run)
     return found
 

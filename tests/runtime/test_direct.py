@@ -1,6 +1,5 @@
 """Stand-ins play a machine with two GPUs."""
 
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -12,11 +11,9 @@ from metasched.runtime.arguments import Signature
 from metasched.runtime.direct import direct_call
 
 
-@pytest.mark.parametrize(("runtimes", "pytorchs"), [(1, 1), (1, 0), (0, 1), (0, 0)])
-def test_a_result_is_made_only_on_the_device_of_the_inputs(torch, monkeypatch, runtimes, pytorchs):
+@pytest.mark.parametrize("pytorchs", [0, 1])
+def test_a_result_is_made_only_on_the_device_of_the_inputs(torch, monkeypatch, pytorchs):
     """PyTorch's quick allocation takes its own current device, which may not be the CUDA runtime's."""
-    runtime = SimpleNamespace(getDevice=lambda: runtimes, setDevice=lambda _: None)
-    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)))
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: pytorchs, raising=False)
 
     class SecondGpu(arrays._PyTorch):
@@ -32,7 +29,7 @@ def test_a_result_is_made_only_on_the_device_of_the_inputs(torch, monkeypatch, r
     tensors, launches = (Buffer("x", (4,), FLOAT32),), []
     call = direct_call(Signature(tensors, tensors), SecondGpu(1), lambda pointers, _: launches.append(pointers), ())
     result = call([object()], None)
-    if runtimes == pytorchs == 1:
+    if pytorchs == 1:
         assert result.device == 1 and launches == [[256, 512]]
     else:
         assert result is None and not launches

@@ -1,0 +1,130 @@
+"""How a run is launched for inputs of given strides: what is copied first, what is allocated, and where all lies."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from metasched.errors import Error
+from metasched.ir.dtype import DType
+from metasched.pytorch.nodes import extracted
+from metasched.pytorch.pieces import Arrangement, Piece, has_memory, shares_memory
+from metasched.runtime.arena import Place, Temporary, planned
+from metasched.runtime.arrays import torch_library
+from metasched.schedule.atoms import VECTOR_BYTES
+
+Read = tuple[Node, Arrangement]
+_address = torch.Tensor.data_ptr
+
+
+def is_usable(tensor: Any) -> bool:
+    """Whether its address and its strides say all about its values."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and has_memory(tensor) and not tensor.is_neg()
+
+
+def simulated(node: Node, values: Mapping[Node, Any]) -> Any:
+    return node.target(*map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__))
+
+
+class _Layout:
+    """A run's values as meta tensors, which have strides and know whose memory they share, but hold nothing."""
+
+    def __init__(self, graph: Graph, pieces: Mapping[Node, Piece], inputs: Sequence[torch.Tensor]) -> None:
+        self.inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in inputs]
+        self.results = {call: piece.empty_results() for call, piece in pieces.items()}
+        self.values: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), self.inputs))
+        for node in (node for node in graph.nodes if node.op == "call_function"):
+            piece = pieces.get(node)
+            self.values[node] = piece.restored(self.results[node]) if piece else simulated(node, self.values)
+        self.outputs = [self.values[node] for node in graph.output_node().args[0]]
+
+
+class Plan:
+    """A call's addresses are those of its inputs, their copies, the results that leave the run, and the arena."""
+
+    def __init__(self, graph: Graph, pieces: Mapping[Node, Piece], inputs: Sequence[torch.Tensor]) -> None:
+        layout, place = _Layout(graph, pieces, inputs), next(iter(pieces.values())).place
+        self._library = torch_library(place.index if place.type == "cuda" else None)
+        self.kernels = [piece.kernel for piece in pieces.values()]
+        results = [result for own in layout.results.values() for result in own]
+        leaving = [x for x in results if any(shares_memory(x, output) for output in layout.outputs)]
+        memories: dict[int, Temporary | int] = {_memory(x): Temporary(x.nbytes) for x in results}
+        memories |= {_memory(x): number for number, x in enumerate(layout.inputs)}
+
+        def is_in_place(node: Node, arrangement: Arrangement) -> bool:
+            return _memory(layout.values[node]) in memories and arrangement.fits(layout.values[node])
+
+        reads = {call: [(call.args[at], how) for at, how in piece.arguments] for call, piece in pieces.items()}
+        copied = list(dict.fromkeys(read for own in reads.values() for read in own if not is_in_place(*read)))
+        self._copy = _copier(graph, copied) if copied else None
+        memories |= {_memory(x): number for number, x in enumerate(leaving, len(inputs) + len(copied))}
+
+        def place_of(tensor: torch.Tensor) -> Place:
+            return Place(memories[_memory(tensor)], tensor.storage_offset() * tensor.itemsize)
+
+        def place_of_read(read: Read) -> Place:
+            return Place(len(inputs) + copied.index(read)) if read in copied else place_of(layout.values[read[0]])
+
+        places = ([*map(place_of_read, reads[call]), *map(place_of, layout.results[call])] for call in pieces)
+        arena = len(inputs) + len(copied) + len(leaving)
+        self._launch, arena_bytes = planned(list(zip(self.kernels, places)), arena, self._library.device)
+        self._makers, self._views = self._allocation(leaving, layout.outputs)
+        if arena_bytes:
+            self._makers.append(self._library.maker((arena_bytes,), DType.UINT8))
+        self._alignment = VECTOR_BYTES if place.type == "cuda" else 1
+
+    def _allocation(
+        self, leaving: list[torch.Tensor], outputs: list[torch.Tensor]
+    ) -> tuple[list[Callable[[], torch.Tensor]], list[tuple[int, tuple[Any, ...] | None]]]:
+        """What makes the memory of each result; and for each output, its result and its view of that, if any."""
+        homes = [next(n for n, result in enumerate(leaving) if shares_memory(x, result)) for x in outputs]
+        views: list[tuple[Any, ...] | None] = [(x.shape, x.stride(), x.storage_offset()) for x in outputs]
+        shapes = list(leaving)
+        for number, (home, output) in enumerate(zip(homes, outputs)):
+            if homes.count(home) == 1 and _span(output) == leaving[home].numel():
+                shapes[home], views[number] = output, None
+        dtypes = (DType(str(x.dtype).removeprefix("torch.")) for x in shapes)
+        makers = [self._library.maker(tuple(x.shape), dtype, x.stride()) for x, dtype in zip(shapes, dtypes)]
+        return makers, list(zip(homes, views))
+
+    def __call__(self, inputs: tuple[torch.Tensor, ...]) -> list[torch.Tensor] | None:
+        """None if an input is misaligned, or a launch is refused: the pieces then deal with that one by one."""
+        library = self._library
+        if not library.is_selected():
+            with torch.cuda.device(library.device):
+                return self(inputs)
+        copies = self._copy(*inputs) if self._copy else ()
+        made = [make() for make in self._makers]
+        addresses = list(map(_address, (*inputs, *copies, *made)))
+        if reduce(operator.or_, addresses) % self._alignment:
+            return None
+        try:
+            self._launch(addresses, library.stream())
+        except Error:
+            return None
+        # Autograd would not let users write to what it knows to be a view.
+        return [made[home].as_strided(*view).detach() if view else made[home] for home, view in self._views]
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """The elements of memory from its first to its last."""
+    return int(1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())))
+
+
+def _copier(graph: Graph, reads: list[Read]) -> Callable[..., Sequence[torch.Tensor]]:
+    """From a run's inputs, it makes dense copies of these views of them."""
+    needed = [node for node, _ in reads]
+    for node in needed:
+        needed += [source for source in node.all_input_nodes if source not in needed]
+    views = [node for node in graph.nodes if node in needed and node.op != "placeholder"]
+    module: GraphModule = extracted(views, graph.find_nodes(op="placeholder"), [node for node, _ in reads])[0]
+    forward = module.forward
+    return lambda *inputs: [how.copied(tensor) for tensor, (_, how) in zip(forward(*inputs), reads)]

@@ -1,0 +1,125 @@
+"""Joins pieces that follow each other, with the views around them, into runs. One native call launches a run.
+
+The layouts within a run are worked out on meta tensors. A run ends where PyTorch must read a result, or copy one.
+"""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from metasched.pytorch.layouts import is_view, laid_out
+from metasched.pytorch.nodes import extracted, inserted, is_tensor, results_of, traced
+from metasched.pytorch.pieces import Piece, shares_memory
+from metasched.pytorch.plans import Plan, is_usable, simulated
+
+_MOST_PLANS = 8
+
+
+class Run:
+    """`plain` makes the same calls one by one, which is right for any inputs."""
+
+    def __init__(self, plain: GraphModule, pieces: Mapping[Node, Piece]) -> None:
+        self._plain, self._pieces = plain, pieces
+        self._plans: list[tuple[Callable[..., bool], Plan | None]] = []
+
+    def __call__(self, *inputs: torch.Tensor) -> Any:
+        for fits, known in self._plans:
+            if fits(*inputs):
+                plan = known
+                break
+        else:
+            plan = self._new_plan(inputs)
+        return (plan and plan(inputs)) or self._plain(*inputs)
+
+    def _new_plan(self, inputs: tuple[torch.Tensor, ...]) -> Plan | None:
+        """It serves all tensors of these kinds, devices and strides."""
+        if len(self._plans) == _MOST_PLANS or not all(map(is_usable, inputs)):
+            return None
+        plan: Plan | None
+        try:
+            plan = Plan(self._plain.graph, self._pieces, inputs)
+        except Exception:  # a kernel does not load, and its piece will say so
+            plan = None
+        guards = torch._C._dynamo.guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._plans.append((guards.check, plan))
+        return plan
+
+
+def join_runs(graph: Graph, pieces: Mapping[Node, Piece]) -> None:
+    """`pieces` are those of fixed sizes, by their calls."""
+    members: dict[Node, Any] = {}  # of the open run, with their meta values
+
+    def close(before: Node) -> None:
+        if members:
+            _replace(graph, list(members), pieces, before)
+            members.clear()
+
+    for node in list(graph.nodes):
+        if node in members or node._erased:
+            continue
+        reads_run = any(each in members for each in node.all_input_nodes)
+        if piece := pieces.get(node):
+            if not _can_follow(node, piece, members, pieces):
+                close(node)
+            value = piece.restored(piece.empty_results())
+        elif not (reads_run and _may_be_view(node) and (value := _view_of_member(node, members)) is not None):
+            if reads_run or _may_write(node):
+                close(node)
+            continue
+        members[node] = value
+        members |= {result: value[number] for number, result in results_of(node).items()}
+
+
+def _can_follow(call: Node, piece: Piece, members: Mapping[Node, Any], pieces: Mapping[Node, Piece]) -> bool:
+    """Whether it is on the run's device, and takes the run's results as they lie."""
+    if members and pieces[next(iter(members))].place != piece.place:
+        return False
+    return all(how.fits(members[call.args[at]]) for at, how in piece.arguments if call.args[at] in members)
+
+
+def _may_write(node: Node) -> bool:
+    """A run that is still open would be launched after it, and so read what it has written."""
+    return bool(getattr(getattr(node.target, "_schema", None), "is_mutable", False))
+
+
+def _may_be_view(node: Node) -> bool:
+    is_call = node.op == "call_function" and len(node.all_input_nodes) == 1
+    return is_call and (is_view(node) or node.target is laid_out)
+
+
+def _view_of_member(node: Node, members: Mapping[Node, Any]) -> Any:
+    """None if it would be a copy."""
+    value, source = simulated(node, members), members[node.all_input_nodes[0]]
+    return (
+        value
+        if all(shares_memory(x, source) for x in (value if isinstance(value, list | tuple) else [value]))
+        else None
+    )
+
+
+def _replace(graph: Graph, members: list[Node], pieces: Mapping[Node, Piece], before: Node) -> None:
+    inside = set(members)
+    for node in members:  # it grows by the views that only the run reads, such as the transposes of weights
+        for source in node.all_input_nodes:
+            if source not in inside and _is_private_view(source, inside):
+                inside.add(source)
+                members.append(source)
+    members.sort()
+    inputs = list(dict.fromkeys(x for node in members for x in node.all_input_nodes if x not in inside))
+    outputs = [node for node in members if not inside.issuperset(node.users)]
+    plain, copies = extracted(members, inputs, outputs)
+    run = Run(plain, {copies[node]: pieces[node] for node in members if node in pieces})
+    with graph.inserting_before(before):
+        call = inserted(graph, None, run.__call__, *inputs)
+        for number, output in enumerate(outputs):
+            result = inserted(graph, traced(output), operator.getitem, call, number)
+            output.replace_all_uses_with(result, lambda user: user not in inside)
+    for node in reversed(members):
+        graph.erase_node(node)
+
+
+def _is_private_view(node: Node, inside: set[Node]) -> bool:
+    return _may_be_view(node) and is_tensor(node.all_input_nodes[0]) and inside.issuperset(node.users)

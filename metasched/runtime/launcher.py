@@ -1,0 +1,118 @@
+"""Tables of launches, each of which one native call runs. The structures are those of `codegen/launcher.h`."""
+
+import ctypes
+import tempfile
+from array import array
+from collections.abc import Sequence
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_longlong, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
+from functools import cache, partial
+from importlib.resources import files
+from itertools import count
+from typing import Any, NamedTuple
+
+from metasched.codegen.compilers import compile_source
+from metasched.codegen.printer import header
+from metasched.codegen.source import Launch, Source
+from metasched.codegen.tensor_maps import encoding_of
+from metasched.errors import BuildError, LibraryUnavailable, TargetError
+from metasched.runtime.driver import primary_context
+
+_STATUSES = "enum { METASCHED_OK, METASCHED_BAD_ARGUMENT, METASCHED_WRONG_MACHINE, METASCHED_FAILED };\n"
+_LOADS = count()
+
+
+class Operand(NamedTuple):
+    """An address: so many bytes after one of those that a call is given."""
+
+    base: int
+    offset: int = 0
+
+
+class Entry(NamedTuple):
+    """A launch whose code is loaded."""
+
+    launch: Launch
+    function: int  # the address of a routine, or a CUfunction
+    sizes: "ctypes.Array[c_longlong] | None" = None  # what a routine is given; a GPU's kernel has none
+
+
+class _Operand(ctypes.Structure):
+    _fields_ = (("base", c_size_t), ("offset", c_size_t))
+
+
+class _TensorMap(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int) for name in ("operand", "data_type", "swizzle")),
+        ("rank", c_uint32),
+        ("extents", c_uint64 * 5),
+        ("byte_strides", c_uint64 * 4),
+        *((name, c_uint32 * 5) for name in ("steps", "box")),
+        ("is_patches", c_bool),
+        *((name, c_int * 3) for name in ("lower", "upper")),
+    )
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("function", c_void_p),
+        ("operands", POINTER(_Operand)),
+        ("maps", POINTER(_TensorMap)),
+        ("sizes", POINTER(c_longlong)),
+        *((name, c_uint) for name in ("operand_count", "map_count", "blocks", "threads", "shared_bytes", "overlaps")),
+    )
+
+
+class Launches:
+    """Each of `calls` has a binary's entries, and an operand for each of its buffers. `device` is None for the CPU."""
+
+    def __init__(self, calls: Sequence[tuple[Sequence[Entry], Sequence[Operand]]], device: int | None) -> None:
+        table = _array(_Launch, [_launch(entry, operands) for entries, operands in calls for entry in entries])
+        context = None if device is None else primary_context(device)
+        self._run = partial(native().ms_run, table, len(table), context)
+
+    def __call__(self, bases: Sequence[int], stream: int = 0) -> None:
+        if self._run(array("Q", bases).tobytes(), stream):
+            message = native().ms_error().decode()
+            raise (LibraryUnavailable if "cuBLAS" in message else BuildError)(message)
+
+
+def alone(entries: Sequence[Entry], device: int | None) -> Launches:
+    """One binary's. A call gives the addresses of its inputs, outputs and scratch buffers."""
+    last = max((buffer for entry in entries for buffer in entry.launch.buffers), default=-1)
+    return Launches([(entries, list(map(Operand, range(last + 1))))], device)
+
+
+def _launch(entry: Entry, operands: Sequence[Operand]) -> _Launch:
+    launch = entry.launch
+    own = _array(_Operand, [operands[buffer] for buffer in launch.buffers])
+    maps = _array(_TensorMap, [(launch.buffers.index(x.buffer), *encoding_of(x)) for x in launch.tensor_maps])
+    shape = (launch.blocks, launch.threads, launch.shared_bytes, launch.overlaps) if entry.sizes is None else ()
+    return _Launch(entry.function, own, maps, entry.sizes, len(own), len(maps), *shape)
+
+
+def _array(kind: Any, values: Sequence[Any]) -> Any:
+    return (kind * len(values))(*values)
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, c_void_p).value or 0
+
+
+@cache
+def native() -> ctypes.CDLL:
+    own = files("metasched.runtime").joinpath("launcher.c").read_text()
+    text = f"#define MS_GPU\n{_STATUSES}{header('launcher.h')}\n{own}"
+    library = load_library(compile_source(Source("host", text, (), ())).image)
+    library.ms_run.argtypes, library.ms_error.restype = (c_void_p, c_int, c_void_p, c_char_p, c_void_p), c_char_p
+    return library
+
+
+def load_library(image: bytes) -> ctypes.CDLL:
+    # The loader knows a library by its path, so each gets a name that is never used again.
+    with tempfile.NamedTemporaryFile(prefix="metasched-", suffix=f"-{next(_LOADS)}.so") as file:
+        file.write(image)
+        file.flush()
+        try:
+            return ctypes.CDLL(file.name)
+        except OSError as error:
+            raise TargetError(f"cannot load a kernel ({error}); set TMPDIR to a folder that may hold code") from None

@@ -1,0 +1,112 @@
+"""Runs of pieces, each of which is one native call."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from metasched.pytorch.plans import Plan
+from tests.pytorch.support import assert_agree, compiled
+
+pytestmark = pytest.mark.usefixtures("untuned")
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The number of kernels in each native call."""
+    counts, launch = [], Plan.__call__
+
+    def counted(self, inputs):
+        results = launch(self, inputs)
+        counts.append(len(self.kernels) if results else None)
+        return results
+
+    monkeypatch.setattr(Plan, "__call__", counted)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.no_grad():
+        yield counts
+
+
+def blocks(device):
+    layers = [each for _ in range(3) for each in (nn.Linear(16, 16), nn.ReLU())]
+    return nn.Sequential(*layers, nn.LayerNorm(16)).to(device)
+
+
+@DEVICES
+def test_layers_are_one_call_whose_results_stay_and_whose_weights_count(launched, device):
+    model, inputs = blocks(device), torch.randn(3, 2, 5, 16, device=device).unbind()
+    fast, _ = compiled(model)
+    assert_agree(list(map(fast, inputs)), list(map(model, inputs)))
+    model[2].weight.data = model[2].weight * 2
+    model[4].bias.add_(1)
+    assert_agree(fast(inputs[0]), model(inputs[0]))
+    assert launched == [4] * 4
+
+
+@DEVICES
+def test_a_run_ends_where_pytorch_reads_or_copies(launched, device):
+    def function(x, w):
+        kept = (x @ w).relu()
+        scanned = (kept @ w).cumsum(0)
+        return kept, (scanned @ w).t().reshape(8, 8)[:4, :4] @ w[4:]
+
+    x, w = torch.randn(2, 8, 8, device=device).unbind()
+    assert_agree(compiled(function)[0](x, w), function(x, w))
+    assert launched == [2, 1, 1]
+
+
+@DEVICES
+def test_views_of_one_result_share_its_memory(launched, device):
+    def function(x, w):
+        first, second, third = (x @ w).split(4)
+        return first, third.t(), second @ w
+
+    x, w = torch.randn(12, 8, device=device), torch.randn(8, 8, device=device)
+    assert_agree(found := compiled(function)[0](x, w), function(x, w))
+    assert found[1].data_ptr() - found[0].data_ptr() == 8 * 8 * 4 and launched == [2]
+
+
+@DEVICES
+def test_inputs_of_any_strides_and_alignment(launched, device):
+    def function(image, weight, other):
+        return F.conv2d(F.conv2d(image, weight).relu(), weight) + other[1:]
+
+    weight, memory = torch.randn(4, 4, 3, 3, device=device), torch.randn(2 * 4 * 7 * 7 + 1, device=device)
+    other, dense = torch.randn(3, 4, 3, 3, device=device), memory[:-1].view(2, 4, 7, 7)
+    shifted = memory[1:].view(2, 7, 7, 4).permute(0, 3, 1, 2)
+    fast, _ = compiled(function, dynamic=False)
+    for image in dense, dense.contiguous(memory_format=torch.channels_last), shifted, dense[:1].expand_as(dense):
+        torch.testing.assert_close(fast(image, weight, other), function(image, weight, other), atol=1e-3, rtol=1e-4)
+    assert launched == [2, 2, None if device == "cuda" else 2, 2]
+
+
+@DEVICES
+def test_threads_and_streams_have_arenas_of_their_own(launched, device):
+    model, inputs = blocks(device), torch.randn(32, 256, 16, device=device).unbind()
+    fast, _ = compiled(model)
+    expected = list(map(fast, inputs))
+
+    @torch.no_grad()
+    def call(x):
+        with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
+            return fast(x).cpu()
+
+    expected = [each.cpu() for each in expected]
+    with ThreadPoolExecutor(4) as threads:
+        assert all(map(torch.equal, threads.map(call, inputs), expected))
+
+
+@pytest.mark.gpu
+def test_a_run_can_be_captured(launched):
+    model, x = blocks("cuda"), torch.randn(64, 16, device="cuda")
+    fast, _ = compiled(model)
+    fast(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = fast(x)
+    x.normal_()
+    graph.replay()
+    assert_agree(y, model(x))
+    assert launched == [4, 4]
