@@ -1,0 +1,106 @@
+"""A seeded sample of PyTorch's own test cases. test_opinfo.py runs it, in a process of its own."""
+
+import random
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
+from torch.utils._pytree import tree_leaves
+
+from tests.support import SCALE
+
+# Of the largest element. Eager rounds between calls, where a kernel does not.
+LIMITS = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# Some case of each of these must run a kernel.
+TAKEN = ["addmm.decomposed", "baddbmm", "matmul", "softmax"] + [
+    f"nn.functional.{name}"
+    for name in ("linear", "conv1d", "conv2d", "conv_transpose2d", "avg_pool2d", "layer_norm", "rms_norm")
+]
+OPS = {
+    op.full_name: op
+    for op in op_db
+    if torch.float32 in op.supported_dtypes("cpu")
+    and not op.has_nondeterministic_output
+    and not any(word in op.name for word in ("empty", "jiterator"))  # which give any values, or need a GPU
+}
+ELEMENTWISE = [name for name, op in OPS.items() if isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo)]
+
+pytestmark = pytest.mark.usefixtures("untuned")
+
+
+def some(names, count):
+    return random.Random(0).sample(list(names), min(count * SCALE, len(names)))
+
+
+def samples_of(op):
+    """Shuffled, with a dtype each. Some have gaps between their elements."""
+    choices = random.Random(op.full_name)
+    samples = [x for dtype in LIMITS if dtype in op.supported_dtypes("cpu") for x in op.sample_inputs("cpu", dtype)]
+    choices.shuffle(samples)
+    return (sample.noncontiguous() if choices.random() < 0.25 else sample for sample in samples)
+
+
+def run(function, sample, backend=None):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    if backend:
+        options = {"db": None, "report": None} if backend == "metasched" else None
+        function = torch.compile(function, backend=backend, options=options, dynamic=False)
+    return tree_leaves(function(sample.input, *sample.args, **sample.kwargs))
+
+
+def assert_same(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        if not isinstance(theirs, torch.Tensor) or theirs.layout is not torch.strided:
+            torch.testing.assert_close(ours, theirs, equal_nan=True)
+            continue
+        limit = LIMITS.get(theirs.dtype, 1e-4 if theirs.is_floating_point() or theirs.is_complex() else 0)
+        largest = max(theirs[theirs.isfinite()].abs().tolist(), default=0) if limit else 0
+        torch.testing.assert_close(ours, theirs, rtol=limit, atol=limit * largest, equal_nan=True)
+        assert not theirs.numel() or all(a == b for a, b, n in zip(ours.stride(), theirs.stride(), ours.shape) if n > 1)
+
+
+def check(function, sample):
+    """A case that PyTorch's tracing alone gets wrong says nothing of the backend."""
+    expected = run(function, sample)
+    try:
+        assert_same(run(function, sample, "metasched"), expected)
+    except Exception as error:
+        try:
+            assert_same(run(function, sample, "aot_eager"), expected)
+        except Exception:
+            return
+        error.add_note(sample.summary())
+        raise
+
+
+def call_of(op):
+    function = op.get_op()
+    return lambda *args, **kwargs: function(*args, **kwargs)
+
+
+@pytest.mark.parametrize("name", TAKEN)
+def test_an_operator_that_is_taken(name, calls):
+    taken = 0
+    for sample in samples_of(OPS[name]):
+        calls.clear()
+        check(call_of(OPS[name]), sample)
+        if (taken := taken + bool(calls)) == SCALE:
+            break
+    assert taken
+
+
+@pytest.mark.parametrize("name", some(ELEMENTWISE, 12))
+def test_an_elementwise_operator_after_a_product(name, calls):
+    def fused(x, *args, **kwargs):
+        return function((x.reshape(-1, 1) @ x.new_ones(1, 1)).view(x.shape), *args, **kwargs)
+
+    function = OPS[name].get_op()
+    check(fused, next(x for x in samples_of(OPS[name]) if x.input.numel() > 1))
+    assert calls
+
+
+@pytest.mark.parametrize("name", some(OPS, 20))
+def test_any_operator(name):
+    check(call_of(OPS[name]), next(samples_of(OPS[name])))
