@@ -52,6 +52,10 @@ def _in_registers(loop: For, target: Target) -> Body | None:
     return None if vectors == (vectorizer.scalar,) else loop_nest([(part, loop.count // width)], vectors, UNROLLED)
 
 
+def _branch_guards(guard: Expr, test: Expr) -> list[Expr]:
+    return [each if guard == TRUE else op("and", guard, each) for each in (test, op("not", test))]
+
+
 class _NotVectorizable(Exception):
     pass
 
@@ -80,7 +84,7 @@ class _Vectorizer:
 
     def body(self, body: Body) -> Body:
         if len(body) == 1 and isinstance(store := body[0], Store) and (target := self.run(store.target)):
-            body = (Store(target, self.vector(store.value, guarded=False)),)
+            body = (Store(target, self.vector(store.value, TRUE)),)
         elif self.target.is_gpu and not any(buffer.scope == "shared" for buffer in self.changing):
             # Registers take no vectors, but what goes into them can still be loaded as one.
             simple = (
@@ -93,19 +97,20 @@ class _Vectorizer:
             raise _NotVectorizable
         return *(Let(var, load) for load, var in self.loaded.items()), *body
 
-    def vector(self, expr: Expr, guarded: bool) -> Expr:
-        """`guarded` says that `expr` stands in a branch, out of which no load may move."""
+    def vector(self, expr: Expr, guard: Expr) -> Expr:
+        """`expr` stands in a branch that is taken where `guard` holds."""
         if self.lane not in variables(expr):
             return op("broadcast", expr, self.lanes)
         if isinstance(expr, Access) and (run := self.run(expr)):
             return run
         if isinstance(expr, Op) and expr.name == "select" and self.is_uniform(expr.args[0]):
-            return op("select", self.at(expr.args[0], 0), *(self.vector(arg, True) for arg in expr.args[1:]))
+            test = self.at(expr.args[0], 0)
+            return op("select", test, *map(self.vector, expr.args[1:], _branch_guards(guard, test)))
         if self.target.is_gpu:  # a GPU has vector accesses, but only scalar arithmetic
-            scalar = expr if guarded else self.with_vector_loads(expr)
+            scalar = self.with_vector_loads(expr, guard)
             return op("pack", *(self.at(scalar, lane) for lane in range(self.lanes)))
         if isinstance(expr, Op) and expr.name in _CPU_VECTOR_OPERATIONS and expr.dtype in (FLOAT32, DType.INT32):
-            return op(expr.name, *(self.vector(arg, guarded) for arg in expr.args))
+            return op(expr.name, *(self.vector(arg, guard) for arg in expr.args))
         raise _NotVectorizable  # the C compiler gets the plain loop, and may do better
 
     def with_vector_loads(self, expr: Expr, guard: Expr = TRUE) -> Expr:
@@ -121,7 +126,7 @@ class _Vectorizer:
             test, *rest = expr.args
             if expr.name == "select" and self.is_uniform(test):
                 test = self.at(test, 0)
-                rest[0] = self.with_vector_loads(rest[0], test if guard == TRUE else op("and", guard, test))
+                rest = list(map(self.with_vector_loads, rest, _branch_guards(guard, test)))
                 if isinstance(expr.args[1], Access) and rest[0] != expr.args[1] and is_zero(rest[1]):
                     return rest[0]  # the load gives the zeros
             return op(expr.name, self.with_vector_loads(test, guard), *rest)
@@ -158,10 +163,18 @@ class _Vectorizer:
             if not isinstance(test, Op) or test.name not in ("lt", "le") or test.args[0].dtype is not INDEX:
                 return False
             left, right = test.args
-            rest = self.without_lane(affine(left - right if test.name == "lt" else right - left))
+            rest = self.without_lane(self.undivided(affine(left - right if test.name == "lt" else right - left)))
             return rest is not None and rest.is_multiple_of(self.lanes)
 
         return self.is_settled(condition) and all(map(holds, flattened(condition, "and")))
+
+    def undivided(self, form: Affine) -> Affine:
+        """A form that is negative where this one is: `x // n + y` is so where `x + n * y` is."""
+        for term, scale in form.terms.items():
+            match term:
+                case Op("floordiv", (value, Const(by))) if scale == 1 and by > 0 and self.lane in variables(value):
+                    return affine(value).plus(form.plus(Affine({term: 1}), -1), int(by))
+        return form
 
     def is_settled(self, expr: Expr) -> bool:
         """Whether `expr` can be evaluated before the loop's body."""
