@@ -23,10 +23,11 @@ def expand_reductions(kernel: Body, target: Target) -> Body:
 def _expanded(stmt: AllReduce, threads: list[For], is_repeated: bool) -> Body:
     position = [loop.var for loop in threads].index(stmt.over)
     extents = [loop.count for loop in threads]
-    group = shuffle_group(extents[position], math.prod(extents[position + 1 :]), math.prod(extents))
+    stride = math.prod(extents[position + 1 :])
+    group = shuffle_group(extents[position], stride, math.prod(extents))
     groups = extents[position] // group
     if groups == 1:
-        return _butterfly(stmt, group)
+        return _butterfly(stmt, group, stride)
     others = [loop for loop in threads if loop.var is not stmt.over]
     team = ravel([loop.var for loop in others], [loop.count for loop in others])
     shape = math.prod(loop.count for loop in others), groups
@@ -37,14 +38,14 @@ def _expanded(stmt: AllReduce, threads: list[For], is_repeated: bool) -> Body:
 
     publish = tuple(Store(post.at(team, stmt.over // group), target) for post, target in zip(posts, stmt.targets))
     if group % groups == 0:  # each thread takes one group's result, and they shuffle again
-        collect = *map(Store, stmt.targets, posted(stmt.over % groups)), *_butterfly(stmt, groups)
+        collect = *map(Store, stmt.targets, posted(stmt.over % groups)), *_butterfly(stmt, groups, stride)
     else:
         other = Var("group")
         rest = loop_nest([(other, groups - 1)], accumulate(stmt.reducer, stmt.targets, posted(other + 1)))
         collect = *map(Store, stmt.targets, posted(0)), *rest
     barrier = Call("barrier")
     return (
-        *_butterfly(stmt, group),
+        *_butterfly(stmt, group, stride),
         *map(Alloc, posts),
         *([barrier] if is_repeated else []),  # somebody may still be reading the last round's
         If(op("eq", stmt.over % group, 0), publish),
@@ -53,10 +54,10 @@ def _expanded(stmt: AllReduce, threads: list[For], is_repeated: bool) -> Body:
     )
 
 
-def _butterfly(stmt: AllReduce, threads: int) -> Body:
-    """Afterwards each of `threads` neighbours, a power of two, has what all of them had."""
+def _butterfly(stmt: AllReduce, threads: int, stride: int) -> Body:
+    """Afterwards each of `threads` lanes that are `stride` apart, both powers of two, has what all of them had."""
     body: list[Stmt] = []
     for bit in reversed(range(threads.bit_length() - 1)):
-        theirs = [Let(Var("theirs", target.dtype), op("shuffle_xor", target, 1 << bit)) for target in stmt.targets]
+        theirs = [Let(Var("theirs", target.dtype), op("shuffle_xor", target, stride << bit)) for target in stmt.targets]
         body += [*theirs, *accumulate(stmt.reducer, stmt.targets, [each.var for each in theirs])]
     return tuple(body)

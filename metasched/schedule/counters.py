@@ -5,11 +5,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from metasched.ir.affine import Affine
-from metasched.ir.expr import Access, Buffer, Expr, Var, in_bounds, op, ravel, substitute, total, unravel, zero
+from metasched.ir.expr import (
+    Access,
+    Buffer,
+    Expr,
+    Var,
+    in_bounds,
+    op,
+    ravel,
+    substitute,
+    total,
+    unravel,
+    variables,
+    zero,
+)
 from metasched.ir.stmt import Block, Store, without
 from metasched.ir.trees import loop_nest
 from metasched.schedule.state import Digit, Nest
-from metasched.schedule.tiles import LAYOUT_ATTRS, Tile, read_tile, spans
+from metasched.schedule.tiles import LAYOUT_ATTRS, Tile, read_tile, spans, term_reach
 from metasched.schedule.tma import Patches, tma_source, unmasked
 
 Counters = Mapping[Digit, Expr]  # the value of each digit at some place in the program
@@ -45,8 +58,8 @@ class Cache(NamedTuple):
         nest, tile, storage = self
         if nest.attrs.get("packed"):
             return storage.at(*(counters[digit] for digit in tile.digits))
-        forms = tile.stored(tile.forms)
-        return storage.at(*(_offset(f, tile.digits, counters) + _backward_reach(f, tile.digits) for f in forms))
+        point = [_offset(form, tile.digits, counters) + _backward_reach(form, tile.digits) for form in tile.forms]
+        return storage.at(*tile.place(point))
 
     def fill(self, counters: Counters) -> Block:
         """Copies a tile in. What lies outside the tensor becomes zero."""
@@ -75,17 +88,18 @@ class Cache(NamedTuple):
             value = op("select", inside, value, zero(value.dtype))
         spent = *LAYOUT_ATTRS, *(() if tile.along is None else ["vector_width"])
         attrs = {**without(nest.attrs, *spent), **(source.attrs if source else {})}
-        return Block(nest.stage.name, loop_nest(loops, (Store(storage.at(*tile.stored(local)), value),)), attrs)
+        return Block(nest.stage.name, loop_nest(loops, (Store(storage.at(*tile.place(local)), value),)), attrs)
 
 
 def _offset(form: Affine, digits: Sequence[Digit], counters: Counters) -> Expr:
-    return total(axis_value(axis, digits, counters) * coefficient for axis, coefficient in form.terms.items())
+    values = {axis: axis_value(axis, digits, counters) for axis in variables(*form.terms)}
+    return total(substitute(term, values) * coefficient for term, coefficient in form.terms.items())
 
 
 def _backward_reach(form: Affine, digits: Sequence[Digit]) -> int:
     """How far below its start an index goes, if some axis runs backwards in it."""
     reach = spans(digits)
-    return sum(-coefficient * reach.get(axis, 0) for axis, coefficient in form.terms.items() if coefficient < 0)
+    return sum(-scale * term_reach(term, reach) for term, scale in form.terms.items() if scale < 0)
 
 
 def _in_source_order(

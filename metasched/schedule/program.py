@@ -17,13 +17,14 @@ from metasched.ir.expr import (
     ravel,
     rewrite,
     substitute,
+    variables,
 )
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify_body
 from metasched.ir.stmt import VECTORIZED, Alloc, AllReduce, Block, Body, For, If, Program, Stmt, Store
 from metasched.ir.trees import accumulate, loop_nest, perfect_nest, substitute_body, transform
 from metasched.schedule.counters import Cache, Counters, axis_value, counted, places
-from metasched.schedule.sharing import matching_axes, shared_loops
+from metasched.schedule.sharing import matching_axes, shared_loops, shared_places
 from metasched.schedule.state import Digit, Kernel, Loop, Nest, State
 from metasched.schedule.tiles import (
     check_structure,
@@ -74,9 +75,9 @@ def _in_shared_loops(kernel: Kernel) -> Body:
     counting = [Var(root.name_of(loop)) for loop in outer]
     body: Body = tuple(Alloc(each.storage) for each in kept.values())
     for member in kernel.members:
-        builder, own = _StageBuilder(kernel.seen_from(member), kept), shared_loops(kernel, member)
-        builder.repeated_by, builder.first_own = counting[len(own) :], len(own)
-        counters = {d: value for loop, var in zip(own, counting) for d, value in builder.enter(loop, var).items()}
+        builder, own = _StageBuilder(kernel.seen_from(member), kept), shared_places(kernel, member)
+        builder.repeated_by, builder.first_own = [var for n, var in enumerate(counting) if n not in own], len(own)
+        counters = {d: at for loop, n in zip(member.loops, own) for d, at in builder.enter(loop, counting[n]).items()}
         body += builder.loops_from(len(own), counters)
     for loop, var in reversed(list(zip(outer, counting))):
         body = (root.for_loop(loop, var, body),)
@@ -263,6 +264,10 @@ class _StageBuilder:
                 values[axis] = substitute(index, self.axes(counters))
         value = rewrite(own.body, lambda node: results.get(node.buffer) if isinstance(node, Access) else None)
         store = Store(own.buffer.at(*(substitute(i, values) for i in own.indices)), substitute(value, values))
+        if not self.root.atom:  # vectors run along the last loop, so it follows the layout of what is stored
+            last = {var: dim for dim, index in enumerate(store.target.indices) for var in variables(index)}
+            moving = iter(sorted((loop for loop in loops if loop[0] in last), key=lambda loop: last[loop[0]]))
+            loops = [next(moving) if loop[0] in last else loop for loop in loops]
         box = Box.of_epilogue(self.definition, own).attrs if nest.attrs.get("engine") == "tma" else {}
         return Block(nest.stage.name, loop_nest(loops, self.stored_once(counters, (store,))), {**nest.attrs, **box})
 

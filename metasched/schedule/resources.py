@@ -29,7 +29,7 @@ def shared_total(buffers: Sequence[tuple[int, bool]]) -> int:
 
 def shuffle_group(extent: int, stride: int, threads: int) -> int:
     """How many of `extent` threads, `stride` apart in a block of `threads`, can combine values by shuffles."""
-    return math.gcd(extent, WARP) if stride == 1 and threads % WARP == 0 else 1
+    return math.gcd(extent, WARP // stride) if WARP % stride == 0 and threads % WARP == 0 else 1
 
 
 def register_cap(threads: int, resident: int) -> int:

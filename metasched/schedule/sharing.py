@@ -5,17 +5,23 @@ from functools import lru_cache
 from metasched.compute.definition import Axis, Definition
 from metasched.ir.expr import Access, Var, substitute, variables
 from metasched.ir.simplify import simplify
-from metasched.ir.stmt import THREAD, THREADS
+from metasched.ir.stmt import THREAD, THREAD_ROW, THREADS
 from metasched.schedule.state import Illegal, Kernel, Loop, Nest
 
 
 def shared_loops(kernel: Kernel, member: Nest) -> list[Loop]:
-    """The member's own versions of the loops that all share. It may lack the last, over threadIdx.x."""
+    """The member's own versions of the loops that all share."""
+    return member.loops[: len(shared_places(kernel, member))]
+
+
+def shared_places(kernel: Kernel, member: Nest) -> list[int]:
+    """The positions of those among the root's loops. It may lack one over threadIdx.x or threadIdx.y."""
     root, last = kernel.root, next(nest.host for nest in kernel.members if nest.host)
     if last not in root.loops:
         raise Illegal(f"the shared loop of {root.stage.name} was split, fused or merged")
-    is_repeated = root.kind(last) == THREAD and THREAD not in member.kinds.values()
-    return member.loops[: root.loops.index(last) + 1 - is_repeated]
+    kinds = [root.kind(loop) for loop in root.loops[: root.loops.index(last) + 1]]
+    lacking = [kind for kind in (THREAD, THREAD_ROW) if kind in kinds and kind not in member.kinds.values()]
+    return [place for place, kind in enumerate(kinds) if kind not in lacking[:1]]
 
 
 @lru_cache(maxsize=1024)
@@ -36,9 +42,7 @@ def check_sharing(kernel: Kernel) -> None:
     for member in kernel.members:
         name, own = member.stage.name, shared_loops(kernel, member)
         found = [(member.kind(loop), loop.extent) for loop in own]
-        if found != expected and (
-            found != expected[:-1] or expected[-1][0] != THREAD or THREAD in member.kinds.values()
-        ):
+        if found != [expected[place] for place in shared_places(kernel, member)]:
             raise Illegal(f"the outer loops of {name} are {found}, but those of {root.stage.name} are {expected}")
         if any(loop.reduces and member.kind(loop) not in THREADS for loop in own):
             raise Illegal(f"a reduce loop of {name} is shared, so its result would not be finished")
@@ -54,7 +58,7 @@ def _is_own(kernel: Kernel, producer: Nest, consumer: Nest, read: Access) -> boo
     def placement(nest: Nest, axis: Var | None) -> list[tuple[int, int, int, int]]:
         """How the shared loops move `axis`."""
         found = []
-        for position, loop in enumerate(shared_loops(kernel, nest)):
+        for position, loop in zip(shared_places(kernel, nest), nest.loops):
             period = 1
             for digit in reversed(loop.digits):
                 if digit.axis is axis and digit.extent > 1:

@@ -38,6 +38,7 @@ from metasched.schedule.recorder import Recorder, primitive
 from metasched.schedule.resources import round_up
 from metasched.schedule.sharing import check_sharing
 from metasched.schedule.state import Choice, Illegal, Loop, Nest, Stage, positive, value_of, whole_loops
+from metasched.schedule.tiles import tile_forms
 
 
 class StagePrimitives(Recorder):
@@ -282,7 +283,7 @@ class StagePrimitives(Recorder):
             raise Illegal(f"{stage.name} must be a plain copy, whose own loops are not scheduled")
         if nest.definition.indices not in ((), nest.definition.axes):
             raise Illegal(f"the axes of {stage.name} were merged or split, so a tile is no longer a box of them")
-        if consumer.definition.linear_read(nest.buffer) is None:
+        if tile_forms(consumer.definition, nest.buffer) is None:
             raise Illegal(f"{stage.name} must be read at one linear index; merge axes before cache_read")
         nest.attach = loop
 
@@ -300,8 +301,8 @@ class StagePrimitives(Recorder):
     def compute_with(self, stage: Stage, loop: Loop) -> None:
         """Runs a stage inside another's outer loops, down to `loop`, which its own outer loops must match.
 
-        What the stages read of each other stays in registers. A stage that has no loop over threadIdx.x
-        is repeated by each of those threads.
+        What the stages read of each other stays in registers. A stage that has no loop over threadIdx.x,
+        or none over threadIdx.y, is repeated by each of those threads.
         """
         nest, host = self._state.nest(stage), self._state.owner(loop)
         if nest is host or nest.attach or self._state.attached(nest) or self._state.is_sharing(nest) or host.host:
@@ -322,6 +323,17 @@ class StagePrimitives(Recorder):
         if value_of(elements) < 0:
             raise Illegal("the gap cannot be negative")
         self._attached(stage).attrs["row_gap"] = value_of(elements)
+
+    @primitive
+    def skew_rows(self, stage: Stage, rows: int | Choice, unit: int | Choice) -> None:
+        """Pads every so many rows of a tile to an odd multiple of `unit` elements, in place of `pad_rows`.
+
+        Threads that read down a column, `rows` apart, then meet different banks.
+        """
+        nest = self._attached(stage)
+        if nest.follows:
+            raise Illegal(f"{stage.name} must be a cache")
+        nest.attrs["skew"] = positive(rows, "rows"), positive(unit, "the unit")
 
     @primitive
     def store_along(self, stage: Stage, dimension: int | Choice) -> None:

@@ -1,19 +1,20 @@
 """Tiles and masks: the facts that plans and programs both derive from a kernel's digits."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
-from metasched.compute.definition import Axis
+from metasched.compute.definition import Axis, Definition
 from metasched.errors import ScheduleError
 from metasched.ir.affine import Affine
-from metasched.ir.expr import Expr
-from metasched.ir.stmt import BLOCKS, VECTORIZED, int_attr
+from metasched.ir.expr import Buffer, Const, Expr, Op, ravel
+from metasched.ir.simplify import canonical
+from metasched.ir.stmt import BLOCKS, VECTORIZED, int_attr, sizes_attr
 from metasched.schedule.sharing import check_sharing
 from metasched.schedule.state import Digit, Illegal, Kernel, Loop, Nest
 
-LAYOUT_ATTRS = ("packed", "row_gap", "along")  # of a cache whose tile is no plain box
+LAYOUT_ATTRS = ("packed", "row_gap", "along", "skew")  # of a cache whose tile is no plain box
 _Item = TypeVar("_Item")
 _EXTENT = attrgetter("extent")
 
@@ -26,10 +27,18 @@ class Tile(NamedTuple):
     shape: tuple[int, ...]
     stored_shape: tuple[int, ...]  # with the gap after each row
     along: int | None = None  # the dimension that is stored last, if that is another than the tensor's
+    period: int = 0  # if it is skewed, the elements between two gaps, which then make a stored row
 
     def stored(self, by_dimension: Sequence[_Item]) -> list[_Item]:
         """In the order in which the dimensions are stored."""
         return _moved_last(by_dimension, self.along)
+
+    def place(self, point: Sequence[Expr]) -> list[Expr]:
+        """Where an element is in the stored shape."""
+        if not self.period:
+            return self.stored(point)
+        offset = ravel(self.stored(point), self.stored(self.shape))
+        return [offset // self.period, offset % self.period]
 
 
 def _moved_last(items: Sequence[_Item], position: int | None) -> list[_Item]:
@@ -55,13 +64,38 @@ def spans(digits: Iterable[Digit]) -> dict[Expr, int]:
 def bounding_box(forms: Sequence[Affine], digits: Iterable[Digit]) -> tuple[int, ...]:
     reach, box = spans(digits), [1] * len(forms)
     for dim, form in enumerate(forms):
-        for axis, coefficient in form.terms.items():
-            box[dim] += abs(coefficient) * reach.get(axis, 0)
+        for term, coefficient in form.terms.items():
+            box[dim] += abs(coefficient) * term_reach(term, reach)
     return tuple(box)
 
 
+def term_reach(term: Expr, reach: Mapping[Expr, int]) -> int:
+    """How far an axis, or its quotient or remainder, moves from zero."""
+    if not (divided := _divided(term)):
+        return reach.get(term, 0)
+    name, axis, divisor = divided
+    return reach.get(axis, 0) // divisor if name == "floordiv" else min(reach.get(axis, 0), divisor - 1)
+
+
+def _divided(term: Expr) -> tuple[str, Axis, int] | None:
+    match term:
+        case Op("floordiv" | "mod" as name, (Axis() as axis, Const(divisor))) if divisor > 0:
+            return name, axis, int(divisor)
+    return None
+
+
+def tile_forms(definition: Definition, cache: Buffer) -> tuple[Affine, ...] | None:
+    """The indices of the one read of a cache, if they are linear in axes and their quotients and remainders."""
+    if (linear := definition.linear_read(cache)) is not None:
+        return linear
+    reads = [read for read in definition.operands if read.buffer is cache]
+    forms = tuple(canonical(index, definition.ranges) for index in reads[0].indices) if len(reads) == 1 else ()
+    is_known = all(isinstance(term, Axis) or _divided(term) for form in forms for term in form.terms)
+    return forms if forms and is_known else None
+
+
 def read_tile(root: Nest, cache: Nest) -> Tile:
-    forms = root.definition.linear_read(cache.buffer)
+    forms = tile_forms(root.definition, cache.buffer)
     assert forms is not None
     loops = loops_inside(root, cache.attach)
     if cache.buffer.scope == "shared":  # it serves every thread of the block
@@ -69,10 +103,25 @@ def read_tile(root: Nest, cache: Nest) -> Tile:
             loop for loop in root.loops if loop in loops or (root.is_spread(loop) and root.kind(loop) not in BLOCKS)
         ]
     used = {axis for form in forms for axis in form.terms}
+    for _, axis, divisor in filter(None, map(_divided, list(used))):
+        # Only then is an index the sum of the tile's corner and a place in the tile.
+        outer = digits_of(loop for loop in root.loops if loop not in loops)
+        if root.atom or any(digit.axis is axis and digit.stride % divisor for digit in outer):
+            raise ScheduleError(
+                f"{cache.stage.name} is read at {axis.name} divided by {divisor}, so its tiles must start at multiples"
+                " of that, and cannot be tensorized; merge axes before cache_read"
+            )
+        used.add(axis)
     digits = [digit for digit in digits_of(loops) if digit.axis in used]
     shape = tuple(d.extent for d in digits) if cache.attrs.get("packed") else bounding_box(forms, digits)
     along = int_attr(cache.attrs, "along") if "along" in cache.attrs and not cache.attrs.get("packed") else None
     stored, gap = _moved_last(shape, along), int_attr(cache.attrs, "row_gap")
+    if "skew" in cache.attrs and shape and not cache.attrs.get("packed"):
+        rows, unit = sizes_attr(cache.attrs, "skew")
+        row = next((extent for extent in reversed(stored) if extent > 1), 1)
+        period = min(rows * row, math.prod(shape))
+        skewed = -(-math.prod(shape) // period), (-(-period // unit) | 1) * unit
+        return Tile(forms, digits, shape, skewed, along, period)
     return Tile(forms, digits, shape, (*stored[:-1], stored[-1] + gap) if shape else shape, along)
 
 

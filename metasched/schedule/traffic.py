@@ -2,12 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from metasched.ir.affine import Affine
-from metasched.ir.expr import Buffer, Expr, row_major_strides
+from metasched.ir.evaluate import evaluate
+from metasched.ir.expr import Access, Buffer, Expr, ravel, row_major_strides, variables
 from metasched.ir.stmt import BLOCKS, PARALLEL, THREADS, UNROLLED, VECTORIZED, VTHREAD, int_attr
 from metasched.schedule.atoms import CP_ASYNC_BYTES, SWIZZLE_ROWS, VECTOR_BYTES
 from metasched.schedule.state import Digit, Kernel, Nest
@@ -69,14 +72,21 @@ def operand_traffic(kernel: Kernel, position: int, digits: Digits, spread: int, 
     if cache is None:
         steps = root.definition.operand_steps[position]
         sectors, width = _sectors(_lanes(digits.threads, steps), itemsize), _vector_width(root, steps, itemsize)
-        return Traffic("global", itemsize, buffer.nbytes, reads, register_reads, width, sectors)
+        if forms is None and digits.threads:
+            width, sectors = _divided_pattern(root, root.definition.operands[position], digits) or (width, sectors)
+        used = root.definition.operand_axes[position]  # a pivot or a gather reads only part of its tensor
+        reached = math.prod([axis.extent for axis in root.definition.axes if axis in used])
+        return Traffic("global", itemsize, min(buffer.size, reached) * itemsize, reads, register_reads, width, sectors)
     tile, is_packed = read_tile(root, cache), cache.attrs.get("packed")
-    width = _fill_width(cache, tile.shape, tile.stored_shape) if tile.along is None else 1
+    width = _fill_width(cache, tile) if tile.along is None else 1
     engine = "tma" if cache.attrs.get("engine") == "tma" else "threads"
     if engine == "threads" and asynchronous and buffer.scope != "fragment" and width * itemsize in CP_ASYNC_BYTES:
         engine = "async"
     read_width, wavefronts, reads_along_sum = 1, 1, False
-    if digits.threads and not is_packed:
+    if digits.threads and (tile.period or forms is None):
+        place = ravel(tile.place([form.expr() for form in tile.forms]), tile.stored_shape)
+        wavefronts = _conflicts(_evaluated(place, digits.threads) or [0], 1, itemsize)
+    elif digits.threads and not is_packed:
         strides = _axis_strides(tile.stored(tile.forms), tile.stored_shape)
         read_width = _read_width(tile.digits, [d for d in own if d in tile.digits], strides, itemsize)
         wavefronts = _wavefronts(_lanes(digits.threads, strides), read_width, itemsize)
@@ -147,15 +157,46 @@ def _vector_width(root: Nest, steps: Mapping[Expr, int], itemsize: int) -> int:
     return loop.extent if is_run and loop.extent * itemsize <= VECTOR_BYTES else 1
 
 
-def _fill_width(cache: Nest, shape: Sequence[int], stored_shape: Sequence[int]) -> int:
-    width = int_attr(cache.attrs, "vector_width", 1)
-    rows = (shape[-1], stored_shape[-1], cache.buffer.shape[-1]) if shape else (1,)
+def _divided_pattern(root: Nest, read: Access, digits: Digits) -> tuple[int, int] | None:
+    """The width and the sectors of a read that divides its axes, whose first steps say little of the later ones.
+
+    None if data decides where it reads.
+    """
+    vector = digits_of(loop for loop in root.loops[-1:] if root.kind(loop) == VECTORIZED)
+    lanes, itemsize = volume(vector), read.dtype.itemsize
+    offsets = _evaluated(ravel(read.indices, read.buffer.shape), [*digits.threads, *vector], WARP * lanes)
+    if offsets is None:
+        return None
+    starts = offsets[::lanes]
+    is_run = lanes * itemsize <= VECTOR_BYTES and offsets == [start + n for start in starts for n in range(lanes)]
+    return lanes if is_run else 1, len({start * itemsize // _SECTOR_BYTES for start in starts})
+
+
+def _evaluated(index: Expr, digits: Sequence[Digit], count: int = WARP) -> list[int] | None:
+    """The first values of `index` as the digits count, the last one fastest."""
+    rest = np.arange(min(count, volume(digits)))
+    axes = {axis: np.zeros_like(rest) for axis in variables(index)}
+    for axis, extent, stride in reversed(digits):
+        if axis in axes:
+            axes[axis] += rest % extent * stride
+        rest = rest // extent
+    values = evaluate(index, axes)
+    return None if values is None else list(np.broadcast_to(values, rest.shape).tolist())
+
+
+def _fill_width(cache: Nest, tile: Tile) -> int:
+    width, shape, tensor = int_attr(cache.attrs, "vector_width", 1), tile.shape, cache.buffer.shape
+    rows = (shape[-1], tile.stored_shape[-1], tensor[-1]) if shape else (1,)
+    if tile.period:  # a vector may run on from one whole row into the next
+        cut = max((dim for dim, extent in enumerate(shape) if extent != tensor[dim]), default=0)
+        rows = math.prod(shape[cut:]), tile.period, math.prod(tensor[cut:])
     return width if width & (width - 1) == 0 and all(row % width == 0 for row in rows) else 1
 
 
 def _fill_wavefronts(tile: Tile, itemsize: int) -> int:
     """Threads take the elements in the tensor's order."""
-    steps = dict(zip(tile.stored(range(len(tile.shape))), row_major_strides(tile.stored_shape)))
+    stored = tile.stored(tile.shape) if tile.period else tile.stored_shape
+    steps = dict(zip(tile.stored(range(len(tile.shape))), row_major_strides(stored)))
     lanes = tuple((min(extent, WARP), steps[dim]) for dim, extent in enumerate(tile.shape))
     return _wavefronts(lanes[::-1], 1, itemsize)
 
@@ -212,7 +253,11 @@ def _sectors(lanes: tuple[tuple[int, int], ...], itemsize: int) -> int:
 
 @lru_cache(maxsize=1 << 16)
 def _wavefronts(lanes: tuple[tuple[int, int], ...], width: int, itemsize: int) -> int:
+    return _conflicts(_addresses(lanes), width, itemsize)
+
+
+def _conflicts(addresses: Iterable[int], width: int, itemsize: int) -> int:
     """The most distinct words that a warp asks of one bank."""
     each = range(0, width * itemsize, _BANK_BYTES)
-    words = {(address * itemsize + offset) // _BANK_BYTES for address in _addresses(lanes) for offset in each}
+    words = {(address * itemsize + offset) // _BANK_BYTES for address in addresses for offset in each}
     return max(Counter(word % _BANKS for word in words).values())
