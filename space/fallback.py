@@ -3,14 +3,17 @@
 import math
 from collections.abc import Iterator
 
+from metasched.compute.definition import Definition
 from metasched.ir.stmt import BLOCK, THREAD
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Stage
+from metasched.space.crossings import LONGEST_STEP, largest_first, steps_of
 from metasched.space.fusion import absorb_producers, cache_result
-from metasched.space.structure import LONGEST_RUN, by_kind, covering, lane_counts, merged, task_counts
+from metasched.space.structure import LONGEST_RUN, by_kind, covering, is_streaming, lane_counts, merged, task_counts
 from metasched.target import Target
 
 _BLOCK_SIZES, _UNROLL_LIMIT = (32, 128, 256, 512), 256
+_STRIDED_BYTES = 8  # between the loads of neighbouring threads
 
 
 def fallback(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
@@ -28,6 +31,15 @@ def complete(sch: Schedule, target: Target) -> None:
         next(fallback(sch, sch.stage(positions[-1]), target))
 
 
+def _most_lanes(definition: Definition) -> float:
+    """Strided windows are read an element at a time, so each further lane spreads a warp's load over more lines."""
+    if not (definition.reducer and definition.operands and is_streaming(definition)):
+        return math.inf
+    read = largest_first(definition)[0]
+    step = steps_of(definition, read).get(definition.spatial_axes[-1], 0)
+    return _STRIDED_BYTES / (step * read.dtype.itemsize) if 1 < step <= LONGEST_STEP else math.inf
+
+
 def one_by_one(sch: Schedule, stage: Stage, target: Target) -> None:
     definition = sch.definition(stage)
     result = cache_result(sch, stage, "local") if definition.reducer and len(definition.buffers) == 1 else None
@@ -36,7 +48,8 @@ def one_by_one(sch: Schedule, stage: Stage, target: Target) -> None:
     if target.is_gpu:
         elements = merged(sch, spatial)
         # With no reduction, a vector may run on into the next row.
-        lanes = sch.sample_categorical(lane_counts(touched, (spatial[-1] if reducing else elements).extent, target))
+        counts = lane_counts(touched, (spatial[-1] if reducing else elements).extent, target)
+        lanes = sch.sample_categorical([n for n in counts if n <= _most_lanes(definition)] or [1])
         blocks, element, lane = sch.split(
             elements, [None, sch.sample_categorical(covering(_BLOCK_SIZES, elements.extent)), lanes]
         )

@@ -62,8 +62,8 @@ def cache_operands(
     return caches
 
 
-def cache_result(sch: Schedule, stage: Stage, scope: str) -> Stage:
-    """Accumulates in `scope`. Gives the stage that stores the result: the epilogue, if there is one."""
+def epilogue_of(sch: Schedule, stage: Stage) -> Stage | None:
+    """The elementwise stage that can take a result straight from registers."""
     result, consumers = sch.definition(stage).buffer, sch.consumers(stage)
     has_epilogue = (
         len(consumers) == 1
@@ -71,11 +71,16 @@ def cache_result(sch: Schedule, stage: Stage, scope: str) -> Stage:
         and sch.is_untouched(consumers[0])
         and follows_elementwise(sch.definition(consumers[0]), result)
     )
-    write_back = sch.cache_write(stage, scope)
-    if not has_epilogue:
+    return consumers[0] if has_epilogue else None
+
+
+def cache_result(sch: Schedule, stage: Stage, scope: str) -> Stage:
+    """Accumulates in `scope`. Gives the stage that stores the result: the epilogue, if there is one."""
+    epilogue, write_back = epilogue_of(sch, stage), sch.cache_write(stage, scope)
+    if not epilogue:
         return write_back
-    sch.inline(write_back, consumers[0])
-    return consumers[0]
+    sch.inline(write_back, epilogue)
+    return epilogue
 
 
 def _is_worth_inlining(sch: Schedule, stage: Stage, consumer: Stage) -> bool:

@@ -20,6 +20,7 @@ from metasched.space.register_tiles import register_tiling
 from metasched.space.repacking import repacked_operands, widened_channels
 from metasched.space.rows import shared_rows
 from metasched.space.split_reduction import split_reduction
+from metasched.space.transposes import transposed_or_plain
 from metasched.space.warp_tiles import streamed_products, warp_tiling
 from metasched.target import Target, resolve_target
 
@@ -31,7 +32,7 @@ Rules = str | Rule | Sequence[str | Rule]
 RULE_SETS: dict[str, Sequence[Rule]] = {
     "default": (
         *(hopper_tiling, warp_tiling, streamed_products, repacked_operands, widened_channels),
-        *(register_tiling, classic_tiling, cpu_tiling, shared_rows, split_reduction, fallback),
+        *(register_tiling, classic_tiling, cpu_tiling, shared_rows, split_reduction, transposed_or_plain),
     ),
     "classic": (classic_tiling, cpu_tiling),
     CUTLASS: (cutlass,),

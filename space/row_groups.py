@@ -1,6 +1,7 @@
 """Finds the stages that can run together with a reduction, row by row: the whole of a softmax, say."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from metasched.compute.definition import Axis, Definition
@@ -31,12 +32,15 @@ class Member(NamedTuple):
 Group = dict[Stage, Member]
 
 
-def row_group(sch: Schedule, stage: Stage, with_columns: bool = True) -> Group:
+def row_group(
+    sch: Schedule, stage: Stage, with_columns: bool = True, refuses: Callable[[Definition], object] = lambda _: False
+) -> Group:
     """The reduction first, then its neighbours. Without columns, each has one result for a row."""
     start = sch.definition(stage)
     group = {stage: Member(start, [axis for axis in start.spatial_axes if axis.extent > 1])}
     while len(group) < _MAX_MEMBERS:
-        larger = ({**group, other: member} for other, member in _neighbours(sch, group, with_columns))
+        joining = _neighbours(sch, group, with_columns)
+        larger = ({**group, other: member} for other, member in joining if not refuses(member.definition))
         if not (grown := next((each for each in larger if _is_aligned(each) and not _is_cut(sch, each)), None)):
             break
         group = grown

@@ -9,37 +9,94 @@ from collections.abc import Iterator
 from metasched.ir.stmt import BLOCK, THREAD, THREAD_ROW
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Choice, Loop, Stage
+from metasched.space.crossings import SECTOR_BYTES, alignment, crossing, interleaved_run, largest_first, size
 from metasched.space.fusion import absorb_producers, is_worth_keeping, split_divided_axes
 from metasched.space.row_groups import Group, Member, row_group
-from metasched.space.structure import LONGEST_RUN, covering, is_streaming, lane_counts, merged, task_counts
+from metasched.space.structure import (
+    LONGEST_RUN,
+    covering,
+    is_streaming,
+    lane_counts,
+    merged,
+    runs_along_memory,
+    task_counts,
+)
 from metasched.target import MAX_THREADS, WARP, Target
 
 _POWERS = [2**n for n in range(11)]
 _MOST_KEPT = 128  # elements of a row in one thread's registers
 _UNROLL_LIMIT = 256
 _FEW_ROWS = 4  # for each core: then a row's elementwise stages may be better off in a kernel of their own
+_FEW_POINTS = 4096  # for each SM: then launches take longer than scattered accesses
+_MOST_BESIDE = 64  # elements of the rows that one thread takes whole
+_BUSY, _FEW_TURNS = 512, 8  # with fewer threads on an SM, and more turns for each, too few loads are in flight
+_SHORT_ROW = 32  # elements: one thread can take them all, and so transpose in its registers
 
 
 def shared_rows(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
     definition = sch.definition(stage)
     if not definition.reducer or not is_streaming(definition):
         return
-    variants = [("rows", True, True), ("rows, recomputed", True, False)]
-    if definition.buffer.size < _FEW_ROWS * target.cores:
-        variants.append(("rows alone", False, False))
-    seen = []
-    for name, with_columns, keeps in variants:
+    wants_alone, seen = definition.buffer.size < _FEW_ROWS * target.cores, list[set[Stage]]()
+    for suffix, with_columns, keeps in ("", True, True), (", recomputed", True, False), (" alone", False, False):
+        if not (with_columns or wants_alone):
+            break
         variant = sch.copy()
         group = _gathered(variant, stage, with_columns, keeps)
-        if set(group) not in seen and schedule_rows(variant, group, target):
-            seen.append(set(group))
-            yield name, variant
+        if target.is_gpu and any(_scatters(member, target) for member in group.values()):
+            wants_alone = True
+        elif set(group) not in seen:
+            is_beside = target.is_gpu and _side_by_side(variant, group, target)
+            if is_beside or schedule_rows(variant, group, target):
+                seen.append(set(group))
+                yield ("columns" if is_beside else "rows") + suffix, variant
+
+
+def _scatters(member: Member, target: Target) -> bool:
+    """Whether it transposes, at a size where that is worth a kernel of its own."""
+    definition = member.definition
+    is_large = member.width > _SHORT_ROW and size(definition.axes) >= _FEW_POINTS * target.cores
+    return is_large and not definition.reducer and crossing(definition) is not None
+
+
+def _side_by_side(sch: Schedule, group: Group, target: Target) -> bool:
+    """A thread takes a vector of whole rows. Gives False, and changes nothing, unless they lie side by side."""
+    (host, first), *_ = group.items()
+    last = [each for stage, each in group.items() if not group.keys() & sch.consumers(stage)]
+    writers = [each for each in last if each.columns and not each.definition.reducer]
+    if not (first.rows and writers and first.definition.operands) or runs_along_memory(first.definition):
+        return False
+    if any(each.definition.result_steps.get(each.rows[-1]) != 1 for each in writers):
+        return False
+    read = largest_first(first.definition)[0]
+    run = alignment(first.definition, read, first.rows[::-1])
+    most = min(_MOST_BESIDE // max(each.width for each in group.values()), size(first.rows) // (_BUSY * target.cores))
+    choices = [n for n in lane_counts([each.definition for each in group.values()], run, target) if 1 < n <= most]
+    if not choices:
+        return False
+    lanes, threads = sch.sample_categorical(choices[-2:]), sch.sample_categorical(_POWERS[7:9])
+    shared = []
+    for stage, member in group.items():
+        row, column = _row_and_column(sch, stage, member)
+        block, thread, lane = sch.split(row, [None, threads, lanes])
+        _arrange(sch, stage, [block, thread], [column, lane] if column else [lane])
+        sch.bind(block, BLOCK)
+        sch.bind(thread, THREAD)
+        shared.append(thread)
+    sch.auto_unroll(sch.loops(host)[0], _UNROLL_LIMIT)
+    for stage in list(group)[1:]:
+        sch.compute_with(stage, shared[0])
+    return True
 
 
 def _gathered(sch: Schedule, stage: Stage, with_columns: bool, keeps: bool) -> Group:
     """The group, once its members have taken in the elementwise stages that are better recomputed."""
     for consumer in sch.consumers(stage) if with_columns else ():
         split_divided_axes(sch, consumer, sch.definition(stage).buffers)
+    if not with_columns:  # a later reduction may read this one through a stage with columns, as a variance does
+        for member in row_group(sch, stage):
+            if sch.is_untouched(member) and sch.definition(member).reducer:
+                absorb_producers(sch, member)
     group = row_group(sch, stage, with_columns)
     kept = [member for member in group if keeps and is_worth_keeping(sch, member)]
     for member in group:
@@ -59,14 +116,20 @@ def schedule_rows(sch: Schedule, group: Group, target: Target) -> bool:
         kept = [
             m.width for stage, m in group.items() if not m.definition.reducer and {*sch.consumers(stage)} & {*group}
         ]
-        fewest = max(longest / LONGEST_RUN, max(kept, default=0) / _MOST_KEPT)  # threads times lanes
-        if fewest > MAX_THREADS * choices[-1]:
-            return False
         across, down = covering(_POWERS, longest), covering(_POWERS[:8], count)
+        if run := interleaved_run(first.definition):  # then a warp needs several rows, or it would waste its sectors
+            choices = [n for n in choices if size(run) % n == 0][-1:]
+            fewest_rows = SECTOR_BYTES // (size(run) * largest_first(first.definition)[0].dtype.itemsize)
+            down = [n for n in down if fewest_rows <= n <= WARP] or down[-1:]
+            enough = min(_BUSY * target.cores / count, MAX_THREADS // down[0] / 2, longest / choices[0] / _FEW_TURNS)
+            across = [n for n in across if n > enough] or across
+        fewest = max(longest / LONGEST_RUN, max(kept, default=0) / _MOST_KEPT)  # threads times lanes
+        if fewest > MAX_THREADS // down[0] * choices[-1]:
+            return False
         lanes, threads, rows = (sch.sample_categorical(each) for each in (choices, across, down))
         sch.constrain([threads, rows], min(WARP, across[-1] * down[-1]), MAX_THREADS, "threads")
         sch.constrain([threads, lanes], math.ceil(fewest), max(2 * longest, WARP * choices[-1]), "threads times lanes")
-        shared = [_on_threads(sch, stage, *loops[stage], rows, threads, lanes) for stage in group]
+        shared = [_on_threads(sch, stage, *loops[stage], rows, threads, lanes, bool(run)) for stage in group]
         sch.auto_unroll(sch.loops(host)[0], _UNROLL_LIMIT)
     else:
         choices = [n for n in covering(_POWERS[:7], longest)[-4:] if n * LONGEST_RUN >= longest]
@@ -92,15 +155,22 @@ def _row_and_column(sch: Schedule, stage: Stage, member: Member) -> tuple[Loop, 
 
 
 def _on_threads(
-    sch: Schedule, stage: Stage, row: Loop, column: Loop | None, rows: Choice, threads: Choice, lanes: Choice
+    sch: Schedule,
+    stage: Stage,
+    row: Loop,
+    column: Loop | None,
+    rows: Choice,
+    threads: Choice,
+    lanes: Choice,
+    interleaves: bool,
 ) -> Loop:
-    outer = sch.split(row, [None, rows])
-    if column:
-        turn, thread, lane = sch.split(column, [None, threads, lanes])
-        _arrange(sch, stage, outer := [*outer, thread], [turn, lane])
-    else:
-        _arrange(sch, stage, outer, [])
-    for loop, binding in zip(outer, (BLOCK, THREAD_ROW, THREAD)):
+    """Neighbouring threads share a row or, if the rows are interleaved in memory, take neighbouring rows."""
+    block, own_row = sch.split(row, [None, rows])
+    turn, thread, lane = sch.split(column, [None, threads, lanes]) if column else (None, None, None)
+    loops = (block, thread, own_row) if interleaves else (block, own_row, thread)
+    bound = {binding: loop for binding, loop in zip((BLOCK, THREAD_ROW, THREAD), loops) if loop}
+    _arrange(sch, stage, outer := list(bound.values()), [turn, lane] if turn and lane else [])
+    for binding, loop in bound.items():
         sch.bind(loop, binding)
     return outer[-1]
 

@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
+from metasched.compute.definition import Axis
+from metasched.ir.stmt import BLOCK, THREAD
 from metasched.schedule.atoms import WARP_ATOMS, WARPGROUP_ATOMS
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.state import Stage
+from metasched.space.crossings import alignment, interleaved_run, largest_first, size, steps_of
 from metasched.space.fallback import one_by_one
 from metasched.space.fusion import absorb_producers
 from metasched.space.hopper import warpgroup_tiles
@@ -14,7 +18,7 @@ from metasched.space.products import as_matrix_product
 from metasched.space.register_tiles import register_tiling
 from metasched.space.row_groups import row_group
 from metasched.space.rows import schedule_rows
-from metasched.space.structure import LONGEST_RUN, has_reuse, is_streaming, runs_along_memory
+from metasched.space.structure import LONGEST_RUN, covering, has_reuse, is_streaming, merged, runs_along_memory
 from metasched.space.warp_tiles import warp_tiling
 from metasched.target import Target
 
@@ -24,6 +28,7 @@ _ROWS_PER_CORE, _COLUMNS_PER_SM, _TILED_PER_SM = 4, 4096, 2048
 _SHORTEST_TENSOR, _TENSOR_RESULTS_PER_SM = 256, 16384
 _STEP_PRODUCTS, _MOST_COUNTS, _EVEN_ENOUGH = 4, 8, 3
 _FEWEST_TILED = 4
+_RUNS_PER_SM, _BLOCK_SIZES, _UNROLL_LIMIT = 2048, (128, 256), 512
 
 
 def split_reduction(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
@@ -48,6 +53,8 @@ def split_reduction(sch: Schedule, stage: Stage, target: Target) -> Iterator[tup
             for name, tiled in register_tiling(sch, partial, target):
                 one_by_one(tiled, stage, target)
                 yield f"split {name}", tiled
+    elif target.is_gpu and (run := interleaved_run(definition)):
+        yield from _split_interleaved(sch, stage, run, target)
     elif runs_along_memory(definition):
         wanted = max(
             min(_ROWS_PER_CORE * target.cores // results, length // _SHORTEST_ROW), length // LONGEST_RUN // 32
@@ -62,6 +69,46 @@ def split_reduction(sch: Schedule, stage: Stage, target: Target) -> Iterator[tup
             one_by_one(sch, partial, target)
             if schedule_rows(sch, row_group(sch, stage, with_columns=False), target):
                 yield "split columns", sch
+
+
+def _split_interleaved(sch: Schedule, stage: Stage, run: list[Axis], target: Target) -> Iterator[tuple[str, Schedule]]:
+    """Neighbouring threads take neighbouring runs, of other results or pieces, so that a warp reads whole lines."""
+    definition, loops = sch.definition(stage), sch.loops(stage)
+    longest = max(
+        (loop for axis, loop in zip(definition.axes, loops) if axis.reduces and axis not in run),
+        key=attrgetter("extent"),
+    )
+    most = min(longest.extent, size(definition.reduce_axes) // (2 * _SHORTEST_COLUMN))
+    wanted = min(_RUNS_PER_SM * target.cores // definition.buffer.size, most)
+    wanted = max(wanted, min(longest.extent, -(-size(definition.reduce_axes) // LONGEST_RUN)))
+    if size(definition.reduce_axes) > max(wanted, 1) * LONGEST_RUN:
+        return
+    if wanted < 2:
+        _along_runs(sch, stage, run, target)
+        yield "runs", sch
+        return
+    partial = sch.rfactor(stage, _near_divisor(longest.extent, wanted) or wanted, over=longest, interleave=True)
+    sch.transform_layout(partial, [*range(1, len(sch.definition(partial).indices)), 0])  # pieces last, as a row
+    _along_runs(sch, partial, run, target)
+    if schedule_rows(sch, row_group(sch, stage, with_columns=False, refuses=interleaved_run), target):
+        yield "split runs", sch
+
+
+def _along_runs(sch: Schedule, stage: Stage, run: list[Axis], target: Target) -> None:
+    """Threads take results in the order of the operand, and a vector of a run at a time."""
+    definition = sch.definition(stage)
+    read = largest_first(definition)[0]
+    steps, loops = steps_of(definition, read), dict(zip(definition.axes, sch.loops(stage)))
+    lanes = math.gcd(alignment(definition, read, run), target.vector_bytes // read.dtype.itemsize)
+    spatial = sorted(definition.spatial_axes, key=lambda axis: -abs(steps.get(axis, 0)))
+    elements, inside = (merged(sch, [loops.pop(axis) for axis in axes]) for axes in (spatial, run[::-1]))
+    blocks, thread = sch.split(elements, [None, sch.sample_categorical(covering(_BLOCK_SIZES, elements.extent))])
+    turn, lane = sch.split(inside, [None, lanes])
+    sch.reorder([blocks, thread, *loops.values(), turn, lane])
+    sch.bind(blocks, BLOCK)
+    sch.bind(thread, THREAD)
+    sch.vectorize(lane)
+    sch.auto_unroll(blocks, _UNROLL_LIMIT)
 
 
 def _split_warpgroup_tiles(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
