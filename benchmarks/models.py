@@ -1,38 +1,41 @@
-"""Whole models in float16: the backend beside eager PyTorch and default torch.compile, all under CUDA graphs.
+"""Whole models through the backend, beside eager PyTorch and default Inductor, each called as a user would.
 
-python benchmarks/models.py --seconds 200 --only resnet50    # needs a GPU, torchvision and transformers
+python benchmarks/models.py --only resnet50,llama_token    # needs a GPU, torchvision and transformers
 
-What the database lacks is tuned first. An error is that against the same weights in float32, and the script
-fails if ours is over twice eager's.
+Weights are random. An error is that against the same weights in float32, and the script fails if ours is over twice
+eager's. Run it twice to see how soon a second process starts, with the database and with Inductor's cache.
 """
 
 import argparse
 import copy
+import re
+import statistics
 import sys
 import time
 from functools import partial
 
-import numpy as np
 import torch
 from torch import nn
 
-from metasched.bench.racing import race, relative_error, set_up_pytorch
+from metasched.bench.racing import race, relative_error
+
+# What PyTorch's elementwise, copying and reducing kernels are called.
+GLUE = re.compile(r"at::native|Memcpy|Memset|nchwToNhwc|nhwcToNchw")
+ROUNDS, CALLS = 15, 10
 
 
-def resnet50():
-    """Channels-last, which is the faster layout for the peers too."""
+def from_torchvision(name, **settings):
     import torchvision
 
-    model = torchvision.models.resnet50(norm_layer=partial(nn.BatchNorm2d, momentum=None))
-    model.to("cuda", memory_format=torch.channels_last)
-    images = torch.randn(32, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
-    model(images)  # so that the norms have statistics of real activations
-    return model, images.half()
+    model, images = torchvision.models.get_model(name, **settings), torch.randn(32, 3, 224, 224)
+    for parameter in model.parameters():  # some start as zeros, or nearly, and would hide errors
+        if parameter.abs().max() < 1e-4:
+            nn.init.normal_(parameter, std=0.02)
+    model(images)  # so that batch norms have statistics of real activations
+    return model, [images], torch.float16
 
 
 class Bert(nn.Module):
-    """BertModel would make up a mask while it is traced or captured, which takes the peers off fused attention."""
-
     def __init__(self):
         import transformers
 
@@ -40,108 +43,135 @@ class Bert(nn.Module):
         self.model = transformers.BertModel(transformers.BertConfig())
 
     def forward(self, tokens):
-        states = self.model.encoder(self.model.embeddings(tokens)).last_hidden_state
-        return states, self.model.pooler(states)
+        return self.model(tokens).last_hidden_state
 
 
-class LlamaBlock(nn.Module):
-    def __init__(self):
-        from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP, LlamaRMSNorm
+class Llama(nn.Module):
+    """Llama-3.2-1B's sizes. It gives the logits of the last token."""
+
+    def __init__(self, cached=0, layers=16):
+        import transformers
 
         super().__init__()
-        self.norm, self.mlp = LlamaRMSNorm(4096), LlamaMLP(LlamaConfig(hidden_size=4096, intermediate_size=14336))
+        sizes = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 128256, "num_hidden_layers": layers}
+        heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
+        self.model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads))
+        self.cached, self.cache = cached, None
 
-    def forward(self, x):
-        return x + self.mlp(self.norm(x))
+    def start(self):
+        """Fills a static cache up to its last place."""
+        import transformers
+
+        if self.cached:
+            self.cache = transformers.StaticCache(self.model.config, self.cached)
+            self.model(torch.arange(self.cached - 1, device=self.model.device)[None], past_key_values=self.cache)
+
+    def rewind(self):
+        """So that the next call computes the same token."""
+        if self.cache:
+            torch._foreach_sub_([layer.cumulative_length for layer in self.cache.layers], 1)
+
+    def forward(self, tokens):
+        return self.model(tokens, past_key_values=self.cache, use_cache=bool(self.cached), logits_to_keep=1).logits
 
 
 MODELS = {
-    "resnet50": resnet50,
-    "bert": lambda: (Bert(), torch.randint(30000, (8, 512))),
-    "llama_1": lambda: (LlamaBlock(), torch.randn(1, 1, 4096).half()),
-    "llama_2048": lambda: (LlamaBlock(), torch.randn(1, 2048, 4096).half()),
+    "resnet50": partial(from_torchvision, "resnet50", norm_layer=partial(nn.BatchNorm2d, momentum=None)),
+    "vit": partial(from_torchvision, "vit_b_16"),
+    "convnext": partial(from_torchvision, "convnext_tiny"),
+    "bert": lambda: (Bert(), [torch.randint(30000, (8, 512))], torch.float16),
+    "llama_prompt": lambda: (Llama(), [torch.randint(30000, (1, 2048))], torch.bfloat16),
+    "llama_token": lambda: (Llama(cached=1024), [torch.randint(30000, (1, 1))], torch.bfloat16),
 }
 
 
-def flat(results):
-    return torch.cat([each.flatten() for each in (results if isinstance(results, tuple) else [results])])
+def in_dtype(model, inputs, dtype):
+    model = copy.deepcopy(model).to(dtype).eval()
+    getattr(model, "start", lambda: None)()
+    return model, [x.to(dtype) if x.is_floating_point() else x for x in inputs]
 
 
-def in_float32(model, x):
-    return copy.deepcopy(model).float(), x.float() if x.is_floating_point() else x
+def repeatable(call, model):
+    def rewound(*inputs):
+        result = call(*inputs)
+        model.rewind()
+        return result
+
+    return rewound if hasattr(model, "rewind") else call
 
 
-def print_profile(name, call, x):
+def plain_race(calls, inputs):
+    """Median microseconds of the wall clock for each call, in turns."""
+    times = {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            call(*inputs)
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(CALLS):
+                call(*inputs)
+            torch.cuda.synchronize()
+            times[name].append((time.perf_counter() - start) * 1e6 / CALLS)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def kernels_of(call, inputs):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call(x)
+        call(*inputs)
         torch.cuda.synchronize()
-    print(f"  the kernels of {name}:")
-    kernels = [event for event in profile.key_averages() if event.device_time_total]
-    for event in sorted(kernels, key=lambda each: -each.device_time_total)[:12]:
-        print(f"  {event.count:5} in {event.device_time_total:8.1f} µs  {event.key[:110]}")
+    return sorted((x for x in profile.key_averages() if x.device_time_total), key=lambda x: -x.device_time_total)
 
 
 @torch.no_grad()
-def inference(name, ours, options):
+def compared(name, make, options):
+    """Prints a model's figures. Gives Inductor's time over ours, and whether our error is small enough."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
     with torch.device("cuda"):
-        model, x = MODELS[name]()
-    wide, wide_x = in_float32(model.half().eval(), x)
-    exact, start = flat(wide(wide_x)).double(), time.monotonic()
-    calls = {"metasched": ours(model), "eager": model}
-    calls["metasched"](x)
-    print(f"{name}: the first call took {time.monotonic() - start:.0f} s")
-    if not options.no_compile:
-        calls["torch.compile"] = torch.compile(model)
-    results = {each: flat(call(x)) for each, call in calls.items()}
-    errors = {each: relative_error(result, exact) for each, result in results.items()}
-    times = race({each: (call, [[x]]) for each, call in calls.items()})
-    for each, microseconds in times.items():
-        print(f"  {each:14} {microseconds:8.1f} µs  {microseconds / times['metasched']:.3f}×  error {errors[each]:.1e}")
-    print(f"  metasched differs from eager by {relative_error(results['metasched'], results['eager'].double()):.1e}")
-    for each in calls if options.profile else ():
-        print_profile(each, calls[each], x)
-    return errors
+        model, inputs, dtype = make()
+    model, inputs = model.to(dtype), [x.to(dtype) if x.is_floating_point() else x for x in inputs]
+    wide, wide_inputs = in_dtype(model, inputs, torch.float32)
+    exact = wide(*wide_inputs).double()
+    del wide
+    model, inputs = in_dtype(model, inputs, dtype)
+    ours = {"db": options.db, "report": print} | ({"seconds": options.seconds} if options.seconds else {})
+    calls = {"metasched": torch.compile(model, backend="metasched", options=ours), "eager": model}
+    calls |= {} if options.no_inductor else {"Inductor": torch.compile(model)}
+    calls, errors, starts = {each: repeatable(call, model) for each, call in calls.items()}, {}, {}
+    for each, call in calls.items():
+        start = time.monotonic()
+        call(*inputs).cpu()
+        starts[each], errors[each] = time.monotonic() - start, relative_error(call(*inputs), exact)
+    times = race({x: (call, [inputs]) for x, call in calls.items()}) if options.graphs else plain_race(calls, inputs)
+    print(f"{name}:")
+    for each, call in calls.items():
+        kernels = kernels_of(call, inputs)
+        busy, glue = (sum(x.device_time_total for x in kernels if re.search(only, x.key)) for only in ("", GLUE))
+        print(
+            f"  {each:10} {times[each]:9.1f} µs  {times[each] / times['metasched']:.3f}×  error {errors[each]:.1e}"
+            f"  first result in {starts[each]:4.1f} s  kernels {busy:8.1f} µs, {glue / busy:.1%} in PyTorch's glue"
+        )
+        for event in kernels[: options.profile]:
+            print(f"    {event.count:5} in {event.device_time_total:8.1f} µs  {event.key[:100]}")
+    return times.get("Inductor", times["eager"]) / times["metasched"], errors["metasched"] <= 2 * errors["eager"]
 
 
-def gradients(ours):
-    """Of a small network with a strided convolution, a norm and an MLP. Its functions are smooth."""
-    layers = nn.Conv2d(16, 32, 3, padding=1), nn.SiLU(), nn.Conv2d(32, 64, 3, 2, 1), nn.GELU(), nn.Flatten()
-    model = nn.Sequential(*layers, nn.Linear(4096, 256), nn.LayerNorm(256), nn.GELU(), nn.Linear(256, 64)).cuda().half()
-    x, weights = torch.randn(32, 16, 16, 16).cuda().half().requires_grad_(), torch.randn(32, 64).cuda().half()
-
-    def of(call, module, x):
-        return torch.autograd.grad((call(x) * weights).sum(), [x, *module.parameters()])
-
-    wide, wide_x = in_float32(model, x)
-    exact, errors = of(wide, wide, wide_x), {}
-    for name, call in ("metasched", ours(model)), ("eager", model):
-        pairs = zip(of(call, model, x), exact)
-        errors[name] = np.max([relative_error(found, wanted.double()) for found, wanted in pairs])  # keeps a NaN
-        print(f"gradients by {name}: the worst of {len(exact)} has an error of {errors[name]:.1e}")
-    return errors
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", default=",".join([*MODELS, "gradients"]))
-    parser.add_argument("--seconds", type=float, default=200, help="of tuning, for each model")
+def main(models, description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", default=",".join(models))
+    parser.add_argument("--seconds", type=float, help="of tuning for each model, in the place of the default")
     parser.add_argument("--db", default="models.db")
-    parser.add_argument("--origins", default="generated")
-    parser.add_argument("--retune", action="store_true", help="go on tuning what the database has")
-    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
-    parser.add_argument("--profile", action="store_true", help="list the kernels that take the most time")
+    parser.add_argument("--graphs", action="store_true", help="replay each call from a CUDA graph")
+    parser.add_argument("--no-inductor", action="store_true")
+    parser.add_argument("--profile", type=int, default=0, metavar="N", help="list the N kernels that take longest")
     options = parser.parse_args()
-    chosen = {"seconds": options.seconds, "db": options.db, "retune": options.retune, "report": print}
-    ours = partial(torch.compile, backend="metasched", options=chosen | {"origins": options.origins.split(",")})
-    set_up_pytorch()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    for name in options.only.split(","):
-        torch.manual_seed(0)
-        torch.compiler.reset()
-        errors = gradients(ours) if name == "gradients" else inference(name, ours, options)
-        if not errors["metasched"] <= 2 * errors["eager"]:
-            sys.exit(f"{name}: metasched is further from float32 than rounding explains")
+    results = {name: compared(name, models[name], options) for name in options.only.split(",")}
+    ratios = [ratio for ratio, _ in results.values()]
+    print(f"the peer's time over ours: least {min(ratios):.3f}, geometric mean {statistics.geometric_mean(ratios):.3f}")
+    if wrong := [name for name, (_, is_right) in results.items() if not is_right]:
+        sys.exit(f"further from float32 than rounding explains: {', '.join(wrong)}")
 
 
 if __name__ == "__main__":
-    main()
+    main(MODELS, __doc__)

@@ -74,14 +74,14 @@ class Workload(Caching):
         for size in self.sizes:
             declared, given = f"{size.name}={size}", f"{size.name}={sizes[size.name]}"
             name = name.replace(declared, given) if declared in name else f"{name} {given}"
-        return self._resized([shape_at(each, sizes) for each in self._extents], name)
+        return self.resized([shape_at(each, sizes) for each in self.extents], name)
 
     @property
-    def _extents(self) -> list[tuple[int, ...]]:
+    def extents(self) -> list[tuple[int, ...]]:
         """The shape of each input, and then the extents of each stage's axes."""
         return [x.shape for x in self.inputs] + [tuple(axis.extent for axis in x.axes) for x in self.stages]
 
-    def _resized(self, extents: Sequence[Sequence[Any]], name: str) -> Workload:
+    def resized(self, extents: Sequence[Sequence[Any]], name: str) -> Workload:
         """The same expressions over other `extents`."""
         inputs = [placeholder(shape, x.dtype, x.name) for x, shape in zip(self.inputs, extents)]
         tensors = dict[Buffer, Tensor](zip(self.inputs, inputs))

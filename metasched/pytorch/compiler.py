@@ -22,10 +22,12 @@ from metasched.database import Database
 from metasched.errors import ArgumentError, DatabaseError, TargetError, TuningError, TuningWarning, unknown
 from metasched.files import checked_path
 from metasched.pytorch.aot import dense_tangents, keep_saved_tensors
+from metasched.pytorch.aten.terms import Order
 from metasched.pytorch.budget import QUICK_SECONDS, Model, seconds_of
 from metasched.pytorch.dynamo import Part, model_of, part_of
+from metasched.pytorch.layouts import laid_out
 from metasched.pytorch.masks import drop_null_masks
-from metasched.pytorch.nodes import reason_of
+from metasched.pytorch.nodes import dense_order, reason_of
 from metasched.pytorch.pieces import Piece
 from metasched.pytorch.progress import shown_progress
 from metasched.pytorch.report import Report
@@ -56,6 +58,7 @@ def backend(
                 fw_compiler=partial(compiler.deferred, "forward"),
                 bw_compiler=partial(compiler.deferred, "backward"),
                 partition_fn=compiler.partition,
+                keep_inference_input_mutations=True,
             )(module, example_inputs)
     except RestartAnalysis:  # Dynamo's way to trace again
         raise
@@ -92,6 +95,7 @@ class _Compiler:
         self._unreported: set[str] = set()  # the keys of those that were tuned
         self._visible: int | None = None
         self._backward: GraphModule | None = None
+        self._saved: Mapping[str, Order] = {}
 
     def partition(self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **others: Any) -> Any:
         forward, self._backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **others)
@@ -101,7 +105,13 @@ class _Compiler:
     def deferred(self, kind: str, module: GraphModule, _: Sequence[Any]) -> Any:
         if kind == "forward":
             keep_saved_tensors()
-        return make_boxed_func(Variants(module, partial(self._compiled, kind, module)))
+        plain = partial(self._plainly, module) if kind == "backward" else module
+        return make_boxed_func(Variants(module.graph, plain, partial(self._compiled, kind, module, plain)))
+
+    def _plainly(self, backward: GraphModule, *inputs: Any) -> Any:
+        """PyTorch's own calls, which need what was saved in the strides that they were traced with."""
+        pairs = zip(inputs, backward.graph.find_nodes(op="placeholder"))
+        return backward(*(laid_out(x, dense_order(node)) if node.name in self._saved else x for x, node in pairs))
 
     def leave(self, kind: str, error: Exception) -> None:
         """Says that a whole graph is left to PyTorch."""
@@ -109,10 +119,12 @@ class _Compiler:
         if self._report:
             self._report(Report(kind, [], {f"the whole graph ({reason_of(error)})": 1}, 0))
 
-    def _compiled(self, kind: str, module: GraphModule) -> tuple[Run, Callable[[], None]]:
-        """The report waits for the first run, which shows whether the kernels load."""
+    def _compiled(self, kind: str, module: GraphModule, plain: Run) -> tuple[Run, Callable[[], Run]]:
+        """The first run shows which pieces load, agree with PyTorch and are faster. The report waits for that."""
         try:
-            rewrite, is_forward = Rewrite(module, self._samples), kind == "forward"
+            is_forward, received = kind == "forward", self._saved if kind == "backward" else None
+            rewrite = Rewrite(module, self._samples, self._visible if is_forward else None, received)
+            self._saved = rewrite.saved if is_forward else self._saved
             graphs = {kind: rewrite.pieces} | ({"backward": self._backward_pieces()} if is_forward else {})
             for device in self._kernels:
                 self._provide(device, [piece for each in graphs.values() for piece in each if piece.device == device])
@@ -120,14 +132,23 @@ class _Compiler:
                 piece.use(self._kernels[piece.device])
             for name, pieces in graphs.items():
                 self._note_uses(name, pieces)
-            finished = rewrite.finished(self._visible if is_forward else None, kind == "backward")
+            first: Run = rewrite.module().forward
         except Exception as error:
-            return module, partial(self.leave, kind, error)
-        return finished, partial(self._report_on, kind, rewrite)
+            self.leave(kind, error)
+            return plain, lambda: plain
+
+        def settled() -> Run:
+            self._report_on(kind, rewrite)
+            joined = first
+            with suppress(Exception):  # the pieces are then called one by one
+                joined = rewrite.module().forward
+            return joined
+
+        return first, settled
 
     def _backward_pieces(self) -> list[Piece]:
         with suppress(Exception):  # which the backward graph's own report will have
-            return Rewrite(self._backward, self._samples).pieces
+            return Rewrite(self._backward, self._samples, received=self._saved).pieces
         return []
 
     def _provide(self, device: str, pieces: list[Piece]) -> None:

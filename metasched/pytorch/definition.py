@@ -1,119 +1,123 @@
-"""Writes the calls of a region as a workload."""
+"""Writes the calls of a piece as workloads, which run one after another.
+
+Most pieces are one workload. A product's factor that does not lie as the product needs it is copied by one before it,
+and a result that must lie otherwise by one after it.
+"""
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
 
 from torch.fx import Node
-from torch.fx.node import map_arg
 
-from metasched.compute.functions import cast
+from metasched.compute import reductions
+from metasched.compute.factoring import factored
 from metasched.compute.tensor import Tensor, placeholder
 from metasched.compute.workload import Workload
-from metasched.pytorch.anchors import Anchor
-from metasched.pytorch.frames import VIEWS, Frame, Operand
-from metasched.pytorch.nodes import Extent, Unsupported, arguments_of, dtype_of, name_of
-from metasched.pytorch.norms import REDUCTIONS
-from metasched.pytorch.pointwise import POINTWISE
+from metasched.ir.dtype import BOOL
+from metasched.ir.expr import Buffer
+from metasched.pytorch.aten.anchors import ANCHORS
+from metasched.pytorch.aten.calls import Call, dtype_for
+from metasched.pytorch.aten.interpreter import Interpreter
+from metasched.pytorch.aten.terms import Order, Term, mapped, reduced, tensors_under
+from metasched.pytorch.flow import is_view
+from metasched.pytorch.nodes import Sizes, Unsupported, evaluated, extent_of, name_of, shape_at, traced
 from metasched.pytorch.precision import tf32_setting
-from metasched.pytorch.regions import Region
-from metasched.pytorch.terms import Term, mapped
 from metasched.workloads.gemm import matmul
 from metasched.workloads.registry import describe
 
 
+class Excerpt(NamedTuple):
+    """Some calls of a graph, and how their tensors lie."""
+
+    nodes: list[Node]
+    inputs: dict[Node, Order]
+    settings: list[Node]  # the inputs that are sizes
+    outputs: dict[Node, Order | None]  # None: in whatever order suits the kernel
+
+
+class Step(NamedTuple):
+    """Arrays are numbered: first the piece's inputs, and then the results of each step."""
+
+    workload: Workload
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+
+
 class Translation:
-    """`size` gives an int or a `Size` for each extent. Raises `Unsupported` or `DefinitionError`."""
+    """`results` has an array for each output. If indices may be out of range, a last one says that none was."""
 
-    def __init__(self, region: Region, size: Callable[[Extent], Any]) -> None:
-        self._region, self._size = region, size
-        self._arguments: list[tuple[Operand, Tensor]] = []
-        self._terms: dict[Node | Operand, Any] = {}  # of calls, and of the operands of elementwise ones
-        self._heading = ""
-        for node, frame in region.frames.items():
-            self._terms[node] = self._translated(node, frame)
-        self.arguments = [operand for operand, _ in self._arguments]
-        self.results = [_operand(node, region.frames[node]) for node in region.outputs]
-        self.workload = Workload(
-            [tensor for _, tensor in self._arguments],
-            list(map(self._stored, self.results)),
-            self._name(),
-            math="tf32" if any(allows and allows() for allows in map(tf32_setting, region.anchors)) else "ieee",
-        )
+    def __init__(self, excerpt: Excerpt, sizes: Sizes) -> None:
+        self.steps: list[Step] = []
+        self._count, self._arrays = len(excerpt.inputs), dict[Buffer, int]()
+        self._lefts: dict[tuple[int, tuple[int, ...]], Tensor] = {}
+        self._products: list[Tensor] = []
+        self._heading, self._has_bias = "", False
+        values = {node: evaluated(extent_of(traced(node)), sizes) for node in excerpt.settings} | {
+            node: self._term(number, shape_at(node, sizes), order, dtype_for(traced(node)))
+            for number, (node, order) in enumerate(excerpt.inputs.items())
+        }
+        (interpreter := Interpreter(values, sizes, self._anchored)).run(excerpt.nodes)
+        terms: list[Term] = [interpreter.values[node] for node in excerpt.outputs]
+        self.orders = [x.order if wanted is None else wanted for x, wanted in zip(terms, excerpt.outputs.values())]
+        # An epilogue stores its elements where its product has them.
+        own = [term.order for term in terms] if self._products else self.orders
+        rounds = any(allows and allows() for allows in map(tf32_setting, excerpt.nodes))
+        made = self._step(list(zip(terms, own)), self._title(excerpt.nodes), "tf32" if rounds else "ieee")
+        stored = (self._term(array, term.shape, order, term.dtype) for array, term, order in zip(made, terms, own))
+        self.results = list(map(self._dense, stored, self.orders))
+        if checks := [reduced("valid", BOOL, reductions.min, x, x.order) for x in interpreter.checks]:
+            holds = mapped("in_range", BOOL, lambda *each: reduce(operator.and_, each), *checks)
+            self.results += self._step([(holds, holds.order)], "indices in range")
 
-    def _translated(self, node: Node, frame: Frame) -> Term | tuple[Term, ...]:
-        def term(each: Node) -> Any:
-            return self._terms[each] if each in self._region.frames else self._side_input(_operand(each, frame))
+    def _term(self, array: int, shape: Sequence[int], order: Order, dtype: object) -> Term:
+        self._arrays[tensor := placeholder([shape[dim] for dim in order], dtype)] = array
+        return Term.in_memory(tensor, shape, order, tensor.dtype)
 
-        if anchor := self._region.anchors.get(node):
-            result = self._anchored(anchor)
-            return result if anchor.result is node else (result, result)
-        if node.target is operator.getitem:
-            part: Term = term(node.args[0])[node.args[1]]
-            return part
-        if node.target in VIEWS:
-            viewed: Term = term(node.args[0])
-            return viewed
-        if node.target in REDUCTIONS:
-            return REDUCTIONS[node.target](map_arg(arguments_of(node), term))
-        return mapped(name_of(node), POINTWISE[node.target], *map_arg(node.args, term), **map_arg(node.kwargs, term))
+    def _dense(self, term: Term, order: Order) -> int:
+        """The array that holds it in this order. A step makes one, if there is none."""
+        tensor = term.lies_in(order)
+        return self._arrays[tensor] if tensor in self._arrays else self._step([(term, order)], "copy")[0]
 
-    def _anchored(self, anchor: Anchor) -> Term:
-        keys = {key: self._sized(value) for key, value in anchor.keys.items()}
-        keys["dtype"] = dtype_of(anchor.operands[0].node)
-        if anchor.op == "gemm":
-            # Two products share their left factor.
-            left = self._arguments[0][1] if self._arguments else self._argument(anchor.operands[0], "A")
-            result = matmul(left, self._argument(anchor.operands[1], "B"), keys["layout"])
-            self._heading = " ".join(["gemm", *(f"{key}={value}" for key, value in keys.items())])
-        else:
-            plain = describe(anchor.op, keys | {"out_dtype": "float32"}).workload
-            self._arguments += zip(anchor.operands, plain.inputs)
-            result, self._heading = plain.outputs[0], plain.name.replace(" out_dtype=float32", "")
-            if any(self._sized(operand.shape) != x.shape for operand, x in zip(anchor.operands, plain.inputs)):
-                raise Unsupported("its windows do not cover its input")
-        term = Term(result, tuple(range(len(result.shape))))
-        return mapped("biased", operator.add, term, self._side_input(anchor.bias, "bias")) if anchor.bias else term
+    def _anchored(self, call: Call) -> Term:
+        anchor = ANCHORS[call.target](call)
+        arrays = [self._dense(term, order) for term, order in anchor.operands]
+        keys = anchor.keys | {"dtype": anchor.operands[0][0].dtype}
+        plain = describe(anchor.op, keys | {"out_dtype": "float32"}).workload
+        (left, right), result = plain.inputs, plain.outputs[0]
+        if anchor.op == "gemm":  # two products may share their left factor
+            result = matmul(left := self._lefts.setdefault((arrays[0], left.shape), left), right, keys["layout"])
+        operands = left, right
+        if [x.size for x in (*operands, result)] != [*(x.size for x, _ in anchor.operands), call.size]:
+            raise Unsupported("its windows do not cover its input")
+        self._arrays |= zip(operands, arrays)
+        self._products.append(result)
+        self._heading = plain.name.replace(" out_dtype=float32", "")
+        self._has_bias |= anchor.bias is not None
+        product = Term.in_memory(result, call.shape, anchor.order, call.dtype)
+        return Term.of(call.shape, call.dtype, lambda *index: anchor.finished(product[index], index))
 
-    def _side_input(self, operand: Operand, name: str = "input") -> Term:
-        if operand not in self._terms:
-            self._terms[operand] = Term(self._argument(operand, name), operand.axes)
-        term: Term = self._terms[operand]
-        return term
+    def _step(self, results: list[tuple[Term, Order]], title: str, math: str = "ieee") -> list[int]:
+        outputs: list[Tensor] = []
+        for term, order in results:
+            tensor = term.lies_in(order)
+            is_own = isinstance(tensor, Tensor) and tensor.body is not None and tensor not in outputs
+            outputs.append(tensor if is_own and isinstance(tensor, Tensor) else term.stored(order, "out"))
+        tensors = tensors_under(*(tensor.at() for tensor in outputs))
+        fixed = tensors_under(*(tensor.at() for tensor in self._products if tensor in tensors))
+        inputs = [tensor for tensor in dict.fromkeys([*fixed, *tensors]) if tensor.body is None]
+        workload = factored(Workload(inputs, outputs, title, math=math), fixed)
+        if not fixed:
+            largest = max((*workload.outputs, *workload.inputs), key=lambda tensor: tensor.size)
+            workload.name += f" shape={'x'.join(map(str, largest.shape))} dtype={outputs[0].dtype}"
+        writes = range(self._count, self._count + len(outputs))
+        self.steps.append(Step(workload, tuple(self._arrays[tensor] for tensor in inputs), tuple(writes)))
+        self._count += len(outputs)
+        return list(writes)
 
-    def _argument(self, operand: Operand, name: str) -> Tensor:
-        self._arguments.append((operand, placeholder(self._sized(operand.shape), dtype_of(operand.node), name)))
-        return self._arguments[-1][1]
-
-    def _sized(self, value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(self._sized, value))
-        return value if isinstance(value, int | str) else self._size(value)
-
-    def _stored(self, result: Operand) -> Tensor:
-        term, dtype = self._terms[result.node], dtype_of(result.node)
-        stored: Tensor = (term if term.tensor.dtype == dtype else mapped("out", cast, term, dtype)).tensor
-        if _without_ones(stored.shape) != _without_ones(self._sized(result.shape)):
-            raise Unsupported("its result has another shape than the operator's")
-        return stored
-
-    def _name(self) -> str:
-        frames, anchors = self._region
-        first, frame = next(iter(frames.items()))
-        calls = [node for node in frames if node is not first or not anchors]
-        steps = [name_of(node) for node in calls if node.target not in (*VIEWS, operator.getitem)]
-        steps = ["bias"] * any(anchor.bias is not None for anchor in anchors.values()) + steps
-        if anchors:
-            return f"{self._heading} then {'+'.join(steps)}" if steps else self._heading
-        m, n = self._sized(frame.extents)
-        return f"{'+'.join(steps)} m={m} n={n} dtype={dtype_of(next(reversed(self._region.outputs)))}"
-
-
-def _operand(node: Node, frame: Frame) -> Operand:
-    operand = frame.operand(node)
-    assert operand, "a region has only calls that fit its frame"
-    return operand
-
-
-def _without_ones(shape: tuple[Any, ...]) -> list[Any]:
-    return [extent for extent in shape if extent != 1]
+    def _title(self, nodes: list[Node]) -> str:
+        calls = [node for node in nodes if node.target is not operator.getitem and not is_view(node)]
+        anchors = [node for node in calls if node.target in ANCHORS]
+        names = "+".join(["bias"] * self._has_bias + [name_of(node) for node in calls if node not in anchors[:1]])
+        return " then ".join(filter(None, (self._heading, names)))

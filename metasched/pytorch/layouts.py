@@ -1,69 +1,120 @@
-"""Lets results stay as kernels lay them out, and restores PyTorch's strides only where something may depend on them."""
+"""Decides how each tensor lies in memory. What PyTorch sees has its traced strides, and the rest whatever suits.
 
-import operator
-from collections.abc import Iterable
-
-import torch
-from torch.fx import Graph, Node
-
-from metasched.pytorch.frames import VIEWS
-from metasched.pytorch.nodes import dense_order, inserted, inverse, is_aten, name_of, traced
-from metasched.pytorch.prepare import scale_and_shift, scales_and_shifts
-
-_SLICES = "expand", "select", "slice", "split", "split_with_sizes", "unbind"
-# Beside elementwise calls and views, these give the same values whatever the strides of their inputs.
-_INDIFFERENT = """
-    _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _batch_norm_no_update _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training _to_copy addmm amax avg_pool2d avg_pool2d_backward bmm cat clone
-    constant_pad_nd convolution convolution_backward hardsigmoid hardswish hardswish_backward hardtanh hardtanh_backward
-    leaky_relu leaky_relu_backward max_pool2d_with_indices max_pool2d_with_indices_backward mean mm
-    native_batch_norm_backward sum sym_size upsample_bilinear2d upsample_nearest2d
+A piece reads its inputs as they are expected to lie here. At run time it copies one that lies otherwise.
 """
 
+import operator
+from collections.abc import Collection, Mapping
 
-def restore_strides(graph: Graph, pieces: Iterable[Node], visible: int | None, is_backward: bool) -> None:
-    """Outputs after the first `visible` are saved for the backward graph, which takes any strides."""
-    calls, loose = set(pieces), set[Node]()  # whose strides may not be those that were traced
-    for node in graph.nodes:
-        reads_loose = any(each in loose for each in node.all_input_nodes)
-        if node in calls or (is_backward and node.op == "placeholder") or (reads_loose and _is_indifferent(node)):
-            loose.add(node)
-    saved = set(graph.output_node().args[0][visible:]) if visible is not None else set()
-    shown = set(graph.output_node().args[0][:visible])
+import torch
+from torch.fx import Graph, GraphModule, Node
 
-    def minds(user: Node, node: Node) -> bool:
-        if user.op == "output":  # the backward graph can restore only what is dense
-            return node in shown or (node in saved and not dense_order(node))
-        if is_view(user):
-            return any(minds(each, user) for each in user.users)
-        return user not in calls and not _is_indifferent(user)
-
-    for node in [node for node in graph.nodes if node in loose and not is_view(node) and dense_order(node)]:
-        # Views are made of the restored tensor, so that they share its memory as they did.
-        if any(minds(user, node) for user in node.users):
-            users = [user for user in node.users if is_view(user) or minds(user, node)]
-            with graph.inserting_before(min(users)):
-                restored = inserted(graph, traced(node), laid_out, node, dense_order(node))
-            for user in users:
-                user.replace_input_with(node, restored)
+from metasched.pytorch.aten.anchors import ANCHORS, channels_last, factors_of
+from metasched.pytorch.aten.interpreter import MEANINGS
+from metasched.pytorch.aten.terms import Order
+from metasched.pytorch.definition import Excerpt
+from metasched.pytorch.flow import chain_of, operands_of, reads_of, values_of, viewed
+from metasched.pytorch.nodes import Sizes, dense_order, inserted, inverse, is_tensor, order_of, shape_at, traced
+from metasched.pytorch.regions import Partition, Region
+from metasched.schedule.atoms import VECTOR_BYTES
 
 
-def laid_out(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
+class Layouts:
+    """`saved` are the results that only the backward graph reads, which is told how they lie."""
+
+    def __init__(self, partition: Partition, sizes: Sizes, saved: Collection[Node]) -> None:
+        self._traits, self._sizes, self._saved = partition.traits, sizes, saved
+        self.orders: dict[Node, Order] = {}  # of the tensors that do not come from PyTorch's calls
+
+    def receive(self, graph: Graph, orders: Mapping[str, Order]) -> None:
+        """Takes note of how the forward graph left what it saved, by name."""
+        for node in graph.find_nodes(op="placeholder"):
+            if node.name not in orders or orders[node.name] == dense_order(node):
+                continue
+            if self._is_seen(node):
+                with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
+                    restored = inserted(graph, traced(node), laid_out, node, dense_order(node))
+                node.replace_all_uses_with(restored, lambda user, restored=restored: user is not restored)
+            else:
+                self.orders[node] = orders[node.name]
+
+    def excerpt(self, region: Region, outputs: list[Node]) -> Excerpt:
+        nodes = {each for call in region.calls for each in (call, *values_of(call))}
+        inputs: dict[Node, Order] = {}
+        for chain in (chain_of(operand) for call in region.calls for operand in operands_of(call)):
+            if chain[0] not in nodes:
+                start, inputs[chain[start]] = self._last_dense(chain)
+                chain = chain[start + 1 :]
+            nodes.update(chain)
+        inputs = {node: order for node, order in inputs.items() if node not in nodes}
+        ordered = sorted(nodes)
+        settings = {x: None for node in ordered for x in node.all_input_nodes if x not in nodes and not is_tensor(x)}
+        is_free = not self._traits[region.seed].anchor
+        return Excerpt(ordered, inputs, list(settings), {node: self._wanted(node, is_free) for node in outputs})
+
+    def _last_dense(self, chain: list[Node]) -> tuple[int, Order]:
+        """Views that a kernel can take as tensors of their own stay outside it, so that more pieces are equal."""
+        base = chain[0]
+        if (order := self.orders.get(base, dense_order(base))) is None:  # it will be copied
+            return 0, tuple(range(traced(base).dim()))
+        for place in reversed(range(1, len(chain))):
+            view = self._viewed(chain[place], order) if is_tensor(chain[place]) else None
+            is_aligned = view is not None and view.storage_offset() * view.itemsize % VECTOR_BYTES == 0
+            if is_aligned and (own := order_of(view.shape, view.stride())) is not None:
+                return place, own
+        return 0, order
+
+    def _viewed(self, node: Node, order: Order) -> torch.Tensor | None:
+        base = chain_of(node)[0]
+        meta = torch.empty_permuted(shape_at(base, self._sizes), order, dtype=traced(base).dtype, device="meta")
+        view: torch.Tensor | None = viewed(node, {base: meta}, self._sizes)
+        return view
+
+    def _wanted(self, value: Node, is_free: bool) -> Order | None:
+        """A kernel that is free to store in any order stores in that which the first product to read it needs."""
+        as_traced = dense_order(value) or tuple(range(traced(value).dim()))
+        if self._is_seen(value):
+            return as_traced
+        for reader, view in reads_of(value) if is_free else ():
+            if (traits := self._traits.get(reader)) and traits.anchor and view in factors_of(reader):
+                orders = [as_traced, channels_last(len(as_traced))] if len(as_traced) > 2 else [as_traced]
+                return next((x for x in orders if _suits(traits.anchor.op, self._viewed(view, x))), None)
+        return None
+
+    def _is_seen(self, value: Node) -> bool:
+        """Whether PyTorch or the caller gets it, or a view of it."""
+        reads = (x for x in reads_of(value) if not (x[0].op == "output" and x[1] is value and value in self._saved))
+        return any(reader not in self._traits for reader, _ in reads)
+
+
+def _suits(op: str, factor: torch.Tensor | None) -> bool:
+    if factor is None:
+        return False
+    if op == "gemm":
+        return bool(factor.is_contiguous() or factor.mT.is_contiguous())
+    return bool(factor.permute(channels_last(factor.dim())).is_contiguous())
+
+
+def for_any_strides(module: GraphModule) -> GraphModule:
+    """Restores the traced strides before each call that may rely on them. Some would give wrong values otherwise."""
+    graph = module.graph
+    for node in [node for node in graph.nodes if node.op == "call_function" and not _is_indifferent(node)]:
+        for operand in operands_of(node):
+            if order := dense_order(operand):
+                with graph.inserting_before(node):
+                    node.replace_input_with(operand, inserted(graph, traced(operand), laid_out, operand, order))
+    module.recompile()
+    return module
+
+
+def _is_indifferent(node: Node) -> bool:
+    is_elementwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_elementwise or any(node.target in calls for calls in (MEANINGS, ANCHORS, [operator.getitem]))
+
+
+def laid_out(tensor: torch.Tensor, order: Order) -> torch.Tensor:
     permuted = tensor.permute(order)
     if permuted.is_contiguous() and 1 not in tensor.shape:
         return tensor
     # Flattening resets the strides of dimensions of one element, by which later calls choose their layouts.
     return permuted.contiguous().view(-1).view(permuted.shape).permute(inverse(order)).detach()
-
-
-def is_view(node: Node) -> bool:
-    """Whether it is one whose values do not depend on strides."""
-    if node.target is operator.getitem:
-        return is_view(node.args[0])
-    return node.target in VIEWS or (is_aten(node.target) and name_of(node) in _SLICES)
-
-
-def _is_indifferent(node: Node) -> bool:
-    if node.target in (operator.getitem, scale_and_shift, scales_and_shifts) or is_view(node):
-        return True
-    return is_aten(node.target) and (torch.Tag.pointwise in node.target.tags or name_of(node) in _INDIFFERENT.split())

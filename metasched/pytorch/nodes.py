@@ -44,10 +44,6 @@ def shape_of(node: Node) -> Shape:
     return tuple(map(extent_of, traced(node).shape))
 
 
-def dtype_of(node: Node) -> str:
-    return str(traced(node).dtype).removeprefix("torch.")
-
-
 def is_tensor(node: object) -> bool:
     return isinstance(node, Node) and isinstance(traced(node), torch.Tensor)
 
@@ -76,16 +72,18 @@ def evaluated(extent: Extent, sizes: Sizes) -> int:
     return int(extent.subs(sizes))
 
 
-def strides_of(node: Node) -> list[int]:
-    """Good for telling the order of dimensions, and no more."""
-    return list(map(_typical, traced(node).stride()))
+def shape_at(node: Node, sizes: Sizes) -> tuple[int, ...]:
+    return tuple(evaluated(extent, sizes) for extent in shape_of(node))
 
 
 def dense_order(node: Node) -> tuple[int, ...] | None:
     """Its dimensions from the outermost in memory to the innermost, or None if it has gaps or repeats."""
     if not is_tensor(node) or traced(node).layout is not torch.strided:
         return None
-    strides, sizes = strides_of(node), list(map(_typical, traced(node).shape))
+    return order_of(*(list(map(_typical, each)) for each in (traced(node).shape, traced(node).stride())))
+
+
+def order_of(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
     order = sorted(range(len(sizes)), key=lambda dim: (-strides[dim], sizes[dim] == 1))
     steps = {dim: math.prod(sizes[inner] for inner in order[place + 1 :]) for place, dim in enumerate(order)}
     return tuple(order) if all(sizes[dim] == 1 or strides[dim] == steps[dim] for dim in order) else None
@@ -115,8 +113,12 @@ def is_repeatable(call: Any) -> bool:
 
 def arguments_of(node: Node) -> dict[str, Any]:
     """Those of an ATen call, by name and with their defaults."""
-    declared = node.target._schema.arguments
-    given = dict(zip((each.name for each in declared), node.args)) | dict(node.kwargs)
+    return named_arguments(node.target, node.args, node.kwargs)
+
+
+def named_arguments(call: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    declared = call._schema.arguments
+    given = dict(zip((each.name for each in declared), args)) | dict(kwargs)
     return {each.name: given.get(each.name, each.default_value) for each in declared}
 
 
@@ -137,6 +139,8 @@ def extracted(
     """A module that makes just these calls, and its copy of each node."""
     graph = Graph()
     copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node, placeholder in copies.items():
+        placeholder.meta["val"] = traced(node)
     for node in calls:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([copies[node] for node in outputs])

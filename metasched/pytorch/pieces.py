@@ -1,162 +1,210 @@
-"""What runs in the place of a region: its tuned kernel or, if that cannot serve, PyTorch's own calls."""
+"""What runs in the place of some calls: tuned kernels or, if those cannot serve or are slower, the calls themselves."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node
 
-from metasched.compute.size import Size
+from metasched.compute.size import shape_at
 from metasched.compute.workload import Workload
-from metasched.errors import DefinitionError, TuningWarning
-from metasched.pytorch.definition import Translation
-from metasched.pytorch.frames import Groups, Operand, joined, order_of
+from metasched.errors import TuningWarning
+from metasched.ir.expr import Buffer
+from metasched.pytorch import trials
+from metasched.pytorch.aten.calls import torch_dtype
+from metasched.pytorch.aten.terms import Order
+from metasched.pytorch.definition import Excerpt, Step, Translation
+from metasched.pytorch.dynamic import NAME, generalised, symbols_of
+from metasched.pytorch.layouts import for_any_strides, laid_out
 from metasched.pytorch.nodes import (
     Extent,
-    Shape,
     Sizes,
-    Unsupported,
+    dense_order,
     evaluated,
-    extent_of,
     extracted,
     inverse,
-    is_tensor,
     reason_of,
     shape_of,
     traced,
 )
-from metasched.pytorch.regions import Region
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
 from metasched.schedule.atoms import VECTOR_BYTES
 
 _REACH = 2  # a sample's kernel covers sizes up to this many times larger or smaller, which bounds the waste
+_MOST_KNOWN_SIZES = 256
 
-Shapes = tuple[tuple[int, ...], ...]  # of the inputs; a size stands as a shape of one dimension
+Values = tuple[int, ...]  # of a piece's symbols
 
 
 class Arrangement(NamedTuple):
-    """How a kernel takes a tensor: with its dimensions in this order, if there is one, and joined in these groups."""
+    """How a kernel takes a tensor: dense, with its dimensions in this order."""
 
-    groups: Groups
-    order: tuple[int, ...] | None
-
-    def arranged(self, tensor: torch.Tensor) -> torch.Tensor:
-        """It is copied only if it lies otherwise in memory."""
-        shape = joined(tensor.shape, self.groups)
-        tensor = self._ordered(tensor).contiguous()
-        return tensor if tensor.shape == shape else tensor.view(shape)
+    order: Order
 
     def fits(self, tensor: torch.Tensor) -> bool:
         """Whether a kernel can read it where it is, given that its memory starts aligned."""
-        return bool(
-            self._ordered(tensor).is_contiguous() and tensor.storage_offset() * tensor.itemsize % VECTOR_BYTES == 0
-        )
+        is_aligned = tensor.storage_offset() * tensor.itemsize % VECTOR_BYTES == 0
+        return bool(is_aligned and tensor.permute(self.order).is_contiguous())
 
-    def copied(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Into the order of the kernel, unless it is that already and has aligned memory."""
-        return tensor if self.fits(tensor) else self._ordered(tensor).clone(memory_format=torch.contiguous_format)
+    def arranged(self, tensor: torch.Tensor) -> torch.Tensor:
+        """It is copied only if it does not fit."""
+        permuted = tensor.permute(self.order)
+        return permuted if self.fits(tensor) else permuted.clone(memory_format=torch.contiguous_format)
 
-    def _ordered(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.permute(self.order) if self.order else tensor
+
+class Launch(NamedTuple):
+    """A step at known sizes."""
+
+    kernel: Kernel
+    reads: Sequence[int]  # the array for each of the kernel's inputs
+    inputs: Sequence[Buffer]
+    outputs: dict[int, Buffer]  # by array
+
+
+class Program(NamedTuple):
+    """A piece at known sizes."""
+
+    launches: list[Launch]
+    results: list[tuple[int, tuple[int, ...], Order]]  # an array, its shape, and how that gives PyTorch's dimensions
+
+    def empty_arrays(self, device: torch.device | str) -> dict[int, torch.Tensor]:
+        made = (pair for launch in self.launches for pair in launch.outputs.items())
+        return {number: torch.empty(x.shape, dtype=torch_dtype(x.dtype), device=device) for number, x in made}
+
+    def restored(self, arrays: Mapping[int, torch.Tensor]) -> list[torch.Tensor]:
+        """They are detached, since autograd would not let users write to what it knows to be a view."""
+        return [arrays[number].view(shape).permute(order).detach() for number, shape, order in self.results]
 
 
 class Piece:
-    """`first` has the dynamic sizes of the first call, and `samples` further values for a single one."""
+    """`first` has the dynamic sizes of the first call, and `samples` further values for a single one.
 
-    def __init__(self, region: Region, first: Sizes, samples: Sequence[int]) -> None:
-        inputs, self.place = region.inputs, traced(region.outputs[0]).device
-        self.device = self.place.type
-        shapes = list(map(_symbolic_shape, inputs))
-        symbols = {symbol for shape in shapes for extent in shape for symbol in getattr(extent, "free_symbols", ())}
-        values = sorted({*samples, *(evaluated(symbol, first) for symbol in symbols)})
-        tuned_at = [dict.fromkeys(symbols, value) for value in values] if len(symbols) == 1 else [first]
-        fixed = [Translation(region, partial(evaluated, sizes=sizes)) for sizes in tuned_at]
-        self._dynamic = _dynamic_workload(region, tuned_at) if symbols else None
-        self.workloads = self._dynamic.instances if self._dynamic else [each.workload for each in fixed]
-        self._tuned_shapes = [tuple(tuple(evaluated(x, at) for x in shape) for shape in shapes) for at in tuned_at]
-        self._kernels: dict[Shapes, Kernel] = {}
-        self._cover: DynamicKernel | None = None
-        self.arguments = [(inputs.index(x.node), Arrangement(x.groups, _order(x))) for x in fixed[0].arguments]
-        self._results = [_Result(result, shapes) for result in fixed[0].results]
-        self.is_fixed, self._fallback = not symbols, extracted(region.frames, inputs, region.outputs)[0]
+    `run` takes the excerpt's inputs and settings, and then the values of `symbols`. After the outputs it gives, if
+    `is_checked`, a tensor that says whether its indices were in range, or None.
+    """
+
+    def __init__(self, excerpt: Excerpt, first: Sizes, samples: Sequence[int]) -> None:
+        self.symbols, self.place = symbols_of(excerpt), traced(next(iter(excerpt.outputs))).device
+        self.device, self._count = self.place.type, len(excerpt.inputs) + len(excerpt.settings)
+        self._shapes = list(map(shape_of, excerpt.outputs))
+        original, _ = extracted(excerpt.nodes, [*excerpt.inputs, *excerpt.settings], excerpt.outputs)
+        self._original, self._dtypes = for_any_strides(original).forward, [traced(x).dtype for x in excerpt.inputs]
+        self._may_redraw = trials.takes_any_floats(excerpt.nodes)
+        self.orders = [dense_order(node) or tuple(range(traced(node).dim())) for node in excerpt.outputs]
         self.failure: str | None = None  # why it is left to PyTorch
+        self.is_checked = self.has_won = False
+        self.arguments: list[tuple[int, Arrangement]] = []
+        # By the values at which they serve, or by None for all.
+        self._translations: dict[Values | None, Translation] = {}
+        self._extents: list[Extent | None] = []
+        self._kernels: dict[str, Kernel] = {}
+        self.program = lru_cache(_MOST_KNOWN_SIZES)(self._program)
+        try:
+            self._translate(excerpt, first, samples)
+        except Exception as error:
+            self.failure = reason_of(error)
+        steps = [step for each in self._translations.values() for step in each.steps]
+        self.workloads: list[Workload] = [each for step in steps for each in step.workload.instances]
+
+    def _translate(self, excerpt: Excerpt, first: Sizes, samples: Sequence[int]) -> None:
+        at_first = Translation(excerpt, first)
+        excerpt = excerpt._replace(outputs=dict(zip(excerpt.outputs, at_first.orders)))
+        own = tuple(evaluated(symbol, first) for symbol in self.symbols)
+        others = [(value,) for value in samples if len(own) == 1 and (value,) != own]
+        tuned_at = {values: dict(zip(self.symbols, values)) for values in (own, *others)}
+        with suppress(Exception):  # it then serves at the tuned sizes alone
+            if self.symbols:
+                self._translations[None], self._extents = generalised(excerpt, list(tuned_at.values()))
+        if not self._translations:
+            self._translations = {own: at_first}
+            for values in others:
+                with suppress(Exception):  # the graph itself may not hold at this size
+                    self._translations[values] = Translation(excerpt, tuned_at[values])
+        read = {number for each in self._translations.values() for step in each.steps for number in step.reads}
+        self.arguments = [(n, Arrangement(order)) for n, order in enumerate(excerpt.inputs.values()) if n in read]
+        self.orders, self.is_checked = at_first.orders, len(at_first.results) > len(self._shapes)
 
     def use(self, kernels: Mapping[str, Kernel | str]) -> None:
         """`kernels` has, by each workload's key, its kernel or why there is none."""
-        found = [kernels[workload.key] for workload in self.workloads]
-        own = [each for each in found if isinstance(each, Kernel)]
-        if reasons := [each for each in found if isinstance(each, str)]:
-            self.failure = reasons[0]
-        elif self._dynamic:
-            self._cover = DynamicKernel(self._dynamic, own)
-        else:
-            self._kernels = dict(zip(self._tuned_shapes, own))
+        for workload in self.workloads:
+            if isinstance(found := kernels[workload.key], Kernel):
+                self._kernels[workload.key] = found
+            else:
+                self.failure = found
 
     @property
-    def kernel(self) -> Kernel:
-        """Of a piece whose sizes are fixed."""
-        return self._kernels[self._tuned_shapes[0]]
+    def fixed(self) -> Program:
+        """That of a piece which has no dynamic sizes."""
+        program = self.program(())
+        assert program
+        return program
 
-    def empty_results(self) -> list[torch.Tensor]:
-        """Meta tensors for what that kernel gives."""
-        outputs = self.workloads[0].outputs
-        return [torch.empty(x.shape, dtype=getattr(torch, x.dtype), device="meta") for x in outputs]
+    def _program(self, values: Values) -> Program | None:
+        sizes = dict(zip(self.symbols, values))
+        if not (translation := self._translations.get(values) or self._translations.get(None)):
+            return None
+        extents = self._extents or [None] * len(translation.steps)
+        launches = [
+            self._launch(step, extent and evaluated(extent, sizes)) for step, extent in zip(translation.steps, extents)
+        ]
+        layouts = [
+            (tuple(evaluated(shape[dim], sizes) for dim in order), inverse(order))
+            for shape, order in zip(self._shapes, self.orders)
+        ]
+        results = [(number, *layout) for number, layout in zip(translation.results, [*layouts, ((), ())])]
+        return Program(list(filter(None, launches)), results) if all(launches) else None
 
-    def restored(self, results: Sequence[torch.Tensor], shapes: Shapes | None = None) -> list[torch.Tensor]:
-        """A kernel's results as the graph expects them."""
-        return [how.restored(x, shapes or self._tuned_shapes[0]) for how, x in zip(self._results, results)]
+    def _launch(self, step: Step, size: int | None) -> Launch | None:
+        workload, kernels = step.workload, [self._kernels[each.key] for each in step.workload.instances]
+        if size is not None and not any(x / _REACH <= size <= x * _REACH for x in workload.sizes[0].samples):
+            return None
+        inputs, outputs = (
+            [x.reshaped(shape_at(x.shape, {NAME: size or 0})) for x in side]
+            for side in (workload.inputs, workload.outputs)
+        )
+        kernel = kernels[0] if size is None else DynamicKernel(workload, kernels)
+        return Launch(kernel, step.reads, inputs, dict(zip(step.writes, outputs)))
 
-    def run(self, *inputs: Any) -> Sequence[torch.Tensor]:
-        shapes = self._tuned_shapes[0] if self.is_fixed else tuple(map(_actual_shape, inputs))
-        may_run = self.failure is None and all(has_memory(inputs[at]) for at, _ in self.arguments)
-        if may_run and (kernel := self._kernels.get(shapes) or self._covering(shapes)):
+    def run(self, *arguments: Any) -> Sequence[torch.Tensor | None]:
+        inputs = arguments[: self._count]
+        may_run = self.failure is None and all(has_memory(inputs[number]) for number, _ in self.arguments)
+        if may_run and (program := self.program(arguments[self._count :])):
             try:
-                found = kernel(*(how.arranged(inputs[at]) for at, how in self.arguments))
-                return self.restored(found if isinstance(found, tuple) else (found,), shapes)
+                if not self.has_won:
+                    self._try(program, inputs)
+                if self.has_won:
+                    return self._launched(program, *inputs)
             except torch.OutOfMemoryError:  # no fault of the kernel's, and callers retry with less
                 raise
-            except Exception as error:  # a stored kernel is built and loaded only now
+            except trials.Mistraced as error:
                 self.failure = reason_of(error)
-                warnings.warn(f"{kernel.workload} is left to PyTorch: {self.failure}", TuningWarning, stacklevel=1)
-        results: Sequence[torch.Tensor] = self._fallback(*inputs)
-        return results
+            except Exception as error:  # a stored kernel is built and loaded only now
+                self.failure, name = reason_of(error), program.launches[-1].kernel.workload
+                warnings.warn(f"{name} is left to PyTorch: {self.failure}", TuningWarning, stacklevel=1)
+        return [*self._replaced(*inputs), None]
 
-    def _covering(self, shapes: Shapes) -> Kernel | None:
-        for (at, (groups, _)), tensor in zip(self.arguments, self._cover.workload.inputs if self._cover else ()):
-            for size, declared in zip(joined(shapes[at], groups), tensor.shape):
-                if isinstance(declared, Size):
-                    return self._cover if any(x / _REACH <= size <= x * _REACH for x in declared.samples) else None
-        return None
+    def _try(self, program: Program, inputs: Sequence[Any]) -> None:
+        """Checks the kernels against the calls that they replace, and races them. Some calls cannot decide that."""
+        trials.check_dtypes(inputs, self._dtypes)
+        trial = trials.Trial(partial(self._launched, program), self._replaced, self.place, self.is_checked)
+        limit = max(trials.limit_of(workload) for workload in self.workloads)
+        if trial.checked(inputs, limit, self._may_redraw):
+            self.failure = trial.lost(inputs)
+            self.has_won = self.failure is None
 
+    def _launched(self, program: Program, *inputs: Any) -> list[torch.Tensor]:
+        arrays = {number: how.arranged(inputs[number]) for number, how in self.arguments}
+        arrays |= program.empty_arrays(self.place)
+        for kernel, reads, tensors, outputs in program.launches:
+            operands = (arrays[number].view(tensor.shape) for number, tensor in zip(reads, tensors))
+            kernel(*operands, out=[arrays[number] for number in outputs])
+        return program.restored(arrays)
 
-def _dynamic_workload(region: Region, tuned_at: Sequence[Sizes]) -> Workload | None:
-    """None unless just one axis is dynamic, and its elements are independent."""
-    extents = set[Extent]()
-
-    def size(extent: Extent) -> Size:
-        extents.add(extent)
-        return Size("batch", [evaluated(extent, sizes) for sizes in tuned_at])
-
-    with suppress(DefinitionError, Unsupported):
-        workload = Translation(region, size).workload
-        return workload if len(extents) == 1 and workload.sizes else None
-    return None
-
-
-def _symbolic_shape(node: Node) -> Shape:
-    return shape_of(node) if is_tensor(node) else (extent_of(traced(node)),)
-
-
-def _actual_shape(value: Any) -> tuple[int, ...]:
-    return tuple(value.shape) if isinstance(value, torch.Tensor) else (value,)
-
-
-def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return bool(one.untyped_storage()._cdata == other.untyped_storage()._cdata)
+    def _replaced(self, *inputs: Any) -> list[torch.Tensor]:
+        return list(map(laid_out, self._original(*inputs), self.orders))
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
@@ -164,36 +212,9 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return bool(torch._C._has_storage(tensor) and not tensor._is_zerotensor())
 
 
-def _order(operand: Operand) -> tuple[int, ...] | None:
-    """None if it changes nothing."""
-    order = order_of(operand.groups, len(shape_of(operand.node)))
-    return None if order == tuple(sorted(order)) else order
-
-
-class _Result:
-    """Gives a kernel's output the dimensions that the graph expects, without moving it."""
-
-    def __init__(self, result: Operand, input_shapes: list[Shape]) -> None:
-        shape, order = shape_of(result.node), _order(result)
-        self._order = order and inverse(order)
-        places = {extent: (at, dim) for at, each in enumerate(input_shapes) for dim, extent in enumerate(each)}
-        axes = {shape[group[0]]: axis for axis, group in enumerate(result.groups) if len(group) == 1}
-        extents = [shape[dim] for dim in order or range(len(shape))]
-        if sum(not isinstance(x, int) and x not in places and x not in axes for x in extents) > 1:
-            raise Unsupported("the sizes of its result are not those of its inputs")
-
-        def reader(extent: Extent) -> Callable[[torch.Tensor, Shapes], int]:
-            if isinstance(extent, int):
-                return lambda *_: extent
-            if extent in places:
-                at, dim = places[extent]
-                return lambda _, shapes: shapes[at][dim]
-            return lambda array, _: array.shape[axes[extent]] if extent in axes else -1
-
-        self._sizes = list(map(reader, extents))
-
-    def restored(self, array: torch.Tensor, shapes: Shapes) -> torch.Tensor:
-        shape = tuple(size(array, shapes) for size in self._sizes)
-        array = array if array.shape == shape else array.view(shape)
-        # Autograd would not let users write to what it knows to be a view.
-        return (array.permute(self._order) if self._order else array).detach()
+def require_in_range(holds: torch.Tensor | None) -> None:
+    """Fails as eager would have: at once on the CPU, and without waiting for a GPU."""
+    if holds is not None and holds.is_cuda:
+        torch._assert_async(holds, "index out of range")
+    elif holds is not None and not holds:
+        raise IndexError("index out of range in self")

@@ -11,8 +11,9 @@ from torch.fx.node import map_arg
 
 from metasched.errors import Error
 from metasched.ir.dtype import DType
+from metasched.pytorch.flow import shares_memory
 from metasched.pytorch.nodes import extracted
-from metasched.pytorch.pieces import Arrangement, Piece, has_memory, shares_memory
+from metasched.pytorch.pieces import Arrangement, Piece, has_memory
 from metasched.runtime.arena import Place, Temporary, planned
 from metasched.runtime.arrays import torch_library
 from metasched.schedule.atoms import VECTOR_BYTES
@@ -35,11 +36,11 @@ class _Layout:
 
     def __init__(self, graph: Graph, pieces: Mapping[Node, Piece], inputs: Sequence[torch.Tensor]) -> None:
         self.inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in inputs]
-        self.results = {call: piece.empty_results() for call, piece in pieces.items()}
+        self.results = {call: piece.fixed.empty_arrays("meta") for call, piece in pieces.items()}
         self.values: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), self.inputs))
         for node in (node for node in graph.nodes if node.op == "call_function"):
             piece = pieces.get(node)
-            self.values[node] = piece.restored(self.results[node]) if piece else simulated(node, self.values)
+            self.values[node] = piece.fixed.restored(self.results[node]) if piece else simulated(node, self.values)
         self.outputs = [self.values[node] for node in graph.output_node().args[0]]
 
 
@@ -49,8 +50,8 @@ class Plan:
     def __init__(self, graph: Graph, pieces: Mapping[Node, Piece], inputs: Sequence[torch.Tensor]) -> None:
         layout, place = _Layout(graph, pieces, inputs), next(iter(pieces.values())).place
         self._library = torch_library(place.index if place.type == "cuda" else None)
-        self.kernels = [piece.kernel for piece in pieces.values()]
-        results = [result for own in layout.results.values() for result in own]
+        self.kernels = [launch.kernel for piece in pieces.values() for launch in piece.fixed.launches]
+        results = [result for own in layout.results.values() for result in own.values()]
         leaving = [x for x in results if any(shares_memory(x, output) for output in layout.outputs)]
         memories: dict[int, Temporary | int] = {_memory(x): Temporary(x.nbytes) for x in results}
         memories |= {_memory(x): number for number, x in enumerate(layout.inputs)}
@@ -58,8 +59,8 @@ class Plan:
         def is_in_place(node: Node, arrangement: Arrangement) -> bool:
             return _memory(layout.values[node]) in memories and arrangement.fits(layout.values[node])
 
-        reads = {call: [(call.args[at], how) for at, how in piece.arguments] for call, piece in pieces.items()}
-        copied = list(dict.fromkeys(read for own in reads.values() for read in own if not is_in_place(*read)))
+        reads = {call: {at: (call.args[at], how) for at, how in piece.arguments} for call, piece in pieces.items()}
+        copied = list(dict.fromkeys(x for own in reads.values() for x in own.values() if not is_in_place(*x)))
         self._copy = _copier(graph, copied) if copied else None
         memories |= {_memory(x): number for number, x in enumerate(leaving, len(inputs) + len(copied))}
 
@@ -69,7 +70,11 @@ class Plan:
         def place_of_read(read: Read) -> Place:
             return Place(len(inputs) + copied.index(read)) if read in copied else place_of(layout.values[read[0]])
 
-        places = ([*map(place_of_read, reads[call]), *map(place_of, layout.results[call])] for call in pieces)
+        places = []
+        for call, piece in pieces.items():
+            arrays = {at: place_of_read(read) for at, read in reads[call].items()}
+            arrays |= {number: place_of(result) for number, result in layout.results[call].items()}
+            places += [[arrays[number] for number in (*x.reads, *x.outputs)] for x in piece.fixed.launches]
         arena = len(inputs) + len(copied) + len(leaving)
         self._launch, arena_bytes = planned(list(zip(self.kernels, places)), arena, self._library.device)
         self._makers, self._views = self._allocation(leaving, layout.outputs)
@@ -127,4 +132,4 @@ def _copier(graph: Graph, reads: list[Read]) -> Callable[..., Sequence[torch.Ten
     views = [node for node in graph.nodes if node in needed and node.op != "placeholder"]
     module: GraphModule = extracted(views, graph.find_nodes(op="placeholder"), [node for node, _ in reads])[0]
     forward = module.forward
-    return lambda *inputs: [how.copied(tensor) for tensor, (_, how) in zip(forward(*inputs), reads)]
+    return lambda *inputs: [how.arranged(tensor) for tensor, (_, how) in zip(forward(*inputs), reads)]

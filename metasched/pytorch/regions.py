@@ -1,152 +1,193 @@
-"""Finds the sets of calls that one workload can compute: an anchor with its epilogue, or a norm with its neighbours.
+"""Cuts a graph into regions, each of which should make about one kernel.
 
-A region will run in the place of its last call. So none of its values may be needed elsewhere before that.
+A product takes its epilogue, a reduction its neighbours, and any other call its producers. This decides speed alone:
+the translation of any set of calls is right. A region runs in the place of its last call, so none of its values may be
+needed elsewhere before that.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch.fx import Graph, Node
 
-from metasched.pytorch.anchors import ANCHORS, Anchor, anchor_of
-from metasched.pytorch.frames import VIEWS, Frame
-from metasched.pytorch.nodes import Unsupported, dtype_of, is_float_tensor, reason_of, results_of, shape_of, traced
-from metasched.pytorch.norms import NORMS, REDUCTIONS, frame_of_rows
-from metasched.pytorch.pointwise import POINTWISE
+from metasched.pytorch.aten.anchors import factors_of
+from metasched.pytorch.aten.interpreter import UnknownCall, is_known
+from metasched.pytorch.flow import (
+    chain_of,
+    is_view,
+    maker_of,
+    operands_of,
+    producers_of,
+    readers_of,
+    reads_of,
+    values_of,
+    viewed,
+)
+from metasched.pytorch.nodes import Sizes, aten, reason_of, shape_at, traced
+from metasched.pytorch.traits import Traits, signature_of, traits_of
 
 _MOST_CALLS = 32
 _MOST_REDUCTIONS = 6  # the time to tune a chain of norms grows much faster than its length
-
-Frames = dict[Node, Frame]
+_MOST_KINDS_OF_ROWS = 2  # each takes a kernel
+_MOST_REPEATS = 4  # of a costly value, by a reader that broadcasts it
 
 
 class Region(NamedTuple):
-    frames: Frames  # of its calls, in their order
-    anchors: dict[Node, Anchor]  # none for a norm
-
-    @property
-    def inputs(self) -> list[Node]:
-        return list(dict.fromkeys(x for node in self.frames for x in node.all_input_nodes if x not in self.frames))
-
-    @property
-    def outputs(self) -> list[Node]:
-        return [node for node in self.frames if any(user not in self.frames for user in node.users)]
+    seed: Node  # the call from which it grew
+    calls: list[Node]  # in their order, without views
 
 
 class Partition:
-    """`refused` says why an anchor or a norm is in no region."""
+    """`refused` says why a call is in no region, unless no call of its kind ever is."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.regions, self.refused = list[Region](), dict[Node, str]()
-        self._place = {node: place for place, node in enumerate(graph.nodes)}
-        self._free, self._anchors = set(self._place), dict[Node, Anchor]()
-        for node in (node for node in graph.nodes if node.target in ANCHORS):
+    def __init__(self, graph: Graph, sizes: Sizes) -> None:
+        self.regions, self.refused, self.traits = list[Region](), dict[Node, str](), dict[Node, Traits]()
+        self._sizes, self._place = sizes, {node: place for place, node in enumerate(graph.nodes)}
+        self._read_traits([node for node in graph.nodes if is_known(node) and not is_view(node)])
+        # What is made of nothing is made again by each region that reads it.
+        self._constants: set[Node] = set()
+        for node, traits in self.traits.items():
+            if not (traits.anchor or traits.rows or traits.is_costly) and self._constants >= set(producers_of(node)):
+                self._constants.add(node)
+        self._free, self._places = set(self.traits), dict[Node, list[Collection[Node]]]()
+        for node in (node for node, traits in self.traits.items() if traits.anchor):
+            self._claim(node, self._with_epilogue)
+        for node in (node for node, traits in self.traits.items() if traits.rows):
+            self._claim(node, self._with_consumers)
+        for node in reversed(self.traits):
+            if any(self._lacks(reader, node) for reader in readers_of(node)):
+                self._claim(node, lambda seed: [seed])
+        self.regions.sort(key=lambda region: self._place[region.calls[-1]])
+
+    def outputs_of(self, region: Region) -> list[Node]:
+        """Its values that others read."""
+        values = (value for call in self._owned(region) for value in values_of(call))
+        return [x for x in values if any(self._lacks(reader, maker_of(x)) for reader, _ in reads_of(x))]
+
+    def _lacks(self, reader: Node, call: Node) -> bool:
+        """Whether the reader runs somewhere that does not compute the call."""
+        homes = self._places.get(reader, [] if reader in self._constants else [()])
+        return any(call not in calls for calls in homes)
+
+    def _read_traits(self, calls: list[Node]) -> None:
+        known: dict[str, Traits] = {}
+        for node in calls:
             try:
-                self._anchors[node] = anchor_of(node)
+                if (signature := signature_of(node, self._sizes)) not in known:
+                    known[signature] = traits_of(node, self._sizes)
+                self.traits[node] = known[signature]
+            except UnknownCall:
+                pass
             except Exception as error:
                 self.refused[node] = reason_of(error)
-        for node in self._anchors:
-            self._claim(node, self._product_regions(node))
-        for node in (node for node in graph.nodes if node.target in REDUCTIONS):
-            self._claim(node, self._norm_regions(node))
-        self.regions.sort(key=lambda region: self._place[next(reversed(region.frames))])
 
-    def _claim(self, node: Node, candidates: Iterator[Region]) -> None:
-        try:
-            if node in self._free and (region := next(candidates, None)):
-                self.regions.append(region)
-                self._free -= region.frames.keys()
-        except Exception as error:
-            self.refused[node] = reason_of(error)
+    def _claim(self, seed: Node, grown: Callable[[Node], list[Node]]) -> None:
+        if seed in self._free:
+            calls = self._with_producers(grown(seed))
+            self.regions.append(Region(seed, calls))
+            self._free -= set(self._owned(self.regions[-1]))
+            for call in calls:
+                self._places.setdefault(call, []).append(calls)
 
-    def _product_regions(self, node: Node) -> Iterator[Region]:
-        """The largest first. Each has one output, which comes of all its anchors."""
-        for calls in [*([node, sibling] for sibling in self._siblings(node)), [node]]:
-            anchors = {call: self._anchors[call] for call in calls}
-            seeds = {each: anchor.frame for call, anchor in anchors.items() for each in (call, anchor.result)}
-            for frames in self._prefixes(seeds, is_norm=False):
-                region, last = Region(frames, anchors), next(reversed(frames))
-                # The second of two products must not feed on the first, nor be added to it as a bias.
-                are_apart = not any(x in frames for call in calls for x in call.all_input_nodes)
-                if region.outputs == [last] and last.target not in VIEWS and are_apart:
-                    yield region
+    def _owned(self, region: Region) -> list[Node]:
+        return [call for call in region.calls if call is region.seed or call not in self._constants]
 
-    def _siblings(self, node: Node) -> Iterator[Node]:
+    def _with_epilogue(self, seed: Node) -> list[Node]:
+        """The largest set of calls that has one result, which comes of all its anchors."""
+        for anchors in [*([seed, sibling] for sibling in self._siblings(seed)), [seed]]:
+            lies = {value: self._in_memory(value, anchor) for anchor in anchors for value in values_of(anchor)}
+            for calls in self._prefixes(anchors, partial(self._follows, lies)):
+                is_fed = any(each in calls for anchor in anchors for each in producers_of(anchor))
+                has_one_result = all(set(readers_of(call)) <= set(calls) for call in calls[:-1])
+                if has_one_result and not is_fed and not self._is_better_read(calls[-1]):
+                    return calls
+        raise AssertionError("an anchor alone is a region")
+
+    def _is_better_read(self, node: Node) -> bool:
+        """Whether it is a cast to a wider type, which its readers can take at no cost."""
+        is_wider = node.target is aten._to_copy.default and traced(node).itemsize > traced(node.args[0]).itemsize
+        return is_wider and all(x in self.traits and not self.traits[x].anchor for x in readers_of(node))
+
+    def _siblings(self, seed: Node) -> Iterator[Node]:
         """Products like this one of the same left factor, as in a gated MLP."""
-        anchor = self._anchors[node]
-        for other, theirs in self._anchors.items() if anchor.op == "gemm" else ():
-            is_alike = other is not node and other in self._free and theirs.keys == anchor.keys
-            if is_alike and theirs.operands[0] == anchor.operands[0]:
+        anchor = self.traits[seed].anchor
+        for other in seed.args[-2].users if anchor and anchor.op == "gemm" else ():
+            theirs = self.traits[other].anchor if other in self._free and other is not seed else None
+            if anchor and theirs and theirs.keys == anchor.keys and other.args[-2] is seed.args[-2]:
                 yield other
 
-    def _norm_regions(self, node: Node) -> Iterator[Region]:
-        """The largest first. A reduction makes a norm only if it is spread over its row again."""
-        if (frame := frame_of_rows(node)) and _fits(node, frame):
-            for frames in self._prefixes(dict.fromkeys([node, *results_of(node).values()], frame), is_norm=True):
-                last, values = next(reversed(frames)), [x for x in frames if not results_of(x)]
-                if all(self._waits(x, frames, last) for x in frames) and frame.shape in map(shape_of, values):
-                    yield Region(self._with_producers(frames, last), {})
-        elif node.target in NORMS:
-            is_float = is_float_tensor(node.args[0], device := traced(node.args[0]).device)
-            raise Unsupported(
-                "it is not over rows of several elements, in one dtype"
-                if is_float
-                else f"it is {dtype_of(node.args[0])} on {device.type}"
-            )
+    def _in_memory(self, value: Node, maker: Node) -> torch.Tensor:
+        anchor = self.traits[maker].anchor
+        assert anchor
+        return torch.empty_permuted(shape_at(value, self._sizes), anchor.order, device="meta")
 
-    def _prefixes(self, seeds: Frames, is_norm: bool) -> Iterator[Frames]:
-        """Grows the seeds by their consumers, and then gives them up one by one from the last."""
-        frames, seen = dict(seeds), set(seeds)
-        while _has_room(frames) and (waiting := {x for node in frames for x in node.users} - seen):
+    def _follows(self, lies: dict[Node, torch.Tensor], node: Node, _: Collection[Node]) -> bool:
+        """Whether each element of its result needs, of the products, just the element at its own place."""
+        (value, *others), operands = values_of(node), [x for x in operands_of(node) if chain_of(x)[0] in lies]
+        if others or not self.traits[node].is_elementwise or self.traits[node].anchor:
+            return False
+        first, *rest = views = [viewed(operand, lies, self._sizes) for operand in operands]
+        whole = next(iter(lies.values())).numel()
+        if any(x is None or x.shape != shape_at(value, self._sizes) or x.numel() != whole for x in views):
+            return False
+        if 0 in _steps(first) or any(_steps(each) != _steps(first) for each in rest):
+            return False
+        lies[value] = first
+        return True
+
+    def _with_consumers(self, seed: Node) -> list[Node]:
+        def joins(node: Node, calls: Collection[Node]) -> bool:
+            traits, rows = self.traits[node], self._rows(calls)
+            if traits.rows:
+                return len(rows) < _MOST_REDUCTIONS and len({*rows, traits.rows}) <= _MOST_KINDS_OF_ROWS
+            return traits.is_elementwise and not traits.anchor and traits.size <= max(rows)[0]
+
+        return next(x for x in self._prefixes([seed], joins) if all(self._waits(call, x) for call in x))
+
+    def _prefixes(self, seeds: list[Node], joins: Callable[[Node, Collection[Node]], bool]) -> Iterator[list[Node]]:
+        """Grows the seeds by their readers, and then gives those up one by one from the last."""
+        calls, seen = list(seeds), set(seeds)
+        while len(calls) < _MOST_CALLS and (waiting := {x for call in calls for x in readers_of(call)} - seen):
             seen.add(node := min(waiting, key=self._place.__getitem__))
-            if node in self._free and (frame := _frame_after(node, frames, is_norm)):
-                frames |= dict.fromkeys([node, *results_of(node).values()], frame)
-        calls = self._in_order(frames)
-        while set(calls) >= seeds.keys():
-            if all(result in calls for call in calls for result in results_of(call).values()):
-                yield {call: frames[call] for call in calls}
-            calls.pop()
+            if node in self._free and joins(node, calls):
+                calls.append(node)
+        calls.sort(key=self._place.__getitem__)
+        while set(calls) >= set(seeds):
+            yield calls
+            calls = calls[:-1]
 
-    def _with_producers(self, frames: Frames, last: Node) -> Frames:
-        """As the sum of a residual before a norm, or a second statistic of the same rows."""
-        frame, calls, seen = frames[last], set(frames), set(frames)
-        while _has_room(calls) and (waiting := {x for node in calls for x in node.all_input_nodes} - seen):
+    def _with_producers(self, grown: list[Node]) -> list[Node]:
+        """A product's factors are read from memory, so only what its epilogue reads can join it."""
+        calls, anchors = list(grown), [call for call in grown if self.traits[call].anchor]
+        seen = {*calls, *(maker_of(chain_of(x)[0]) for anchor in anchors for x in factors_of(anchor))}
+        while len(calls) < _MOST_CALLS and (waiting := {x for call in calls for x in producers_of(call)} - seen):
             seen.add(node := max(waiting, key=self._place.__getitem__))
-            is_free = node in self._free and not results_of(node)
-            if is_free and _belongs_to_norm(node, frame) and self._waits(node, calls, last):
-                calls.add(node)
-        return dict.fromkeys(self._in_order(calls), frame)
+            if node in self._constants or (node in self._free and self._is_worth_taking(node, calls, bool(anchors))):
+                calls.append(node)
+        return sorted(calls, key=self._place.__getitem__)
 
-    def _waits(self, node: Node, calls: Iterable[Node], last: Node) -> bool:
-        return all(user in calls or self._place[user] > self._place[last] for user in node.users)
+    def _is_worth_taking(self, node: Node, calls: list[Node], is_epilogue: bool) -> bool:
+        traits, readers, rows = self.traits[node], readers_of(node), self._rows(calls)
+        if traits.anchor or (is_epilogue and (traits.is_costly or not traits.is_elementwise)):
+            return False
+        if any(each in self._free and self.traits[each].anchor for each in producers_of(node)):
+            return False  # it may yet be the epilogue of that
+        if traits.rows:  # as a second statistic of the same rows
+            return traits.rows in rows and len(rows) < _MOST_REDUCTIONS and self._waits(node, calls)
+        if set(readers) <= set(calls):
+            return not traits.is_costly or all(self.traits[x].size < _MOST_REPEATS * traits.size for x in readers)
+        # As the sum of a residual before a norm, which is then a second result.
+        return traits.is_elementwise and any(traits.size == size for size, _ in rows) and self._waits(node, calls)
 
-    def _in_order(self, nodes: Iterable[Node]) -> list[Node]:
-        return sorted(nodes, key=self._place.__getitem__)
+    def _rows(self, calls: Collection[Node]) -> list[tuple[int, int]]:
+        return [rows for call in calls if (rows := self.traits[call].rows)]
 
-
-def _has_room(calls: Collection[Node]) -> bool:
-    return len(calls) < _MOST_CALLS and sum(call.target in REDUCTIONS for call in calls) < _MOST_REDUCTIONS
-
-
-def _frame_after(node: Node, frames: Frames, is_norm: bool) -> Frame | None:
-    """That of a call which reads the region, if it can join."""
-    frame, *others = {frames[each] for each in node.all_input_nodes if each in frames}
-    if others:
-        return None
-    if is_norm:
-        return frame if _belongs_to_norm(node, frame) else None
-    if node.target in VIEWS:
-        return frame.viewed(node)
-    return frame if node.target in POINTWISE and _fits(node, frame) else None
+    def _waits(self, node: Node, calls: Collection[Node]) -> bool:
+        last = max(map(self._place.__getitem__, calls))
+        return all(reader in calls or self._place[reader] > last for reader in readers_of(node))
 
 
-def _belongs_to_norm(node: Node, frame: Frame) -> bool:
-    is_known = frame_of_rows(node) == frame if node.target in REDUCTIONS else node.target in POINTWISE
-    return is_known and _fits(node, frame)
-
-
-def _fits(node: Node, frame: Frame) -> bool:
-    """Whether all that it reads and gives are floats on one device, which broadcast against the frame."""
-    tensors = [*(results_of(node).values() or [node]), *node.all_input_nodes]
-    device = getattr(traced(tensors[0]), "device", None)
-    return all(is_float_tensor(each, device) and frame.operand(each) for each in tensors)
+def _steps(tensor: torch.Tensor) -> list[int]:
+    return [stride for stride, extent in zip(tensor.stride(), tensor.shape) if extent > 1]

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from metasched.pytorch.layouts import is_view, laid_out
+from metasched.pytorch.flow import is_view, shares_memory
 from metasched.pytorch.nodes import extracted, inserted, is_tensor, results_of, traced
-from metasched.pytorch.pieces import Piece, shares_memory
+from metasched.pytorch.pieces import Piece
 from metasched.pytorch.plans import Plan, is_usable, simulated
+from metasched.pytorch.repeats import is_mutation
 
 _MOST_PLANS = 8
 
@@ -64,9 +65,9 @@ def join_runs(graph: Graph, pieces: Mapping[Node, Piece]) -> None:
         if piece := pieces.get(node):
             if not _can_follow(node, piece, members, pieces):
                 close(node)
-            value = piece.restored(piece.empty_results())
+            value = piece.fixed.restored(piece.fixed.empty_arrays("meta"))
         elif not (reads_run and _may_be_view(node) and (value := _view_of_member(node, members)) is not None):
-            if reads_run or _may_write(node):
+            if reads_run or is_mutation(node):  # an open run would be launched after the write
                 close(node)
             continue
         members[node] = value
@@ -80,14 +81,8 @@ def _can_follow(call: Node, piece: Piece, members: Mapping[Node, Any], pieces: M
     return all(how.fits(members[call.args[at]]) for at, how in piece.arguments if call.args[at] in members)
 
 
-def _may_write(node: Node) -> bool:
-    """A run that is still open would be launched after it, and so read what it has written."""
-    return bool(getattr(getattr(node.target, "_schema", None), "is_mutable", False))
-
-
 def _may_be_view(node: Node) -> bool:
-    is_call = node.op == "call_function" and len(node.all_input_nodes) == 1
-    return is_call and (is_view(node) or node.target is laid_out)
+    return len(node.all_input_nodes) == 1 and is_view(node)
 
 
 def _view_of_member(node: Node, members: Mapping[Node, Any]) -> Any:

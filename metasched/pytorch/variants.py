@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.fx import GraphModule
+from torch.fx import Graph
 
 from metasched.pytorch.precision import tf32_setting
 
@@ -19,12 +19,12 @@ class Variants:
     """Compiles the graph at its first call under each state of the settings that it depends on.
 
     A guard of Dynamo's would not do: none is checked between a forward pass and its backward pass.
-    `compile` gives what runs, and a function to call once that has run.
+    `compile` gives what runs, and a function that gives what runs from then on.
     """
 
-    def __init__(self, original: GraphModule, compile: Callable[[], tuple[Run, Callable[[], None]]]) -> None:
+    def __init__(self, graph: Graph, original: Run, compile: Callable[[], tuple[Run, Callable[[], Run]]]) -> None:
         self._original, self._compile = original, compile
-        self._settings = list({setting for node in original.graph.nodes if (setting := tf32_setting(node))})
+        self._settings = list({setting for node in graph.nodes if (setting := tf32_setting(node))})
         self._compiled: dict[tuple[bool, ...], Run] = {}
 
     def __call__(self, *inputs: Any) -> Any:
@@ -41,4 +41,4 @@ class Variants:
         try:
             return self._compiled[state](*inputs)
         finally:
-            after_first_run()
+            self._compiled[state] = after_first_run()

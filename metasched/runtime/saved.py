@@ -90,7 +90,7 @@ def _dynamic_extents(workload: Workload) -> dict[str, Any] | None:
     """The text of a workload has fixed sizes. This names the dynamic ones among its extents."""
     if not workload.sizes:
         return None
-    named = [[extent.name if isinstance(extent, Size) else extent for extent in each] for each in workload._extents]
+    named = [[extent.name if isinstance(extent, Size) else extent for extent in each] for each in workload.extents]
     return {"name": workload.name, "samples": {size.name: size.samples for size in workload.sizes}, "extents": named}
 
 
@@ -100,7 +100,7 @@ def _together(kernels: Sequence[Kernel], dynamic: dict[str, Any] | None) -> Kern
         return kernel
     sizes = {name: Size(name, samples) for name, samples in dynamic["samples"].items()}
     extents = [[sizes.get(extent, extent) for extent in each] for each in dynamic["extents"]]
-    workload = kernels[-1].workload._resized(extents, dynamic["name"])
+    workload = kernels[-1].workload.resized(extents, dynamic["name"])
     if [each.key for each in workload.instances] != [kernel.workload.key for kernel in kernels]:
         raise ValueError("its kernels are not those of its samples")
     return DynamicKernel(workload, kernels)

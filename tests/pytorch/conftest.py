@@ -10,9 +10,18 @@ def fresh_dynamo(torch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def ties(torch, monkeypatch):
+    """No test may depend on the clock, so every race against PyTorch is a tie unless a test plants times."""
+    from metasched.pytorch import trials
+
+    monkeypatch.setattr(trials, "timed", lambda *_: trials.Time(1, 1))
+
+
 @pytest.fixture
 def calls(monkeypatch):
-    """The names of the workloads whose kernels have run."""
+    """The names of the workloads whose kernels have run, other than in a piece's trial."""
+    from metasched.pytorch.pieces import Piece
     from metasched.pytorch.plans import Plan
 
     names, call, launch = [], ms.Function.__call__, Plan.__call__
@@ -26,6 +35,14 @@ def calls(monkeypatch):
             names.extend(kernel.workload.name for kernel in self.kernels)
         return results
 
+    def uncounted(*args, trial=Piece._try):
+        count = len(names)
+        try:
+            trial(*args)
+        finally:
+            del names[count:]
+
+    monkeypatch.setattr(Piece, "_try", uncounted)
     monkeypatch.setattr(ms.Function, "__call__", counted)
     monkeypatch.setattr(Plan, "__call__", counted_plan)
     return names

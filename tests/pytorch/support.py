@@ -25,10 +25,17 @@ def with_gradients(function, inputs, parameters):
     return result.detach(), *torch.autograd.grad(result, wanted, weights)
 
 
+def without_copies(names):
+    """Those that arrange a product's factors or its result."""
+    return [name for name in names if not name.startswith("copy ")]
+
+
 def steps(reports):
-    """The names of the kernels, without their sizes."""
+    """The names of the kernels other than copies, without their sizes."""
     names = (kernel.workload.name for report in reports for kernel, count in report.taken for _ in range(count))
-    return [" ".join(word for word in name.split() if "=" not in word and word != "then") for name in names]
+    return [
+        " ".join(word for word in name.split() if "=" not in word and word != "then") for name in without_copies(names)
+    ]
 
 
 def used(module):

@@ -4,7 +4,7 @@ torch = pytest.importorskip("torch")
 from torch.nn import functional as F  # noqa: E402
 
 import metasched as ms  # noqa: E402
-from tests.pytorch.support import MLP, ConvNet, assert_agree, compiled, steps, with_gradients  # noqa: E402
+from tests.pytorch.support import MLP, ConvNet, assert_agree, compiled, steps, with_gradients, without_copies  # noqa: E402
 from tests.support import stored  # noqa: E402
 
 MODELS = {"convolutions": (ConvNet, (4, 3, 10, 10)), "mlp": (MLP, (4, 6, 16))}
@@ -27,7 +27,8 @@ def test_a_network_trains_as_in_eager_and_a_second_run_tunes_nothing(name, devic
         calls.clear()
         ours, reports = compiled(model, db=db, trials=1, origins=["generated"])
         assert_agree(with_gradients(ours, inputs, model.parameters()), expected, 1e-4)
-        assert [each.graph for each in reports] == ["forward", "backward"] and len(calls) == len(steps(reports)) >= 7
+        assert [each.graph for each in reports] == ["forward", "backward"]
+        assert len(without_copies(calls)) == len(steps(reports)) >= 7
         assert [bool(each.tuned) for each in reports] == [is_first] * 2
         assert not any(call.startswith(("mm", "addmm", "convolution")) for each in reports for call in each.left)
         measured.append(len(stored(db)))
@@ -45,30 +46,28 @@ def test_inference_fuses_norms_and_residuals_and_sees_new_weights(device, db):
         assert_agree(ours(x), model(x))
     assert steps(reports) == [
         "conv2d scale_and_shift+relu",
-        "max_pool2d",
+        "max_pool2d_with_indices",
         "conv2d scale_and_shift+add+relu",
+        "mean",
         "gemm bias",
     ]
-    assert reports[0].left == {"scales_and_shifts": 1, "mean": 1}
-    assert "1 × " in str(reports[0]) and "mean × 1" in reports[0].summary
+    assert reports[0].left == {"scales_and_shifts": 1}
+    assert "1 × " in str(reports[0]) and "scales_and_shifts × 1" in reports[0].summary
 
 
 @pytest.mark.parametrize("trains", [False, True])
-def test_images_change_their_layout_once(untuned, trains):
+def test_images_change_their_layout_once(untuned, calls, trains):
     def network(x, w):
         for _ in range(3):
-            x = F.conv2d(x, w, padding=1).cos()  # which is left to PyTorch
+            x = F.group_norm(F.conv2d(x, w, padding=1), 2)
         return x
 
     ours, _ = compiled(network)
     inputs = [torch.randn(shape, requires_grad=trains) for shape in ((2, 4, 9, 9), (4, 4, 3, 3))]
     run = (lambda f: with_gradients(f, inputs, ())) if trains else (lambda f: f(*inputs))
     assert_agree(run(ours), run(network), 1e-4)
-    with torch.profiler.profile(record_shapes=True) as profile:
-        run(ours)
-    copies = [x for x in profile.events() if x.name == "aten::copy_" and x.input_shapes[0].count(9) == 2]
-    # In and out. The backward graph has those of the gradient, of the first input, and of the first product's factors.
-    assert len(copies) == 2 if not trains else len(copies) <= 7
+    # The last norm stores in eager's order. The backward graph copies the input again, and the input's gradient.
+    assert sum(name.startswith("copy") and "81" in name for name in calls) == (3 if trains else 1)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -167,13 +166,13 @@ def written_to():
         (rounded_by_autocast, False),
     ],
 )
-def test_only_a_constant_mask_that_hides_nothing_is_dropped(mask, is_dropped):
+def test_only_a_constant_mask_that_hides_nothing_is_dropped(mask, is_dropped, untuned):
     def attend(x):
         return F.scaled_dot_product_attention(x, x, x, mask().expand(5, 5))
 
     ours, reports = compiled(attend)
     assert_agree(ours(x := torch.randn(1, 2, 5, 8)), attend(x))
-    assert ("arange" not in reports[0].left) == is_dropped
+    assert ("arange" not in str([*reports[0].left, *steps(reports)])) == is_dropped
 
 
 def test_sizes_that_depend_on_data_are_left(untuned):
@@ -194,8 +193,8 @@ def test_a_piece_with_no_kernel_is_left_with_a_warning():
 
 
 def test_it_reports_on_standard_error_by_default(untuned, capsys):
-    torch.compile(lambda a: (a @ a).cos(), backend="metasched", options={"db": None})(torch.randn(4, 4))
-    assert "1 kernels for 1 uses, 1 tuned now; left to PyTorch: cos × 1" in capsys.readouterr().err
+    torch.compile(lambda a: (a @ a).acos(), backend="metasched", options={"db": None})(torch.randn(4, 4))
+    assert "1 kernels for 1 uses, 1 tuned now; left to PyTorch: acos × 1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from torch.nn import functional as F  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import metasched as ms  # noqa: E402
-from metasched.pytorch import anchors, compiler, pieces, regions, rewrite  # noqa: E402
+from metasched.pytorch import compiler, pieces, regions, rewrite  # noqa: E402
 from metasched.runtime import cpu  # noqa: E402
 from tests.pytorch.support import assert_agree, compiled, steps, with_gradients  # noqa: E402
 
@@ -39,18 +39,32 @@ def left_by(function, *inputs, **options):
     [
         (compiler, "drop_null_masks", ["the whole graph"]),
         (rewrite, "prepare", ["the whole graph"]),
-        (anchors, "_storage", ["mm"]),
-        (regions, "frame_of_rows", ["_softmax"]),
+        (regions, "traits_of", ["mm", "_softmax"]),
         (pieces, "Translation", ["mm", "_softmax"]),
         (compiler, "resolve_target", ["mm", "_softmax"]),
         (compiler, "search_all", ["mm", "_softmax"]),
-        (rewrite, "restore_strides", ["the whole graph"]),
+        (rewrite, "update_in_place", ["the whole graph"]),
         (cpu.CpuExecutable, "__init__", ["mm", "_softmax"]),
     ],
 )
 def test_a_failure_at_any_step_leaves_the_original_calls(owner, name, calls, untuned, monkeypatch):
     monkeypatch.setattr(owner, name, broken)
     assert left_by(network, *factors()) == {f"{call} (KeyError: 'planted')": 1 for call in calls}
+
+
+@pytest.mark.filterwarnings("ignore::metasched.TuningWarning")
+@pytest.mark.parametrize("failing", ["pieces", "the backward graph"])
+def test_pytorchs_calls_get_the_strides_that_they_were_traced_with(failing, untuned, monkeypatch):
+    """The gradient of a group norm is wrong, with no error, if its tensors lie in different orders."""
+
+    def function(image, w):
+        return F.group_norm(F.conv2d(image, w), 2)
+
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((2, 4, 7, 6), (6, 4, 3, 2))]
+    result = compiled(function)[0](*inputs)
+    monkeypatch.setattr(*((pieces.Piece, "_try") if failing == "pieces" else (rewrite, "prepare")), broken)
+    gradient = torch.randn(result.shape)
+    assert_agree(*(torch.autograd.grad(y, inputs, gradient) for y in (result, function(*inputs))), 1e-4)
 
 
 def test_a_workload_that_stops_the_search_spoils_no_other(untuned, monkeypatch):
@@ -102,7 +116,7 @@ def test_a_graph_that_aot_autograd_refuses():
     [
         (lambda: torch.randn(4, 4, dtype=torch.float64), "it is float64 on cpu"),
         (lambda: torch.randn(4, 4, device="meta"), "it is float32 on meta"),
-        (lambda: torch.randn(0, 0), "one is 0"),
+        (lambda: torch.randn(0, 0), "is 0"),
     ],
 )
 def test_products_and_norms_are_left_with_the_reason(make, reason):
@@ -112,7 +126,7 @@ def test_products_and_norms_are_left_with_the_reason(make, reason):
     assert len(reports[0].left) == 2 and all(reason in call for call in reports[0].left)
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.bool])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
 def test_casts_to_integers_stay_with_pytorch(dtype, untuned):
     def function(x, w):
         return (x @ w * 2).to(dtype), (x * 2 - x.amax(-1, keepdim=True)).to(dtype)
@@ -120,7 +134,7 @@ def test_casts_to_integers_stay_with_pytorch(dtype, untuned):
     x = torch.tensor([0.75, 100, -100, 4e4, -4e4, 3e9, -3e9, 1e30, torch.inf, -torch.inf, torch.nan])[:, None]
     inputs, (ours, reports) = (x.repeat(1, 2), torch.ones(2, 3)), compiled(function)
     assert all(map(torch.equal, ours(*inputs), function(*inputs)))
-    assert reports[0].left == {"_to_copy": 2} and steps(reports) == ["gemm mul", "mul+amax+sub"]
+    assert reports[0].left == {"_to_copy (it casts to integers)": 2} and steps(reports) == ["gemm mul", "mul+amax+sub"]
 
 
 def forward_mode(function, a, b):

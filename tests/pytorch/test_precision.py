@@ -6,7 +6,7 @@ torch = pytest.importorskip("torch")
 from torch.nn import functional as F  # noqa: E402
 
 import metasched as ms  # noqa: E402
-from metasched.pytorch import compiler, precision, rewrite  # noqa: E402
+from metasched.pytorch import compiler, precision, rewrite, trials  # noqa: E402
 from tests.pytorch.support import compiled  # noqa: E402
 
 backends = torch.backends
@@ -50,9 +50,9 @@ def rounded(monkeypatch):
     """Whether each kernel that has run may use TF32, on a CPU that stands for a GPU."""
     found = []
 
-    def run(kernel, *arrays):
-        found.append("tf32" in kernel.workload.math)
-        return torch.tensor(ms.reference(kernel.workload, *(x.detach().numpy() for x in arrays))).float()
+    def run(kernel, *arrays, out):
+        found.extend(["tf32" in kernel.workload.math] * kernel.workload.name.startswith(("gemm", "conv")))
+        out[0].copy_(torch.tensor(ms.reference(kernel.workload, *(x.detach().numpy() for x in arrays))))
 
     def searched(workloads, _, request, report):
         code = ms.build(ms.workload("gemm", m=1, n=1, k=1), "cpu")._binary
@@ -62,6 +62,7 @@ def rounded(monkeypatch):
 
     monkeypatch.setattr(precision, "_has_tf32", lambda _: True)
     monkeypatch.setattr(compiler, "search_all", searched)
+    monkeypatch.setattr(trials.Trial, "checked", lambda *_: True)
     monkeypatch.setattr(rewrite, "join_runs", lambda *_: None)
     monkeypatch.setattr(ms.Kernel, "__call__", run)
     return found

@@ -1,4 +1,4 @@
-"""A stand-in for the driver shows what reaches it. Each case has a process of its own, to keep that from other tests."""
+"""A stand-in for the driver shows what reaches it. Each case has a process of its own, to keep it from others."""
 
 import os
 import subprocess

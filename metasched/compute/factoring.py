@@ -1,0 +1,138 @@
+"""Gives the tensors of a workload the fewest dimensions in which its reads need no division.
+
+Arrays are dense, so a shape is only a way to count through memory. Rules fuse stages that read each other axis by axis,
+and a definition that is full of reshapes hides that. All tensors start flat here, and are cut where some read needs it.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+from metasched.compute.definition import Axis, Definition
+from metasched.compute.tensor import Tensor, placeholder, stage
+from metasched.compute.workload import Workload
+from metasched.errors import DefinitionError
+from metasched.ir.affine import affine
+from metasched.ir.expr import (
+    Access,
+    Buffer,
+    Const,
+    Expr,
+    Op,
+    Var,
+    ravel,
+    rewrite,
+    row_major_strides,
+    substitute,
+    unravel,
+)
+from metasched.ir.ranges import Ranges, guarded_nodes
+from metasched.ir.simplify import canonical, simplify
+
+Space = Buffer | Definition  # a tensor's elements, or the terms that a stage reduces
+Cut = tuple[Space, int]  # where a dimension should end, as a stride
+
+
+def factored(workload: Workload, fixed: Collection[Buffer] = ()) -> Workload:
+    """The tensors in `fixed`, which read no others, stay as they are. Their elementwise followers get their shape."""
+    shapes = _Shapes(workload, fixed)
+    while shapes.refine():
+        pass
+    try:
+        return shapes.workload()
+    except DefinitionError:  # the new indices cannot be proved to be in bounds
+        return workload
+
+
+class _Shapes:
+    def __init__(self, workload: Workload, fixed: Collection[Buffer]) -> None:
+        self._workload, self._fixed, self._pinned = workload, fixed, set(fixed)
+        self._stages = [each for each in workload.stages if each.buffer not in fixed]
+        self._first = {buffer: each.buffer for each in self._stages for buffer in each.buffers}
+        self._shapes: dict[Space, tuple[int, ...]] = {x: (x.size,) for x in (*workload.inputs, *self._first)}
+        self._shapes |= {buffer: buffer.shape for buffer in fixed}
+        for each in self._stages:
+            terms = math.prod(axis.extent for axis in each.reduce_axes)
+            self._shapes[each] = (terms,) if each.reducer else ()
+            leaders = [
+                x.buffer for x in each.operands if x.buffer in self._pinned and x.buffer.size == each.buffer.size
+            ]
+            if leaders and not each.reducer:
+                self._shapes[each.buffer] = self._shapes[leaders[0]]
+                self._pinned.add(each.buffer)
+
+    def refine(self) -> bool:
+        """Makes the cuts that the present shapes call for, and says whether there were any."""
+        buffers = {x: x.reshaped(self._shape(x)) for x in self._shapes if isinstance(x, Buffer)}
+        originals, before = {new: old for old, new in buffers.items()}, dict(self._shapes)
+        cuts = [cut for each in self._stages for cut in _cuts(each, *self._restated(each, buffers), originals)]
+        for space, stride in cuts:
+            space = self._first.get(space, space) if isinstance(space, Buffer) else space
+            if space not in self._pinned:
+                self._shapes[space] = _cut(self._shapes[space], stride)
+        return self._shapes != before
+
+    def workload(self) -> Workload:
+        old = self._workload
+        made: dict[Buffer, Tensor] = {x: placeholder(self._shape(x), x.dtype, x.name) for x in old.inputs}
+        made |= {x: x for x in self._fixed if isinstance(x, Tensor)}
+        for each in self._stages:
+            names = [buffer.name for buffer in each.buffers]
+            made |= zip(each.buffers, stage(names, *self._restated(each, dict(made)), each.reducer))
+        inputs, outputs = ([made[x] for x in side] for side in (old.inputs, old.outputs))
+        return Workload(inputs, outputs, old.name, math="+".join(old.math) or "ieee")
+
+    def _shape(self, buffer: Buffer) -> tuple[int, ...]:
+        return self._shapes[self._first.get(buffer, buffer)]
+
+    def _restated(self, old: Definition, buffers: dict[Buffer, Buffer]) -> tuple[list[Axis], list[Expr]]:
+        """The stage's axes and values in the present shapes."""
+        spatial = [Axis(f"i{dim}", extent=n) for dim, n in enumerate(self._shapes[old.buffer])]
+        reducing = [Axis(f"r{dim}", extent=n, reduces=True) for dim, n in enumerate(self._shapes[old])]
+        places: dict[Var, Expr] = {}
+        for was, now in (old.spatial_axes, spatial), (old.reduce_axes, reducing):
+            places |= zip(was, unravel(ravel(now, _extents(now)), _extents(was)))
+
+        def moved(node: Expr) -> Expr | None:
+            if not isinstance(node, Access):
+                return None
+            return (new := buffers[node.buffer]).at(*unravel(ravel(node.indices, node.buffer.shape), new.shape))
+
+        ranges = _ranges(axes := spatial + reducing)
+        places = {axis: simplify(place, ranges) for axis, place in places.items()}
+        return axes, [simplify(rewrite(substitute(value, places), moved), ranges) for value in old.values]
+
+
+def _cuts(old: Definition, axes: list[Axis], values: list[Expr], originals: dict[Buffer, Buffer]) -> Iterator[Cut]:
+    """An axis is cut where it is divided, and a tensor where an index of it is a sum of digits."""
+    starts: dict[Expr, Cut] = {}
+    for space, reduces in (old.buffer, False), (old, True):
+        own = [axis for axis in axes if axis.reduces == reduces]
+        starts |= {axis: (space, stride) for axis, stride in zip(own, row_major_strides(_extents(own)))}
+    for node, ranges in (each for value in values for each in guarded_nodes(value, _ranges(axes))):
+        match node:
+            case Op("floordiv" | "mod", (dividend, Const(divisor))):
+                for term, scale in affine(dividend).terms.items():
+                    if term in starts and divisor % scale == 0:
+                        yield starts[term][0], starts[term][1] * abs(int(divisor) // scale)
+            case Access(buffer, indices):
+                for index, stride in zip(indices, row_major_strides(buffer.shape)):
+                    terms = affine(index).terms
+                    for scale in sorted(set(map(abs, terms.values())) - {1}):
+                        if canonical(index // scale, ranges).terms.keys() <= terms.keys():
+                            yield originals[buffer], stride * scale
+
+
+def _cut(shape: tuple[int, ...], stride: int) -> tuple[int, ...]:
+    """The same shape, unless some dimension can be split evenly at this stride."""
+    for dim, (extent, step) in enumerate(zip(shape, row_major_strides(shape))):
+        if step < stride < step * extent and stride % step == 0 and step * extent % stride == 0:
+            return (*shape[:dim], step * extent // stride, stride // step, *shape[dim + 1 :])
+    return shape
+
+
+def _extents(axes: Sequence[Axis]) -> list[int]:
+    return [axis.extent for axis in axes]
+
+
+def _ranges(axes: Sequence[Axis]) -> Ranges:
+    return Ranges.of_extents({axis: axis.extent for axis in axes})

@@ -1,0 +1,112 @@
+"""Products and convolutions, and the gradients of those, as built-in operators. Their operands must be dense."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from metasched.compute.value import Value
+from metasched.pytorch.aten.calls import Call, table
+from metasched.pytorch.aten.terms import Order, Term
+from metasched.pytorch.nodes import Unsupported
+
+_NEUTRAL = {"stride": 1, "padding": 0, "dilation": 1}
+
+
+class Anchor(NamedTuple):
+    op: str
+    keys: dict[str, Any]
+    operands: Sequence[tuple[Term, Order]]  # with how each must lie
+    order: Order  # of the result
+    bias: Term | None = None
+    scales: tuple[float, float] = 1, 1  # of the product and of the bias
+
+    def finished(self, product: Value, index: Sequence[Value]) -> Value:
+        alpha, beta = self.scales
+        value = product if alpha == 1 else product * alpha
+        if self.bias is None or beta == 0:
+            return value
+        return value + (self.bias[index] if beta == 1 else self.bias[index] * beta)
+
+
+def channels_last(rank: int) -> Order:
+    return 0, *range(2, rank), 1
+
+
+def factors_of(node: Node) -> Sequence[Node]:
+    """The operands of an anchor other than its bias."""
+    how: Any = ANCHORS[node.target]
+    return tuple(node.args[{_product: slice(-2, None), _convolution: slice(2), _gradient: slice(3)}[how]])
+
+
+def _product(call: Call) -> Anchor:
+    *bias, left, right = call.args[:3]
+    plain = tuple(range(len(call.shape)))
+    orders = {"n": plain, "t": (*plain[:-2], plain[-1], plain[-2])}
+    letters = ["t" if x.order.index(plain[-1]) < x.order.index(plain[-2]) else "n" for x in (left, right)]
+    batch = {"batch": call.shape[0]} if len(plain) > 2 else {}
+    keys = {**batch, **dict(zip("mnk", (*call.shape[-2:], left.shape[-1]))), "layout": "".join(letters)}
+    operands = [(factor, orders[letter]) for factor, letter in zip((left, right), letters)]
+    scales = call.given.get("alpha", 1), call.given.get("beta", 1)
+    if scales[0] == 0:  # PyTorch then reads no factor, and so passes on no NaN
+        raise Unsupported("its alpha is 0")
+    return Anchor("gemm", keys, operands, plain, bias[0] if bias else None, scales)
+
+
+def _convolution(call: Call) -> Anchor:
+    image, weight, bias = call.args[:3]
+    anchor = (_transposed if call.given["transposed"] else _forward)(call, image, weight)
+    if bias is None:
+        return anchor
+    return anchor._replace(bias=Term.of(call.shape, bias.dtype, lambda _, channel, *pixel: bias[[channel]]))
+
+
+def _gradient(call: Call) -> Anchor:
+    """Of the data or of the weights. `prepare` has given each a call of its own."""
+    gradient, image, weight = call.args[:3]
+    if call.used == (0,):
+        return (_forward if call.given["transposed"] else _transposed)(call, gradient, weight)
+    if call.given["transposed"]:
+        gradient, image = image, gradient
+    return _over_images("conv2d_backward_weight", _plain(call, _window(call, image, weight, 0)), gradient, image)
+
+
+def _forward(call: Call, image: Term, weight: Term) -> Anchor:
+    keys = _window(call, image, weight, 0) | {"groups": call.given["groups"]}
+    return _over_images("conv3d" if "d" in keys else "conv2d", keys, image, weight)
+
+
+def _transposed(call: Call, image: Term, weight: Term) -> Anchor:
+    keys = _plain(call, _window(call, image, weight, 1))
+    sides = zip((keys["h"], keys["w"]), *(keys[key] for key in ("kernel", "stride", "padding", "dilation")))
+    reached = [(size - 1) * step - 2 * margin + (taps - 1) * gap + 1 for size, taps, step, margin, gap in sides]
+    extra = tuple(wanted - size for wanted, size in zip((1, *call.shape[2:])[-2:], reached))
+    return _over_images("conv2d_transpose", keys | {"output_padding": extra}, image, weight)
+
+
+def _window(call: Call, image: Term, weight: Term, filters_dim: int) -> dict[str, Any]:
+    """A sequence is an image of one row."""
+    n, c, *pixels = image.shape
+
+    def sides(values: Sequence[int], neutral: int) -> tuple[int, ...]:
+        return (neutral, values[-1]) if len(pixels) == 1 else tuple(list(values) * len(pixels))[: len(pixels)]
+
+    sizes = dict(zip("dhw" if len(pixels) == 3 else "hw", sides(pixels, 1)))
+    settings = {key: sides(call.given[key], neutral) for key, neutral in _NEUTRAL.items()}
+    return {"n": n, **sizes, "c": c, "k": weight.shape[filters_dim], "kernel": sides(weight.shape[2:], 1), **settings}
+
+
+def _plain(call: Call, keys: dict[str, Any]) -> dict[str, Any]:
+    if call.given["groups"] != 1 or "d" in keys:
+        raise Unsupported("it is transposed, and has groups or three dimensions")
+    return keys
+
+
+def _over_images(op: str, keys: dict[str, Any], *operands: Term) -> Anchor:
+    order = channels_last(len(operands[0].shape))
+    return Anchor(op, keys, [(operand, order) for operand in operands], order)
+
+
+ANCHORS: dict[Any, Callable[[Call], Anchor]] = table(
+    {"mm addmm bmm baddbmm": _product, "convolution": _convolution, "convolution_backward": _gradient}
+)

@@ -1,0 +1,156 @@
+"""Calls that make or move elements and compute nothing: constants, joins, padding and gathers."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from itertools import accumulate
+from typing import Any
+
+from metasched.compute.functions import cast, maximum, minimum, where
+from metasched.compute.value import Operand, Value, as_value, converted
+from metasched.ir.dtype import BOOL, INDEX
+from metasched.ir.expr import TRUE, uncast
+from metasched.pytorch.aten.calls import Call, Meaning, table
+from metasched.pytorch.aten.terms import Term, computed
+from metasched.pytorch.nodes import Unsupported
+
+
+def _filled(key: str, call: Call) -> Term:
+    return Term.of(call.shape, call.dtype, lambda *_: cast(call.given[key], call.dtype))
+
+
+def _counted(call: Call) -> Term:
+    return Term.of(call.shape, call.dtype, lambda i: i * call.given["step"] + call.given["start"])
+
+
+def _replaced(index: Sequence[Operand], dim: int, new: Operand) -> list[Operand]:
+    return [new if place == dim % len(index) else old for place, old in enumerate(index)]
+
+
+def _joined(call: Call) -> Term:
+    parts, dim = call.given["tensors"], call.given["dim"]
+    starts = [0, *accumulate(part.shape[dim] for part in parts)]
+
+    def chosen(index: Sequence[Value], first: int, end: int) -> Value:
+        """By bisection, so that an element of many parts costs few tests."""
+        if end - first == 1:
+            value = parts[first][_replaced(index, dim, index[dim] - starts[first])]
+            return value if parts[first].dtype is call.dtype else cast(value, call.dtype)
+        middle = (first + end) // 2
+        return where(index[dim] < starts[middle], chosen(index, first, middle), chosen(index, middle, end))
+
+    return computed("cat", call.shape, call.dtype, lambda *index: chosen(index, 0, len(parts)))
+
+
+def inside(index: Sequence[Value], shape: Sequence[int]) -> Value:
+    return reduce(Value.__and__, ((i >= 0) & (i < extent) for i, extent in zip(index, shape)), as_value(True))
+
+
+def _padded(call: Call) -> Term:
+    source, margins = call.args[0], list(reversed(call.given["pad"][::2]))
+    margins = [0] * (len(call.shape) - len(margins)) + margins
+
+    def element(*index: Value) -> Value:
+        at = [i - margin for i, margin in zip(index, margins)]
+        return where(inside(at, source.shape), source[at], cast(call.given["value"], call.dtype))
+
+    return computed("padded", call.shape, call.dtype, element)
+
+
+def _flipped(call: Call) -> Term:
+    source, dims = call.args[0], {dim % max(len(call.shape), 1) for dim in call.args[1]}
+
+    def element(*index: Value) -> Value:
+        return source[[call.shape[dim] - 1 - i if dim in dims else i for dim, i in enumerate(index)]]
+
+    return Term.of(call.shape, call.dtype, element)
+
+
+def _rolled(call: Call) -> Term:
+    source, places = call.args[0], list(zip(call.given["dims"] or (), call.given["shifts"]))
+    if not places or not source.shape:
+        raise Unsupported("it rolls a flattened tensor")
+
+    def element(*index: Value) -> Value:
+        at = list(index)
+        for dim, shift in places:
+            at[dim] = (at[dim] + -shift % source.shape[dim]) % source.shape[dim]
+        return source[at]
+
+    return Term.of(call.shape, call.dtype, element)
+
+
+def _places(call: Call, indices: Term, extent: int, wraps: bool = False) -> Callable[[Sequence[Operand]], Value]:
+    """Reads of `indices` that stay within the extent. The call is checked for those that would not."""
+    if indices.dtype.is_float or indices.dtype.itemsize < 4:
+        raise Unsupported("it has a mask")
+
+    def read(index: Sequence[Operand]) -> Value:
+        value = indices[index]
+        place = Value(inner) if (inner := uncast(value.expr)).dtype is INDEX else converted(value, INDEX)
+        return where(place < 0, place + extent, place) if wraps else place
+
+    valid = Term.of(indices.shape, BOOL, lambda *index: inside([read(index)], [extent]))
+    if valid.value == TRUE:
+        return read
+    if "unsafe" not in call.name:
+        call.checks.append(valid)
+    return lambda index: minimum(maximum(read(index), 0), extent - 1)
+
+
+def _taken(call: Call, source: Term, dim: int, indices: Term) -> Term:
+    """The dimensions of `indices` take the place of `dim`."""
+    if not source.shape:
+        raise Unsupported("it indexes a scalar")
+    dim %= len(source.shape)
+    places, end = _places(call, indices, source.shape[dim]), dim + len(call.shape) - len(source.shape) + 1
+    return computed(call.name, call.shape, call.dtype, lambda *i: source[[*i[:dim], places(i[dim:end]), *i[end:]]])
+
+
+def _gathered(call: Call) -> Term:
+    source, dim, indices = call.args[:3]
+    if not source.shape or not indices.shape:
+        raise Unsupported("it indexes a scalar")
+    places = _places(call, indices, source.shape[dim])
+    return computed("gather", call.shape, call.dtype, lambda *index: source[_replaced(index, dim, places(index))])
+
+
+def _indexed(call: Call) -> Term:
+    """The dimensions of the indices stand where they index, or first if those are not neighbours."""
+    source, given = call.args
+    places = {dim: _places(call, x, source.shape[dim], wraps=True) for dim, x in enumerate(given) if x is not None}
+    start = min(places) if max(places) - min(places) < len(places) else 0
+    end = start + len(call.shape) - len(source.shape) + len(places)
+
+    def element(*index: Value) -> Value:
+        others = iter([*index[:start], *index[end:]])
+        return source[[places[d](index[start:end]) if d in places else next(others) for d in range(len(source.shape))]]
+
+    return computed("index", call.shape, call.dtype, element)
+
+
+def _repeated(call: Call) -> Term:
+    source = call.args[0]
+    return Term.of(
+        call.shape,
+        call.dtype,
+        lambda *i: source[[x % n for x, n in zip(i[len(i) - len(source.shape) :], source.shape)]],
+    )
+
+
+MEANINGS: dict[Any, Meaning] = table(
+    {
+        "full full_like new_full": partial(_filled, "fill_value"),
+        "scalar_tensor": partial(_filled, "s"),
+        "fill.Scalar": partial(_filled, "value"),
+        "prims::iota": _counted,
+        "cat": _joined,
+        "constant_pad_nd": _padded,
+        "flip prims::rev": _flipped,
+        "roll": _rolled,
+        "repeat": _repeated,
+        "embedding": lambda call: _taken(call, call.args[0], 0, call.args[1]),
+        "index_select": lambda call: _taken(call, *call.args),
+        "gather": _gathered,
+        "index.Tensor _unsafe_index.Tensor": _indexed,
+    }
+)

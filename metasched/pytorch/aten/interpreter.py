@@ -1,0 +1,123 @@
+"""Runs calls of a graph on terms. One that has no meaning of its own here is traced through PyTorch's decomposition."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from metasched.pytorch.aten import indexing, pointwise, pooling, reductions, views
+from metasched.pytorch.aten.anchors import ANCHORS
+from metasched.pytorch.aten.calls import Call, Meaning, dtype_for, like
+from metasched.pytorch.aten.terms import Term, mapped
+from metasched.pytorch.nodes import Sizes, Unsupported, aten, is_repeatable, results_of, shape_at, traced
+from metasched.pytorch.prepare import scale_and_shift
+from metasched.pytorch.repeats import is_mutation, may_alias
+
+MEANINGS: dict[Any, Meaning] = {
+    **views.MEANINGS,
+    **pointwise.MEANINGS,
+    **reductions.MEANINGS,
+    **indexing.MEANINGS,
+    **pooling.MEANINGS,
+    scale_and_shift: lambda call: mapped("scaled", call.dtype, lambda x, scale, shift: x * scale + shift, *call.args),
+}
+_DECOMPOSITIONS = {
+    call: function
+    for call, function in decomposition_table.items()
+    if is_repeatable(call) and call not in MEANINGS and call not in ANCHORS
+}
+_MOST_CALLS, _MOST_GROWTH = 128, 4  # of a decomposition; some, as that of a scan, do far more work than eager
+_GRAPHS: dict[str, Graph] = {}
+
+
+class UnknownCall(Unsupported):
+    """It is of a kind that is never taken, so a report need not say why."""
+
+
+def is_known(node: Node) -> bool:
+    """A call that gives an alias, or writes to a tensor, must go on doing that."""
+    return not (may_alias(node) or is_mutation(node)) and any(
+        node.target in table for table in (MEANINGS, ANCHORS, _DECOMPOSITIONS)
+    )
+
+
+class Interpreter:
+    """`values` has a term or a number for each input. `anchored` gives the term of a product or a convolution."""
+
+    def __init__(self, values: dict[Node, Any], sizes: Sizes, anchored: Callable[[Call], Term]) -> None:
+        self.values, self._sizes, self._anchored = values, sizes, anchored
+        self.checks: list[Term] = []
+
+    def run(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self.values[node] = value = self._value(node)
+            if isinstance(value, Term):
+                if value.shape != shape_at(node, self._sizes):
+                    raise Unsupported("its result has another shape than was traced")
+                self.values[node] = value.typed(dtype_for(traced(node)))
+
+    def _value(self, node: Node) -> Any:
+        args, kwargs = map_arg(node.args, self.values.__getitem__), map_arg(node.kwargs, self.values.__getitem__)
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        parts = dict(sorted(results_of(node).items()))
+        first = next(iter(parts.values()), node)
+        if not isinstance(traced(first), torch.Tensor):
+            raise UnknownCall
+        if 0 in (shape := shape_at(first, self._sizes)):
+            raise Unsupported("a tensor of it is empty")
+        call = Call(node.target, args, kwargs, shape, dtype_for(traced(first)), tuple(parts), self.checks)
+        if node.target in ANCHORS:
+            return dict.fromkeys(parts, self._anchored(call)) if parts else self._anchored(call)
+        if node.target in MEANINGS:
+            return MEANINGS[node.target](call)
+        graph = _decomposed(call, traced(first).device)
+        terms = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Term)]
+        inner = Interpreter(dict(zip(graph.find_nodes(op="placeholder"), terms)), {}, self._anchored)
+        inner.checks = self.checks
+        inner.run(each for each in graph.nodes if each.op == "call_function")
+        results = map_arg(graph.output_node().args[0], inner.values.__getitem__)
+        return dict(zip(parts, results)) if parts else results[0]
+
+
+def _decomposed(call: Call, device: torch.device) -> Graph:
+    """A graph of calls that all have a meaning, from the call's tensors to the results that are used."""
+    arguments = call.args, dict(call.kwargs)
+    key = repr((call.target, tree_map_only(Term, lambda x: (x.shape, x.dtype), arguments), call.used, device))
+    if key not in _GRAPHS:
+        _GRAPHS[key] = _traced(call, arguments, device)
+    calls = [node for node in _GRAPHS[key].nodes if node.op not in ("placeholder", "output")]
+    if len(calls) > _MOST_CALLS or not all(map(_has_meaning, calls)):
+        raise UnknownCall
+    given = [each.size for each in tree_leaves(arguments) if isinstance(each, Term)]
+    largest = max((traced(x).numel() for x in calls if isinstance(traced(x), torch.Tensor)), default=0)
+    if largest > _MOST_GROWTH * max([call.size, *given]):
+        raise UnknownCall
+    return _GRAPHS[key]
+
+
+def _has_meaning(node: Node) -> bool:
+    if node.target is aten.as_strided.default:  # views are worked out on contiguous tensors
+        return bool(traced(node.args[0]).is_contiguous() and traced(node.args[0]).storage_offset() == 0)
+    return node.target in MEANINGS or node.target is operator.getitem
+
+
+def _traced(call: Call, arguments: Any, device: torch.device) -> Graph:
+    def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        remaining = iter(tensors)
+        args, kwargs = tree_map_only(Term, lambda _: next(remaining), arguments)
+        results = call.target(*args, **kwargs)
+        return [results[number] for number in call.used] or [results]
+
+    with FakeTensorMode(), torch.no_grad():
+        tensors = [like(each, device) for each in tree_leaves(arguments) if isinstance(each, Term)]
+    graph: Graph = make_fx(function, _DECOMPOSITIONS, tracing_mode="fake")(*tensors).graph
+    graph.eliminate_dead_code()
+    return graph

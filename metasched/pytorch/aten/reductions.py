@@ -1,0 +1,85 @@
+"""Reductions over any dimensions. Norms and losses decompose into these."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from metasched.compute import reductions
+from metasched.compute.functions import cast, exp
+from metasched.compute.value import Value
+from metasched.ir.dtype import BOOL, FLOAT32, DType
+from metasched.pytorch.aten.calls import Call, Meaning, table
+from metasched.pytorch.aten.terms import Term, mapped, reduced
+
+Reduction = Callable[..., Value]
+_product = reductions.reducer(operator.mul, 1, "prod")
+
+
+def _dims(call: Call) -> list[int]:
+    """In the order of memory. None, or an empty list, stands for all."""
+    source, given = call.args[0], call.given.get("dim", call.given.get("dims"))
+    chosen = {dim % max(len(source.shape), 1) for dim in ([given] if isinstance(given, int) else given or ())}
+    takes_all = given is None or (given == [] and call.target.namespace == "aten" and call.name not in ("any", "all"))
+    return [dim for dim in source.order if takes_all or dim in chosen]
+
+
+def _as(source: Term, dtype: DType) -> Term:
+    return source if source.dtype is dtype else mapped("cast", dtype, lambda x: cast(x, dtype), source)
+
+
+def _plain(reduction: Reduction, call: Call) -> Term:
+    source = _as(call.args[0], BOOL if call.name in ("any", "all") else call.dtype)
+    return call.shaped(reduced(call.name, call.dtype, reduction, source, _dims(call)))
+
+
+def _mean(source: Term, dims: list[int], fewer: float = 0) -> Term:
+    count = max(math.prod(source.shape[dim] for dim in dims) - fewer, 0)
+    return mapped("mean", source.dtype, lambda x: x / count, reduced("total", FLOAT32, reductions.sum, source, dims))
+
+
+def _variance_and_mean(call: Call) -> tuple[Term, Term]:
+    source, dims, fewer = call.args[0], _dims(call), call.given["correction"]
+    mean = _mean(source, dims)
+    squares = mapped("squared", source.dtype, lambda x, centre: (x - centre) ** 2, source, mean)
+    return call.shaped(_mean(squares, dims, 1 if fewer is None else fewer)), call.shaped(mean)
+
+
+def _position(reduction: Reduction, call: Call) -> Term:
+    """It counts in PyTorch's order of dimensions, and ties are those of the rounded values."""
+    source = call.args[0]
+    rounded = mapped("rounded", source.dtype, lambda x: cast(x, source.dtype), source)
+    return call.shaped(reduced(call.name, DType.INT64, reduction, rounded, sorted(_dims(call))))
+
+
+def _with_position(value: Reduction, position: Reduction, call: Call) -> tuple[Term, Term]:
+    source = call.args[0]
+    return call.shaped(reduced(call.name, source.dtype, value, source, _dims(call))), _position(position, call)
+
+
+def _softmax(call: Call) -> Term:
+    """PyTorch's decomposition divides each element."""
+    source, dims = call.args[0], _dims(call)
+    peak = reduced("peak", FLOAT32, reductions.max, source, dims)
+    weights = mapped("weights", FLOAT32, lambda x, most: exp(x - most), source, peak)
+    total = reduced("total", FLOAT32, reductions.sum, weights, dims)
+    return mapped("softmax", call.dtype, lambda x, all: x * (1 / all), weights, total)
+
+
+MEANINGS: dict[Any, Meaning] = table(
+    {
+        "sum sum.dim_IntList prims::sum": partial(_plain, reductions.sum),
+        "prod prod.dim_int prims::prod": partial(_plain, _product),
+        "amax max any any.dim any.dims prims::amax": partial(_plain, reductions.max),
+        "amin min all all.dim all.dims prims::amin": partial(_plain, reductions.min),
+        "mean mean.dim": lambda call: call.shaped(_mean(_as(call.args[0], call.dtype), _dims(call))),
+        "var_mean.correction": _variance_and_mean,
+        "var.correction prims::var": lambda call: _variance_and_mean(call)[0],
+        "argmax": partial(_position, reductions.argmax),
+        "argmin": partial(_position, reductions.argmin),
+        "max.dim": partial(_with_position, reductions.max, reductions.argmax),
+        "min.dim": partial(_with_position, reductions.min, reductions.argmin),
+        "_softmax": _softmax,
+    }
+)

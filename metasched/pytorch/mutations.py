@@ -1,0 +1,44 @@
+"""Makes writes to inputs cheap. AOTAutograd computes each input's new value apart, and copies it back at the end."""
+
+from collections.abc import Collection
+
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from metasched.pytorch.aten.calls import table
+from metasched.pytorch.flow import maker_of
+from metasched.pytorch.nodes import aten, dense_order, inserted, name_of
+from metasched.pytorch.repeats import is_returned, may_alias
+
+_SCATTERS = table({"index_add index_copy index_put scatter.src scatter.value scatter_add": None})
+
+
+def update_in_place(graph: Graph) -> None:
+    """A scatter into an input, as into a cache of keys, then moves only what it adds."""
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        old, new = write.args[:2]
+        if new.target in _SCATTERS and new.args[0] is old and _is_last_use(old, new, write):
+            new.target = getattr(getattr(aten, f"{name_of(new)}_"), new.target._overloadname)
+            write.replace_all_uses_with(old)
+            graph.erase_node(write)
+
+
+def copy_back_together(graph: Graph, pieces: Collection[Node]) -> None:
+    """With one call, if all the new values are results of pieces, which share no memory with an input."""
+    writes = sorted(graph.find_nodes(op="call_function", target=aten.copy_.default))
+    are_plain = (not x.users and x.args[0].op == "placeholder" and maker_of(x.args[1]) in pieces for x in writes)
+    if len(writes) > 1 and all(are_plain):
+        with graph.inserting_before(writes[-1]):
+            inserted(graph, None, aten._foreach_copy_.default, *map(list, zip(*(write.args[:2] for write in writes))))
+        for write in writes:
+            graph.erase_node(write)
+
+
+def _is_last_use(old: Node, new: Node, write: Node) -> bool:
+    """Whether nothing else needs the old values from then on, and nothing needs the new ones in memory of their own."""
+    aliases = [old]
+    for node in aliases:
+        aliases += [user for user in node.users if may_alias(user)]
+    is_read = any(user > new and user is not write for node in aliases for user in node.users)
+    is_operand = any(each in aliases for each in tree_leaves(new.args[1:]) if isinstance(each, Node))
+    return not (is_read or is_operand or is_returned(new)) and dense_order(old) == dense_order(new) is not None

@@ -1,0 +1,103 @@
+"""What the partition needs to know of a call. It is read off the call's own translation, so no table says it twice."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from metasched.compute.definition import COSTLY, Definition
+from metasched.compute.tensor import Tensor, placeholder
+from metasched.ir.expr import Buffer, Const, Op, Var, walk
+from metasched.pytorch.aten.anchors import ANCHORS, Anchor
+from metasched.pytorch.aten.calls import Call, dtype_for
+from metasched.pytorch.aten.interpreter import Interpreter
+from metasched.pytorch.aten.terms import Term, tensors_under
+from metasched.pytorch.flow import operands_of, values_of
+from metasched.pytorch.nodes import (
+    Sizes,
+    Unsupported,
+    aten,
+    dense_order,
+    evaluated,
+    extent_of,
+    is_tensor,
+    results_of,
+    shape_at,
+    shape_of,
+    traced,
+)
+from metasched.workloads.registry import describe
+
+
+class Traits(NamedTuple):
+    size: int  # of its largest result
+    anchor: Anchor | None
+    rows: tuple[int, int] | None  # of its largest reduction: how many terms it has in all, and how many results
+    is_elementwise: bool
+    is_costly: bool
+
+
+def plain_term(tensor: Tensor) -> Term:
+    return Term.in_memory(tensor, tensor.shape, tuple(range(len(tensor.shape))), tensor.dtype)
+
+
+def signature_of(node: Node, sizes: Sizes) -> str:
+    """Calls with the same one have the same traits."""
+
+    def described(each: Node) -> object:
+        value = traced(each)
+        return (shape_at(each, sizes), value.dtype, value.device, value.layout) if is_tensor(each) else size_of(each)
+
+    def size_of(each: Node) -> int:
+        if not isinstance(traced(each), int | torch.SymInt):
+            raise Unsupported("a setting of it is dynamic")
+        return evaluated(extent_of(traced(each)), sizes)
+
+    return repr((node.target, map_arg((node.args, node.kwargs), described), list(results_of(node))))
+
+
+def traits_of(node: Node, sizes: Sizes) -> Traits:
+    """Raises an error that says why, if the call cannot be translated."""
+    _check_tensors(node)
+    anchors: list[Anchor] = []
+
+    def anchored(call: Call) -> Term:
+        anchors.append(anchor := ANCHORS[call.target](call))
+        describe(anchor.op, anchor.keys)
+        return plain_term(placeholder(call.shape, call.dtype))
+
+    values = {
+        x: plain_term(placeholder(shape_at(x, sizes), dtype_for(traced(x))))
+        if is_tensor(x)
+        else evaluated(extent_of(traced(x)), sizes)
+        for x in node.all_input_nodes
+    }
+    (interpreter := Interpreter(values, sizes, anchored)).run([node, *results_of(node).values()])
+    terms = [interpreter.values[value] for value in values_of(node)]
+    stages = [x.definition for x in tensors_under(*(term.value for term in terms)) if x.body is not None]
+    stages += [Definition((Buffer("", x.shape, x.dtype),), x.axes, x.axes, x.value) for x in terms]
+    rows = [(math.prod(axis.extent for axis in each.axes), each.buffer.size) for each in stages if each.reducer]
+    indices = (index for each in stages for read in each.operands for index in read.indices)
+    return Traits(
+        max(term.size for term in terms),
+        anchors[0] if anchors else None,
+        max(rows, default=None),
+        not rows and all(isinstance(index, Var) or index == Const(0) for index in indices),
+        any(isinstance(x, Op) and x.name in COSTLY for each in stages for x in walk(each.body)),
+    )
+
+
+def _check_tensors(node: Node) -> None:
+    results, operands = (list(map(traced, each)) for each in (filter(is_tensor, values_of(node)), operands_of(node)))
+    dtypes = list(map(dtype_for, results + operands))
+    if len({tensor.device for tensor in results + operands}) > 1 or node.kwargs.get("pin_memory"):
+        raise Unsupported("its tensors are in several kinds of memory")
+    if any(dense_order(x) is None and 0 not in shape_of(x) for x in filter(is_tensor, values_of(node))):
+        raise Unsupported("its result has gaps")
+    if node.target in ANCHORS and not all(dtype.is_float for dtype in dtypes):
+        raise Unsupported("it is of integers")
+    is_cast = node.target in (aten._to_copy.default, aten.copy.default) and dtypes[-1].is_float
+    if is_cast and not dtypes[0].is_float and results[0].dtype is not torch.bool:
+        raise Unsupported("it casts to integers")  # what is out of range then gives what it does in eager

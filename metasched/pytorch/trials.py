@@ -1,0 +1,157 @@
+"""Checks a piece's kernels against the PyTorch calls that they replace, and races the two, on the first inputs.
+
+The tuner has checked each kernel against its definition. This catches a definition that is not what the calls mean.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from metasched.compute.workload import Workload
+from metasched.pytorch.nodes import Unsupported, aten
+from metasched.runners.check import error_limit
+
+Function = Callable[..., Sequence[torch.Tensor]]
+
+_SLACK = 8  # one element may be this many times further off than the limit on the norm
+_MOST_STRAYS = 1e-4  # a comparison or a maximum turns rounding into a step, for the few elements that are near one
+_CHUNK, _SAMPLE = 2**24, 4096
+_ROUNDS, _MOST_CALLS, _ROUND_US, _RACE_US = 3, 8, 1e3, 1e5
+_CYCLES_PER_US = 3e3  # more than any GPU's clock
+# PyTorch must win by more than the noise, and than what a call from Python costs beside one within a run.
+_MARGIN, _LEAD_US = 1.05, {"cuda": 2.0, "cpu": 100.0}
+
+
+class Mistraced(Unsupported):
+    """PyTorch's own kernel gives another dtype than its trace says, as some norms of mixed dtypes do."""
+
+
+def check_dtypes(tensors: Sequence[torch.Tensor], expected: Sequence[torch.dtype]) -> None:
+    if any(tensor.dtype != dtype for tensor, dtype in zip(tensors, expected)):
+        raise Mistraced("a tensor of it has another dtype than was traced")
+
+
+def limit_of(workload: Workload) -> float:
+    return _SLACK * error_limit(workload)
+
+
+def takes_any_floats(nodes: Iterable[Node]) -> bool:
+    """This loss stops the GPU if it is given what is no probability."""
+    return all(node.target is not aten.binary_cross_entropy.default for node in nodes)
+
+
+class Trial(NamedTuple):
+    ours: Function
+    theirs: Function
+    device: torch.device
+    has_flag: bool  # whether our last result says that all indices were in range
+
+    def checked(self, inputs: Sequence[Any], limit: float, may_redraw: bool) -> bool:
+        """False if these inputs cannot tell. Random floats are tried too, since a warm-up often has zeros."""
+        with self._selected():
+            if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                return False
+            if not self._compared(inputs, limit):
+                return False
+            if may_redraw:
+                generator = torch.Generator(self.device).manual_seed(0)
+                self._compared(_with_floats(inputs, lambda x: _like(x).uniform_(-1, 1, generator=generator)), limit)
+        return True
+
+    def lost(self, inputs: Sequence[Any]) -> str | None:
+        """What PyTorch's calls cost the host counts against them. Our kernels will be launched from native code."""
+        with self._selected():
+            ours, theirs = (timed(function, inputs, self.device) for function in (self.ours, self.theirs))
+        if max(theirs) * _MARGIN + _LEAD_US[self.device.type] >= ours.device_us:
+            return None
+        return f"PyTorch is faster: {max(theirs):.0f} µs against {ours.device_us:.0f}"
+
+    def _selected(self) -> AbstractContextManager[object]:
+        selected: AbstractContextManager[object] = (
+            torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        )
+        return selected
+
+    def _compared(self, inputs: Sequence[Any], limit: float) -> bool:
+        found = self.ours(*inputs)
+        if self.has_flag and not found[-1]:
+            return False
+        references = [self.theirs(*inputs)]
+        check_dtypes(references[0], [result.dtype for result in found])
+        if _agree(found, references, limit):
+            return True
+        # Eager rounds after each call, so it may be the one that is far off.
+        with suppress(RuntimeError):
+            references.append(self.theirs(*_with_floats(inputs, torch.Tensor.double)))
+        if not _agree(found, references, limit):
+            raise Unsupported("its results differ from PyTorch's")
+        return True
+
+
+def _like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(tensor, requires_grad=False)
+
+
+def _with_floats(inputs: Sequence[Any], change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
+    return [change(x) if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in inputs]
+
+
+def _agree(found: Sequence[torch.Tensor], references: list[Sequence[torch.Tensor]], limit: float) -> bool:
+    return all(_strays(ours, theirs, limit) <= _MOST_STRAYS * ours.numel() for ours, *theirs in zip(found, *references))
+
+
+def _strays(found: torch.Tensor, references: list[torch.Tensor], limit: float) -> int:
+    """How many elements are near none of their references."""
+    order = sorted(range(found.dim()), key=lambda dim: -found.stride(dim))
+    ours, *theirs = (each.permute(order).reshape(-1) for each in (found, *references))
+    scale = _usual_size(theirs[-1]) if ours.is_floating_point() else 0.0
+
+    def near(part: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+        if not part.is_floating_point():
+            return part == other
+        return torch.isclose(part.float(), other.to(part.dtype).float(), limit, limit * scale, equal_nan=True)
+
+    chunks = zip(ours.split(_CHUNK), *(each.split(_CHUNK) for each in theirs))
+    return sum(int((~torch.stack([near(part, x) for x in others]).any(0)).sum()) for part, *others in chunks)
+
+
+def _usual_size(values: torch.Tensor) -> float:
+    """A median, so that the huge values of a mask do not hide errors among the others."""
+    sizes = values[:: len(values) // _SAMPLE | 1].cpu().double().abs()
+    sizes = sizes[(sizes > 0) & (sizes < torch.finfo(torch.float16).max / 2)]
+    return float(sizes.median()) if len(sizes) else 0.0
+
+
+class Time(NamedTuple):
+    host_us: float
+    device_us: float
+
+
+def timed(function: Function, inputs: Sequence[Any], device: torch.device) -> Time:
+    """Of one call, in the best of a few rounds."""
+    rounds = [_round(function, inputs, device, 1, 0)]
+    calls = int(min(max(_ROUND_US / max(rounds[0]), 1), _MOST_CALLS))
+    while len(rounds) <= _ROUNDS and sum(map(max, rounds)) < _RACE_US:
+        rounds.append(_round(function, inputs, device, calls, min(each.host_us for each in rounds)))
+    return Time(*map(min, zip(*rounds)))
+
+
+def _round(function: Function, inputs: Sequence[Any], device: torch.device, calls: int, host_us: float) -> Time:
+    """A GPU is kept busy while the calls are queued, so that its time has no gaps in it."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if device.type == "cuda" else []
+    if events:
+        torch.cuda._sleep(int(calls * host_us * _CYCLES_PER_US))
+        events[0].record()
+    start = time.perf_counter()
+    for _ in range(calls):
+        function(*inputs)
+    elapsed_us = (time.perf_counter() - start) * 1e6 / calls
+    if not events:
+        return Time(elapsed_us, elapsed_us)
+    events[1].record()
+    events[1].synchronize()
+    return Time(elapsed_us, events[0].elapsed_time(events[1]) * 1e3 / calls)

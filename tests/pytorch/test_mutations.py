@@ -1,0 +1,59 @@
+"""Writes to inputs give what eager's do, and a scatter into one copies nothing."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+from tests.pytorch.support import assert_agree, compiled  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("untuned")
+PLACES = torch.tensor([3, 1])
+
+
+def appended(cache, other, new):
+    return cache.index_copy_(0, PLACES, new * 2).sum(0)
+
+
+def read_before(cache, other, new):
+    old = cache.clone()
+    cache.index_copy_(0, PLACES, new)
+    return old @ other.T + cache[:, :1]
+
+
+def from_itself(cache, other, new):
+    cache.index_add_(0, PLACES, cache[:2].clone())
+    return cache * 2
+
+
+def returned(cache, other, new):
+    cache.copy_(updated := cache.index_copy(0, PLACES, new))
+    return updated
+
+
+def swapped(cache, other, new):
+    old = cache.clone()
+    cache.copy_(other)
+    other.copy_(old)
+    return cache - other
+
+
+def counted(cache, other, new):
+    cache.add_(other)
+    other.mul_(cache)
+    return cache + other
+
+
+@pytest.mark.parametrize(
+    ("function", "copies"),
+    [(appended, 0), (read_before, 1), (from_itself, None), (returned, 1), (swapped, 0), (counted, None)],
+)
+def test_inputs_and_results_are_eagers(function, copies):
+    inputs = torch.randn(4, 3), torch.randn(4, 3), torch.randn(2, 3)
+    theirs, (ours, _) = [x.clone() for x in inputs], compiled(function)
+    for _ in range(2):
+        assert_agree([found := ours(*inputs), *inputs], [function(*theirs), *theirs])
+        assert found.data_ptr() != inputs[0].data_ptr()
+    with torch.profiler.profile() as profile:
+        ours(*inputs)
+    names = [event.name for event in profile.events() if not (event.cpu_parent and "aten::" in event.cpu_parent.name)]
+    assert copies is None or names.count("aten::copy_") == copies
+    assert ("aten::_foreach_copy_" in names) == (function in (swapped, counted))

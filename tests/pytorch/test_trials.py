@@ -1,0 +1,84 @@
+"""A piece is used only if it agrees with the calls that it replaces, and is not slower."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+from torch.nn import functional as F  # noqa: E402
+
+import metasched as ms  # noqa: E402
+from metasched.pytorch import trials  # noqa: E402
+from metasched.pytorch.aten.interpreter import MEANINGS  # noqa: E402
+from metasched.pytorch.trials import timed  # noqa: E402
+from tests.pytorch.support import assert_agree, compiled, steps  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("untuned")
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+aten = torch.ops.aten
+
+
+@DEVICES
+@pytest.mark.parametrize("first", [torch.randn, torch.zeros])
+def test_a_wrong_translation_is_caught_even_by_a_warm_up_on_zeros(first, device, monkeypatch):
+    monkeypatch.setitem(MEANINGS, aten.tanh.default, MEANINGS[aten.sin.default])
+    ours, reports = compiled(lambda x: x.tanh() * 2)
+    with pytest.warns(ms.TuningWarning, match="differ from PyTorch's"):
+        ours(first(9, 7, device=device))
+    assert_agree(ours(x := torch.randn(9, 7, device=device)), x.tanh() * 2)
+    assert not reports[0].taken and reports[0].left == {"tanh": 1, "mul (its results differ from PyTorch's)": 1}
+
+
+def test_a_kernel_that_is_more_exact_than_eager_is_kept():
+    x = torch.randn(9, 7).bfloat16()
+    ours, reports = compiled(lambda x: x + 1000 - 1000)
+    assert_agree(ours(x), x, 1e-2)
+    assert steps(reports) == ["add+sub"]
+
+
+def test_a_trial_leaves_the_random_numbers_and_the_inputs_alone():
+    x, (ours, _) = torch.ones(9, 7), compiled(lambda x: x.softmax(0))
+    state = torch.get_rng_state()
+    ours(x)
+    assert torch.equal(state, torch.get_rng_state()) and (x == 1).all()
+
+
+@pytest.mark.parametrize(("theirs_us", "is_kept"), [(500, False), (990, True)])
+def test_a_slower_kernel_is_not_used(theirs_us, is_kept, calls, monkeypatch):
+    def function(image, w):
+        return F.conv2d(image, w).relu().mean(1)
+
+    times = iter([1000, theirs_us, 1, 1])
+    monkeypatch.setattr(trials, "timed", lambda *_: trials.Time(*[next(times)] * 2))
+    (ours, reports), inputs = compiled(function), (torch.randn(2, 3, 6, 6), torch.randn(4, 3, 3, 3))
+    for _ in range(2):
+        assert_agree(ours(*inputs), function(*inputs))
+    # The changes of layout that it needs lose with it.
+    assert any(name.startswith(("conv2d", "copy")) for name in calls) == is_kept and "mean" in steps(reports)
+    assert reports[0].left == (
+        {} if is_kept else {"convolution (PyTorch is faster: 500 µs against 1000)": 1, "relu": 1}
+    )
+
+
+@DEVICES
+def test_a_race_times_whole_calls_and_ends(device):
+    x, made = torch.ones(64, device=device), []
+    time = timed(lambda x: made.append(x + 1), [x], x.device)
+    assert min(time) > 0 and 1 <= len(made) <= 25
+
+
+def test_an_index_out_of_range_raises_as_in_eager():
+    table, (ours, reports) = torch.randn(5, 4), compiled(lambda table, ids: F.embedding(ids, table) * 2)
+    for ids in [0, 4], [0, 5], [1, 2], [-1, 2]:
+        if all(0 <= each < 5 for each in ids):
+            assert_agree(ours(table, torch.tensor(ids)), table[ids] * 2)
+        else:
+            with pytest.raises(IndexError):
+                ours(table, torch.tensor(ids))
+    assert steps(reports) == ["embedding+mul", "indices in range"]
+
+
+def test_a_first_call_with_a_bad_index_decides_nothing(calls):
+    table, (ours, _) = torch.randn(5, 4), compiled(lambda table, ids: table[ids])
+    with pytest.raises(IndexError):
+        ours(table, torch.tensor([-6, 0]))
+    assert_agree(ours(table, ids := torch.tensor([-5, 4])), table[ids])
+    assert calls
