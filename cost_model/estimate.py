@@ -1,10 +1,13 @@
 """A rough time for a kernel, from first principles. The learned model corrects it."""
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
+from metasched.compute.size import largest
 from metasched.compute.workload import Workload
 from metasched.cost_model.warpgroups import bottleneck, reread_bytes, warpgroup_cycles
+from metasched.ir.expr import Buffer
 from metasched.ir.stmt import UNROLLED
 from metasched.schedule.atoms import ATOMS
 from metasched.schedule.plan import KernelPlan
@@ -40,7 +43,17 @@ def estimate(kernel: KernelPlan, target: Target) -> Estimate:
 def floor_us(workload: Workload, target: Target) -> float:
     """Roughly what no kernel can beat: the arithmetic at its peak rate, or the bytes at memory's."""
     arithmetic = workload.flops / peak_flops_per_us(workload, target)
-    return _LAUNCH_US + max(arithmetic, workload.nbytes / peak_bytes_per_us(target)) if target.is_gpu else arithmetic
+    moving = _least_bytes(workload) / peak_bytes_per_us(target)
+    return _LAUNCH_US + max(arithmetic, moving) if target.is_gpu else arithmetic
+
+
+def _least_bytes(workload: Workload) -> int:
+    """A gather or a slice may read only a little of its input."""
+    reads = Counter[Buffer]()
+    for stage in workload.stages:
+        for operand in stage.operands:
+            reads[operand.buffer] += math.prod(largest(axis.extent) for axis in stage.axes)
+    return workload.nbytes - sum(max(x.size - reads[x], 0) * x.dtype.itemsize for x in workload.inputs)
 
 
 def peak_flops_per_us(workload: Workload, target: Target) -> float:

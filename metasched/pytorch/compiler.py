@@ -27,7 +27,7 @@ from metasched.pytorch.budget import QUICK_SECONDS, Model, seconds_of
 from metasched.pytorch.dynamo import Part, model_of, part_of
 from metasched.pytorch.layouts import laid_out
 from metasched.pytorch.masks import drop_null_masks
-from metasched.pytorch.nodes import dense_order, reason_of
+from metasched.pytorch.nodes import reason_of, traced_order
 from metasched.pytorch.pieces import Piece
 from metasched.pytorch.progress import shown_progress
 from metasched.pytorch.report import Report
@@ -111,7 +111,7 @@ class _Compiler:
     def _plainly(self, backward: GraphModule, *inputs: Any) -> Any:
         """PyTorch's own calls, which need what was saved in the strides that they were traced with."""
         pairs = zip(inputs, backward.graph.find_nodes(op="placeholder"))
-        return backward(*(laid_out(x, dense_order(node)) if node.name in self._saved else x for x, node in pairs))
+        return backward(*(laid_out(x, traced_order(node)) if node.name in self._saved else x for x, node in pairs))
 
     def leave(self, kind: str, error: Exception) -> None:
         """Says that a whole graph is left to PyTorch."""

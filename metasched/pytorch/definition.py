@@ -14,13 +14,14 @@ from torch.fx import Node
 from metasched.compute import reductions
 from metasched.compute.factoring import factored
 from metasched.compute.tensor import Tensor, placeholder
+from metasched.compute.value import Value
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import BOOL
-from metasched.ir.expr import Buffer
+from metasched.ir.expr import Buffer, unravel
 from metasched.pytorch.aten.anchors import ANCHORS
 from metasched.pytorch.aten.calls import Call, dtype_for
 from metasched.pytorch.aten.interpreter import Interpreter
-from metasched.pytorch.aten.terms import Order, Term, mapped, reduced, tensors_under
+from metasched.pytorch.aten.terms import Order, Term, reduced, tensors_under
 from metasched.pytorch.flow import is_view
 from metasched.pytorch.nodes import Sizes, Unsupported, evaluated, extent_of, name_of, shape_at, traced
 from metasched.pytorch.precision import tf32_setting
@@ -67,9 +68,8 @@ class Translation:
         made = self._step(list(zip(terms, own)), self._title(excerpt.nodes), "tf32" if rounds else "ieee")
         stored = (self._term(array, term.shape, order, term.dtype) for array, term, order in zip(made, terms, own))
         self.results = list(map(self._dense, stored, self.orders))
-        if checks := [reduced("valid", BOOL, reductions.min, x, x.order) for x in interpreter.checks]:
-            holds = mapped("in_range", BOOL, lambda *each: reduce(operator.and_, each), *checks)
-            self.results += self._step([(holds, holds.order)], "indices in range")
+        if interpreter.checks:
+            self.results += self._step([(_all_hold(interpreter.checks), (0,))], "indices in range")
 
     def _term(self, array: int, shape: Sequence[int], order: Order, dtype: object) -> Term:
         self._arrays[tensor := placeholder([shape[dim] for dim in order], dtype)] = array
@@ -121,3 +121,12 @@ class Translation:
         anchors = [node for node in calls if node.target in ANCHORS]
         names = "+".join(["bias"] * self._has_bias + [name_of(node) for node in calls if node not in anchors[:1]])
         return " then ".join(filter(None, (self._heading, names)))
+
+
+def _all_hold(checks: list[Term]) -> Term:
+    """By one reduction, which goes through the shorter ones again and again."""
+
+    def element(place: Value) -> Value:
+        return reduce(operator.and_, (x[list(map(Value, unravel((place % x.size).expr, x.shape)))] for x in checks))
+
+    return reduced("in_range", BOOL, reductions.min, Term.of([max(x.size for x in checks)], BOOL, element), [0])

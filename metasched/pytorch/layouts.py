@@ -14,7 +14,17 @@ from metasched.pytorch.aten.interpreter import MEANINGS
 from metasched.pytorch.aten.terms import Order
 from metasched.pytorch.definition import Excerpt
 from metasched.pytorch.flow import chain_of, operands_of, reads_of, values_of, viewed
-from metasched.pytorch.nodes import Sizes, dense_order, inserted, inverse, is_tensor, order_of, shape_at, traced
+from metasched.pytorch.nodes import (
+    Sizes,
+    dense_order,
+    inserted,
+    inverse,
+    is_tensor,
+    order_of,
+    shape_at,
+    traced,
+    traced_order,
+)
 from metasched.pytorch.regions import Partition, Region
 from metasched.schedule.atoms import VECTOR_BYTES
 
@@ -59,8 +69,9 @@ class Layouts:
             return 0, tuple(range(traced(base).dim()))
         for place in reversed(range(1, len(chain))):
             view = self._viewed(chain[place], order) if is_tensor(chain[place]) else None
-            is_aligned = view is not None and view.storage_offset() * view.itemsize % VECTOR_BYTES == 0
-            if is_aligned and (own := order_of(view.shape, view.stride())) is not None:
+            if view is None or view.storage_offset() * view.itemsize % VECTOR_BYTES:
+                continue
+            if (own := order_of(view.shape, view.stride())) is not None:
                 return place, own
         return 0, order
 
@@ -72,7 +83,7 @@ class Layouts:
 
     def _wanted(self, value: Node, is_free: bool) -> Order | None:
         """A kernel that is free to store in any order stores in that which the first product to read it needs."""
-        as_traced = dense_order(value) or tuple(range(traced(value).dim()))
+        as_traced = traced_order(value)
         if self._is_seen(value):
             return as_traced
         for reader, view in reads_of(value) if is_free else ():

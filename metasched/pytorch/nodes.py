@@ -83,6 +83,11 @@ def dense_order(node: Node) -> tuple[int, ...] | None:
     return order_of(*(list(map(_typical, each)) for each in (traced(node).shape, traced(node).stride())))
 
 
+def traced_order(node: Node) -> tuple[int, ...]:
+    """Row-major, if it has no order."""
+    return dense_order(node) or tuple(range(traced(node).dim()))
+
+
 def order_of(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
     order = sorted(range(len(sizes)), key=lambda dim: (-strides[dim], sizes[dim] == 1))
     steps = {dim: math.prod(sizes[inner] for inner in order[place + 1 :]) for place, dim in enumerate(order)}

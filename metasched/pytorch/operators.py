@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from metasched.compute.size import Size
 from metasched.errors import ArgumentError
+from metasched.runtime.dispatch import empty_results
 from metasched.runtime.kernel import Kernel
 
 
@@ -23,10 +23,7 @@ def register_operator(kernel: Kernel, name: str) -> Any:
         return kernel(*arrays)
 
     def fake(*arrays: torch.Tensor) -> Any:
-        pairs = (pair for tensor, array in zip(inputs, arrays) for pair in zip(tensor.shape, array.shape))
-        sizes = {extent: size for extent, size in pairs if isinstance(extent, Size)}
-        shapes = ([sizes[x] if isinstance(x, Size) else x for x in tensor.shape] for tensor in outputs)
-        made = [arrays[0].new_empty(shape, dtype=getattr(torch, x.dtype)) for x, shape in zip(outputs, shapes)]
+        made = empty_results(kernel._signature, arrays)
         return made[0] if len(made) == 1 else tuple(made)
 
     def setup_context(ctx: Any, inputs: tuple[torch.Tensor, ...], output: Any) -> None:

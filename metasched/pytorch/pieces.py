@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from metasched.compute.size import shape_at
 from metasched.compute.workload import Workload
@@ -21,13 +22,13 @@ from metasched.pytorch.layouts import for_any_strides, laid_out
 from metasched.pytorch.nodes import (
     Extent,
     Sizes,
-    dense_order,
     evaluated,
     extracted,
     inverse,
     reason_of,
     shape_of,
     traced,
+    traced_order,
 )
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
@@ -93,7 +94,7 @@ class Piece:
         original, _ = extracted(excerpt.nodes, [*excerpt.inputs, *excerpt.settings], excerpt.outputs)
         self._original, self._dtypes = for_any_strides(original).forward, [traced(x).dtype for x in excerpt.inputs]
         self._may_redraw = trials.takes_any_floats(excerpt.nodes)
-        self.orders = [dense_order(node) or tuple(range(traced(node).dim())) for node in excerpt.outputs]
+        self.orders = list(map(traced_order, excerpt.outputs))
         self.failure: str | None = None  # why it is left to PyTorch
         self.is_checked = self.has_won = False
         self.arguments: list[tuple[int, Arrangement]] = []
@@ -174,7 +175,8 @@ class Piece:
         if may_run and (program := self.program(arguments[self._count :])):
             try:
                 if not self.has_won:
-                    self._try(program, inputs)
+                    with _disable_current_modes():  # AOTAutograd watches a first run, which slows PyTorch's calls
+                        self._try(program, inputs)
                 if self.has_won:
                     return self._launched(program, *inputs)
             except torch.OutOfMemoryError:  # no fault of the kernel's, and callers retry with less
@@ -199,8 +201,8 @@ class Piece:
         arrays = {number: how.arranged(inputs[number]) for number, how in self.arguments}
         arrays |= program.empty_arrays(self.place)
         for kernel, reads, tensors, outputs in program.launches:
-            operands = (arrays[number].view(tensor.shape) for number, tensor in zip(reads, tensors))
-            kernel(*operands, out=[arrays[number] for number in outputs])
+            operands = [arrays[number].view(tensor.shape) for number, tensor in zip(reads, tensors)]
+            kernel._call(operands, [arrays[number] for number in outputs])
         return program.restored(arrays)
 
     def _replaced(self, *inputs: Any) -> list[torch.Tensor]:

@@ -170,7 +170,8 @@ class Partition:
 
     def _is_worth_taking(self, node: Node, calls: list[Node], is_epilogue: bool) -> bool:
         traits, readers, rows = self.traits[node], readers_of(node), self._rows(calls)
-        if traits.anchor or (is_epilogue and (traits.is_costly or not traits.is_elementwise)):
+        must_be_light = is_epilogue or any(self.traits[call].centres for call in calls)
+        if traits.anchor or (must_be_light and not traits.rows and (traits.is_costly or not traits.is_elementwise)):
             return False
         if any(each in self._free and self.traits[each].anchor for each in producers_of(node)):
             return False  # it may yet be the epilogue of that

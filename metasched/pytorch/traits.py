@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from metasched.compute.centring import with_pivots
 from metasched.compute.definition import COSTLY, Definition
 from metasched.compute.tensor import Tensor, placeholder
 from metasched.ir.expr import Buffer, Const, Op, Var, walk
@@ -37,6 +38,7 @@ class Traits(NamedTuple):
     rows: tuple[int, int] | None  # of its largest reduction: how many terms it has in all, and how many results
     is_elementwise: bool
     is_costly: bool
+    centres: bool  # whether it subtracts a mean, for which it reads its operand many times
 
 
 def plain_term(tensor: Tensor) -> Term:
@@ -86,6 +88,7 @@ def traits_of(node: Node, sizes: Sizes) -> Traits:
         max(rows, default=None),
         not rows and all(isinstance(index, Var) or index == Const(0) for index in indices),
         any(isinstance(x, Op) and x.name in COSTLY for each in stages for x in walk(each.body)),
+        with_pivots(stages, ()) != tuple(stages),
     )
 
 

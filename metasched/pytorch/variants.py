@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 from torch.fx import Graph
+from torch.utils._python_dispatch import _disable_current_modes
 
 from metasched.pytorch.precision import tf32_setting
 
@@ -36,7 +37,7 @@ class Variants:
         state = tuple([setting() for setting in self._settings])
         if state in self._compiled:
             return self._compiled[state](*inputs)
-        with _COMPILING:
+        with _COMPILING, _disable_current_modes():
             self._compiled[state], after_first_run = self._compile()
         try:
             return self._compiled[state](*inputs)

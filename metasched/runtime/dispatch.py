@@ -20,6 +20,8 @@ _functions: dict[str, "Function"] = {}
 
 def dispatched(function: "Function", arrays: Sequence[Any], given: Sequence[Any] | None) -> Any:
     signature = function._signature
+    if not signature.inputs:
+        raise ArgumentError(f"{function!r} has no inputs, so PyTorch cannot trace it; call it beforehand")
     tensors = [x if isinstance(x, torch.Tensor) else torch.as_tensor(x) for x in arrays]
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise NoDerivative(f"{function!r} has no derivative, so it cannot take a tensor that has a tangent")

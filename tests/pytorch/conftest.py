@@ -24,7 +24,7 @@ def calls(monkeypatch):
     from metasched.pytorch.pieces import Piece
     from metasched.pytorch.plans import Plan
 
-    names, call, launch = [], ms.Function.__call__, Plan.__call__
+    names, call, launch = [], ms.Function._call, Plan.__call__
 
     def counted(self, *args, **kwargs):
         names.append(self.workload.name)
@@ -43,7 +43,7 @@ def calls(monkeypatch):
             del names[count:]
 
     monkeypatch.setattr(Piece, "_try", uncounted)
-    monkeypatch.setattr(ms.Function, "__call__", counted)
+    monkeypatch.setattr(ms.Function, "_call", counted)
     monkeypatch.setattr(Plan, "__call__", counted_plan)
     return names
 

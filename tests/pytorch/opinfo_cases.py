@@ -13,20 +13,23 @@ from tests.support import SCALE
 # Of the largest element. Eager rounds between calls, where a kernel does not.
 LIMITS = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # Some case of each of these must run a kernel.
-TAKEN = ["addmm.decomposed", "baddbmm", "matmul", "softmax"] + [
-    f"nn.functional.{name}"
-    for name in ("linear", "conv1d", "conv2d", "conv_transpose2d", "avg_pool2d", "layer_norm", "rms_norm")
-]
+FUNCTIONAL = """
+    adaptive_avg_pool2d avg_pool3d batch_norm conv1d conv2d conv3d conv_transpose2d cross_entropy embedding group_norm
+    instance_norm layer_norm linear max_pool2d mse_loss pad.reflect rms_norm
+"""
+TAKEN = ["addmm.decomposed", "argmax", "baddbmm", "cat", "gather", "logsumexp", "matmul", "softmax", "var_mean"]
+TAKEN += [f"nn.functional.{name}" for name in FUNCTIONAL.split()]
 OPS = {
     op.full_name: op
     for op in op_db
     if torch.float32 in op.supported_dtypes("cpu")
-    and not op.has_nondeterministic_output
-    and not any(word in op.name for word in ("empty", "jiterator"))  # which give any values, or need a GPU
+    and not getattr(op, "has_nondeterministic_output", False)
+    and not any(word in op.name for word in ("empty", "jiterator", "sparse"))  # any values, a GPU, no strides
 }
 ELEMENTWISE = [name for name, op in OPS.items() if isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo)]
 
-pytestmark = pytest.mark.usefixtures("untuned")
+# A wrong translation would be caught by its trial, with a warning.
+pytestmark = [pytest.mark.usefixtures("untuned"), pytest.mark.filterwarnings("error::metasched.TuningWarning")]
 
 
 def some(names, count):

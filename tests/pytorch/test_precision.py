@@ -50,7 +50,7 @@ def rounded(monkeypatch):
     """Whether each kernel that has run may use TF32, on a CPU that stands for a GPU."""
     found = []
 
-    def run(kernel, *arrays, out):
+    def run(kernel, arrays, out):
         found.extend(["tf32" in kernel.workload.math] * kernel.workload.name.startswith(("gemm", "conv")))
         out[0].copy_(torch.tensor(ms.reference(kernel.workload, *(x.detach().numpy() for x in arrays))))
 
@@ -64,7 +64,7 @@ def rounded(monkeypatch):
     monkeypatch.setattr(compiler, "search_all", searched)
     monkeypatch.setattr(trials.Trial, "checked", lambda *_: True)
     monkeypatch.setattr(rewrite, "join_runs", lambda *_: None)
-    monkeypatch.setattr(ms.Kernel, "__call__", run)
+    monkeypatch.setattr(ms.Kernel, "_call", run)
     return found
 
 

@@ -115,7 +115,7 @@ CASES = {
     "an embedding and a norm": (
         lambda table, x: F.layer_norm(F.embedding(torch.arange(5) * 2, table) + x, (8,)),
         [(9, 8), (2, 5, 8)],
-        ["arange+mul+embedding+add+native_layer_norm"],
+        ["arange+mul+embedding", "add+native_layer_norm"],
     ),
     "a constant that two pieces read": (
         lambda x, w: ((x + (steps := torch.arange(8))) @ w, x.sum(0) * steps),

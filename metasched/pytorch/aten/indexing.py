@@ -59,7 +59,7 @@ def _padded(call: Call) -> Term:
 def _flipped(call: Call) -> Term:
     source, dims = call.args[0], {dim % max(len(call.shape), 1) for dim in call.args[1]}
 
-    def element(*index: Value) -> Value:
+    def element(*index: Value) -> Any:
         return source[[call.shape[dim] - 1 - i if dim in dims else i for dim, i in enumerate(index)]]
 
     return Term.of(call.shape, call.dtype, element)
@@ -70,7 +70,7 @@ def _rolled(call: Call) -> Term:
     if not places or not source.shape:
         raise Unsupported("it rolls a flattened tensor")
 
-    def element(*index: Value) -> Value:
+    def element(*index: Value) -> Any:
         at = list(index)
         for dim, shift in places:
             at[dim] = (at[dim] + -shift % source.shape[dim]) % source.shape[dim]
@@ -121,7 +121,7 @@ def _indexed(call: Call) -> Term:
     start = min(places) if max(places) - min(places) < len(places) else 0
     end = start + len(call.shape) - len(source.shape) + len(places)
 
-    def element(*index: Value) -> Value:
+    def element(*index: Value) -> Any:
         others = iter([*index[:start], *index[end:]])
         return source[[places[d](index[start:end]) if d in places else next(others) for d in range(len(source.shape))]]
 

@@ -20,7 +20,7 @@ class _Side(NamedTuple):
     taps: int
     start: Callable[[Value], Value]
     end: Callable[[Value], Operand]  # a tap from here on is not in the window
-    count: Callable[[Value], Operand]  # what an average divides by
+    divisor: Callable[[Value], Operand]  # of an average
     dilation: int = 1
 
 
@@ -75,7 +75,7 @@ def _average(windows: Callable[[Call, int], list[_Side]], rank: int, call: Call)
     total = _pooled(call, sides, reductions.sum, 0, _floats(call))
 
     def element(*index: Value) -> Value:
-        counts = (as_value(side.count(i)) for side, i in zip(sides, index[-rank:]))
+        counts = (as_value(side.divisor(i)) for side, i in zip(sides, index[-rank:]))
         return total[index] / (call.given.get("divisor_override") or reduce(Value.__mul__, counts))
 
     return Term.of(call.shape, call.dtype, element)

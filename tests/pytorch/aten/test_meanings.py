@@ -1,0 +1,88 @@
+"""Each call means what it does in PyTorch, at the edges too."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+from torch.nn import functional as F  # noqa: E402
+
+from tests.pytorch.support import compiled  # noqa: E402
+
+pytestmark = [pytest.mark.usefixtures("untuned"), pytest.mark.filterwarnings("error::metasched.TuningWarning")]
+EDGES = [0.0, -0.0, 1e-8, -1e-8, 1e-3, 0.5, -0.5, 1, -1, 1.5, 2.5, -2.5, 30, -30, 100, torch.inf, -torch.inf, torch.nan]
+
+
+def assert_taken_and_equal(function, *inputs, limit=2e-6):
+    """Element by element, so that a small result is held to its own size."""
+    ours, reports = compiled(function)
+    for found, expected in zip(ours(*inputs), function(*inputs), strict=True):
+        tolerances = {"rtol": limit, "atol": 1e-30} if expected.is_floating_point() else {}
+        torch.testing.assert_close(found, expected, equal_nan=True, **tolerances)
+    assert not reports[0].left
+
+
+def test_functions_of_floats():
+    def function(x):
+        smooth = torch.exp, torch.expm1, torch.log1p, torch.log2, torch.exp2, torch.sqrt, torch.rsqrt, torch.erf
+        steps = torch.floor, torch.ceil, torch.round, torch.trunc, torch.sign, torch.isinf, torch.isnan, torch.relu
+        powers = [x**exponent for exponent in (2, 3.0, 0.5, -0.5, 1.7, -1, 0)]
+        return [torch.stack([f(x).float() for f in smooth]), torch.stack([f(x).float() for f in steps]), *powers]
+
+    assert_taken_and_equal(function, torch.tensor(EDGES), limit=1e-5)
+
+
+def test_choices_pass_on_nan():
+    def function(x, y):
+        return x.maximum(y), x.clamp(-1, 2), x.clamp(y), x.masked_fill(y > 0, -torch.inf), x.nan_to_num(), x != y
+
+    assert_taken_and_equal(function, torch.tensor(EDGES)[:, None], torch.tensor(EDGES))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32, torch.int64])
+def test_integers_wrap_and_floor(dtype):
+    def function(x, mask):
+        return (x * x + 100) // 7, x % 5, ~x & 29, x.sum(), x / 4, mask + (2**31 - 1), mask ^ (x > 3), x.amax()
+
+    limits = torch.iinfo(dtype)
+    x = torch.tensor([limits.min, limits.min + 1, 0, 3, 17, 100, limits.max], dtype=dtype)
+    assert_taken_and_equal(function, x, x % 2 == 0)
+
+
+def test_a_comparison_sees_rounded_values():
+    x = torch.tensor([0.1, 0.3, 1000, 1001]).half()
+    assert_taken_and_equal(lambda x: (x == 0.1, x + 0.01 > x, (x + 0.8).floor(), (x + 3000).argmax()), x)
+
+
+@pytest.mark.parametrize("fill", [None, -torch.inf])
+def test_pooling_at_borders_and_ties(fill):
+    def function(x):
+        return (
+            *F.max_pool2d(x, 3, 2, 1, 2, ceil_mode=True, return_indices=True),
+            *F.adaptive_max_pool2d(x, (3, 4), return_indices=True),
+            F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+            F.avg_pool2d(x, (2, 3), 3, 1, count_include_pad=False),
+            F.adaptive_avg_pool3d(x, (2, 3, 5)),
+        )
+
+    x = torch.randint(3, (2, 3, 8, 7)).float()
+    assert_taken_and_equal(function, x if fill is None else x.fill_(fill))
+
+
+def test_moves_of_a_tensor_that_lies_in_any_order():
+    def function(x, rows, columns):
+        joined = torch.cat([x.flip(1), x.roll((2, -1), (0, 2)), x[:, ::2]], 1)
+        return joined, F.pad(x, (2, -1, 0, 1), value=3), x.repeat(2, 1, 2), x[rows, :, columns], x[:, rows, columns]
+
+    x, rows, columns = torch.randn(6, 4, 5).permute(1, 2, 0), torch.tensor([[3], [-4]]), torch.tensor([5, 0, -1]).int()
+    assert_taken_and_equal(function, x, rows, columns)
+
+
+def test_norms_of_equal_values_are_zero():
+    x, bias = torch.full((2, 4, 9), 1000.1), torch.arange(4.0)
+    found = compiled(lambda x: F.layer_norm(x, (9,)) + F.instance_norm(x) + bias[:, None])[0](x)
+    assert torch.equal(found, bias[:, None].expand_as(x))
+
+
+def test_a_decomposition_that_does_far_more_work_is_not_taken():
+    ours, reports = compiled(lambda x: x.cumsum(0))
+    ours(torch.ones(100))
+    assert reports[0].left == {"cumsum": 1}
