@@ -9,14 +9,15 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from metasched.pytorch.aten.views import VIEWS
-from metasched.pytorch.nodes import Sizes, evaluated, extent_of, is_tensor, results_of, traced
+from metasched.pytorch.nodes import Sizes, depends_on_data, evaluated, extent_of, is_tensor, results_of, traced
 
 
 def is_view(node: Node) -> bool:
-    """Whether it is one whose values do not depend on strides."""
+    """Whether it is one whose values do not depend on strides, and whose place is known before the graph runs."""
     if node.target is operator.getitem:
         return is_view(node.args[0])
-    return node.target in VIEWS and is_tensor(node.args[0]) and traced(node.args[0]).layout is torch.strided
+    is_strided = node.target in VIEWS and is_tensor(node.args[0]) and traced(node.args[0]).layout is torch.strided
+    return is_strided and not any(map(depends_on_data, node.all_input_nodes))
 
 
 def chain_of(node: Node) -> list[Node]:

@@ -1,5 +1,6 @@
 """Makes writes to inputs cheap. AOTAutograd computes each input's new value apart, and copies it back at the end."""
 
+from collections import defaultdict
 from collections.abc import Collection
 
 from torch.fx import Graph, Node
@@ -7,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from metasched.pytorch.aten.calls import table
 from metasched.pytorch.flow import maker_of
-from metasched.pytorch.nodes import aten, dense_order, inserted, name_of
+from metasched.pytorch.nodes import aten, dense_order, inserted, name_of, traced
 from metasched.pytorch.repeats import is_returned, may_alias
 
 _SCATTERS = table({"index_add index_copy index_put scatter.src scatter.value scatter_add": None})
@@ -24,12 +25,19 @@ def update_in_place(graph: Graph) -> None:
 
 
 def copy_back_together(graph: Graph, pieces: Collection[Node]) -> None:
-    """With one call, if all the new values are results of pieces, which share no memory with an input."""
+    """If all the new values are results of pieces, which share no memory with an input.
+
+    There is a call for each dtype and device, since a GPU would copy the tensors of a mixed list one by one.
+    """
     writes = sorted(graph.find_nodes(op="call_function", target=aten.copy_.default))
     are_plain = (not x.users and x.args[0].op == "placeholder" and maker_of(x.args[1]) in pieces for x in writes)
     if len(writes) > 1 and all(are_plain):
+        alike = defaultdict[object, list[tuple[Node, Node]]](list)
+        for old, new, *_ in (write.args for write in writes):
+            alike[traced(old).dtype, traced(old).device].append((old, new))
         with graph.inserting_before(writes[-1]):
-            inserted(graph, None, aten._foreach_copy_.default, *map(list, zip(*(write.args[:2] for write in writes))))
+            for pairs in alike.values():
+                inserted(graph, None, aten._foreach_copy_.default, *map(list, zip(*pairs)))
         for write in writes:
             graph.erase_node(write)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from metasched.errors import Error
 
@@ -54,6 +55,13 @@ def is_float_tensor(node: Node | None, device: torch.device) -> bool:
     value = traced(node)
     is_here = value.device.type in ("cpu", "cuda")
     return value.dtype in _FLOATS and value.device == device and is_here and value.layout is torch.strided
+
+
+def depends_on_data(node: Node) -> bool:
+    """Whether it is a size that is read from a tensor, or a tensor that lies as such a size says."""
+    value = traced(node)
+    is_symbolic = isinstance(value, torch.SymInt) or getattr(value, "_has_symbolic_sizes_strides", False)
+    return bool(is_symbolic and free_unbacked_symbols(value))
 
 
 def first_sizes(graph: Graph) -> dict[Any, int]:

@@ -121,7 +121,8 @@ def _memory(tensor: torch.Tensor) -> int:
 
 def _span(tensor: torch.Tensor) -> int:
     """The elements of memory from its first to its last."""
-    return int(1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())))
+    steps = ((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return int(1 + sum(steps)) if tensor.numel() else 0
 
 
 def _copier(graph: Graph, reads: list[Read]) -> Callable[..., Sequence[torch.Tensor]]:

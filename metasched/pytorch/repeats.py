@@ -44,8 +44,11 @@ def is_returned(node: Node) -> bool:
 
 def _reads_values(node: Node) -> bool:
     """Whether it does not care where in its storage a tensor lies. AOTAutograd writes to inputs only at the end."""
-    is_plain = is_aten(node.target) or node.target is operator.getitem
-    return is_plain and not is_mutation(node) and "as_strided" not in name_of(node)
+    return (is_aten(node.target) or node.target is operator.getitem) and not needs_memory(node)
+
+
+def needs_memory(node: Node) -> bool:
+    return is_mutation(node) or "as_strided" in name_of(node)
 
 
 def _reaches(node: Node, test: Callable[[Node], bool]) -> bool:

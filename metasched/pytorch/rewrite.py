@@ -19,6 +19,7 @@ from metasched.pytorch.nodes import extent_of, first_sizes, inserted, is_tensor,
 from metasched.pytorch.pieces import Piece, require_in_range
 from metasched.pytorch.prepare import prepare
 from metasched.pytorch.regions import Partition, Region
+from metasched.pytorch.repeats import is_mutation, may_alias
 from metasched.pytorch.runs import join_runs
 
 
@@ -96,11 +97,12 @@ class Rewrite:
                 calls[call] = piece
             elif not (is_view(node) or maker_of(node) in self._partition.traits):  # a view is made when it is needed
                 copied(node)
-        with graph.inserting_before(graph.output_node()):
-            for flag in flags:
-                inserted(graph, None, require_in_range, flag)
         update_in_place(graph)
         copy_back_together(graph, calls)
+        exits = [node for node in graph.nodes if is_mutation(node) or node.op == "output"]
+        for flag in flags:  # what comes of a bad index must not reach an input
+            with graph.inserting_before(next(node for node in exits if node > flag)):
+                inserted(graph, None, require_in_range, flag)
         join_runs(graph, {call: x for call, x in calls.items() if x.has_won and not x.failure and not x.symbols})
         graph.lint()
         return GraphModule(self._root, graph)
@@ -126,6 +128,5 @@ def _signature(excerpt: Excerpt) -> str:
 
 
 def _computes(node: Node) -> bool:
-    is_alias = is_view(node) or node.target is operator.getitem or getattr(node.target, "is_view", False)
     is_size = isinstance(traced(node), int | torch.SymInt | torch.SymFloat | torch.SymBool)
-    return bool(node.op == "call_function" and not is_alias and not is_size)
+    return bool(node.op == "call_function" and not may_alias(node) and not is_size)

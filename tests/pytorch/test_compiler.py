@@ -185,6 +185,19 @@ def test_sizes_that_depend_on_data_are_left(untuned):
     assert "mm (a size depends on data)" in reports[0].left
 
 
+def test_views_that_depend_on_data_stay_outside_pieces(untuned):
+    def function(x, place):
+        torch._check((row := place.item()) >= 0)
+        torch._check(row < 9)
+        return x[x[:, 0] > -9][0].exp(), (x * 3)[row].sin()
+
+    ours, reports = compiled(function)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
+        for row in 0, 5, 8:
+            assert_agree(ours(x := torch.randn(9, 4), place := torch.tensor(row)), function(x, place))
+    assert {"exp", "mul", "sin"} <= set(steps(reports))
+
+
 def test_a_piece_with_no_kernel_is_left_with_a_warning():
     ours, reports = compiled(lambda a: a @ a, origins=["cublas"])
     with pytest.warns(ms.TuningWarning, match="cublas cannot compute"):

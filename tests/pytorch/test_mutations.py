@@ -57,3 +57,23 @@ def test_inputs_and_results_are_eagers(function, copies):
     names = [event.name for event in profile.events() if not (event.cpu_parent and "aten::" in event.cpu_parent.name)]
     assert copies is None or names.count("aten::copy_") == copies
     assert ("aten::_foreach_copy_" in names) == (function in (swapped, counted))
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.add_, lambda state, rows: state.index_copy_(0, PLACES, rows)])
+def test_a_bad_index_raises_before_an_input_is_written(write):
+    ours, _ = compiled(lambda state, table, ids: write(state, table[ids]).sum())
+    table = torch.randn(5, 3)
+    ours(state := torch.zeros(2 if write is torch.Tensor.add_ else 4, 3), table, torch.tensor([0, 1]))
+    before = state.clone()
+    with pytest.raises(IndexError):
+        ours(state, table, torch.tensor([2, 5]))
+    assert torch.equal(state, before)
+
+
+def test_each_dtype_is_copied_back_by_one_call():
+    ours, _ = compiled(lambda *tensors: sum(x.add_(1) for x in tensors))
+    ours(*(inputs := [torch.zeros(3, dtype=dtype) for dtype in [torch.float32, torch.int64] * 2]))
+    with torch.profiler.profile() as profile:
+        ours(*inputs)
+    assert [event.name for event in profile.events()].count("aten::_foreach_copy_") == 2
+    assert all((x == 2).all() for x in inputs)

@@ -116,3 +116,11 @@ def test_a_run_can_be_captured(launched):
     graph.replay()
     assert_agree(y, model(x))
     assert launched == [4]
+
+
+def test_a_result_has_room_though_only_an_empty_view_of_it_leaves(launched):
+    def function(x):
+        return x.sum(0).expand(0, 64)
+
+    found = settled(function, x := torch.randn(4, 64))(x)
+    assert found.shape == (0, 64) and found.untyped_storage().nbytes() == 64 * 4 and launched == [1]

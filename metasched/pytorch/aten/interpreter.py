@@ -18,7 +18,7 @@ from metasched.pytorch.aten.calls import Call, Meaning, dtype_for, like
 from metasched.pytorch.aten.terms import Term, mapped
 from metasched.pytorch.nodes import Sizes, Unsupported, aten, is_repeatable, results_of, shape_at, traced
 from metasched.pytorch.prepare import scale_and_shift
-from metasched.pytorch.repeats import is_mutation, may_alias
+from metasched.pytorch.repeats import may_alias, needs_memory
 
 MEANINGS: dict[Any, Meaning] = {
     **views.MEANINGS,
@@ -42,10 +42,9 @@ class UnknownCall(Unsupported):
 
 
 def is_known(node: Node) -> bool:
-    """A call that gives an alias, or writes to a tensor, must go on doing that."""
-    return not (may_alias(node) or is_mutation(node)) and any(
-        node.target in table for table in (MEANINGS, ANCHORS, _DECOMPOSITIONS)
-    )
+    """Terms have no memory, so none can stand for a call that gives an alias, writes, or reads by strides."""
+    has_translation = any(node.target in table for table in (MEANINGS, ANCHORS, _DECOMPOSITIONS))
+    return has_translation and not (may_alias(node) or needs_memory(node))
 
 
 class Interpreter:

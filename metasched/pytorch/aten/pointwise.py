@@ -42,9 +42,22 @@ def _exact(function: Function, call: Call) -> Term:
 
 def _comparison(function: Function, call: Call) -> Term:
     dtype = as_dtype(torch.result_type(*(like(x) if isinstance(x, Term) else x for x in call.args)))
+    _check_constants(call, dtype)
+    return _exact(lambda *values: function(*(f.cast(value, dtype) for value in values)), call)
+
+
+def _check_constants(call: Call, dtype: DType) -> None:
     if not (dtype.is_float or all(isinstance(x, Term) or dtype.limits[0] <= x <= dtype.limits[1] for x in call.args)):
         raise Unsupported("its constant is out of range")
-    return _exact(lambda *values: function(*(f.cast(value, dtype) for value in values)), call)
+
+
+def _floored(function: Function, call: Call) -> Term:
+    """A divisor that is a tensor may be zero, which eager reports."""
+    divisor, mode = call.args[1], call.given.get("rounding_mode", "floor")
+    if call.dtype.is_float or type(divisor) is not int or divisor < 1 or mode != "floor":
+        raise Unsupported("it is not a floored division of integers by a positive constant")
+    _check_constants(call, call.dtype)
+    return _arithmetic(lambda x, *_, **__: function(x, divisor), call)
 
 
 def _where(call: Call) -> Term:
@@ -87,17 +100,6 @@ def _of_floats(function: Function) -> Function:
     return checked
 
 
-def _by_constant(function: Function) -> Function:
-    """A divisor that is a tensor may be zero, which eager reports."""
-
-    def checked(x: Any, divisor: Any, rounding_mode: str = "floor") -> Any:
-        if as_value(x).dtype.is_float or type(divisor) is not int or divisor < 1 or rounding_mode != "floor":
-            raise Unsupported("it is not a floored division of integers by a positive constant")
-        return function(x, divisor)
-
-    return checked
-
-
 def _log1p(x: Value) -> Value:
     """Near 0, the ratio takes out the error of rounding the sum."""
     total = x + 1.0
@@ -126,8 +128,6 @@ _SMOOTH: dict[str, Function] = {
     "mul.Tensor mul.Scalar prims::mul": operator.mul,
     "div.Tensor div.Scalar": operator.truediv,
     "prims::div": _of_floats(operator.truediv),
-    "floor_divide div.Tensor_mode div.Scalar_mode": _by_constant(operator.floordiv),
-    "remainder.Scalar": _by_constant(operator.mod),
     "pow.Tensor_Scalar": _power,
     "pow.Tensor_Tensor pow.Scalar prims::pow": _of_floats(operator.pow),
     "neg prims::neg": operator.neg,
@@ -171,6 +171,8 @@ MEANINGS: dict[Any, Meaning] = table(
         **{names: partial(_arithmetic, function) for names, function in _SMOOTH.items()},
         **{names: partial(_exact, function) for names, function in _STEPS.items()},
         **{names: partial(_comparison, function) for names, function in _COMPARISONS.items()},
+        "floor_divide div.Tensor_mode div.Scalar_mode": partial(_floored, operator.floordiv),
+        "remainder.Scalar": partial(_floored, operator.mod),
         "where.self prims::where": _where,
         "_to_copy clone copy lift_fresh_copy prims::clone prims::convert_element_type": _converted,
     }

@@ -26,7 +26,7 @@ def _shown(source: Term, view: torch.Tensor) -> Term:
 
 _NAMES = """
     alias detach diagonal expand permute reshape select.int slice.Tensor split.Tensor split_with_sizes
-    squeeze squeeze.dim squeeze.dims t transpose.int unbind.int unfold unsqueeze
+    squeeze squeeze.dim squeeze.dims t transpose.int unbind.int unfold unsafe_split.Tensor unsqueeze
 """
 # A graph's own `view` has become `reshape`, since what it views may get other strides.
 _IN_DECOMPOSITIONS = """

@@ -86,3 +86,16 @@ def test_a_decomposition_that_does_far_more_work_is_not_taken():
     ours, reports = compiled(lambda x: x.cumsum(0))
     ours(torch.ones(100))
     assert reports[0].left == {"cumsum": 1}
+
+
+def test_a_divisor_wraps_to_the_dtype_as_in_eager():
+    ours, _ = compiled(lambda x: torch.stack([x // 300, x % 300]))
+    for x in torch.tensor([[1, 2], [100, 255]], dtype=torch.uint8):
+        assert torch.equal(ours(x), torch.stack([x // 300, x % 300]))
+
+
+def test_a_copy_by_strides_reads_memory_as_it_lies():
+    def function(x):
+        return torch.as_strided_copy(x.t() * 2, (3, 3), (1, 2)) + 1
+
+    assert torch.equal(compiled(function)[0](x := torch.randn(5, 4)), function(x))
