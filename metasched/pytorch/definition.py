@@ -16,7 +16,7 @@ from metasched.compute.factoring import factored
 from metasched.compute.tensor import Tensor, placeholder
 from metasched.compute.value import Value
 from metasched.compute.workload import Workload
-from metasched.ir.dtype import BOOL
+from metasched.ir.dtype import BOOL, DType
 from metasched.ir.expr import Buffer, unravel
 from metasched.pytorch.aten.anchors import ANCHORS
 from metasched.pytorch.aten.calls import Call, dtype_for
@@ -71,7 +71,9 @@ class Translation:
         if interpreter.checks:
             self.results += self._step([(_all_hold(interpreter.checks), (0,))], "indices in range")
 
-    def _term(self, array: int, shape: Sequence[int], order: Order, dtype: object) -> Term:
+    def _term(self, array: int, shape: Sequence[int], order: Order, dtype: DType) -> Term:
+        if 0 in shape:
+            return Term.empty(shape, dtype)
         self._arrays[tensor := placeholder([shape[dim] for dim in order], dtype)] = array
         return Term.in_memory(tensor, shape, order, tensor.dtype)
 

@@ -20,10 +20,13 @@ def prepare(graph: Graph) -> None:
         if node.target in (aten.view.default, aten._unsafe_view.default):  # what they view may get other strides
             with graph.inserting_before(node):
                 _replace(node, inserted(graph, traced(node), aten.reshape.default, *node.args))
+        elif node.target in _FIXED_BATCH_NORMS:
+            _separate_empty_statistics(graph, node)
     graph.eliminate_dead_code()
-    merge_repeats(graph)
     for node in [node for node in graph.nodes if node.target is aten.convolution_backward.default]:
         _separate_gradients(graph, node)
+    graph.eliminate_dead_code()
+    merge_repeats(graph)
     _fold_batch_norms(graph)
 
 
@@ -37,6 +40,15 @@ def _separate_gradients(graph: Graph, node: Node) -> None:
                 mask = [each == which for each in range(3)]
                 result.args = inserted(graph, traced(node), node.target, *node.args[:-1], mask), which
     graph.erase_node(node)
+
+
+def _separate_empty_statistics(graph: Graph, norm: Node) -> None:
+    """They are saved for the backward pass, and no kernel can give them."""
+    for result in (each for each in results_of(norm).values() if shape_of(each) == (0,)):
+        with graph.inserting_before(result):
+            made = inserted(graph, value := traced(result), aten.empty.memory_format, [0])
+        made.kwargs = {"dtype": value.dtype, "device": value.device}
+        _replace(result, made)
 
 
 def _replace(old: Node, new: Node) -> None:

@@ -25,8 +25,8 @@ from metasched.pytorch.flow import (
     values_of,
     viewed,
 )
-from metasched.pytorch.nodes import Sizes, aten, reason_of, shape_at, traced
-from metasched.pytorch.traits import Traits, signature_of, traits_of
+from metasched.pytorch.nodes import Sizes, Unsupported, aten, reason_of, shape_at, traced
+from metasched.pytorch.traits import Traits, casts_to_integers, signature_of, traits_of
 
 _MOST_CALLS = 32
 _MOST_REDUCTIONS = 6  # the time to tune a chain of norms grows much faster than its length
@@ -45,12 +45,8 @@ class Partition:
     def __init__(self, graph: Graph, sizes: Sizes) -> None:
         self.regions, self.refused, self.traits = list[Region](), dict[Node, str](), dict[Node, Traits]()
         self._sizes, self._place = sizes, {node: place for place, node in enumerate(graph.nodes)}
+        self._constants: set[Node] = set()  # what is made of nothing is made again by each region that reads it
         self._read_traits([node for node in graph.nodes if is_known(node) and not is_view(node)])
-        # What is made of nothing is made again by each region that reads it.
-        self._constants: set[Node] = set()
-        for node, traits in self.traits.items():
-            if not (traits.anchor or traits.rows or traits.is_costly) and self._constants >= set(producers_of(node)):
-                self._constants.add(node)
         self._free, self._places = set(self.traits), dict[Node, list[Collection[Node]]]()
         for node in (node for node, traits in self.traits.items() if traits.anchor):
             self._claim(node, self._with_epilogue)
@@ -74,10 +70,15 @@ class Partition:
     def _read_traits(self, calls: list[Node]) -> None:
         known: dict[str, Traits] = {}
         for node in calls:
+            has_data = not self._constants.issuperset(producers_of(node))
             try:
+                if has_data and casts_to_integers(node):  # what is out of range then gives what it does in eager
+                    raise Unsupported("it casts to integers")
                 if (signature := signature_of(node, self._sizes)) not in known:
                     known[signature] = traits_of(node, self._sizes)
-                self.traits[node] = known[signature]
+                self.traits[node] = traits = known[signature]
+                if not (has_data or traits.anchor or traits.rows or traits.is_costly):
+                    self._constants.add(node)
             except UnknownCall:
                 pass
             except Exception as error:

@@ -9,7 +9,8 @@ from torch.fx.node import map_arg
 
 from metasched.compute.centring import with_pivots
 from metasched.compute.definition import COSTLY, Definition
-from metasched.compute.tensor import Tensor, placeholder
+from metasched.compute.tensor import placeholder
+from metasched.ir.dtype import DType
 from metasched.ir.expr import Buffer, Const, Op, Var, walk
 from metasched.pytorch.aten.anchors import ANCHORS, Anchor
 from metasched.pytorch.aten.calls import Call, dtype_for
@@ -41,8 +42,10 @@ class Traits(NamedTuple):
     centres: bool  # whether it subtracts a mean, for which it reads its operand many times
 
 
-def plain_term(tensor: Tensor) -> Term:
-    return Term.in_memory(tensor, tensor.shape, tuple(range(len(tensor.shape))), tensor.dtype)
+def _plain_term(shape: tuple[int, ...], dtype: DType) -> Term:
+    if 0 in shape:
+        return Term.empty(shape, dtype)
+    return Term.in_memory(placeholder(shape, dtype), shape, tuple(range(len(shape))), dtype)
 
 
 def signature_of(node: Node, sizes: Sizes) -> str:
@@ -68,10 +71,10 @@ def traits_of(node: Node, sizes: Sizes) -> Traits:
     def anchored(call: Call) -> Term:
         anchors.append(anchor := ANCHORS[call.target](call))
         describe(anchor.op, anchor.keys)
-        return plain_term(placeholder(call.shape, call.dtype))
+        return _plain_term(call.shape, call.dtype)
 
     values = {
-        x: plain_term(placeholder(shape_at(x, sizes), dtype_for(traced(x))))
+        x: _plain_term(shape_at(x, sizes), dtype_for(traced(x)))
         if is_tensor(x)
         else evaluated(extent_of(traced(x)), sizes)
         for x in node.all_input_nodes
@@ -97,10 +100,16 @@ def _check_tensors(node: Node) -> None:
     dtypes = list(map(dtype_for, results + operands))
     if len({tensor.device for tensor in results + operands}) > 1 or node.kwargs.get("pin_memory"):
         raise Unsupported("its tensors are in several kinds of memory")
-    if any(dense_order(x) is None and 0 not in shape_of(x) for x in filter(is_tensor, values_of(node))):
+    if any(0 in shape_of(x) for x in filter(is_tensor, values_of(node))):
+        raise Unsupported("a result of it is empty")
+    if any(dense_order(x) is None for x in filter(is_tensor, values_of(node))):
         raise Unsupported("its result has gaps")
     if node.target in ANCHORS and not all(dtype.is_float for dtype in dtypes):
         raise Unsupported("it is of integers")
-    is_cast = node.target in (aten._to_copy.default, aten.copy.default) and dtypes[-1].is_float
-    if is_cast and not dtypes[0].is_float and results[0].dtype is not torch.bool:
-        raise Unsupported("it casts to integers")  # what is out of range then gives what it does in eager
+
+
+def casts_to_integers(node: Node) -> bool:
+    if node.target not in (aten._to_copy.default, aten.copy.default):
+        return False
+    source, dtype = traced(operands_of(node)[-1]), traced(node).dtype
+    return bool(source.is_floating_point() and not dtype.is_floating_point and dtype is not torch.bool)

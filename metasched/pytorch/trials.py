@@ -15,11 +15,13 @@ from metasched.compute.workload import Workload
 from metasched.pytorch.nodes import Unsupported, aten
 from metasched.runners.check import error_limit
 
-Function = Callable[..., Sequence[torch.Tensor]]
+Results = Sequence[torch.Tensor]
+Function = Callable[..., Results]
 
 _SLACK = 8  # one element may be this many times further off than the limit on the norm
 _MOST_STRAYS = 1e-4  # a comparison or a maximum turns rounding into a step, for the few elements that are near one
 _CHUNK, _SAMPLE = 2**24, 4096
+_HUGE = torch.finfo(torch.float16).max / 2
 _ROUNDS, _MOST_CALLS, _ROUND_US, _RACE_US = 3, 8, 1e3, 1e5
 _CYCLES_PER_US = 3e3  # more than any GPU's clock
 # PyTorch must win by more than the noise, and than what a call from Python costs beside one within a run.
@@ -58,8 +60,7 @@ class Trial(NamedTuple):
             if not self._compared(inputs, limit):
                 return False
             if may_redraw:
-                generator = torch.Generator(self.device).manual_seed(0)
-                self._compared(_with_floats(inputs, lambda x: _like(x).uniform_(-1, 1, generator=generator)), limit)
+                self._compared(_with_floats(inputs, self._drawing(-1, 1)), limit)
         return True
 
     def lost(self, inputs: Sequence[Any]) -> str | None:
@@ -76,44 +77,54 @@ class Trial(NamedTuple):
         )
         return selected
 
-    def _compared(self, inputs: Sequence[Any], limit: float) -> bool:
+    def _drawing(self, low: float, high: float) -> Callable[[torch.Tensor], torch.Tensor]:
+        generator = torch.Generator(self.device).manual_seed(0)
+        return lambda x: torch.empty_like(x).uniform_(low, high, generator=generator)
+
+    def _in_range(self, inputs: Sequence[Any]) -> Results | None:
+        """Our results, or None if PyTorch's calls would fail on an index."""
         found = self.ours(*inputs)
-        if self.has_flag and not found[-1]:
+        return None if self.has_flag and not found[-1] else found
+
+    def _compared(self, inputs: Sequence[Any], limit: float) -> bool:
+        if not (found := self._in_range(inputs)):
             return False
         references = [self.theirs(*inputs)]
         check_dtypes(references[0], [result.dtype for result in found])
-        if _agree(found, references, limit):
+        if _agree(found, references, limit, [0] * len(found)):
             return True
         # Eager rounds after each call, so it may be the one that is far off.
         with suppress(RuntimeError):
             references.append(self.theirs(*_with_floats(inputs, torch.Tensor.double)))
-        if not _agree(found, references, limit):
+        # A sum whose terms cancel, as the gradient of a bias before a norm does, is nothing but rounding.
+        factors = self._drawing(1 - limit, 1)
+        nudged = _with_floats(inputs, lambda x: x * factors(x))
+        moved = self.theirs(*nudged) if self._in_range(nudged) else references[0]
+        if not _agree(found, references, limit, list(map(_usual_change, references[0], moved))):
             raise Unsupported("its results differ from PyTorch's")
         return True
-
-
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_like(tensor, requires_grad=False)
 
 
 def _with_floats(inputs: Sequence[Any], change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
     return [change(x) if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in inputs]
 
 
-def _agree(found: Sequence[torch.Tensor], references: list[Sequence[torch.Tensor]], limit: float) -> bool:
-    return all(_strays(ours, theirs, limit) <= _MOST_STRAYS * ours.numel() for ours, *theirs in zip(found, *references))
+def _agree(found: Results, references: list[Results], limit: float, noises: Sequence[float]) -> bool:
+    """`noises` has an error for each result that is allowed however small its values are."""
+    results = zip(found, noises, *references)
+    return all(_strays(ours, theirs, limit, noise) <= _MOST_STRAYS * ours.numel() for ours, noise, *theirs in results)
 
 
-def _strays(found: torch.Tensor, references: list[torch.Tensor], limit: float) -> int:
+def _strays(found: torch.Tensor, references: list[torch.Tensor], limit: float, noise: float) -> int:
     """How many elements are near none of their references."""
     order = sorted(range(found.dim()), key=lambda dim: -found.stride(dim))
     ours, *theirs = (each.permute(order).reshape(-1) for each in (found, *references))
-    scale = _usual_size(theirs[-1]) if ours.is_floating_point() else 0.0
+    allowed = max(limit * _usual_size(theirs[-1]), noise)
 
     def near(part: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
         if not part.is_floating_point():
             return part == other
-        return torch.isclose(part.float(), other.to(part.dtype).float(), limit, limit * scale, equal_nan=True)
+        return torch.isclose(part.float(), other.to(part.dtype).float(), limit, allowed, equal_nan=True)
 
     chunks = zip(ours.split(_CHUNK), *(each.split(_CHUNK) for each in theirs))
     return sum(int((~torch.stack([near(part, x) for x in others]).any(0)).sum()) for part, *others in chunks)
@@ -121,9 +132,19 @@ def _strays(found: torch.Tensor, references: list[torch.Tensor], limit: float) -
 
 def _usual_size(values: torch.Tensor) -> float:
     """A median, so that the huge values of a mask do not hide errors among the others."""
-    sizes = values[:: len(values) // _SAMPLE | 1].cpu().double().abs()
-    sizes = sizes[(sizes > 0) & (sizes < torch.finfo(torch.float16).max / 2)]
+    sizes = _sample(values).abs()
+    sizes = sizes[(sizes > 0) & (sizes < _HUGE)]
     return float(sizes.median()) if len(sizes) else 0.0
+
+
+def _usual_change(before: torch.Tensor, after: torch.Tensor) -> float:
+    """A median, in which the huge values of a mask count as unchanged."""
+    old, new = _sample(before), _sample(after)
+    return float(torch.where(old.abs() < _HUGE, new - old, 0).nan_to_num(0, 0, 0).abs().median())
+
+
+def _sample(values: torch.Tensor) -> torch.Tensor:
+    return values.reshape(-1)[:: values.numel() // _SAMPLE | 1].cpu().double()
 
 
 class Time(NamedTuple):

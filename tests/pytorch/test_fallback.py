@@ -116,7 +116,7 @@ def test_a_graph_that_aot_autograd_refuses():
     [
         (lambda: torch.randn(4, 4, dtype=torch.float64), "it is float64 on cpu"),
         (lambda: torch.randn(4, 4, device="meta"), "it is float32 on meta"),
-        (lambda: torch.randn(0, 0), "is 0"),
+        (lambda: torch.randn(0, 0), "is empty"),
     ],
 )
 def test_products_and_norms_are_left_with_the_reason(make, reason):

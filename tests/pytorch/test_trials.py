@@ -34,6 +34,20 @@ def test_a_kernel_that_is_more_exact_than_eager_is_kept():
     assert steps(reports) == ["add+sub"]
 
 
+@pytest.mark.filterwarnings("error::metasched.TuningWarning")
+def test_a_sum_that_is_only_rounding_is_kept():
+    x = torch.randn(64, 33)
+    ours, reports = compiled(lambda x: x.sum(1))
+    assert ours(x - x.mean(1, keepdim=True)).abs().max() < 1e-4 and steps(reports) == ["sum"]
+
+
+def test_a_small_mistake_is_caught_beside_a_mask(monkeypatch):
+    monkeypatch.setitem(MEANINGS, aten.silu.default, MEANINGS[aten.hardswish.default])
+    ours, _ = compiled(lambda x, mask: F.silu(x).masked_fill(mask, -1e30))
+    with pytest.warns(ms.TuningWarning, match="differ from PyTorch's"):
+        ours(torch.randn(9, 7), torch.rand(9, 7) < 0.8)
+
+
 def test_a_trial_leaves_the_random_numbers_and_the_inputs_alone():
     x, (ours, _) = torch.ones(9, 7), compiled(lambda x: x.softmax(0))
     state = torch.get_rng_state()

@@ -7,11 +7,13 @@ from typing import Any
 
 from metasched.compute.functions import cast, maximum, minimum, where
 from metasched.compute.value import Operand, Value, as_value, converted
-from metasched.ir.dtype import BOOL, INDEX
+from metasched.ir.dtype import BOOL, INDEX, DType
 from metasched.ir.expr import TRUE, uncast
 from metasched.pytorch.aten.calls import Call, Meaning, table
 from metasched.pytorch.aten.terms import Term, computed
 from metasched.pytorch.nodes import Unsupported
+
+_MEAN = 1  # among the reductions of a loss
 
 
 def _filled(key: str, call: Call) -> Term:
@@ -27,7 +29,7 @@ def _replaced(index: Sequence[Operand], dim: int, new: Operand) -> list[Operand]
 
 
 def _joined(call: Call) -> Term:
-    parts, dim = call.given["tensors"], call.given["dim"]
+    parts, dim = [part for part in call.given["tensors"] if part.size], call.given["dim"]
     starts = [0, *accumulate(part.shape[dim] for part in parts)]
 
     def chosen(index: Sequence[Value], first: int, end: int) -> Value:
@@ -128,6 +130,20 @@ def _indexed(call: Call) -> Term:
     return computed("index", call.shape, call.dtype, element)
 
 
+def _loss_gradient(call: Call) -> Term:
+    """Of `nll_loss`, whose forward pass has checked the classes. PyTorch's decomposition scatters."""
+    given, is_mean = call.given, call.given["reduction"] == _MEAN
+
+    def element(*index: Value) -> Value:
+        *row, column = index
+        target = cast(given["target"][row or [0]], DType.INT64)
+        slope = -given["grad_output"][row or [0]] / (given["total_weight"][[]] if is_mean else 1)
+        weighted = slope * given["weight"][[column]] if given["weight"] else slope
+        return where((target == column) & (target != given["ignore_index"]), weighted, 0.0)
+
+    return computed(call.name, call.shape, call.dtype, element)
+
+
 def _repeated(call: Call) -> Term:
     source = call.args[0]
     return Term.of(
@@ -151,6 +167,7 @@ MEANINGS: dict[Any, Meaning] = table(
         "embedding": lambda call: _taken(call, call.args[0], 0, call.args[1]),
         "index_select": lambda call: _taken(call, *call.args),
         "gather": _gathered,
+        "nll_loss_backward": _loss_gradient,
         "index.Tensor _unsafe_index.Tensor": _indexed,
     }
 )

@@ -70,8 +70,8 @@ class Interpreter:
         first = next(iter(parts.values()), node)
         if not isinstance(traced(first), torch.Tensor):
             raise UnknownCall
-        if 0 in (shape := shape_at(first, self._sizes)):
-            raise Unsupported("a tensor of it is empty")
+        if 0 in (shape := shape_at(first, self._sizes)) and not parts:
+            return Term.empty(shape, dtype_for(traced(first)))
         call = Call(node.target, args, kwargs, shape, dtype_for(traced(first)), tuple(parts), self.checks)
         if node.target in ANCHORS:
             return dict.fromkeys(parts, self._anchored(call)) if parts else self._anchored(call)

@@ -126,7 +126,7 @@ _SMOOTH: dict[str, Function] = {
     "add.Tensor add.Scalar prims::add": lambda x, y, alpha=1: as_value(x) + _times(y, alpha),
     "sub.Tensor sub.Scalar prims::sub": lambda x, y, alpha=1: as_value(x) - _times(y, alpha),
     "mul.Tensor mul.Scalar prims::mul": operator.mul,
-    "div.Tensor div.Scalar": operator.truediv,
+    "div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar": operator.truediv,
     "prims::div": _of_floats(operator.truediv),
     "pow.Tensor_Scalar": _power,
     "pow.Tensor_Tensor pow.Scalar prims::pow": _of_floats(operator.pow),

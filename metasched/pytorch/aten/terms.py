@@ -37,6 +37,11 @@ class Term:
         return Term(axes, simplify(value.expr, Ranges.of_extents({axis: axis.extent for axis in axes})), dtype)
 
     @staticmethod
+    def empty(shape: Sequence[int], dtype: DType) -> "Term":
+        """It has no elements, and so reads nothing."""
+        return Term.of(shape, dtype, lambda *_: 0)
+
+    @staticmethod
     def in_memory(tensor: Tensor, shape: Sequence[int], order: Order, dtype: DType) -> "Term":
         """The elements of `tensor` as a dense tensor of another shape, whose dimensions lie in this order."""
 

@@ -21,7 +21,7 @@ def _shown(source: Term, view: torch.Tensor) -> Term:
         place = total(each.expr * stride for each, stride in zip(index, view.stride())) + view.storage_offset()
         return source[list(map(Value, unravel(place, source.shape)))]
 
-    return Term.of(view.shape, source.dtype, element)
+    return Term.of(view.shape, source.dtype, element) if view.numel() else Term.empty(view.shape, source.dtype)
 
 
 _NAMES = """

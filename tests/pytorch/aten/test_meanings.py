@@ -5,7 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 from torch.nn import functional as F  # noqa: E402
 
-from tests.pytorch.support import compiled  # noqa: E402
+from tests.pytorch.support import assert_agree, compiled, used, with_gradients  # noqa: E402
 
 pytestmark = [pytest.mark.usefixtures("untuned"), pytest.mark.filterwarnings("error::metasched.TuningWarning")]
 EDGES = [0.0, -0.0, 1e-8, -1e-8, 1e-3, 0.5, -0.5, 1, -1, 1.5, 2.5, -2.5, 30, -30, 100, torch.inf, -torch.inf, torch.nan]
@@ -99,3 +99,34 @@ def test_a_copy_by_strides_reads_memory_as_it_lies():
         return torch.as_strided_copy(x.t() * 2, (3, 3), (1, 2)) + 1
 
     assert torch.equal(compiled(function)[0](x := torch.randn(5, 4)), function(x))
+
+
+def test_an_empty_part_of_a_join_is_passed_over():
+    def function(x, nothing):
+        return [torch.cat([nothing, x, x[:0], x.split([0, 4])[0], x], -2) * 2]
+
+    assert_taken_and_equal(function, torch.randn(4, 3), torch.empty(0))
+
+
+def test_resizing_computes_its_own_indices():
+    assert_taken_and_equal(lambda x: [F.interpolate(x, size) for size in (8, (7, 3))], torch.randn(2, 3, 4, 5))
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("classes", [[3, 1, 0, 3, -100], 2])
+def test_the_gradient_of_a_loss_over_classes(classes, reduction):
+    def function(x):
+        weighted = F.nll_loss(x, target.abs() % 4, weight, ignore_index=1, reduction=reduction)
+        return F.cross_entropy(x, target, reduction=reduction) + weighted
+
+    target, weight, (ours, reports) = torch.tensor(classes), torch.rand(4), compiled(function)
+    inputs = [torch.randn(*target.shape, 4, requires_grad=True)]
+    assert_agree(with_gradients(ours, inputs, ()), with_gradients(function, inputs, ()))
+    assert not any("nll_loss" in call for call in reports[1].left)
+
+
+def test_a_batch_norm_with_fixed_statistics_trains():
+    norm, inputs = used(torch.nn.BatchNorm2d(3)).eval(), [torch.randn(2, 3, 4, 5, requires_grad=True)]
+    ours, reports = compiled(norm)
+    assert_agree(*(with_gradients(each, inputs, norm.parameters()) for each in (ours, norm)))
+    assert {call for report in reports for call in report.left} <= {"empty"}
