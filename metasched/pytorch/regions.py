@@ -25,8 +25,8 @@ from metasched.pytorch.flow import (
     values_of,
     viewed,
 )
-from metasched.pytorch.nodes import Sizes, Unsupported, aten, reason_of, shape_at, traced
-from metasched.pytorch.traits import Traits, casts_to_integers, signature_of, traits_of
+from metasched.pytorch.nodes import Sizes, aten, reason_of, shape_at, traced
+from metasched.pytorch.traits import Traits, check_in_graph, signature_of, traits_of
 
 _MOST_CALLS = 32
 _MOST_REDUCTIONS = 6  # the time to tune a chain of norms grows much faster than its length
@@ -72,10 +72,9 @@ class Partition:
         for node in calls:
             has_data = not self._constants.issuperset(producers_of(node))
             try:
-                if has_data and casts_to_integers(node):  # what is out of range then gives what it does in eager
-                    raise Unsupported("it casts to integers")
                 if (signature := signature_of(node, self._sizes)) not in known:
                     known[signature] = traits_of(node, self._sizes)
+                check_in_graph(node, has_data)
                 self.traits[node] = traits = known[signature]
                 if not (has_data or traits.anchor or traits.rows or traits.is_costly):
                     self._constants.add(node)

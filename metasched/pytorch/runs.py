@@ -37,7 +37,8 @@ class Run:
 
     def _new_plan(self, inputs: tuple[torch.Tensor, ...]) -> Plan | None:
         """It serves all tensors of these kinds, devices and strides."""
-        if len(self._plans) == _MOST_PLANS or not all(map(is_usable, inputs)):
+        has_repeats = len(set(map(id, inputs))) < len(inputs)  # which PyTorch's guards never accept
+        if len(self._plans) == _MOST_PLANS or has_repeats or not all(map(is_usable, inputs)):
             return None
         plan: Plan | None
         try:

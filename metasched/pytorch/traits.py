@@ -32,6 +32,8 @@ from metasched.pytorch.nodes import (
 )
 from metasched.workloads.registry import describe
 
+_INSERTIONS = aten.slice_scatter.default, aten.select_scatter.default
+
 
 class Traits(NamedTuple):
     size: int  # of its largest result
@@ -102,14 +104,17 @@ def _check_tensors(node: Node) -> None:
         raise Unsupported("its tensors are in several kinds of memory")
     if any(0 in shape_of(x) for x in filter(is_tensor, values_of(node))):
         raise Unsupported("a result of it is empty")
-    if any(dense_order(x) is None for x in filter(is_tensor, values_of(node))):
-        raise Unsupported("its result has gaps")
     if node.target in ANCHORS and not all(dtype.is_float for dtype in dtypes):
         raise Unsupported("it is of integers")
 
 
-def casts_to_integers(node: Node) -> bool:
-    if node.target not in (aten._to_copy.default, aten.copy.default):
-        return False
-    source, dtype = traced(operands_of(node)[-1]), traced(node).dtype
-    return bool(source.is_floating_point() and not dtype.is_floating_point and dtype is not torch.bool)
+def check_in_graph(node: Node, has_data: bool) -> None:
+    """Raises an error that says why, if it must be left for something that its signature does not show."""
+    for result in filter(is_tensor, values_of(node)):
+        is_only_inserted = all(x.target in _INSERTIONS and x.args[0] is not result for x in result.users)
+        if dense_order(result) is None and 0 not in shape_of(result) and not is_only_inserted:
+            raise Unsupported("its result has gaps")
+    if has_data and node.target in (aten._to_copy.default, aten.copy.default):
+        source, dtype = traced(operands_of(node)[-1]), traced(node).dtype
+        if source.is_floating_point() and not dtype.is_floating_point and dtype is not torch.bool:
+            raise Unsupported("it casts to integers")  # what is out of range then gives what it does in eager

@@ -124,3 +124,13 @@ def test_a_result_has_room_though_only_an_empty_view_of_it_leaves(launched):
 
     found = settled(function, x := torch.randn(4, 64))(x)
     assert found.shape == (0, 64) and found.untyped_storage().nbytes() == 64 * 4 and launched == [1]
+
+
+def test_a_gradient_that_is_given_twice_uses_up_no_plans(launched):
+    (ours, _), x = compiled(lambda x: (x * 2, x * 3)), torch.randn(8, requires_grad=True)
+    with torch.enable_grad():
+        results, one = ours(x), torch.ones(8)
+    for other in [one] * 12 + [torch.ones(8)]:
+        launched.clear()
+        assert torch.equal(torch.autograd.grad(results, x, [one, other], retain_graph=True)[0], one * 5)
+    assert launched == [1]

@@ -130,3 +130,23 @@ def test_a_batch_norm_with_fixed_statistics_trains():
     ours, reports = compiled(norm)
     assert_agree(*(with_gradients(each, inputs, norm.parameters()) for each in (ours, norm)))
     assert {call for report in reports for call in report.left} <= {"empty"}
+
+
+def test_an_assignment_to_part_of_a_tensor_is_taken():
+    def function(x):
+        shifted = torch.zeros_like(x)
+        shifted[1:, 1:] = x[:-1, :-1]
+        shifted[:, 0] = x[:, 2]
+        return [shifted * 2]
+
+    assert_taken_and_equal(function, torch.randn(4, 5))
+
+
+def test_a_result_keeps_its_gaps_though_an_equal_call_has_none():
+    def function(x, dense, wide):
+        return torch.ops.aten.copy(dense, x) + 1, torch.ops.aten.copy(wide[:, :3], x)
+
+    inputs = torch.randn(4, 3), torch.randn(4, 3), torch.randn(4, 6)
+    found = compiled(function)[0](*inputs)
+    assert_agree(found, torch.compile(function, backend="aot_eager")(*inputs))
+    assert found[1].stride() == (6, 1)
