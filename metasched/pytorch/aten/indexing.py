@@ -135,9 +135,9 @@ def _loss_gradient(call: Call) -> Term:
     given, is_mean = call.given, call.given["reduction"] == _MEAN
 
     def element(*index: Value) -> Value:
-        *row, column = index
-        target = cast(given["target"][row or [0]], DType.INT64)
-        slope = -given["grad_output"][row or [0]] / (given["total_weight"][[]] if is_mean else 1)
+        *row, column = as_value(0), *index  # a single sample has no row
+        target = cast(given["target"][row], DType.INT64)
+        slope = -given["grad_output"][row] / (given["total_weight"][[]] if is_mean else 1)
         weighted = slope * given["weight"][[column]] if given["weight"] else slope
         return where((target == column) & (target != given["ignore_index"]), weighted, 0.0)
 
