@@ -36,7 +36,8 @@ def test_the_winner_is_right_and_loads_even_if_its_trace_no_longer_applies(db):
     db.unlink()
     with Database(db) as database:
         for table, row in rows:
-            database.put(table, row | {"trace": row["trace"].replace('"stage",[0]', '"stage",[9]')})
+            changed = {"trace": row["trace"].replace('"stage",[0]', '"stage",[9]')} if "trace" in row else {}
+            database.put(table, row | changed)
     np.testing.assert_array_equal(ms.load(GEMM, "cpu", db)(*inputs), kernel(*inputs))
     assert ms.tune(GEMM, "cpu", trials=10, db=db).source == kernel.source
 

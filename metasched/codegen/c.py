@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from metasched.codegen.printer import Printer, header
-from metasched.codegen.source import Launch, Source
+from metasched.codegen.source import HOST, Launch, Source
 from metasched.errors import BuildError
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Access, Expr, Op, accesses, variables
@@ -22,7 +22,7 @@ def with_routines(source: Source) -> str:
 
     That is no part of a kernel's own source, so that it holds for stored kernels too.
     """
-    if not source.launches:
+    if source.arch == HOST:
         return source.text
     routines = []
     for launch in source.launches:

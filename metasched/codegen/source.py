@@ -12,6 +12,8 @@ from metasched.library import CUTLASS, GENERATED, ORIGINS
 _SIZES = "shape", "box", "pixels", "stride", "start"
 _OMITTED = {"cluster": 1, "overlaps": False, "width": 0, "pixels": (), "stride": (), "start": ()}  # from stored text
 
+HOST = "host"  # in the place of an architecture, for C that is no kernel
+
 
 @dataclass(frozen=True)
 class TensorMap:

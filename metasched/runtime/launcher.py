@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from metasched.codegen.compilers import compile_source
 from metasched.codegen.printer import header
-from metasched.codegen.source import Launch, Source
+from metasched.codegen.source import HOST, Launch, Source
 from metasched.codegen.tensor_maps import encoding_of
 from metasched.errors import BuildError, LibraryUnavailable, TargetError
 from metasched.runtime.driver import primary_context
@@ -102,7 +102,7 @@ def address_of(function: Any) -> int:
 def native() -> ctypes.CDLL:
     own = files("metasched.runtime").joinpath("launcher.c").read_text()
     text = f"#define MS_GPU\n{_STATUSES}{header('launcher.h')}\n{own}"
-    library = load_library(compile_source(Source("host", text, (), ())).image)
+    library = load_library(compile_source(Source(HOST, text, (), ())).image)
     library.ms_run.argtypes, library.ms_error.restype = (c_void_p, c_int, c_void_p, c_char_p, c_void_p), c_char_p
     return library
 

@@ -41,7 +41,7 @@ def runs(tmp_path, monkeypatch):
 
 def test_only_the_winner_is_kept_and_a_second_process_compiles_nothing(runs, folder, db):
     ms.tune(ms.workload("softmax", m=4, n=8), "cpu", trials=2, db=db, strategy="random")
-    assert runs() >= 2 and len(list(folder.rglob("*.bin"))) == 1
+    assert runs() >= 2 and len(list(folder.rglob("*.bin"))) == 2  # with the launcher
     script = (
         "import sys, numpy, metasched as ms; kernel = ms.load(ms.workload('softmax', m=4, n=8), 'cpu', sys.argv[1]);"
         "print(kernel(numpy.zeros((4, 8), 'f'))[0, 0])"

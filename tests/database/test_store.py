@@ -16,6 +16,7 @@ from metasched.runners.check import random_inputs
 from metasched.schedule.recorder import PRIMITIVES
 from metasched.target import Target
 from tests.random_workloads import swiglu
+from tests.space.test_transposes import transpose
 from tests.support import AMPERE, CPU, HOPPER, assert_right, fault_of, run_on_cpu, valid_sample
 
 WORKLOAD = ms.workload("gemm", m=8, n=8, k=8, dtype="float16")
@@ -25,6 +26,7 @@ VARIED = [
     ms.workload("rms_norm", m=4, n=64),
     ms.workload("conv2d", n=1, h=9, w=9, c=3, k=8, kernel=3, dtype="float16"),
     swiglu(8, 8, 16),
+    transpose(2, 72, 136),
     ms.workload("gemm", m=8, n=8, k=8, layout="nt"),
     WORKLOAD,
     ms.parse("""
