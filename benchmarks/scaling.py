@@ -1,6 +1,6 @@
-"""How many trials a second one driver sustains, with SIMULATED compilers and devices: they only sleep.
+"""How busy one driver keeps a cluster of SIMULATED compilers and devices: they only sleep.
 
-The search, the cost model, the pipeline and the database are the real ones. With --ray, so are Ray's tasks and actors.
+The searches, the cost model, the pipeline, the database and Ray are the real ones, on nodes that share this machine.
 """
 
 import argparse
@@ -9,38 +9,33 @@ import sys
 import tempfile
 import time
 import zlib
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from dataclasses import replace
+from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import metasched as ms
 from metasched.codegen.source import Binary, Source
 from metasched.database import Database
-from metasched.request import Request
 from metasched.runners import Equipment, RayFarm
-from metasched.runners.station import Station
 from metasched.search.budget import Budget
-from metasched.search.interfaces import Machine, Runner
-from metasched.search.progress import Progress
-from metasched.search.sampler import Sampler
-from metasched.search.task import SearchSpace, Task
+from metasched.search.interfaces import Runner
+from metasched.search.schedulers import round_robin
 from metasched.search.tuner import Tuner
-from metasched.target import resolve_target
 
-WORKLOAD = ms.workload("C2D:2")  # its space is too large to exhaust
-CARD = replace(resolve_target("sm_90"), device="simulated card", memory_bytes=2**36, selector="0")
-BUILD_SECONDS, MEASURE_SECONDS, CORES_PER_DEVICE = 0.3, 0.05, 12
-WARM_SECONDS = 20
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests.cluster import LoopbackCluster
+from tests.simulation import task_elsewhere, visible_cards
+
+BUILD_SECONDS, MEASURE_SECONDS = 0.3, 0.05
+CORES_PER_DEVICE, DEVICES_PER_NODE = 12, 8
+# A node would start a process for each of the cores that it only pretends to have.
+NO_IDLE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 
 
 class SleepingBuilder:
-    def __init__(self, seconds):
-        self.seconds = seconds
-
     def build(self, workload, target, recipe):
-        time.sleep(self.seconds)
+        time.sleep(BUILD_SECONDS)
         return Binary(Source(target.arch, recipe.to_json().ljust(10_000), (), ()), bytes(30_000))  # the usual sizes
 
     def close(self):
@@ -48,97 +43,65 @@ class SleepingBuilder:
 
 
 class SleepingRunner(Runner):
-    def __init__(self, seconds, workload, target):
-        self.seconds = seconds
+    def __init__(self, workload, target):
+        pass
 
     def measure(self, binary, best_us):
-        time.sleep(self.seconds)
+        time.sleep(MEASURE_SECONDS)
         return 10 + zlib.crc32(binary.source.text.encode()) % 1000
 
 
-class SimulatedFarm:
-    """A machine for each device, all in this process."""
-
-    target = CARD
-
-    def __init__(self, devices, build_seconds, measure_seconds):
-        self._builder, runner = SleepingBuilder(build_seconds), partial(SleepingRunner, measure_seconds)
-        self._stations = {str(number): Station(CARD, runner) for number in range(devices)}
-        self._threads = ThreadPoolExecutor(devices * (CORES_PER_DEVICE + 4))
-
-    def machines(self):
-        return [Machine(key, CORES_PER_DEVICE, {key: key}) for key in self._stations]
-
-    def build(self, machine, workload, recipe):
-        return self._threads.submit(self._builder.build, workload, CARD, recipe)
-
-    def call(self, station, method, *args):
-        return self._threads.submit(getattr(self._stations[station], method), *args)
-
-    def stop_builds(self):
-        pass
-
-    def close(self):
-        self._threads.shutdown()
+class Point(NamedTuple):
+    seconds: float
+    trials: int
+    driver_seconds: float  # of CPU time
+    relay_seconds: float  # of the driver's process that talks to Ray
 
 
-def resident_megabytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+def usage(pid):
+    """Its seconds of CPU time, and its megabytes."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return sum(map(int, fields[11:13])) / os.sysconf("SC_CLK_TCK"), int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def timeline(farm, seconds):
-    """The time, the trials so far and the driver's memory, several times a second."""
-    sampler = Sampler(ms.sketches(WORKLOAD, CARD), CARD, seed=0)
-    space = SearchSpace(sampler, Request().make_strategy(sampler))
-    task = Task(WORKLOAD, CARD, lambda: space, progress := Progress(time.monotonic()))
-    points = []
+def timeline(farm, workloads, options):
+    """Convolutions of many sizes, whose spaces are too large to exhaust."""
+    make = partial(ms.workload, "conv2d", h=28, w=28, c=64, k=64, kernel=3, padding=1)
+    tasks = [task_elsewhere(make(n=2 + n), farm.target, options.strategy) for n in range(workloads)]
+    points, pids = [], (os.getpid(), farm._worker._process.pid)
 
     def report():
-        if not points or progress.seconds > points[-1][0] + 0.2:
-            points.append((progress.seconds, progress.trials, resident_megabytes()))
+        if (seconds := tasks[0].progress.seconds) > (points[-1].seconds + 0.2 if points else options.warm_seconds):
+            points.append(Point(seconds, sum(task.progress.trials for task in tasks), *(usage(x)[0] for x in pids)))
 
-    with closing(farm), tempfile.TemporaryDirectory() as folder, Database(Path(folder, "db")) as database:
-        Tuner([task], farm, database, Budget(seconds, None), report=report).run()
-    return [point for point in points if point[0] >= WARM_SECONDS]
-
-
-def rate(points):
-    return (points[-1][1] - points[0][1]) / (points[-1][0] - points[0][0])
+    with tempfile.TemporaryDirectory() as folder, Database(Path(folder, "db")) as database:
+        Tuner(tasks, farm, database, Budget(options.seconds, None), round_robin, report).run()
+    return points
 
 
-def on_ray(stack, devices, measure_seconds):
-    """A loopback cluster. Builds take no time there, since each build at once would need a process."""
-    sys.path.insert(0, str(Path(__file__).parent.parent))
-    from tests.cluster import LoopbackCluster
-
-    cluster = stack.enter_context(closing(LoopbackCluster()))
-    cluster.add_node(cpus=8, gpus=devices)
-    equipment = Equipment(partial(SleepingRunner, measure_seconds), partial(SleepingBuilder, 0), lambda: [CARD])
-    farm = RayFarm(stack.enter_context(cluster.joined()), "cuda", equipment=equipment)
-    while sum(len(each.stations) for each in farm.machines() if each.build_slots) < devices:
-        time.sleep(0.1)
-    return farm
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=45, help="for each row")
-    parser.add_argument("--ray", action="store_true")
-    parser.add_argument("--memory", action="store_true", help="one saturated run, with the driver's memory over time")
-    options = parser.parse_args()
-    if options.memory:
-        points = timeline(SimulatedFarm(16, 0, 0), options.seconds)
-        for seconds, trials, megabytes in points[:: len(points) // 10]:
-            print(f"{seconds:5.0f} s  {trials:7,} simulated trials  {megabytes:4.0f} MB")
-        return
-    for devices, scale in (1, 1), (2, 1), (4, 1), (8, 1), (16, 1), (16, 0):
-        with ExitStack() as stack:
-            build, measure = scale * BUILD_SECONDS, scale * MEASURE_SECONDS
-            farm = on_ray(stack, devices, measure) if options.ray else SimulatedFarm(devices, build, measure)
-            reached = rate(timeline(farm, options.seconds))
-        limit = f"{reached * measure / devices:.0%} of what they can do" if scale else "where the driver saturates"
-        print(f"{devices:2} simulated devices, {measure * 1000:2.0f} ms a trial: {reached:4.0f} trials/s, {limit}")
+def measure(devices, options):
+    with closing(LoopbackCluster()) as cluster:
+        for first in range(0, devices, DEVICES_PER_NODE):
+            gpus = min(devices - first, DEVICES_PER_NODE)
+            cluster.add_node(cpus=CORES_PER_DEVICE * gpus, gpus=gpus, **NO_IDLE_WORKERS)
+        equipment = Equipment(SleepingRunner, SleepingBuilder, visible_cards)
+        with cluster.joined() as address, closing(RayFarm(address, "cuda", equipment=equipment)) as farm:
+            first, *_, last = timeline(farm, workloads := max(devices // 2, 2), options)
+    seconds, trials, driver, relay = (b - a for a, b in zip(first, last))
+    print(
+        f"{devices:3} simulated devices, {workloads} workloads: {trials / seconds:4.0f} trials/s,"
+        f" {trials / seconds * MEASURE_SECONDS / devices:.0%} busy; a trial takes {driver / trials * 1e3:.2f} ms of the"
+        f" driver and {relay / trials * 1e3:.2f} ms of its relay; the driver holds {usage(os.getpid())[1]:.0f} MB",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--devices", type=int, nargs="+", default=[8, 32])
+    parser.add_argument("--seconds", type=float, default=50, help="for each row")
+    parser.add_argument("--warm-seconds", type=float, default=20, help="which are not counted")
+    parser.add_argument("--strategy", default="evolution", help="random needs fewer cores")
+    arguments = parser.parse_args()
+    for count in arguments.devices:
+        measure(count, arguments)

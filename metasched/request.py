@@ -11,6 +11,7 @@ from metasched.compute.workload import Workload
 from metasched.cost_model import XGBoostModel
 from metasched.cost_model.winners import shipped_winners
 from metasched.database import DEFAULT_PATH
+from metasched.entrants import entrants
 from metasched.errors import ArgumentError, TuningError, unknown
 from metasched.files import FilePath
 from metasched.library import CUBLAS, CUTLASS, GENERATED, ORIGINS
@@ -21,6 +22,7 @@ from metasched.search.budget import Budget
 from metasched.search.interfaces import CostModel, Farm, Mutator, Pick, Runner, Strategy
 from metasched.search.sampler import Sampler
 from metasched.search.schedulers import SCHEDULERS
+from metasched.search.searcher import SearchSpace
 from metasched.search.strategies import Evolution, RandomSearch
 from metasched.space import sketches
 from metasched.space.generator import Rules, library_sketches
@@ -128,6 +130,16 @@ class Request(NamedTuple):
             whom = " and ".join(origins)
             raise TuningError(f"{whom} cannot compute {workload} on {target}{reasons}; add the origin {GENERATED}")
         return space
+
+    def search_space(
+        self, workload: Workload, target: Target, made: Callable[[], list[Sketch]] | None = None
+    ) -> SearchSpace:
+        """`made` gives the sketches, if they may have been made already."""
+        space = made() if made else self.make_space(workload, target)
+        generated = [sketch for sketch in space if sketch.trace.origin == GENERATED]
+        calls = (schedule.trace for schedule in entrants((x for x in space if x not in generated), target))
+        sampler = Sampler(generated, target, int(self.seed))
+        return SearchSpace(sampler, self.make_strategy(sampler), calls)
 
     def make_pick(self) -> Pick | None:
         """None if the search has parts of the user's own, which a builder's process may be unable to import."""

@@ -17,7 +17,6 @@ from metasched.codegen.source import Source
 from metasched.compute.workload import Workload, check_workload, check_workloads
 from metasched.cost_model.estimate import floor_us
 from metasched.database import DEFAULT_PATH, Database, Stored, Winner
-from metasched.entrants import entrants
 from metasched.errors import (
     ArgumentError,
     DatabaseError,
@@ -30,7 +29,7 @@ from metasched.errors import (
 )
 from metasched.files import FilePath, checked_path
 from metasched.ir.trees import allocations
-from metasched.library import GENERATED, ORIGINS
+from metasched.library import ORIGINS
 from metasched.request import DatabasePath, Request, checked_origins
 from metasched.runners import LocalFarm, LocalRunner
 from metasched.runtime import saved
@@ -40,9 +39,8 @@ from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
 from metasched.search.interfaces import CostModel, Mutator, Pick, Race, Runner
 from metasched.search.progress import Progress
-from metasched.search.sampler import Sampler
 from metasched.search.schedulers import SCHEDULERS
-from metasched.search.task import SearchSpace, Task
+from metasched.search.task import Task
 from metasched.search.tuner import Tuner
 from metasched.space import sketches
 from metasched.space.generator import Rules
@@ -255,20 +253,21 @@ def _task(
     workload: Workload, count: float, target: Target, request: Request, started: float, pick: Pick | None
 ) -> Task:
     made = cache(partial(request.make_space, workload, target))
-
-    def make_space() -> SearchSpace:
-        generated = [sketch for sketch in made() if sketch.trace.origin == GENERATED]
-        calls = (schedule.trace for schedule in entrants((x for x in made() if x not in generated), target))
-        sampler = Sampler(generated, target, int(request.seed))
-        return SearchSpace(sampler, request.make_strategy(sampler), calls)
-
     origins = checked_origins(request.origins) if pick else {sketch.trace.origin for sketch in made()}
     _check_memory(
         workload, lambda: (made() if request.space is None else sketches(workload, target))[0], target, request
     )
     if not request.ray:
         _check_compiler(target)
-    return Task(workload, target, make_space, Progress(started), count, floor_us(workload, target), origins, pick)
+    # A CPU measures slowly enough for the driver to choose all candidates, and would be disturbed by more processes.
+    elsewhere = bool(pick) and target.is_gpu
+    portable = Request(seed=request.seed, origins=checked_origins(request.origins))
+    space = (
+        partial(portable.search_space, workload, target)
+        if elsewhere
+        else partial(request.search_space, workload, target, made)
+    )
+    return Task(workload, target, space, Progress(started), count, floor_us(workload, target), origins, pick, elsewhere)
 
 
 def _result(workload: Workload, task: Task, target: Target, request: Request) -> Result | BaseException:

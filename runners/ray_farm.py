@@ -20,9 +20,10 @@ from urllib.parse import urlsplit
 from metasched.codegen.cache import CACHE_VARIABLE, cache_folder
 from metasched.compute.workload import Workload
 from metasched.errors import TargetError, TuningError, TuningWarning
-from metasched.library import CUTLASS
-from metasched.runners.farm import Equipment, choose_model
+from metasched.runners.farm import choose_model
+from metasched.runners.ray_nodes import Request
 from metasched.runners.worker import Worker, WorkerFailure, WorkerTimeout, in_own_folder
+from metasched.runners.workshop import Equipment
 from metasched.search.interfaces import Machine, Recipe
 from metasched.target import Target, architecture_name
 
@@ -90,9 +91,11 @@ class RayFarm:
         except BaseException as error:
             self._shut_down()
             raise TargetError(str(error)) if isinstance(error, WorkerFailure) else error from None
-        self._outbox: queue.SimpleQueue[tuple[int, str, str, bytes]] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._numbers: dict[Workload, int] = {}
+        self._unsent: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()  # workloads
         self._futures: dict[int, Future[Any]] = {}
-        self._tickets, self._is_closing = count(), False
+        self._tickets, self._is_closing, self._wanted = count(), False, 0
         self._fault: TuningError | None = None
         self._thread = threading.Thread(target=self._exchange, daemon=True)
         self._thread.start()
@@ -103,17 +106,28 @@ class RayFarm:
         return self._machines
 
     def build(self, machine: str, workload: Workload, recipe: Recipe) -> Future[Any]:
-        return self.call(
-            machine, "build_slowly" if recipe.origin == CUTLASS else "build", workload, self.target, recipe
-        )
+        return self.call(machine, "build", workload, recipe)
+
+    def search(self, machine: str, workload: Workload, request: object) -> Future[Any]:
+        return self.call(machine, "search", workload, request)
 
     def call(self, station: str, method: str, *args: object) -> Future[Any]:
+        number = self._number(args[0]) if args and isinstance(args[0], Workload) else None
         self._futures[ticket := next(self._tickets)] = future = Future[Any]()
-        self._outbox.put((ticket, station, method, pickle.dumps(args)))
+        self._outbox.put(Request(ticket, station, method, number, pickle.dumps(args[number is not None :])))
         return future
+
+    def want(self, devices: int) -> None:
+        self._wanted = devices
 
     def stop_builds(self) -> None:
         self.call("", "stop_builds")
+
+    def _number(self, workload: Workload) -> int:
+        if workload not in self._numbers:
+            self._numbers[workload] = len(self._numbers)
+            self._unsent.put((self._numbers[workload], pickle.dumps(workload)))
+        return self._numbers[workload]
 
     def close(self) -> None:
         self._is_closing = True
@@ -137,13 +151,12 @@ class RayFarm:
         try:
             while not self._is_closing:
                 requests = [self._outbox.get() for _ in range(self._outbox.qsize())]
-                results, self._machines, problems = self._worker.call("exchange", requests, timeout=_SILENCE_SECONDS)
-                for ticket, result in results:
-                    future = self._futures.pop(ticket)
-                    if isinstance(result, BaseException):
-                        future.set_exception(result)
-                    else:
-                        future.set_result(pickle.loads(result) if isinstance(result, bytes) else result)
+                workloads = dict(self._unsent.get() for _ in range(self._unsent.qsize()))
+                news = self._worker.call("exchange", requests, workloads, self._wanted, timeout=_SILENCE_SECONDS)
+                results, self._machines, problems = news
+                for ticket, sent in results:
+                    future, result = self._futures.pop(ticket), pickle.loads(sent) if isinstance(sent, bytes) else sent
+                    (future.set_exception if isinstance(result, BaseException) else future.set_result)(result)
                 for problem in problems:
                     warnings.warn(problem, TuningWarning, stacklevel=1)
         except Exception as error:

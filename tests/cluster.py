@@ -1,6 +1,7 @@
 """A real Ray cluster of several nodes, on loopback only. It lives in a worker process, and dies with this one."""
 
 import os
+from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
@@ -28,6 +29,17 @@ class _Nodes:
 
         self._cluster.connect()
         ray.get(ray.util.placement_group([{"CPU": 1}]).ready())
+
+    def demand(self):
+        from ray.autoscaler.v2.sdk import get_cluster_status
+
+        if not self._cluster.connected:
+            self._cluster.connect()
+        found = Counter()
+        for waiting in get_cluster_status(self._cluster.address).resource_demands.ray_task_actor_demand:
+            for each in waiting.bundles_by_count:
+                found.update({kind: int(amount) * each.count for kind, amount in each.bundle.items()})
+        return dict(found)
 
     def admission(self):
         """The address, and what a driver needs: the token, and the settings that keep it on loopback."""
@@ -57,6 +69,10 @@ class LoopbackCluster:
     def take_a_cpu(self):
         """As another job would."""
         self._worker.call("take_a_cpu", timeout=_SECONDS)
+
+    def demand(self):
+        """What the autoscaler is told that tasks wait for."""
+        return self._worker.call("demand", timeout=_SECONDS)
 
     @contextmanager
     def joined(self):

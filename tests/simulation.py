@@ -1,28 +1,37 @@
 """A simulated farm: nothing is compiled, and a time is a formula of the plan."""
 
 import math
+import os
 import threading
 import time
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import metasched as ms
 from metasched.codegen.source import Binary, Source
 from metasched.cost_model import XGBoostModel
 from metasched.database import Database
+from metasched.request import Request
 from metasched.runners import Equipment, LocalFarm
 from metasched.search.budget import Budget
 from metasched.search.interfaces import Failure, FailureKind, Pick, Picked, Race, Runner
 from metasched.search.progress import Progress
 from metasched.search.sampler import Sampler
+from metasched.search.searcher import SearchSpace
 from metasched.search.strategies import Evolution, RandomSearch
-from metasched.search.task import SearchSpace, Task
+from metasched.search.task import Task
 from metasched.search.tuner import Tuner
 from metasched.space.mutators import MUTATORS
 from tests.support import AMPERE
 
 WORKLOAD = ms.workload("GMM:2")
 CARD = replace(AMPERE, device="simulated card", memory_bytes=2**36, selector="0")
+
+
+def visible_cards():
+    """One for each GPU that Ray has given to this process."""
+    return [replace(CARD, selector=number) for number in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
 
 
 def simulated_us(plan):
@@ -88,6 +97,12 @@ def make_task(workload=WORKLOAD, target=CARD, evolve=False, rules="default", see
     sampler = Sampler(ms.sketches(workload, target, rules), target, seed)
     strategy = Evolution(sampler, XGBoostModel(target), MUTATORS) if evolve else RandomSearch(sampler)
     return Task(workload, target, lambda: SearchSpace(sampler, strategy, entrants), Progress(time.monotonic()), **more)
+
+
+def task_elsewhere(workload, target=CARD, strategy="random"):
+    """Its candidates are chosen in a process of the farm."""
+    space = partial(Request(strategy=strategy, origins=["generated"]).search_space, workload, target)
+    return Task(workload, target, space, Progress(time.monotonic()), searches_elsewhere=True)
 
 
 def run(tasks, trials, runner=SimulatedRunner, db=None, seconds=None, farm=None, builder=EchoBuilder, **more):

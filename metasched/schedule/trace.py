@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -87,6 +87,17 @@ class Trace(Caching):
     """`str` gives Python that repeats it on `sch = ms.Schedule(workload)`. It holds no user's names."""
 
     instructions: tuple[Instruction, ...]
+
+    def __getstate__(self) -> dict[str, object]:
+        """It travels as its text, which is read only if it is needed: a driver stores and passes on most unread."""
+        return {"_json": self._json, "origin": self.origin}
+
+    if not TYPE_CHECKING:  # or every misspelt attribute would pass
+
+        def __getattr__(self, name: str) -> Any:
+            if name != "instructions":
+                raise AttributeError(f"a trace has no attribute {name!r}")
+            return vars(self).setdefault(name, Trace.from_json(self._json).instructions)
 
     @staticmethod
     def of(steps: Sequence[Step], decisions: Sequence[Decision]) -> Trace:

@@ -16,6 +16,8 @@ from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
 from metasched.target import Target
 
+BUILDS_PER_STATION = 24  # further cores would only queue up candidates that an older model chose
+
 
 class Candidate(NamedTuple):
     sketch: Sketch
@@ -145,6 +147,12 @@ class Farm(Protocol):
 
     def call(self, station: str, method: str, *args: object) -> Future[Any]:
         """Calls `prepare`, `measure`, `race` or `release` with a workload first, or `interrupt`."""
+
+    def search(self, machine: str, workload: Workload, request: object) -> Future[Any]:
+        """What `Searchers` give, in a process of that machine, or a `Failure`."""
+
+    def want(self, devices: int) -> None:
+        """Tells a farm that can grow how many devices would be of use."""
 
     def stop_builds(self) -> None: ...
 

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import warnings
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -20,6 +20,7 @@ from metasched.errors import TuningError, TuningWarning
 from metasched.search.health import Health
 from metasched.search.interfaces import Failure, FailureKind, Farm, Machine
 from metasched.search.pace import Pace
+from metasched.search.searcher import Batch
 
 _ATTEMPTS = 4
 # So that a station never waits for a message, it is sent two calls, and as many as it has answered in the last moment.
@@ -39,7 +40,7 @@ class Answer(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
-    """`build`, or a method of a runner. `then` is called on the pipeline's thread."""
+    """`search`, `build`, or a method of a runner. `then` is called on the pipeline's thread."""
 
     workload: Workload
     method: str
@@ -84,13 +85,15 @@ class Pipeline:
         self._hosts: dict[str, _Host] = {}
         self._builders: list[Health] = []  # of the hosts that are present, and have cores
         self._stations: dict[str, _Station] = {}
+        self._homes: dict[Workload, str] = {}  # the machine that chooses its candidates
+        self._awaited = set(workloads)  # those that may have jobs
         self._withdrawn: set[Workload] = set()
         self._last_served = time.monotonic()
         self.is_hurried = False  # then a CPU times without waiting for a build that straggles
         self._driver_waits, self._driver_may_work, self._idle = False, threading.Event(), threading.Event()
         self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.machines: Sequence[Machine] = farm.machines()  # as last seen
-        self._pace, self.piled_up = Pace(), 0  # the binaries that wait for a station, which will soon catch up
+        self.pace, self.piled_up = Pace(), 0  # the binaries that wait for a station, which will soon catch up
         self.fault: BaseException | None = None  # what has stopped it for good
         # By default, each step of a message would wait 5 ms for the thinking search to give up the interpreter.
         self._usual_switch_seconds = sys.getswitchinterval()
@@ -160,11 +163,17 @@ class Pipeline:
     def _enqueue(self, job: Job) -> None:
         if job.workload in self._withdrawn:
             job.then(Answer(_INTERRUPTED))
+        elif job.method == "search":
+            self._start_search(job)
         else:
+            self._awaited.add(job.workload)
             (self._builds if job.method == "build" else self._runs).append(job)
 
     def _withdraw(self, workloads: Iterable[Workload]) -> None:
         self._withdrawn.update(workloads)
+        self._awaited -= self._withdrawn
+        for workload in self._withdrawn.intersection(self._homes):
+            self._farm.search(self._homes.pop(workload), workload, None)
         self._expected = [workload for workload in self._expected if workload not in self._withdrawn]
         jobs, self._builds, self._runs = [*self._builds, *self._runs], deque(), deque()
         for job in jobs:
@@ -210,7 +219,7 @@ class Pipeline:
     def _backlog(self, machines: Sequence[Machine]) -> int:
         waiting = len(self._runs) + sum(len(station.running[1:]) for station in self._stations.values())
         slots = sum(machine.build_slots for machine in machines)
-        return waiting and min(waiting, self._pace.backlog(slots, len(self._stations)))
+        return waiting and min(waiting, self.pace.backlog(slots, len(self._stations)))
 
     def _take_turns(self, machine: Machine, host: _Host, stations: dict[str, _Station]) -> bool:
         """A CPU builds a few rounds ahead, and then measures them all. Gives whether it is measuring."""
@@ -268,9 +277,28 @@ class Pipeline:
                 return job
         return None
 
+    def _start_search(self, job: Job) -> None:
+        """It is not tried again here, since a search that is lost must be opened again."""
+
+        def searched(result: Any) -> None:
+            if isinstance(result, Batch):
+                self.pace.search_seconds.append(time.monotonic() - sent)
+            elif not isinstance(result, list):
+                self._homes.pop(job.workload, None)
+            job.then(Answer(result))
+
+        slots = {machine.id: machine.build_slots for machine in self._farm.machines() if machine.build_slots}
+        if not slots:
+            return job.then(Answer(Failure(FailureKind.LOST, "no machine has a free core")))
+        if self._homes.get(job.workload) not in slots:
+            guests = Counter(self._homes.values())
+            self._homes[job.workload] = min(slots, key=lambda key: (guests[key] + 1) / slots[key])
+        sent = time.monotonic()
+        self._when_done(self._farm.search(self._homes[job.workload], job.workload, *job.args()), searched)
+
     def _start_builds(self, machine: Machine, host: _Host) -> None:
         def built(job: Job, result: Any) -> None:
-            self._pace.build_seconds.append(time.monotonic() - host.building.pop(job))
+            self.pace.build_seconds.append(time.monotonic() - host.building.pop(job))
             self._finish(job, Answer(result), host.health, machine.name)
 
         while job := self._next_build(machine, host):
@@ -281,8 +309,9 @@ class Pipeline:
     def _start_runs(self, key: str, name: str, station: _Station) -> None:
         def ran(job: Job, sent: float, result: Any) -> None:
             station.running.remove(job)
-            self._pace.run_seconds.append(time.monotonic() - max([sent, *station.answered]))
+            self.pace.run_seconds.append(time.monotonic() - max([sent, *station.answered]))
             station.answered.append(time.monotonic())
+            self.pace.run_ends.append(time.monotonic())
             if isinstance(result, Failure) and station.runners.get(job.workload):  # its process is replaced
                 del station.runners[job.workload]
             self._finish(job, Answer(result, name), station.health[job.workload], name)
@@ -312,6 +341,8 @@ class Pipeline:
         # A GPU's references are computed side by side, on its share of the cores.
         share = 0 if self._takes_turns else machine.build_slots // 2 // len(machine.stations)
         most = min(max(_LEAST_PREPARING, share), _MOST_PREPARING)
+        if station.preparing >= most or all(each in station.runners for each in self._awaited):
+            return
         to_run, to_build = (dict.fromkeys(job.workload for job in waiting) for waiting in (self._runs, self._builds))
         building = dict.fromkeys(job.workload for host in self._hosts.values() for job in host.building)
         needed = to_run | building | to_build

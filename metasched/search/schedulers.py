@@ -17,11 +17,11 @@ def by_gain(task: Task) -> float:
 
 
 def round_robin(task: Task) -> float:
-    return -(task.progress.trials + task.in_flight)
+    return -(task.progress.trials + task.under_way)
 
 
 def _given(task: Task) -> int:
-    return task.progress.earlier_trials + task.progress.trials + task.in_flight
+    return task.progress.earlier_trials + task.progress.trials + task.under_way
 
 
 SCHEDULERS: dict[str, Scheduler] = {"gain": by_gain, "round_robin": round_robin}

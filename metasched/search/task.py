@@ -6,11 +6,11 @@ import numbers
 import time
 import warnings
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from metasched.codegen.source import Binary, Source
 from metasched.compute.workload import Workload
@@ -19,10 +19,10 @@ from metasched.errors import ArgumentError, TuningError, TuningWarning
 from metasched.library import CUTLASS, GENERATED, ORIGINS
 from metasched.schedule.trace import Trace
 from metasched.search.finalists import Finalist, champions, shortlist, worth_racing
-from metasched.search.interfaces import Candidate, Failure, FailureKind, Pick, Picked, Race, Strategy
+from metasched.search.interfaces import Failure, FailureKind, Pick, Picked, Race
 from metasched.search.pipeline import Answer, Job, Pipeline
 from metasched.search.progress import Progress
-from metasched.search.sampler import Sampler
+from metasched.search.searcher import Batch, Opening, Order, Searchers, SearchSpace
 from metasched.target import Target
 
 _STAND_INS = 2  # earlier candidates that are built again beside a stored winner, in case it fails
@@ -30,12 +30,7 @@ _HOPELESS_FAILURES = 24  # with no success among them
 _STORED_LIBRARY_SECONDS = 2.0  # a finished search waits so long for one: enough to find it in the cache
 _REMEMBERED = 2048  # of the records of earlier runs, so many of the best and of the latest teach the model
 _OTHER_WINNERS = 128
-
-
-class SearchSpace(NamedTuple):
-    sampler: Sampler
-    strategy: Strategy
-    entrants: Iterable[Trace] = ()  # candidates that call a library: few, so each is measured, but slow to build
+_MOST_LOST_SEARCHES = 3  # in a row; then the driver searches, where an error shows as it is
 
 
 @dataclass(eq=False)
@@ -48,6 +43,7 @@ class Task:
     floor_us: float = 0  # what no kernel will beat
     origins: Collection[str] = ORIGINS
     pick: Pick | None = None  # for its first candidate, if the database knows of none
+    searches_elsewhere: bool = False  # on a machine of the farm, to which `make_space` is then sent
 
     def __post_init__(self) -> None:
         self.finalists: list[Finalist] = []
@@ -57,7 +53,11 @@ class Task:
         self.stale, self._last_gain_us = 0, math.inf  # the trials since the best gained 1%, and its time then
         self.is_exhausted = self._has_proposed = self._is_picking = self._has_tried_generated = False
         self._last_failure, self._stored = "", 0
-        self._unobserved: list[tuple[Trace, float | None]] = []  # times that the strategy has yet to hear of
+        self._unobserved: list[tuple[str, float | None]] = []  # times that the strategy has yet to hear of
+        self._searchers, self._rejections, self._lost_searches = Searchers(), Counter[str](), 0
+        self._is_open = self._is_searching = False
+        self._ordered = self._unordered = 0  # candidates that are being chosen, and those to order next
+        self._proposed: set[int] = set()  # hashes, since a search that is opened again knows none in flight
         self._unchecked: set[Trace] = set()  # from the database, and not run since
         self._waiting = deque[Trace]()  # entrants
         self._unsaved: list[Record] = []
@@ -93,7 +93,7 @@ class Task:
             """If it could not be built, the search proposes its own candidates, and so finds out why."""
             self._is_picking = False
             if picked:
-                self._record(None, *picked, answer)
+                self._record(GENERATED, *picked, answer)
 
         def built(answer: Answer) -> None:
             picked = answer.result if isinstance(answer.result, Picked) else None
@@ -107,10 +107,15 @@ class Task:
         self.in_flight += 1
         self._pipeline.submit(Job(self.workload, "build", lambda: (pick,), built))
 
+    def _recall(self) -> list[Record]:
+        """Has the strategy hear of all that is known."""
+        known = [*self._database.records(self.workload, self.target, _REMEMBERED), *self._unsaved]
+        records = [record for record in known if record.trace.origin == GENERATED]
+        self._unobserved = [(record.trace.to_json(), record.latency_us) for record in records]
+        return records
+
     def _resume(self, stored: Winner | None) -> None:
-        earlier = self._database.records(self.workload, self.target, _REMEMBERED)
-        records = [record for record in earlier if record.trace.origin == GENERATED]
-        self._unobserved += [(record.trace, record.latency_us) for record in records]
+        records = self._recall()
         failed = {record.trace for record in records if record.failure}
         timed = [(r.latency_us, r.trace) for r in records if r.latency_us is not None and r.trace not in failed]
         fastest = heapq.nsmallest(_STAND_INS, timed, key=lambda pair: pair[0])
@@ -161,8 +166,12 @@ class Task:
         if not self.finalists and self.progress.trials >= _HOPELESS_FAILURES:
             return "every candidate failed"
         needs_libraries = GENERATED not in self.origins or not self.finalists
-        is_busy = self.in_flight or is_resuming or (needs_libraries and self.progress.unbuilt)
+        is_busy = self.under_way or is_resuming or (needs_libraries and self.progress.unbuilt)
         return "the space is exhausted" if self.is_exhausted and not is_busy else None
+
+    @property
+    def under_way(self) -> int:
+        return self.in_flight + self._ordered + self._unordered
 
     @property
     def lacks_kernel(self) -> bool:
@@ -192,7 +201,7 @@ class Task:
         remaining = self._remaining - int(min(self.progress.unbuilt.total(), self._remaining / 2))
         if self.is_exhausted or self._resuming or self._is_picking:
             return 0
-        return max(remaining, not self.finalists) - self.in_flight
+        return max(remaining, not self.finalists) - self.under_way
 
     @property
     def _remaining(self) -> float:
@@ -204,23 +213,60 @@ class Task:
         return champions(self.finalists)
 
     def propose(self, count: int) -> None:
-        sampler, strategy, _ = self.space
-        while self._unobserved:
-            trace, latency_us = self._unobserved.pop(0)
-            if known := sampler.recognise(trace):
-                strategy.observe(known, latency_us)
-        if not self._has_proposed:  # only now, since other workloads of this run may have winners by now
-            strategy.suggest(self._database.other_winners(self.workload, self.target, _OTHER_WINNERS))
-            self._enter_libraries()
-        self._has_proposed, batch = True, strategy.propose(int(min(count, self.room)))
-        self.is_exhausted = not batch
-        traced = [(candidate, candidate.trace) for candidate in batch]
-        # All are looked up first, since jobs that arrive together are dispatched together.
-        new = [pair for pair in traced if not self._database.has(self.workload, self.target, pair[1])]
-        for candidate, trace in new:
-            self.in_flight += 1
-            job = Job(self.workload, "build", partial(tuple, [trace]), partial(self._built, candidate, trace))
+        self._unordered += count
+        self._order()
+
+    def _order(self) -> None:
+        """One request at a time. What is wanted meanwhile makes the next order larger."""
+        if self._is_searching or not self._unordered or self.progress.stopped_because:
+            return
+        if not self._is_open:  # only now, since other workloads of this run may have winners by now
+            winners = self._database.other_winners(self.workload, self.target, _OTHER_WINNERS)
+            make = self.make_space if self.searches_elsewhere else lambda: self.space
+            self._search(Opening(make, winners, not self._has_proposed and self._library_share >= 1), self._opened)
+            return
+        wanted, self._unordered = self._unordered, 0
+        if (count := int(min(wanted, self.room))) > 0:
+            self._ordered, times, self._unobserved = count, self._unobserved, []
+            self._search(Order(count, times), self._received)
+
+    def _search(self, request: Opening | Order, then: Callable[[Any], None]) -> None:
+        def land(answer: Answer) -> None:
+            self._is_searching, self._ordered = False, 0
+            if self.progress.stopped_because:
+                return
+            if isinstance(answer.result, list | Batch):
+                then(answer.result)
+            else:
+                self._lost_searches += 1
+                self.searches_elsewhere = self._lost_searches < _MOST_LOST_SEARCHES
+                self._is_open, self._unordered = False, 0
+                self._recall()
+
+        if self.searches_elsewhere:
+            self._is_searching = True
+            job = Job(self.workload, "search", lambda: (request,), lambda answer: self._post(partial(land, answer)))
             self._pipeline.submit(job)
+        else:
+            land(Answer(self._searchers.search(self.workload.key, request)))
+
+    def _opened(self, entrants: list[Trace]) -> None:
+        self._waiting += (x for x in entrants if not self._database.has(self.workload, self.target, x))
+        for _ in range(int(min(self._library_share, len(self._waiting))) if entrants else 0):
+            self._enter_next()
+        self._is_open = self._has_proposed = True
+        self._order()
+
+    def _received(self, batch: Batch) -> None:
+        self.is_exhausted, self._rejections, self._lost_searches = not batch.proposals, batch.rejections, 0
+        # All are looked up first, since jobs that arrive together are dispatched together.
+        new = [each for each in batch.proposals if hash(each.trace.to_json()) not in self._proposed]
+        for trace, sketch in [each for each in new if not self._database.has(self.workload, self.target, each.trace)]:
+            self._proposed.add(hash(trace.to_json()))
+            self.in_flight += 1
+            job = Job(self.workload, "build", partial(tuple, [trace]), partial(self._built, sketch, trace))
+            self._pipeline.submit(job)
+        self._order()
 
     def start_race(self, seconds: float) -> None:
         """Times the finalists again, in turns: the best of many noisy times is partly luck."""
@@ -260,7 +306,7 @@ class Task:
             return TuningError(f"{start}: {'; '.join(sorted(self._said))}")
         if not self.is_exhausted:
             return TuningError(f"{start}: the search stopped first ({self.progress.stopped_because})")
-        if rejections := self.space.sampler.rejections:
+        if rejections := self._rejections:
             return TuningError(f"{start}: every candidate was rejected, for {counted(rejections)}")
         return TuningError(f"{start}: the database holds a failure for every candidate; try another database")
 
@@ -281,10 +327,10 @@ class Task:
         else:
             then(answer)
 
-    def _built(self, candidate: Candidate, trace: Trace, answer: Answer) -> None:
+    def _built(self, sketch: str, trace: Trace, answer: Answer) -> None:
         """On the pipeline's thread, so that a measurement does not wait for the search."""
         binary = answer.result
-        record = partial(self._later, partial(self._record, candidate, trace, binary))
+        record = partial(self._later, partial(self._record, sketch, trace, binary))
         if isinstance(binary, Binary):
             self._pipeline.submit(Job(self.workload, "measure", lambda: (binary, self.progress.best_us), record))
         else:
@@ -304,12 +350,10 @@ class Task:
         self.progress.unbuilt[recipe.origin] += 1
         self._pipeline.submit(Job(self.workload, "build", lambda: (recipe,), landed, recipe.origin == CUTLASS))
 
-    def _enter_libraries(self) -> None:
-        share = self._remaining / 2 if GENERATED in self.origins else max(self._remaining, not self._awaited)
-        if share >= 1:
-            self._waiting += (x for x in self.space.entrants if not self._database.has(self.workload, self.target, x))
-        for _ in range(int(min(share, len(self._waiting)))):
-            self._enter_next()
+    @property
+    def _library_share(self) -> float:
+        """Of the trials."""
+        return self._remaining / 2 if GENERATED in self.origins else max(self._remaining, not self._awaited)
 
     def _enter_next(self) -> None:
         if self._waiting:
@@ -320,7 +364,7 @@ class Task:
             self._libraries_in_flight -= 1
             record(timing)
 
-        record = partial(self._record, None, trace, answer.result)
+        record = partial(self._record, trace.origin, trace, answer.result)
         if not isinstance(answer.result, Binary):
             record(answer)
         elif self._remaining > self.in_flight or not (self.finalists or self.in_flight):
@@ -344,9 +388,9 @@ class Task:
         elif answer.result.kind is FailureKind.BUILD:
             self._retimed.append(trace)
 
-    def _record(self, candidate: Candidate | None, trace: Trace, binary: Binary, answer: Answer) -> None:
-        """`candidate` is None for a pick, and for that of a library, from which the strategy learns nothing."""
-        (result, station), name = answer, candidate.sketch.name if candidate else trace.origin
+    def _record(self, name: str, trace: Trace, binary: Binary, answer: Answer) -> None:
+        """`name` is that of its sketch, or its origin."""
+        result, station = answer
         if isinstance(result, Failure) and trace.origin != GENERATED:
             self._enter_next()
         if isinstance(result, Failure) and result.kind.is_blameless:
@@ -355,10 +399,8 @@ class Task:
         self.stale += 1
         latency = None if isinstance(result, Failure) else _microseconds(result)
         self._has_tried_generated |= trace.origin == GENERATED
-        if candidate:
-            self.space.strategy.observe(candidate, latency)
-        elif trace.origin == GENERATED:
-            self._unobserved.append((trace, latency))
+        if trace.origin == GENERATED:
+            self._unobserved.append((trace.to_json(), latency))
         if latency is None:
             self._note(result, name)
             self._unsaved.append(Record(trace, None, result.kind, result.detail, station))

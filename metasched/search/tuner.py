@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from metasched.database import Database
 from metasched.errors import DatabaseError, Error
 from metasched.search.budget import Budget, reason_to_settle
-from metasched.search.interfaces import Farm
+from metasched.search.interfaces import BUILDS_PER_STATION, Farm
 from metasched.search.interrupt import deferred_interrupt
 from metasched.search.pipeline import Pipeline
 from metasched.search.progress import INTERRUPTED
@@ -20,7 +20,7 @@ from metasched.search.task import Task, warn
 _MOST_RACE_SECONDS = 1.0
 _TURN_SECONDS = 0.2  # what a further round of races takes, beside its timings
 _LEAST_BATCH, _MOST_BATCH = 8, 512
-_BUILDS_PER_STATION = 24  # further cores would only queue up candidates that an older model chose
+_GROWTH_SECONDS = 60.0  # a cluster is asked to grow only if a new machine may come in time
 _POLL_SECONDS = 0.1
 
 
@@ -74,19 +74,23 @@ class Tuner:
         while live := self._live_tasks():
             self.report()
             check_interrupt()
-            stations, slots = self._capacity()
-            reserve = max(slots // 2, self._pace)  # enough to last while the next batch is chosen
-            is_hungry = sum(task.in_flight for task in live) - self._pipeline.piled_up <= slots + stations + reserve
+            self.farm.want(len(live) if self._seconds_left > _GROWTH_SECONDS else 0)
+            (stations, slots), pace = self._capacity(), self._pipeline.pace
+            thinking_seconds = max(self._thinking_seconds, pace.thinking_seconds)
+            # Enough to last while the next batch is chosen. An order may also wait for its workload's last one.
+            reserve = max(slots // 2, self._pace, 2 * pace.thinking_seconds * pace.runs_per_second)
+            is_hungry = sum(task.under_way for task in live) - self._pipeline.piled_up <= slots + stations + reserve
             asking = [task for task in live if task.room > 0] if is_hungry else []
-            if self._search_seconds_left <= self._thinking_seconds:  # another batch would come too late
-                asking = [task for task in asking if task.lacks_kernel and not task.in_flight]
+            if self._search_seconds_left <= thinking_seconds:  # another batch would come too late
+                asking = [task for task in asking if task.lacks_kernel and not task.under_way]
             if asking and self._pipeline.is_quiet_for_driver():
-                started = time.monotonic()
-                self._propose(asking, max(_LEAST_BATCH, 2 * slots))
+                started, ways = time.monotonic(), min(stations, sum(task.searches_elsewhere for task in live))
+                self._propose(asking, max(_LEAST_BATCH, 2 * slots // max(ways, 1)))
                 self._pace, self._thinking_seconds = self._landed.qsize(), time.monotonic() - started
             elif not asking:
                 self._pipeline.driver_is_done()
             self._land(0 if asking else _POLL_SECONDS)
+        self.farm.want(0)
 
     def _live_tasks(self) -> list[Task]:
         is_late = self._search_seconds_left <= 0
@@ -109,7 +113,7 @@ class Tuner:
 
     def _propose(self, asking: list[Task], batch: int) -> None:
         # Every workload gets a kernel before any is improved.
-        if lacking := [task for task in asking if task.lacks_kernel and not task.in_flight]:
+        if lacking := [task for task in asking if task.lacks_kernel and not task.under_way]:
             task = lacking[0]
             batch = max(_LEAST_BATCH, batch // len(lacking))
         else:
@@ -170,7 +174,7 @@ class Tuner:
         """The stations, and the builds that are worth running at once."""
         machines = self._pipeline.machines
         stations = max(1, sum(len(machine.stations) for machine in machines))
-        return stations, max(1, min(sum(machine.build_slots for machine in machines), _BUILDS_PER_STATION * stations))
+        return stations, max(1, min(sum(machine.build_slots for machine in machines), BUILDS_PER_STATION * stations))
 
     @property
     def _seconds_left(self) -> float:

@@ -18,7 +18,7 @@ import metasched as ms
 from metasched.runners import Equipment, LocalRunner, RayFarm, ray_farm
 from metasched.runners.check import random_inputs
 from tests.cluster import LoopbackCluster
-from tests.simulation import CARD, EchoBuilder, SimulatedRunner, Steady, make_task, run
+from tests.simulation import EchoBuilder, SimulatedRunner, Steady, make_task, run, visible_cards
 from tests.support import CPU, command, descendants, fault_of, stored, title, wait_for
 
 WORKLOAD = ms.workload("gemm", m=48, n=40, k=24)
@@ -38,7 +38,7 @@ class Witness(LocalRunner):
 
 def simulated_gpus():
     assert os.nice(0) < 15, "a station has the low priority of Ray's other workers"
-    return [replace(CARD, device=os.environ["MODEL"], selector=os.environ["CUDA_VISIBLE_DEVICES"])]
+    return [replace(each, device=os.environ["MODEL"]) for each in visible_cards()]
 
 
 SIMULATED = Equipment(SimulatedRunner, EchoBuilder, simulated_gpus)
@@ -89,6 +89,20 @@ def test_each_gpu_of_one_model_measures_and_the_user_may_choose_the_model(cluste
     assert set(places[:60]) == {("Common", "GPU 0"), ("Common", "GPU 1")} and places[60:] == [("Rare", "GPU 0")] * 5
 
 
+def test_the_autoscaler_sees_what_a_search_could_use_and_a_new_node_is_taken_whole(cluster):
+    def stations():
+        return sum(len(machine.stations) for machine in farm.machines())
+
+    cluster.add_node(cpus=1, gpus=1, MODEL="Card")
+    with cluster.joined() as address, closing(RayFarm(address, "cuda", equipment=SIMULATED)) as farm:
+        farm.want(5)
+        wait_for(lambda: cluster.demand() == {"GPU": 1, "CPU": 11})
+        cluster.add_node(cpus=1, gpus=2, MODEL="Card")
+        wait_for(lambda: stations() == 3 and cluster.demand() == {"GPU": 2, "CPU": 34})
+        farm.want(0)
+        wait_for(lambda: not cluster.demand())
+
+
 def test_a_cluster_that_cannot_serve_is_refused_with_the_reason(cluster, tmp_path, db, monkeypatch):
     def refusal(target):
         with pytest.raises(ms.TargetError) as caught:
@@ -109,7 +123,7 @@ def test_a_cluster_that_cannot_serve_is_refused_with_the_reason(cluster, tmp_pat
 def test_a_node_that_another_job_holds_and_a_frozen_actor_hold_up_nothing(cluster, db):
     def freeze_once():
         if stored(db) and not frozen:
-            frozen.extend(pid for pid in descendants(os.getpid()) if "ray::StationActor" in title(pid))
+            frozen.extend(pid for pid in descendants(os.getpid()) if "ray::TuningNode" in title(pid))
             os.kill(frozen[0], signal.SIGSTOP)
 
     cluster.add_node()
@@ -118,8 +132,7 @@ def test_a_node_that_another_job_holds_and_a_frozen_actor_hold_up_nothing(cluste
     frozen = []
     with cluster.joined() as address:
         farm = RayFarm(address, "cpu", equipment=Equipment(Steady, EchoBuilder))
-        wait_for(lambda: any(machine.build_slots for machine in farm.machines()))
-        assert sorted(machine.build_slots for machine in farm.machines()) == [0, 1]
+        assert [machine.build_slots for machine in farm.machines()] == [1]
         run([task := make_task(WORKLOAD, CPU)], 100, db=db, farm=farm, report=freeze_once)
     with suppress(ProcessLookupError):
         os.kill(frozen[0], signal.SIGKILL)

@@ -38,7 +38,7 @@ class TwoMachines(LocalFarm):
         return self._failed(machine, "build") or super().build(machine, *args)
 
     def call(self, station, method, *args):
-        return self._failed(station, method) or super().call(next(iter(self._stations)), method, *args)
+        return self._failed(station, method) or super().call(next(iter(self.stations)), method, *args)
 
     def _failed(self, place, method):
         if place == "bad" and (fault := self._faults.get(method)):
