@@ -209,6 +209,8 @@ class Printer(ABC):
             if divisor.bit_count() == 1:  # shifts and masks round down, whatever the sign
                 symbol = f">> {divisor.bit_length() - 1}" if name == "floordiv" else f"& {divisor - 1}"
                 return f"({self.expr(args[0], UNARY)} {symbol})", ATOM
+        if name in ("add", "sub", "mul", "neg") and expr.dtype in (DType.INT32, DType.INT64) and expr.lanes == 1:
+            return self.wrapping(expr), UNARY
         if name in _ON_BITS:
             return self.on_bits(expr), ATOM
         if name in _FAST and self.target.is_gpu and self.program.attrs.get("fast_math"):
@@ -231,6 +233,13 @@ class Printer(ABC):
         if name == "cast":
             return f"({self.type(expr.dtype)}){self.expr(args[0], UNARY)}", UNARY
         return self.special(expr), UNARY
+
+    def wrapping(self, expr: Op) -> str:
+        """Only unsigned arithmetic may overflow."""
+        kind = self.type(expr.dtype)
+        operands = [f"(unsigned {kind}){self.expr(arg, UNARY)}" for arg in expr.args]
+        text = f"-{operands[0]}" if expr.name == "neg" else f" {_INFIX[expr.name][0]} ".join(operands)
+        return f"({kind})({text})"
 
     def on_bits(self, expr: Op) -> str:
         left, right = (self.expr(arg, UNARY) for arg in expr.args)

@@ -150,3 +150,16 @@ def test_a_cast_to_an_integer_saturates(target):
 def test_so_does_a_cast_of_a_constant():
     workload = ms.Workload([], [ms.compute(1, lambda i: ms.cast(300.0, "int8") + ms.cast(float("nan"), "int32"))])
     assert ms.build(workload, CPU)().tolist() == ms.reference(workload).tolist() == [127]
+
+
+@TARGETS
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_integers_wrap(dtype, target):
+    """A compiler may take it that signed arithmetic never does."""
+    x, r = ms.placeholder((4, 16), dtype), ms.reduce_axis(16)
+    grows = ms.compute(x.shape, lambda i, j: ms.cast(x[i, j] + 1 > x[i, j], "int32") + (x[i, j] * 6) % 3 * 2)
+    workload = ms.Workload([x], [grows, ms.compute(4, lambda i: ms.sum(x[i, r] * 3, r))])
+    values = np.iinfo(dtype).max - np.arange(64, dtype=dtype).reshape(4, 16)
+    expected = [(values + 1 > values) + values * 6 % 3 * 2, (values * 3).sum(1, dtype)] * 5
+    for found, wanted in zip([*ms.reference(workload, values), *results(workload, target, [values])], expected):
+        np.testing.assert_array_equal(found, wanted)
