@@ -54,7 +54,10 @@ class Plan:
         results = [result for own in layout.results.values() for result in own.values()]
         leaving = [x for x in results if any(shares_memory(x, output) for output in layout.outputs)]
         memories: dict[int, Temporary | int] = {_memory(x): Temporary(x.nbytes) for x in results}
-        memories |= {_memory(x): number for number, x in enumerate(layout.inputs)}
+        # An input that is misaligned now, as a part of a larger tensor, will be so again. It is copied.
+        self._alignment = VECTOR_BYTES if place.type == "cuda" else 1
+        self._misaligned = [number for number, x in enumerate(inputs) if _address(x) % self._alignment]
+        memories |= {_memory(x): number for number, x in enumerate(layout.inputs) if number not in self._misaligned}
 
         def is_in_place(node: Node, arrangement: Arrangement) -> bool:
             return _memory(layout.values[node]) in memories and arrangement.fits(layout.values[node])
@@ -80,7 +83,6 @@ class Plan:
         self._makers, self._views = self._allocation(leaving, layout.outputs)
         if arena_bytes:
             self._makers.append(self._library.maker((arena_bytes,), DType.UINT8))
-        self._alignment = VECTOR_BYTES if place.type == "cuda" else 1
 
     def _allocation(
         self, leaving: list[torch.Tensor], outputs: list[torch.Tensor]
@@ -97,7 +99,7 @@ class Plan:
         return makers, list(zip(homes, views))
 
     def __call__(self, inputs: tuple[torch.Tensor, ...]) -> list[torch.Tensor] | None:
-        """None if an input is misaligned, or a launch is refused: the pieces then deal with that one by one."""
+        """None if another input is misaligned, or a launch is refused: the pieces then deal with that one by one."""
         library = self._library
         if not library.is_selected():
             with torch.cuda.device(library.device):
@@ -105,6 +107,8 @@ class Plan:
         copies = self._copy(*inputs) if self._copy else ()
         made = [make() for make in self._makers]
         addresses = list(map(_address, (*inputs, *copies, *made)))
+        for number in self._misaligned:
+            addresses[number] = 0
         if reduce(operator.or_, addresses) % self._alignment:
             return None
         try:

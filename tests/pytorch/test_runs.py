@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from metasched.pytorch.plans import Plan
-from tests.pytorch.support import assert_agree, compiled
+from tests.pytorch.support import assert_agree, compiled, used
 
 pytestmark = pytest.mark.usefixtures("untuned")
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -88,6 +88,15 @@ def test_inputs_of_any_strides_and_alignment(launched, device):
     for image in [dense, dense.contiguous(memory_format=torch.channels_last), shifted, dense[:1].expand_as(dense)] * 2:
         torch.testing.assert_close(fast(image, weight, other), function(image, weight, other), atol=1e-3, rtol=1e-4)
     assert [count is not None for count in launched[-4:]] == [True, True, device == "cpu", True]
+
+
+@DEVICES
+def test_an_input_that_is_always_misaligned_does_not_break_the_run(launched, device):
+    """The scales of folded norms are parts of one tensor."""
+    layers = [each for c, k in ((4, 3), (3, 5)) for each in (nn.Conv2d(c, k, 1), nn.BatchNorm2d(k))]
+    model, x = used(nn.Sequential(*layers)).eval().to(device), torch.randn(2, 4, 5, 5, device=device)
+    assert_agree(settled(model, x)(x), model(x))
+    assert len(launched) == 1 and launched[0]
 
 
 @DEVICES
