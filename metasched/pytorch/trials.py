@@ -69,7 +69,7 @@ class Trial(NamedTuple):
             ours, theirs = (timed(function, inputs, self.device) for function in (self.ours, self.theirs))
         if max(theirs) * _MARGIN + _LEAD_US[self.device.type] >= ours.device_us:
             return None
-        return f"PyTorch is faster: {max(theirs):.0f} µs against {ours.device_us:.0f}"
+        return "PyTorch is faster"
 
     def _selected(self) -> AbstractContextManager[object]:
         selected: AbstractContextManager[object] = (

@@ -67,9 +67,7 @@ def test_a_slower_kernel_is_not_used(theirs_us, is_kept, calls, monkeypatch):
         assert_agree(ours(*inputs), function(*inputs))
     # The changes of layout that it needs lose with it.
     assert any(name.startswith(("conv2d", "copy")) for name in calls) == is_kept and "mean" in steps(reports)
-    assert reports[0].left == (
-        {} if is_kept else {"convolution (PyTorch is faster: 500 µs against 1000)": 1, "relu": 1}
-    )
+    assert reports[0].left == ({} if is_kept else {"convolution (PyTorch is faster)": 1, "relu": 1})
 
 
 @DEVICES
