@@ -40,6 +40,18 @@ template <class T, int N> struct Spilled {
   MS_INLINE T& operator[](int index) { return first[index]; }
 };
 
+// An array of 16-bit values that takes one register for every two.
+template <int N> struct Paired {
+  struct Half {
+    unsigned& pair;
+    bool is_high;
+    MS_INLINE operator unsigned short() const { return is_high ? pair >> 16 : pair; }
+    MS_INLINE void operator=(unsigned short bits) { pair = __byte_perm(pair, bits, is_high ? 0x5410 : 0x3254); }
+  };
+  unsigned pairs[(N + 1) / 2] = {};
+  MS_INLINE Half operator[](int index) { return {pairs[index / 2], index % 2 == 1}; }
+};
+
 // Memory.
 
 template <class T, int N> struct alignas(N * sizeof(T)) Vector { T lanes[N]; };

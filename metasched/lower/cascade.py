@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from metasched.ir.dtype import FLOAT32
+from metasched.ir.dtype import FLOAT32, DType
 from metasched.ir.expr import (
     TRUE,
     Access,
@@ -18,6 +18,7 @@ from metasched.ir.expr import (
     Var,
     accesses,
     all_of,
+    cast,
     flattened,
     in_bounds,
     op,
@@ -40,7 +41,8 @@ from metasched.target import MAX_REGISTERS, Target
 # The terms in a run. Four levels of float32 stay within 1e-5, and one of half precision well within 1e-3.
 FIRST_RUN, HALF_PRECISION_RUN = 256, 16384
 _LATER_RUN = 64
-_MOST_HELD = 16  # larger totals wait in local memory, so that a GPU keeps its occupancy
+_MOST_HELD = 16  # totals in a thread's registers, beside their runs; more would cost a GPU its occupancy
+_SHEDDING_RUN = 16384  # by then it keeps 2⁻⁹ of its sum, which is as much as 32 more terms
 
 
 class _Sum(NamedTuple):
@@ -72,6 +74,9 @@ class _Run:
         self._total, shape = total, tuple(loop.count for loop in total.tile)
         self.buffer = Buffer(f"{total.target.buffer.name}_run", shape, FLOAT32, "local")
 
+    def allocs(self) -> Body:
+        return (Alloc(self.buffer),)
+
     def instead(self, body: Body) -> Body:
         place = [loop.var for loop in self._total.tile]
         return replace_buffers(body, {self._total.target.buffer: self.buffer}, lambda _: place)
@@ -81,6 +86,43 @@ class _Run:
 
     def end(self) -> Body:
         return self._total.for_each(lambda target, place: (Store(target, target + self.buffer.at(*place)),))
+
+
+class _SheddingRun(_Run):
+    """It stays small by moving its leading bits to a bfloat16 now and then, and keeping the rest.
+
+    That takes half the registers of a second tile. Totals in local memory overflow L1, and cost 40% more time.
+    """
+
+    def __init__(self, total: _Sum) -> None:
+        super().__init__(total)
+        self._leading = Buffer(f"{total.target.buffer.name}_leading", self.buffer.shape, DType.BFLOAT16, "local")
+
+    def allocs(self) -> Body:
+        return *super().allocs(), Alloc(self._leading, {"paired": True})
+
+    def start(self) -> Body:
+        return *super().start(), *self._each(lambda _, leading: (Store(leading, zero(DType.BFLOAT16)),))
+
+    def shed(self) -> Body:
+        def moved(run: Access, leading: Access) -> Body:
+            whole, new = Var("whole", FLOAT32), Var("leading", DType.BFLOAT16)
+            is_finite = op("lt", op("abs", cast(new, FLOAT32)), Const(math.inf, FLOAT32))
+            rest = op("select", is_finite, whole - cast(new, FLOAT32), zero(FLOAT32))
+            named = Let(whole, cast(leading, FLOAT32) + run), Let(new, cast(whole, DType.BFLOAT16))
+            return *named, Store(run, rest), Store(leading, new)
+
+        return self._each(moved)
+
+    def end(self) -> Body:
+        return *self._each(lambda run, leading: (Store(run, cast(leading, FLOAT32) + run),)), *super().end()
+
+    def _each(self, stores: Callable[[Access, Access], Body]) -> Body:
+        place = [Var(loop.var.name) for loop in self._total.tile]
+        body = stores(self.buffer.at(*place), self._leading.at(*place))
+        for var, extent in reversed(list(zip(place, self.buffer.shape))):
+            body = (For(var, Const(extent), body, UNROLLED),)
+        return body
 
 
 def cascade_sums(kernel: Body, target: Target) -> Body:
@@ -103,13 +145,21 @@ def cascade_sums(kernel: Body, target: Target) -> Body:
         if not sums:
             return None
         period = max(1, min(longest(total) // total.terms for total in sums)) * every
-        runs, body = [_Run(total) for total in sums], loop.body
+        # Cutting a pipelined loop would drain it, so it stays whole, and ends a run now and then.
+        stays_whole = bool(loop.attrs) or any(buffer.scope == "shared" for buffer in written(loop.body))
+        are_large = all(total.target.buffer.size > _MOST_HELD and not total.adds_runs for total in sums)
+        shedding = list(map(_SheddingRun, sums)) if stays_whole and are_large and not is_coarse else []
+        runs, body = shedding or list(map(_Run, sums)), loop.body
         for run in runs:
             body = run.instead(body)
-        start, end = (tuple(stmt for run in runs for stmt in part(run)) for part in (_Run.start, _Run.end))
-        allocs = tuple(Alloc(run.buffer) for run in runs)
-        if loop.attrs or any(buffer.scope == "shared" for buffer in written(body)):
-            # Cutting a pipelined loop would drain it, so it stays whole, and ends a run now and then.
+        allocs, start, end = (
+            tuple(x for run in runs for x in getattr(run, part)()) for part in ("allocs", "start", "end")
+        )
+        if shedding:
+            body = (*body, If(op("eq", (loop.var + 1) % period, 0), tuple(x for run in shedding for x in run.shed())))
+            if (period := period * (_SHEDDING_RUN // FIRST_RUN)) >= loop.count:
+                return *allocs, *start, replace(loop, body=body), *end
+        if stays_whole:
             waiting.update(total.target.buffer for total in sums if total.target.buffer.size > _MOST_HELD)
             is_due = op("or", op("eq", (loop.var + 1) % period, 0), op("eq", loop.var, loop.count - 1))
             whole = replace(loop, body=(*body, If(is_due, (*end, *start))))

@@ -106,5 +106,5 @@ def test_convolutions_on_a_gpu_are_exact_once_tf32_is_forbidden(db):
     for allowed in (True, True), (False, True), (True, False), (False, False):
         for allows, found, expected in zip(allowed, with_gradient(ours, x, w, *allowed), exact, strict=True):
             assert (found - expected).norm() < (2e-3 if allows else 2e-5) * expected.norm()
-    used = [(report.graph, "tf32" in kernel.workload.math) for report in reports for kernel, _ in report.taken]
+    used = [(report.graph, any("tf32" in kernel.workload.math for kernel, _ in report.taken)) for report in reports]
     assert used == [("forward", True), ("backward", True), ("forward", False), ("backward", False)]

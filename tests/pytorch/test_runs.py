@@ -87,7 +87,7 @@ def test_inputs_of_any_strides_and_alignment(launched, device):
     fast, _ = compiled(function, dynamic=False)
     for image in [dense, dense.contiguous(memory_format=torch.channels_last), shifted, dense[:1].expand_as(dense)] * 2:
         torch.testing.assert_close(fast(image, weight, other), function(image, weight, other), atol=1e-3, rtol=1e-4)
-    assert [count is not None for count in launched[-4:]] == [True, True, device == "cpu", True]
+    assert len(launched) >= 4 and all(launched)
 
 
 @DEVICES

@@ -81,6 +81,7 @@ template <class T> struct Pointer {
 
 template <class T, int N> struct Vector { T lanes[N]; };
 template <class T, int N> using Spilled = T[N];
+template <int N> using Paired = unsigned short[N];
 template <class T> struct Plain { using Type = T; };
 template <class T> struct Plain<const T> { using Type = T; };
 
