@@ -12,7 +12,7 @@ from metasched.library import CUTLASS, GENERATED
 from metasched.runners.device_worker import DeviceWorker
 from metasched.runners.hard_inputs import reference_work
 from metasched.runners.slots import BACKGROUND_NICENESS, START_SECONDS, Pool, classified
-from metasched.runners.worker import Worker
+from metasched.runners.worker import Worker, on_one_thread
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Failure, FailureKind, Pick, Picked, Race, Recipe, Runner
@@ -54,7 +54,10 @@ class LocalBuilder:
     """Has a worker for each thread that builds at once."""
 
     def __init__(self, timeout: float = _BUILD_SECONDS) -> None:
-        self._timeout, self._pool = timeout, Pool(lambda _: Worker(Toolchain, niceness=BACKGROUND_NICENESS))
+        self._timeout, self._pool = (
+            timeout,
+            Pool(lambda _: Worker(Toolchain, environment=on_one_thread, niceness=BACKGROUND_NICENESS)),
+        )
 
     def warm_up(self, workers: int = 1) -> None:
         """Starts them ahead of the first builds, since their imports take a second."""

@@ -52,6 +52,8 @@ class _Evaluator:
 def _worker(number: int) -> Worker:
     def environment(inherited: Mapping[str, str], folder: Path) -> dict[str, str]:
         threads = max(1, usable_cores() // _CORES_SHARE) if number else usable_cores()
-        return {"OPENBLAS_NUM_THREADS": str(threads), **in_own_folder(inherited, folder)}
+        # Between products, its threads would spin on the cores that builds need.
+        blas = {"OPENBLAS_NUM_THREADS": str(threads), "OPENBLAS_THREAD_TIMEOUT": "4"}
+        return blas | in_own_folder(inherited, folder)
 
     return Worker(_Evaluator, environment=environment, niceness=BACKGROUND_NICENESS)

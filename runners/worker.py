@@ -30,6 +30,11 @@ def in_own_folder(inherited: Mapping[str, str], folder: Path) -> dict[str, str]:
     return {**inherited, "TMPDIR": str(folder)}
 
 
+def on_one_thread(inherited: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """Importing NumPy would start a thread for each core, and each spins for a while."""
+    return in_own_folder(inherited, folder) | {"OPENBLAS_NUM_THREADS": "1"}
+
+
 class WorkerFailure(Exception):
     """The call raised, or the worker died. The worker is gone in either case."""
 

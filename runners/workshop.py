@@ -9,7 +9,7 @@ from metasched.compute.workload import Workload
 from metasched.runners.local import LocalBuilder, LocalRunner
 from metasched.runners.slots import Slot
 from metasched.runners.station import RunnerFactory, Station, station_name
-from metasched.runners.worker import Worker
+from metasched.runners.worker import Worker, on_one_thread
 from metasched.search.interfaces import Builder, FailureKind, Recipe
 from metasched.search.searcher import Searchers
 from metasched.target import Target, local_gpus
@@ -37,7 +37,9 @@ class Workshop:
         self._threads = ThreadPoolExecutor(2 * cores + _STATION_THREADS * len(devices) or 1)
         # A search has state, so a workload stays with one process. That starts with its first order.
         count = min(max(cores // _CORES_PER_SEARCHER, 1), _MOST_SEARCHERS)
-        self._searchers = [(Slot(partial(Worker, Searchers)), ThreadPoolExecutor(1)) for _ in range(count)]
+        self._searchers = [
+            (Slot(partial(Worker, Searchers, environment=on_one_thread)), ThreadPoolExecutor(1)) for _ in range(count)
+        ]
         self._homes: dict[str, int] = {}
 
     def warm_up(self, trials: int | None = None) -> None:
