@@ -149,7 +149,7 @@ def cascade_sums(kernel: Body, target: Target) -> Body:
         stays_whole = bool(loop.attrs) or any(buffer.scope == "shared" for buffer in written(loop.body))
         are_large = all(total.target.buffer.size > _MOST_HELD and not total.adds_runs for total in sums)
         shedding = list(map(_SheddingRun, sums)) if stays_whole and are_large and not is_coarse else []
-        runs, body = shedding or list(map(_Run, sums)), loop.body
+        runs, body = list[_Run](shedding) or [_Run(total) for total in sums], loop.body
         for run in runs:
             body = run.instead(body)
         allocs, start, end = (
