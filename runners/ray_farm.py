@@ -27,7 +27,7 @@ from metasched.runners.workshop import Equipment
 from metasched.search.interfaces import Machine, Recipe
 from metasched.target import Target, architecture_name
 
-_REACH_SECONDS, _JOIN_SECONDS, _START_SECONDS = 4.0, 12.0, 120.0
+_REACH_SECONDS, _JOIN_SECONDS, _START_SECONDS = 4.0, 30.0, 120.0
 _SILENCE_SECONDS, _CLOSE_SECONDS = 30.0, 10.0
 _LONGEST_FOLDER = 12  # Ray makes sockets some 90 bytes below it, and the path of a socket has at most 107
 
@@ -139,11 +139,12 @@ class RayFarm:
 
     def _wait_for_driver(self, address: str) -> None:
         what = "a local Ray instance did not start" if address == "local" else f"cannot join Ray at {address}"
+        is_node = address != "local" and "://" not in address  # for Ray Client, the head starts a process of its own
         try:
-            self._worker.wait_until_ready(_START_SECONDS if address == "local" else _JOIN_SECONDS)
+            self._worker.wait_until_ready(_JOIN_SECONDS if is_node else _START_SECONDS)
         except WorkerTimeout as failure:
             hint = "; check that this is the head's address, and that this machine is a node (ray start --address)"
-            raise TargetError(f"{what} ({failure}){hint * (address != 'local')}") from None
+            raise TargetError(f"{what} ({failure}){hint * is_node}") from None
         except WorkerFailure as failure:
             raise TargetError(f"{what}: {failure}") from None
 

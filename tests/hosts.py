@@ -18,7 +18,7 @@ from metasched.runners.ray_farm import loopback_settings
 
 PREFIX = "10.0.0."
 ROOT = Path(__file__).parent.parent
-_SECONDS = 120
+_SECONDS = 240
 
 # Even with --node-ip-address, Ray asks the kernel which of its addresses leads to a public DNS server.
 # Each Python process of a host imports this first, so that Ray asks about the head instead.
