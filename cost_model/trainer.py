@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 
 from metasched.cost_model.training import Timings, boost
 from metasched.errors import TuningError
-from metasched.runners.worker import Worker, WorkerFailure, in_own_folder
+from metasched.runners.worker import Worker, WorkerFailure, on_one_thread
 
 Answer = TypeVar("Answer")
 _TIMEOUT_SECONDS = 300.0
-_SETTINGS = {"CUDA_VISIBLE_DEVICES": "", "OMP_PROC_BIND": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_SETTINGS = {"CUDA_VISIBLE_DEVICES": "", "OMP_PROC_BIND": "false", "OMP_NUM_THREADS": "1"}
 _ADVICE = "pip uninstall -y xgboost xgboost-cpu, and then install metasched again"
 
 
@@ -83,7 +83,7 @@ def _close(worker: Worker, owner: int) -> None:
 
 
 def _environment(inherited: Mapping[str, str], folder: Path) -> dict[str, str]:
-    return {**in_own_folder(inherited, folder), **_SETTINGS}
+    return {**on_one_thread(inherited, folder), **_SETTINGS}
 
 
 class _XGBoost:

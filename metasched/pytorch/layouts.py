@@ -66,7 +66,7 @@ class Layouts:
         """Views that a kernel can take as tensors of their own stay outside it, so that more pieces are equal."""
         base = chain[0]
         if (order := self.orders.get(base, dense_order(base))) is None:  # it will be copied
-            return 0, tuple(range(traced(base).dim()))
+            return 0, traced_order(base)
         for place in reversed(range(1, len(chain))):
             view = self._viewed(chain[place], order) if is_tensor(chain[place]) else None
             if view is None or view.storage_offset() * view.itemsize % VECTOR_BYTES:
