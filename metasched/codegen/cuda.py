@@ -114,8 +114,6 @@ class _CudaPrinter(Printer):
         element, name = self.type(buffer.dtype), self.names.declare(buffer)
         if buffer.scope == "shared":
             return f"const auto {name} = ms::shared<{element}, {buffer.size}>({int_attr(alloc.attrs, 'offset')});"
-        if alloc.attrs.get("paired"):
-            return f"ms::Paired<{buffer.size}> {name};"
         if alloc.attrs.get("spilled"):
             return f"ms::Spilled<{element}, {buffer.size}> {name};"
         return f"{element} {name}[{buffer.size}];"

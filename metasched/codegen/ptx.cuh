@@ -40,17 +40,30 @@ template <class T, int N> struct Spilled {
   MS_INLINE T& operator[](int index) { return first[index]; }
 };
 
-// An array of 16-bit values that takes one register for every two.
-template <int N> struct Paired {
-  struct Half {
-    unsigned& pair;
-    bool is_high;
-    MS_INLINE operator unsigned short() const { return is_high ? pair >> 16 : pair; }
-    MS_INLINE void operator=(unsigned short bits) { pair = __byte_perm(pair, bits, is_high ? 0x5410 : 0x3254); }
-  };
-  unsigned pairs[(N + 1) / 2] = {};
-  MS_INLINE Half operator[](int index) { return {pairs[index / 2], index % 2 == 1}; }
-};
+// Long sums. Each of `sums` may keep its leading bits apart as a bfloat16, two of which share a register.
+
+// It saturates, so that an infinite sum less its leading bits is still infinite.
+MS_INLINE int leading_bits(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  int pair;
+  asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  const auto bits = [](float x) { return (unsigned)ms_to_bfloat16(ms_clamp(x, -0x1.fep127f, 0x1.fep127f)); };
+  return bits(high) << 16 | bits(low);
+#endif
+}
+template <int Count, int Sign = 1> MS_INLINE void regain_leading_bits(float* sums, const int* pairs) {
+#pragma unroll
+  for (int n = 0; n < Count; ++n)
+    sums[n] = ms_add(sums[n], Sign * __int_as_float(n % 2 ? pairs[n / 2] & 0xffff0000 : pairs[n / 2] << 16));
+}
+template <int Count> MS_INLINE void shed_leading_bits(float* sums, int* pairs) {
+  regain_leading_bits<Count>(sums, pairs);
+#pragma unroll
+  for (int n = 0; n < Count; n += 2) pairs[n / 2] = leading_bits(sums[n], n + 1 < Count ? sums[n + 1] : 0);
+  regain_leading_bits<Count, -1>(sums, pairs);
+}
 
 // Memory.
 

@@ -49,6 +49,8 @@ INTRINSICS = {
     "wgmma_commit": Intrinsic(),
     "wgmma_wait": Intrinsic((), ("pending",)),
     "pin_registers": Intrinsic((_ADDRESS,), ("count",)),
+    "shed_leading_bits": Intrinsic((_ADDRESS, _ADDRESS), ("count",)),
+    "regain_leading_bits": Intrinsic((_ADDRESS, _ADDRESS), ("count",), only_reads=(1,)),
     "release_registers": Intrinsic((), ("keep",)),
     "acquire_registers": Intrinsic((), ("total",)),
 }

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from metasched.ir.dtype import FLOAT32, DType
 from metasched.ir.expr import (
     TRUE,
+    ZERO,
     Access,
     Buffer,
     Const,
@@ -18,7 +19,6 @@ from metasched.ir.expr import (
     Var,
     accesses,
     all_of,
-    cast,
     flattened,
     in_bounds,
     op,
@@ -26,7 +26,7 @@ from metasched.ir.expr import (
     variables,
     zero,
 )
-from metasched.ir.stmt import SERIAL, UNROLLED, Alloc, Block, Body, For, If, Let, Stmt, Store
+from metasched.ir.stmt import SERIAL, UNROLLED, Alloc, Block, Body, Call, For, If, Let, Stmt, Store
 from metasched.ir.trees import (
     added_term,
     all_accesses,
@@ -96,33 +96,25 @@ class _SheddingRun(_Run):
 
     def __init__(self, total: _Sum) -> None:
         super().__init__(total)
-        self._leading = Buffer(f"{total.target.buffer.name}_leading", self.buffer.shape, DType.BFLOAT16, "local")
+        self._pairs = Buffer(f"{total.target.buffer.name}_leading", (-(-self.buffer.size // 2),), DType.INT32, "local")
 
     def allocs(self) -> Body:
-        return *super().allocs(), Alloc(self._leading, {"paired": True})
+        return *super().allocs(), Alloc(self._pairs)
 
     def start(self) -> Body:
-        return *super().start(), *self._each(lambda _, leading: (Store(leading, zero(DType.BFLOAT16)),))
+        pair = Var("pair")
+        cleared = Store(self._pairs.at(pair), zero(DType.INT32))
+        return *super().start(), For(pair, Const(self._pairs.size), (cleared,), UNROLLED)
 
     def shed(self) -> Body:
-        def moved(run: Access, leading: Access) -> Body:
-            whole, new = Var("whole", FLOAT32), Var("leading", DType.BFLOAT16)
-            is_finite = op("lt", op("abs", cast(new, FLOAT32)), Const(math.inf, FLOAT32))
-            rest = op("select", is_finite, whole - cast(new, FLOAT32), zero(FLOAT32))
-            named = Let(whole, cast(leading, FLOAT32) + run), Let(new, cast(whole, DType.BFLOAT16))
-            return *named, Store(run, rest), Store(leading, new)
-
-        return self._each(moved)
+        return (self._call("shed_leading_bits"),)
 
     def end(self) -> Body:
-        return *self._each(lambda run, leading: (Store(run, cast(leading, FLOAT32) + run),)), *super().end()
+        return self._call("regain_leading_bits"), *super().end()
 
-    def _each(self, stores: Callable[[Access, Access], Body]) -> Body:
-        place = [Var(loop.var.name) for loop in self._total.tile]
-        body = stores(self.buffer.at(*place), self._leading.at(*place))
-        for var, extent in reversed(list(zip(place, self.buffer.shape))):
-            body = (For(var, Const(extent), body, UNROLLED),)
-        return body
+    def _call(self, name: str) -> Call:
+        firsts = (op("address", each.at(*[ZERO] * len(each.shape))) for each in (self.buffer, self._pairs))
+        return Call(name, tuple(firsts), {"count": self.buffer.size})
 
 
 def cascade_sums(kernel: Body, target: Target) -> Body:

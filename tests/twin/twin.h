@@ -81,7 +81,6 @@ template <class T> struct Pointer {
 
 template <class T, int N> struct Vector { T lanes[N]; };
 template <class T, int N> using Spilled = T[N];
-template <int N> using Paired = unsigned short[N];
 template <class T> struct Plain { using Type = T; };
 template <class T> struct Plain<const T> { using Type = T; };
 
@@ -228,6 +227,17 @@ template <int N> void wgmma_fp8(float* d, long long a, long long b, bool adds) {
 }
 template <int Pending> void wgmma_wait() { wait_for_products(Pending); }
 template <int Count> void pin_registers(void*) {}
+template <int Count> void regain_leading_bits(float* sums, const int* pairs) {
+  for (int n = 0; n < Count; ++n) sums[n] += ms_from_bfloat16(pairs[n / 2] >> n % 2 * 16);
+}
+template <int Count> void shed_leading_bits(float* sums, int* pairs) {
+  regain_leading_bits<Count>(sums, pairs);
+  for (int n = 0; n < Count; ++n) {
+    const unsigned bits = ms_to_bfloat16(ms_minf(ms_maxf(sums[n], -0x1.fep127f), 0x1.fep127f));
+    pairs[n / 2] = n % 2 ? pairs[n / 2] | bits << 16 : bits;
+    sums[n] -= ms_from_bfloat16(bits);
+  }
+}
 template <int Keep> void release_registers() { static_assert(Keep % 8 == 0 && Keep >= 24); }
 template <int Total> void acquire_registers() { static_assert(Total % 8 == 0 && Total <= 256); }
 
