@@ -3,7 +3,7 @@
 python benchmarks/models.py --only resnet50,llama_token    # needs a GPU, torchvision and transformers
 
 Weights are random. An error is that against the same weights in float32, and the script fails if ours is over twice
-eager's. Run it twice to see how soon a second process starts, with the database and with Inductor's cache.
+eager's. Afterwards, `--start` shows how soon a second process starts, with the database or with Inductor's cache.
 """
 
 import argparse
@@ -13,14 +13,15 @@ import statistics
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from metasched.bench.racing import race, relative_error
 
-# What PyTorch's elementwise, copying and reducing kernels are called.
-GLUE = re.compile(r"at::native|Memcpy|Memset|nchwToNhwc|nhwcToNchw")
+# What PyTorch's elementwise, copying and reducing kernels are called, and those among them that scatter.
+GLUE, SCATTER = re.compile(r"at::native|Memcpy|Memset|nchwToNhwc|nhwcToNchw"), re.compile(r"index_(copy|put)")
 ROUNDS, CALLS = 15, 10
 
 
@@ -122,21 +123,38 @@ def kernels_of(call, inputs):
     return sorted((x for x in profile.key_averages() if x.device_time_total), key=lambda x: -x.device_time_total)
 
 
-@torch.no_grad()
-def compared(name, make, options):
-    """Prints a model's figures. Gives Inductor's time over ours, and whether our error is small enough."""
+def made(make):
     torch.manual_seed(0)
     torch.compiler.reset()
     with torch.device("cuda"):
         model, inputs, dtype = make()
-    model, inputs = model.to(dtype), [x.to(dtype) if x.is_floating_point() else x for x in inputs]
+    return model.to(dtype), [x.to(dtype) if x.is_floating_point() else x for x in inputs], dtype
+
+
+def compiled(name, model, backend, options):
+    ours = {"db": options.folder / f"{name}.db", "report": print}
+    ours |= {"seconds": options.seconds} if options.seconds else {}
+    return torch.compile(model, backend=backend, options=ours if backend == "metasched" else None)
+
+
+@torch.no_grad()
+def time_start(name, make, options):
+    model, inputs = in_dtype(*made(make))
+    start = time.monotonic()
+    compiled(name, model, options.start, options)(*inputs).cpu()
+    print(f"{name} with {options.start}: first result in {time.monotonic() - start:.1f} s")
+
+
+@torch.no_grad()
+def compared(name, make, options):
+    """Prints a model's figures. Gives Inductor's time over ours, and whether our error is small enough."""
+    model, inputs, dtype = made(make)
     wide, wide_inputs = in_dtype(model, inputs, torch.float32)
     exact = wide(*wide_inputs).double()
     del wide
     model, inputs = in_dtype(model, inputs, dtype)
-    ours = {"db": options.db, "report": print} | ({"seconds": options.seconds} if options.seconds else {})
-    calls = {"metasched": torch.compile(model, backend="metasched", options=ours), "eager": model}
-    calls |= {} if options.no_inductor else {"Inductor": torch.compile(model)}
+    calls = {"metasched": compiled(name, model, "metasched", options), "eager": model}
+    calls |= {} if options.no_inductor else {"Inductor": compiled(name, model, "inductor", options)}
     calls, errors, starts = {each: repeatable(call, model) for each, call in calls.items()}, {}, {}
     for each, call in calls.items():
         start = time.monotonic()
@@ -146,10 +164,13 @@ def compared(name, make, options):
     print(f"{name}:")
     for each, call in calls.items():
         kernels = kernels_of(call, inputs)
-        busy, glue = (sum(x.device_time_total for x in kernels if re.search(only, x.key)) for only in ("", GLUE))
+        busy, glue, scatter = (
+            sum(x.device_time_total for x in kernels if re.search(only, x.key)) for only in ("", GLUE, SCATTER)
+        )
         print(
             f"  {each:10} {times[each]:9.1f} µs  {times[each] / times['metasched']:.3f}×  error {errors[each]:.1e}"
             f"  first result in {starts[each]:4.1f} s  kernels {busy:8.1f} µs, {glue / busy:.1%} in PyTorch's glue"
+            f" ({scatter / busy:.1%} scatters)"
         )
         for event in kernels[: options.profile]:
             print(f"    {event.count:5} in {event.device_time_total:8.1f} µs  {event.key[:100]}")
@@ -160,12 +181,17 @@ def main(models, description):
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", default=",".join(models))
     parser.add_argument("--seconds", type=float, help="of tuning for each model, in the place of the default")
-    parser.add_argument("--db", default="models.db")
+    parser.add_argument("--folder", type=Path, default=Path(), help="for each model's own database")
+    parser.add_argument("--start", choices=["metasched", "inductor"], help="only time the first call with this backend")
     parser.add_argument("--graphs", action="store_true", help="replay each call from a CUDA graph")
     parser.add_argument("--no-inductor", action="store_true")
     parser.add_argument("--profile", type=int, default=0, metavar="N", help="list the N kernels that take longest")
     options = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    if options.start:
+        for name in options.only.split(","):
+            time_start(name, models[name], options)
+        return
     results = {name: compared(name, models[name], options) for name in options.only.split(",")}
     ratios = [ratio for ratio, _ in results.values()]
     print(f"the peer's time over ours: least {min(ratios):.3f}, geometric mean {statistics.geometric_mean(ratios):.3f}")

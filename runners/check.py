@@ -65,8 +65,7 @@ class Window(NamedTuple):
     output: int
     box: Box
     expected: Array
-    allowed: Array | None = None  # the error of each element; None for integers, which must be exact
-    allowed_norm: float = 0
+    limit: float = 0  # on the error's norm; 0 for integers, which must be exact
     scale: float = 0  # the usual size of an element
     doubt: Array | None = None  # error that does not count, since rounding decides it
 
@@ -74,9 +73,16 @@ class Window(NamedTuple):
     def of(output: int, tensor: Buffer, box: Box, exact: Array, limit: float, least_scale: float = 0) -> "Window":
         if not tensor.dtype.is_float:
             return Window(output, box, exact)
-        scale, expected = max(_rms(exact), least_scale, _LEAST_SCALE), np.asarray(exact, np.float32)
-        allowed = (np.abs(expected) + np.float32(scale)) * np.float32(_ELEMENT_SLACK * limit)
-        return Window(output, box, expected, allowed, limit * scale * math.sqrt(exact.size), scale)
+        return Window(output, box, np.asarray(exact, np.float32), limit, max(_rms(exact), least_scale, _LEAST_SCALE))
+
+    @property
+    def element_limit(self) -> np.float32:
+        """On one element's error, relative to its size plus the usual one."""
+        return np.float32(_ELEMENT_SLACK * self.limit)
+
+    @property
+    def allowed_norm(self) -> float:
+        return self.limit * self.scale * math.sqrt(self.expected.size)
 
 
 class Checker:
@@ -153,7 +159,9 @@ def _compare(found: Array, unwritten: Array | bool, window: Window) -> str | Non
     expected, error = window.expected, gap(found, window.expected)
     if window.doubt is not None:
         error = np.where(error <= window.doubt, 0, error - window.doubt)
-    right = error == 0 if window.allowed is None else (error == 0) | (np.isfinite(error) & (error <= window.allowed))
+    right = error == 0
+    if window.limit:
+        right |= np.isfinite(error) & (error <= (np.abs(expected) + np.float32(window.scale)) * window.element_limit)
     right, norm = right & np.logical_not(unwritten), math.sqrt(np.square(error, dtype=np.float64).sum())
     if wrong := expected.size - np.count_nonzero(right):
         first = np.unravel_index(np.argmin(right), expected.shape)

@@ -110,7 +110,7 @@ class HardInputs:
         windows = []
         for window, tensor in zip(self._windows, workload.outputs):
             doubt = 2 * reduce(np.maximum, (gap(draw.values(tensor, window.box), window.expected) for draw in draws))
-            if window.allowed is None:
+            if not window.limit:
                 doubt = np.where(doubt > 0, np.inf, 0)
             else:
                 # For a few elements, the disturbances of all draws will have cancelled by chance.

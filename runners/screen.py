@@ -13,14 +13,14 @@ import numpy as np
 from metasched.codegen.compilers import cubin_of
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import DType
-from metasched.runners.check import Checker
+from metasched.runners.check import Checker, Window
 
 _BLOCKS, _THREADS = 512, 256
 _KINDS = {DType.FLOAT32: 0, DType.FLOAT16: 1, DType.BFLOAT16: 2}
 _BYTES = 3  # integers are compared byte for byte
 _SOURCE = r"""
 // Adds up the squared errors. An element that is wrong on its own counts as infinite.
-extern "C" __global__ void screen(const void* found, const void* expected, const float* allowed,
+extern "C" __global__ void screen(const void* found, const void* expected, float scale, float limit,
                                   long long count, long long kind, double* total) {
   const float infinity = __int_as_float(0x7f800000);
   double sum = 0;
@@ -34,7 +34,7 @@ extern "C" __global__ void screen(const void* found, const void* expected, const
     if (kind == 1) asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(((const unsigned short*)found)[i]));
     if (kind == 2) value = __uint_as_float((unsigned)((const unsigned short*)found)[i] << 16);
     const float wanted = ((const float*)expected)[i], error = fabsf(value - wanted);
-    if (value != wanted) sum += error <= allowed[i] ? (double)error * error : infinity;
+    if (value != wanted) sum += error <= (fabsf(wanted) + scale) * limit ? (double)error * error : infinity;
   }
   for (int distance = 16; distance; distance /= 2) sum += __shfl_down_sync(0xffffffff, sum, distance);
   if (threadIdx.x % 32 == 0) atomicAdd(total, sum);
@@ -52,20 +52,19 @@ def screen_module() -> Any:
 class Screen:
     def __init__(self, workload: Workload, checker: Checker) -> None:
         self._function = screen_module().get_function("screen")
-        self._tests: list[tuple[list[Any], int, int, float]] = []
+        self._tests: list[tuple[Any, Window, int, int]] = []
         is_known = all(tensor.dtype in _KINDS or not tensor.dtype.is_float for tensor in workload.outputs)
         if is_known and len(checker.windows) == len(workload.outputs):  # otherwise the host checks, perhaps only parts
             for tensor, window in zip(workload.outputs, checker.windows):
                 kind = _KINDS.get(tensor.dtype, _BYTES)
-                arrays = (window.expected, np.zeros(1) if window.allowed is None else window.allowed)
                 count = tensor.nbytes if kind == _BYTES else tensor.size
-                self._tests.append(([cupy.asarray(np.ravel(a)) for a in arrays], count, kind, window.allowed_norm))
+                self._tests.append((cupy.asarray(np.ravel(window.expected)), window, count, kind))
 
     def passes(self, outputs: list[Any]) -> bool:
-        for output, (arrays, count, kind, allowed_norm) in zip(outputs, self._tests):
-            total = cupy.zeros(1)
-            pointers = [array.data.ptr for array in (output, *arrays)]
-            self._function((_BLOCKS,), (_THREADS,), (*pointers, count, kind, total.data.ptr))
-            if not math.sqrt(total.get()[0]) <= allowed_norm:
+        for output, (expected, window, count, kind) in zip(outputs, self._tests):
+            total, limits = cupy.zeros(1), (np.float32(window.scale), window.element_limit)
+            arguments = output.data.ptr, expected.data.ptr, *limits, count, kind, total.data.ptr
+            self._function((_BLOCKS,), (_THREADS,), arguments)
+            if not math.sqrt(total.get()[0]) <= window.allowed_norm:
                 return False
         return bool(self._tests)

@@ -115,7 +115,8 @@ class _CudaPrinter(Printer):
         if buffer.scope == "shared":
             return f"const auto {name} = ms::shared<{element}, {buffer.size}>({int_attr(alloc.attrs, 'offset')});"
         if alloc.attrs.get("spilled"):
-            return f"ms::Spilled<{element}, {buffer.size}> {name};"
+            memory = self.names.declare(Var(f"{buffer.name}_memory"))
+            return f"alignas(16) {element} {memory}[{buffer.size}]; const auto {name} = ms::spilled({memory});"
         return f"{element} {name}[{buffer.size}];"
 
     def call(self, call: Call) -> str:
@@ -149,7 +150,7 @@ class _CudaPrinter(Printer):
         if self.is_library or self.program.attrs.get("fast_math"):
             return super().unbracketed(expr)
         match expr:  # quicker forms, whose error is no larger than what the expression has anyway
-            case Op("div", (dividend, Op("add", (Const(1), Op("exp")) | (Op("exp"), Const(1))) as divisor)):
+            case Op("div", (dividend, divisor)) if _comes_of_exp(divisor):
                 return f"ms_near_div({self.expr(dividend)}, {self.expr(divisor)})", ATOM
             case Op("add", (Const(1), Op("erf", (value,))) | (Op("erf", (value,)), Const(1))):
                 return f"ms_add(1.0f, ms_near_erf({self.expr(value)}))", ATOM
@@ -181,6 +182,12 @@ class _CudaPrinter(Printer):
 
 def _calls(body: Body, *names: str) -> list[Call]:
     return [stmt for stmt in statements(body) if isinstance(stmt, Call) and stmt.name in names]
+
+
+def _comes_of_exp(expr: Expr) -> bool:
+    """By arithmetic alone, so that it is two ulps off already."""
+    is_arithmetic = isinstance(expr, Op) and expr.name in ("add", "sub", "mul")
+    return any(map(_comes_of_exp, expr.children)) if is_arithmetic else isinstance(expr, Op) and expr.name == "exp"
 
 
 def _is_cast(expr: Expr) -> bool:

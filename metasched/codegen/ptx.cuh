@@ -32,15 +32,13 @@ MS_INLINE float ms_from_float8_e4m3fn(ms_float8_e4m3fn byte) {
 
 namespace ms {
 
-// An array that takes no registers: it stays in local memory, since the compiler loses track of its address.
-template <class T, int N> struct Spilled {
-  alignas(16) T elements[N];
-  T* first;
-  MS_INLINE Spilled() { asm("mad.wide.u32 %0, %2, 16, %1;" : "=l"(first) : "l"(elements), "r"(blockIdx.y)); }  // y is 0
-  MS_INLINE T& operator[](int index) { return first[index]; }
-};
+// Keeps an array in local memory, and out of registers, since the compiler loses track of its address.
+template <class T> MS_INLINE T* spilled(T* array) {
+  asm("mad.wide.u32 %0, %1, 16, %0;" : "+l"(array) : "r"(blockIdx.y));  // y is 0
+  return (T*)__builtin_assume_aligned(array, 16);
+}
 
-// Long sums. Each of `sums` may keep its leading bits apart as a bfloat16, two of which share a register.
+// Long sums. Each of `sums` may keep its leading bits apart as a bfloat16, two of which share a word.
 
 // It saturates, so that an infinite sum less its leading bits is still infinite.
 MS_INLINE int leading_bits(float low, float high) {

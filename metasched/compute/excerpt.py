@@ -1,7 +1,7 @@
 """The reference for only a part of each output: exact, or with the rounding that a kernel may have."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from metasched.compute.definition import COSTLY, Axis, Definition
 from metasched.compute.reference import Array, Box, Reference
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import FLOAT32, DType
-from metasched.ir.expr import Buffer, Expr, Op, Var, op
+from metasched.ir.expr import Buffer, Expr, Op, op
 from metasched.ir.ranges import Ranges
 
 Boxes = dict[Buffer, Box]
@@ -66,8 +66,8 @@ class RoundedExcerpt(Excerpt):
         self._has_coarse_products = "tf32" in workload.math or any(x.dtype is DType.FLOAT8 for x in workload.inputs)
         super().__init__(workload, elements, boxes)
 
-    def _expr(self, expr: Expr, grids: Mapping[Var, Array]) -> Array:
-        values = super()._expr(expr, grids)
+    def _evaluated(self, expr: Expr, grids: dict[Expr, Array]) -> Array:
+        values = super()._evaluated(expr, grids)
         if not isinstance(expr, Op) or expr.dtype is not FLOAT32:
             return values
         if self._is_fast and expr.name in (*COSTLY, "div"):

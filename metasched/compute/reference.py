@@ -9,14 +9,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from metasched.compute.definition import Axis, Definition
+from metasched.compute.definition import COSTLY, Axis, Definition
 from metasched.compute.separable import sizes_of_arrays
 from metasched.compute.workload import Workload, check_workload
 from metasched.errors import ArgumentError
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, flattened, uncast, variables, walk
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, flattened, rewrite, uncast, variables, walk
 from metasched.ir.reducer import Reducer
 
 Array = NDArray[Any]
@@ -24,6 +25,7 @@ Box = tuple[range, ...]
 
 CHUNK = 2**25  # the most elements in one temporary array
 _CACHED_CHUNK = 2**17  # without BLAS, temporaries are best kept in the cache
+_LEAST_GROUP = 4
 _THREADS = 4  # more would only wait for the interpreter
 WHOLE = 2**27  # a stage with more elements is evaluated only where it is read
 
@@ -126,17 +128,19 @@ class Reference:
         factors = flattened(stage.body, "mul") if stage.reducer and stage.reducer.name == "sum" else [stage.body]
         if len(factors) > 2:
             factors = list(stage.body.children)
+        factors = [_within_groups(factor, spans) for factor in factors] if len(factors) == 2 else factors
         groups = [[axis for axis in stage.axes if axis in variables(factor)] for factor in factors]
         is_product = len(factors) == 2 and set(groups[0]) != set(groups[1])
         groups.append(list(stage.axes if _has_own_reducer(stage) else stage.spatial_axes))
         largest = max(groups, key=lambda axes: math.prod(len(spans[a]) for a in axes))
-        if math.prod(len(spans[axis]) for axis in largest) <= (CHUNK if is_product else min(CHUNK, _CACHED_CHUNK)):
+        is_small = math.prod(len(spans[x]) for x in largest) <= (CHUNK if is_product else min(CHUNK, _CACHED_CHUNK))
+        if not (border := _border_of_groups(factors, spans) if is_product else None) and is_small:
             for result, values in zip(results, self._stage(stage, factors, spans)):
                 result[...] = values
             return
         # BLAS likes square blocks, and everything else whole rows.
         axis = max(largest, key=lambda each: len(spans[each]) if is_product else len(spans[each]) > 1)
-        middle = len(spans[axis]) // 2
+        axis, middle = border or (axis, len(spans[axis]) // 2)
         if stage.reducer and axis.reduces:
             others = list(map(np.empty_like, results))
             self._in_chunks(stage, {**spans, axis: spans[axis][:middle]}, results, threads)
@@ -157,7 +161,7 @@ class Reference:
     def _stage(self, stage: Definition, factors: list[Expr], spans: dict[Axis, range]) -> list[Array]:
         # Each axis gets a dimension of its own, so that NumPy's broadcasting enumerates the combinations.
         shape, rank = tuple(len(span) for span in spans.values()), len(stage.spatial_axes)
-        grids: dict[Var, Array] = dict(zip(spans, np.ix_(*(np.arange(s.start, s.stop) for s in spans.values()))))
+        grids: dict[Expr, Array] = dict(zip(spans, np.ix_(*(np.arange(s.start, s.stop) for s in spans.values()))))
         if stage.reducer and _has_own_reducer(stage):
             arrays = [np.broadcast_to(self._shaken(value, grids), shape) for value in stage.values]
             return _folded(stage.reducer, [array.reshape(*shape[:rank], -1) for array in arrays])
@@ -172,14 +176,22 @@ class Reference:
             result = arrays[0]
         return [result]
 
-    def _shaken(self, value: Expr, grids: Mapping[Var, Array]) -> Array:
+    def _shaken(self, value: Expr, grids: dict[Expr, Array]) -> Array:
         """A user's reducer may compare its operands, so each is nudged by an amount of its own."""
         array = self._expr(value, grids)
         if not self._nudge or not _is_rounded(value):
             return array
         return np.asarray(array + self._nudge * _size(array) * np.random.default_rng(0).uniform(-1, 1, array.shape))
 
-    def _expr(self, expr: Expr, grids: Mapping[Var, Array]) -> Array:
+    def _expr(self, expr: Expr, grids: dict[Expr, Array]) -> Array:
+        """`grids` has the values of the axes, and gains those of costly operations, which may come again."""
+        if not (isinstance(expr, Op) and expr.name in COSTLY):
+            return self._evaluated(expr, grids)
+        if expr not in grids:
+            grids[expr] = self._evaluated(expr, grids)
+        return grids[expr]
+
+    def _evaluated(self, expr: Expr, grids: dict[Expr, Array]) -> Array:
         match expr:
             case Var():
                 return grids[expr]
@@ -198,12 +210,15 @@ class Reference:
         indices = [np.clip(index, span[0], span[-1]) for index, span in zip(indices, self._box(buffer))]
         box = tuple(range(int(index.min()), int(index.max()) + 1) for index in indices)
         values = self.values(buffer, box)
-        dims = [_plain_dimension(index) for index in indices if index.size > 1]
-        if None in dims or len(set(dims)) < len(dims):
-            return np.asarray(values[tuple(index - span.start for index, span in zip(indices, box))])
-        # Plain axes only rearrange the box, which needs no copy.
+        indices = [index - span.start for index, span in zip(indices, box)]
         shape = np.broadcast_shapes(*(index.shape for index in indices))
-        return values.squeeze().transpose(np.argsort(np.array(dims, int))).reshape(shape)
+        steps = [own for index in indices if (own := _steps(index, len(shape))) is not None]
+        if len(steps) < len(indices):
+            return np.asarray(values[tuple(indices)])
+        # Affine indices, as of windows, only view the box in another way.
+        corner = values[(*(slice(index.flat[0], None) for index in indices), ...)]
+        strides = [sum(own[dim] * stride for own, stride in zip(steps, values.strides)) for dim in range(len(shape))]
+        return as_strided(corner, shape, strides, writeable=False)
 
 
 def combined(reducer: Reducer, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
@@ -239,6 +254,31 @@ def _operation(expr: Op, args: list[Array]) -> Array:
     return np.asarray(FUNCTIONS[expr.name](*args))
 
 
+def _groups_of(expr: Expr, spans: Mapping[Axis, range]) -> tuple[Axis, int, range] | None:
+    """If it divides a spatial axis by a constant: those two, and the quotients."""
+    match expr:
+        case Op("floordiv", (Axis() as axis, Const(int(size)))) if size > 0 and not axis.reduces:
+            return axis, size, range(spans[axis][0] // size, spans[axis][-1] // size + 1)
+    return None
+
+
+def _border_of_groups(factors: list[Expr], spans: Mapping[Axis, range]) -> tuple[Axis, int] | None:
+    """Where to cut a grouped product, since BLAS can take it only one group at a time."""
+    found = (groups for factor in factors for node in walk(factor) if (groups := _groups_of(node, spans)))
+    for axis, size, quotients in found:
+        if size >= _LEAST_GROUP:
+            return axis, quotients[len(quotients) // 2] * size - spans[axis].start
+    return None
+
+
+def _within_groups(factor: Expr, spans: Mapping[Axis, range]) -> Expr:
+    def settled(node: Expr) -> Expr | None:
+        groups = _groups_of(node, spans)
+        return Const(groups[2][0]) if groups and len(groups[2]) == 1 else None
+
+    return rewrite(factor, settled)
+
+
 def _has_own_reducer(stage: Definition) -> bool:
     return stage.reducer is not None and stage.reducer.name is None
 
@@ -272,11 +312,12 @@ def working_dtype(dtype: DType) -> np.dtype[Any]:
     return np.dtype(np.float64) if dtype.is_float else dtype.numpy
 
 
-def _plain_dimension(index: Array) -> int | None:
-    """The one dimension along which `index` counts up in ones, if that is all that it does."""
-    if index.size not in index.shape or np.any(np.diff(index.ravel()) != 1):
-        return None
-    return index.shape.index(index.size)
+def _steps(index: Array, rank: int) -> list[int] | None:
+    """By how much it grows along each dimension, if it does so evenly."""
+    differences = [np.diff(index, axis=dim) for dim in range(index.ndim)]
+    steps = [int(each.flat[0]) if each.size else 0 for each in differences]
+    is_even = all((each == step).all() for each, step in zip(differences, steps))
+    return [0] * (rank - index.ndim) + steps if is_even else None
 
 
 def _sum_of_products(left: Array, right: Array, shape: tuple[int, ...], rank: int) -> Array:

@@ -91,7 +91,7 @@ class _Run:
 class _SheddingRun(_Run):
     """It stays small by moving its leading bits to a bfloat16 now and then, and keeping the rest.
 
-    That takes half the registers of a second tile. Totals in local memory overflow L1, and cost 40% more time.
+    Those wait in local memory, and fit in L1. Whole totals there cost 40% more time, and these in registers 15%.
     """
 
     def __init__(self, total: _Sum) -> None:
@@ -99,15 +99,15 @@ class _SheddingRun(_Run):
         self._pairs = Buffer(f"{total.target.buffer.name}_leading", (-(-self.buffer.size // 2),), DType.INT32, "local")
 
     def allocs(self) -> Body:
-        return *super().allocs(), Alloc(self._pairs)
+        return *super().allocs(), Alloc(self._pairs, {"spilled": True})
 
     def start(self) -> Body:
         pair = Var("pair")
         cleared = Store(self._pairs.at(pair), zero(DType.INT32))
         return *super().start(), For(pair, Const(self._pairs.size), (cleared,), UNROLLED)
 
-    def shed(self) -> Body:
-        return (self._call("shed_leading_bits"),)
+    def shed(self) -> Call:
+        return self._call("shed_leading_bits")
 
     def end(self) -> Body:
         return self._call("regain_leading_bits"), *super().end()
@@ -148,7 +148,8 @@ def cascade_sums(kernel: Body, target: Target) -> Body:
             tuple(x for run in runs for x in getattr(run, part)()) for part in ("allocs", "start", "end")
         )
         if shedding:
-            body = (*body, If(op("eq", (loop.var + 1) % period, 0), tuple(x for run in shedding for x in run.shed())))
+            is_full = op("and", op("eq", (loop.var + 1) % period, 0), op("lt", loop.var, loop.count - 1))
+            body = (*body, If(is_full, tuple(map(_SheddingRun.shed, shedding))))
             if (period := period * (_SHEDDING_RUN // FIRST_RUN)) >= loop.count:
                 return *allocs, *start, replace(loop, body=body), *end
         if stays_whole:

@@ -13,6 +13,7 @@ from metasched.pytorch.repeats import merge_repeats
 _FIXED_BATCH_NORMS = aten._native_batch_norm_legit_no_training.default, aten._batch_norm_no_update.default
 _STATISTICS = "weight", "bias", "running_mean", "running_var"
 _PRODUCTS = aten.convolution.default, aten.mm.default, aten.addmm.default
+_MOST_ALONE = 16  # so many launches take as long as PyTorch's calls for any number of batch norms
 
 
 def prepare(graph: Graph) -> None:
@@ -57,26 +58,32 @@ def _replace(old: Node, new: Node) -> None:
 
 
 def _fold_batch_norms(graph: Graph) -> None:
-    """Makes an epilogue of each that follows a product. Their scales and shifts take a few kernels in all."""
+    """Makes an epilogue of each that follows a product.
+
+    Each of a few gets its scale and shift from a kernel of its own. For many, a few of PyTorch's calls give them all.
+    """
     alike = defaultdict[tuple[Any, ...], list[Node]](list)
     for node in filter(_is_foldable, graph.nodes):
         given = arguments_of(node)
         alike[given["eps"], traced(given["input"]).device].append(node)
     for (eps, _), norms in alike.items():
-        vectors = [arguments_of(norm)[key] for key in _STATISTICS for norm in norms]
-        images = [norm.args[0] for norm in norms]
-        shapes = [(shape_of(image)[1], *[1] * (len(shape_of(image)) - 2)) for image in images]
-        with graph.inserting_before(norms[0]):
-            folded = inserted(graph, None, scales_and_shifts, vectors, eps, shapes)
-        for number, (norm, image, shape) in enumerate(zip(norms, images, shapes)):
-            with graph.inserting_before(norm):
-                scale, shift = (
-                    inserted(graph, traced(image).new_empty(shape, dtype=torch.float32), operator.getitem, folded, at)
-                    for at in (number, len(norms) + number)
-                )
-                result = results_of(norm)[0]
-                _replace(result, inserted(graph, traced(result), scale_and_shift, image, scale, shift))
-            graph.erase_node(norm)
+        for together in [norms] if len(norms) > _MOST_ALONE else [[norm] for norm in norms]:
+            _fold(graph, together, eps)
+
+
+def _fold(graph: Graph, norms: list[Node], eps: float) -> None:
+    vectors = [arguments_of(norm)[key] for key in _STATISTICS for norm in norms]
+    images = [norm.args[0] for norm in norms]
+    shapes = [(shape_of(image)[1], *[1] * (len(shape_of(image)) - 2)) for image in images]
+    values = [traced(images[0]).new_empty(shape, dtype=torch.float32) for shape in shapes * 2]
+    with graph.inserting_before(norms[0]):
+        folded = inserted(graph, values, scales_and_shifts, vectors, eps, shapes)
+        parts = [inserted(graph, value, operator.getitem, folded, at) for at, value in enumerate(values)]
+    for norm, image, scale, shift in zip(norms, images, parts, parts[len(norms) :]):
+        with graph.inserting_before(norm):
+            result = results_of(norm)[0]
+            _replace(result, inserted(graph, traced(result), scale_and_shift, image, scale, shift))
+        graph.erase_node(norm)
 
 
 def _is_foldable(node: Node) -> bool:

@@ -140,6 +140,8 @@ class Partition:
     def _with_consumers(self, seed: Node) -> list[Node]:
         def joins(node: Node, calls: Collection[Node]) -> bool:
             traits, rows = self.traits[node], self._rows(calls)
+            if traits.rows and traits.rows[0] > max(rows)[0]:  # it would compute each element again, as windows do
+                return False
             if traits.rows:
                 return len(rows) < _MOST_REDUCTIONS and len({*rows, traits.rows}) <= _MOST_KINDS_OF_ROWS
             return traits.is_elementwise and not traits.anchor and traits.size <= max(rows)[0]
@@ -172,6 +174,8 @@ class Partition:
         traits, readers, rows = self.traits[node], readers_of(node), self._rows(calls)
         must_be_light = is_epilogue or any(self.traits[call].centres for call in calls)
         if traits.anchor or (must_be_light and not traits.rows and (traits.is_costly or not traits.is_elementwise)):
+            return False
+        if is_epilogue and len(values_of(node)) > 1:  # it would repeat for each what they have in common
             return False
         if any(each in self._free and self.traits[each].anchor for each in producers_of(node)):
             return False  # it may yet be the epilogue of that

@@ -69,3 +69,14 @@ def test_it_does_without_threads_where_none_can_be_had(monkeypatch):
     expected = ms.reference(workload, x)
     monkeypatch.setattr("concurrent.futures.ThreadPoolExecutor.submit", refuse)
     np.testing.assert_array_equal(ms.reference(workload, x), expected)
+
+
+@pytest.mark.parametrize("chunk", [2**25, 50])
+def test_groups_and_windows_that_run_either_way(monkeypatch, chunk):
+    monkeypatch.setattr(module, "CHUNK", chunk)
+    x, w, r, c = ms.placeholder((9, 6)), ms.placeholder((12, 3, 2)), ms.reduce_axis(3), ms.reduce_axis(2)
+    y = ms.compute((4, 12), lambda i, k: ms.sum(x[2 * i + 2 - r, k // 4 * 2 + c] * w[k, r, c], [r, c]))
+    workload = ms.Workload([x, w], [y])
+    a, b = (each.astype(float) for each in random_inputs(workload))
+    expected = [[(a[2 * i : 2 * i + 3][::-1, k // 4 * 2 :][:, :2] * b[k]).sum() for k in range(12)] for i in range(4)]
+    np.testing.assert_allclose(ms.reference(workload, a, b), expected, rtol=1e-12)

@@ -36,7 +36,9 @@ def test_a_network_trains_as_in_eager_and_a_second_run_tunes_nothing(name, devic
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_inference_fuses_norms_and_residuals_and_sees_new_weights(device, db):
+@pytest.mark.parametrize("are_many", [False, True])
+def test_inference_fuses_norms_and_residuals_and_sees_new_weights(device, db, monkeypatch, are_many):
+    monkeypatch.setattr("metasched.pytorch.prepare._MOST_ALONE", 1 if are_many else 2)
     model, x = ConvNet().eval().to(device), torch.randn(4, 3, 10, 10, device=device)
     ours, reports = compiled(model, db=db, trials=1, origins=["generated"])
     with torch.no_grad():
@@ -44,15 +46,16 @@ def test_inference_fuses_norms_and_residuals_and_sees_new_weights(device, db):
         for tensor in model.block[0].weight, model.block[1].running_var:
             tensor.data.mul_(2)
         assert_agree(ours(x), model(x))
-    assert steps(reports) == [
+    assert steps(reports).count("scales_and_shifts") == (0 if are_many else 2)
+    assert [step for step in steps(reports) if step != "scales_and_shifts"] == [
         "conv2d scale_and_shift+relu",
         "max_pool2d_with_indices",
         "conv2d scale_and_shift+add+relu",
         "mean",
         "gemm bias",
     ]
-    assert reports[0].left == {"scales_and_shifts": 1}
-    assert "1 × " in str(reports[0]) and "scales_and_shifts × 1" in reports[0].summary
+    assert reports[0].left == ({"scales_and_shifts": 1} if are_many else {})
+    assert "1 × " in str(reports[0]) and ("scales_and_shifts × 1" in reports[0].summary) == are_many
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -80,7 +83,7 @@ def test_a_dynamic_batch_is_tuned_once(name, untuned, calls):
         calls.clear()
         with torch.no_grad():
             assert_agree(ours(x), model(x))
-        assert bool(calls) == is_near_a_sample
+        assert any(not name.startswith("scales_and_shifts") for name in calls) == is_near_a_sample
     assert len(reports) == 1 and reports[0].tuned == len(reports[0].taken) >= 6
 
 

@@ -80,7 +80,7 @@ template <class T> struct Pointer {
 };
 
 template <class T, int N> struct Vector { T lanes[N]; };
-template <class T, int N> using Spilled = T[N];
+template <class T> T* spilled(T* array) { return array; }
 template <class T> struct Plain { using Type = T; };
 template <class T> struct Plain<const T> { using Type = T; };
 

@@ -12,13 +12,29 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from metasched.compute.functions import rsqrt
 from metasched.pytorch.aten import indexing, pointwise, pooling, reductions, views
 from metasched.pytorch.aten.anchors import ANCHORS
 from metasched.pytorch.aten.calls import Call, Meaning, dtype_for, like
 from metasched.pytorch.aten.terms import Term, mapped
 from metasched.pytorch.nodes import Sizes, Unsupported, aten, is_repeatable, results_of, shape_at, traced
-from metasched.pytorch.prepare import scale_and_shift
+from metasched.pytorch.prepare import scale_and_shift, scales_and_shifts
 from metasched.pytorch.repeats import may_alias, needs_memory
+
+
+class UnknownCall(Unsupported):
+    """It is of a kind that is never taken, so a report need not say why."""
+
+
+def _scale_and_shift_of_one(call: Call) -> list[Term]:
+    vectors, eps, shapes = call.args
+    if len(shapes) > 1:
+        raise UnknownCall
+    weight, bias, mean, variance = vectors
+    scale = mapped("scale", call.dtype, lambda x, spread: x * rsqrt(spread + eps), weight, variance)
+    shift = mapped("shift", call.dtype, lambda x, centre, factor: x - centre * factor, bias, mean, scale)
+    return [call.shaped(scale), call.shaped(shift)]
+
 
 MEANINGS: dict[Any, Meaning] = {
     **views.MEANINGS,
@@ -27,6 +43,7 @@ MEANINGS: dict[Any, Meaning] = {
     **indexing.MEANINGS,
     **pooling.MEANINGS,
     scale_and_shift: lambda call: mapped("scaled", call.dtype, lambda x, scale, shift: x * scale + shift, *call.args),
+    scales_and_shifts: _scale_and_shift_of_one,
 }
 _DECOMPOSITIONS = {
     call: function
@@ -35,10 +52,6 @@ _DECOMPOSITIONS = {
 }
 _MOST_CALLS, _MOST_GROWTH = 128, 4  # of a decomposition; some, as that of a scan, do far more work than eager
 _GRAPHS: dict[str, Graph] = {}
-
-
-class UnknownCall(Unsupported):
-    """It is of a kind that is never taken, so a report need not say why."""
 
 
 def is_known(node: Node) -> bool:

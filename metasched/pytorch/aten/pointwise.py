@@ -110,6 +110,12 @@ def _expm1(x: Value) -> Value:
     return f.where(f.abs(x) < 1, f.tanh(x * 0.5) * (f.exp(x) + 1), f.exp(x) - 1)
 
 
+def _mish(x: Value) -> Value:
+    """tanh(log(1 + e)) is a ratio of polynomials in e. Past 20 it is 1."""
+    e = f.exp(f.minimum(x, 20))
+    return x * (e * (e + 2) / (e * (e + 2) + 2))
+
+
 def _truth(x: Value) -> Value:
     return f.cast(x, DType.BOOL)
 
@@ -140,6 +146,7 @@ _SMOOTH: dict[str, Function] = {
     "log2 prims::log2": lambda x: f.log(x) * (1 / math.log(2)),
     "log10 prims::log10": lambda x: f.log(x) * (1 / math.log(10)),
     "gelu": _gelu,
+    "mish": _mish,
     **{name: ACTIVATIONS[name] for name in ("relu", "sigmoid", "silu", "hardswish")},
     **{
         f"{name} prims::{name}": getattr(f, name)
