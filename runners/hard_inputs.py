@@ -9,7 +9,6 @@ from collections.abc import Callable
 from functools import cached_property, reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from metasched.compute.excerpt import DRAWS, Boxes, Excerpt, RoundedExcerpt, boxes_behind
@@ -46,6 +45,8 @@ def _flat(rng: np.random.Generator, tensor: Buffer) -> Array:
 
 def _masked(rng: np.random.Generator, tensor: Buffer) -> Array:
     """Among ordinary rows are some that end in -∞, begin with zeros, or are all hugely negative or all zero."""
+    import ml_dtypes  # which takes most of a second
+
     rows, width = _rows(tensor)
     values = rng.random((rows, width), np.float32) * 2 - 1
     least = float(ml_dtypes.finfo(tensor.dtype.numpy).min) / 2  # type: ignore[no-untyped-call]

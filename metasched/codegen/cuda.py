@@ -209,7 +209,8 @@ def _tensor(call: Call) -> Buffer:
 
 
 def _template(call: Call) -> str:
-    keys = call.attrs.keys() & {"multicast"} if call.name in _TMA_TENSOR else INTRINSICS[call.name].attrs
+    required = () if call.name in _TMA_TENSOR else INTRINSICS[call.name].attrs
+    keys = *required, *(call.attrs.keys() & {"multicast", "cached"})
     arguments = [str(int_attr(call.attrs, key)).lower() for key in keys]
     return f"<{', '.join(arguments)}>" if arguments else ""
 

@@ -172,9 +172,9 @@ MS_INLINE unsigned short scaled_field(unsigned short scale, int word, int shift,
 // Asynchronous copies by threads. Where `valid` is false, they write zeros. Before sm_80 there are none to wait for.
 
 #if __CUDA_ARCH__ >= 800
-template <int Bytes> MS_INLINE void cp_async(void* to, const void* from, bool valid) {
+template <int Bytes, bool Cached = false> MS_INLINE void cp_async(void* to, const void* from, bool valid) {
   const int size = valid ? Bytes : 0;
-  if constexpr (Bytes == 16)
+  if constexpr (Bytes == 16 && !Cached)  // only these can pass by L1
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size));
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(Bytes), "r"(size));

@@ -216,7 +216,7 @@ class Reference:
         if len(steps) < len(indices):
             return np.asarray(values[tuple(indices)])
         # Affine indices, as of windows, only view the box in another way.
-        corner = values[(*(slice(index.flat[0], None) for index in indices), ...)]
+        corner = values[tuple(slice(index.flat[0], None) for index in indices)]
         strides = [sum(own[dim] * stride for own, stride in zip(steps, values.strides)) for dim in range(len(shape))]
         return as_strided(corner, shape, strides, writeable=False)
 

@@ -21,7 +21,7 @@ INTRINSICS = {
     "warpgroup_barrier": Intrinsic((INDEX,)),
     "cluster_barrier": Intrinsic(),
     "await_earlier_kernels": Intrinsic(),
-    "cp_async": Intrinsic((_ADDRESS, _ADDRESS, BOOL), ("bytes",), only_reads=(1,)),
+    "cp_async": Intrinsic((_ADDRESS, _ADDRESS, BOOL), ("bytes",), only_reads=(1,), optional=("cached",)),
     "cp_async_commit": Intrinsic(),
     "cp_async_wait": Intrinsic((), ("pending",)),
     "cp_async_wait_all": Intrinsic(),

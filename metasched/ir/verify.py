@@ -60,7 +60,7 @@ _ATTRIBUTES = {
     **dict.fromkeys(("alignment", "n", "count", "keep", "total"), _at_least(1)),
     **dict.fromkeys(("unroll_limit", "offset", "shared_bytes", "pending"), _at_least(0)),
     **dict.fromkeys(("bfloat16", "transpose_a", "transpose_b", "specialize", "exclusive"), _among(True, False)),
-    **dict.fromkeys(("transpose", "compensated", "fast_math", "signed_a", "signed_b"), _among(True, False)),
+    **dict.fromkeys(("transpose", "cached", "compensated", "fast_math", "signed_a", "signed_b"), _among(True, False)),
     **dict.fromkeys(("shape", "box"), _SIZES),
     **dict.fromkeys(("target", "after"), ("a string", lambda value: isinstance(value, str))),
     "swizzle": _among(32, 64, 128),

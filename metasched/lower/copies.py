@@ -2,9 +2,24 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from metasched.ir.expr import TRUE, Access, Const, Expr, Op, Var, first_lane, is_zero, op, unravel
-from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Block, Body, Call, For, If, Stmt, Store, int_attr, without
+from metasched.ir.stmt import (
+    SERIAL,
+    UNROLLED,
+    VECTORIZED,
+    Attrs,
+    Block,
+    Body,
+    Call,
+    For,
+    If,
+    Stmt,
+    Store,
+    int_attr,
+    without,
+)
 from metasched.ir.trees import all_accesses, loop_nest, perfect_nest, substitute_body, transform, written
 from metasched.lower.launch import launch_loops
 from metasched.lower.pipelines import fills_shared
@@ -59,7 +74,7 @@ def _in_vectors(body: Body, width: int) -> Body:
 def issue_async_copies(kernel: Body, target: Target) -> Body:
     """In an asynchronous block, a store that only moves 4, 8 or 16 bytes, or zeros, becomes a cp.async."""
 
-    def to_cp_async(stmt: Stmt) -> Body | None:
+    def to_cp_async(attrs: Attrs, stmt: Stmt) -> Body | None:
         if not isinstance(stmt, Store):
             return None
         condition: Expr = TRUE
@@ -72,12 +87,13 @@ def issue_async_copies(kernel: Body, target: Target) -> Body:
         # With a false condition nothing is read, but the address is kept inside the tensor all the same.
         origin = source.buffer.at(op("select", condition, first_lane(source.indices[0]), 0))
         addresses = op("address", stmt.target.buffer.at(first_lane(stmt.target.indices[0]))), op("address", origin)
-        return (Call("cp_async", (*addresses, condition), {"bytes": nbytes}),)
+        return (Call("cp_async", (*addresses, condition), {"bytes": nbytes, **attrs}),)
 
     def change(stmt: Stmt) -> Body | None:
         if not isinstance(stmt, Block) or "asynchronous" not in stmt.attrs:
             return None
-        body = transform(stmt.body, to_cp_async) if stmt.attrs["asynchronous"] else stmt.body
+        cached = {"cached": True} if stmt.attrs.get("cached") else {}
+        body = transform(stmt.body, partial(to_cp_async, cached)) if stmt.attrs["asynchronous"] else stmt.body
         return (Block(stmt.name, body, without(stmt.attrs, "asynchronous")),)
 
     return transform(kernel, change)

@@ -109,7 +109,7 @@ class _Operand:
         place = own // (2 * each), group // self.groups, own // each % 2, group % self.groups, own % each
         vector = loop_nest([(within, width)], (Store(self.registers.at(*place), value),), VECTORIZED)
         loops = [(turn, self.depth // _ROW_THREADS // width), (group, self.rows // _GROUP_ROWS)]
-        is_streamed = self.fill and self.fill.attrs.get("engine") == "stream"
+        is_streamed = self.fill and self.fill.attrs.get("engine") == "stream" and "cached" not in self.fill.attrs
         return (Block(self.tile.name, loop_nest(loops, vector, UNROLLED), {"streamed": True} if is_streamed else {}),)
 
     def by_ldmatrix(self, lane: Var) -> Body:

@@ -21,7 +21,7 @@ from metasched.cost_model.estimate import floor_us
 from metasched.database import Database
 from metasched.errors import ArgumentError, DatabaseError, TargetError, TuningError, TuningWarning, unknown
 from metasched.files import checked_path
-from metasched.pytorch.aot import dense_tangents, keep_saved_tensors
+from metasched.pytorch.aot import dense_tangents, keep_saved_tensors, needs_no_wrapper
 from metasched.pytorch.aten.terms import Order
 from metasched.pytorch.budget import QUICK_SECONDS, Model, seconds_of
 from metasched.pytorch.dynamo import Part, model_of, part_of
@@ -29,10 +29,12 @@ from metasched.pytorch.layouts import laid_out
 from metasched.pytorch.masks import drop_null_masks
 from metasched.pytorch.nodes import reason_of, traced_order
 from metasched.pytorch.pieces import Piece
+from metasched.pytorch.precision import settings_of
 from metasched.pytorch.progress import shown_progress
 from metasched.pytorch.report import Report
 from metasched.pytorch.rewrite import Rewrite
-from metasched.pytorch.variants import Run, Variants
+from metasched.pytorch.variants import Compiled, Run, State, Variants
+from metasched.pytorch.warm import Settled, Traced, digests, key_of
 from metasched.request import Request
 from metasched.runtime.kernel import Kernel
 from metasched.stored import searched_less, store_uses
@@ -52,9 +54,18 @@ def backend(
     compiler = _Compiler(dict(options or {}), model, part)
     try:
         drop_null_masks(module)
+        if (key := key_of(module, example_inputs)) and (known := Traced.found(key)):
+            return torch.no_grad()(compiler.runner(known))
+
+        def inference(graph: GraphModule, _: Sequence[Any]) -> Any:
+            traced = Traced(graph)
+            if key and needs_no_wrapper(graph, example_inputs):
+                traced.keep(key)
+            return make_boxed_func(compiler.runner(traced))
+
         with dense_tangents(module):
             return aot_autograd(
-                inference_compiler=partial(compiler.deferred, "inference"),
+                inference_compiler=inference,
                 fw_compiler=partial(compiler.deferred, "forward"),
                 bw_compiler=partial(compiler.deferred, "backward"),
                 partition_fn=compiler.partition,
@@ -106,7 +117,21 @@ class _Compiler:
         if kind == "forward":
             keep_saved_tensors()
         plain = partial(self._plainly, module) if kind == "backward" else module
-        return make_boxed_func(Variants(module.graph, plain, partial(self._compiled, kind, module, plain)))
+        variants = Variants(settings_of(module.graph), plain, lambda *_: self._compiled(kind, lambda: module, plain))
+        return make_boxed_func(variants)
+
+    def runner(self, graph: Traced) -> Run:
+        """For inference, where an earlier process may have done the work."""
+
+        def plain(*inputs: Any) -> Any:
+            return graph.module(*inputs)
+
+        def compiled(state: State, inputs: Sequence[Any]) -> Compiled:
+            if (settled := graph.recall(state)) and (run := self._resumed(settled)):
+                return run, lambda: run
+            return self._compiled("inference", lambda: graph.with_values(inputs), plain, partial(graph.remember, state))
+
+        return Variants(graph.settings, plain, compiled)
 
     def _plainly(self, backward: GraphModule, *inputs: Any) -> Any:
         """PyTorch's own calls, which need what was saved in the strides that they were traced with."""
@@ -119,16 +144,17 @@ class _Compiler:
         if self._report:
             self._report(Report(kind, [], {f"the whole graph ({reason_of(error)})": 1}, 0))
 
-    def _compiled(self, kind: str, module: GraphModule, plain: Run) -> tuple[Run, Callable[[], Run]]:
+    def _compiled(
+        self, kind: str, module: Callable[[], GraphModule], plain: Run, keep: Callable[[Settled], None] | None = None
+    ) -> Compiled:
         """The first run shows which pieces load, agree with PyTorch and are faster. The report waits for that."""
         try:
             is_forward, received = kind == "forward", self._saved if kind == "backward" else None
-            rewrite = Rewrite(module, self._samples, self._visible if is_forward else None, received)
-            self._saved = rewrite.saved if is_forward else self._saved
-            graphs = {kind: rewrite.pieces} | ({"backward": self._backward_pieces()} if is_forward else {})
-            for device in self._kernels:
-                self._provide(device, [piece for each in graphs.values() for piece in each if piece.device == device])
-            for piece in rewrite.pieces:
+            rewrite = Rewrite(module(), self._samples, self._visible if is_forward else None, received)
+            self._saved, tried = rewrite.saved if is_forward else self._saved, rewrite.pieces
+            graphs = {kind: tried} | ({"backward": self._backward_pieces()} if is_forward else {})
+            self._provide([piece for each in graphs.values() for piece in each])
+            for piece in tried:
                 piece.use(self._kernels[piece.device])
             for name, pieces in graphs.items():
                 self._note_uses(name, pieces)
@@ -138,20 +164,41 @@ class _Compiler:
             return plain, lambda: plain
 
         def settled() -> Run:
-            self._report_on(kind, rewrite)
-            joined = first
+            self._report_on(kind, rewrite.pieces, left := dict(rewrite.left()))
             with suppress(Exception):  # the pieces are then called one by one
-                joined = rewrite.module().forward
-            return joined
+                joined = rewrite.module()
+                if keep and all(piece.has_raced and not piece.symbols for piece in tried):
+                    keep(Settled(joined, tried, left, digests(tried, self._kernels)))
+                run: Run = joined.forward
+                return run
+            return first
 
         return first, settled
+
+    def _resumed(self, settled: Settled) -> Run | None:
+        """None unless the database still gives the kernels with which its pieces were tried."""
+        self._provide(settled.pieces)
+        if digests(settled.pieces, self._kernels) != settled.kernels:
+            return None
+        for piece in settled.pieces:
+            piece.use(self._kernels[piece.device])
+        if self._unreported:  # otherwise the database has it all
+            self._note_uses("inference", settled.pieces)
+        self._report_on("inference", [piece for piece in settled.pieces if piece.has_won], settled.left)
+        settled.module.real_recompile()
+        run: Run = settled.module.forward
+        return run
 
     def _backward_pieces(self) -> list[Piece]:
         with suppress(Exception):  # which the backward graph's own report will have
             return Rewrite(self._backward, self._samples, received=self._saved).pieces
         return []
 
-    def _provide(self, device: str, pieces: list[Piece]) -> None:
+    def _provide(self, pieces: list[Piece]) -> None:
+        for device in self._kernels:
+            self._provide_on(device, [piece for piece in pieces if piece.device == device])
+
+    def _provide_on(self, device: str, pieces: list[Piece]) -> None:
         kernels = self._kernels[device]
         if not (needed := [each for piece in pieces for each in piece.workloads if each.key not in kernels]):
             return
@@ -205,12 +252,12 @@ class _Compiler:
         found = [(self._kernels[device][key], count) for (device, key), count in uses.items()]
         return [(kernel, count) for kernel, count in found if isinstance(kernel, Kernel)]
 
-    def _report_on(self, kind: str, rewrite: Rewrite) -> None:
-        taken = self._taken(rewrite.pieces)
+    def _report_on(self, kind: str, pieces: list[Piece], left: Mapping[str, int]) -> None:
+        taken = self._taken(pieces)
         tuned = self._unreported & {kernel.workload.key for kernel, _ in taken}
         self._unreported -= tuned
         if self._report:
-            self._report(Report(kind, taken, dict(rewrite.left()), len(tuned)))
+            self._report(Report(kind, taken, left, len(tuned)))
 
 
 def _kernel_or_reason(result: Result | BaseException) -> Kernel | str:

@@ -1,9 +1,9 @@
 """What runs in the place of some calls: tuned kernels or, if those cannot serve or are slower, the calls themselves."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -92,7 +92,7 @@ class Piece:
         self.device, self._count = self.place.type, len(excerpt.inputs) + len(excerpt.settings)
         self._shapes = list(map(shape_of, excerpt.outputs))
         original, _ = extracted(excerpt.nodes, [*excerpt.inputs, *excerpt.settings], excerpt.outputs)
-        self._original, self._dtypes = for_any_strides(original).forward, [traced(x).dtype for x in excerpt.inputs]
+        self._original, self._dtypes = for_any_strides(original), [traced(x).dtype for x in excerpt.inputs]
         self._may_redraw = trials.takes_any_floats(excerpt.nodes)
         self.orders = list(map(traced_order, excerpt.outputs))
         self.failure: str | None = None  # why it is left to PyTorch
@@ -102,13 +102,24 @@ class Piece:
         self._translations: dict[Values | None, Translation] = {}
         self._extents: list[Extent | None] = []
         self._kernels: dict[str, Kernel] = {}
-        self.program = lru_cache(_MOST_KNOWN_SIZES)(self._program)
         try:
             self._translate(excerpt, first, samples)
         except Exception as error:
             self.failure = reason_of(error)
         steps = [step for each in self._translations.values() for step in each.steps]
         self.workloads: list[Workload] = [each for step in steps for each in step.workload.instances]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Its kernels stay in their database."""
+        return {key: value for key, value in vars(self).items() if key != "program"} | {"_kernels": {}}
+
+    @cached_property
+    def program(self) -> Callable[[Values], Program | None]:
+        return lru_cache(_MOST_KNOWN_SIZES)(self._program)
+
+    @property
+    def has_raced(self) -> bool:
+        return (self.has_won and not self.failure) or self.failure == trials.SLOWER
 
     def _translate(self, excerpt: Excerpt, first: Sizes, samples: Sequence[int]) -> None:
         at_first = Translation(excerpt, first)
@@ -206,7 +217,7 @@ class Piece:
         return program.restored(arrays)
 
     def _replaced(self, *inputs: Any) -> list[torch.Tensor]:
-        return list(map(laid_out, self._original(*inputs), self.orders))
+        return list(map(laid_out, self._original.forward(*inputs), self.orders))
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

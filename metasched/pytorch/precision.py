@@ -1,31 +1,28 @@
 """PyTorch's global settings that decide which kernels a graph may use. Users can change them between any two calls."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from metasched.pytorch.nodes import aten, is_tensor, traced
 
 Setting = Callable[[], bool]
 
 
-def _reader(settings: Any, op: str) -> Setting:
-    if not hasattr(settings, "fp32_precision"):
-        return lambda: bool(settings.allow_tf32)
-    # Reading the older flag is an error once the newer has been set. This is what the newer one calls.
-    precision = partial(torch._C._get_fp32_precision_getter, "cuda", op)
-    return lambda: bool(precision() == "tf32")
+def _rounds(op: str) -> bool:
+    """Reading `allow_tf32` is an error once `fp32_precision` has been set. This is what the latter calls."""
+    return bool(torch._C._get_fp32_precision_getter("cuda", op) == "tf32")
 
 
-_products_round, _cudnn_rounds = _reader(torch.backends.cuda.matmul, "matmul"), _reader(torch.backends.cudnn, "conv")
+def _products_round() -> bool:
+    return _rounds("matmul")
 
 
 def _convolutions_round() -> bool:
     """Without cuDNN, PyTorch computes them as products."""
-    return _cudnn_rounds() if torch.backends.cudnn.enabled else _products_round()
+    return _rounds("conv") if torch.backends.cudnn.enabled else _products_round()
 
 
 _SETTINGS: dict[Any, Setting] = {
@@ -37,6 +34,10 @@ _SETTINGS: dict[Any, Setting] = {
 def tf32_setting(node: Node) -> Setting | None:
     """What tells whether PyTorch's own kernel would now round the factors. None if it never would."""
     return _SETTINGS[node.target] if node.target in _SETTINGS and _has_tf32(node.args[0]) else None
+
+
+def settings_of(graph: Graph) -> list[Setting]:
+    return list(dict.fromkeys(setting for node in graph.nodes if (setting := tf32_setting(node))))
 
 
 def _has_tf32(factor: Node) -> bool:

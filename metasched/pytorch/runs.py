@@ -26,6 +26,9 @@ class Run:
         self._plain, self._pieces = plain, pieces
         self._plans: list[tuple[Callable[..., bool], Plan | None]] = []
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Run, (self._plain, self._pieces)
+
     def __call__(self, *inputs: torch.Tensor) -> Any:
         for fits, known in self._plans:
             if fits(*inputs):

@@ -18,6 +18,7 @@ from metasched.runners.check import error_limit
 Results = Sequence[torch.Tensor]
 Function = Callable[..., Results]
 
+SLOWER = "PyTorch is faster"
 _SLACK = 8  # one element may be this many times further off than the limit on the norm
 _MOST_STRAYS = 1e-4  # a comparison or a maximum turns rounding into a step, for the few elements that are near one
 _CHUNK, _SAMPLE = 2**24, 4096
@@ -69,7 +70,7 @@ class Trial(NamedTuple):
             ours, theirs = (timed(function, inputs, self.device) for function in (self.ours, self.theirs))
         if max(theirs) * _MARGIN + _LEAD_US[self.device.type] >= ours.device_us:
             return None
-        return "PyTorch is faster"
+        return SLOWER
 
     def _selected(self) -> AbstractContextManager[object]:
         selected: AbstractContextManager[object] = (

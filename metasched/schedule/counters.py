@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from metasched.compute.definition import Definition
 from metasched.ir.affine import Affine
 from metasched.ir.expr import (
     Access,
@@ -24,6 +25,8 @@ from metasched.ir.trees import loop_nest
 from metasched.schedule.state import Digit, Nest
 from metasched.schedule.tiles import LAYOUT_ATTRS, Tile, read_tile, spans, term_reach
 from metasched.schedule.tma import Patches, tma_source, unmasked
+
+_CACHED_BYTES = 2**15
 
 Counters = Mapping[Digit, Expr]  # the value of each digit at some place in the program
 
@@ -88,7 +91,14 @@ class Cache(NamedTuple):
             value = op("select", inside, value, zero(value.dtype))
         spent = *LAYOUT_ATTRS, *(() if tile.along is None else ["vector_width"])
         attrs = {**without(nest.attrs, *spent), **(source.attrs if source else {})}
+        if not source and nest.buffer.scope != "local" and _is_read_again(nest.definition):
+            attrs["cached"] = True
         return Block(nest.stage.name, loop_nest(loops, (Store(storage.at(*tile.place(local)), value),)), attrs)
+
+
+def _is_read_again(copy: Definition) -> bool:
+    """Whether L1 can serve much of it: its windows overlap, or all of its source fits there."""
+    return copy.buffer.size > 2 * sum(x.size for x in copy.reads) or sum(x.nbytes for x in copy.reads) <= _CACHED_BYTES
 
 
 def _offset(form: Affine, digits: Sequence[Digit], counters: Counters) -> Expr:

@@ -1,3 +1,5 @@
+import uuid
+
 import pytest
 
 import metasched as ms
@@ -8,6 +10,12 @@ from metasched.tuning import Result
 def fresh_dynamo(torch):
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def own_graphs(torch, monkeypatch):
+    """A test that plants a fault must not find another's graph in the cache."""
+    monkeypatch.setattr("metasched.pytorch.warm._own_digest", uuid.uuid4().hex.upper)
 
 
 @pytest.fixture(autouse=True)

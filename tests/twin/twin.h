@@ -156,7 +156,7 @@ template <bool Bfloat16, bool Compensated, class D, class A, class B> void mma(D
 
 void start_copy(void* to, const void* from_or_null, int bytes), wait_for_copies(int pending);
 void cp_async_commit();
-template <int Bytes, class T, class U> void cp_async(Pointer<T> to, Pointer<U> from, bool valid) {
+template <int Bytes, bool = false, class T, class U> void cp_async(Pointer<T> to, Pointer<U> from, bool valid) {
   const void* source = from.aligned(Bytes / sizeof(T), Bytes);
   start_copy(to.aligned(Bytes / sizeof(T), Bytes), valid ? source : nullptr, Bytes);
 }
