@@ -27,7 +27,7 @@ def entrants(sketches: Iterable[Sketch], target: Target) -> Iterator[Schedule]:
         rng, drawn = random.Random(0), list[tuple[float, Schedule]]()
         for _ in range(_DRAWS if sketch.trace.sampling else 1):
             with suppress(ScheduleError):
-                schedule = sketch.sample(rng)
+                schedule = sketch.draw(rng)
                 drawn.append((sum(estimate(kernel, target).microseconds for kernel in schedule.plan(target)), schedule))
         if drawn:
             yield min(drawn, key=lambda pair: pair[0])[1]

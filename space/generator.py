@@ -63,7 +63,7 @@ def sketches(workload: Workload, target: str | Target = "auto", rules: Rules = "
         variants = [variant for options in grown for variant in options]
     for _, schedule in variants:
         complete(schedule, hardware)
-    return [Sketch(workload, schedule.trace, ", ".join(names)) for names, schedule in variants]
+    return [Sketch(workload, schedule.trace, ", ".join(names), hardware) for names, schedule in variants]
 
 
 def library_sketches(workload: Workload, target: Target, library: str) -> list[Sketch]:

@@ -39,7 +39,7 @@ def valid_sample(sketch, target, seed=0):
     rng = random.Random(seed)
     for _ in range(2000):
         try:
-            schedule = sketch.sample(rng)
+            schedule = sketch.draw(rng)
             schedule.plan(target)
         except Rejection:
             continue

@@ -1,22 +1,25 @@
 """Sketches: traces whose decisions are still open. Each is one family of schedules."""
 
+import numbers
 import random
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from metasched.compute.workload import Workload
-from metasched.errors import ScheduleError
+from metasched.errors import ArgumentError, Rejection, ScheduleError
 from metasched.schedule.recorder import Decision
 from metasched.schedule.sampling import CATEGORICAL
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.trace import Handles, Trace
+from metasched.target import Target
 
-_COSTLY_STEPS = 4
+_COSTLY_STEPS, _MOST_DRAWS = 4, 2000
 
 
 class Sketch:
-    def __init__(self, workload: Workload, trace: Trace, name: str = "sketch") -> None:
-        self.workload, self.trace, self.name = workload, trace.undecided(), name
+    def __init__(self, workload: Workload, trace: Trace, name: str = "sketch", target: Target | None = None) -> None:
+        self.workload, self.trace, self.name, self.target = workload, trace.undecided(), name, target
         # What comes before the first decision is the same every time, so it is applied once.
         instructions = self.trace.instructions
         fixed = next((n for n, each in enumerate(instructions) if each.decision_kind), len(instructions))
@@ -43,7 +46,22 @@ class Sketch:
             raise ScheduleError(f"the sketch takes (kind, value) decisions of the kinds {expected}, not {given}")
         return self._finish(self._start.copy(), [value for _, value in given])
 
-    def sample(self, rng: random.Random, decisions: Sequence[Decision] = ()) -> Schedule:
+    def sample(self, seed: int | None = None) -> Schedule:
+        """A random schedule that fits the sketch's target. The same seed gives the same one."""
+        if not isinstance(seed, numbers.Integral | None):
+            raise ArgumentError(f"the seed must be an integer, not {seed!r:.80}")
+        rng, reasons = random.Random(seed and int(seed)), Counter[str]()
+        for _ in range(_MOST_DRAWS):
+            try:
+                schedule = self.draw(rng)
+                if self.target:
+                    schedule.plan(self.target)
+                return schedule
+            except ScheduleError as error:
+                reasons[error.reason if isinstance(error, Rejection) else str(error)] += 1
+        raise ScheduleError(f"none of {_MOST_DRAWS:,} samples of {self.name} fits: {reasons.most_common(1)[0][0]}")
+
+    def draw(self, rng: random.Random, decisions: Sequence[Decision] = ()) -> Schedule:
         """A schedule that keeps those of `decisions` that apply, and draws the others.
 
         Raises `Rejection` if the result breaks one of the sketch's constraints.

@@ -46,7 +46,7 @@ class Sampler:
     def candidate(self, sketch: Sketch, decisions: Sequence[Decision] = ()) -> Candidate | None:
         if (key := (sketch, repr(decisions))) not in self._outcomes:
             try:
-                schedule = sketch.sample(self.rng, decisions)
+                schedule = sketch.draw(self.rng, decisions)
             except ScheduleError as error:  # in a space made by hand, a step may be legal for only some decisions
                 self._count(error)
                 return None

@@ -1,7 +1,6 @@
 """Real workers, with faults planted in real kernels."""
 
 import os
-import random
 import shutil
 from contextlib import closing
 from dataclasses import replace
@@ -105,7 +104,7 @@ def test_a_compiler_error_is_reported():
 def test_a_gpus_kernels_are_named_after_their_workload(name, function):
     x = ms.placeholder((64,), "float32")
     workload = ms.Workload([x], [ms.compute((64,), lambda i: x[i] + 1)], name)
-    trace = ms.sketches(workload, HOPPER, [fallback])[0].sample(random.Random(0)).trace
+    trace = ms.sketches(workload, HOPPER, [fallback])[0].sample(0).trace
     binary = Toolchain().build(workload, HOPPER, trace)
     assert [launch.function for launch in binary.source.launches] == [function]
     assert function.encode() + b"\0" in binary.image

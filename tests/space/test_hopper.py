@@ -84,7 +84,7 @@ def test_pieces_of_a_sum_end_in_zeros_and_never_in_their_neighbours(pieces, widt
     workload = ms.Workload([a, b], [ms.compute((70, 32), lambda i, j: ms.sum(a[i, r] * b[j, r], r))])
     sketch = sketch_named(workload, HOPPER, "split wgmma")
     pieces %= len(sketch.trace.sampling[0].argument(0, "candidates"))
-    schedule = sketch.sample(random.Random(0), categorical(pieces, 0, 0, 0, 0))
+    schedule = sketch.draw(random.Random(0), categorical(pieces, 0, 0, 0, 0))
     ms.verify(schedule.program(), HOPPER)
     assert len(assert_right(schedule, HOPPER).launches[0].tensor_maps) == maps
 
