@@ -22,11 +22,11 @@ from pathlib import Path
 import metasched as ms
 from metasched.cli.spec import read_workloads
 from metasched.extend import MUTATORS, Failure, LocalRunner, XGBoostModel
+from metasched.hardware.target import resolve_target, usable_cores
 from metasched.runners.local import LocalBuilder
 from metasched.search.budget import reason_to_settle
 from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution, RandomSearch
-from metasched.target import resolve_target, usable_cores
 
 BATCH, NEAR = 16, 1.05
 ARMS = {

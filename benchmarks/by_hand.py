@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import metasched as ms
-from metasched.bench.racing import input_sets, race, relative_error, set_up_pytorch
+from metasched.peers.racing import input_sets, race, relative_error, set_up_pytorch
 
 
 def swiglu(m=2048, n=5632, k=2048):

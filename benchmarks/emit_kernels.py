@@ -1,6 +1,6 @@
 """Writes the code and the plans of some hundred sampled candidates, so that two commits can be compared.
 
-python benchmarks/emit_kernels.py before; git switch other; python benchmarks/emit_kernels.py after; diff -r before after
+Run it at each commit, into two folders, and `diff -r` those.
 """
 
 import argparse

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from metasched.bench.racing import race, relative_error
+from metasched.peers.racing import race, relative_error
 
 # What PyTorch's elementwise, copying and reducing kernels are called, and those among them that scatter.
 GLUE, SCATTER = re.compile(r"at::native|Memcpy|Memset|nchwToNhwc|nhwcToNchw"), re.compile(r"index_(copy|put)")

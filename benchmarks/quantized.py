@@ -8,11 +8,11 @@ import argparse
 import torch
 
 import metasched as ms
-from metasched.bench.racing import Call, Sets, input_sets, race, relative_error, set_up_pytorch
+from metasched.api.request import Request
+from metasched.api.tuning import search
 from metasched.cli.spec import read_workload
-from metasched.request import Request
+from metasched.peers.racing import Call, Sets, input_sets, race, relative_error, set_up_pytorch
 from metasched.search.progress import Progress
-from metasched.tuning import search
 
 USUAL = {"n": "14336", "k": "4096", "dtype": "bfloat16"}
 CASES = [f"m={m} weight_dtype={weights}" for weights in ("int4 group=128", "int8") for m in (1, 16)]

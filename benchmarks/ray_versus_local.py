@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import metasched as ms
+from metasched.api.request import Request
+from metasched.api.tuning import search_all
 from metasched.codegen.compilers import compile_source
-from metasched.request import Request
+from metasched.hardware.target import resolve_target, usable_cores
 from metasched.search.progress import Progress
-from metasched.target import resolve_target, usable_cores
-from metasched.tuning import search_all
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.cluster import LoopbackCluster

@@ -1,6 +1,6 @@
 """How busy one driver keeps a cluster of SIMULATED compilers and devices: they only sleep.
 
-The searches, the cost model, the pipeline, the database and Ray are the real ones, on nodes that share this machine.
+The searches, the cost model, the dispatcher, the database and Ray are the real ones, on nodes that share this machine.
 """
 
 import argparse

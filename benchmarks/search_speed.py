@@ -10,9 +10,9 @@ from itertools import islice
 import metasched as ms
 from metasched.cli.spec import read_workload
 from metasched.extend import MUTATORS, XGBoostModel
+from metasched.hardware.target import resolve_target
 from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution
-from metasched.target import resolve_target
 
 WORKLOADS = (
     "GMM:3",

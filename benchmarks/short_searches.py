@@ -17,10 +17,10 @@ from contextlib import closing
 from pathlib import Path
 
 import metasched as ms
+from metasched.api.tuning import stored_winners
 from metasched.cli.spec import read_workloads
 from metasched.codegen.compilers import compile_source
-from metasched.target import resolve_target
-from metasched.tuning import stored_winners
+from metasched.hardware.target import resolve_target
 
 ORIGIN, RACE_SECONDS = "generated", 1.0
 COMMAND = sys.executable, "-m", "metasched"

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from metasched.compute.size import largest
 from metasched.compute.workload import Workload
 from metasched.cost_model.warpgroups import bottleneck, reread_bytes, warpgroup_cycles
+from metasched.hardware.atoms import ATOMS
+from metasched.hardware.target import WARP, Target
 from metasched.ir.expr import Buffer
 from metasched.ir.stmt import UNROLLED
-from metasched.schedule.atoms import ATOMS
-from metasched.schedule.plan import KernelPlan
-from metasched.target import WARP, Target
+from metasched.plan.planner import KernelPlan
 
 # Typical of recent hardware. The learned model corrects them, so they need only be the right size.
 GPU_CYCLES_PER_US, _CPU_CYCLES_PER_US, _LAUNCH_US = 1750, 3000, 1.5

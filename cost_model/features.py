@@ -4,9 +4,9 @@ import math
 
 from metasched.cost_model.estimate import GPU_CYCLES_PER_US, Estimate, estimate
 from metasched.cost_model.warpgroups import reread_bytes
-from metasched.schedule.plan import KernelPlan, Plan
-from metasched.schedule.traffic import Traffic
-from metasched.target import WARP, Target
+from metasched.hardware.target import WARP, Target
+from metasched.plan.planner import KernelPlan, Plan
+from metasched.plan.traffic import Traffic
 
 _OPERANDS = 2  # further operands count only in the estimate
 

@@ -10,8 +10,8 @@ from metasched.cost_model.features import kernel_features
 from metasched.cost_model.prior import Forest, shipped
 from metasched.cost_model.trainer import Trainer, shared_trainer
 from metasched.cost_model.training import Kernels, Timings, taught_times
-from metasched.schedule.plan import KernelPlan, Plan
-from metasched.target import Target
+from metasched.hardware.target import Target
+from metasched.plan.planner import KernelPlan, Plan
 
 _FEWEST_SAMPLES, _ROUNDS = 8, 40
 _PARAMETERS = {"max_depth": 4, "eta": 0.2, "min_child_weight": 0.5, "colsample_bynode": 0.15}

@@ -2,12 +2,12 @@
 
 import math
 
+from metasched.hardware.atoms import ATOMS
+from metasched.hardware.target import WARPGROUP_THREADS, Target
 from metasched.ir.stmt import BLOCK
-from metasched.schedule.atoms import ATOMS
-from metasched.schedule.launch import operand_swizzle
-from metasched.schedule.plan import KernelPlan
-from metasched.schedule.traffic import Traffic
-from metasched.target import WARPGROUP_THREADS, Target
+from metasched.plan.occupancy import operand_swizzle
+from metasched.plan.planner import KernelPlan
+from metasched.plan.traffic import Traffic
 
 _PRODUCT_BYTES_PER_CYCLE, _SHARED_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE = 4096, 256, 59
 _HANDSHAKE, _REFILL_LATENCY, _START = 50, 1250, 1000

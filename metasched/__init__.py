@@ -56,7 +56,10 @@ from metasched.workloads.quantize import Quantized, quantize
 
 if _typing.TYPE_CHECKING:
     from metasched import extend
-    from metasched.building import build, lowered
+    from metasched.api.building import build, lowered
+    from metasched.api.stored import load_workloads
+    from metasched.api.text import first_difference, parse, structural_equal, unparse, verify
+    from metasched.api.tuning import load, tune, tune_all
     from metasched.reporting import report
     from metasched.runtime.function import Function
     from metasched.runtime.kernel import Kernel
@@ -64,22 +67,19 @@ if _typing.TYPE_CHECKING:
     from metasched.schedule.sketch import Sketch
     from metasched.schedule.trace import Trace
     from metasched.space import sketches
-    from metasched.stored import load_workloads
-    from metasched.text import first_difference, parse, structural_equal, unparse, verify
-    from metasched.tuning import load, tune, tune_all
 else:
     # The compiler and the search take longer to import than all of the above, so they wait until they are named.
     _HOMES = {
-        "building": ("build", "lowered"),
+        "api.building": ("build", "lowered"),
         "reporting": ("report",),
         "runtime.function": ("Function",),
         "runtime.kernel": ("Kernel",),
         "schedule.schedule": ("Schedule", "Trace"),  # a trace knows the primitives once they are imported
         "schedule.sketch": ("Sketch",),
         "space": ("sketches",),
-        "stored": ("load_workloads",),
-        "text": ("first_difference", "parse", "structural_equal", "unparse", "verify"),
-        "tuning": ("load", "tune", "tune_all"),
+        "api.stored": ("load_workloads",),
+        "api.text": ("first_difference", "parse", "structural_equal", "unparse", "verify"),
+        "api.tuning": ("load", "tune", "tune_all"),
     }
 
     def __getattr__(name: str) -> object:

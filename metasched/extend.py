@@ -3,13 +3,13 @@
 from metasched.codegen.source import Binary
 from metasched.cost_model import XGBoostModel
 from metasched.cost_model.features import features
+from metasched.hardware.target import Target, resolve_target
+from metasched.plan.planner import Plan
 from metasched.runners import LocalRunner
-from metasched.schedule.plan import Plan
 from metasched.search.interfaces import CostModel, Failure, FailureKind, Mutator, Race, Runner
 from metasched.space.fusion import absorb_producers, cache_result
 from metasched.space.generator import Rule
 from metasched.space.mutators import MUTATORS
-from metasched.target import Target, resolve_target
 
 __all__ = [
     "MUTATORS",

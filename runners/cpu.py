@@ -12,10 +12,10 @@ from metasched.codegen.source import Binary
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import FLOAT32
 from metasched.ir.expr import Buffer
-from metasched.library.gemm import Gemm
-from metasched.library.product import Product
 from metasched.runners.device import POISON, Contender, Device, Expected
 from metasched.runtime.cpu import CpuExecutable
+from metasched.vendor.gemm import Gemm
+from metasched.vendor.product import VendorProduct
 
 _SAMPLE_US = 2000
 _GLANCE_SECONDS, _MOST_GLANCES = 0.02, 50
@@ -39,7 +39,7 @@ class Cpu(Device):
         return _contender(lambda: executable(pointers))
 
     def baseline(self) -> Contender | None:
-        workload, product = self.workload, Product.of(self.workload.stages[:1])
+        workload, product = self.workload, VendorProduct.of(self.workload.stages[:1])
         # NumPy has BLAS only for float32; its own loops for other types would be no peer.
         if len(workload.stages) > 1 or any(tensor.dtype is not FLOAT32 for tensor in workload.inputs):
             return None

@@ -1,4 +1,4 @@
-"""What the bench needs of a device: arrays with known right results, and ways to run things on them."""
+"""What the measurer needs of a device: arrays with known right results, and ways to run things on them."""
 
 import pickle
 import tempfile

@@ -1,4 +1,4 @@
-"""The one worker process of a device, which holds the benches of many workloads."""
+"""The one worker process of a device, which holds the measurers of many workloads."""
 
 import os
 import threading
@@ -11,12 +11,12 @@ from typing import Any
 
 from metasched.compute.workload import Workload
 from metasched.errors import TuningError
-from metasched.runners.bench import Benches
+from metasched.hardware.target import Target
+from metasched.runners.measurer import Measurers
 from metasched.runners.references import References
 from metasched.runners.slots import START_SECONDS, Slot
 from metasched.runners.worker import Worker, in_own_folder
 from metasched.search.interfaces import Failure, FailureKind
-from metasched.target import Target
 
 _KINDS = FailureKind.CRASH, FailureKind.TIMEOUT
 _MOST_CPU_CALLS = 4096  # then the process is replaced, since C kernels are never unloaded
@@ -26,8 +26,8 @@ _JOINING = threading.Lock()
 
 
 @dataclass(eq=False)
-class BenchHandle:
-    """All that it takes to open a workload's bench, and to open it again in a new process."""
+class MeasurerHandle:
+    """All that it takes to open a workload's measurer, and to open it again in a new process."""
 
     workload: Workload
     number: int = field(default_factory=_NUMBERS.__next__)
@@ -38,38 +38,38 @@ class DeviceWorker:
     """Any thread may call it, and one call runs at a time. It ends when its last workload leaves."""
 
     @staticmethod
-    def join(workload: Workload, target: Target) -> tuple["DeviceWorker", BenchHandle]:
+    def join(workload: Workload, target: Target) -> tuple["DeviceWorker", MeasurerHandle]:
         key = os.getpid(), target, target.selector  # a forked child gets its own
         with _JOINING:
             if key not in _WORKERS:
                 _WORKERS[key] = DeviceWorker(key, target)
-            _WORKERS[key]._joined.add(bench := BenchHandle(workload))
-            return _WORKERS[key], bench
+            _WORKERS[key]._joined.add(measurer := MeasurerHandle(workload))
+            return _WORKERS[key], measurer
 
     def __init__(self, key: object, target: Target) -> None:
         self._key, self._target, self._references = key, target, References()
-        self._slot = Slot(partial(Worker, Benches, target, environment=partial(_environment, target)))
-        self._joined: set[BenchHandle] = set()
-        self._opened: set[BenchHandle] = set()  # in the present process
+        self._slot = Slot(partial(Worker, Measurers, target, environment=partial(_environment, target)))
+        self._joined: set[MeasurerHandle] = set()
+        self._opened: set[MeasurerHandle] = set()  # in the present process
         self._calls = 0  # that the present process has answered
         self._turn, self._interrupting = threading.Lock(), threading.Lock()
-        self._current: BenchHandle | None = None
+        self._current: MeasurerHandle | None = None
         self._is_interrupted = False
 
-    def prepare(self, bench: BenchHandle) -> Failure | None:
-        failure: Failure | None = self.call(bench, None, timeout=0)
+    def prepare(self, measurer: MeasurerHandle) -> Failure | None:
+        failure: Failure | None = self.call(measurer, None, timeout=0)
         return failure
 
-    def call(self, bench: BenchHandle, method: str | None, *args: object, timeout: float) -> Any:
-        """Opens the bench if it is not open, and calls the method if one is named. `timeout` is for that alone."""
-        if failure := self._compute_ahead(bench):
+    def call(self, measurer: MeasurerHandle, method: str | None, *args: object, timeout: float) -> Any:
+        """Opens the measurer if it is not open, and calls the method if one is named. `timeout` is for that alone."""
+        if failure := self._compute_ahead(measurer):
             return failure
         with self._turn:
-            self._current = bench
+            self._current = measurer
             try:
-                result = self._open(bench)
+                result = self._open(measurer)
                 if method and not result:
-                    result = self._slot.call("call", bench.number, method, *args, timeout=timeout, kinds=_KINDS)
+                    result = self._slot.call("call", measurer.number, method, *args, timeout=timeout, kinds=_KINDS)
             finally:
                 with self._interrupting:
                     self._current = None
@@ -83,55 +83,55 @@ class DeviceWorker:
                 self._slot.keeps_spare = self._target.is_gpu and not result.kind.is_blameless
             return result
 
-    def interrupt(self, bench: BenchHandle) -> None:
-        """Ends the call in progress, if it is for this bench."""
+    def interrupt(self, measurer: MeasurerHandle) -> None:
+        """Ends the call in progress, if it is for this measurer."""
         with self._interrupting:
-            if self._current is bench:
+            if self._current is measurer:
                 self._is_interrupted = True
                 self._slot.interrupt()
 
-    def leave(self, bench: BenchHandle) -> None:
-        """Its memory goes to the next bench that is opened."""
+    def leave(self, measurer: MeasurerHandle) -> None:
+        """Its memory goes to the next measurer that is opened."""
         with _JOINING:
-            is_last = self._joined == {bench}
-            self._joined.discard(bench)
+            is_last = self._joined == {measurer}
+            self._joined.discard(measurer)
             if is_last:
                 del _WORKERS[self._key]
-        self.interrupt(bench)
-        if bench.expected:
-            bench.expected.unlink(missing_ok=True)
+        self.interrupt(measurer)
+        if measurer.expected:
+            measurer.expected.unlink(missing_ok=True)
         if is_last:
             self._references.close()
             self._slot.close()
 
-    def _compute_ahead(self, bench: BenchHandle) -> Failure | None:
+    def _compute_ahead(self, measurer: MeasurerHandle) -> Failure | None:
         """A CPU does nothing else while it times, so there the worker computes references itself."""
-        is_known = bench in self._opened or (bench.expected and bench.expected.exists())
+        is_known = measurer in self._opened or (measurer.expected and measurer.expected.exists())
         if is_known or not self._target.is_gpu:
             return None
         self._slot.start()  # CUDA starts meanwhile
-        result = self._references.compute(bench.workload)
+        result = self._references.compute(measurer.workload)
         if isinstance(result, Failure):
-            return _unless_fatal(result, bench.workload)
-        bench.expected = result
+            return _unless_fatal(result, measurer.workload)
+        measurer.expected = result
         return None
 
-    def _open(self, bench: BenchHandle) -> Failure | None:
-        if bench not in self._joined:
+    def _open(self, measurer: MeasurerHandle) -> Failure | None:
+        if measurer not in self._joined:
             return Failure(FailureKind.INTERRUPTED)
-        if bench in self._opened:
+        if measurer in self._opened:
             return None
         self._opened &= self._joined
-        arguments = bench.number, bench.workload, bench.expected, [each.number for each in self._opened]
+        arguments = measurer.number, measurer.workload, measurer.expected, [each.number for each in self._opened]
         failure = self._slot.call("open", *arguments, timeout=START_SECONDS, kinds=_KINDS)
         if not failure:
-            self._opened.add(bench)
+            self._opened.add(measurer)
             return None
         was_used = self._calls > 0
         self._replace()
         if was_used and not failure.kind.is_blameless:  # an earlier kernel may have done the damage
-            return self._open(bench)
-        return _unless_fatal(failure, bench.workload)
+            return self._open(measurer)
+        return _unless_fatal(failure, measurer.workload)
 
     def _replace(self) -> None:
         self._slot.discard()

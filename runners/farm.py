@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from metasched.errors import TargetError, TuningWarning
+from metasched.hardware.target import Target, resolve_target, usable_cores
 from metasched.runners.workshop import Equipment, Workshop
 from metasched.search.interfaces import Machine
-from metasched.target import Target, resolve_target, usable_cores
 
 
 def choose_model(found: Sequence[Target], wanted: str | None, place: str) -> Target:

@@ -11,12 +11,12 @@ import numpy as np
 from metasched.codegen import generate
 from metasched.codegen.source import Binary
 from metasched.compute.workload import Workload
-from metasched.library import CUBLAS
+from metasched.hardware.target import Target
 from metasched.runners.device import POISON, Contender, Device, Expected
 from metasched.runners.screen import Screen, screen_module
 from metasched.runtime.cuda import CudaExecutable
 from metasched.schedule.schedule import Schedule
-from metasched.target import Target
+from metasched.vendor import CUBLAS
 
 _MOST_SETS, _SETS_BYTES = 32, 120e6
 _SAMPLE_US, _LONGEST_SAMPLE_US, _MOST_LAUNCHES = 500, 10_000, 128

@@ -8,7 +8,7 @@ from metasched.codegen.compilers import compile_source
 from metasched.codegen.source import Binary, Source
 from metasched.compute.workload import Workload
 from metasched.errors import BuildError, LibraryUnavailable, TargetError
-from metasched.library import CUTLASS, GENERATED
+from metasched.hardware.target import Target
 from metasched.runners.device_worker import DeviceWorker
 from metasched.runners.hard_inputs import reference_work
 from metasched.runners.slots import BACKGROUND_NICENESS, START_SECONDS, Pool, classified
@@ -16,7 +16,7 @@ from metasched.runners.worker import Worker, on_one_thread
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Failure, FailureKind, Pick, Picked, Race, Recipe, Runner
-from metasched.target import Target
+from metasched.vendor import CUTLASS, GENERATED
 
 _BUILD_SECONDS, SLOW_BUILD_SECONDS, _LEAST_RUN_SECONDS = 20.0, 900.0, 3.0
 _LIBRARY_SECONDS = 30.0  # to load one, the first time that a worker calls it
@@ -84,10 +84,10 @@ class LocalRunner(Runner):
         work = workload.flops + 10 * workload.nbytes
         self._timeout = timeout or _LEAST_RUN_SECONDS + work / _SLOWEST_FLOPS[target.is_gpu]
         self._check_seconds = reference_work(workload) * _REFERENCE_SECONDS
-        self._worker, self._bench = DeviceWorker.join(workload, target)
+        self._worker, self._measurer = DeviceWorker.join(workload, target)
 
     def prepare(self) -> Failure | None:
-        return self._worker.prepare(self._bench)
+        return self._worker.prepare(self._measurer)
 
     def measure(self, binary: Binary, best_us: float | None) -> float | Failure:
         timeout = self._deadline(best_us) + (0 if binary.source.origin == GENERATED else _LIBRARY_SECONDS)
@@ -99,10 +99,10 @@ class LocalRunner(Runner):
         return failure or self._call("race", binaries, seconds, timeout=seconds + self._deadline(best_us))
 
     def interrupt(self) -> None:
-        self._worker.interrupt(self._bench)
+        self._worker.interrupt(self._measurer)
 
     def close(self) -> None:
-        self._worker.leave(self._bench)
+        self._worker.leave(self._measurer)
 
     def _deadline(self, best_us: float | None) -> float:
         if best_us is None:
@@ -110,4 +110,4 @@ class LocalRunner(Runner):
         return self._check_seconds + min(self._timeout, _LEAST_RUN_SECONDS + _MOST_CALLS * best_us / 1e6)
 
     def _call(self, method: str, *args: object, timeout: float) -> Any:
-        return self._worker.call(self._bench, method, *args, timeout=timeout)
+        return self._worker.call(self._measurer, method, *args, timeout=timeout)

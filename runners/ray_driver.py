@@ -14,10 +14,10 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from metasched.errors import TargetError
+from metasched.hardware.target import Target, usable_cores
 from metasched.runners.ray_demand import Demand
-from metasched.runners.ray_nodes import Request, actor_class, as_own, summary
+from metasched.runners.ray_nodes import NodeRequest, actor_class, as_own, summary
 from metasched.search.interfaces import BUILDS_PER_STATION, Failure, FailureKind, Machine
-from metasched.target import Target, usable_cores
 from metasched.version import VERSION
 
 _OBJECT_STORE_BYTES = 256 * 2**20
@@ -41,7 +41,7 @@ class _Actor:
     number: int  # a new actor's stations are new ones, which hold no runners
     devices: list[Target] | None = None  # known once it has opened
     stations: list[str] | None = None  # known once it has a target
-    outbox: list[Request] = field(default_factory=list)
+    outbox: list[NodeRequest] = field(default_factory=list)
     is_being_sent_to: bool = False
     tickets: set[int] = field(default_factory=set)  # not yet answered
     workloads: set[int] = field(default_factory=set)
@@ -122,7 +122,7 @@ class Driver:
             self._step()
         return self._machines()
 
-    def exchange(self, requests: Sequence[Request], workloads: Mapping[int, bytes], wanted: int) -> News:
+    def exchange(self, requests: Sequence[NodeRequest], workloads: Mapping[int, bytes], wanted: int) -> News:
         """`wanted` is how many devices the search could use."""
         self._workloads |= workloads
         self._wanted = wanted
@@ -136,7 +136,7 @@ class Driver:
     def close(self) -> None:
         ray.shutdown()
 
-    def _route(self, request: Request) -> None:
+    def _route(self, request: NodeRequest) -> None:
         if request.method == "stop_builds":
             for node in self._nodes.values():
                 if node.actor and node.actor.stations is not None:

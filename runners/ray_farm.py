@@ -17,15 +17,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from metasched.codegen.cache import CACHE_VARIABLE, cache_folder
+from metasched.cache import CACHE_VARIABLE, cache_folder
 from metasched.compute.workload import Workload
 from metasched.errors import TargetError, TuningError, TuningWarning
+from metasched.hardware.target import Target, architecture_name
 from metasched.runners.farm import choose_model
-from metasched.runners.ray_nodes import Request
+from metasched.runners.ray_nodes import NodeRequest
 from metasched.runners.worker import Worker, WorkerFailure, WorkerTimeout, in_own_folder
 from metasched.runners.workshop import Equipment
 from metasched.search.interfaces import Machine, Recipe
-from metasched.target import Target, architecture_name
 
 _REACH_SECONDS, _JOIN_SECONDS, _START_SECONDS = 4.0, 30.0, 120.0
 _SILENCE_SECONDS, _CLOSE_SECONDS = 30.0, 10.0
@@ -91,7 +91,7 @@ class RayFarm:
         except BaseException as error:
             self._shut_down()
             raise TargetError(str(error)) if isinstance(error, WorkerFailure) else error from None
-        self._outbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[NodeRequest] = queue.SimpleQueue()
         self._numbers: dict[Workload, int] = {}
         self._unsent: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()  # workloads
         self._futures: dict[int, Future[Any]] = {}
@@ -114,7 +114,7 @@ class RayFarm:
     def call(self, station: str, method: str, *args: object) -> Future[Any]:
         number = self._number(args[0]) if args and isinstance(args[0], Workload) else None
         self._futures[ticket := next(self._tickets)] = future = Future[Any]()
-        self._outbox.put(Request(ticket, station, method, number, pickle.dumps(args[number is not None :])))
+        self._outbox.put(NodeRequest(ticket, station, method, number, pickle.dumps(args[number is not None :])))
         return future
 
     def want(self, devices: int) -> None:

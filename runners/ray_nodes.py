@@ -14,14 +14,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from metasched.errors import Error, TargetError
+from metasched.hardware.target import Target, local_cpu
 from metasched.runners.workshop import Equipment, Workshop
-from metasched.target import Target, local_cpu
 
 _POLL_SECONDS = 0.5  # an answer comes at least so often, and shows that the node is alive
 _GATHER_SECONDS = 0.01  # for further results, after the first
 
 
-class Request(NamedTuple):
+class NodeRequest(NamedTuple):
     ticket: int
     place: str  # a machine, or one of its stations
     method: str  # of a workshop, or of a station
@@ -49,7 +49,7 @@ class Node:
         self._workshop.warm_up()
         return list(self._workshop.stations)
 
-    def submit(self, requests: Sequence[Request], workloads: Mapping[int, bytes]) -> None:
+    def submit(self, requests: Sequence[NodeRequest], workloads: Mapping[int, bytes]) -> None:
         self._workloads |= {number: pickle.loads(workload) for number, workload in workloads.items()}
         for ticket, place, method, workload, pickled in requests:
             args = (*([] if workload is None else [self._workloads[workload]]), *pickle.loads(pickled))

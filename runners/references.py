@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from metasched.compute.workload import Workload
-from metasched.host import usable_cores, usable_memory
+from metasched.hardware.usable import usable_cores, usable_memory
 from metasched.runners.device import Expected
 from metasched.runners.slots import BACKGROUND_NICENESS, START_SECONDS, Pool
 from metasched.runners.worker import Worker, in_own_folder

@@ -7,8 +7,8 @@ from typing import Any
 
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError
+from metasched.hardware.target import Target
 from metasched.search.interfaces import Failure, FailureKind, Runner
-from metasched.target import Target
 
 RunnerFactory = Callable[[Workload, Target], Runner]
 

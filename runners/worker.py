@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from metasched.errors import Error
-from metasched.host import usable_cpus
+from metasched.hardware.usable import usable_cpus
 
 _LOG_CHARACTERS = 600
 _FATAL_LINE = re.compile(r"^.*(Check failed|terminate called|Fatal Python error|\*\*\* SIG)", re.MULTILINE)

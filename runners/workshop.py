@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from metasched.compute.workload import Workload
+from metasched.hardware.target import Target, local_gpus
 from metasched.runners.local import LocalBuilder, LocalRunner
 from metasched.runners.slots import Slot
 from metasched.runners.station import RunnerFactory, Station, station_name
 from metasched.runners.worker import Worker, on_one_thread
 from metasched.search.interfaces import Builder, FailureKind, Recipe
 from metasched.search.searcher import Searchers
-from metasched.target import Target, local_gpus
 
 _STATION_THREADS = 32  # for measurements that run or wait, runners that start, and an interrupt
 _MOST_WARMED = 24  # builders; further ones start when they are needed

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 
+from metasched.hardware.atoms import VECTOR_BYTES
+from metasched.hardware.target import MAX_THREADS, WARP, Target
 from metasched.ir.stmt import BLOCK, THREAD, VTHREAD
-from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.state import Choice, Loop, Stage
 from metasched.space.fusion import cache_operands, cache_result
 from metasched.space.structure import by_kind, has_reuse, tile_shares
-from metasched.target import MAX_THREADS, WARP, Target
+from metasched.stages.state import Choice, Loop, Stage
 
 _MAX_INNERMOST, _MAX_ACCUMULATORS = 64, 256
 _UNROLL_LIMITS = (0, 16, 64, 512, 1024)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from metasched.compute.definition import Axis, Definition
+from metasched.hardware.target import Target
 from metasched.ir.expr import variables
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.state import Loop, Stage
 from metasched.space.fusion import cache_operands, cache_result
 from metasched.space.structure import by_kind, covering, has_reuse, streamed_operands
-from metasched.target import Target
+from metasched.stages.state import Loop, Stage
 
 _ROWS, _VECTORS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14), (1, 2, 3, 4)
 _LONGEST_TILE, _SHORTEST_STEP = 1024, 32

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 
 from metasched.compute.definition import Definition
+from metasched.hardware.target import Target
 from metasched.ir.stmt import BLOCK, THREAD
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.state import Stage
 from metasched.space.crossings import LONGEST_STEP, largest_first, steps_of
 from metasched.space.fusion import absorb_producers, cache_result
 from metasched.space.structure import LONGEST_RUN, by_kind, covering, is_streaming, lane_counts, merged, task_counts
-from metasched.target import Target
+from metasched.stages.state import Stage
 
 _BLOCK_SIZES, _UNROLL_LIMIT = (32, 128, 256, 512), 256
 _STRIDED_BYTES = 8  # between the loads of neighbouring threads

@@ -6,8 +6,8 @@ from metasched.compute.definition import COSTLY, follows_elementwise
 from metasched.ir.affine import affine
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, as_int, depth, walk
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.state import Stage
 from metasched.space.structure import is_streaming, streamed_operands
+from metasched.stages.state import Stage
 
 # Inlining copies expressions, and a chain of stages that each use a value twice would double at every link.
 _MAX_NODES, _MAX_DEPTH = 400, 100

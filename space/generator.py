@@ -6,23 +6,23 @@ from typing import Any
 
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, unknown
-from metasched.library import CUBLAS, CUTLASS
+from metasched.hardware.target import Target, resolve_target
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
-from metasched.schedule.state import Stage
 from metasched.space.classic import classic_tiling
 from metasched.space.cpu import cpu_tiling
 from metasched.space.fallback import complete, fallback
 from metasched.space.fusion import inline_elementwise, split_divided_axes
 from metasched.space.hopper import hopper_tiling
-from metasched.space.libraries import cublas, cutlass
 from metasched.space.register_tiles import register_tiling
 from metasched.space.repacking import repacked_operands, widened_channels
 from metasched.space.rows import shared_rows
 from metasched.space.split_reduction import split_reduction
 from metasched.space.transposes import transposed_or_plain
+from metasched.space.vendor import cublas, cutlass
 from metasched.space.warp_tiles import streamed_products, warp_tiling
-from metasched.target import Target, resolve_target
+from metasched.stages.state import Stage
+from metasched.vendor import CUBLAS, CUTLASS
 
 # A rule schedules one stage in its own copy of the schedule, and yields each variant with its name.
 # It yields nothing if it does not apply.

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, ScheduleError
+from metasched.hardware.target import Target
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
 from metasched.space.fallback import complete
-from metasched.target import Target
 
 Source = Callable[[Schedule], Schedule | None] | Schedule | Sketch
 Space = Source | Sequence[Source]

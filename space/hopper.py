@@ -6,16 +6,16 @@ from functools import partial
 
 from metasched.compute.definition import Axis, Definition
 from metasched.errors import Mismatch, ScheduleError
+from metasched.hardware.atoms import WARPGROUP_ATOMS
+from metasched.hardware.target import MAX_REGISTERS, REGISTERS_PER_SM, Target
+from metasched.hardware.tma import Box, Patches, tma_source
 from metasched.ir.expr import Access, Expr
 from metasched.ir.stmt import BLOCK, WARPGROUP
-from metasched.schedule.atoms import WARPGROUP_ATOMS
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.state import Stage
-from metasched.schedule.tma import Box, Patches, tma_source
 from metasched.space.fusion import cache_operands, cache_result
 from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, tile_size
 from metasched.space.structure import Contraction
-from metasched.target import MAX_REGISTERS, REGISTERS_PER_SM, Target
+from metasched.stages.state import Stage
 
 # Sides that are no power of two can fill the last wave of blocks better.
 _TILE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)

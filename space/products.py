@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from metasched.compute.definition import Definition
+from metasched.hardware.atoms import CP_ASYNC_BYTES, VECTOR_BYTES, Atom
+from metasched.hardware.target import Target
 from metasched.ir.dtype import DType
 from metasched.ir.expr import accesses, flattened, uncast, variables
-from metasched.schedule.atoms import CP_ASYNC_BYTES, VECTOR_BYTES, Atom
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.state import Choice, Loop, Stage
 from metasched.space.structure import Contraction, covering, merged
-from metasched.target import Target
+from metasched.stages.state import Choice, Loop, Stage
 
 
 class MatrixProduct(NamedTuple):

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator
 
 from metasched.compute.definition import Definition
+from metasched.hardware.atoms import CP_ASYNC_BYTES, VECTOR_BYTES
+from metasched.hardware.target import WARP, Target
 from metasched.ir.expr import Buffer
 from metasched.ir.stmt import BLOCK, THREAD, VTHREAD
-from metasched.schedule.atoms import CP_ASYNC_BYTES, VECTOR_BYTES
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.state import Loop, Stage
 from metasched.space.fusion import cache_operands, cache_result
 from metasched.space.structure import by_kind, covering, has_reuse, paddings, tile_shares
-from metasched.target import WARP, Target
+from metasched.stages.state import Loop, Stage
 
 _MAX_THREADS, _MAX_ACCUMULATORS, _MAX_STEP = 512, 128, 256
 _MOST_WASTE = 0.15

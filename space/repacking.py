@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
+from metasched.hardware.atoms import VECTOR_BYTES, WARP_ATOMS, WARPGROUP_ATOMS
+from metasched.hardware.target import Target
+from metasched.hardware.tma import TMA_MAX_RANK
 from metasched.ir.expr import Access
 from metasched.ir.stmt import BLOCK, THREAD
-from metasched.schedule.atoms import VECTOR_BYTES, WARP_ATOMS, WARPGROUP_ATOMS
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.state import Stage
-from metasched.schedule.tma import TMA_MAX_RANK
 from metasched.space.fusion import absorb_producers, cache_operands
 from metasched.space.hopper import loads_by_tma, warpgroup_tiles
 from metasched.space.products import MatrixProduct, as_matrix_product
 from metasched.space.structure import merged
 from metasched.space.warp_tiles import warp_tiling
-from metasched.target import Target
+from metasched.stages.state import Stage
 
 _MOST_REPACKED = 8  # times the workload's own bytes
 _LINE_BYTES, _LONG_ROW_BYTES, _THREADS = 128, 1024, 256

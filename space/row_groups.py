@@ -7,9 +7,9 @@ from typing import NamedTuple
 from metasched.compute.definition import Axis, Definition
 from metasched.ir.expr import Var
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.sharing import matching_axes
-from metasched.schedule.state import Stage
 from metasched.space.structure import is_streaming
+from metasched.stages.sharing import matching_axes
+from metasched.stages.state import Stage
 
 _MAX_MEMBERS = 12
 

@@ -6,9 +6,9 @@ Stages that work on the same rows join the kernel, so softmax and the norms read
 import math
 from collections.abc import Iterator
 
+from metasched.hardware.target import MAX_THREADS, WARP, Target
 from metasched.ir.stmt import BLOCK, THREAD, THREAD_ROW
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.state import Choice, Loop, Stage
 from metasched.space.crossings import SECTOR_BYTES, alignment, crossing, interleaved_run, largest_first, size
 from metasched.space.fusion import absorb_producers, is_worth_keeping, split_divided_axes
 from metasched.space.row_groups import Group, Member, row_group
@@ -21,7 +21,7 @@ from metasched.space.structure import (
     runs_along_memory,
     task_counts,
 )
-from metasched.target import MAX_THREADS, WARP, Target
+from metasched.stages.state import Choice, Loop, Stage
 
 _POWERS = [2**n for n in range(11)]
 _MOST_KEPT = 128  # elements of a row in one thread's registers
@@ -61,7 +61,7 @@ def _scatters(member: Member, target: Target) -> bool:
 
 def _side_by_side(sch: Schedule, group: Group, target: Target) -> bool:
     """A thread takes a vector of whole rows. Gives False, and changes nothing, unless they lie side by side."""
-    (host, first), *_ = group.items()
+    (first_stage, first), *_ = group.items()
     last = [each for stage, each in group.items() if not group.keys() & sch.consumers(stage)]
     writers = [each for each in last if each.columns and not each.definition.reducer]
     if not (first.rows and writers and first.definition.operands) or runs_along_memory(first.definition):
@@ -83,7 +83,7 @@ def _side_by_side(sch: Schedule, group: Group, target: Target) -> bool:
         sch.bind(block, BLOCK)
         sch.bind(thread, THREAD)
         shared.append(thread)
-    sch.auto_unroll(sch.loops(host)[0], _UNROLL_LIMIT)
+    sch.auto_unroll(sch.loops(first_stage)[0], _UNROLL_LIMIT)
     for stage in list(group)[1:]:
         sch.compute_with(stage, shared[0])
     return True
@@ -107,7 +107,7 @@ def _gathered(sch: Schedule, stage: Stage, with_columns: bool, keeps: bool) -> G
 
 def schedule_rows(sch: Schedule, group: Group, target: Target) -> bool:
     """Gives False, and leaves `sch` unusable, if the rows are too long for one block or core."""
-    (host, first), *_ = group.items()
+    (first_stage, first), *_ = group.items()
     count, longest = math.prod(axis.extent for axis in first.rows), max(each.width for each in group.values())
     loops = {stage: _row_and_column(sch, stage, member) for stage, member in group.items()}
     if target.is_gpu:
@@ -130,7 +130,7 @@ def schedule_rows(sch: Schedule, group: Group, target: Target) -> bool:
         sch.constrain([threads, rows], min(WARP, across[-1] * down[-1]), MAX_THREADS, "threads")
         sch.constrain([threads, lanes], math.ceil(fewest), max(2 * longest, WARP * choices[-1]), "threads times lanes")
         shared = [_on_threads(sch, stage, *loops[stage], rows, threads, lanes, bool(run)) for stage in group]
-        sch.auto_unroll(sch.loops(host)[0], _UNROLL_LIMIT)
+        sch.auto_unroll(sch.loops(first_stage)[0], _UNROLL_LIMIT)
     else:
         choices = [n for n in covering(_POWERS[:7], longest)[-4:] if n * LONGEST_RUN >= longest]
         if not choices:
@@ -138,7 +138,7 @@ def schedule_rows(sch: Schedule, group: Group, target: Target) -> bool:
         lanes, tasks = sch.sample_categorical(choices), sch.sample_categorical(task_counts(count, target))
         shared = [_on_cores(sch, stage, *loops[stage], tasks, lanes) for stage in group]
     for stage in group:
-        if stage is not host:
+        if stage is not first_stage:
             sch.compute_with(stage, shared[0])
     return True
 

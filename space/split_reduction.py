@@ -6,10 +6,10 @@ from operator import attrgetter
 from typing import Any
 
 from metasched.compute.definition import Axis
+from metasched.hardware.atoms import WARP_ATOMS, WARPGROUP_ATOMS
+from metasched.hardware.target import Target
 from metasched.ir.stmt import BLOCK, THREAD
-from metasched.schedule.atoms import WARP_ATOMS, WARPGROUP_ATOMS
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.state import Stage
 from metasched.space.crossings import alignment, interleaved_run, largest_first, size, steps_of
 from metasched.space.fallback import one_by_one
 from metasched.space.fusion import absorb_producers
@@ -20,7 +20,7 @@ from metasched.space.row_groups import row_group
 from metasched.space.rows import schedule_rows
 from metasched.space.structure import LONGEST_RUN, covering, has_reuse, is_streaming, merged, runs_along_memory
 from metasched.space.warp_tiles import warp_tiling
-from metasched.target import Target
+from metasched.stages.state import Stage
 
 # The least work that is worth a piece of its own, and the results that keep one core busy.
 _SHORTEST_ROW, _SHORTEST_COLUMN, _SHORTEST_TILED = 2048, 16, 128

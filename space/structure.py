@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from metasched.compute.definition import Axis, Definition
+from metasched.hardware.resources import round_up
+from metasched.hardware.target import Target
 from metasched.ir.expr import Access, accesses, variables
-from metasched.schedule.resources import round_up
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.state import Loop
-from metasched.target import Target
+from metasched.stages.state import Loop
 
 LONGEST_RUN = 2**14  # terms for one thread or lane; a longer reduction is shared out
 _MAX_OPERANDS = 4

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from metasched.compute.definition import Axis, Definition
+from metasched.hardware.atoms import VECTOR_BYTES
+from metasched.hardware.target import WARP, Target
 from metasched.ir.expr import Access, variables
 from metasched.ir.stmt import BLOCK, THREAD
-from metasched.schedule.atoms import VECTOR_BYTES
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.state import Choice, Loop, Stage
 from metasched.space.crossings import Crossing, alignment, crossing, size, steps_of
 from metasched.space.fallback import fallback
 from metasched.space.fusion import absorb_producers, cache_result, epilogue_of
 from metasched.space.structure import by_kind, covering, is_streaming, merged
-from metasched.target import WARP, Target
+from metasched.stages.state import Choice, Loop, Stage
 
 _LINE_BYTES, _BANK_BYTES, _LONGEST_SIDE = 128, 4, 64
 _THREADS, _MOST_TURNS, _MOST_TILES = 256, 16, 4

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from functools import partial
 
+from metasched.hardware.atoms import VECTOR_BYTES, WARP_ATOMS
+from metasched.hardware.target import Target
 from metasched.ir.stmt import BLOCK, THREAD_ROW, THREADS
-from metasched.schedule.atoms import VECTOR_BYTES, WARP_ATOMS
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.state import Stage
 from metasched.space.fusion import absorb_producers, cache_operands, cache_result
 from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, tile_size
 from metasched.space.structure import runs_along_memory
-from metasched.target import Target
+from metasched.stages.state import Stage
 
 _MAX_GROUP, _MAX_WARPS, _SKINNY, _MOST_UNROLLED = 8, 32, 64, 2**19
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 import metasched as ms
-from metasched.target import resolve_target
+from metasched.hardware.target import resolve_target
 
 # Tests share the cores, and threads that spin while they wait would take them from each other.
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")

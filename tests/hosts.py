@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from metasched.codegen.cache import CACHE_VARIABLE
+from metasched.cache import CACHE_VARIABLE
 from metasched.runners.ray_farm import loopback_settings
 
 PREFIX = "10.0.0."

@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import partial
 
 import metasched as ms
+from metasched.api.request import Request
 from metasched.codegen.source import Binary, Source
 from metasched.cost_model import XGBoostModel
 from metasched.database import Database
-from metasched.request import Request
 from metasched.runners import Equipment, LocalFarm
 from metasched.search.budget import Budget
 from metasched.search.interfaces import Failure, FailureKind, Pick, Picked, Race, Runner
@@ -93,10 +93,12 @@ class Lab:
         return Reporting()
 
 
-def make_task(workload=WORKLOAD, target=CARD, evolve=False, rules="default", seed=0, entrants=(), **more):
+def make_task(workload=WORKLOAD, target=CARD, evolve=False, rules="default", seed=0, vendor_candidates=(), **more):
     sampler = Sampler(ms.sketches(workload, target, rules), target, seed)
     strategy = Evolution(sampler, XGBoostModel(target), MUTATORS) if evolve else RandomSearch(sampler)
-    return Task(workload, target, lambda: SearchSpace(sampler, strategy, entrants), Progress(time.monotonic()), **more)
+    return Task(
+        workload, target, lambda: SearchSpace(sampler, strategy, vendor_candidates), Progress(time.monotonic()), **more
+    )
 
 
 def task_elsewhere(workload, target=CARD, strategy="random"):

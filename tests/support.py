@@ -16,11 +16,11 @@ import metasched as ms
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.errors import Rejection
+from metasched.hardware.target import Target, local_cpu
 from metasched.runners.check import Checker, random_inputs
 from metasched.runners.device import Expected
 from metasched.runtime.arguments import Signature
 from metasched.runtime.cpu import CpuExecutable
-from metasched.target import Target, local_cpu
 from tests.twin import ORDERS, Twin
 
 SCALE = int(os.environ.get("METASCHED_EXAMPLES", "1"))  # multiplies the number of random cases

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from metasched.request import Request
+from metasched.api.request import Request
 
 FOLDER = Path(__file__).parent.parent / "benchmarks"
 WITH_OPTIONS = sorted(path for path in FOLDER.rglob("*.py") if "import argparse" in path.read_text())

@@ -5,11 +5,11 @@ import re
 import pytest
 
 import metasched as ms
-from metasched.entrants import entrants
-from metasched.request import Request
+from metasched.api.request import Request
+from metasched.api.tuning import search
+from metasched.api.vendor_candidates import vendor_candidates
 from metasched.runners.check import random_inputs
 from metasched.space.generator import library_sketches
-from metasched.tuning import search
 from tests.conformance import CASES, DYNAMIC
 from tests.support import CPU, HOPPER, SCALE, assert_right, fault_of, valid_sample
 
@@ -27,7 +27,8 @@ def test_on_the_twin_with_tensor_cores_and_with_cutlass(case):
     source = assert_right(valid_sample(ms.sketches(workload, HOPPER)[0], HOPPER), HOPPER)
     assert re.search(r"mma(_int8)?<", source.text.partition("// MS_TWIN")[2]) or "norm" in case.op
     assert (
-        assert_right(next(entrants(library_sketches(workload, HOPPER, "cutlass"), HOPPER)), HOPPER).origin == "cutlass"
+        assert_right(next(vendor_candidates(library_sketches(workload, HOPPER, "cutlass"), HOPPER)), HOPPER).origin
+        == "cutlass"
     )
 
 

@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 
 import metasched as ms
+from metasched.api.request import Request
+from metasched.api.tuning import search
+from metasched.api.vendor_candidates import vendor_candidates
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
-from metasched.entrants import entrants
-from metasched.request import Request
+from metasched.hardware.target import resolve_target
 from metasched.runners import LocalRunner
 from metasched.runners.check import random_inputs
 from metasched.search.interfaces import FailureKind
 from metasched.space.generator import library_sketches
-from metasched.target import resolve_target
-from metasched.tuning import search
 from tests import programs, random_workloads
 from tests.support import fault_of, stored, valid_sample
 
@@ -131,7 +131,7 @@ def test_random_calls_of_cublas_are_right(seed):
     workload = random_workloads.gemm(rng, most=300, **keys)
     workload = ms.workload("gemm", m=36, n=20, k=68, dtype="int8", batch=seed + 1) if seed < 2 else workload
     gpu = resolve_target("cuda")
-    (schedule,) = entrants(library_sketches(workload, gpu, "cublas"), gpu)
+    (schedule,) = vendor_candidates(library_sketches(workload, gpu, "cublas"), gpu)
     assert_right(
         ms.Kernel(workload, gpu, generate(schedule.program(), gpu), None, 1, "cublas"), random_inputs(workload)
     )

@@ -28,9 +28,9 @@ from metasched.codegen.source import Binary
 from metasched.cost_model.prior import Forest
 from metasched.errors import BuildError
 from metasched.extend import MUTATORS, Failure, FailureKind, LocalRunner, XGBoostModel
+from metasched.hardware.target import resolve_target, usable_cores
 from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution
-from metasched.target import resolve_target, usable_cores
 
 DRAWS, RANDOM_TRIALS, BATCH, GRACE_SECONDS = 24, 16, 24, 8
 HOPELESS = 12  # times slower than the best draw, by the model

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from metasched.cli.spec import read_workload
+from metasched.hardware.target import Target
 from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
-from metasched.target import Target
 
 FOLDER = Path(__file__).parent
 

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from metasched.bench.cpu import score_on_cpu
-from metasched.bench.score import COMPILED, COPY, Score, floor_us
+from metasched.api.request import Request
+from metasched.api.tuning import load, search
 from metasched.cli.display import err, out, print_message, print_rows, print_table
 from metasched.cli.inputs import read_with_inputs
 from metasched.cli.options import ALL_ORIGINS, Json, Origins, TargetName, Words, WorkloadsDatabase, names
@@ -19,12 +19,12 @@ from metasched.cli.spec import database_of
 from metasched.database import Database
 from metasched.errors import ArgumentError, TargetError, TuningError, unknown
 from metasched.files import checked_output, checked_path, writing
-from metasched.request import Request
+from metasched.hardware.target import Target, resolve_target
+from metasched.peers.cpu import score_on_cpu
+from metasched.peers.score import COMPILED, COPY, Score, floor_us
 from metasched.runners.check import error_limit
 from metasched.runtime.kernel import Kernel
 from metasched.search.progress import INTERRUPTED
-from metasched.target import Target, resolve_target
-from metasched.tuning import load, search
 from metasched.workloads import Description
 
 Row = dict[str, Any]
@@ -113,7 +113,7 @@ def _kernel(description: Description, request: Request, target: Target, retune: 
 def _score(description: Description, kernel: Kernel, with_compile: bool) -> Score:
     if not kernel.target.is_gpu:
         return score_on_cpu(kernel)
-    from metasched.bench.gpu import score_on_gpu
+    from metasched.peers.gpu import score_on_gpu
 
     return score_on_gpu(kernel, description.op, description.parameters, with_compile)
 

@@ -9,7 +9,13 @@ from typing import Annotated
 
 import typer
 
-from metasched.building import lowered
+from metasched.api.building import lowered
+from metasched.api.request import Request
+from metasched.api.stored import store_uses
+from metasched.api.text import unparse
+from metasched.api.tuning import Result, search_all, stored
+from metasched.api.vendor_candidates import cutlass_sources, prebuild
+from metasched.cache import CACHE_VARIABLE, cache_folder
 from metasched.cli.bench import bench
 from metasched.cli.db import app as db_commands
 from metasched.cli.display import err, live_progress, out, print_result, print_results, print_rows, print_table
@@ -28,21 +34,15 @@ from metasched.cli.options import (
     names,
 )
 from metasched.cli.spec import database_of, read_workload, read_workloads
-from metasched.codegen.cache import CACHE_VARIABLE, cache_folder
-from metasched.codegen.cutlass_builds import cached
-from metasched.entrants import cutlass_sources, prebuild
 from metasched.errors import DatabaseError, TargetError, TuningError
 from metasched.files import checked_output
+from metasched.hardware.target import resolve_target
 from metasched.reporting import report
-from metasched.request import Request
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
 from metasched.schedule.schedule import Schedule
 from metasched.space import sketches
-from metasched.stored import store_uses
-from metasched.target import resolve_target
-from metasched.text import unparse
-from metasched.tuning import Result, search_all, stored
+from metasched.vendor.cutlass_builds import cached
 from metasched.version import VERSION
 from metasched.workloads import Description
 

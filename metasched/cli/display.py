@@ -11,19 +11,19 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColum
 from rich.progress import Progress as Bars
 from rich.text import Text
 
+from metasched.api.request import Request
+from metasched.api.tuning import Report, Result
 from metasched.cli.spec import CUSTOM
 from metasched.compute.workload import Workload
 from metasched.database import DEFAULT_PATH
-from metasched.library import CUBLAS
-from metasched.request import Request
+from metasched.hardware.target import Target
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
 from metasched.search.budget import Budget
 from metasched.search.interfaces import Race
 from metasched.search.progress import Progress
-from metasched.target import Target
-from metasched.tuning import Report, Result
 from metasched.units import duration
+from metasched.vendor import CUBLAS
 from metasched.workloads import Description
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

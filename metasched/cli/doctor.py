@@ -6,14 +6,14 @@ from collections.abc import Callable
 from importlib.metadata import distributions, version
 from typing import NamedTuple
 
-from metasched.codegen.cache import cache_folder
+from metasched.api.tuning import tune
+from metasched.cache import cache_folder
 from metasched.codegen.compilers import c_compiler, compile_cuda, has_openmp, nvrtc
-from metasched.codegen.cutlass_builds import toolchain
 from metasched.cost_model.trainer import shared_trainer
 from metasched.errors import Error, TargetError
-from metasched.library import GENERATED
-from metasched.target import local_cpu, local_gpu
-from metasched.tuning import tune
+from metasched.hardware.target import local_cpu, local_gpu
+from metasched.vendor import GENERATED
+from metasched.vendor.cutlass_builds import toolchain
 from metasched.version import VERSION
 from metasched.workloads import workload
 

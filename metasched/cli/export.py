@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from metasched.api.tuning import stored
 from metasched.cli.display import out, print_message
 from metasched.cli.options import ALL_ORIGINS, Origins, TargetName, Words, WorkloadsDatabase, names
 from metasched.cli.spec import CUSTOM, database_of, names_database, read_workloads
@@ -11,11 +12,10 @@ from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, DatabaseError
 from metasched.export import Export, write_exports
 from metasched.export.clashes import first_clash, free_name
-from metasched.library import CUBLAS
+from metasched.hardware.target import Target, resolve_target
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
-from metasched.target import Target, resolve_target
-from metasched.tuning import stored
+from metasched.vendor import CUBLAS
 from metasched.workloads import Description
 
 

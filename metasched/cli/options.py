@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from metasched.library import ORIGINS
+from metasched.vendor import ORIGINS
 
 ALL_ORIGINS = ",".join(ORIGINS)
 

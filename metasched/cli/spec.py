@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from metasched.api.stored import built_in, load_workloads
 from metasched.compute.workload import Workload
 from metasched.database import DEFAULT_PATH
 from metasched.errors import ArgumentError, DefinitionError, unknown
 from metasched.files import is_database
-from metasched.stored import built_in, load_workloads
 from metasched.workloads import Description, describe
 from metasched.workloads.registry import is_operator, uses_of
 from metasched.workloads.shape_files import read_shapes

@@ -3,9 +3,9 @@
 from metasched.codegen.c import generate_c
 from metasched.codegen.cuda import generate_cuda
 from metasched.codegen.source import Source
+from metasched.hardware.target import Target
 from metasched.ir.stmt import Program
 from metasched.lower import lower
-from metasched.target import Target
 
 
 def generate(program: Program, target: Target, label: str = "") -> Source:

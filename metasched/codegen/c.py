@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from metasched.codegen.printer import Printer, header
 from metasched.codegen.source import HOST, Launch, Source
 from metasched.errors import BuildError
+from metasched.hardware.target import Target
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Access, Expr, Op, accesses, variables
 from metasched.ir.stmt import PARALLEL, UNROLLED, Alloc, Block, Body, For, If, KernelCall, Program, Stmt, Store
-from metasched.target import Target
 
 _CHUNKS_PER_CORE = 16
 

@@ -11,13 +11,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from metasched.codegen import cutlass_builds
+from metasched.cache import find_binary, keep_binary
 from metasched.codegen.c import with_routines
-from metasched.codegen.cache import find_binary, keep_binary
 from metasched.codegen.source import Binary, Source
 from metasched.errors import BuildError, TargetError
-from metasched.host import read
-from metasched.target import INSTALL_CUDA, machine_of
+from metasched.hardware.target import INSTALL_CUDA, machine_of
+from metasched.hardware.usable import read
+from metasched.vendor import cutlass_builds
 
 _LOG_CHARACTERS = 2000
 _PROCESSOR_FACT = re.compile(r"^(?:model|model name|cpu family|flags|Features|CPU implementer|CPU part)\s*:.*", re.M)

@@ -1,9 +1,10 @@
 """Prints CUDA. Each hardware instruction is a call to its wrapper in `ptx.cuh`."""
 
-from metasched.codegen.libraries import library_launch
 from metasched.codegen.printer import ATOM, Printer, header
 from metasched.codegen.source import Launch, Source, TensorMap
 from metasched.errors import BuildError
+from metasched.hardware.atoms import WARPGROUP_ATOMS
+from metasched.hardware.target import Target
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, is_zero, op, uncast
 from metasched.ir.intrinsics import INTRINSICS
@@ -23,11 +24,11 @@ from metasched.ir.stmt import (
     sizes_attr,
 )
 from metasched.ir.trees import all_accesses, kernels_of, statements, uses
-from metasched.library.calls import LibraryCall, library_call
-from metasched.library.loops import library_block
 from metasched.lower.launch import launch_loops
-from metasched.schedule.atoms import WARPGROUP_ATOMS
-from metasched.target import Target
+from metasched.vendor import CUTLASS
+from metasched.vendor.calls import LibraryCall, library_call
+from metasched.vendor.instantiation import instantiation
+from metasched.vendor.loops import library_block
 
 _TMA_TENSOR = {"tma_load": 2, "tma_load_patches": 2, "tma_store": 1}  # the argument that coordinates follow
 _WGMMAS = [atom.name for atom in WARPGROUP_ATOMS]
@@ -89,15 +90,19 @@ class _CudaPrinter(Printer):
         return lines, Launch(launch.function, launch.buffers, maps, *shape, cluster=cluster, overlaps=overlaps)
 
     def library(self, call: LibraryCall) -> Launch:
-        workspace, function = None, ""
+        workspace, function = list[int](), ""
         if call.workspace_bytes:
-            workspace = len(self.program.inputs + self.program.outputs) + len(self.scratch)
+            workspace.append(len(self.program.inputs + self.program.outputs) + len(self.scratch))
             self.scratch.append(Buffer("workspace", (call.workspace_bytes,), DType.UINT8))
         if epilogue := call.epilogue:
             self.analyse_indices((Let(Var("result"), epilogue.value),))
             parameters = ", ".join(f"Sum {self.names.declare(each)}" for each in epilogue.parameters)
             function = f"MS_INLINE Sum epilogue({parameters}) {{\n  return {self.expr(epilogue.value)};\n}}\n"
-        return library_launch(call, self.numbers, workspace, function)
+        # An array that the routine does not use is given as the first.
+        buffers = (*(self.numbers[array] if array else 0 for array in call.arrays), *workspace)
+        is_cutlass = call.library == CUTLASS
+        text = instantiation(call, header("scalars.cuh"), function) if is_cutlass else "// One call of cuBLAS's GEMM.\n"
+        return Launch(call.routine, buffers, library=call.library, sizes=call.sizes, text=text)
 
     def tensor_map(self, call: Call) -> TensorMap:
         buffer, swizzle, width = _tensor(call), int_attr(call.attrs, "swizzle"), int_attr(call.attrs, "width")

@@ -9,13 +9,13 @@ import numpy as np
 
 from metasched.codegen.source import Launch, Source
 from metasched.errors import BuildError
+from metasched.hardware.target import Target
 from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
 from metasched.ir.expr import MATH_FUNCTIONS, Access, Const, Expr, Op, Var, first_lane
 from metasched.ir.names import Names, identifier
 from metasched.ir.ranges import Ranges, guarded_nodes, with_ranges
 from metasched.ir.stmt import Alloc, Block, Body, Call, For, If, KernelCall, Let, Program, Stmt, Store, While
 from metasched.ir.trees import added_term, own_exprs
-from metasched.target import Target
 
 # Each operator's symbol and C's precedence for it.
 _INFIX = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass
 
-from metasched.library import CUTLASS, GENERATED, ORIGINS
+from metasched.vendor import CUTLASS, GENERATED, ORIGINS
 
 # Buffers are numbered: the inputs, then the outputs, then the scratch buffers.
 

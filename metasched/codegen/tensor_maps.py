@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from metasched.codegen.source import TensorMap
+from metasched.hardware.tma import last_corner
 from metasched.ir.expr import row_major_strides
-from metasched.schedule.tma import last_corner
 
 # The values of CUtensorMapDataType and CUtensorMapSwizzle, by size in bytes.
 _UNSIGNED_TYPES, _SWIZZLES = {1: 0, 2: 1, 4: 2}, {32: 1, 64: 2, 128: 3}

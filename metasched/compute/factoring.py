@@ -33,7 +33,7 @@ Cut = tuple[Space, int]  # where a dimension should end, as a stride
 
 
 def factored(workload: Workload, fixed: Collection[Buffer] = ()) -> Workload:
-    """The tensors in `fixed`, which read no others, stay as they are. Their elementwise followers get their shape."""
+    """The tensors in `fixed`, which read no others, stay as they are. Their elementwise epilogues get their shape."""
     shapes = _Shapes(workload, fixed)
     while shapes.refine():
         pass

@@ -16,9 +16,9 @@ from metasched.database.connection import Connection
 from metasched.database.definitions import parsed, text_of
 from metasched.database.schema import Row
 from metasched.errors import DatabaseError, ScheduleError, TuningWarning
-from metasched.library import GENERATED
+from metasched.hardware.target import Target, target_named
 from metasched.schedule.trace import Trace
-from metasched.target import Target, target_named
+from metasched.vendor import GENERATED
 from metasched.version import VERSION
 
 DEFAULT_PATH = "metasched.db"
@@ -48,7 +48,7 @@ class Stored(NamedTuple):
     winners: list[Winner]  # the fastest first
 
 
-class Trial(NamedTuple):
+class StoredTrial(NamedTuple):
     """A measurement without its trace, which is most of its size."""
 
     number: int
@@ -159,16 +159,16 @@ class Database(Connection):
                 records.append(Record(Trace.from_json(trace), None if rest[0] else _latency(latency), *rest))
         return records
 
-    def trials(self, search: Summary) -> list[Trial]:
+    def trials(self, search: Summary) -> list[StoredTrial]:
         """The earliest first."""
         query, trials = f"SELECT id, time, origin, latency_us, failure, detail FROM measurements {_OF_TASK}", []
         for number, stored, origin, latency, failure, detail in self.execute(query, search.key, search.device):
             with self.skipped_if_damaged(f"measurement {number}"):
                 latency, failure = (None, str(failure)) if failure else (_latency(latency), None)
-                trials.append(Trial(number, float(stored), str(origin), latency, failure, str(detail)))
+                trials.append(StoredTrial(number, float(stored), str(origin), latency, failure, str(detail)))
         return sorted(trials, key=lambda trial: (trial.time, trial.number))
 
-    def trace_of(self, trial: Trial) -> Trace:
+    def trace_of(self, trial: StoredTrial) -> Trace:
         """Raises one of `DAMAGE`."""
         return Trace.from_json(self.execute("SELECT trace FROM measurements WHERE id = ?", trial.number)[0][0])
 

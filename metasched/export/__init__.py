@@ -11,7 +11,7 @@ from metasched.errors import ArgumentError
 from metasched.export.clashes import check_folder, check_names
 from metasched.export.texts import Texts
 from metasched.files import FilePath, checked_output, checked_path, spare_databases, write_whole, writing
-from metasched.library import CUBLAS
+from metasched.vendor import CUBLAS
 
 
 class Export(NamedTuple):

@@ -7,18 +7,18 @@ from importlib.resources import files
 from itertools import accumulate
 from string import Template
 
-from metasched.codegen import cutlass_builds
 from metasched.codegen.c import routine_name, with_routines
 from metasched.codegen.compilers import c_flags
 from metasched.codegen.printer import header
 from metasched.codegen.source import Launch, Source
 from metasched.codegen.tensor_maps import encoding_of
 from metasched.compute.workload import Workload
+from metasched.hardware.atoms import VECTOR_BYTES
+from metasched.hardware.resources import round_up
+from metasched.hardware.target import Target, machine_of
 from metasched.ir.dtype import DType
 from metasched.ir.names import Names
-from metasched.schedule.atoms import VECTOR_BYTES
-from metasched.schedule.resources import round_up
-from metasched.target import Target, machine_of
+from metasched.vendor import cutlass_builds
 
 MARK = b"// Exported by metasched."  # the first line of every text
 STAMP = "// Workload "  # how the second starts

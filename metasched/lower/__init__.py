@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from metasched.errors import BuildError, unknown
+from metasched.hardware.target import Target
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify_body
 from metasched.ir.stmt import Body, Program
@@ -31,7 +32,6 @@ from metasched.lower.unroll import drop_unit_extents, unroll
 from metasched.lower.vectorize import vectorize
 from metasched.lower.virtual_threads import interleave_virtual_threads
 from metasched.lower.warp_products import lower_warp_products
-from metasched.target import Target
 
 Pass = Callable[[Program, Target], Program]
 

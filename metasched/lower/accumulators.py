@@ -2,11 +2,11 @@
 
 import math
 
+from metasched.hardware.target import Target
 from metasched.ir.evaluate import are_distinct
 from metasched.ir.expr import Buffer, Const, accesses, rewrite, variables, zero
 from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Alloc, Block, Body, Stmt, Store
 from metasched.ir.trees import added_term, inside, map_bodies, perfect_nest
-from metasched.target import Target
 
 _MAX_ELEMENTS = 1024
 

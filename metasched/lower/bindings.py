@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from metasched.errors import BuildError
+from metasched.hardware.target import Target
 from metasched.ir.evaluate import are_distinct
 from metasched.ir.expr import Const, Var, accesses, all_of, op, unravel
 from metasched.ir.stmt import (
@@ -37,7 +38,6 @@ from metasched.ir.trees import (
     transform,
     varies,
 )
-from metasched.target import Target
 
 _THREAD_KINDS = (*THREADS, WARPGROUP)
 _BARRIER = Call("barrier")

@@ -1,11 +1,11 @@
 """Turns a few bits of a word into a float without a conversion, which would bound the decoding of packed weights."""
 
+from metasched.hardware.target import Target
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Const, Expr, Op, as_int, cast, op, rewrite, uncast, zero
 from metasched.ir.ranges import Ranges
 from metasched.ir.stmt import Body
 from metasched.ir.trees import map_exprs
-from metasched.target import Target
 
 _WIDEST_MASK, _LARGEST_OFFSET = 255, 2**16  # within these, every step is exact in float32
 _EXACT_IN_HALF = {DType.FLOAT16: 1024, DType.BFLOAT16: 128}  # the number whose last bit counts as 1

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from metasched.hardware.target import MAX_REGISTERS, Target
 from metasched.ir.dtype import FLOAT32, DType
 from metasched.ir.expr import (
     TRUE,
@@ -36,7 +37,6 @@ from metasched.ir.trees import (
     transform,
     written,
 )
-from metasched.target import MAX_REGISTERS, Target
 
 # The terms in a run. Four levels of float32 stay within 1e-5, and one of half precision well within 1e-3.
 FIRST_RUN, HALF_PRECISION_RUN = 256, 16384

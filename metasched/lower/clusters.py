@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from metasched.errors import BuildError
+from metasched.hardware.atoms import SWIZZLE_ROWS
+from metasched.hardware.target import MAX_CLUSTER, Target
 from metasched.ir.expr import Var, variables
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify_body
@@ -11,8 +13,6 @@ from metasched.ir.trees import all_exprs, statements, substitute_body, transform
 from metasched.lower.launch import launch_loops
 from metasched.lower.pipelines import fills_shared
 from metasched.lower.tma import transfer
-from metasched.schedule.atoms import SWIZZLE_ROWS
-from metasched.target import MAX_CLUSTER, Target
 
 
 def mark_multicasts(kernel: Body, target: Target) -> Body:

@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from functools import partial
 
+from metasched.hardware.atoms import CP_ASYNC_BYTES
+from metasched.hardware.target import Target
 from metasched.ir.expr import TRUE, Access, Const, Expr, Op, Var, first_lane, is_zero, op, unravel
 from metasched.ir.stmt import (
     SERIAL,
@@ -23,8 +25,6 @@ from metasched.ir.stmt import (
 from metasched.ir.trees import all_accesses, loop_nest, perfect_nest, substitute_body, transform, written
 from metasched.lower.launch import launch_loops
 from metasched.lower.pipelines import fills_shared
-from metasched.schedule.atoms import CP_ASYNC_BYTES
-from metasched.target import Target
 
 _MAX_UNROLLED_TURNS = 16
 

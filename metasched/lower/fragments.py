@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from metasched.errors import BuildError
+from metasched.hardware.atoms import ATOMS, Atom, FragmentPlace
 from metasched.ir.affine import affine
 from metasched.ir.expr import Access, Buffer, Expr, Var, accesses, cast, total, variables
 from metasched.ir.stmt import UNROLLED, VECTORIZED, Block, Body, For, Store
 from metasched.ir.trees import all_accesses, loop_nest, perfect_nest, replace_buffers, substitute_body
-from metasched.schedule.atoms import ATOMS, Atom, Place
 
 
-class Product(NamedTuple):
+class AtomProduct(NamedTuple):
     atom: Atom
     loops: list[For]  # over m, n and k
     accumulator: Access
@@ -19,7 +19,7 @@ class Product(NamedTuple):
     is_swapped: bool  # the accumulator's rows are the instruction's columns
 
     @staticmethod
-    def of(block: Block) -> "Product":
+    def of(block: Block) -> "AtomProduct":
         """The block must do just what its atom does."""
         atom, (loops, body) = ATOMS[str(block.attrs["atom"])], perfect_nest(block.body)
         if len(loops) == 3 and len(body) == 1 and isinstance(store := body[0], Store):
@@ -33,7 +33,7 @@ class Product(NamedTuple):
                 and store.target.buffer.scope == "fragment"
                 and all(map(_is_matrix, (store.target, *operands), ((m, n), (m, k), (n, k))))
             ):
-                return Product(atom, loops, store.target, operands, m.var in variables(store.target.indices[1]))
+                return AtomProduct(atom, loops, store.target, operands, m.var in variables(store.target.indices[1]))
         raise BuildError(
             f"{block.name} is not the product of two shared tiles, or fragments, that {atom.name} computes"
         )
@@ -59,7 +59,7 @@ def in_registers(body: Body, accumulators: Iterable[Buffer], atom: Atom, is_swap
         rows, columns = fragment.shape[::order]
         return Buffer(fragment.name, (rows // atom.m, columns // atom.min_n, atom.registers), fragment.dtype, "local")
 
-    def register(index: Expr, places: tuple[Place, ...]) -> Expr:
+    def register(index: Expr, places: tuple[FragmentPlace, ...]) -> Expr:
         terms = []
         for place in places:
             if place.holder == "register":
@@ -80,7 +80,7 @@ def own_elements(block: Block, atom: Atom, thread: Var, is_swapped: bool = False
     rows, columns = loops[::-1] if is_swapped else loops
     register_loops: dict[int, tuple[Var, int]] = {}
 
-    def position(repeat: Var, places: tuple[Place, ...]) -> Expr:
+    def position(repeat: Var, places: tuple[FragmentPlace, ...]) -> Expr:
         result: Expr = repeat
         for place in reversed(places):
             digit = thread // place.stride % place.extent

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from metasched.errors import BuildError
+from metasched.hardware.atoms import VECTOR_BYTES
+from metasched.hardware.resources import round_up
+from metasched.hardware.target import MAX_BLOCKS, MAX_THREADS, Target
 from metasched.ir.expr import Buffer, accesses, variables
 from metasched.ir.stmt import Alloc, Attrs, Block, Body, Check, KernelCall, Let, Program, Stmt, int_attr
 from metasched.ir.trees import all_accesses, all_exprs, allocations, kernels_of, replace_buffers, written
-from metasched.library.loops import library_block
 from metasched.lower.launch import launch_loops
-from metasched.schedule.atoms import VECTOR_BYTES
-from metasched.schedule.resources import round_up
-from metasched.target import MAX_BLOCKS, MAX_THREADS, Target
+from metasched.vendor.loops import library_block
 
 
 def required_check(program: Program, argument: Buffer, is_gpu: bool) -> Attrs:

@@ -5,10 +5,10 @@ A C compiler cannot: within a parallel loop, it no longer knows that the stores 
 
 from dataclasses import replace
 
+from metasched.hardware.target import Target
 from metasched.ir.expr import Const, Expr, Op, Var, accesses, map_children, variables
 from metasched.ir.stmt import PARALLEL, Alloc, Body, For, Let, Stmt, Store
 from metasched.ir.trees import statements, transform, written
-from metasched.target import Target
 
 
 def hoist_invariants(kernel: Body, target: Target) -> Body:

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
+from metasched.hardware.atoms import VECTOR_BYTES
+from metasched.hardware.resources import round_up, shared_footprint
+from metasched.hardware.target import Target
 from metasched.ir.expr import ZERO, Access, Buffer, Expr, op, ravel
 from metasched.ir.stmt import PARALLEL, Alloc, Body, For, KernelCall, Program, Stmt, int_attr
 from metasched.ir.trees import allocations, replace_buffers, statements, transform
 from metasched.lower.host import map_kernels
 from metasched.lower.launch import launch_loops, with_thread_loop
-from metasched.schedule.atoms import VECTOR_BYTES
-from metasched.schedule.resources import round_up, shared_footprint
-from metasched.target import Target
 
 _SWIZZLE_LINE_BYTES = 128  # the pattern changes from one such line to the next
 _MAX_STACK_BYTES, _CACHE_LINE_BYTES = 16 * 1024, 64

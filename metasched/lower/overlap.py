@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from metasched.hardware.target import Target
 from metasched.ir.stmt import Body, Call
 from metasched.ir.trees import all_accesses
 from metasched.lower.launch import launch_loops, with_thread_loop
-from metasched.target import Target
 
 _FIRST_CAPABILITY = 90  # with programmatic dependent launches
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from metasched.hardware.target import Target
 from metasched.ir.expr import Const, Var
 from metasched.ir.stmt import Body, Call, For, Let, int_attr
 from metasched.ir.trees import transform, written
 from metasched.lower.launch import launch_loops
 from metasched.lower.pipelines import fills_shared
-from metasched.target import Target
 
 
 def expand_persistence(kernel: Body, target: Target) -> Body:

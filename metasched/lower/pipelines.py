@@ -5,10 +5,10 @@ from itertools import groupby
 from typing import NamedTuple
 
 from metasched.errors import BuildError
+from metasched.hardware.target import Target
 from metasched.ir.expr import Const, Expr, Var, op, variables
 from metasched.ir.stmt import UNROLLED, Alloc, Block, Body, Call, For, If, Let, Stmt, int_attr, without
 from metasched.ir.trees import all_accesses, all_exprs, map_bodies, replace_buffers, substitute_body, written
-from metasched.target import Target
 
 _BARRIER = Call("barrier")
 

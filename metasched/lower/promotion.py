@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from metasched.hardware.atoms import ATOMS
 from metasched.ir.expr import FALSE, ZERO, Access, Buffer, Expr, op, variables
 from metasched.ir.stmt import Alloc, Block, Body, Call, For, Stmt, Store
 from metasched.ir.trees import loop_nest, map_bodies
-from metasched.lower.fragments import Product
-from metasched.schedule.atoms import ATOMS
+from metasched.lower.fragments import AtomProduct
 
 Instruction = Callable[[Block, Access, Expr], Call]  # from a product, its accumulators, and whether it adds to them
 
@@ -21,7 +21,7 @@ def promote_runs(body: Body, instruction: Instruction) -> Body:
             x for x in inner if isinstance(x, Block) and "atom" in x.attrs and ATOMS[str(x.attrs["atom"])].is_coarse
         ]
         loop = stmt if isinstance(stmt, For) else None
-        moves = loop and any(loop.var in variables(Product.of(block).accumulator) for block in blocks)
+        moves = loop and any(loop.var in variables(AtomProduct.of(block).accumulator) for block in blocks)
         if blocks and len(blocks) == len(inner) and not moves:
             result += (new for block in blocks for new in _run(block, loop, instruction))
         else:
@@ -30,7 +30,7 @@ def promote_runs(body: Body, instruction: Instruction) -> Body:
 
 
 def _run(block: Block, loop: For | None, instruction: Instruction) -> Body:
-    _, (m, n, _), total, *_ = Product.of(block)
+    _, (m, n, _), total, *_ = AtomProduct.of(block)
     run = Buffer(f"{total.buffer.name}_run", (m.count, n.count), total.dtype, "fragment")
     product = instruction(block, run.at(ZERO, ZERO), op("lt", 0, loop.var) if loop else FALSE)
     promotion = loop_nest([(m.var, m.count), (n.var, n.count)], (Store(total, total + run.at(m.var, n.var)),))

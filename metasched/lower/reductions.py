@@ -2,11 +2,11 @@
 
 import math
 
+from metasched.hardware.resources import shuffle_group
+from metasched.hardware.target import Target
 from metasched.ir.expr import Buffer, Expr, Var, op, ravel
 from metasched.ir.stmt import THREADS, Alloc, AllReduce, Body, Call, For, If, Let, Stmt, Store, While
 from metasched.ir.trees import accumulate, loop_nest, perfect_nest, statements, transform
-from metasched.schedule.resources import shuffle_group
-from metasched.target import Target
 
 
 def expand_reductions(kernel: Body, target: Target) -> Body:

@@ -3,13 +3,15 @@
 Each slot has two mbarriers: `full` completes when its tiles have landed, and `empty` when every warp that reads it,
 in every block of the cluster, has finished. Steps are counted across tiles, so the producer runs ahead into the next.
 
-Teams of consumers take the tiles in turn. Each waits for its `baton`, which the team before passes on after its last
+In ping-pong, teams of consumers take the tiles in turn. Each waits at `order` for the team before to end its last
 step. That keeps the tensor cores with one team at a time, and no team so far ahead that it could mistake a slot's lap.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 
+from metasched.hardware.resources import split_registers
+from metasched.hardware.target import WARP, WARPGROUP_THREADS, Target
 from metasched.ir.dtype import DType
 from metasched.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Var, op
 from metasched.ir.stmt import UNROLLED, Alloc, Block, Body, Call, For, If, Let, Stmt, int_attr
@@ -17,8 +19,6 @@ from metasched.ir.trees import all_accesses, loop_nest, statements, stores, subs
 from metasched.lower.launch import launch_loops, with_thread_loop
 from metasched.lower.pipelines import Ring
 from metasched.lower.tma import transfer
-from metasched.schedule.resources import split_registers
-from metasched.target import WARP, WARPGROUP_THREADS, Target
 
 
 def specialize_roles(kernel: Body, target: Target) -> Body:
@@ -47,8 +47,8 @@ class _Roles:
         self.cluster, self.teams = int_attr(blocks.attrs, "cluster", 1), int_attr(loop.attrs, "teams", 1)
         self.rank, self.team_warps = blocks.var % self.cluster, consumer_threads.count // WARP // self.teams
         self.team = group // (self.team_warps * WARP // WARPGROUP_THREADS)
-        counts = {"full": self.ring.depth, "empty": self.ring.depth, "baton": self.teams}
-        self.full, self.empty, self.baton = (Buffer(name, (n,), DType.INT64, "shared") for name, n in counts.items())
+        counts = {"full": self.ring.depth, "empty": self.ring.depth, "order": self.teams}
+        self.full, self.empty, self.order = (Buffer(name, (n,), DType.INT64, "shared") for name, n in counts.items())
         self.bulk = [copy for copy in self.ring.copies if copy.attrs.get("engine") == "tma"]
         self.gathers = [copy for copy in self.ring.copies if copy not in self.bulk]
         self.is_leader = op("eq", self.thread, consumer_threads.count)
@@ -57,7 +57,7 @@ class _Roles:
         arrivals = {
             self.full: bool(self.bulk) + bool(self.gathers) * WARPGROUP_THREADS,
             self.empty: self.team_warps * self.cluster,
-            **({self.baton: self.team_warps} if self.teams > 1 else {}),
+            **({self.order: self.team_warps} if self.teams > 1 else {}),
         }
         inits: list[Stmt] = []
         for barriers, count in arrivals.items():
@@ -109,7 +109,9 @@ class _Roles:
             *([Call("fence_async_proxy")] if self.gathers else []),  # wgmma is about to read what threads wrote
         )
         if any(isinstance(x, Call) and x.name == "wgmma_wait" for x in statements(self.ring.work)):  # for its own sums
-            return self.with_baton(passes, self.each_step(start, (*landed, *self.ring.work, self.release(step))))
+            return self.in_ping_pong_order(
+                passes, self.each_step(start, (*landed, *self.ring.work, self.release(step)))
+            )
         body = (
             *landed,
             Call("wgmma_fence"),
@@ -120,13 +122,16 @@ class _Roles:
         )
         accumulators = dict.fromkeys(x.buffer for x in all_accesses(self.ring.work) if x.buffer.scope == "local")
         pins = [Call("pin_registers", (op("address", b.at(0, 0, 0)),), {"count": b.size}) for b in accumulators]
-        steps, drain = self.with_baton(passes, self.each_step(start, body)), Call("wgmma_wait", attrs={"pending": 0})
+        steps, drain = (
+            self.in_ping_pong_order(passes, self.each_step(start, body)),
+            Call("wgmma_wait", attrs={"pending": 0}),
+        )
         return *pins, *steps, drain, *pins, self.release(start + self.loop.extent - 1)
 
-    def with_baton(self, passes: Expr, steps: For) -> Body:
+    def in_ping_pong_order(self, passes: Expr, steps: For) -> Body:
         if self.teams == 1:
             return (steps,)
-        own, following = (op("address", self.baton.at((self.team + n) % self.teams)) for n in (0, 1))
+        own, following = (op("address", self.order.at((self.team + n) % self.teams)) for n in (0, 1))
         pass_on = If(op("eq", self.thread % WARP, 0), (Call("mbarrier_arrive", (following,)),))
         return Call("mbarrier_wait", (own, ((passes + self.teams - 1) // self.teams + 1) % 2)), steps, pass_on
 

@@ -3,12 +3,12 @@
 A GPU then takes that factor from its operand cache, and the two other registers need only be in different banks.
 """
 
+from metasched.hardware.target import Target
 from metasched.ir.dtype import FLOAT32
 from metasched.ir.evaluate import are_distinct
 from metasched.ir.expr import ZERO, Expr, Op, Var, accesses, op, variables
 from metasched.ir.stmt import SERIAL, UNROLLED, Body, For, Stmt, Store
 from metasched.ir.trees import inside, map_bodies, perfect_nest, substitute_body
-from metasched.target import Target
 
 
 def walk_back_and_forth(kernel: Body, target: Target) -> Body:

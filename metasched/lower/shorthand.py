@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from metasched.hardware.target import Target
 from metasched.ir.dtype import INDEX, DType
 from metasched.ir.expr import (
     TRUE,
@@ -37,7 +38,6 @@ from metasched.ir.stmt import (
     View,
 )
 from metasched.ir.trees import loop_nest, map_bodies, map_own_exprs, transform
-from metasched.target import Target
 
 
 def expand_shorthand(program: Program, target: Target) -> Program:

@@ -7,15 +7,15 @@ the other way: TMA loads it into the same tile while this one is multiplied.
 from dataclasses import replace
 
 from metasched.errors import BuildError
+from metasched.hardware.atoms import WGMMA
+from metasched.hardware.target import WARPGROUP_THREADS
+from metasched.hardware.tma import residual
 from metasched.ir.dtype import BOOL, DType
 from metasched.ir.expr import Access, Buffer, Const, Expr, Var, cast, in_bounds, op, rewrite, uncast, unravel, zero
 from metasched.ir.stmt import UNROLLED, Alloc, Block, Body, Call, For, If, Stmt, Store, int_attr
 from metasched.ir.trees import loop_nest, perfect_nest, stores, substitute_body, transform
 from metasched.lower.fragments import own_elements
 from metasched.lower.tma import BoxTransfer, tile_swizzle, transfer
-from metasched.schedule.atoms import WGMMA
-from metasched.schedule.tma import residual
-from metasched.target import WARPGROUP_THREADS
 
 _UNROLLED_STORES = 8
 

@@ -1,17 +1,17 @@
 """Lowers a warpgroup's work to threads: wgmma instructions, and fragments spread over registers."""
 
 from metasched.errors import BuildError
+from metasched.hardware.atoms import STAGING, SWIZZLE_ROWS, WGMMA, keeps_to_panels
+from metasched.hardware.target import WARPGROUP_THREADS, Target
 from metasched.ir.dtype import DType
 from metasched.ir.expr import ZERO, Access, Const, Expr, Var, op, substitute, variables
 from metasched.ir.stmt import THREAD, WARPGROUP, Alloc, Attrs, Block, Body, Call, For, Let, Stmt, int_attr
 from metasched.ir.trees import allocations, map_bodies, statements, transform
-from metasched.lower.fragments import Product, in_registers, own_elements, touches_fragment
+from metasched.lower.fragments import AtomProduct, in_registers, own_elements, touches_fragment
 from metasched.lower.launch import launch_loops, with_thread_loop
 from metasched.lower.promotion import promote_runs
 from metasched.lower.staging import StagedStore
 from metasched.lower.tma import tile_swizzle
-from metasched.schedule.atoms import STAGING, SWIZZLE_ROWS, WGMMA, keeps_to_panels
-from metasched.target import WARPGROUP_THREADS, Target
 
 
 def lower_tensor_cores(kernel: Body, target: Target) -> Body:
@@ -56,7 +56,7 @@ def lower_tensor_cores(kernel: Body, target: Target) -> Body:
 
 
 def _instruction(block: Block, into: Access | None = None, *adds: Expr) -> Call:
-    atom, (m, n, k), accumulator, (a, b), is_swapped = Product.of(block)
+    atom, (m, n, k), accumulator, (a, b), is_swapped = AtomProduct.of(block)
     transposed = [k.var not in variables(operand.indices[-1]) for operand in (a, b)]
     are_shared = {a.buffer.scope, b.buffer.scope} == {"shared"}
     if not atom.is_warpgroup or is_swapped or not are_shared or (any(transposed) and not a.dtype.is_half):

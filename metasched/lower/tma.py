@@ -10,6 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from metasched.errors import BuildError, Mismatch
+from metasched.hardware.atoms import SWIZZLE_ROWS, VECTOR_BYTES, swizzle_bytes
+from metasched.hardware.tma import PATCH_ATTRS, TMA_MAX_BOX, check_patches, joined_shape, runs
 from metasched.ir.evaluate import evaluate
 from metasched.ir.expr import (
     TRUE,
@@ -29,8 +31,6 @@ from metasched.ir.expr import (
 )
 from metasched.ir.stmt import Attrs, Block, Call, For, If, Store, int_attr, sizes_attr
 from metasched.ir.trees import perfect_nest
-from metasched.schedule.atoms import SWIZZLE_ROWS, VECTOR_BYTES, swizzle_bytes
-from metasched.schedule.tma import PATCH_ATTRS, TMA_MAX_BOX, check_patches, joined_shape, runs
 
 _NO_COPY = "TMA can only copy a tile, with zeros outside its tensor"
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from metasched.hardware.target import Target
 from metasched.ir.expr import ZERO, Const, Var, variables
 from metasched.ir.stmt import BINDINGS, SERIAL, UNROLLED, Alloc, Block, Body, For, If, Stmt, While, int_attr, without
 from metasched.ir.trees import all_accesses, map_bodies, replace_buffers, statements, substitute_body, transform
-from metasched.target import Target
 
 _MAX_REGISTER_ARRAY = 256  # a larger array lives in memory however it is indexed
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from metasched.hardware.target import Target
 from metasched.ir.affine import Affine, affine
 from metasched.ir.dtype import FLOAT32, INDEX, DType
 from metasched.ir.expr import (
@@ -24,7 +25,6 @@ from metasched.ir.expr import (
 )
 from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Body, For, If, Let, Stmt, Store
 from metasched.ir.trees import loop_nest, statements, substitute_body, transform, written
-from metasched.target import Target
 
 _CPU_VECTOR_OPERATIONS = ("add", "sub", "mul", "div", "neg")
 

@@ -4,6 +4,8 @@ import math
 
 from metasched.compute.laws import order_fault
 from metasched.errors import BuildError, Mismatch
+from metasched.hardware.atoms import VECTOR_BYTES
+from metasched.hardware.target import Target
 from metasched.ir.evaluate import evaluate
 from metasched.ir.expr import Access, Expr, Op, accesses, first_lane, op, walk
 from metasched.ir.intrinsics import INTRINSICS
@@ -25,13 +27,11 @@ from metasched.ir.stmt import (
 )
 from metasched.ir.trees import allocations, kernels_of, own_exprs, perfect_nest, statements
 from metasched.ir.verify import refuse
-from metasched.library.calls import library_call
 from metasched.lower import remaining_passes
 from metasched.lower.host import launch_shape, required_check, split_host
 from metasched.lower.shorthand import expand_shorthand
 from metasched.lower.tma import Transfer
-from metasched.schedule.atoms import VECTOR_BYTES
-from metasched.target import Target
+from metasched.vendor.calls import library_call
 
 _SET_BY_PASSES = ("cooperative", "threads", "asynchronous", "swizzle", "offset", "multicast")
 _GPU_OPERATIONS = (

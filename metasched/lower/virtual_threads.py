@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from metasched.hardware.target import Target
 from metasched.ir.expr import variables
 from metasched.ir.stmt import VECTORIZED, VTHREAD, Block, Body, For, Let, Stmt
 from metasched.ir.trees import allocations, replace_buffers, statements, transform, uses, varies, written
-from metasched.target import Target
 
 
 def interleave_virtual_threads(kernel: Body, target: Target) -> Body:

@@ -8,6 +8,8 @@ import math
 from dataclasses import replace
 
 from metasched.errors import BuildError
+from metasched.hardware.atoms import VECTOR_BYTES, WARP_ATOMS, swizzle_bytes
+from metasched.hardware.target import WARP, Target
 from metasched.ir.affine import affine
 from metasched.ir.dtype import DType
 from metasched.ir.expr import ZERO, Access, Buffer, Const, Expr, Op, Var, accesses, op, ravel, substitute, variables
@@ -27,9 +29,7 @@ from metasched.ir.stmt import (
     Store,
 )
 from metasched.ir.trees import accumulate, allocations, loop_nest, perfect_nest, statements, transform, written
-from metasched.lower.fragments import Product, in_registers, own_elements, touches_fragment
-from metasched.schedule.atoms import VECTOR_BYTES, WARP_ATOMS, swizzle_bytes
-from metasched.target import WARP, Target
+from metasched.lower.fragments import AtomProduct, in_registers, own_elements, touches_fragment
 
 _GROUP_ROWS, _ROW_THREADS, _REGISTER_BYTES = 8, 4, 4  # a register holds part of a row, for each row of a group
 
@@ -40,7 +40,7 @@ def lower_warp_products(kernel: Body, target: Target) -> Body:
     if not products:
         return kernel
     bound = [loop for loop in perfect_nest(kernel)[0] if loop.kind in (*BLOCKS, *THREADS)]
-    product, warps = Product.of(products[0]), [loop for loop in bound if loop.kind in THREADS]
+    product, warps = AtomProduct.of(products[0]), [loop for loop in bound if loop.kind in THREADS]
     if len(products) > 1 or not warps or warps[-1].kind == THREAD or target.capability not in product.atom.capabilities:
         raise BuildError(f"{product.atom.name} needs sm_80, and one product in warps that threadIdx.y or z counts")
     lowering = _Lowering(product, warps, blocks)
@@ -131,7 +131,7 @@ class _Operand:
 
 
 class _Lowering:
-    def __init__(self, product: Product, warps: list[For], blocks: list[Block]) -> None:
+    def __init__(self, product: AtomProduct, warps: list[For], blocks: list[Block]) -> None:
         (m, n, k), (a, b) = product.loops, product.operands
         self.product, self.warps, self.lane = product, warps, Var("lane")
         self.operands = _Operand(a, m, k, product.atom.m // _GROUP_ROWS, blocks), _Operand(b, n, k, 1, blocks)

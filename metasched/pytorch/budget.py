@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from torch._inductor import list_mode_options
 
+from metasched.api.request import Request
 from metasched.errors import ArgumentError, unknown
-from metasched.request import Request
 from metasched.search.budget import Budget
 
 QUICK_SECONDS, THOROUGH_SECONDS = 20.0, 120.0

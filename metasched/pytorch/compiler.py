@@ -16,11 +16,15 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 
+from metasched.api.request import Request
+from metasched.api.stored import searched_less, store_uses
+from metasched.api.tuning import Result, load, search_all
 from metasched.compute.workload import Workload
 from metasched.cost_model.estimate import floor_us
 from metasched.database import Database
 from metasched.errors import ArgumentError, DatabaseError, TargetError, TuningError, TuningWarning, unknown
 from metasched.files import checked_path
+from metasched.hardware.target import resolve_target
 from metasched.pytorch.aot import dense_tangents, keep_saved_tensors, needs_no_wrapper
 from metasched.pytorch.aten.terms import Order
 from metasched.pytorch.budget import QUICK_SECONDS, Model, seconds_of
@@ -35,11 +39,7 @@ from metasched.pytorch.report import Report
 from metasched.pytorch.rewrite import Rewrite
 from metasched.pytorch.variants import Compiled, Run, State, Variants
 from metasched.pytorch.warm import Settled, Traced, digests, key_of
-from metasched.request import Request
 from metasched.runtime.kernel import Kernel
-from metasched.stored import searched_less, store_uses
-from metasched.target import resolve_target
-from metasched.tuning import Result, load, search_all
 
 _OF_THE_SEARCH = "seconds", "trials", "db", "seed", "ray", "origins", "strategy", "scheduler"
 _OWN = "samples", "retune", "report"

@@ -19,7 +19,7 @@ from metasched.compute.workload import Workload
 from metasched.ir.dtype import BOOL, DType
 from metasched.ir.expr import Buffer, unravel
 from metasched.pytorch.aten.anchors import ANCHORS
-from metasched.pytorch.aten.calls import Call, dtype_for
+from metasched.pytorch.aten.calls import AtenCall, dtype_for
 from metasched.pytorch.aten.interpreter import Interpreter
 from metasched.pytorch.aten.terms import Order, Term, reduced, tensors_under
 from metasched.pytorch.flow import is_view
@@ -29,7 +29,7 @@ from metasched.workloads.gemm import matmul
 from metasched.workloads.registry import describe
 
 
-class Excerpt(NamedTuple):
+class Subgraph(NamedTuple):
     """Some calls of a graph, and how their tensors lie."""
 
     nodes: list[Node]
@@ -49,7 +49,7 @@ class Step(NamedTuple):
 class Translation:
     """`results` has an array for each output. If indices may be out of range, a last one says that none was."""
 
-    def __init__(self, excerpt: Excerpt, sizes: Sizes) -> None:
+    def __init__(self, excerpt: Subgraph, sizes: Sizes) -> None:
         self.steps: list[Step] = []
         self._count, self._arrays = len(excerpt.inputs), dict[Buffer, int]()
         self._lefts: dict[tuple[int, tuple[int, ...]], Tensor] = {}
@@ -82,7 +82,7 @@ class Translation:
         tensor = term.lies_in(order)
         return self._arrays[tensor] if tensor in self._arrays else self._step([(term, order)], "copy")[0]
 
-    def _anchored(self, call: Call) -> Term:
+    def _anchored(self, call: AtenCall) -> Term:
         anchor = ANCHORS[call.target](call)
         arrays = [self._dense(term, order) for term, order in anchor.operands]
         keys = anchor.keys | {"dtype": anchor.operands[0][0].dtype}

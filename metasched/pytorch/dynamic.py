@@ -9,7 +9,7 @@ import sympy
 
 from metasched.compute.size import Size
 from metasched.compute.workload import Workload
-from metasched.pytorch.definition import Excerpt, Step, Translation
+from metasched.pytorch.definition import Step, Subgraph, Translation
 from metasched.pytorch.flow import is_view
 from metasched.pytorch.nodes import Extent, Sizes, Unsupported, evaluated, extent_of, is_tensor, shape_of, traced
 
@@ -18,16 +18,16 @@ NAME = "batch"
 _PRIMES = list(map(int, sympy.primerange(1000, 1400)))
 
 
-def extents_of(excerpt: Excerpt) -> list[Extent]:
+def extents_of(excerpt: Subgraph) -> list[Extent]:
     shapes = (shape_of(node) for node in (*excerpt.inputs, *excerpt.nodes) if is_tensor(node))
     return [extent for shape in shapes for extent in shape] + [extent_of(traced(node)) for node in excerpt.settings]
 
 
-def symbols_of(excerpt: Excerpt) -> list[Any]:
+def symbols_of(excerpt: Subgraph) -> list[Any]:
     return sorted({x for extent in extents_of(excerpt) for x in getattr(extent, "free_symbols", ())}, key=str)
 
 
-def generalised(excerpt: Excerpt, tuned_at: Sequence[Sizes]) -> tuple[Translation, list[Extent | None]]:
+def generalised(excerpt: Subgraph, tuned_at: Sequence[Sizes]) -> tuple[Translation, list[Extent | None]]:
     """Each step has at most one dynamic axis, whose extent is given too. Raises an error if there are no such steps.
 
     Two sets of values speak for all only where sizes enter as products, and as nothing but shapes.

@@ -9,10 +9,11 @@ from collections.abc import Collection, Mapping
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from metasched.hardware.atoms import VECTOR_BYTES
 from metasched.pytorch.aten.anchors import ANCHORS, channels_last, factors_of
 from metasched.pytorch.aten.interpreter import MEANINGS
 from metasched.pytorch.aten.terms import Order
-from metasched.pytorch.definition import Excerpt
+from metasched.pytorch.definition import Subgraph
 from metasched.pytorch.flow import chain_of, operands_of, reads_of, values_of, viewed
 from metasched.pytorch.nodes import (
     Sizes,
@@ -26,7 +27,6 @@ from metasched.pytorch.nodes import (
     traced_order,
 )
 from metasched.pytorch.regions import Partition, Region
-from metasched.schedule.atoms import VECTOR_BYTES
 
 
 class Layouts:
@@ -48,7 +48,7 @@ class Layouts:
             else:
                 self.orders[node] = orders[node.name]
 
-    def excerpt(self, region: Region, outputs: list[Node]) -> Excerpt:
+    def excerpt(self, region: Region, outputs: list[Node]) -> Subgraph:
         nodes = {each for call in region.calls for each in (call, *values_of(call))}
         inputs: dict[Node, Order] = {}
         for chain in (chain_of(operand) for call in region.calls for operand in operands_of(call)):
@@ -60,7 +60,7 @@ class Layouts:
         ordered = sorted(nodes)
         settings = {x: None for node in ordered for x in node.all_input_nodes if x not in nodes and not is_tensor(x)}
         is_free = not self._traits[region.seed].anchor
-        return Excerpt(ordered, inputs, list(settings), {node: self._wanted(node, is_free) for node in outputs})
+        return Subgraph(ordered, inputs, list(settings), {node: self._wanted(node, is_free) for node in outputs})
 
     def _last_dense(self, chain: list[Node]) -> tuple[int, Order]:
         """Views that a kernel can take as tensors of their own stay outside it, so that more pieces are equal."""

@@ -12,11 +12,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from metasched.compute.size import shape_at
 from metasched.compute.workload import Workload
 from metasched.errors import TuningWarning
+from metasched.hardware.atoms import VECTOR_BYTES
 from metasched.ir.expr import Buffer
 from metasched.pytorch import trials
 from metasched.pytorch.aten.calls import torch_dtype
 from metasched.pytorch.aten.terms import Order
-from metasched.pytorch.definition import Excerpt, Step, Translation
+from metasched.pytorch.definition import Step, Subgraph, Translation
 from metasched.pytorch.dynamic import NAME, generalised, symbols_of
 from metasched.pytorch.layouts import for_any_strides, laid_out
 from metasched.pytorch.nodes import (
@@ -32,7 +33,6 @@ from metasched.pytorch.nodes import (
 )
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
-from metasched.schedule.atoms import VECTOR_BYTES
 
 _REACH = 2  # a sample's kernel covers sizes up to this many times larger or smaller, which bounds the waste
 _MOST_KNOWN_SIZES = 256
@@ -56,7 +56,7 @@ class Arrangement(NamedTuple):
         return permuted if self.fits(tensor) else permuted.clone(memory_format=torch.contiguous_format)
 
 
-class Launch(NamedTuple):
+class SizedStep(NamedTuple):
     """A step at known sizes."""
 
     kernel: Kernel
@@ -65,10 +65,10 @@ class Launch(NamedTuple):
     outputs: dict[int, Buffer]  # by array
 
 
-class Program(NamedTuple):
+class SizedPiece(NamedTuple):
     """A piece at known sizes."""
 
-    launches: list[Launch]
+    launches: list[SizedStep]
     results: list[tuple[int, tuple[int, ...], Order]]  # an array, its shape, and how that gives PyTorch's dimensions
 
     def empty_arrays(self, device: torch.device | str) -> dict[int, torch.Tensor]:
@@ -87,7 +87,7 @@ class Piece:
     `is_checked`, a tensor that says whether its indices were in range, or None.
     """
 
-    def __init__(self, excerpt: Excerpt, first: Sizes, samples: Sequence[int]) -> None:
+    def __init__(self, excerpt: Subgraph, first: Sizes, samples: Sequence[int]) -> None:
         self.symbols, self.place = symbols_of(excerpt), traced(next(iter(excerpt.outputs))).device
         self.device, self._count = self.place.type, len(excerpt.inputs) + len(excerpt.settings)
         self._shapes = list(map(shape_of, excerpt.outputs))
@@ -114,14 +114,14 @@ class Piece:
         return {key: value for key, value in vars(self).items() if key != "program"} | {"_kernels": {}}
 
     @cached_property
-    def program(self) -> Callable[[Values], Program | None]:
+    def program(self) -> Callable[[Values], SizedPiece | None]:
         return lru_cache(_MOST_KNOWN_SIZES)(self._program)
 
     @property
     def has_raced(self) -> bool:
         return (self.has_won and not self.failure) or self.failure == trials.SLOWER
 
-    def _translate(self, excerpt: Excerpt, first: Sizes, samples: Sequence[int]) -> None:
+    def _translate(self, excerpt: Subgraph, first: Sizes, samples: Sequence[int]) -> None:
         at_first = Translation(excerpt, first)
         excerpt = excerpt._replace(outputs=dict(zip(excerpt.outputs, at_first.orders)))
         own = tuple(evaluated(symbol, first) for symbol in self.symbols)
@@ -148,13 +148,13 @@ class Piece:
                 self.failure = found
 
     @property
-    def fixed(self) -> Program:
+    def fixed(self) -> SizedPiece:
         """That of a piece which has no dynamic sizes."""
         program = self.program(())
         assert program
         return program
 
-    def _program(self, values: Values) -> Program | None:
+    def _program(self, values: Values) -> SizedPiece | None:
         sizes = dict(zip(self.symbols, values))
         if not (translation := self._translations.get(values) or self._translations.get(None)):
             return None
@@ -167,9 +167,9 @@ class Piece:
             for shape, order in zip(self._shapes, self.orders)
         ]
         results = [(number, *layout) for number, layout in zip(translation.results, [*layouts, ((), ())])]
-        return Program(list(filter(None, launches)), results) if all(launches) else None
+        return SizedPiece(list(filter(None, launches)), results) if all(launches) else None
 
-    def _launch(self, step: Step, size: int | None) -> Launch | None:
+    def _launch(self, step: Step, size: int | None) -> SizedStep | None:
         workload, kernels = step.workload, [self._kernels[each.key] for each in step.workload.instances]
         if size is not None and not any(x / _REACH <= size <= x * _REACH for x in workload.sizes[0].samples):
             return None
@@ -178,7 +178,7 @@ class Piece:
             for side in (workload.inputs, workload.outputs)
         )
         kernel = kernels[0] if size is None else DynamicKernel(workload, kernels)
-        return Launch(kernel, step.reads, inputs, dict(zip(step.writes, outputs)))
+        return SizedStep(kernel, step.reads, inputs, dict(zip(step.writes, outputs)))
 
     def run(self, *arguments: Any) -> Sequence[torch.Tensor | None]:
         inputs = arguments[: self._count]
@@ -199,7 +199,7 @@ class Piece:
                 warnings.warn(f"{name} is left to PyTorch: {self.failure}", TuningWarning, stacklevel=1)
         return [*self._replaced(*inputs), None]
 
-    def _try(self, program: Program, inputs: Sequence[Any]) -> None:
+    def _try(self, program: SizedPiece, inputs: Sequence[Any]) -> None:
         """Checks the kernels against the calls that they replace, and races them. Some calls cannot decide that."""
         trials.check_dtypes(inputs, self._dtypes)
         trial = trials.Trial(partial(self._launched, program), self._replaced, self.place, self.is_checked)
@@ -208,7 +208,7 @@ class Piece:
             self.failure = trial.lost(inputs)
             self.has_won = self.failure is None
 
-    def _launched(self, program: Program, *inputs: Any) -> list[torch.Tensor]:
+    def _launched(self, program: SizedPiece, *inputs: Any) -> list[torch.Tensor]:
         arrays = {number: how.arranged(inputs[number]) for number, how in self.arguments}
         arrays |= program.empty_arrays(self.place)
         for kernel, reads, tensors, outputs in program.launches:

@@ -10,13 +10,13 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from metasched.errors import Error
+from metasched.hardware.atoms import VECTOR_BYTES
 from metasched.ir.dtype import DType
 from metasched.pytorch.flow import shares_memory
 from metasched.pytorch.nodes import extracted
 from metasched.pytorch.pieces import Arrangement, Piece, has_memory
 from metasched.runtime.arena import Place, Temporary, planned
 from metasched.runtime.arrays import torch_library
-from metasched.schedule.atoms import VECTOR_BYTES
 
 Read = tuple[Node, Arrangement]
 _address = torch.Tensor.data_ptr

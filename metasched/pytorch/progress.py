@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from metasched.request import Request
+from metasched.api.request import Request
+from metasched.api.tuning import Report
+from metasched.hardware.target import Target
 from metasched.search.progress import Progress
-from metasched.target import Target
-from metasched.tuning import Report
 
 _LOG_SECONDS = 5.0
 

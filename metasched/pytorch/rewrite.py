@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from metasched.pytorch.aten.terms import Order
-from metasched.pytorch.definition import Excerpt
+from metasched.pytorch.definition import Subgraph
 from metasched.pytorch.flow import is_view, maker_of
 from metasched.pytorch.layouts import Layouts
 from metasched.pytorch.mutations import copy_back_together, update_in_place
@@ -25,7 +25,7 @@ from metasched.pytorch.runs import join_runs
 
 class _Use(NamedTuple):
     region: Region
-    excerpt: Excerpt
+    excerpt: Subgraph
     piece: Piece  # which equal excerpts share
 
 
@@ -118,7 +118,7 @@ def _value_of(symbol: Any, graph: Graph) -> Node:
     return inserted(graph, None, torch.Tensor.size, node, dim)
 
 
-def _signature(excerpt: Excerpt) -> str:
+def _signature(excerpt: Subgraph) -> str:
     """All that a piece is made of."""
     numbers = {node: f"%{n}" for n, node in enumerate((*excerpt.inputs, *excerpt.settings, *excerpt.nodes))}
     inputs = [(shape_of(x), traced(x).dtype, traced(x).device, order) for x, order in excerpt.inputs.items()]

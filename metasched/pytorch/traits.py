@@ -13,7 +13,7 @@ from metasched.compute.tensor import placeholder
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Buffer, Const, Op, Var, walk
 from metasched.pytorch.aten.anchors import ANCHORS, Anchor
-from metasched.pytorch.aten.calls import Call, dtype_for
+from metasched.pytorch.aten.calls import AtenCall, dtype_for
 from metasched.pytorch.aten.interpreter import Interpreter
 from metasched.pytorch.aten.terms import Term, tensors_under
 from metasched.pytorch.flow import operands_of, values_of
@@ -70,7 +70,7 @@ def traits_of(node: Node, sizes: Sizes) -> Traits:
     _check_tensors(node)
     anchors: list[Anchor] = []
 
-    def anchored(call: Call) -> Term:
+    def anchored(call: AtenCall) -> Term:
         anchors.append(anchor := ANCHORS[call.target](call))
         describe(anchor.op, anchor.keys)
         return _plain_term(call.shape, call.dtype)

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 import metasched
 from metasched import workloads
-from metasched.codegen.cache import find_binary, keep_binary
+from metasched.cache import find_binary, keep_binary
 from metasched.pytorch.pickling import pickled
 from metasched.pytorch.pieces import Piece
 from metasched.pytorch.plans import is_usable

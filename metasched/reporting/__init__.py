@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from metasched.api.request import DatabasePath
 from metasched.compute.workload import Workload, check_workloads
 from metasched.database import DEFAULT_PATH, Database
 from metasched.files import FilePath, checked_output, write_whole
 from metasched.reporting.page import page
 from metasched.reporting.searches import searches_in
-from metasched.request import DatabasePath
 
 
 def report(workloads: Sequence[Workload] = (), path: FilePath = "report.html", db: DatabasePath = DEFAULT_PATH) -> Path:

@@ -7,11 +7,11 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from metasched.cost_model.estimate import peak_bytes_per_us, peak_flops_per_us
-from metasched.library import GENERATED
 from metasched.reporting.markup import Content, table, tag
-from metasched.reporting.plots import Axis, Plot
+from metasched.reporting.plots import Plot, Scale
 from metasched.reporting.searches import Search
 from metasched.units import duration
+from metasched.vendor import GENERATED
 
 _MOST_MESSAGES, _MESSAGE_CHARACTERS = 3, 400
 _UNKNOWN = "This needs the definition, which the database lacks: tune the workload again, or name it for the report."
@@ -27,7 +27,7 @@ def progress(search: Search) -> Element:
         return figure(title, None, "No candidate has a time.")
     times = [point.latency_us for point in steps + search.sample]
     slowest = max(steps[0].latency_us, min(max(times), 8 * steps[-1].latency_us))
-    plot = Plot(Axis("seconds from the first trial", [search.seconds], False), Axis("µs", [min(times), slowest]))
+    plot = Plot(Scale("seconds from the first trial", [search.seconds], False), Scale("µs", [min(times), slowest]))
     for point in (point for point in search.sample if point.latency_us <= slowest):
         plot.dot(point.seconds, point.latency_us, f"faint {point.origin}")
     ends = [point.seconds for point in steps[1:]] + [search.seconds]
@@ -41,7 +41,7 @@ def predictions(search: Search) -> Element:
     if not pairs:
         return figure(title, None, "No generated candidate has a time." if search.workload else _UNKNOWN)
     times = [time for pair in pairs for time in pair]
-    plot = Plot(Axis("predicted µs", times), Axis("measured µs", times))
+    plot = Plot(Scale("predicted µs", times), Scale("measured µs", times))
     plot.line([(plot.x.least, plot.y.least), (plot.x.most, plot.y.most)], "guide")
     for pair in pairs:
         plot.dot(*pair, f"faint {GENERATED}")
@@ -92,8 +92,8 @@ def roofline(device: str, searches: Sequence[Search]) -> Element:
     if not points:
         return figure(title, None, "No kernel does arithmetic." if all(x.workload for x in searches) else _UNKNOWN)
     ridges = [roof / bandwidth * factor for roof in roofs for factor in (0.25, 8)] if bandwidth else []
-    x = Axis("operations for each byte", [x * factor for x, _, _ in points for factor in (0.5, 2)] + ridges)
-    y = Axis("TFLOP/s", [*(y / 2 for _, y, _ in points), *(y for _, y, _ in points), max(roofs) * 1.5, min(roofs) / 4])
+    x = Scale("operations for each byte", [x * factor for x, _, _ in points for factor in (0.5, 2)] + ridges)
+    y = Scale("TFLOP/s", [*(y / 2 for _, y, _ in points), *(y for _, y, _ in points), max(roofs) * 1.5, min(roofs) / 4])
     plot = Plot(x, y)
     for roof in roofs:
         start = max(x.least, y.least / bandwidth) if bandwidth else x.least

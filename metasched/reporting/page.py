@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
-from metasched.library import ORIGINS
 from metasched.reporting import figures
 from metasched.reporting.markup import Content, table, tag
 from metasched.reporting.searches import Search
 from metasched.units import duration
+from metasched.vendor import ORIGINS
 from metasched.version import VERSION
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"

@@ -9,7 +9,7 @@ _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 480, 300, 60, 16, 10, 44
 _MOST_TICKS = 7
 
 
-class Axis:
+class Scale:
     """It covers the values with some room to spare. A linear one starts at 0."""
 
     least: float
@@ -37,7 +37,7 @@ class Axis:
 
 
 class Plot:
-    def __init__(self, x: Axis, y: Axis) -> None:
+    def __init__(self, x: Scale, y: Scale) -> None:
         self.x, self.y, left, bottom = x, y, _LEFT, _HEIGHT - _BOTTOM
         self.svg = tag("svg", viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=f"{y.label} against {x.label}")
         for tick in x.ticks:

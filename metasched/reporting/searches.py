@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
+from metasched.api.stored import definition
 from metasched.compute.workload import Workload
 from metasched.cost_model import XGBoostModel
 from metasched.database import Database, Summary, Winner
-from metasched.database.store import DAMAGE, Trial
+from metasched.database.store import DAMAGE, StoredTrial
 from metasched.errors import DatabaseError, Error
-from metasched.library import GENERATED
+from metasched.hardware.target import Target, target_named
 from metasched.schedule.schedule import Schedule
-from metasched.stored import definition
-from metasched.target import Target, target_named
+from metasched.vendor import GENERATED
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ def _spread(items: list[T]) -> list[T]:
 
 
 def _predictions(
-    database: Database, trials: list[Trial], workload: Workload, target: Target
+    database: Database, trials: list[StoredTrial], workload: Workload, target: Target
 ) -> list[tuple[float, float]]:
     plans, times = [], []
     for trial in trials:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from metasched.hardware.resources import round_up
 from metasched.runtime.arrays import BLOCK_ALIGNMENT
 from metasched.runtime.function import Function
 from metasched.runtime.launcher import Launches, Operand
-from metasched.schedule.resources import round_up
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from metasched.errors import ArgumentError
+from metasched.hardware.target import Target
 from metasched.ir.expr import Buffer
 from metasched.runtime.arrays import NUMPY, Argument, Library
 from metasched.runtime.driver import is_capturing, wait_for
-from metasched.target import Target
 
 
 class Signature(NamedTuple):

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from metasched.codegen.source import Binary, Launch
-from metasched.library import CUBLAS
+from metasched.hardware.target import cuda_driver
 from metasched.runtime.driver import beside_captures, call_driver, current_device, on_device
 from metasched.runtime.launcher import Entry, Launches, alone
-from metasched.runtime.libraries import cublas_entry, cutlass_entry
-from metasched.target import cuda_driver
+from metasched.runtime.routines import cublas_entry, cutlass_entry
+from metasched.vendor import CUBLAS
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
+from metasched.hardware.atoms import VECTOR_BYTES
+from metasched.hardware.resources import round_up
 from metasched.ir.dtype import DType
 from metasched.runtime.arguments import Signature
 from metasched.runtime.arrays import BLOCK_ALIGNMENT, Library
-from metasched.schedule.atoms import VECTOR_BYTES
-from metasched.schedule.resources import round_up
 
 DirectCall = Callable[[Sequence[Any], Sequence[Any] | None], Any]
 

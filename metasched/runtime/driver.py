@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 
 from metasched.errors import TargetError
-from metasched.target import cuda_driver
+from metasched.hardware.target import cuda_driver
 
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 

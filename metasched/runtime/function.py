@@ -8,6 +8,8 @@ from typing import Any
 from metasched.codegen.compilers import compile_source
 from metasched.codegen.source import Binary, Source
 from metasched.errors import ArgumentError
+from metasched.hardware.atoms import VECTOR_BYTES
+from metasched.hardware.target import Target, local_gpus, resolve_target
 from metasched.ir.caching import Caching
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Buffer
@@ -18,8 +20,6 @@ from metasched.runtime.cuda import CudaExecutable, loaded
 from metasched.runtime.direct import DirectCall, direct_call
 from metasched.runtime.driver import on_device
 from metasched.runtime.threads import load_openmp
-from metasched.schedule.atoms import VECTOR_BYTES
-from metasched.target import Target, local_gpus, resolve_target
 
 
 class Function(Caching):

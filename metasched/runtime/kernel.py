@@ -9,10 +9,10 @@ from metasched.errors import ArgumentError
 from metasched.export import Export, write_exports
 from metasched.export.texts import Texts
 from metasched.files import FilePath, checked_output
+from metasched.hardware.target import Target
 from metasched.runtime.arguments import Signature
 from metasched.runtime.function import Function
 from metasched.schedule.trace import Trace
-from metasched.target import Target
 
 
 class Kernel(Function):

@@ -16,11 +16,11 @@ from metasched.compute.text import parse_workload, print_workload
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, Error
 from metasched.files import is_database, write_whole
+from metasched.hardware.target import Target
 from metasched.ir.parser import functions_in
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
 from metasched.schedule.trace import Trace
-from metasched.target import Target
 from metasched.version import VERSION
 
 FORMAT = 1  # tests/data keeps a file of each

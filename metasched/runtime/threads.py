@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from metasched.host import usable_cores
+from metasched.hardware.usable import usable_cores
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among a process's flags
 _PID_AT_IMPORT = os.getpid()

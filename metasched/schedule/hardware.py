@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from metasched.errors import Mismatch
+from metasched.hardware.atoms import ATOMS, STAGING, WGMMA_MAX_N
+from metasched.hardware.tma import Box, tma_source
 from metasched.ir.stmt import Attr, Attrs, without
-from metasched.schedule.atoms import ATOMS, STAGING, WGMMA_MAX_N
 from metasched.schedule.recorder import Recorder, primitive
-from metasched.schedule.state import Choice, Illegal, Loop, Stage, positive
-from metasched.schedule.tma import Box, tma_source
+from metasched.stages.state import Choice, Illegal, Loop, Stage, positive
 
 
 class HardwarePrimitives(Recorder):
@@ -59,15 +59,15 @@ class HardwarePrimitives(Recorder):
         """
         nest, count = self._state.nest(stage), positive(parts, "parts")
         engines = {"fragment": ["stream"], "shared": ["tma", "threads"]}.get(nest.buffer.scope, [])
-        if engine not in ([*STAGING, "threads"] if nest.follows else engines):
+        if engine not in ([*STAGING, "threads"] if nest.is_epilogue else engines):
             raise Illegal(
                 "it needs a shared stage or an attached epilogue, with 'tma' or 'threads', an epilogue with 'staged',"
                 " or a fragment, with 'stream'"
             )
-        if count > 1 and not (nest.follows and engine in STAGING):
+        if count > 1 and not (nest.is_epilogue and engine in STAGING):
             raise Illegal("only an epilogue that goes through shared memory has parts")
         try:
-            if engine == "tma" and nest.follows and nest.attach:
+            if engine == "tma" and nest.is_epilogue and nest.attach:
                 Box.of_epilogue(self._state.owner(nest.attach).definition, nest.definition)
             elif engine == "tma":
                 tma_source(nest.definition)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from metasched.compute.definition import Axis, Definition
+from metasched.hardware.resources import round_up
 from metasched.ir.expr import (
     Access,
     Const,
@@ -25,8 +26,7 @@ from metasched.ir.signatures import MAX_LANES
 from metasched.ir.simplify import simplify
 from metasched.ir.stmt import BINDINGS, PARALLEL, THREADS, UNROLLED, VECTORIZED
 from metasched.schedule.recorder import Recorder, primitive
-from metasched.schedule.resources import round_up
-from metasched.schedule.state import Choice, Digit, Illegal, Loop, Nest, Stage, positive, value_of
+from metasched.stages.state import Choice, Digit, Illegal, Loop, Nest, Stage, positive, value_of
 
 
 class LoopPrimitives(Recorder):
@@ -196,7 +196,7 @@ class LoopPrimitives(Recorder):
         if loop in nest.kinds or loop in nest.loop_attrs:
             raise Illegal("the loop is already bound or annotated")
         for other in self._state.nests.values():
-            if other.attach is loop or other.host is loop:
+            if other.attach is loop or other.shared_loop is loop:
                 raise Illegal(f"{other.stage.name} is attached to the loop; reshape loops before attaching")
         return nest
 

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from metasched.compute.workload import Workload, check_workload
 from metasched.errors import ScheduleError
-from metasched.schedule.state import Illegal, State
+from metasched.stages.state import Illegal, State
 
 Decision = tuple[str, Any]  # ("SamplePerfectTile", factors) or ("SampleCategorical", position)
 Step = tuple[str, tuple[Any, ...], dict[str, Any], Any]  # a primitive, its arguments, its keywords and its result

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from metasched.errors import Rejection
 from metasched.schedule.recorder import Recorder, primitive
-from metasched.schedule.state import Choice, Illegal, Loop, value_of
+from metasched.stages.state import Choice, Illegal, Loop, value_of
 
 PERFECT_TILE, CATEGORICAL = "SamplePerfectTile", "SampleCategorical"
 DECISION_KINDS = {"sample_perfect_tile": PERFECT_TILE, "sample_categorical": CATEGORICAL}

@@ -3,18 +3,18 @@
 from metasched.compute.definition import Definition
 from metasched.compute.tensor import Tensor
 from metasched.errors import ScheduleError, unknown
+from metasched.hardware.target import Target
 from metasched.ir.stmt import Program
+from metasched.plan.planner import Plan, plan
+from metasched.plan.program import build_program
 from metasched.schedule.hardware import HardwarePrimitives
-from metasched.schedule.libraries import LibraryPrimitives
 from metasched.schedule.loops import LoopPrimitives
-from metasched.schedule.plan import Plan, plan
-from metasched.schedule.program import build_program
+from metasched.schedule.offload import LibraryPrimitives
 from metasched.schedule.recorder import Decision
 from metasched.schedule.sampling import SamplingPrimitives
 from metasched.schedule.stages import StagePrimitives
-from metasched.schedule.state import Stage
 from metasched.schedule.trace import Trace
-from metasched.target import Target
+from metasched.stages.state import Stage
 
 
 class Schedule(SamplingPrimitives, LoopPrimitives, StagePrimitives, HardwarePrimitives, LibraryPrimitives):

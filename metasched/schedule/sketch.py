@@ -8,11 +8,11 @@ from typing import Any
 
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, Rejection, ScheduleError
+from metasched.hardware.target import Target
 from metasched.schedule.recorder import Decision
 from metasched.schedule.sampling import CATEGORICAL
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.trace import Handles, Trace
-from metasched.target import Target
 
 _COSTLY_STEPS, _MOST_DRAWS = 4, 2000
 

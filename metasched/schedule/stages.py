@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import reduce
 
 from metasched.compute.definition import Axis, Definition, follows_elementwise, joined
+from metasched.hardware.resources import round_up
 from metasched.ir.affine import affine
 from metasched.ir.dtype import FLOAT32, DType
 from metasched.ir.expr import (
@@ -35,10 +36,9 @@ from metasched.ir.reducer import sums_reducer
 from metasched.ir.simplify import simplify
 from metasched.ir.stmt import without
 from metasched.schedule.recorder import Recorder, primitive
-from metasched.schedule.resources import round_up
-from metasched.schedule.sharing import check_sharing
-from metasched.schedule.state import Choice, Illegal, Loop, Nest, Stage, positive, value_of, whole_loops
-from metasched.schedule.tiles import tile_forms
+from metasched.stages.sharing import check_sharing
+from metasched.stages.state import Choice, Illegal, Loop, Nest, Stage, positive, value_of, whole_loops
+from metasched.stages.tiles import tile_forms
 
 
 class StagePrimitives(Recorder):
@@ -295,7 +295,7 @@ class StagePrimitives(Recorder):
             raise Illegal(f"{stage.name} must be the only consumer of a result that cache_write made local")
         if not self._state.is_untouched(nest) or not follows_elementwise(nest.definition, producer.buffer):
             raise Illegal(f"{stage.name} must be unscheduled, and take each element of its producer to one of its own")
-        nest.attach, nest.follows = loop, True
+        nest.attach, nest.is_epilogue = loop, True
 
     @primitive
     def compute_with(self, stage: Stage, loop: Loop) -> None:
@@ -304,13 +304,19 @@ class StagePrimitives(Recorder):
         What the stages read of each other stays in registers. A stage that has no loop over threadIdx.x,
         or none over threadIdx.y, is repeated by each of those threads.
         """
-        nest, host = self._state.nest(stage), self._state.owner(loop)
-        if nest is host or nest.attach or self._state.attached(nest) or self._state.is_sharing(nest) or host.host:
+        nest, owner = self._state.nest(stage), self._state.owner(loop)
+        if (
+            nest is owner
+            or nest.attach
+            or self._state.attached(nest)
+            or self._state.is_sharing(nest)
+            or owner.shared_loop
+        ):
             raise Illegal(f"{stage.name} must stand on its own, and `loop` be that of another stage which does")
         trial = self._state.copy()
-        trial.nest(stage).host = loop
-        check_sharing(trial.kernel(trial.nest(host.stage)))
-        nest.host = loop
+        trial.nest(stage).shared_loop = loop
+        check_sharing(trial.kernel(trial.nest(owner.stage)))
+        nest.shared_loop = loop
 
     @primitive
     def vector_width(self, stage: Stage, width: int | Choice) -> None:
@@ -331,7 +337,7 @@ class StagePrimitives(Recorder):
         Threads that read down a column, `rows` apart, then meet different banks.
         """
         nest = self._attached(stage)
-        if nest.follows:
+        if nest.is_epilogue:
             raise Illegal(f"{stage.name} must be a cache")
         nest.attrs["skew"] = positive(rows, "rows"), positive(unit, "the unit")
 
@@ -342,7 +348,7 @@ class StagePrimitives(Recorder):
         If that transposes the tile, it is filled one element at a time.
         """
         nest, last = self._attached(stage), value_of(dimension)
-        if nest.follows or not 0 <= last < len(nest.buffer.shape):
+        if nest.is_epilogue or not 0 <= last < len(nest.buffer.shape):
             raise Illegal(f"{stage.name} must be a cache that has the dimension {last}")
         nest.attrs = dict(without(nest.attrs, "along"))
         if last < len(nest.buffer.shape) - 1:
@@ -352,7 +358,7 @@ class StagePrimitives(Recorder):
     def pack(self, stage: Stage) -> None:
         """Lays a tile out in the order in which its consumer's loops read it."""
         nest = self._attached(stage)
-        forms = None if nest.follows else self._state.consumers(nest)[0].definition.linear_read(nest.buffer)
+        forms = None if nest.is_epilogue else self._state.consumers(nest)[0].definition.linear_read(nest.buffer)
         if forms is None or len({form.only_atom for form in forms} - {None}) != len(forms):
             raise Illegal(f"{stage.name} must be a cache indexed by plain axes; use cache_read with gather=True")
         nest.attrs["packed"] = True

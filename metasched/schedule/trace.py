@@ -14,10 +14,10 @@ import numpy as np
 
 from metasched.errors import ScheduleError
 from metasched.ir.caching import Caching
-from metasched.library import GENERATED, ORIGINS
 from metasched.schedule.recorder import PRIMITIVES, Decision, Recorder, Step
 from metasched.schedule.sampling import DECISION_KINDS
-from metasched.schedule.state import Choice, Loop, Stage
+from metasched.stages.state import Choice, Loop, Stage
+from metasched.vendor import GENERATED, ORIGINS
 
 FORMAT = 1
 _PREFIXES = {Stage: "s", Loop: "l", Choice: "v"}

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from metasched.codegen.source import Binary, Source
 from metasched.compute.workload import Workload
-from metasched.library import GENERATED
-from metasched.schedule.plan import Plan
+from metasched.hardware.target import Target
+from metasched.plan.planner import Plan
 from metasched.schedule.recorder import Decision
 from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
-from metasched.target import Target
+from metasched.vendor import GENERATED
 
 BUILDS_PER_STATION = 24  # further cores would only queue up candidates that an older model chose
 

@@ -5,14 +5,14 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from metasched.errors import Rejection, ScheduleError
-from metasched.schedule.plan import Plan
+from metasched.hardware.target import Target
+from metasched.plan.planner import Plan
 from metasched.schedule.recorder import Decision
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Candidate
 from metasched.search.transfer import Values, carried_over, nearest_decisions, shared_questions
-from metasched.target import Target
 
 # A sketch counts as exhausted after this many draws in a row that give nothing new.
 _PATIENCE = 300

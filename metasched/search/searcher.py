@@ -12,15 +12,17 @@ from metasched.search.sampler import Sampler
 class SearchSpace(NamedTuple):
     sampler: Sampler
     strategy: Strategy
-    entrants: Iterable[Trace] = ()  # candidates that call a library: few, so each is measured, but slow to build
+    vendor_candidates: Iterable[
+        Trace
+    ] = ()  # candidates that call a library: few, so each is measured, but slow to build
 
 
 class Opening(NamedTuple):
-    """What starts a searcher. It is answered with the entrants, if those are wanted."""
+    """What starts a searcher. It is answered with the vendor candidates, if those are wanted."""
 
     make_space: Callable[[], SearchSpace]
     suggestions: Sequence[Trace]  # what has won for other workloads
-    wants_entrants: bool
+    wants_vendor_candidates: bool
 
 
 class Order(NamedTuple):
@@ -49,7 +51,7 @@ class Searchers:
         if isinstance(request, Opening):
             self._spaces[key] = (space := request.make_space()), {}
             space.strategy.suggest(request.suggestions)
-            return list(space.entrants) if request.wants_entrants else []
+            return list(space.vendor_candidates) if request.wants_vendor_candidates else []
         if request is None or key not in self._spaces:
             self._spaces.pop(key, None)
             return None

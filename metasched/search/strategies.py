@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Protocol, runtime_checkable
 
 from metasched.errors import ArgumentError
-from metasched.schedule.plan import Plan
+from metasched.plan.planner import Plan
 from metasched.schedule.recorder import Decision
 from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace

@@ -16,14 +16,14 @@ from metasched.codegen.source import Binary, Source
 from metasched.compute.workload import Workload
 from metasched.database import Database, Record, Winner
 from metasched.errors import ArgumentError, TuningError, TuningWarning
-from metasched.library import CUTLASS, GENERATED, ORIGINS
+from metasched.hardware.target import Target
 from metasched.schedule.trace import Trace
+from metasched.search.dispatcher import Answer, Dispatcher, Job
 from metasched.search.finalists import Finalist, champions, shortlist, worth_racing
 from metasched.search.interfaces import Failure, FailureKind, Pick, Picked, Race
-from metasched.search.pipeline import Answer, Job, Pipeline
 from metasched.search.progress import Progress
 from metasched.search.searcher import Batch, Opening, Order, Searchers, SearchSpace
-from metasched.target import Target
+from metasched.vendor import CUTLASS, GENERATED, ORIGINS
 
 _STAND_INS = 2  # earlier candidates that are built again beside a stored winner, in case it fails
 _HOPELESS_FAILURES = 24  # with no success among them
@@ -59,7 +59,7 @@ class Task:
         self._ordered = self._unordered = 0  # candidates that are being chosen, and those to order next
         self._proposed: set[int] = set()  # hashes, since a search that is opened again knows none in flight
         self._unchecked: set[Trace] = set()  # from the database, and not run since
-        self._waiting = deque[Trace]()  # entrants
+        self._waiting = deque[Trace]()  # vendor candidates
         self._unsaved: list[Record] = []
         self._saved: list[Finalist] = []
         self._retimed: list[Trace] = []  # a stored winner with one of these traces gives way to ours
@@ -73,10 +73,10 @@ class Task:
         return self.make_space()
 
     def start(
-        self, pipeline: Pipeline, database: Database, post: Callable[[Callable[[], None]], None], trials: float
+        self, dispatcher: Dispatcher, database: Database, post: Callable[[Callable[[], None]], None], trials: float
     ) -> None:
         """Goes on from what the database holds. `post` has a function called on the search's own thread."""
-        self._pipeline, self._database, self._post, self._trials = pipeline, database, post, trials
+        self._dispatcher, self._database, self._post, self._trials = dispatcher, database, post, trials
         self.count_earlier_trials()
         stored = {each.origin: each for each in database.winners(self.workload, self.target)}
         self._resuming = 0
@@ -99,13 +99,13 @@ class Task:
             picked = answer.result if isinstance(answer.result, Picked) else None
             then = partial(self._later, partial(land, picked))
             if picked:
-                self._pipeline.submit(Job(self.workload, "measure", partial(tuple, [picked.binary, None]), then))
+                self._dispatcher.submit(Job(self.workload, "measure", partial(tuple, [picked.binary, None]), then))
             else:
                 then(answer)
 
         self._is_picking = True
         self.in_flight += 1
-        self._pipeline.submit(Job(self.workload, "build", lambda: (pick,), built))
+        self._dispatcher.submit(Job(self.workload, "build", lambda: (pick,), built))
 
     def _recall(self) -> list[Record]:
         """Has the strategy hear of all that is known."""
@@ -246,13 +246,13 @@ class Task:
         if self.searches_elsewhere:
             self._is_searching = True
             job = Job(self.workload, "search", lambda: (request,), lambda answer: self._post(partial(land, answer)))
-            self._pipeline.submit(job)
+            self._dispatcher.submit(job)
         else:
             land(Answer(self._searchers.search(self.workload.key, request)))
 
-    def _opened(self, entrants: list[Trace]) -> None:
-        self._waiting += (x for x in entrants if not self._database.has(self.workload, self.target, x))
-        for _ in range(int(min(self._library_share, len(self._waiting))) if entrants else 0):
+    def _opened(self, vendor_candidates: list[Trace]) -> None:
+        self._waiting += (x for x in vendor_candidates if not self._database.has(self.workload, self.target, x))
+        for _ in range(int(min(self._library_share, len(self._waiting))) if vendor_candidates else 0):
             self._enter_next()
         self._is_open = self._has_proposed = True
         self._order()
@@ -265,7 +265,7 @@ class Task:
             self._proposed.add(hash(trace.to_json()))
             self.in_flight += 1
             job = Job(self.workload, "build", partial(tuple, [trace]), partial(self._built, sketch, trace))
-            self._pipeline.submit(job)
+            self._dispatcher.submit(job)
         self._order()
 
     def start_race(self, seconds: float) -> None:
@@ -312,7 +312,7 @@ class Task:
 
     def _ask(self, method: str, args: tuple[Any, ...], then: Callable[[Answer], None]) -> None:
         self.in_flight += 1
-        self._pipeline.submit(Job(self.workload, method, lambda: args, partial(self._later, then)))
+        self._dispatcher.submit(Job(self.workload, method, lambda: args, partial(self._later, then)))
 
     def _later(self, then: Callable[[Answer], None], answer: Answer) -> None:
         def land() -> None:
@@ -328,11 +328,11 @@ class Task:
             then(answer)
 
     def _built(self, sketch: str, trace: Trace, answer: Answer) -> None:
-        """On the pipeline's thread, so that a measurement does not wait for the search."""
+        """On the dispatcher's thread, so that a measurement does not wait for the search."""
         binary = answer.result
         record = partial(self._later, partial(self._record, sketch, trace, binary))
         if isinstance(binary, Binary):
-            self._pipeline.submit(Job(self.workload, "measure", lambda: (binary, self.progress.best_us), record))
+            self._dispatcher.submit(Job(self.workload, "measure", lambda: (binary, self.progress.best_us), record))
         else:
             record(answer)
 
@@ -348,7 +348,7 @@ class Task:
             self._post(partial(land, answer))
 
         self.progress.unbuilt[recipe.origin] += 1
-        self._pipeline.submit(Job(self.workload, "build", lambda: (recipe,), landed, recipe.origin == CUTLASS))
+        self._dispatcher.submit(Job(self.workload, "build", lambda: (recipe,), landed, recipe.origin == CUTLASS))
 
     @property
     def _library_share(self) -> float:
@@ -357,9 +357,9 @@ class Task:
 
     def _enter_next(self) -> None:
         if self._waiting:
-            self._build_library(trace := self._waiting.popleft(), partial(self._entrant_built, trace))
+            self._build_library(trace := self._waiting.popleft(), partial(self._vendor_candidate_built, trace))
 
-    def _entrant_built(self, trace: Trace, answer: Answer) -> None:
+    def _vendor_candidate_built(self, trace: Trace, answer: Answer) -> None:
         def measured(timing: Answer) -> None:
             self._libraries_in_flight -= 1
             record(timing)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from metasched.database import Database
 from metasched.errors import DatabaseError, Error
 from metasched.search.budget import Budget, reason_to_settle
+from metasched.search.dispatcher import Dispatcher
 from metasched.search.interfaces import BUILDS_PER_STATION, Farm
 from metasched.search.interrupt import deferred_interrupt
-from metasched.search.pipeline import Pipeline
 from metasched.search.progress import INTERRUPTED
 from metasched.search.schedulers import Scheduler, by_gain
 from metasched.search.task import Task, warn
@@ -43,14 +43,14 @@ class Tuner:
         self._fault: Error | None = None  # what ends the run early
 
     def run(self) -> None:
-        with closing(Pipeline(self.farm, [task.workload for task in self.tasks])) as self._pipeline:
+        with closing(Dispatcher(self.farm, [task.workload for task in self.tasks])) as self._dispatcher:
             try:
                 try:
                     with deferred_interrupt() as check_interrupt:
                         self._search(check_interrupt)
                 finally:
-                    self._pipeline.driver_is_done()  # it may have asked for the cores, and the race would give way
-                    self._pipeline.drain(grace_seconds=0.5)
+                    self._dispatcher.driver_is_done()  # it may have asked for the cores, and the race would give way
+                    self._dispatcher.drain(grace_seconds=0.5)
                     self._land(0)
                 self._race()
             except KeyboardInterrupt:
@@ -70,39 +70,39 @@ class Tuner:
     def _search(self, check_interrupt: Callable[[], None]) -> None:
         for task in self.tasks:
             check_interrupt()
-            task.start(self._pipeline, self.database, self._landed.put, self._trials)
+            task.start(self._dispatcher, self.database, self._landed.put, self._trials)
         while live := self._live_tasks():
             self.report()
             check_interrupt()
             self.farm.want(len(live) if self._seconds_left > _GROWTH_SECONDS else 0)
-            (stations, slots), pace = self._capacity(), self._pipeline.pace
+            (stations, slots), pace = self._capacity(), self._dispatcher.pace
             thinking_seconds = max(self._thinking_seconds, pace.thinking_seconds)
             # Enough to last while the next batch is chosen. An order may also wait for its workload's last one.
             reserve = max(slots // 2, self._pace, 2 * pace.thinking_seconds * pace.runs_per_second)
-            is_hungry = sum(task.under_way for task in live) - self._pipeline.piled_up <= slots + stations + reserve
+            is_hungry = sum(task.under_way for task in live) - self._dispatcher.piled_up <= slots + stations + reserve
             asking = [task for task in live if task.room > 0] if is_hungry else []
             if self._search_seconds_left <= thinking_seconds:  # another batch would come too late
                 asking = [task for task in asking if task.lacks_kernel and not task.under_way]
-            if asking and self._pipeline.is_quiet_for_driver():
+            if asking and self._dispatcher.is_quiet_for_driver():
                 started, ways = time.monotonic(), min(stations, sum(task.searches_elsewhere for task in live))
                 self._propose(asking, max(_LEAST_BATCH, 2 * slots // max(ways, 1)))
                 self._pace, self._thinking_seconds = self._landed.qsize(), time.monotonic() - started
             elif not asking:
-                self._pipeline.driver_is_done()
+                self._dispatcher.driver_is_done()
             self._land(0 if asking else _POLL_SECONDS)
         self.farm.want(0)
 
     def _live_tasks(self) -> list[Task]:
         is_late = self._search_seconds_left <= 0
-        self._pipeline.is_hurried = is_late
+        self._dispatcher.is_hurried = is_late
         for task in self.tasks:
             if not task.progress.stopped_because:
                 reason = task.reason_to_stop(is_late) or self._reason_to_settle(task)
                 task.progress.stopped_because = reason or (str(self._fault) if self._fault else "")
                 if task.progress.stopped_because:
-                    self._pipeline.withdraw(task.workload)
+                    self._dispatcher.withdraw(task.workload)
                     if not task.needs_race:
-                        self._pipeline.release(task.workload)
+                        self._dispatcher.release(task.workload)
         return [task for task in self.tasks if not task.progress.stopped_because]
 
     def _reason_to_settle(self, task: Task) -> str | None:
@@ -128,21 +128,21 @@ class Tuner:
         except DatabaseError as error:
             self._fault = error
         finally:
-            self._pipeline.driver_is_done()
+            self._dispatcher.driver_is_done()
 
     def _race(self) -> None:
-        if self._pipeline.fault:
+        if self._dispatcher.fault:
             return
         for task in self.tasks:
             task.start_race(self._race_seconds)
         optional = [task for task in self.tasks if not task.is_unchecked]
         end = time.monotonic() + max(self._seconds_left, self._all_races_seconds)
-        while any(task.in_flight for task in self.tasks if task.finalists) and not self._pipeline.fault:
+        while any(task.in_flight for task in self.tasks if task.finalists) and not self._dispatcher.fault:
             self._land(_POLL_SECONDS)
             # A workload whose race has not begun by then keeps its best of the search, if that has been checked.
             if time.monotonic() > end and any(task.race for task in self.tasks):
                 while optional:
-                    self._pipeline.withdraw(optional.pop().workload)
+                    self._dispatcher.withdraw(optional.pop().workload)
 
     def _land(self, timeout: float) -> None:
         """Takes in what has finished, and stores it in one transaction."""
@@ -155,11 +155,11 @@ class Tuner:
         finally:
             if not isinstance(self._fault, DatabaseError):  # then there is one more try, at the end
                 self._save()
-        for fault in self._pipeline.fault, *(task.error for task in self.tasks):
+        for fault in self._dispatcher.fault, *(task.error for task in self.tasks):
             if fault and not isinstance(fault, Error):
                 raise fault
-        if isinstance(self._pipeline.fault, Error):
-            self._fault = self._fault or self._pipeline.fault
+        if isinstance(self._dispatcher.fault, Error):
+            self._fault = self._fault or self._dispatcher.fault
 
     def _save(self) -> None:
         try:
@@ -172,7 +172,7 @@ class Tuner:
 
     def _capacity(self) -> tuple[int, int]:
         """The stations, and the builds that are worth running at once."""
-        machines = self._pipeline.machines
+        machines = self._dispatcher.machines
         stations = max(1, sum(len(machine.stations) for machine in machines))
         return stations, max(1, min(sum(machine.build_slots for machine in machines), BUILDS_PER_STATION * stations))
 

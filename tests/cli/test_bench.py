@@ -6,10 +6,10 @@ import pytest
 from typer.testing import CliRunner
 
 import metasched as ms
-from metasched.bench.score import Score, floor_us
 from metasched.cli import bench
 from metasched.cli.commands import app
-from metasched.target import Target
+from metasched.hardware.target import Target
+from metasched.peers.score import Score, floor_us
 from tests.support import command, stored, wait_for
 
 

@@ -5,7 +5,7 @@ import pytest
 import metasched as ms
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_cuda
-from metasched.target import resolve_target
+from metasched.hardware.target import resolve_target
 from tests.support import CPU, HOPPER, assert_right, categorical, run_on_cpu, sketch_named, valid_sample
 from tests.twin import Twin
 

@@ -10,7 +10,7 @@ import pytest
 
 import metasched as ms
 from metasched.codegen import generate
-from metasched.target import resolve_target
+from metasched.hardware.target import resolve_target
 from tests.support import CPU, HOPPER, runner_of, valid_sample
 
 TARGETS = pytest.mark.parametrize("target", [CPU, HOPPER, pytest.param("cuda", marks=pytest.mark.gpu)], ids=str)

@@ -9,8 +9,8 @@ import pytest
 import metasched as ms
 from metasched.database import Database, schema
 from metasched.database.exchange import absorb, exported, imported
+from metasched.hardware.target import Target
 from metasched.runners.check import random_inputs
-from metasched.target import Target
 from tests.database.test_exchange import DATA, rows_of
 from tests.database.test_store import edit
 from tests.support import fault_of

@@ -12,9 +12,9 @@ import metasched as ms
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.database import Database, Record, Winner
+from metasched.hardware.target import Target
 from metasched.runners.check import random_inputs
 from metasched.schedule.recorder import PRIMITIVES
-from metasched.target import Target
 from tests.random_workloads import swiglu
 from tests.space.test_transposes import transpose
 from tests.support import AMPERE, CPU, HOPPER, assert_right, fault_of, run_on_cpu, valid_sample

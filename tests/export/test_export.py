@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 import metasched as ms
-from metasched.entrants import entrants
-from metasched.target import resolve_target
+from metasched.api.vendor_candidates import vendor_candidates
+from metasched.hardware.target import resolve_target
 from tests.export.support import assert_program_is_right, kernel_of, run
 from tests.support import CPU, command, sketch_named, valid_sample
 
@@ -116,7 +116,7 @@ def test_a_c_program_uses_a_hopper_kernel(tmp_path, sketch):
     if (target := resolve_target("cuda")).arch != "sm_90":
         pytest.skip("needs Hopper")
     if sketch == "cutlass":
-        kernel = kernel_of(next(entrants(ms.sketches(GEMM, target, "cutlass"), target)), target)
+        kernel = kernel_of(next(vendor_candidates(ms.sketches(GEMM, target, "cutlass"), target)), target)
     else:
         kernel = sampled(ON_HOPPER[sketch], target, sketch)
     kernel.export(tmp_path, "ours")

@@ -102,7 +102,7 @@ def test_the_kernels_are_right_as_emitted(kernel):
         ("paired", r"(mbarrier_init\(empty \+ slot), 8", r"\1, 4", 0, "wrong|deadlock|too many"),
         ("paired", r"ms::mbarrier_wait\(empty.*", "", 1, "has ended"),
         ("paired", r"ms::tma_load<2>", "ms::tma_load", 0, "deadlock"),
-        ("paired", r"ms::mbarrier_wait\(baton.*", "", 0, "wrong|deadlock|too many"),
+        ("paired", r"ms::mbarrier_wait\(order.*", "", 0, "wrong|deadlock|too many"),
         ("paired", r"ms::mbarrier_wait\(landed.*", "", 0, "wrong|too many"),
         ("threads store", r"ms::warpgroup_barrier.*", "", 1, "wrong"),
         ("patches", r"(tma_load_patches.*) - 1,", r"\1 - 2,", 0, "outside its bounding box"),

@@ -3,7 +3,7 @@ import uuid
 import pytest
 
 import metasched as ms
-from metasched.tuning import Result
+from metasched.api.tuning import Result
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,8 @@ from torch._dynamo import graph_break  # noqa: E402
 from torch._inductor import list_mode_options  # noqa: E402
 
 import metasched as ms  # noqa: E402
+from metasched.api.request import Request  # noqa: E402
 from metasched.pytorch import budget, compiler, progress  # noqa: E402
-from metasched.request import Request  # noqa: E402
 from metasched.search.progress import Progress  # noqa: E402
 from tests.database.test_exchange import DATA  # noqa: E402
 from tests.pytorch.support import assert_agree, with_gradients  # noqa: E402

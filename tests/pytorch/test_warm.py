@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 import metasched as ms
-from metasched.codegen.cache import cache_folder
+from metasched.cache import cache_folder
 from metasched.pytorch import compiler, trials
 from metasched.pytorch.pieces import Piece
 from tests.pytorch.support import ConvNet, assert_agree, compiled, steps

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given, strategies
 
 import metasched as ms
+from metasched.api.vendor_candidates import vendor_candidates
 from metasched.codegen import generate
 from metasched.database import Database, Record, Winner
-from metasched.entrants import entrants
-from metasched.reporting.plots import Axis
+from metasched.hardware.target import local_cpu, target_named
+from metasched.reporting.plots import Scale
 from metasched.reporting.searches import searches_in
-from metasched.target import local_cpu, target_named
 from tests.support import command, sketch_named, valid_sample
 
 NASTY = '</title></style><script>alert("x")</script><img src=x onerror=1>&amp;'
@@ -40,7 +40,7 @@ def fill(db, workload):
     """Six generated candidates over two runs, two failures, and a call of cuBLAS that loses."""
     sketch = sketch_named(workload, H100, "mma tiles")
     schedules = [valid_sample(sketch, H100, seed) for seed in range(8)]
-    library = next(entrants(ms.sketches(workload, H100, "cublas"), H100))
+    library = next(vendor_candidates(ms.sketches(workload, H100, "cublas"), H100))
     with Database(db) as database:
         for schedule, latency_us in zip(schedules, (9.0, 12.0, 7.0, 8.0, 5.0, 6.0, None, None)):
             failure = (None, "") if latency_us else ("crash", NASTY)
@@ -102,7 +102,7 @@ def test_damage_is_skipped_and_mistakes_are_named(db, tmp_path):
 
 @given(strategies.lists(strategies.floats(1e-4, 1e8), min_size=1, max_size=3), strategies.booleans())
 def test_an_axis_has_a_few_ticks_within_it(values, is_logarithmic):
-    axis = Axis("", values, is_logarithmic)
+    axis = Scale("", values, is_logarithmic)
     assert 2 <= len(axis.ticks) <= 8 and all(0 <= axis.share(x) <= 1 for x in (*axis.ticks, *values))
     assert math.isclose(axis.share(axis.most), 1)
 

@@ -6,8 +6,8 @@ import pytest
 import metasched as ms
 from metasched.codegen import generate
 from metasched.runners import check
-from metasched.runners.bench import make_bench
 from metasched.runners.check import random_inputs
+from metasched.runners.measurer import make_measurer
 from tests.support import CPU, fault_of, run_on_cpu, valid_sample
 
 
@@ -73,7 +73,7 @@ def test_a_huge_output_is_checked_at_both_ends(monkeypatch):
 @pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
 def test_numpy_is_the_baseline_only_for_the_same_work(layout):
     def has_baseline(workload):
-        return make_bench(workload, CPU).race([], 0).baseline == "NumPy"
+        return make_measurer(workload, CPU).race([], 0).baseline == "NumPy"
 
     assert has_baseline(ms.workload("gemm", m=2, n=3, k=4, batch=5, layout=layout))
     assert not has_baseline(ms.workload("gemm", m=2, n=3, k=4, epilogue="relu", layout=layout))

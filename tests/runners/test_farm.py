@@ -11,8 +11,8 @@ from unittest.mock import Mock
 import pytest
 
 import metasched as ms
-from metasched import target as targets
 from metasched.codegen.source import Binary, Source
+from metasched.hardware import target as targets
 from metasched.runners import Equipment, LocalFarm, LocalRunner, device_worker
 from metasched.runners.device import Expected
 from tests.simulation import CARD, WORKLOAD, EchoBuilder, SimulatedRunner, make_task, run

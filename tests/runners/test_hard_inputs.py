@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 import metasched as ms
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
+from metasched.hardware.target import resolve_target
 from metasched.runners import hard_inputs
-from metasched.runners.bench import make_bench
 from metasched.runners.check import random_inputs
+from metasched.runners.measurer import make_measurer
 from metasched.search.interfaces import FailureKind
-from metasched.target import resolve_target
 from tests import random_workloads
 from tests.support import CPU, HOPPER, SCALE, fault_of, generators, hard_fault, runner_of, valid_sample
 
@@ -72,7 +72,7 @@ def test_the_bench_rejects_it_and_goes_on(target):
 
     target = resolve_target(target)
     unshifted = ms.Workload([X], [ms.compute(X.shape, lambda i, j: ms.exp(X[i, j]) / ms.sum(ms.exp(X[i, R]), R))])
-    bench, wrong, right = make_bench(SOFTMAX, target), binary(unshifted), binary(SOFTMAX)
+    bench, wrong, right = make_measurer(SOFTMAX, target), binary(unshifted), binary(SOFTMAX)
     for failure in bench.measure(wrong, None), bench.measure(wrong, 1e6), bench.race([wrong], 0):
         assert failure.kind is FailureKind.WRONG and "large inputs" in failure.detail
     assert bench.measure(right, None) > 0 and len(bench.race([right], 0).latencies) == 1

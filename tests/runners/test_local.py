@@ -11,9 +11,9 @@ import metasched as ms
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.runners import LocalBuilder, LocalRunner
-from metasched.runners.bench import Benches
 from metasched.runners.device import Expected
 from metasched.runners.local import Toolchain
+from metasched.runners.measurer import Measurers
 from metasched.search.interfaces import FailureKind
 from metasched.space.fallback import fallback
 from tests.support import CPU, HOPPER, descendants, is_running, title, wait_for
@@ -72,7 +72,7 @@ def test_workloads_share_a_worker_and_outlive_each_others_faults(runner):
 
 
 def test_a_reference_that_was_computed_ahead_gives_the_same_verdicts():
-    benches, path = Benches(CPU), Expected.of(WORKLOAD).write()
+    benches, path = Measurers(CPU), Expected.of(WORKLOAD).write()
     benches.open(0, WORKLOAD, path, ())
     path.unlink()
     assert benches.call(0, "measure", compile_source(GOOD), None) > 0

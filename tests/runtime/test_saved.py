@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import metasched as ms
+from metasched.hardware.target import resolve_target
 from metasched.runners.check import random_inputs
-from metasched.target import resolve_target
 from tests.export.support import kernel_of
 from tests.support import fault_of, sketch_named, valid_sample
 

@@ -9,7 +9,7 @@ import pytest
 
 import metasched as ms
 from metasched.codegen import generate
-from metasched.host import usable_cores
+from metasched.hardware.usable import usable_cores
 from tests.support import CPU
 
 pytestmark = pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")

@@ -6,9 +6,9 @@ import time
 import pytest
 
 import metasched as ms
+from metasched.api.request import Request, first_pick
+from metasched.api.vendor_candidates import vendor_candidates
 from metasched.cost_model import XGBoostModel
-from metasched.entrants import entrants
-from metasched.request import Request, first_pick
 from metasched.search.budget import Budget
 from metasched.space.generator import library_sketches
 from tests.cost_model.test_model import plans
@@ -54,8 +54,8 @@ def test_it_settles_only_once_a_slow_library_is_timed():
             return 50.0 if "offload" in binary.source.text else 100.0
 
     gemm = ms.workload("gemm", m=1024, n=1024, k=1024, dtype="float16")
-    call, *_ = entrants(library_sketches(gemm, CARD, "cutlass"), CARD)
-    task = make_task(gemm, floor_us=99, entrants=[call.trace])
+    call, *_ = vendor_candidates(library_sketches(gemm, CARD, "cutlass"), CARD)
+    task = make_task(gemm, floor_us=99, vendor_candidates=[call.trace])
     run([task], 400, FastLibrary, builder=SlowLibrary, may_settle=True)
     assert task.finalists[0].trace.origin == "cutlass" and task.progress.trials < 400
 
@@ -75,7 +75,9 @@ def test_a_generated_candidate_is_measured_however_soon_a_library_is():
             task.progress.started -= 1000
 
     gemm = ms.workload("gemm", m=256, n=256, k=256, dtype="float16")
-    task = make_task(gemm, entrants=[call.trace for call in entrants(library_sketches(gemm, CARD, "cublas"), CARD)])
+    task = make_task(
+        gemm, vendor_candidates=[call.trace for call in vendor_candidates(library_sketches(gemm, CARD, "cublas"), CARD)]
+    )
     run([task], None, Steady, seconds=1000, builder=SlowGenerated, report=run_out_of_time)
     assert {each.trace.origin for each in task.champions} == {"generated", "cublas"}
 

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 import metasched as ms
-from metasched.request import Request
+from metasched.api.request import Request
 from metasched.search.interfaces import Failure, FailureKind, Pick
 from tests.simulation import Lab, make_task, run
 from tests.support import stored, valid_sample

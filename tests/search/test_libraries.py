@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 
 import metasched as ms
+from metasched.api.request import Request
 from metasched.codegen.source import Binary, Launch, Source
 from metasched.database import Database
-from metasched.request import Request
 from metasched.runners import Equipment, LocalFarm
 from metasched.search.interfaces import Failure, FailureKind, Runner
 from tests.simulation import CARD
@@ -50,7 +50,7 @@ def tune(db, monkeypatch):
         monkeypatch.setattr(Request, "make_farm", lambda _: LocalFarm(CARD, equipment=equipment))
         return ms.tune(workload, db=db, strategy="random", **options)
 
-    monkeypatch.setattr("metasched.tuning.resolve_target", lambda *_, **__: CARD)
+    monkeypatch.setattr("metasched.api.tuning.resolve_target", lambda *_, **__: CARD)
     return run
 
 

@@ -9,11 +9,11 @@ import pytest
 import metasched as ms
 from metasched.cost_model import XGBoostModel
 from metasched.database import Database, Record
+from metasched.hardware.target import Target
 from metasched.search.interfaces import Failure, FailureKind
 from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution, RandomSearch
 from metasched.space.mutators import MUTATORS
-from metasched.target import Target
 from tests.simulation import CARD, WORKLOAD, EchoBuilder, Lab, make_task, run, simulated_us
 from tests.support import stored, wait_for
 

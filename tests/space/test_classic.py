@@ -7,9 +7,9 @@ import pytest
 
 import metasched as ms
 from metasched.errors import Rejection
+from metasched.hardware.target import resolve_target
 from metasched.ir.stmt import Block, For
 from metasched.ir.trees import perfect_nest, statements
-from metasched.target import resolve_target
 
 FACTS = json.loads(Path(__file__).parent.parent.joinpath("data", "sketch_facts.json").read_text())
 

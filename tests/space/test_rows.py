@@ -4,8 +4,8 @@ import pytest
 
 import metasched as ms
 from metasched.codegen import generate
+from metasched.hardware.target import resolve_target
 from metasched.runners.check import random_inputs
-from metasched.target import resolve_target
 from tests.support import CPU, HOPPER, assert_right, categorical, fault_of, sketch_named, valid_sample
 from tests.twin import ORDERS, Twin, TwinFailure
 

@@ -3,10 +3,10 @@ import re
 import pytest
 
 import metasched as ms
+from metasched.api.request import first_pick
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
-from metasched.request import first_pick
-from metasched.target import resolve_target
+from metasched.hardware.target import resolve_target
 from tests.support import CPU, HOPPER, assert_right, sketch_named, valid_sample
 
 H100 = resolve_target("sm_90")

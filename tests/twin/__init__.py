@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from metasched.schedule.tma import last_corner
+from metasched.hardware.tma import last_corner
 from tests.twin.libraries import stand_in
 
 HERE = Path(__file__).parent

@@ -11,7 +11,7 @@ from pathlib import Path
 from metasched.errors import DefinitionError, TuningWarning
 from metasched.workloads.registry import Description
 from metasched.workloads.shape_files import json_rows, tunable_op
-from metasched.workloads.shape_files.columns import Interpreter
+from metasched.workloads.shape_files.columns import RowReader
 from metasched.workloads.shape_files.rows import MOST_BYTES, MOST_ROWS, Fault, Row
 from metasched.workloads.shape_files.tables import table_rows
 
@@ -20,7 +20,7 @@ _MOST_SHOWN, _MOST_FAULTS = 10, 1000
 
 def read_shapes(path: Path, defaults: Mapping[str, str] | None = None) -> list[Description]:
     """`defaults` are for the keys that a row leaves out. An error names every bad row, up to a limit."""
-    interpreter, descriptions, faults = Interpreter(defaults or {}), [], list[Fault]()
+    interpreter, descriptions, faults = RowReader(defaults or {}), [], list[Fault]()
     with _collector_paused():
         try:
             for row in _rows(_text(path)):

@@ -28,7 +28,7 @@ class _Header(NamedTuple):
     has_row_per_kernel: bool  # as the CUTLASS profiler's files do, which thus repeat each problem
 
 
-class Interpreter:
+class RowReader:
     """Reads the rows of one file. Columns that it does not know are judged at the end, by all their cells."""
 
     def __init__(self, defaults: Mapping[str, str]) -> None:

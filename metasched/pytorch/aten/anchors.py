@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from metasched.compute.value import Value
-from metasched.pytorch.aten.calls import Call, table
+from metasched.pytorch.aten.calls import AtenCall, table
 from metasched.pytorch.aten.terms import Order, Term
 from metasched.pytorch.nodes import Unsupported
 
@@ -39,7 +39,7 @@ def factors_of(node: Node) -> Sequence[Node]:
     return tuple(node.args[{_product: slice(-2, None), _convolution: slice(2), _gradient: slice(3)}[how]])
 
 
-def _product(call: Call) -> Anchor:
+def _product(call: AtenCall) -> Anchor:
     *bias, left, right = call.args[:3]
     plain = tuple(range(len(call.shape)))
     orders = {"n": plain, "t": (*plain[:-2], plain[-1], plain[-2])}
@@ -53,7 +53,7 @@ def _product(call: Call) -> Anchor:
     return Anchor("gemm", keys, operands, plain, bias[0] if bias else None, scales)
 
 
-def _convolution(call: Call) -> Anchor:
+def _convolution(call: AtenCall) -> Anchor:
     image, weight, bias = call.args[:3]
     anchor = (_transposed if call.given["transposed"] else _forward)(call, image, weight)
     if bias is None:
@@ -61,7 +61,7 @@ def _convolution(call: Call) -> Anchor:
     return anchor._replace(bias=Term.of(call.shape, bias.dtype, lambda _, channel, *pixel: bias[[channel]]))
 
 
-def _gradient(call: Call) -> Anchor:
+def _gradient(call: AtenCall) -> Anchor:
     """Of the data or of the weights. `prepare` has given each a call of its own."""
     gradient, image, weight = call.args[:3]
     if call.used == (0,):
@@ -71,12 +71,12 @@ def _gradient(call: Call) -> Anchor:
     return _over_images("conv2d_backward_weight", _plain(call, _window(call, image, weight, 0)), gradient, image)
 
 
-def _forward(call: Call, image: Term, weight: Term) -> Anchor:
+def _forward(call: AtenCall, image: Term, weight: Term) -> Anchor:
     keys = _window(call, image, weight, 0) | {"groups": call.given["groups"]}
     return _over_images("conv3d" if "d" in keys else "conv2d", keys, image, weight)
 
 
-def _transposed(call: Call, image: Term, weight: Term) -> Anchor:
+def _transposed(call: AtenCall, image: Term, weight: Term) -> Anchor:
     keys = _plain(call, _window(call, image, weight, 1))
     sides = zip((keys["h"], keys["w"]), *(keys[key] for key in ("kernel", "stride", "padding", "dilation")))
     reached = [(size - 1) * step - 2 * margin + (taps - 1) * gap + 1 for size, taps, step, margin, gap in sides]
@@ -84,7 +84,7 @@ def _transposed(call: Call, image: Term, weight: Term) -> Anchor:
     return _over_images("conv2d_transpose", keys | {"output_padding": extra}, image, weight)
 
 
-def _window(call: Call, image: Term, weight: Term, filters_dim: int) -> dict[str, Any]:
+def _window(call: AtenCall, image: Term, weight: Term, filters_dim: int) -> dict[str, Any]:
     """A sequence is an image of one row."""
     n, c, *pixels = image.shape
 
@@ -96,7 +96,7 @@ def _window(call: Call, image: Term, weight: Term, filters_dim: int) -> dict[str
     return {"n": n, **sizes, "c": c, "k": weight.shape[filters_dim], "kernel": sides(weight.shape[2:], 1), **settings}
 
 
-def _plain(call: Call, keys: dict[str, Any]) -> dict[str, Any]:
+def _plain(call: AtenCall, keys: dict[str, Any]) -> dict[str, Any]:
     if call.given["groups"] != 1 or "d" in keys:
         raise Unsupported("it is transposed, and has groups or three dimensions")
     return keys
@@ -107,6 +107,6 @@ def _over_images(op: str, keys: dict[str, Any], *operands: Term) -> Anchor:
     return Anchor(op, keys, [(operand, order) for operand in operands], order)
 
 
-ANCHORS: dict[Any, Callable[[Call], Anchor]] = table(
+ANCHORS: dict[Any, Callable[[AtenCall], Anchor]] = table(
     {"mm addmm bmm baddbmm": _product, "convolution": _convolution, "convolution_backward": _gradient}
 )

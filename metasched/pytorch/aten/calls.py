@@ -16,7 +16,7 @@ _DTYPES = ["bool", "int8", "uint8", "int16", "int32", "int64", "float16", "bfloa
 
 
 @dataclass(frozen=True)
-class Call:
+class AtenCall:
     target: Any
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
@@ -49,7 +49,7 @@ class Call:
         return Term.of(self.shape, term.dtype, element)
 
 
-Meaning = Callable[[Call], Any]  # gives a term, or a sequence of them
+Meaning = Callable[[AtenCall], Any]  # gives a term, or a sequence of them
 
 
 def table(by_names: Mapping[str, Any]) -> dict[Any, Any]:

@@ -9,18 +9,18 @@ from metasched.compute.functions import cast, maximum, minimum, where
 from metasched.compute.value import Operand, Value, as_value, converted
 from metasched.ir.dtype import BOOL, INDEX, DType
 from metasched.ir.expr import TRUE, uncast
-from metasched.pytorch.aten.calls import Call, Meaning, table
+from metasched.pytorch.aten.calls import AtenCall, Meaning, table
 from metasched.pytorch.aten.terms import Term, computed
 from metasched.pytorch.nodes import Unsupported
 
 _MEAN = 1  # among the reductions of a loss
 
 
-def _filled(key: str, call: Call) -> Term:
+def _filled(key: str, call: AtenCall) -> Term:
     return Term.of(call.shape, call.dtype, lambda *_: cast(call.given[key], call.dtype))
 
 
-def _counted(call: Call) -> Term:
+def _counted(call: AtenCall) -> Term:
     return Term.of(call.shape, call.dtype, lambda i: i * call.given["step"] + call.given["start"])
 
 
@@ -28,7 +28,7 @@ def _replaced(index: Sequence[Operand], dim: int, new: Operand) -> list[Operand]
     return [new if place == dim % len(index) else old for place, old in enumerate(index)]
 
 
-def _joined(call: Call) -> Term:
+def _joined(call: AtenCall) -> Term:
     parts, dim = [part for part in call.given["tensors"] if part.size], call.given["dim"]
     starts = [0, *accumulate(part.shape[dim] for part in parts)]
 
@@ -47,7 +47,7 @@ def inside(index: Sequence[Value], shape: Sequence[int]) -> Value:
     return reduce(Value.__and__, ((i >= 0) & (i < extent) for i, extent in zip(index, shape)), as_value(True))
 
 
-def _padded(call: Call) -> Term:
+def _padded(call: AtenCall) -> Term:
     source, margins = call.args[0], list(reversed(call.given["pad"][::2]))
     margins = [0] * (len(call.shape) - len(margins)) + margins
 
@@ -58,7 +58,7 @@ def _padded(call: Call) -> Term:
     return computed("padded", call.shape, call.dtype, element)
 
 
-def _flipped(call: Call) -> Term:
+def _flipped(call: AtenCall) -> Term:
     source, dims = call.args[0], {dim % max(len(call.shape), 1) for dim in call.args[1]}
 
     def element(*index: Value) -> Any:
@@ -67,7 +67,7 @@ def _flipped(call: Call) -> Term:
     return Term.of(call.shape, call.dtype, element)
 
 
-def _rolled(call: Call) -> Term:
+def _rolled(call: AtenCall) -> Term:
     source, places = call.args[0], list(zip(call.given["dims"] or (), call.given["shifts"]))
     if not places or not source.shape:
         raise Unsupported("it rolls a flattened tensor")
@@ -81,7 +81,7 @@ def _rolled(call: Call) -> Term:
     return Term.of(call.shape, call.dtype, element)
 
 
-def _places(call: Call, indices: Term, extent: int, wraps: bool = False) -> Callable[[Sequence[Operand]], Value]:
+def _places(call: AtenCall, indices: Term, extent: int, wraps: bool = False) -> Callable[[Sequence[Operand]], Value]:
     """Reads of `indices` that stay within the extent. The call is checked for those that would not."""
     if indices.dtype.is_float or indices.dtype.itemsize < 4:
         raise Unsupported("it has a mask")
@@ -99,7 +99,7 @@ def _places(call: Call, indices: Term, extent: int, wraps: bool = False) -> Call
     return lambda index: minimum(maximum(read(index), 0), extent - 1)
 
 
-def _taken(call: Call, source: Term, dim: int, indices: Term) -> Term:
+def _taken(call: AtenCall, source: Term, dim: int, indices: Term) -> Term:
     """The dimensions of `indices` take the place of `dim`."""
     if not source.shape:
         raise Unsupported("it indexes a scalar")
@@ -108,7 +108,7 @@ def _taken(call: Call, source: Term, dim: int, indices: Term) -> Term:
     return computed(call.name, call.shape, call.dtype, lambda *i: source[[*i[:dim], places(i[dim:end]), *i[end:]]])
 
 
-def _gathered(call: Call) -> Term:
+def _gathered(call: AtenCall) -> Term:
     source, dim, indices = call.args[:3]
     if not source.shape or not indices.shape:
         raise Unsupported("it indexes a scalar")
@@ -116,7 +116,7 @@ def _gathered(call: Call) -> Term:
     return computed("gather", call.shape, call.dtype, lambda *index: source[_replaced(index, dim, places(index))])
 
 
-def _indexed(call: Call) -> Term:
+def _indexed(call: AtenCall) -> Term:
     """The dimensions of the indices stand where they index, or first if those are not neighbours."""
     source, given = call.args
     places = {dim: _places(call, x, source.shape[dim], wraps=True) for dim, x in enumerate(given) if x is not None}
@@ -130,7 +130,7 @@ def _indexed(call: Call) -> Term:
     return computed("index", call.shape, call.dtype, element)
 
 
-def _loss_gradient(call: Call) -> Term:
+def _loss_gradient(call: AtenCall) -> Term:
     """Of `nll_loss`, whose forward pass has checked the classes. PyTorch's decomposition scatters."""
     given, is_mean = call.given, call.given["reduction"] == _MEAN
 
@@ -144,7 +144,7 @@ def _loss_gradient(call: Call) -> Term:
     return computed(call.name, call.shape, call.dtype, element)
 
 
-def _repeated(call: Call) -> Term:
+def _repeated(call: AtenCall) -> Term:
     source = call.args[0]
     return Term.of(
         call.shape,

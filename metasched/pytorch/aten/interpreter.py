@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from metasched.compute.functions import rsqrt
 from metasched.pytorch.aten import indexing, pointwise, pooling, reductions, views
 from metasched.pytorch.aten.anchors import ANCHORS
-from metasched.pytorch.aten.calls import Call, Meaning, dtype_for, like
+from metasched.pytorch.aten.calls import AtenCall, Meaning, dtype_for, like
 from metasched.pytorch.aten.terms import Term, mapped
 from metasched.pytorch.nodes import Sizes, Unsupported, aten, is_repeatable, results_of, shape_at, traced
 from metasched.pytorch.prepare import scale_and_shift, scales_and_shifts
@@ -26,7 +26,7 @@ class UnknownCall(Unsupported):
     """It is of a kind that is never taken, so a report need not say why."""
 
 
-def _scale_and_shift_of_one(call: Call) -> list[Term]:
+def _scale_and_shift_of_one(call: AtenCall) -> list[Term]:
     vectors, eps, shapes = call.args
     if len(shapes) > 1:
         raise UnknownCall
@@ -63,7 +63,7 @@ def is_known(node: Node) -> bool:
 class Interpreter:
     """`values` has a term or a number for each input. `anchored` gives the term of a product or a convolution."""
 
-    def __init__(self, values: dict[Node, Any], sizes: Sizes, anchored: Callable[[Call], Term]) -> None:
+    def __init__(self, values: dict[Node, Any], sizes: Sizes, anchored: Callable[[AtenCall], Term]) -> None:
         self.values, self._sizes, self._anchored = values, sizes, anchored
         self.checks: list[Term] = []
 
@@ -85,7 +85,7 @@ class Interpreter:
             raise UnknownCall
         if 0 in (shape := shape_at(first, self._sizes)) and not parts:
             return Term.empty(shape, dtype_for(traced(first)))
-        call = Call(node.target, args, kwargs, shape, dtype_for(traced(first)), tuple(parts), self.checks)
+        call = AtenCall(node.target, args, kwargs, shape, dtype_for(traced(first)), tuple(parts), self.checks)
         if node.target in ANCHORS:
             return dict.fromkeys(parts, self._anchored(call)) if parts else self._anchored(call)
         if node.target in MEANINGS:
@@ -99,7 +99,7 @@ class Interpreter:
         return dict(zip(parts, results)) if parts else results[0]
 
 
-def _decomposed(call: Call, device: torch.device) -> Graph:
+def _decomposed(call: AtenCall, device: torch.device) -> Graph:
     """A graph of calls that all have a meaning, from the call's tensors to the results that are used."""
     arguments = call.args, dict(call.kwargs)
     key = repr((call.target, tree_map_only(Term, lambda x: (x.shape, x.dtype), arguments), call.used, device))
@@ -121,7 +121,7 @@ def _has_meaning(node: Node) -> bool:
     return node.target in MEANINGS or node.target is operator.getitem
 
 
-def _traced(call: Call, arguments: Any, device: torch.device) -> Graph:
+def _traced(call: AtenCall, arguments: Any, device: torch.device) -> Graph:
     def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
         remaining = iter(tensors)
         args, kwargs = tree_map_only(Term, lambda _: next(remaining), arguments)

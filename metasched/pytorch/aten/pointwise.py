@@ -11,7 +11,7 @@ import torch
 from metasched.compute import functions as f
 from metasched.compute.value import Value, as_value
 from metasched.ir.dtype import FLOAT32, DType, as_dtype
-from metasched.pytorch.aten.calls import Call, Meaning, like, table
+from metasched.pytorch.aten.calls import AtenCall, Meaning, like, table
 from metasched.pytorch.aten.terms import Term, computed
 from metasched.pytorch.nodes import Unsupported
 from metasched.workloads.epilogue import ACTIVATIONS
@@ -19,7 +19,7 @@ from metasched.workloads.epilogue import ACTIVATIONS
 Function = Callable[..., Any]
 
 
-def _applied(call: Call, function: Function, read: Callable[[Term, Value], Value]) -> Term:
+def _applied(call: AtenCall, function: Function, read: Callable[[Term, Value], Value]) -> Term:
     def element(*index: Value) -> Any:
         def value(each: Any) -> Any:
             return read(each, each[index]) if isinstance(each, Term) else each
@@ -29,29 +29,29 @@ def _applied(call: Call, function: Function, read: Callable[[Term, Value], Value
     return computed(call.name, call.shape, call.dtype, element)
 
 
-def _arithmetic(function: Function, call: Call) -> Term:
+def _arithmetic(function: Function, call: AtenCall) -> Term:
     """Floats are not rounded between calls. Integers wrap, as they would in memory."""
     wide = FLOAT32 if call.dtype.is_float else call.dtype
     return _applied(call, function, lambda term, value: value if term.dtype.is_float else f.cast(value, wide))
 
 
-def _exact(function: Function, call: Call) -> Term:
+def _exact(function: Function, call: AtenCall) -> Term:
     """For a function with steps, which must see the rounded values that eager would."""
     return _applied(call, function, lambda term, value: f.cast(value, term.dtype))
 
 
-def _comparison(function: Function, call: Call) -> Term:
+def _comparison(function: Function, call: AtenCall) -> Term:
     dtype = as_dtype(torch.result_type(*(like(x) if isinstance(x, Term) else x for x in call.args)))
     _check_constants(call, dtype)
     return _exact(lambda *values: function(*(f.cast(value, dtype) for value in values)), call)
 
 
-def _check_constants(call: Call, dtype: DType) -> None:
+def _check_constants(call: AtenCall, dtype: DType) -> None:
     if not (dtype.is_float or all(isinstance(x, Term) or dtype.limits[0] <= x <= dtype.limits[1] for x in call.args)):
         raise Unsupported("its constant is out of range")
 
 
-def _floored(function: Function, call: Call) -> Term:
+def _floored(function: Function, call: AtenCall) -> Term:
     """A divisor that is a tensor may be zero, which eager reports."""
     divisor, mode = call.args[1], call.given.get("rounding_mode", "floor")
     if call.dtype.is_float or type(divisor) is not int or divisor < 1 or mode != "floor":
@@ -60,7 +60,7 @@ def _floored(function: Function, call: Call) -> Term:
     return _arithmetic(lambda x, *_, **__: function(x, divisor), call)
 
 
-def _where(call: Call) -> Term:
+def _where(call: AtenCall) -> Term:
     def chosen(test: Value, *branches: Any) -> Value:
         typed = (x if isinstance(x, Value) and x.dtype.is_float else f.cast(x, call.dtype) for x in branches)
         return f.where(_truth(test), *typed)
@@ -68,7 +68,7 @@ def _where(call: Call) -> Term:
     return _applied(call, chosen, lambda _, value: value)
 
 
-def _converted(call: Call) -> Term:
+def _converted(call: AtenCall) -> Term:
     """`copy` has its source last."""
     source = call.given.get("src", call.args[0])
     if source.dtype is call.dtype:

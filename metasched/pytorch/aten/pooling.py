@@ -9,7 +9,7 @@ from metasched.compute import reductions
 from metasched.compute.functions import cast, maximum, minimum, where
 from metasched.compute.value import Operand, Value, as_value
 from metasched.ir.dtype import FLOAT32, DType
-from metasched.pytorch.aten.calls import Call, Meaning, table
+from metasched.pytorch.aten.calls import AtenCall, Meaning, table
 from metasched.pytorch.aten.terms import Term, reduced
 from metasched.pytorch.nodes import Unsupported
 
@@ -24,7 +24,7 @@ class _Side(NamedTuple):
     dilation: int = 1
 
 
-def _fixed(call: Call, rank: int) -> list[_Side]:
+def _fixed(call: AtenCall, rank: int) -> list[_Side]:
     def each(key: str, default: Sequence[int]) -> list[int]:
         values = call.given.get(key) or default
         return list([values] if isinstance(values, int) else values) * rank
@@ -42,7 +42,7 @@ def _fixed(call: Call, rank: int) -> list[_Side]:
     return list(map(side, call.args[0].shape[-rank:], *settings))
 
 
-def _adaptive(call: Call, rank: int) -> list[_Side]:
+def _adaptive(call: AtenCall, rank: int) -> list[_Side]:
     def side(size: int, results: int) -> _Side:
         def start(i: Any) -> Any:
             return i * size // results
@@ -55,7 +55,7 @@ def _adaptive(call: Call, rank: int) -> list[_Side]:
     return list(map(side, call.args[0].shape[-rank:], call.shape[-rank:]))
 
 
-def _pooled(call: Call, sides: list[_Side], reduction: Callable[..., Value], fill: float, source: Term) -> Term:
+def _pooled(call: AtenCall, sides: list[_Side], reduction: Callable[..., Value], fill: float, source: Term) -> Term:
     rank, first = len(call.shape), len(call.shape) - len(sides)
 
     def element(*index: Value) -> Value:
@@ -70,7 +70,7 @@ def _pooled(call: Call, sides: list[_Side], reduction: Callable[..., Value], fil
     return call.shaped(reduced("pooled", dtype, reduction, windows, range(rank, len(windows.shape))))
 
 
-def _average(windows: Callable[[Call, int], list[_Side]], rank: int, call: Call) -> Term:
+def _average(windows: Callable[[AtenCall, int], list[_Side]], rank: int, call: AtenCall) -> Term:
     sides = windows(call, rank)
     total = _pooled(call, sides, reductions.sum, 0, _floats(call))
 
@@ -81,7 +81,7 @@ def _average(windows: Callable[[Call, int], list[_Side]], rank: int, call: Call)
     return Term.of(call.shape, call.dtype, element)
 
 
-def _greatest(windows: Callable[[Call, int], list[_Side]], rank: int, call: Call) -> tuple[Term, Term]:
+def _greatest(windows: Callable[[AtenCall, int], list[_Side]], rank: int, call: AtenCall) -> tuple[Term, Term]:
     sides, source = windows(call, rank), _floats(call)
     peak = _pooled(call, sides, reductions.max, -math.inf, source)
     rounded = Term.of(source.shape, source.dtype, lambda *index: cast(source[index], source.dtype))
@@ -99,7 +99,7 @@ def _greatest(windows: Callable[[Call, int], list[_Side]], rank: int, call: Call
     return Term.of(call.shape, source.dtype, lambda *index: peak[index]), Term.of(call.shape, DType.INT64, position)
 
 
-def _floats(call: Call) -> Term:
+def _floats(call: AtenCall) -> Term:
     source: Term = call.args[0]
     if not source.dtype.is_float:
         raise Unsupported("it is of integers")

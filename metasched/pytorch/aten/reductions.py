@@ -10,14 +10,14 @@ from metasched.compute import reductions
 from metasched.compute.functions import cast, exp
 from metasched.compute.value import Value
 from metasched.ir.dtype import BOOL, FLOAT32, DType
-from metasched.pytorch.aten.calls import Call, Meaning, table
+from metasched.pytorch.aten.calls import AtenCall, Meaning, table
 from metasched.pytorch.aten.terms import Term, mapped, reduced
 
 Reduction = Callable[..., Value]
 _product = reductions.reducer(operator.mul, 1, "prod")
 
 
-def _dims(call: Call) -> list[int]:
+def _dims(call: AtenCall) -> list[int]:
     """In the order of memory. None, or an empty list, stands for all."""
     source, given = call.args[0], call.given.get("dim", call.given.get("dims"))
     chosen = {dim % max(len(source.shape), 1) for dim in ([given] if isinstance(given, int) else given or ())}
@@ -29,7 +29,7 @@ def _as(source: Term, dtype: DType) -> Term:
     return source if source.dtype is dtype else mapped("cast", dtype, lambda x: cast(x, dtype), source)
 
 
-def _plain(reduction: Reduction, call: Call) -> Term:
+def _plain(reduction: Reduction, call: AtenCall) -> Term:
     source = _as(call.args[0], BOOL if call.name in ("any", "all") else call.dtype)
     return call.shaped(reduced(call.name, call.dtype, reduction, source, _dims(call)))
 
@@ -39,26 +39,26 @@ def _mean(source: Term, dims: list[int], fewer: float = 0) -> Term:
     return mapped("mean", source.dtype, lambda x: x / count, reduced("total", FLOAT32, reductions.sum, source, dims))
 
 
-def _variance_and_mean(call: Call) -> tuple[Term, Term]:
+def _variance_and_mean(call: AtenCall) -> tuple[Term, Term]:
     source, dims, fewer = call.args[0], _dims(call), call.given["correction"]
     mean = _mean(source, dims)
     squares = mapped("squared", source.dtype, lambda x, centre: (x - centre) ** 2, source, mean)
     return call.shaped(_mean(squares, dims, 1 if fewer is None else fewer)), call.shaped(mean)
 
 
-def _position(reduction: Reduction, call: Call) -> Term:
+def _position(reduction: Reduction, call: AtenCall) -> Term:
     """It counts in PyTorch's order of dimensions, and ties are those of the rounded values."""
     source = call.args[0]
     rounded = mapped("rounded", source.dtype, lambda x: cast(x, source.dtype), source)
     return call.shaped(reduced(call.name, DType.INT64, reduction, rounded, sorted(_dims(call))))
 
 
-def _with_position(value: Reduction, position: Reduction, call: Call) -> tuple[Term, Term]:
+def _with_position(value: Reduction, position: Reduction, call: AtenCall) -> tuple[Term, Term]:
     source = call.args[0]
     return call.shaped(reduced(call.name, source.dtype, value, source, _dims(call))), _position(position, call)
 
 
-def _softmax(call: Call) -> Term:
+def _softmax(call: AtenCall) -> Term:
     """PyTorch's decomposition divides each element."""
     source, dims = call.args[0], _dims(call)
     peak = reduced("peak", FLOAT32, reductions.max, source, dims)

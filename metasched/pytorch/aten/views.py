@@ -6,11 +6,11 @@ import torch
 
 from metasched.compute.value import Value
 from metasched.ir.expr import total, unravel
-from metasched.pytorch.aten.calls import Call, Meaning, like, table
+from metasched.pytorch.aten.calls import AtenCall, Meaning, like, table
 from metasched.pytorch.aten.terms import Term
 
 
-def _viewed(call: Call) -> Term | list[Term]:
+def _viewed(call: AtenCall) -> Term | list[Term]:
     source, *others = call.args
     found = call.target(like(source), *others, **call.kwargs)
     return _shown(source, found) if isinstance(found, torch.Tensor) else [_shown(source, each) for each in found]

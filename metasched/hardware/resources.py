@@ -1,0 +1,70 @@
+"""How a GPU's registers and shared memory are shared out. Plans and lowering both use these rules."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from metasched.hardware.atoms import SWIZZLE_ALIGNMENT, VECTOR_BYTES
+from metasched.hardware.target import (
+    MAX_REGISTERS,
+    REGISTERS_PER_SM,
+    RESERVED_SHARED_BYTES,
+    WARP,
+    WARPGROUP_THREADS,
+    Target,
+)
+
+MBARRIER_BYTES = 8
+_REGISTER_STEP = 8  # registers are handed out in eights
+_MAX_RESIDENT_BLOCKS = 32
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def shared_footprint(nbytes: int, swizzled: bool) -> int:
+    """The room that a shared buffer takes. Swizzled buffers come first, so these sizes keep all aligned."""
+    return round_up(nbytes, SWIZZLE_ALIGNMENT if swizzled else VECTOR_BYTES)
+
+
+def shared_total(buffers: Sequence[tuple[int, bool]]) -> int:
+    """The room for buffers of these sizes, swizzled or not. Nothing follows the last, so it needs no padding."""
+    *others, (last, _) = sorted(buffers, key=lambda buffer: not buffer[1]) or [(0, False)]
+    return sum(shared_footprint(*buffer) for buffer in others) + shared_footprint(last, swizzled=False)
+
+
+def shuffle_group(extent: int, stride: int, threads: int) -> int:
+    """How many of `extent` threads, `stride` apart in a block of `threads`, can combine values by shuffles."""
+    return math.gcd(extent, WARP // stride) if WARP % stride == 0 and threads % WARP == 0 else 1
+
+
+def register_cap(threads: int, resident: int) -> int:
+    """The most registers that each thread can have, if `resident` blocks share an SM."""
+    warps = round_up(round_up(threads, WARP) // WARP * resident, 4)  # each of four schedulers has its own file
+    return min(REGISTERS_PER_SM // (warps * WARP) // _REGISTER_STEP * _REGISTER_STEP, MAX_REGISTERS)
+
+
+class RegisterSplit(NamedTuple):
+    producer: int
+    consumer: int
+
+
+def split_registers(consumers: int, resident: int, producer_computes: bool) -> RegisterSplit:
+    """Each role's registers, once the producer warpgroup has given up what it can spare."""
+    each = register_cap((consumers + 1) * WARPGROUP_THREADS, resident)
+    if each == MAX_REGISTERS:
+        return RegisterSplit(each, each)
+    producer = min(each, 72 if producer_computes else 40)  # a producer that gathers needs room for addresses
+    spare = (each - producer) // consumers // _REGISTER_STEP * _REGISTER_STEP
+    return RegisterSplit(producer, min(each + spare, 240))
+
+
+def resident_blocks(threads: int, registers: int, shared_bytes: int, target: Target) -> int:
+    whole_warps = round_up(threads, WARP)
+    return min(
+        _MAX_RESIDENT_BLOCKS,
+        target.threads_per_sm // whole_warps,
+        REGISTERS_PER_SM // (whole_warps * round_up(registers, _REGISTER_STEP)),
+        (target.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES),
+    )

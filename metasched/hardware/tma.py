@@ -1,0 +1,255 @@
+"""What the tensor memory accelerator (TMA) can move: boxes of a tensor, and the patches that a convolution reads."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from metasched.compute.definition import Axis, Definition
+from metasched.errors import Mismatch
+from metasched.hardware.atoms import VECTOR_BYTES
+from metasched.ir.affine import Affine, affine
+from metasched.ir.expr import (
+    TRUE,
+    Access,
+    Expr,
+    Op,
+    Var,
+    accesses,
+    flattened,
+    in_bounds,
+    is_zero,
+    ravel,
+    substitute,
+    unravel,
+    variables,
+)
+from metasched.ir.ranges import Ranges
+from metasched.ir.simplify import canonical
+from metasched.ir.stmt import Attrs
+
+TMA_MAX_RANK, TMA_MAX_BOX = 5, 256
+_MAX_PIXEL_STRIDE = 8
+_REMEMBERED = 64  # analyses, for which the primitive and the plan of each candidate ask again
+_OFFSET_BITS = {1: 16, 2: 8, 3: 5}  # of a patch's corners and taps, by the dimensions of the image
+
+
+class Box(NamedTuple):
+    """An access as coordinates in its tensor, of which adjacent dimensions may have been joined."""
+
+    joined: tuple[int, ...]  # how many dimensions each coordinate stands for; empty if that is always one
+    coordinates: tuple[Affine, ...]
+    width: int  # where rows end, if a gap follows them; otherwise 0
+    unbounded: frozenset[Expr]  # the axes past whose end TMA would still be inside the tensor
+
+    @staticmethod
+    def of_copy(copy: Definition) -> "Box":
+        """It may have zeros where it would run past the end of its tensor."""
+        mask, read = unmasked(copy.body)
+        if not isinstance(read, Access):
+            raise Mismatch("it is not a plain copy")
+        box, inside = Box._of(read, copy, may_end_early=True), in_bounds(read.indices, read.buffer.shape)
+        runs_forwards = all(min([form.constant, *form.terms.values()]) >= 0 for form in box.coordinates)
+        is_bounded = _open_tests(mask, copy.ranges) == _open_tests(inside, copy.ranges)
+        if mask != TRUE and (box.joined or not runs_forwards or not is_bounded):
+            raise Mismatch("it is not a plain copy")
+        return box
+
+    @staticmethod
+    @lru_cache(maxsize=_REMEMBERED)
+    def of_epilogue(producer: Definition, epilogue: Definition) -> "Box":
+        """In terms of the producer's axes."""
+        read = next(operand for operand in epilogue.operands if operand.buffer is producer.buffer)
+        values: dict[Var, Expr] = {
+            axis: index for axis, index in zip(read.indices, producer.indices) if isinstance(axis, Axis)
+        }
+        target = epilogue.buffer.at(*(substitute(index, values) for index in epilogue.indices))
+        return Box._of(target, producer, may_end_early=False)
+
+    @staticmethod
+    def _of(access: Access, owner: Definition, may_end_early: bool) -> "Box":
+        tensor, joined, coordinates = access.buffer, list[int](), list[Affine]()
+        while (start := sum(joined)) < len(tensor.shape):
+            count, form = _linear_run(access.indices[start:], tensor.shape[start:], owner.ranges)
+            joined.append(count)
+            coordinates.append(form)
+        used = [axis for form in coordinates for axis in form.terms]
+        if len(set(used)) < len(used):
+            raise Mismatch("it is not a box")
+        shape = joined_shape(tensor.shape, joined)
+        _check_layout(shape, tensor.dtype.itemsize)
+        ends = [axis.extent if isinstance(axis := form.only_atom, Axis) else None for form in coordinates]
+        width = ends[-1] if may_end_early and ends[-1] and ends[-1] < shape[-1] else 0
+        pairs = zip(coordinates, ends, (*shape[:-1], width or shape[-1]))
+        unbounded = frozenset(axis for form, end, size in pairs if end != size for axis in form.terms)
+        _check_aligned(coordinates[-1], tensor.dtype.itemsize)
+        return Box(tuple(joined) if max(joined) > 1 else (), tuple(coordinates), width, unbounded)
+
+    @property
+    def attrs(self) -> Attrs:
+        return {key: value for key, value in (("joined", self.joined), ("width", self.width)) if value}
+
+    def has_tiles(self, rows: Expr, columns: Expr, panel: int) -> bool:
+        """Whether the columns follow each other in memory, and the rows along another dimension."""
+        *outer, last = self.coordinates
+        return last.terms.get(columns) == 1 and any(form.terms.get(rows) == 1 for form in outer)
+
+
+class Patches(NamedTuple):
+    """A read of a channels-last image, as a matrix with a row for each pixel and a column for each tap and channel."""
+
+    origin: Access  # the first of the channels that are read, in the image's first pixel
+    row: Expr
+    column: Expr
+    channels: int
+    # The rest has a number for each dimension of the image.
+    pixels: tuple[int, ...]
+    stride: tuple[int, ...]
+    start: tuple[int, ...]  # where the first pixel's first tap is, which is negative with padding
+    taps: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @staticmethod
+    def of(copy: Definition) -> "Patches":
+        mask, read = unmasked(copy.body)
+        if not isinstance(read, Access) or len(read.indices) - 2 not in _OFFSET_BITS:
+            raise Mismatch("it is no read of an image, with zeros around it")
+        image, ranges = read.buffer, copy.ranges
+        batch, *places, channel = map(affine, read.indices)
+        row, digits = _undivided(batch.only_atom), [atom for atom in channel.terms if not isinstance(atom, Axis)]
+        if not isinstance(row, Axis) or len(digits) != 1 or any(len(place.terms) != 2 for place in places):
+            raise Mismatch("it does not read patches of a channels-last image")
+        column, first = _undivided(digits[0]), channel.plus(Affine({digits[0]: 1}), -1)
+        pixel, tap = zip(*(sorted(place.terms, key=lambda atom: row not in variables(atom)) for place in places))
+        pixels, taps, (channels,) = (tuple(ranges.of(x)[1] + 1 for x in atoms) for atoms in (pixel, tap, digits))
+        stride, dilation = (tuple(place.terms[x] for place, x in zip(places, atoms)) for atoms in (pixel, tap))
+        if (
+            column is None
+            or [batch.only_atom, *pixel] != unravel(row, (image.shape[0], *pixels))
+            or [*tap, *digits] != unravel(column, (*taps, channels))
+            or row.extent != image.shape[0] * math.prod(pixels)
+            or not first.is_linear
+            or not {row, *variables(column)}.isdisjoint(first.terms)
+            or not (along := canonical(column, ranges)).is_linear
+            or _open_tests(mask, ranges) != _open_tests(in_bounds(read.indices, image.shape), ranges)
+        ):
+            raise Mismatch("it does not read patches of a channels-last image")
+        origin, start = image.at(*[0] * (len(places) + 1), first.expr()), tuple(place.constant for place in places)
+        _check_layout(image.shape, image.dtype.itemsize)
+        if not first.is_multiple_of(VECTOR_BYTES // image.dtype.itemsize):
+            raise Mismatch(f"TMA needs channels that start at a multiple of {VECTOR_BYTES} bytes")
+        check_patches(image.shape, pixels, stride, start, taps, dilation)
+        return Patches(origin, row, along.expr(), channels, pixels, stride, start, taps, dilation)
+
+    @property
+    def attrs(self) -> Attrs:
+        return {key: getattr(self, key) for key in PATCH_ATTRS}
+
+    @property
+    def unbounded(self) -> frozenset[Expr]:
+        return frozenset(variables(self.column, self.origin))
+
+    def has_tiles(self, rows: Expr, columns: Expr, panel: int) -> bool:
+        """Whether the rows are pixels, and each `panel` of columns lies within one tap."""
+        rest = affine(self.column - columns)
+        return (
+            rows is self.row and columns not in rest.terms and self.channels % panel == 0 and rest.is_multiple_of(panel)
+        )
+
+
+PATCH_ATTRS = Patches._fields[3:]
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def tma_source(copy: Definition) -> Box | Patches:
+    """How TMA does a copy. Raises `Mismatch` if it cannot."""
+    try:
+        return Box.of_copy(copy)
+    except Mismatch as no_box:
+        try:
+            return Patches.of(copy)
+        except Mismatch as no_patches:
+            raise Mismatch("; ".join(dict.fromkeys(map(str, (no_box, no_patches))))) from None
+
+
+def unmasked(value: Expr) -> tuple[Expr, Expr]:
+    """The condition without which it is zero, and what it is otherwise."""
+    if isinstance(value, Op) and value.name == "select" and is_zero(value.args[2]):
+        return value.args[0], value.args[1]
+    return TRUE, value
+
+
+def joined_shape(shape: Sequence[int], joined: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dims]) for dims in runs(joined))
+
+
+def runs(lengths: Sequence[int]) -> list[slice]:
+    return [slice(sum(lengths[:n]), sum(lengths[: n + 1])) for n in range(len(lengths))]
+
+
+def last_corner(shape: Sequence[int], pixels: Sequence[int], stride: Sequence[int], start: Sequence[int]) -> list[int]:
+    """Where the last pixel's first tap is, counted from the image's last pixel."""
+    return [low + (count - 1) * step + 1 - size for size, count, step, low in zip(shape[1:], pixels, stride, start)]
+
+
+def check_patches(shape: Sequence[int], *geometry: Sequence[int]) -> None:
+    pixels, stride, start, taps, dilation = geometry
+    limit = 2 ** (_OFFSET_BITS[len(pixels)] - 1)
+    if (
+        not all(0 < step <= _MAX_PIXEL_STRIDE for step in stride)
+        or not all(-limit <= corner < limit for corner in (*start, *last_corner(shape, pixels, stride, start)))
+        or not all(gap > 0 and (count - 1) * gap < 2 * limit for count, gap in zip(taps, dilation))
+    ):
+        raise Mismatch(f"TMA takes strides up to {_MAX_PIXEL_STRIDE}, and taps forwards within {limit} pixels")
+
+
+def residual(target: Access, value: Expr) -> Access | None:
+    """The first read that lies in its tensor just as `target` does, so that one tile can hold both in turn."""
+    like = target.buffer.shape, target.dtype, target.indices, "global"
+    return next((x for x in accesses(value) if (x.buffer.shape, x.dtype, x.indices, x.buffer.scope) == like), None)
+
+
+def _linear_run(indices: Sequence[Expr], shape: Sequence[int], ranges: Ranges) -> tuple[int, Affine]:
+    """How many of the first dimensions must be joined to have a linear index, and that index."""
+    if (form := affine(indices[0])).is_linear:
+        return 1, form
+    whole, counts = _undivided(indices[0]), range(1, len(shape) + 1)
+    # The digits of a merged axis are recognised as they stand, since simplifying may take them too far apart.
+    merged = [(n, whole) for n in reversed(counts) if whole and list(indices[:n]) == unravel(whole, shape[:n])]
+    for count, position in *merged[:1], *((n, ravel(indices[:n], shape[:n])) for n in counts):
+        if (form := canonical(position, ranges)).is_linear:
+            return count, form
+    raise Mismatch("it is not a box")
+
+
+def _undivided(digit: Expr | None) -> Expr | None:
+    """x, given `x // n` or `x // n % m`."""
+    for name in "mod", "floordiv":
+        digit = digit.args[0] if isinstance(digit, Op) and digit.name == name else digit
+    return digit
+
+
+def _open_tests(condition: Expr, ranges: Ranges) -> set[object]:
+    """The parts of a condition that do not always hold, in a form that can be compared."""
+    tests: set[object] = set()
+    for test in flattened(condition, "and"):
+        if isinstance(test, Op) and test.name in ("lt", "le") and not accesses(test):
+            excess = affine(test.args[0] - test.args[1] + int(test.name == "lt"))
+            tests |= {(frozenset(excess.terms.items()), excess.constant)} if ranges.of_form(excess)[1] > 0 else set()
+        elif test != TRUE:
+            tests.add(test)
+    return tests
+
+
+def _check_layout(shape: Sequence[int], itemsize: int) -> None:
+    if not 2 <= len(shape) <= TMA_MAX_RANK or max(shape) >= 2**31 or itemsize > 4:
+        raise Mismatch(f"TMA takes 2 to {TMA_MAX_RANK} dimensions, each under 2**31, of elements of up to 4 bytes")
+    if shape[-1] * itemsize % VECTOR_BYTES or math.prod(shape[1:]) * itemsize >= 2**40:
+        raise Mismatch(f"TMA needs rows that are a multiple of {VECTOR_BYTES} bytes")
+
+
+def _check_aligned(column: Affine, itemsize: int) -> None:
+    """Only the axis along the tile's rows may move by less than a vector."""
+    rest = column.divmod(VECTOR_BYTES // itemsize)[1]
+    if rest.constant or list(rest.terms.values()) not in ([], [1]):
+        raise Mismatch(f"TMA needs boxes that start at a multiple of {VECTOR_BYTES} bytes")

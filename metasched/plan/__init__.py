@@ -1,0 +1,1 @@
+"""What follows from a schedule: its plan, which a cost model reads, and its loop program, which is lowered."""

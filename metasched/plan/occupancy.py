@@ -1,0 +1,127 @@
+"""Whether a kernel's blocks fit a GPU, and what they take of it."""
+
+import math
+from typing import NamedTuple
+
+from metasched.errors import Rejection, ScheduleError
+from metasched.hardware.atoms import STAGING, swizzle_bytes
+from metasched.hardware.resources import (
+    register_cap,
+    resident_blocks,
+    shared_footprint,
+    shared_total,
+    shuffle_group,
+)
+from metasched.hardware.target import MAX_THREADS, WARP, Target
+from metasched.ir.stmt import THREADS, Attrs, int_attr
+from metasched.plan.traffic import Traffic
+from metasched.stages.state import KernelTree
+from metasched.stages.tiles import LAYOUT_ATTRS, digits_of, loops_inside, masked_axes, volume
+
+OVERHEAD_REGISTERS = 26  # addresses, counters and barrier phases
+
+
+class Occupancy(NamedTuple):
+    """What one block takes of an SM. A CPU has no such limits."""
+
+    threads: int = 1
+    registers: int = 0  # an estimate of what each thread would like
+    register_cap: int = 0
+    shared_bytes: int = 0
+    resident: int = 1  # blocks at once on an SM
+    persistent: bool = False
+    stores_by_tma: bool = False
+    cluster: int = 1  # blocks
+    teams: int = 1  # of consumers, which take the block's tiles in turn
+    staged_parts: int = 0  # in which results go through shared memory
+    prefetches: bool = False  # a residual
+
+
+def thread_launch(
+    kernel: KernelTree, threads: int, accumulators: int, operands: tuple[Traffic, ...], attrs: Attrs, target: Target
+) -> Occupancy:
+    _check_no_producer(kernel, operands, attrs)
+    cap = register_cap(threads, int_attr(attrs, "blocks_per_sm", 1))
+    registers = OVERHEAD_REGISTERS + accumulators + 4 * math.isqrt(accumulators)
+    shared = tile_bytes(operands, int_attr(attrs, "pipeline", 1), swizzled=False) + _exchange_bytes(kernel, threads)
+    return fitted(Occupancy(threads, registers, cap, shared), min(registers, cap), attrs, target)
+
+
+def warp_launch(
+    kernel: KernelTree, warps: int, accumulators: int, operands: tuple[Traffic, ...], attrs: Attrs, target: Target
+) -> Occupancy:
+    _check_no_producer(kernel, operands, attrs)
+    root, threads, depth = kernel.root, warps * WARP, int_attr(attrs, "pipeline", 1)
+    if any(x.scope not in ("shared", "fragment") for x in operands) or any(
+        tile.scope == "fragment" and nest.attach is not root.loops[-4] for tile, nest in kernel.tiles.items()
+    ):
+        raise ScheduleError("tensorize: an operand is shared, or a fragment at the loop around the tensorized ones")
+    check_plain_matrices(kernel, operands)
+    held = digits_of(loops_inside(root, kernel.epilogue.attach)) if kernel.epilogue else []
+    if len({digit.axis for digit in held if not digit.axis.reduces}) != 2:
+        raise ScheduleError("tensorize: the accumulators must be one matrix; attach the epilogue further in")
+    (m, n, k), cap = (
+        (loop.extent for loop in root.loops[-3:]),
+        register_cap(threads, int_attr(attrs, "blocks_per_sm", 1)),
+    )
+    # Fragments are loaded as they are needed, so about half are held at once.
+    registers = OVERHEAD_REGISTERS + accumulators + (m + n) * k * operands[0].itemsize // (8 * WARP)
+    if accumulators + OVERHEAD_REGISTERS > cap:
+        raise Rejection("too many registers", f"{registers} of {cap}")
+    teams = sum(loop.reduces and loop.extent > 1 for loop in root.loops if root.is_spread(loop))
+    buffers = [(x.stored_bytes * depth, bool(operand_swizzle(x))) for x in operands if x.scope == "shared"]
+    shared = shared_total(buffers + [(threads * accumulators * root.buffer.dtype.itemsize, False)] * teams)
+    return fitted(Occupancy(threads, registers, cap, shared), min(registers, cap), attrs, target)
+
+
+def _exchange_bytes(kernel: KernelTree, threads: int) -> int:
+    """The shared memory through which threads combine what shuffles cannot."""
+    nbytes = 0
+    for member in kernel.members:
+        bound = [loop for loop in member.loops if member.kind(loop) in THREADS]
+        for position, loop in enumerate(bound):
+            if (
+                loop.reduces
+                and (group := shuffle_group(loop.extent, volume(bound[position + 1 :]), threads)) < loop.extent
+            ):
+                sizes = (threads // group * buffer.dtype.itemsize for buffer in member.definition.buffers)
+                nbytes += sum(shared_footprint(size, swizzled=False) for size in sizes)
+    return nbytes
+
+
+def is_staged(kernel: KernelTree) -> bool:
+    return kernel.epilogue is not None and kernel.epilogue.attrs.get("engine") in STAGING
+
+
+def _check_no_producer(kernel: KernelTree, operands: tuple[Traffic, ...], attrs: Attrs) -> None:
+    if attrs.keys() & {"specialize", "cluster"} or is_staged(kernel) or any(x.engine == "tma" for x in operands):
+        raise ScheduleError(
+            f"cluster, staging, specialize and TMA need {kernel.root.stage.name} to be tensorized with wgmma"
+        )
+
+
+def check_plain_matrices(kernel: KernelTree, operands: tuple[Traffic, ...], axes: int = 3) -> None:
+    is_rearranged = any(nest.attrs.keys() & LAYOUT_ATTRS for nest in kernel.tiles.values())
+    are_matrices = axes == 3 and all(sum(extent > 1 for extent in x.tile_shape) == 2 for x in operands)
+    if not are_matrices or masked_axes(kernel) or is_rearranged:
+        raise ScheduleError("tensorize: each tile must be a plain matrix, gathered so that padding is zero")
+
+
+def operand_swizzle(operand: Traffic) -> int | None:
+    return swizzle_bytes(next(extent for extent in reversed(operand.tile_shape) if extent > 1) * operand.itemsize)
+
+
+def tile_bytes(operands: tuple[Traffic, ...], depth: int, swizzled: bool) -> int:
+    return sum(shared_footprint(x.stored_bytes * depth, swizzled) for x in operands if x.scope == "shared")
+
+
+def fitted(launch: Occupancy, allocated_registers: int, attrs: Attrs, target: Target) -> Occupancy:
+    if launch.threads > MAX_THREADS:
+        raise Rejection("too many threads", f"{launch.threads:,}")
+    if launch.shared_bytes > target.shared_bytes:
+        raise Rejection("too much shared memory", f"{launch.shared_bytes:,} of {target.shared_bytes:,} bytes")
+    resident = resident_blocks(launch.threads, max(allocated_registers, 1), launch.shared_bytes, target)
+    wanted = int_attr(attrs, "blocks_per_sm")
+    if resident < max(wanted, 1):
+        raise Rejection("too many blocks for one SM", f"{resident} fit")
+    return launch._replace(resident=wanted or resident, persistent=bool(wanted))

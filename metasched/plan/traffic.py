@@ -1,0 +1,263 @@
+"""How a kernel's reads and writes meet memory: tile sizes, contiguous runs and bank conflicts."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from metasched.hardware.atoms import CP_ASYNC_BYTES, SWIZZLE_ROWS, VECTOR_BYTES
+from metasched.hardware.target import WARP
+from metasched.ir.affine import Affine
+from metasched.ir.evaluate import evaluate
+from metasched.ir.expr import Access, Buffer, Expr, ravel, row_major_strides, variables
+from metasched.ir.stmt import BLOCKS, PARALLEL, THREADS, UNROLLED, VECTORIZED, VTHREAD, int_attr
+from metasched.stages.state import Digit, KernelTree, Nest
+from metasched.stages.tiles import Tile, bounding_box, digits_of, loops_inside, read_tile, volume
+
+_BANKS, _BANK_BYTES, _SECTOR_BYTES, _LINE_BYTES = 32, 4, 32, 128
+
+
+class Traffic(NamedTuple):
+    """One operand of a kernel's root stage."""
+
+    scope: str  # where the root stage reads it
+    itemsize: int
+    tensor_bytes: int
+    reads: int  # distinct elements that one thread reads for each pass over its innermost loops
+    register_reads: int  # vectors or scalars read for each pass over the loops marked as unrolled
+    read_width: int = 1  # how many elements one instruction can read
+    wavefronts: int = 1  # memory cycles for one such instruction of a warp
+    # The rest describes its tile, if it has one.
+    engine: str = ""  # "tma", "async" or "threads"
+    tile_shape: tuple[int, ...] = ()
+    stored_bytes: int = 0
+    fills: int = 0  # how often a block, or a CPU task, fills it
+    fill_width: int = 1  # elements in each access of the copy
+    fill_cost: int = 0  # the size of the expression that gives each element
+    run: int = 1  # how many of its elements lie in a row in the tensor
+    sharers: int = 1  # the blocks to which it is multicast
+    axes: tuple[int, ...] = ()  # the positions of the stage's axes that it depends on
+    reads_along_sum: bool = False  # then all lanes of a vector meet the same accumulators
+    fill_wavefronts: int = 1  # memory cycles for a warp's stores into a tile that is transposed
+    alignment: int = 0  # of the rows that it is filled from, in bytes
+
+
+class Digits(NamedTuple):
+    """A kernel's digits, by who counts them."""
+
+    threads: list[Digit]
+    innermost: list[Digit]  # those that one thread runs through with nothing else in between
+    unrolled: list[Digit]
+
+    @staticmethod
+    def of(kernel: KernelTree, first_inner: int) -> "Digits":
+        root = kernel.root
+        virtual = [loop for loop in root.loops if root.kind(loop) == VTHREAD]
+        threads = digits_of(loop for loop in root.loops if root.kind(loop) in THREADS and not root.atom)
+        unrolled = digits_of(loop for loop in root.loops if root.kind(loop) == UNROLLED)
+        return Digits(threads, digits_of([*virtual, *root.loops[first_inner:]]), unrolled)
+
+
+def operand_traffic(kernel: KernelTree, position: int, digits: Digits, spread: int, asynchronous: bool) -> Traffic:
+    """`spread` is how many of the root's outermost loops are bound or parallel."""
+    root = kernel.root
+    buffer, forms = root.definition.operands[position].buffer, root.definition.operand_forms[position]
+    own = [digit for digit in digits.innermost if digit.axis in root.definition.operand_axes[position]]
+    itemsize, cache = buffer.dtype.itemsize, kernel.tiles.get(buffer)
+    reads = min(volume(own), math.prod(bounding_box(forms, own))) if forms else volume(own)
+    register_reads = volume(digit for digit in digits.unrolled if digit in own)
+    if cache is None:
+        steps = root.definition.operand_steps[position]
+        sectors, width = _sectors(_lanes(digits.threads, steps), itemsize), _vector_width(root, steps, itemsize)
+        if forms is None and digits.threads:
+            width, sectors = _divided_pattern(root, root.definition.operands[position], digits) or (width, sectors)
+        used = root.definition.operand_axes[position]  # a pivot or a gather reads only part of its tensor
+        reached = math.prod([axis.extent for axis in root.definition.axes if axis in used])
+        return Traffic("global", itemsize, min(buffer.size, reached) * itemsize, reads, register_reads, width, sectors)
+    tile, is_packed = read_tile(root, cache), cache.attrs.get("packed")
+    width = _fill_width(cache, tile) if tile.along is None else 1
+    engine = "tma" if cache.attrs.get("engine") == "tma" else "threads"
+    if engine == "threads" and asynchronous and buffer.scope != "fragment" and width * itemsize in CP_ASYNC_BYTES:
+        engine = "async"
+    read_width, wavefronts, reads_along_sum = 1, 1, False
+    if digits.threads and (tile.period or forms is None):
+        place = ravel(tile.place([form.expr() for form in tile.forms]), tile.stored_shape)
+        wavefronts = _conflicts(_evaluated(place, digits.threads) or [0], 1, itemsize)
+    elif digits.threads and not is_packed:
+        strides = _axis_strides(tile.stored(tile.forms), tile.stored_shape)
+        read_width = _read_width(tile.digits, [d for d in own if d in tile.digits], strides, itemsize)
+        wavefronts = _wavefronts(_lanes(digits.threads, strides), read_width, itemsize)
+        reads_along_sum = read_width > 1 and any(d.axis.reduces and d.stride * strides[d.axis] == 1 for d in own)
+    return Traffic(
+        scope=buffer.scope,
+        itemsize=itemsize,
+        tensor_bytes=sum([source.nbytes for source in cache.definition.reads]),
+        reads=reads,
+        register_reads=register_reads,
+        read_width=read_width,
+        wavefronts=wavefronts,
+        engine=engine,
+        tile_shape=tile.shape,
+        stored_bytes=math.prod(tile.stored_shape) * itemsize,
+        fills=volume(root.loops[spread:]) // volume(loops_inside(root, cache.attach)),
+        fill_width=width,
+        fill_cost=cache.definition.nodes - len(tile.forms),
+        run=_run(bounding_box(tile.forms, tile.digits) if is_packed else tile.shape, buffer.shape),
+        sharers=_sharers(root, tile) if engine == "tma" else 1,
+        axes=tuple(n for n, axis in enumerate(root.definition.axes) if axis in root.definition.operand_axes[position]),
+        reads_along_sum=reads_along_sum,
+        fill_wavefronts=1 if tile.along is None else _fill_wavefronts(tile, itemsize),
+        alignment=row_alignment(cache.definition.reads),
+    )
+
+
+@lru_cache(maxsize=256)
+def row_alignment(tensors: frozenset[Buffer]) -> int:
+    """How well the rows of the largest tensor start on cache lines."""
+    largest = max(tensors, key=lambda tensor: (tensor.nbytes, tensor.shape), default=None)
+    return math.gcd(_LINE_BYTES, largest.shape[-1] * largest.dtype.itemsize) if largest and largest.shape else 0
+
+
+def result_run(kernel: KernelTree) -> int:
+    root, writer = kernel.root, kernel.epilogue or kernel.root
+    digits = digits_of(loop for loop in root.loops if root.kind(loop) not in (*BLOCKS, PARALLEL))
+    return volume(x for x in digits if x.axis is root.definition.spatial_axes[-1]) * writer.buffer.dtype.itemsize
+
+
+def store_pattern(kernel: KernelTree, digits: Digits) -> tuple[int, int]:
+    """The elements in each store of the result, and the sectors that one store of a warp touches."""
+    definition, writer = kernel.root.definition, kernel.epilogue or kernel.root
+    last, steps, itemsize = definition.spatial_axes[-1], definition.result_steps, writer.buffer.dtype.itemsize
+    run = volume(digit for digit in digits.innermost if digit.axis is last and digit.stride == 1)
+    width = math.gcd(int_attr(writer.attrs, "vector_width", 1), run, last.extent)
+    width = width if kernel.epilogue else _vector_width(kernel.root, steps, itemsize)
+    return width, _sectors(_lanes(digits.threads, steps), itemsize)
+
+
+def _sharers(root: Nest, tile: Tile) -> int:
+    """The blocks of a cluster, if they all read the same tile."""
+    size = remaining = int_attr(root.loop_attrs.get(root.loops[0], {}), "cluster", 1)
+    for axis, extent, _ in reversed(digits_of(root.loops[:1])):
+        if remaining > 1 and (
+            any(axis in form.terms for form in tile.forms) or max(extent, remaining) % min(extent, remaining)
+        ):
+            return 1
+        remaining //= math.gcd(extent, remaining)
+    rows = next((extent for extent in tile.shape if extent > 1), 1)
+    return size if rows % (size * SWIZZLE_ROWS) == 0 else 1
+
+
+def _vector_width(root: Nest, steps: Mapping[Expr, int], itemsize: int) -> int:
+    """The elements in each access of a vectorized loop to a tensor in which the axes move by `steps`."""
+    loop = root.loops[-1]
+    is_run = root.kind(loop) == VECTORIZED and steps.get(loop.digits[-1].axis, 0) * loop.digits[-1].stride == 1
+    return loop.extent if is_run and loop.extent * itemsize <= VECTOR_BYTES else 1
+
+
+def _divided_pattern(root: Nest, read: Access, digits: Digits) -> tuple[int, int] | None:
+    """The width and the sectors of a read that divides its axes, whose first steps say little of the later ones.
+
+    None if data decides where it reads.
+    """
+    vector = digits_of(loop for loop in root.loops[-1:] if root.kind(loop) == VECTORIZED)
+    lanes, itemsize = volume(vector), read.dtype.itemsize
+    offsets = _evaluated(ravel(read.indices, read.buffer.shape), [*digits.threads, *vector], WARP * lanes)
+    if offsets is None:
+        return None
+    starts = offsets[::lanes]
+    is_run = lanes * itemsize <= VECTOR_BYTES and offsets == [start + n for start in starts for n in range(lanes)]
+    return lanes if is_run else 1, len({start * itemsize // _SECTOR_BYTES for start in starts})
+
+
+def _evaluated(index: Expr, digits: Sequence[Digit], count: int = WARP) -> list[int] | None:
+    """The first values of `index` as the digits count, the last one fastest."""
+    rest = np.arange(min(count, volume(digits)))
+    axes = {axis: np.zeros_like(rest) for axis in variables(index)}
+    for axis, extent, stride in reversed(digits):
+        if axis in axes:
+            axes[axis] += rest % extent * stride
+        rest = rest // extent
+    values = evaluate(index, axes)
+    return None if values is None else list(np.broadcast_to(values, rest.shape).tolist())
+
+
+def _fill_width(cache: Nest, tile: Tile) -> int:
+    width, shape, tensor = int_attr(cache.attrs, "vector_width", 1), tile.shape, cache.buffer.shape
+    rows = (shape[-1], tile.stored_shape[-1], tensor[-1]) if shape else (1,)
+    if tile.period:  # a vector may run on from one whole row into the next
+        cut = max((dim for dim, extent in enumerate(shape) if extent != tensor[dim]), default=0)
+        rows = math.prod(shape[cut:]), tile.period, math.prod(tensor[cut:])
+    return width if width & (width - 1) == 0 and all(row % width == 0 for row in rows) else 1
+
+
+def _fill_wavefronts(tile: Tile, itemsize: int) -> int:
+    """Threads take the elements in the tensor's order."""
+    stored = tile.stored(tile.shape) if tile.period else tile.stored_shape
+    steps = dict(zip(tile.stored(range(len(tile.shape))), row_major_strides(stored)))
+    lanes = tuple((min(extent, WARP), steps[dim]) for dim, extent in enumerate(tile.shape))
+    return _wavefronts(lanes[::-1], 1, itemsize)
+
+
+def _run(tile: Sequence[int], tensor: Sequence[int]) -> int:
+    run = 1
+    for extent, whole in zip(reversed(tile), reversed(tensor)):
+        run *= extent
+        if extent < whole:
+            break
+    return run
+
+
+def _axis_strides(forms: Sequence[Affine], shape: Sequence[int]) -> dict[Expr, int]:
+    strides: dict[Expr, int] = {}
+    for form, stride in zip(forms, row_major_strides(shape)):
+        for axis, coefficient in form.terms.items():
+            strides[axis] = strides.get(axis, 0) + coefficient * stride
+    return strides
+
+
+def _read_width(all_digits: list[Digit], own: list[Digit], strides: Mapping[Expr, int], itemsize: int) -> int:
+    """The widest aligned vector in which a thread's own digits read consecutive elements."""
+    steps = {digit: digit.stride * strides[digit.axis] for digit in all_digits}
+    run, contiguous = 1, []
+    for digit in sorted(own, key=lambda each: abs(steps[each])):
+        if steps[digit] == run:
+            run *= digit.extent
+            contiguous.append(digit)
+    return math.gcd(run, VECTOR_BYTES // itemsize, *(step for d, step in steps.items() if d not in contiguous))
+
+
+def _lanes(threads: list[Digit], strides: Mapping[Expr, int]) -> tuple[tuple[int, int], ...]:
+    """The extent and the step, in elements, of each digit that varies within a warp, the fastest first."""
+    lanes, count = [], 1
+    for axis, extent, stride in reversed(threads):
+        if count < WARP:
+            lanes.append((min(extent, WARP), stride * strides.get(axis, 0)))
+        count *= extent
+    return tuple(lanes)
+
+
+def _addresses(lanes: tuple[tuple[int, int], ...]) -> set[int]:
+    addresses = [0]
+    for extent, step in lanes:
+        addresses = [address + n * step for n in range(extent) for address in addresses][:WARP]
+    return set(addresses)
+
+
+@lru_cache(maxsize=1 << 16)
+def _sectors(lanes: tuple[tuple[int, int], ...], itemsize: int) -> int:
+    return len({address * itemsize // _SECTOR_BYTES for address in _addresses(lanes)})
+
+
+@lru_cache(maxsize=1 << 16)
+def _wavefronts(lanes: tuple[tuple[int, int], ...], width: int, itemsize: int) -> int:
+    return _conflicts(_addresses(lanes), width, itemsize)
+
+
+def _conflicts(addresses: Iterable[int], width: int, itemsize: int) -> int:
+    """The most distinct words that a warp asks of one bank."""
+    each = range(0, width * itemsize, _BANK_BYTES)
+    words = {(address * itemsize + offset) // _BANK_BYTES for address in addresses for offset in each}
+    return max(Counter(word % _BANKS for word in words).values())

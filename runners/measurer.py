@@ -1,0 +1,128 @@
+"""Checks and times kernels. This runs inside a worker, since a kernel can take its process down."""
+
+import statistics
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from metasched.codegen.source import Binary
+from metasched.compute.workload import Workload
+from metasched.errors import LibraryUnavailable, ScheduleError
+from metasched.hardware.target import Target
+from metasched.runners.device import Contender, Device, Expected
+from metasched.search.interfaces import Failure, FailureKind, Race
+
+_HOPELESS = 2.0  # a kernel this many times slower than the best is timed only once
+_SAMPLES = 5
+
+
+def make_measurer(workload: Workload, target: Target, expected: Expected | None = None) -> "Measurer":
+    expected = expected or Expected.of(workload)
+    if target.is_gpu:
+        from metasched.runners.gpu import Gpu
+
+        return Measurer(Gpu(workload, target, expected))
+    from metasched.runners.cpu import Cpu
+
+    return Measurer(Cpu(workload, expected))
+
+
+class Measurers:
+    """What the worker of a device holds: a measurer for each workload, by its number."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._measurers = target, dict[int, Measurer]()
+        if target.is_gpu:  # while the first references are being computed
+            from metasched.runners.gpu import start
+
+            start()
+
+    def open(self, number: int, workload: Workload, expected: Path | None, others: Collection[int]) -> None:
+        """All but `others` make room for it. `expected` is the file of a reference that was computed ahead."""
+        self._measurers = {key: measurer for key, measurer in self._measurers.items() if key in others}
+        self._measurers[number] = make_measurer(workload, self._target, Expected.read(expected) if expected else None)
+
+    def call(self, number: int, method: str, *args: object) -> Any:
+        return getattr(self._measurers[number], method)(*args)
+
+
+class Measurer:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    @cached_property
+    def _baseline(self) -> Contender | None:
+        """A library is a baseline only if its result is right too."""
+        with suppress(ScheduleError, LibraryUnavailable):
+            if (baseline := self._device.baseline()) and not isinstance(self._checked_run(baseline), Failure):
+                return baseline
+        return None
+
+    def prepare_race(self) -> None:
+        """Loads the baseline, which may take longer than a race is allowed."""
+        _ = self._baseline
+
+    def measure(self, binary: Binary, best_us: float | None) -> float | Failure:
+        try:
+            rough = self._checked_run(contender := self._device.load(binary))
+        except LibraryUnavailable as error:
+            return Failure(FailureKind.UNAVAILABLE, str(error))
+        if isinstance(rough, Failure):
+            return rough
+        if best_us is not None and rough > 2 * _HOPELESS * best_us + 1000:  # even allowing for a cold start
+            return rough
+        sample = contender.sampler(min(rough, contender.once()))
+        times = [sample()]
+        if best_us is None or times[0] < _HOPELESS * best_us:
+            times = [sample() for _ in range(_SAMPLES)]
+        # A race, or state left over from the first call, may show only now.
+        if failure := self._fault():
+            return failure
+        latency = statistics.median(times)
+        # Only a kernel that takes the lead can be stored as a winner before the race.
+        return (self._fault_on_hard_inputs(contender) if best_us is None or latency <= best_us else None) or latency
+
+    def race(self, binaries: Sequence[Binary], seconds: float) -> Race | Failure:
+        kernels = [self._device.load(binary) for binary in binaries]
+        contenders = [*kernels, self._baseline] if self._baseline else kernels
+        times = _in_turns([each.sampler(min(each.once(), each.once())) for each in contenders], seconds)
+        for kernel in kernels:
+            if isinstance(failure := self._checked_run(kernel), Failure):
+                return failure
+        slowest_first = sorted(zip(times, binaries, kernels), key=lambda entry: -entry[0])
+        for champion in {binary.source.origin: kernel for _, binary, kernel in slowest_first}.values():
+            if fault := self._fault_on_hard_inputs(champion):
+                return fault
+        return Race(times[:-1], times[-1], self._device.baseline_name) if self._baseline else Race(times)
+
+    def _checked_run(self, contender: Contender) -> float | Failure:
+        self._device.poison()
+        rough = contender.once()
+        return self._fault() or rough
+
+    def _fault_on_hard_inputs(self, contender: Contender) -> Failure | None:
+        device = self._device
+        try:
+            for inputs in device.hard_inputs:
+                device.fill(inputs.patterns)
+                device.poison()
+                contender.once()
+                if fault := inputs.fault(device.outputs):
+                    return Failure(FailureKind.WRONG, fault)
+            return None
+        finally:
+            device.fill(device.checker.inputs)
+
+    def _fault(self) -> Failure | None:
+        fault = self._device.fault()
+        return Failure(FailureKind.WRONG, fault) if fault else None
+
+
+def _in_turns(samplers: Sequence[Callable[[], float]], seconds: float) -> list[float]:
+    end, rounds = time.monotonic() + seconds, list[list[float]]()
+    while not rounds or time.monotonic() < end:
+        rounds.append([sample() for sample in samplers])
+    return [statistics.median(times) for times in zip(*rounds)]
