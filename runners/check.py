@@ -86,10 +86,13 @@ class Window(NamedTuple):
 
 
 class Checker:
-    def __init__(self, workload: Workload, inputs: list[Array]) -> None:
+    """One that `is_strict` allows nothing for what magnifies rounding, which spares two thirds of its reference."""
+
+    def __init__(self, workload: Workload, inputs: list[Array], is_strict: bool = False) -> None:
         self.inputs, self._outputs = inputs, workload.outputs
         reference, limit = Reference(workload, inputs), error_limit(workload)
-        nudged = [each for sign in (1, -1) if (each := reference.nudged(sign * ERROR_LIMITS[DType.FLOAT32]))]
+        signs = () if is_strict else (1, -1)
+        nudged = [each for sign in signs if (each := reference.nudged(sign * ERROR_LIMITS[DType.FLOAT32]))]
         # A few results may all be near zero by chance, so their usual size is taken from other inputs too.
         few = any(tensor.size < _FEW_ELEMENTS and tensor.dtype.is_float for tensor in workload.outputs)
         others = [Reference(workload, random_inputs(workload, 1000 + n)) for n in range(_OTHER_DRAWS * few)]
@@ -104,11 +107,11 @@ class Checker:
             self.windows = [window(n, t, box) for n, t in enumerate(workload.outputs) for box in _boxes(t)]
 
     @staticmethod
-    def with_random_inputs(workload: Workload) -> "Checker":
+    def with_random_inputs(workload: Workload, is_strict: bool = False) -> "Checker":
         """NaN proves nothing, so a definition that takes logarithms, say, gets positive inputs."""
-        checker = Checker(workload, random_inputs(workload))
+        checker = Checker(workload, random_inputs(workload), is_strict)
         if any(np.isfinite(window.expected).mean() < _LEAST_FINITE for window in checker.windows):
-            return Checker(workload, [np.asarray(np.abs(array)) for array in checker.inputs])
+            return Checker(workload, [np.asarray(np.abs(array)) for array in checker.inputs], is_strict)
         return checker
 
     def fault(self, memory: list[Any]) -> str | None:

@@ -33,8 +33,8 @@ class Expected(NamedTuple):
     hard: list[HardInputs]
 
     @staticmethod
-    def of(workload: Workload) -> "Expected":
-        ordinary = Checker.with_random_inputs(workload)
+    def of(workload: Workload, is_strict: bool = False) -> "Expected":
+        ordinary = Checker.with_random_inputs(workload, is_strict)
         return Expected(ordinary, hard_inputs(workload, ordinary))
 
     def write(self) -> Path:

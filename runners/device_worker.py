@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from metasched.compute.reference import is_touchy
 from metasched.compute.workload import Workload
 from metasched.errors import TuningError
 from metasched.hardware.target import Target
@@ -20,6 +21,7 @@ from metasched.search.interfaces import Failure, FailureKind
 
 _KINDS = FailureKind.CRASH, FailureKind.TIMEOUT
 _MOST_CPU_CALLS = 4096  # then the process is replaced, since C kernels are never unloaded
+_STRICT_BYTES = 2**24  # from here on, a lenient reference takes longer than a new worker
 _NUMBERS = count()
 _WORKERS: dict[object, "DeviceWorker"] = {}
 _JOINING = threading.Lock()
@@ -32,6 +34,7 @@ class MeasurerHandle:
     workload: Workload
     number: int = field(default_factory=_NUMBERS.__next__)
     expected: Path | None = None  # the file of its reference, on a GPU
+    is_strict: bool = False  # that of its `Checker`
 
 
 class DeviceWorker:
@@ -43,7 +46,8 @@ class DeviceWorker:
         with _JOINING:
             if key not in _WORKERS:
                 _WORKERS[key] = DeviceWorker(key, target)
-            _WORKERS[key]._joined.add(measurer := MeasurerHandle(workload))
+            is_strict = target.is_gpu and workload.nbytes >= _STRICT_BYTES and is_touchy(workload)
+            _WORKERS[key]._joined.add(measurer := MeasurerHandle(workload, is_strict=is_strict))
             return _WORKERS[key], measurer
 
     def __init__(self, key: object, target: Target) -> None:
@@ -61,7 +65,19 @@ class DeviceWorker:
         return failure
 
     def call(self, measurer: MeasurerHandle, method: str | None, *args: object, timeout: float) -> Any:
-        """Opens the measurer if it is not open, and calls the method if one is named. `timeout` is for that alone."""
+        """Opens the measurer if it is not open, and calls the method if one is named. `timeout` is for that alone.
+
+        Few kernels need a lenient reference, so a large one is computed only once a kernel has failed the strict one.
+        """
+        result = self._call(measurer, method, *args, timeout=timeout)
+        if measurer.is_strict and isinstance(result, Failure) and result.kind is FailureKind.WRONG:
+            assert measurer.expected
+            measurer.expected.unlink(missing_ok=True)
+            measurer.is_strict = False
+            return self._call(measurer, method, *args, timeout=timeout)
+        return result
+
+    def _call(self, measurer: MeasurerHandle, method: str | None, *args: object, timeout: float) -> Any:
         if failure := self._compute_ahead(measurer):
             return failure
         with self._turn:
@@ -110,7 +126,7 @@ class DeviceWorker:
         if is_known or not self._target.is_gpu:
             return None
         self._slot.start()  # CUDA starts meanwhile
-        result = self._references.compute(measurer.workload)
+        result = self._references.compute(measurer.workload, measurer.is_strict)
         if isinstance(result, Failure):
             return _unless_fatal(result, measurer.workload)
         measurer.expected = result

@@ -20,7 +20,7 @@ class References:
         self._pool = Pool(_worker)
         self._room, self._most_bytes, self._used_bytes = threading.Condition(), usable_memory() // 2, 0
 
-    def compute(self, workload: Workload) -> Path | Failure:
+    def compute(self, workload: Workload, is_strict: bool) -> Path | Failure:
         """A file for `Expected.read`, which ends with its worker at the latest. It waits until there is memory."""
         needed = min(_PEAK_COPIES * workload.nbytes, self._most_bytes)
         with self._room:
@@ -28,7 +28,7 @@ class References:
             self._used_bytes += needed
         try:
             kinds = FailureKind.CRASH, FailureKind.TIMEOUT
-            result: Path | Failure = self._pool.call("compute", workload, timeout=START_SECONDS, kinds=kinds)
+            result: Path | Failure = self._pool.call("compute", workload, is_strict, timeout=START_SECONDS, kinds=kinds)
             return result
         finally:
             with self._room:
@@ -42,8 +42,8 @@ class References:
 class _Evaluator:
     """What a worker holds."""
 
-    def compute(self, workload: Workload) -> Path:
-        expected = Expected.of(workload)
+    def compute(self, workload: Workload, is_strict: bool) -> Path:
+        expected = Expected.of(workload, is_strict)
         for inputs in expected.hard:
             inputs.work_ahead()
         return expected.write()

@@ -12,20 +12,20 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from metasched.compute.classes import classes_of, within_class
 from metasched.compute.definition import COSTLY, Axis, Definition
 from metasched.compute.separable import sizes_of_arrays
 from metasched.compute.workload import Workload, check_workload
 from metasched.errors import ArgumentError
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, flattened, rewrite, uncast, variables, walk
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, flattened, uncast, variables, walk
 from metasched.ir.reducer import Reducer
 
 Array = NDArray[Any]
 Box = tuple[range, ...]
 
 CHUNK = 2**25  # the most elements in one temporary array
-_CACHED_CHUNK = 2**17  # without BLAS, temporaries are best kept in the cache
-_LEAST_GROUP = 4
+_CACHED_CHUNK = 2**19  # without BLAS, temporaries are best kept in the cache
 _THREADS = 4  # more would only wait for the interpreter
 WHOLE = 2**27  # a stage with more elements is evaluated only where it is read
 
@@ -113,7 +113,7 @@ class Reference:
         """The elements of a tensor in `box`, or all of them."""
         box = self._box(buffer) if box is None else box
         if buffer in self._known:
-            within = (slice(x.start - held.start, x.stop - held.start) for x, held in zip(box, self._box(buffer)))
+            within = (slice(x.start - own.start, x.stop - own.start, x.step) for x, own in zip(box, self._box(buffer)))
             part = np.asarray(self._known[buffer][tuple(within)])
             return part.astype(working_dtype(buffer.dtype), copy=False)
         stage = self._stages[buffer]
@@ -128,19 +128,27 @@ class Reference:
         factors = flattened(stage.body, "mul") if stage.reducer and stage.reducer.name == "sum" else [stage.body]
         if len(factors) > 2:
             factors = list(stage.body.children)
-        factors = [_within_groups(factor, spans) for factor in factors] if len(factors) == 2 else factors
-        groups = [[axis for axis in stage.axes if axis in variables(factor)] for factor in factors]
+        factors = [within_class(factor, spans) for factor in factors] if len(factors) == 2 else factors
+        groups = [[axis for axis in stage.axes if axis in used] for used in map(variables, factors)]
         is_product = len(factors) == 2 and set(groups[0]) != set(groups[1])
+
+        def evaluate(axis: Axis, part: slice) -> None:
+            own = [result[(*[slice(None)] * stage.axes.index(axis), part)] for result in results]
+            self._in_chunks(stage, {**spans, axis: spans[axis][part]}, own, threads // 2)
+
+        if is_product and (classes := classes_of(factors, spans)):
+            for part in classes[1]:
+                evaluate(classes[0], part)
+            return
         groups.append(list(stage.axes if _has_own_reducer(stage) else stage.spatial_axes))
         largest = max(groups, key=lambda axes: math.prod(len(spans[a]) for a in axes))
-        is_small = math.prod(len(spans[x]) for x in largest) <= (CHUNK if is_product else min(CHUNK, _CACHED_CHUNK))
-        if not (border := _border_of_groups(factors, spans) if is_product else None) and is_small:
+        if math.prod(len(spans[axis]) for axis in largest) <= (CHUNK if is_product else min(CHUNK, _CACHED_CHUNK)):
             for result, values in zip(results, self._stage(stage, factors, spans)):
                 result[...] = values
             return
         # BLAS likes square blocks, and everything else whole rows.
         axis = max(largest, key=lambda each: len(spans[each]) if is_product else len(spans[each]) > 1)
-        axis, middle = border or (axis, len(spans[axis]) // 2)
+        middle = len(spans[axis]) // 2
         if stage.reducer and axis.reduces:
             others = list(map(np.empty_like, results))
             self._in_chunks(stage, {**spans, axis: spans[axis][:middle]}, results, threads)
@@ -148,12 +156,7 @@ class Reference:
             for result, values in zip(results, combined(stage.reducer, results, others)):
                 result[...] = values
             return
-
-        def evaluate(half: slice) -> None:
-            part = (*[slice(None)] * stage.axes.index(axis), half)
-            self._in_chunks(stage, {**spans, axis: spans[axis][half]}, [x[part] for x in results], threads // 2)
-
-        first, second = partial(evaluate, slice(middle)), partial(evaluate, slice(middle, None))
+        first, second = partial(evaluate, axis, slice(middle)), partial(evaluate, axis, slice(middle, None))
         if threads < 2 or is_product or not _did_together(first, second):  # BLAS has threads of its own
             first()
             second()
@@ -161,7 +164,9 @@ class Reference:
     def _stage(self, stage: Definition, factors: list[Expr], spans: dict[Axis, range]) -> list[Array]:
         # Each axis gets a dimension of its own, so that NumPy's broadcasting enumerates the combinations.
         shape, rank = tuple(len(span) for span in spans.values()), len(stage.spatial_axes)
-        grids: dict[Expr, Array] = dict(zip(spans, np.ix_(*(np.arange(s.start, s.stop) for s in spans.values()))))
+        grids: dict[Expr, Array] = dict(
+            zip(spans, np.ix_(*(np.arange(x.start, x.stop, x.step) for x in spans.values())))
+        )
         if stage.reducer and _has_own_reducer(stage):
             arrays = [np.broadcast_to(self._shaken(value, grids), shape) for value in stage.values]
             return _folded(stage.reducer, [array.reshape(*shape[:rank], -1) for array in arrays])
@@ -208,13 +213,13 @@ class Reference:
     def _read(self, buffer: Buffer, indices: list[Array]) -> Array:
         # An index is out of bounds only in the branch of a `where` that is not taken.
         indices = [np.clip(index, span[0], span[-1]) for index, span in zip(indices, self._box(buffer))]
-        box = tuple(range(int(index.min()), int(index.max()) + 1) for index in indices)
+        box = tuple(map(_span_of, indices))
         values = self.values(buffer, box)
-        indices = [index - span.start for index, span in zip(indices, box)]
+        indices = [(index - span.start) // span.step for index, span in zip(indices, box)]
         shape = np.broadcast_shapes(*(index.shape for index in indices))
         steps = [own for index in indices if (own := _steps(index, len(shape))) is not None]
         if len(steps) < len(indices):
-            return np.asarray(values[tuple(indices)])
+            return _gathered(values, indices)
         # Affine indices, as of windows, only view the box in another way.
         corner = values[tuple(slice(index.flat[0], None) for index in indices)]
         strides = [sum(own[dim] * stride for own, stride in zip(steps, values.strides)) for dim in range(len(shape))]
@@ -254,33 +259,13 @@ def _operation(expr: Op, args: list[Array]) -> Array:
     return np.asarray(FUNCTIONS[expr.name](*args))
 
 
-def _groups_of(expr: Expr, spans: Mapping[Axis, range]) -> tuple[Axis, int, range] | None:
-    """If it divides a spatial axis by a constant: those two, and the quotients."""
-    match expr:
-        case Op("floordiv", (Axis() as axis, Const(int(size)))) if size > 0 and not axis.reduces:
-            return axis, size, range(spans[axis][0] // size, spans[axis][-1] // size + 1)
-    return None
-
-
-def _border_of_groups(factors: list[Expr], spans: Mapping[Axis, range]) -> tuple[Axis, int] | None:
-    """Where to cut a grouped product, since BLAS can take it only one group at a time."""
-    found = (groups for factor in factors for node in walk(factor) if (groups := _groups_of(node, spans)))
-    for axis, size, quotients in found:
-        if size >= _LEAST_GROUP:
-            return axis, quotients[len(quotients) // 2] * size - spans[axis].start
-    return None
-
-
-def _within_groups(factor: Expr, spans: Mapping[Axis, range]) -> Expr:
-    def settled(node: Expr) -> Expr | None:
-        groups = _groups_of(node, spans)
-        return Const(groups[2][0]) if groups and len(groups[2]) == 1 else None
-
-    return rewrite(factor, settled)
-
-
 def _has_own_reducer(stage: Definition) -> bool:
     return stage.reducer is not None and stage.reducer.name is None
+
+
+def is_touchy(workload: Workload) -> bool:
+    """Whether `Reference.nudged` gives anything."""
+    return any(map(_is_touchy, workload.stages))
 
 
 def _is_touchy(stage: Definition) -> bool:
@@ -310,6 +295,21 @@ def _size(array: Array) -> Array:
 
 def working_dtype(dtype: DType) -> np.dtype[Any]:
     return np.dtype(np.float64) if dtype.is_float else dtype.numpy
+
+
+def _span_of(index: Array) -> range:
+    """The shortest that has all of its values."""
+    least = int(index.min())
+    return range(least, int(index.max()) + 1, int(np.gcd.reduce(index - least, axis=None)) or 1)
+
+
+def _gathered(values: Array, indices: list[Array]) -> Array:
+    """Whole rows are copied many times faster than their elements."""
+    *outer, last = indices
+    is_row = last.shape[-1:] == (last.size,) and np.array_equal(last.ravel(), np.arange(values.shape[-1]))
+    if is_row and outer and all(index.shape[-1:] == (1,) for index in outer):
+        return np.asarray(values[tuple(index[..., 0] for index in outer)])
+    return np.asarray(values[tuple(indices)])
 
 
 def _steps(index: Array, rank: int) -> list[int] | None:

@@ -98,7 +98,9 @@ class Cache(NamedTuple):
 
 def _is_read_again(copy: Definition) -> bool:
     """Whether L1 can serve much of it: its windows overlap, or all of its source fits there."""
-    return copy.buffer.size > 2 * sum(x.size for x in copy.reads) or sum(x.nbytes for x in copy.reads) <= _CACHED_BYTES
+    has_windows = any(len(variables(index)) > 1 for read in copy.operands for index in read.indices)
+    overlaps = has_windows and copy.buffer.size > 2 * sum(x.size for x in copy.reads)
+    return overlaps or sum(x.nbytes for x in copy.reads) <= _CACHED_BYTES
 
 
 def _offset(form: Affine, digits: Sequence[Digit], counters: Counters) -> Expr:

@@ -26,7 +26,7 @@ class Scale:
     @property
     def ticks(self) -> list[float]:
         decade = math.floor(math.log10(self.most))
-        if not self._is_logarithmic or self.most < 4 * self.least:
+        if not self._is_logarithmic or self.most < 6 * self.least:
             steps = (factor * 10.0**power for power in range(decade - 2, decade + 2) for factor in (1, 2, 5))
             step = next(step for step in steps if (self.most - self.least) / step < _MOST_TICKS)
             return [count * step for count in range(math.ceil(self.least / step), int(self.most / step) + 1)]

@@ -135,7 +135,7 @@ def test_a_fetch_width_that_does_not_divide_falls_back_to_one():
     tiles = [("SamplePerfectTile", tile) for tile in ([1, 1, 32, 1, 1], [1, 1, 1, 1, 24], [2, 1, 4])]
     choices = [("SampleCategorical", index) for index in (2, 3, 0)]
     text = assert_right(sketch.replay(tiles + choices), HOPPER).text
-    assert "cp_async<4>(A_shared" in text and "cp_async<16>(B_shared" in text
+    assert "cp_async<4, true>(A_shared" in text and "cp_async<16, true>(B_shared" in text
 
 
 def test_an_integer_function_of_a_scalar_joins_vector_arithmetic():

@@ -80,3 +80,11 @@ def test_groups_and_windows_that_run_either_way(monkeypatch, chunk):
     a, b = (each.astype(float) for each in random_inputs(workload))
     expected = [[(a[2 * i : 2 * i + 3][::-1, k // 4 * 2 :][:, :2] * b[k]).sum() for k in range(12)] for i in range(4)]
     np.testing.assert_allclose(ms.reference(workload, a, b), expected, rtol=1e-12)
+
+
+def test_a_factor_may_change_with_the_phase_of_an_axis():
+    x, w, r = ms.placeholder((17, 5)), ms.placeholder((2, 5)), ms.reduce_axis(5)
+    workload = ms.Workload([x, w], [ms.compute((3, 17), lambda j, i: ms.sum(x[i, r] * w[(i + 1) % 2, r] * j, r))])
+    a, b = (each.astype(float) for each in random_inputs(workload))
+    expected = np.outer(range(3), [a[i] @ b[(i + 1) % 2] for i in range(17)])
+    np.testing.assert_allclose(ms.reference(workload, a, b), expected, rtol=1e-12)

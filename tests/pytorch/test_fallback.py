@@ -178,7 +178,7 @@ def test_a_backward_pass_under_autocast_keeps_its_dtypes(untuned):
 
 GRAPHS = {
     "a result that overlaps itself": lambda a, b: (a @ b).unfold(0, 2, 1),
-    "a checkpoint": lambda a, b: checkpoint(lambda a: F.layer_norm(a @ b, (3,)), a, use_revendor_candidate=False).sin(),
+    "a checkpoint": lambda a, b: checkpoint(lambda a: F.layer_norm(a @ b, (3,)), a, use_reentrant=False).sin(),
     "a condition": lambda a, b: torch.cond((y := a @ b).sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (y,)),
     "a negative bit": lambda a, b: torch.complex(a, a.cos()).conj().imag @ b,
 }

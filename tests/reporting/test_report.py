@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from hypothesis import given, strategies
+from hypothesis import example, given, strategies
 
 import metasched as ms
 from metasched.api.vendor_candidates import vendor_candidates
@@ -101,6 +101,7 @@ def test_damage_is_skipped_and_mistakes_are_named(db, tmp_path):
 
 
 @given(strategies.lists(strategies.floats(1e-4, 1e8), min_size=1, max_size=3), strategies.booleans())
+@example([2.5e7, 8.1e7], True)
 def test_an_axis_has_a_few_ticks_within_it(values, is_logarithmic):
     axis = Scale("", values, is_logarithmic)
     assert 2 <= len(axis.ticks) <= 8 and all(0 <= axis.share(x) <= 1 for x in (*axis.ticks, *values))

@@ -15,6 +15,7 @@ from metasched.codegen.source import Binary, Source
 from metasched.hardware import target as targets
 from metasched.runners import Equipment, LocalFarm, LocalRunner, device_worker
 from metasched.runners.device import Expected
+from metasched.search.interfaces import Failure, FailureKind
 from tests.simulation import CARD, WORKLOAD, EchoBuilder, SimulatedRunner, make_task, run
 from tests.support import CPU, descendants, is_running, stored
 
@@ -82,21 +83,28 @@ def test_an_unknown_model_is_refused_with_those_there_are():
         ms.tune(WORKLOAD, db=None, device="Huge")
 
 
-class Benches:
+class Measurers:
     """In the place of a GPU's. A measurement gives what the worker knows, or crashes it."""
 
     def __init__(self, target):
-        self.shapes = {}
+        self.shapes, self.is_lenient = {}, False
 
     def open(self, number, workload, expected, others):
         self.shapes = {key: self.shapes[key] for key in others}
-        self.shapes[number] = Expected.read(expected).ordinary.inputs[0].shape
+        checker = Expected.read(expected).ordinary
+        self.shapes[number], self.is_lenient = checker.inputs[0].shape, checker.windows[0].doubt is not None
 
     def call(self, number, method, binary, best_us):
         if binary.image == b"crash":
             os.abort()
+        if binary.image == b"wrong" or (binary.image == b"rounded" and not self.is_lenient):
+            return Failure(FailureKind.WRONG)
         return SimpleNamespace(
-            pid=os.getpid(), gpu=os.environ["CUDA_VISIBLE_DEVICES"], shape=self.shapes[number], held=len(self.shapes)
+            is_lenient=self.is_lenient,
+            pid=os.getpid(),
+            gpu=os.environ["CUDA_VISIBLE_DEVICES"],
+            shape=self.shapes[number],
+            held=len(self.shapes),
         )
 
 
@@ -109,7 +117,7 @@ def small_runner(rows, gpu=0):
 
 
 def test_after_one_faulty_kernel_a_spare_process_is_kept_ready(monkeypatch):
-    monkeypatch.setattr(device_worker, "Benches", Benches)
+    monkeypatch.setattr(device_worker, "Measurers", Measurers)
     before = set(descendants(os.getpid()))
     with small_runner(1) as runner:
         assert measured(runner, b"crash").kind == "crash"
@@ -119,8 +127,16 @@ def test_after_one_faulty_kernel_a_spare_process_is_kept_ready(monkeypatch):
     assert not any(map(is_running, set(descendants(os.getpid())) - before))
 
 
+def test_a_large_reference_allows_for_rounding_only_once_a_kernel_needs_that(monkeypatch):
+    monkeypatch.setattr(device_worker, "Measurers", Measurers)
+    monkeypatch.setattr(device_worker, "_STRICT_BYTES", 256)
+    with small_runner(1) as small, small_runner(16) as large:
+        assert measured(small).is_lenient and not measured(large).is_lenient
+        assert measured(large, b"rounded").is_lenient and measured(large, b"wrong").kind == "wrong result"
+
+
 def test_each_gpu_has_one_process_for_all_workloads_with_references_from_others(monkeypatch):
-    monkeypatch.setattr(device_worker, "Benches", Benches)
+    monkeypatch.setattr(device_worker, "Measurers", Measurers)
     with small_runner(1) as first, small_runner(2, gpu=1) as elsewhere:
         with small_runner(3) as second:
             one, two, other = map(measured, (first, second, elsewhere))

@@ -98,8 +98,8 @@ def test_the_race_is_run_if_a_search_ends_while_it_waits_for_a_cpu_to_stop_timin
             task.progress.stopped_because = "the time is spent"
         return is_quiet and not task.finalists
 
-    ask, task = dispatcher.Pipeline.is_quiet_for_driver, make_task(target=CPU)
-    monkeypatch.setattr(dispatcher.Pipeline, "is_quiet_for_driver", is_refused_until_the_end)
+    ask, task = dispatcher.Dispatcher.is_quiet_for_driver, make_task(target=CPU)
+    monkeypatch.setattr(dispatcher.Dispatcher, "is_quiet_for_driver", is_refused_until_the_end)
     tuning = threading.Thread(target=run, args=([task], 1000, Steady), daemon=True)
     tuning.start()
     tuning.join(60)

@@ -64,9 +64,9 @@ def test_a_slice_of_a_tensor_does_not_take_in_its_neighbours():
     [
         (gemm(dtype="uint8", weight_dtype="int8"), "wgmma", 1, "wgmma_int8<"),
         (gemm(n=31, k=67, layout="nn"), "repacked wgmma with staged stores", 3, "tma_load("),
-        (conv(c=3, padding=1), "widened wgmma", 3, "cp_async<8>"),
-        (conv(c=32, k=64, groups=2, padding=1), "wgmma", 1, "cp_async<16>"),
-        (conv(c=6, layout="nhwc_hwio"), "widened mma tiles", 3, "cp_async<16>"),
+        (conv(c=3, padding=1), "widened wgmma", 3, "cp_async<8, true>"),
+        (conv(c=32, k=64, groups=2, padding=1), "wgmma", 1, "cp_async<16, true>"),
+        (conv(c=6, layout="nhwc_hwio"), "widened mma tiles", 3, "cp_async<16, true>"),
         (conv(n=1, c=128, kernel=2, padding=1), "split wgmma", 2, "tma_load_patches("),
         (gemm(k=1096, layout="nn"), "split wgmma with TMA stores", 2, "tma_load("),
         (swiglu(70, 40, 72), "joined wgmma with TMA stores", 1, "tma_store("),

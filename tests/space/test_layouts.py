@@ -51,6 +51,14 @@ def test_a_channels_last_group_norm(shape, transposes, name, launches):
         assert len(assert_right(valid_sample(sketch, HOPPER, seed), HOPPER).launches) == launches
 
 
+def test_a_variance_over_long_columns_is_split_as_its_mean_is():
+    x, r = ms.placeholder((2, 2048, 8), "float16"), ms.reduce_axis(2048)
+    mean = ms.compute((2, 8), lambda n, c: ms.sum(x[n, r, c], r) / 2048)
+    workload = ms.Workload([x], [ms.compute((2, 8), lambda n, c: ms.sum((x[n, r, c] - mean[n, c]) ** 2, r))])
+    sketch = sketch_named(workload, HOPPER, "split columns, split columns")
+    assert len(assert_right(sketch.sample(0), HOPPER).launches) == 4
+
+
 def test_many_interleaved_rows_need_no_split():
     x, r, s = ms.placeholder((300, 16, 8, 2), "float16"), ms.reduce_axis(16), ms.reduce_axis(2)
     workload = ms.Workload([x], [ms.compute((300, 8), lambda n, g: ms.max(x[n, r, g, s], [r, s]))])

@@ -38,7 +38,7 @@ def test_shared_tiles_come_by_cp_async_and_ldmatrix(layout, transposes):
     workload = ms.workload("gemm", m=64, n=64, k=128, dtype="float16", layout=layout)
     decisions = [*categorical(1, 1, 1, 2, 1), ("SamplePerfectTile", [1, 1]), *categorical(2)]
     text = kernels(assert_right(sketch_named(workload, AMPERE, "mma tiles").replay(decisions), AMPERE))
-    assert re.findall(r"ms::ldmatrix<4, (\w+)>", text) == transposes and "ms::cp_async<16>" in text and " ^ " in text
+    assert re.findall(r"ms::ldmatrix<4, (\w+)>", text) == transposes and "ms::cp_async<16" in text and " ^ " in text
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_shared_tiles_come_by_cp_async_and_ldmatrix(layout, transposes):
     ],
 )
 def test_packed_weights_are_streamed_in_vectors_and_decoded_in_registers(keys, decoder):
-    workload = ms.workload("quantized_gemm", m=3, n=40, k=512, **keys)
+    workload = ms.workload("quantized_gemm", m=3, n=136, k=512, **keys)
     text = kernels(
         assert_right(sketch_named(workload, HOPPER, "streamed mma").replay(categorical(0, 1, 0, 0, 2)), HOPPER)
     )
