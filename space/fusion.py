@@ -22,10 +22,12 @@ def inline_elementwise(sch: Schedule, stages: Sequence[Stage]) -> None:
 
 
 def is_worth_keeping(sch: Schedule, stage: Stage) -> bool:
-    """Whether it is costly, and both a reduction along rows and another stage read it: a softmax's exp."""
+    """Whether both a reduction along rows and another stage read it, and it is costly or a product's epilogue."""
     definition, readers = sch.definition(stage), list(map(sch.definition, sch.consumers(stage)))
     is_costly = any(isinstance(node, Op) and node.name in COSTLY for node in walk(definition.body))
-    return is_costly and len(readers) > 1 and any(each.reducer and is_streaming(each) for each in readers)
+    is_epilogue = any(x.reducer and not is_streaming(x) for x in map(sch.definition, sch.producers(stage)))
+    is_shared = len(readers) > 1 and any(each.reducer and is_streaming(each) for each in readers)
+    return is_shared and (is_costly or is_epilogue)
 
 
 def absorb_producers(sch: Schedule, stage: Stage, but: Collection[Stage] = ()) -> None:

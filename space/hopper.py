@@ -12,7 +12,8 @@ from metasched.hardware.tma import Box, Patches, tma_source
 from metasched.ir.expr import Access, Expr
 from metasched.ir.stmt import BLOCK, WARPGROUP
 from metasched.schedule.schedule import Schedule
-from metasched.space.fusion import cache_operands, cache_result
+from metasched.space.chains import Chain, chains
+from metasched.space.fusion import cache_operands
 from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, tile_size
 from metasched.space.structure import Contraction
 from metasched.stages.state import Stage
@@ -58,14 +59,15 @@ def warpgroup_tiles(
     sch: Schedule, stage: Stage, product: MatrixProduct, target: Target, epilogue: Stage | None = None
 ) -> Variants:
     """In a paired kernel, blocks form clusters that share an operand, or two teams take a block's tiles in turn."""
-    result = epilogue or cache_result(sch, stage, "fragment")
-    yield from _tiled(sch.copy(), stage, result, product, target, is_paired=False)
-    if sch.definition(stage).buffer.size > 2 * target.cores * product.atom.m * _TILE_WIDTHS[0]:
-        yield from _tiled(sch, stage, result, product, target, is_paired=True)
+    may_pair = sch.definition(stage).buffer.size > 2 * target.cores * product.atom.m * _TILE_WIDTHS[0]
+    for prefix, finished, chain in [("", sch, Chain([epilogue]))] if epilogue else chains(sch, stage, product):
+        for is_paired in (False, True) if may_pair else (False,):
+            tiled = _tiled(finished.copy(), stage, chain, product, target, is_paired)
+            yield from ((prefix + name, each) for name, each in tiled)
 
 
 def _tiled(
-    sch: Schedule, stage: Stage, result: Stage, product: MatrixProduct, target: Target, is_paired: bool
+    sch: Schedule, stage: Stage, chain: Chain, product: MatrixProduct, target: Target, is_paired: bool
 ) -> Variants:
     (atom, batch, m, n, k), tile = product, partial(tile_size, sch)
     caches = cache_operands(sch, stage, "shared", gather=lambda _: True)
@@ -73,9 +75,13 @@ def _tiled(
     if not atom.dtypes[0].is_half and any(read.indices[-1] is not k.digits[0].axis for read in reads):
         return  # wgmma transposes only halves
 
-    team_size, height, width = tile(m, _TEAM_SIZES, atom.m), tile(m, _TILES_PER_CONSUMER, atom.m), tile(n, _TILE_WIDTHS)
+    widths = [x for x in _TILE_WIDTHS if x >= n.extent] if chain.needs_whole_rows else _TILE_WIDTHS
+    team_size, height = tile(m, _TEAM_SIZES, atom.m), tile(m, _TILES_PER_CONSUMER, atom.m)
+    # Only some widths can be staged or swizzled, so a row may be better off in a wider tile than it needs.
+    width = sch.sample_categorical(widths[:4]) if chain.needs_whole_rows else tile(n, widths)
     sch.constrain([height, width], 1, 2 * MAX_REGISTERS, "accumulators")
-    sides = (tile(m, _CLUSTER_SIDES, atom.m), tile(n, _CLUSTER_SIDES, _TILE_WIDTHS[0])) if is_paired else (1, 1)
+    across = _CLUSTER_SIDES[:1] if chain.needs_whole_rows else _CLUSTER_SIDES
+    sides = (tile(m, _CLUSTER_SIDES, atom.m), tile(n, across, _TILE_WIDTHS[0])) if is_paired else (1, 1)
     teams = sch.sample_categorical([1, 2]) if is_paired else 1
     if is_paired:
         sch.constrain(sides, 1, _CLUSTER_SIDES[-1], "blocks in a cluster")
@@ -97,7 +103,8 @@ def _tiled(
     sch.unroll(k1)
     sch.unroll(m1)
     sch.tensorize([m2, n1, k2], atom.name)
-    sch.reverse_compute_at(result, consumers)
+    for epilogue in chain.stages:
+        sch.reverse_compute_at(epilogue, consumers)
 
     for cache, read in zip(caches, reads):
         sch.compute_at(cache, steps)
@@ -115,11 +122,16 @@ def _tiled(
     yield name, sch.copy()
 
     # Stores through shared memory take some of the ring's room, but write whole rows, and TMA's take no time.
-    box = partial(Box.of_epilogue, sch.definition(stage), sch.definition(result))
-    by_tma = _suits(box, [(m.digits[0].axis, atom.m), (n.digits[0].axis, _TILE_WIDTHS[0])])
-    if by_tma or sch.definition(result).buffer.dtype.itemsize > 1:
-        sch.copy_with(result, "tma" if by_tma else "staged", sch.sample_categorical(_PARTS) if is_paired else 1)
-        yield f"{name} with {'TMA' if by_tma else 'staged'} stores", sch
+    least, engines = [(m.digits[0].axis, atom.m), (n.digits[0].axis, _TILE_WIDTHS[0])], dict[Stage, str]()
+    for epilogue in chain.stages:
+        if stored := sch.stored_tile(epilogue):
+            by_tma = _suits(partial(Box.of_store, stored, sch.definition(stage)), least)
+            engines |= {epilogue: "tma" if by_tma else "staged"} if by_tma or stored.dtype.itemsize > 1 else {}
+    if engines:
+        parts = sch.sample_categorical(_PARTS) if is_paired else 1
+        for epilogue, engine in engines.items():
+            sch.copy_with(epilogue, engine, parts)
+        yield f"{name} with {'TMA' if 'tma' in engines.values() else 'staged'} stores", sch
 
 
 def loads_by_tma(copy: Definition, read: Access, product: MatrixProduct) -> bool:

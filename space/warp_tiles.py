@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 
 from metasched.hardware.atoms import VECTOR_BYTES, WARP_ATOMS
+from metasched.hardware.resources import round_up
 from metasched.hardware.target import Target
 from metasched.ir.stmt import BLOCK, THREAD_ROW, THREADS
 from metasched.schedule.schedule import Schedule
+from metasched.space.chains import Chain, chains
 from metasched.space.fusion import absorb_producers, cache_operands, cache_result
 from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, tile_size
 from metasched.space.structure import runs_along_memory
@@ -19,11 +21,19 @@ def warp_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[s
     """A ring of swizzled tiles that cp.async fills, and ldmatrix reads."""
     if not (product := as_matrix_product(sch, stage, WARP_ATOMS, target)):
         return
+    for prefix, finished, chain in chains(sch, stage, product):
+        _tile(finished, stage, product, chain)
+        yield f"{prefix}mma tiles", finished
+
+
+def _tile(sch: Schedule, stage: Stage, product: MatrixProduct, chain: Chain) -> None:
     (atom, batch, m, n, k), tile = product, partial(tile_size, sch)
-    result = cache_result(sch, stage, "fragment")
     caches = cache_operands(sch, stage, "shared", gather=lambda _: True)
     m0, m1, m2 = sch.split(m, [None, tile(m, (1, 2, 4), atom.m), tile(m, (16, 32, 64))])
-    n0, n1, n2 = sch.split(n, [None, tile(n, (1, 2, 4), atom.min_n), tile(n, (8, 16, 32, 64))])
+    if chain.needs_whole_rows:
+        n0, n1, n2 = sch.split(n, [None, 1, round_up(n.extent, atom.min_n)])
+    else:
+        n0, n1, n2 = sch.split(n, [None, tile(n, (1, 2, 4), atom.min_n), tile(n, (8, 16, 32, 64))])
     steps, k1, k2 = sch.split(k, [None, tile(k, (1, 2, 4, 8), atom.k), atom.k])
     groups, in_group = sch.split(m0, sch.sample_perfect_tile(m0, 2, max_innermost=_MAX_GROUP))
     sch.reorder([*batch, groups, n0, in_group, m1, n1, steps, k1, m2, n2, k2])
@@ -31,12 +41,12 @@ def warp_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[s
     sch.bind(warps := sch.fuse([m1, n1]), THREAD_ROW)
     sch.unroll(k1)
     sch.tensorize([m2, n2, k2], atom.name)
-    sch.reverse_compute_at(result, warps)
+    for epilogue in chain.stages:
+        sch.reverse_compute_at(epilogue, warps)
     for cache in caches:
         sch.compute_at(cache, steps)
         sch.vector_width(cache, gather_width(sch.definition(cache)))
     sch.pipeline(steps, sch.sample_categorical([1, 2, 3, 4, 5]))
-    yield "mma tiles", sch
 
 
 def streamed_products(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:

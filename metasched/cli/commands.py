@@ -4,6 +4,7 @@ import gc
 import json
 import sys
 from collections import Counter
+from contextlib import suppress
 from enum import StrEnum
 from typing import Annotated
 
@@ -12,6 +13,7 @@ import typer
 from metasched.api.building import lowered
 from metasched.api.request import Request
 from metasched.api.stored import store_uses
+from metasched.api.summary import summary
 from metasched.api.text import unparse
 from metasched.api.tuning import Result, search_all, stored
 from metasched.api.vendor_candidates import cutlass_sources, prebuild
@@ -34,7 +36,7 @@ from metasched.cli.options import (
     names,
 )
 from metasched.cli.spec import database_of, read_workload, read_workloads
-from metasched.errors import DatabaseError, TargetError, TuningError
+from metasched.errors import DatabaseError, ScheduleError, TargetError, TuningError
 from metasched.files import checked_output
 from metasched.hardware.target import resolve_target
 from metasched.reporting import report
@@ -173,12 +175,16 @@ def _facts(description: Description) -> dict[str, object]:
 
 @app.command("sketches")
 def list_sketches(words: Words, target: TargetName = "auto", rules: Rules = "default") -> None:
-    """Print the design space: each sketch as Python."""
+    """Print the design space: the kernels of each sketch, and the sketch as Python."""
     workload, hardware = read_workload(words).workload, resolve_target(target)
     space = sketches(workload, hardware, rules)
     for number, sketch in enumerate(space, 1):
         out.print(f"# Sketch {number} of {len(space)} on {hardware.name}: {sketch.name}", style="bold")
-        print(sketch)
+        try:
+            lines = summary(sketch.sample(0), hardware)
+        except ScheduleError as error:
+            lines = [str(error)]
+        print(*(f"# {line}" for line in lines), sketch, sep="\n")
 
 
 @app.command()
@@ -195,6 +201,9 @@ def show(
         print(unparse(workload), end="")
         return
     hardware, (winner, *_) = stored(workload, resolve_target(target), database_of(words, db), names(origins))
+    with suppress(ScheduleError):  # a stored kernel's source serves even if its trace no longer applies
+        winner.trace.apply(explained := Schedule(workload))
+        print(*summary(explained, hardware), sep="\n", file=sys.stderr)
     if form in (Form.PROGRAM, Form.LOWERED):
         winner.trace.apply(schedule := Schedule(workload))
         print(schedule.program() if form is Form.PROGRAM else lowered(schedule, hardware), end="")

@@ -14,13 +14,11 @@ from metasched.ir.expr import (
     Access,
     Expr,
     Op,
-    Var,
     accesses,
     flattened,
     in_bounds,
     is_zero,
     ravel,
-    substitute,
     unravel,
     variables,
 )
@@ -57,14 +55,9 @@ class Box(NamedTuple):
 
     @staticmethod
     @lru_cache(maxsize=_REMEMBERED)
-    def of_epilogue(producer: Definition, epilogue: Definition) -> "Box":
-        """In terms of the producer's axes."""
-        read = next(operand for operand in epilogue.operands if operand.buffer is producer.buffer)
-        values: dict[Var, Expr] = {
-            axis: index for axis, index in zip(read.indices, producer.indices) if isinstance(axis, Axis)
-        }
-        target = epilogue.buffer.at(*(substitute(index, values) for index in epilogue.indices))
-        return Box._of(target, producer, may_end_early=False)
+    def of_store(target: Access, root: Definition) -> "Box":
+        """`target` is in terms of the root's axes."""
+        return Box._of(target, root, may_end_early=False)
 
     @staticmethod
     def _of(access: Access, owner: Definition, may_end_early: bool) -> "Box":

@@ -1,14 +1,24 @@
 """What all tensor-core instructions share: the product that a block stands for, and accumulators in registers."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from metasched.errors import BuildError
 from metasched.hardware.atoms import ATOMS, Atom, FragmentPlace
 from metasched.ir.affine import affine
-from metasched.ir.expr import Access, Buffer, Expr, Var, accesses, cast, total, variables
-from metasched.ir.stmt import UNROLLED, VECTORIZED, Block, Body, For, Store
-from metasched.ir.trees import all_accesses, loop_nest, perfect_nest, replace_buffers, substitute_body
+from metasched.ir.expr import ZERO, Access, Buffer, Const, Expr, Var, accesses, cast, op, rewrite, total, variables
+from metasched.ir.stmt import UNROLLED, VECTORIZED, Block, Body, For, If, Let, Stmt, Store
+from metasched.ir.trees import (
+    all_accesses,
+    loop_nest,
+    map_exprs,
+    perfect_nest,
+    replace_buffers,
+    stores,
+    substitute_body,
+)
 
 
 class AtomProduct(NamedTuple):
@@ -52,11 +62,11 @@ def touches_fragment(block: Block) -> bool:
 
 
 def in_registers(body: Body, accumulators: Iterable[Buffer], atom: Atom, is_swapped: bool = False) -> Body:
-    """Replaces accumulators by each thread's part of them."""
+    """Replaces accumulators by each thread's part of them. One value for each row lies as a first column would."""
     order = -1 if is_swapped else 1
 
     def own_part(fragment: Buffer) -> Buffer:
-        rows, columns = fragment.shape[::order]
+        rows, columns = (*fragment.shape, atom.min_n)[:2][::order]
         return Buffer(fragment.name, (rows // atom.m, columns // atom.min_n, atom.registers), fragment.dtype, "local")
 
     def register(index: Expr, places: tuple[FragmentPlace, ...]) -> Expr:
@@ -68,30 +78,82 @@ def in_registers(body: Body, accumulators: Iterable[Buffer], atom: Atom, is_swap
         return total(terms)
 
     def own_indices(access: Access) -> list[Expr]:
-        row, column = access.indices[::order]
+        row, column = (*access.indices, ZERO)[:2][::order]
         return [row // atom.m, column // atom.min_n, register(row, atom.rows) + register(column, atom.columns)]
 
     return replace_buffers(body, {fragment: own_part(fragment) for fragment in accumulators}, own_indices)
 
 
 def own_elements(block: Block, atom: Atom, thread: Var, is_swapped: bool = False) -> Body:
-    """Narrows loops over whole accumulators to the elements that this thread holds."""
+    """Narrows loops over whole accumulators, or over their rows, to the elements that this thread holds."""
     loops, body = perfect_nest(block.body)
+    if len(loops) == 1:
+        return _own_rows(block, atom, thread)
     rows, columns = loops[::-1] if is_swapped else loops
-    register_loops: dict[int, tuple[Var, int]] = {}
+    along_rows, along_columns = _Side.of(rows, atom.rows, thread), _Side.of(columns, atom.columns, thread)
+    registers = along_rows.registers | along_columns.registers
+    *outer, adjacent = (registers[stride] for stride in sorted(registers, reverse=True))
+    body = substitute_body(body, {rows.var: along_rows.position, columns.var: along_columns.position})
+    return loop_nest(
+        [along_rows.repeats, along_columns.repeats, *outer], loop_nest([adjacent], body, VECTORIZED), UNROLLED
+    )
 
-    def position(repeat: Var, places: tuple[FragmentPlace, ...]) -> Expr:
-        result: Expr = repeat
+
+class _Side(NamedTuple):
+    """A loop over rows or columns, as the digits that are left for one thread."""
+
+    repeats: tuple[Var, int]  # of the narrowest instruction
+    registers: dict[int, tuple[Var, int]]  # by their strides
+    position: Expr
+
+    @staticmethod
+    def of(loop: For, places: tuple[FragmentPlace, ...], thread: Var) -> "_Side":
+        position: Expr = loop.var
+        registers = {x.stride: (Var(f"register{x.stride}"), x.extent) for x in places if x.holder == "register"}
         for place in reversed(places):
-            digit = thread // place.stride % place.extent
-            if place.holder == "register":
-                digit = Var(f"register{place.stride}")
-                register_loops[place.stride] = digit, place.extent
-            result = result * place.extent + digit
-        return result
+            digit = registers[place.stride][0] if place.holder == "register" else thread // place.stride % place.extent
+            position = position * place.extent + digit
+        return _Side((loop.var, loop.count // math.prod(place.extent for place in places)), registers, position)
 
-    values = {rows.var: position(rows.var, atom.rows), columns.var: position(columns.var, atom.columns)}
-    *outer, adjacent = (register_loops[stride] for stride in sorted(register_loops, reverse=True))
-    repeats = [(rows.var, rows.count // atom.m), (columns.var, columns.count // atom.min_n)]
-    pair = loop_nest([adjacent], substitute_body(body, values), VECTORIZED)
-    return loop_nest([*repeats, *outer], pair, UNROLLED)
+    def around(self, body: Body) -> Body:
+        body = substitute_body(body, {self.repeats[0]: self.position})
+        return loop_nest([self.repeats, *self.registers.values()], body, UNROLLED)
+
+
+def _own_rows(block: Block, atom: Atom, thread: Var) -> Body:
+    """All threads that share a row get its value. A reduction drops the digits of columns: registers, then lanes."""
+    (rows,), body = perfect_nest(block.body)
+    position, lanes = next((n, x) for n, x in enumerate(atom.columns) if x.holder == "thread")
+
+    def from_owner(node: Expr) -> Expr | None:
+        match node:
+            case Access(buffer, (_, Const() as column)) if buffer.scope == "fragment":
+                owner = column // math.prod(place.extent for place in atom.columns[:position]) % lanes.extent
+                distance = op("xor", thread // lanes.stride % lanes.extent, owner) * lanes.stride
+                return op("shuffle_xor", node, distance)
+        return None
+
+    if block.attrs.get("reduces"):
+        *starts, columns = body
+        if not isinstance(columns, For):
+            raise BuildError(f"{block.name} must start each result of a row, and then go along the row")
+        distances = [lanes.stride << bit for bit in range(lanes.extent.bit_length() - 1)]
+        exchanges = (x for distance in distances for x in _with_terms_of_others(block, starts, columns, distance))
+        body = *starts, *_Side.of(columns, atom.columns, thread).around(columns.body), *exchanges
+    else:
+        body = map_exprs(body, lambda expr: rewrite(expr, from_owner))
+    return _Side.of(rows, atom.rows, thread).around(body)
+
+
+def _with_terms_of_others(block: Block, starts: list[Stmt], columns: For, distance: int) -> Body:
+    """A step of the reduction, whose terms are what the lane at this distance has so far."""
+    step = columns.body
+    while len(step) == 1 and isinstance(step[0], If):
+        step = step[0].body
+    terms, results = [x.var for x in step[: len(starts)] if isinstance(x, Let)], stores(tuple(starts))
+    if not len(terms) == len(results) == len(starts):
+        raise BuildError(f"each step of {block.name} must first name a term for each of its results")
+    names: dict[Var, Var] = {x.var: Var(x.var.name, x.var.dtype) for x in step if isinstance(x, Let)}
+    theirs = (Let(names[term], op("shuffle_xor", x.target, distance)) for term, x in zip(terms, results))
+    rest = substitute_body(step[len(terms) :], names)
+    return *theirs, *(replace(x, var=names[x.var]) if isinstance(x, Let) else x for x in rest)

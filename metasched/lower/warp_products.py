@@ -153,6 +153,8 @@ class _Lowering:
         if not written(stmt.body).isdisjoint(operand.tile for operand in self.operands):
             return ()
         loops, body = perfect_nest(stmt.body)
+        if len(loops) == 1:
+            return (Block(stmt.name, own_elements(stmt, self.product.atom, self.lane)),)
         exchanges: list[Stmt] = []
         while isinstance(body[0], AllReduce):
             exchanges, body = [*exchanges, *self.across_warps(body[0], loops)], body[1:]

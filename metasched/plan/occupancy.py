@@ -57,7 +57,7 @@ def warp_launch(
     ):
         raise ScheduleError("tensorize: an operand is shared, or a fragment at the loop around the tensorized ones")
     check_plain_matrices(kernel, operands)
-    held = digits_of(loops_inside(root, kernel.epilogue.attach)) if kernel.epilogue else []
+    held = digits_of(loops_inside(root, kernel.finish)) if kernel.epilogues else []
     if len({digit.axis for digit in held if not digit.axis.reduces}) != 2:
         raise ScheduleError("tensorize: the accumulators must be one matrix; attach the epilogue further in")
     (m, n, k), cap = (
@@ -90,7 +90,7 @@ def _exchange_bytes(kernel: KernelTree, threads: int) -> int:
 
 
 def is_staged(kernel: KernelTree) -> bool:
-    return kernel.epilogue is not None and kernel.epilogue.attrs.get("engine") in STAGING
+    return any(nest.attrs.get("engine") in STAGING for nest in kernel.epilogues)
 
 
 def _check_no_producer(kernel: KernelTree, operands: tuple[Traffic, ...], attrs: Attrs) -> None:

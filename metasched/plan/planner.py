@@ -4,8 +4,10 @@ Schedules with equal plans give the same kernels, so a search measures only one 
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from metasched.compute.definition import Definition
 from metasched.errors import Rejection, ScheduleError
 from metasched.hardware.target import MAX_BLOCKS, Target
 from metasched.ir.expr import Buffer
@@ -24,6 +26,7 @@ from metasched.ir.stmt import (
 from metasched.plan.occupancy import Occupancy, thread_launch, warp_launch
 from metasched.plan.traffic import Digits, Traffic, operand_traffic, result_run, row_alignment, store_pattern
 from metasched.plan.warpgroups import warpgroup_launch, warpgroup_roles
+from metasched.stages.epilogues import Epilogue
 from metasched.stages.sharing import shared_loops
 from metasched.stages.state import KernelTree, State
 from metasched.stages.tiles import check_structure, loops_inside, masked_axes, volume
@@ -126,8 +129,8 @@ def _plan_stage(kernel: KernelTree, spread: dict[str, int], target: Target) -> K
     depth = int_attr(attrs, "pipeline", 1)
     first_inner = max([outer, *(root.loops.index(n.attach) + 1 for n in kernel.tiles.values() if n.attach)])
     accumulators, atom = spread.get(VTHREAD, 1), root.atom
-    if kernel.epilogue:
-        accumulators *= volume(loop for loop in loops_inside(root, kernel.epilogue.attach) if not loop.reduces)
+    if kernel.epilogues:
+        accumulators *= volume(loop for loop in loops_inside(root, kernel.finish) if not loop.reduces)
         accumulators *= len(definition.buffers)
     accumulators //= atom.threads if atom else 1
     roles = None
@@ -148,7 +151,7 @@ def _plan_stage(kernel: KernelTree, spread: dict[str, int], target: Target) -> K
     if tasks > MAX_BLOCKS:
         raise Rejection("too many blocks", f"{tasks:,}")
     store_width, store_sectors = store_pattern(kernel, digits)
-    epilogue, products = kernel.epilogue.definition if kernel.epilogue else None, len(definition.products) or 1
+    epilogue, products = _epilogue_cost(definition, kernel.placed), len(definition.products) or 1
     return KernelPlan(
         digits=tuple(
             (kind, definition.axes.index(axis), extent, stride)
@@ -171,15 +174,32 @@ def _plan_stage(kernel: KernelTree, spread: dict[str, int], target: Target) -> K
         atom=tuple(loop.extent for loop in root.loops[-3:]) if atom else (),
         operands=operands,
         result_bytes=sum([buffer.nbytes for buffer in kernel.results]),
-        result_cost=epilogue.nodes if epilogue else 0,
+        result_cost=epilogue.nodes,
         store_width=store_width,
         store_sectors=store_sectors,
         atom_name=atom.name if atom else "",
-        epilogue_instructions=epilogue.instructions if epilogue else 0,
-        epilogue_bytes=sum(x.nbytes for x in epilogue.reads if x.scope == "global") if epilogue else 0,
+        epilogue_instructions=epilogue.instructions,
+        epilogue_bytes=epilogue.nbytes,
         result_alignment=row_alignment(frozenset(kernel.results)),
         result_run=result_run(kernel),
     )
+
+
+class _EpilogueCost(NamedTuple):
+    nodes: int
+    instructions: int
+    nbytes: int
+
+
+def _epilogue_cost(root: Definition, epilogues: Sequence[Epilogue]) -> _EpilogueCost:
+    """For each of the root's results. What is done once for a row is left out."""
+    stages = [
+        each.definition for each in epilogues if math.prod([x.extent for x in each.definition.axes]) == root.buffer.size
+    ]
+    made = {buffer for each in epilogues for buffer in each.definition.buffers}
+    read = {x for each in epilogues for x in each.definition.reads if x.scope == "global"} - made
+    instructions = sum(stage.instructions + bool(stage.reducer) * len(stage.buffers) for stage in stages)
+    return _EpilogueCost(sum(stage.nodes for stage in stages), instructions, sum(x.nbytes for x in read))
 
 
 def _check_bindings(kernel: KernelTree, target: Target) -> None:

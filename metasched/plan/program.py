@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from metasched.compute.definition import Axis, Definition
-from metasched.hardware.tma import Box
 from metasched.ir.expr import (
     ZERO,
     Access,
@@ -16,21 +15,20 @@ from metasched.ir.expr import (
     map_children,
     op,
     ravel,
-    rewrite,
     substitute,
-    variables,
 )
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify_body
 from metasched.ir.stmt import VECTORIZED, Alloc, AllReduce, Block, Body, For, If, Program, Stmt, Store
 from metasched.ir.trees import accumulate, loop_nest, perfect_nest, substitute_body, transform
 from metasched.plan.counters import Cache, Counters, axis_value, counted, places
+from metasched.plan.epilogues import FinishedTile
+from metasched.stages.epilogues import in_registers
 from metasched.stages.sharing import matching_axes, shared_loops, shared_places
-from metasched.stages.state import Digit, KernelTree, Loop, Nest, State
+from metasched.stages.state import Digit, KernelTree, Loop, State
 from metasched.stages.tiles import (
     check_structure,
     first_serial_reduce,
-    loops_inside,
     masked_axes,
     padded_axes,
     spatial_digits,
@@ -89,9 +87,10 @@ class _StageBuilder:
         self.kernel, self.root, self.definition, self.kept = kernel, kernel.root, kernel.root.definition, kept
         root, loops = self.root, self.root.loops
         self.tiles = {buffer: Cache.of(root, nest) for buffer, nest in kernel.tiles.items()}
-        if kernel.epilogue:
-            self.result_digits = spatial_digits(root, loops_inside(root, kernel.epilogue.attach))
-            self.result_tiles = {x: x.reshaped(map(volume, self.result_digits)) for x in self.definition.buffers}
+        self.finished = FinishedTile(kernel) if kernel.epilogues else None
+        # The tiles in which its results wait for the epilogues.
+        own = zip(self.definition.buffers, in_registers(self.definition))
+        self.result_tiles = {buffer: self.finished.tiles[held.buffer] for buffer, held in own if self.finished}
         self.first_reduce = first_serial_reduce(root) if self.definition.reducer else None
         self.first_own = 0  # the loops before this one are shared with other stages
         self.reduced_by: list[Var] = []  # the thread loops that share the reduction
@@ -103,7 +102,7 @@ class _StageBuilder:
         scope = "fragment" if root.atom else "local"
         self.partials = [Buffer(f"{b.name}_partial", shape, b.dtype, scope) for b in self.definition.buffers]
         is_divided = self.lanes or any(loop.reduces and root.is_spread(loop) for loop in loops)
-        is_tuple = len(self.partials) > 1 and not kernel.epilogue
+        is_tuple = len(self.partials) > 1 and not kernel.epilogues
         if not self.definition.reducer or not (is_divided or is_tuple or len(kernel.members) > 1):
             self.partials = []
 
@@ -112,7 +111,7 @@ class _StageBuilder:
         """The stage's own block holds the loops that have nothing else in them."""
         if self.root.atom:
             return len(self.root.loops) - 3
-        hosts = {nest.attach for nest in (*self.kernel.tiles.values(), self.kernel.epilogue) if nest}
+        hosts = {nest.attach for nest in (*self.kernel.tiles.values(), *self.kernel.epilogues)}
         outer = (n + 1 for n, loop in enumerate(self.root.loops) if loop in hosts or self.root.is_spread(loop))
         return max(outer, default=0) if len(self.kernel.members) == 1 else self.first_own
 
@@ -128,7 +127,7 @@ class _StageBuilder:
 
     def instructions(self, body: Body) -> list[Body]:
         """Tensor cores take one product at a time, so each gets the loops for itself."""
-        if not (self.root.atom and self.kernel.epilogue) or len(self.definition.buffers) == 1:
+        if not (self.root.atom and self.kernel.epilogues) or len(self.definition.buffers) == 1:
             return [body]
         loops, inner = perfect_nest(body)
 
@@ -140,7 +139,7 @@ class _StageBuilder:
         return list(map(only, self.definition.buffers))
 
     def loop(self, position: int, counters: Counters) -> Body:
-        loop, epilogue = self.root.loops[position], self.kernel.epilogue
+        loop = self.root.loops[position]
         var = Var(self.name_of(loop))
         counters = {**counters, **self.enter(loop, var)}
         caches = [cache for cache in self.tiles.values() if cache.nest.attach is loop]
@@ -149,8 +148,9 @@ class _StageBuilder:
             *(cache.fill(counters) for cache in caches),
             *self.loops_from(position + 1, counters),
         )
-        if epilogue and epilogue.attach is loop:
-            body = (*map(Alloc, self.result_tiles.values()), *body, self.epilogue(epilogue, counters))
+        if self.finished and self.kernel.finish is loop:
+            epilogues = self.finished.epilogues(counters, self.stored_once)
+            body = (*map(Alloc, self.result_tiles.values()), *body, *epilogues)
         return (self.for_loop(loop, var, body),)
 
     def enter(self, loop: Loop, var: Var) -> dict[Digit, Expr]:
@@ -173,9 +173,9 @@ class _StageBuilder:
 
     def result(self, buffer: Buffer, counters: Counters) -> Access:
         """The element that the stage writes, in its epilogue's tile or in global memory."""
-        if not self.kernel.epilogue:
+        if not self.finished:
             return buffer.at(*(substitute(index, self.axes(counters)) for index in self.definition.indices))
-        return self.result_tiles[buffer].at(*places(self.result_digits, counters))
+        return self.result_tiles[buffer].at(*places(self.finished.digits, counters))
 
     def masked(self, axes: Iterable[Axis], counters: Counters, body: Body) -> Body:
         values = self.axes(counters)
@@ -214,7 +214,7 @@ class _StageBuilder:
             if buffer in self.kept:
                 private.append(Store(self.kept[buffer].at(self.axes(counters)), value))
                 value = private[-1].target
-            if self.kernel.epilogue:
+            if self.kernel.epilogues:
                 private.append(Store(self.result(buffer, counters), value))
             elif buffer in self.kernel.results:
                 public.append(Store(self.result(buffer, counters), value))
@@ -225,7 +225,7 @@ class _StageBuilder:
         loops, counters = self.over_tile(spatial_digits(self.root, self.root.loops[position:]), counters)
         results = (self.result(buffer, counters) for buffer in self.definition.buffers)
         body: Body = tuple(map(Store, results, self.definition.reducer.identity))
-        body = body if self.kernel.epilogue else self.stored_once(counters, body)
+        body = body if self.kernel.epilogues else self.stored_once(counters, body)
         return Block(f"{self.root.stage.name}_init", loop_nest(loops, body))
 
     def partial(self, counters: Counters, lane: Expr) -> list[Access]:
@@ -253,23 +253,6 @@ class _StageBuilder:
             *self.deliver(totals, counters),
         )
         return Block(f"{self.root.stage.name}_finish", loop_nest(loops, body))
-
-    def epilogue(self, nest: Nest, counters: Counters) -> Block:
-        loops, counters = self.over_tile(self.result_digits, counters)
-        own, results = nest.definition, {buffer: self.result(buffer, counters) for buffer in self.definition.buffers}
-        read = next(operand for operand in own.operands if operand.buffer in results)
-        values: dict[Var, Expr] = dict.fromkeys(own.axes, ZERO)
-        for axis, index in zip(read.indices, self.definition.indices):
-            if isinstance(axis, Axis) and axis.extent > 1:
-                values[axis] = substitute(index, self.axes(counters))
-        value = rewrite(own.body, lambda node: results.get(node.buffer) if isinstance(node, Access) else None)
-        store = Store(own.buffer.at(*(substitute(i, values) for i in own.indices)), substitute(value, values))
-        if not self.root.atom:  # vectors run along the last loop, so it follows the layout of what is stored
-            last = {var: dim for dim, index in enumerate(store.target.indices) for var in variables(index)}
-            moving = iter(sorted((loop for loop in loops if loop[0] in last), key=lambda loop: last[loop[0]]))
-            loops = [next(moving) if loop[0] in last else loop for loop in loops]
-        box = Box.of_epilogue(self.definition, own).attrs if nest.attrs.get("engine") == "tma" else {}
-        return Block(nest.stage.name, loop_nest(loops, self.stored_once(counters, (store,))), {**nest.attrs, **box})
 
     def over_tile(self, digits: list[list[Digit]], counters: Counters) -> tuple[list[tuple[Var, int]], Counters]:
         """A loop for each spatial axis, which runs through these digits of it."""

@@ -122,18 +122,18 @@ def row_alignment(tensors: frozenset[Buffer]) -> int:
 
 
 def result_run(kernel: KernelTree) -> int:
-    root, writer = kernel.root, kernel.epilogue or kernel.root
+    root, writer = kernel.root, kernel.writer
     digits = digits_of(loop for loop in root.loops if root.kind(loop) not in (*BLOCKS, PARALLEL))
     return volume(x for x in digits if x.axis is root.definition.spatial_axes[-1]) * writer.buffer.dtype.itemsize
 
 
 def store_pattern(kernel: KernelTree, digits: Digits) -> tuple[int, int]:
     """The elements in each store of the result, and the sectors that one store of a warp touches."""
-    definition, writer = kernel.root.definition, kernel.epilogue or kernel.root
+    definition, writer = kernel.root.definition, kernel.writer
     last, steps, itemsize = definition.spatial_axes[-1], definition.result_steps, writer.buffer.dtype.itemsize
     run = volume(digit for digit in digits.innermost if digit.axis is last and digit.stride == 1)
     width = math.gcd(int_attr(writer.attrs, "vector_width", 1), run, last.extent)
-    width = width if kernel.epilogue else _vector_width(kernel.root, steps, itemsize)
+    width = width if kernel.epilogues else _vector_width(kernel.root, steps, itemsize)
     return width, _sectors(_lanes(digits.threads, steps), itemsize)
 
 

@@ -1,25 +1,21 @@
 """Whether a kernel of producer and consumer warpgroups fits a GPU, and what its blocks take of it."""
 
-from functools import lru_cache
-
-from metasched.compute.definition import Definition
 from metasched.errors import Rejection, ScheduleError
-from metasched.hardware.atoms import WGMMA, keeps_to_panels, swizzle_bytes
+from metasched.hardware.atoms import STAGING, WGMMA, keeps_to_panels, swizzle_bytes
 from metasched.hardware.resources import MBARRIER_BYTES, register_cap, shared_footprint, split_registers
 from metasched.hardware.target import MAX_CLUSTER, WARPGROUP_THREADS, Target
 from metasched.hardware.tma import Box, residual, tma_source
-from metasched.ir.expr import ZERO, Expr, Var, substitute
 from metasched.ir.stmt import Attrs, int_attr
 from metasched.plan.occupancy import (
     OVERHEAD_REGISTERS,
     Occupancy,
     check_plain_matrices,
     fitted,
-    is_staged,
     operand_swizzle,
     tile_bytes,
 )
 from metasched.plan.traffic import Traffic
+from metasched.stages.epilogues import most_live_tiles
 from metasched.stages.state import KernelTree, Nest
 from metasched.stages.tiles import digits_of, padded_axes
 
@@ -32,7 +28,8 @@ def warpgroup_roles(kernel: KernelTree, team_size: int, accumulators: int, attrs
         raise Rejection("a team with no tile to take")
     if cluster > MAX_CLUSTER:
         raise Rejection("too many blocks for one cluster", f"{cluster} of {MAX_CLUSTER}")
-    consumers, registers, columns = team_size * teams, accumulators + OVERHEAD_REGISTERS, root.loops[-2].extent
+    held = accumulators // len(root.definition.buffers) * most_live_tiles(root.definition, kernel.placed)
+    consumers, registers, columns = team_size * teams, held + OVERHEAD_REGISTERS, root.loops[-2].extent
     registers += columns // 2 if root.atom and root.atom.is_coarse else 0  # for the sums of one run
     threads = (consumers + 1) * WARPGROUP_THREADS
     split = split_registers(consumers, resident, any(x.attrs.get("engine") != "tma" for x in kernel.tiles.values()))
@@ -52,9 +49,10 @@ def warpgroup_launch(
         raise Rejection("a cluster that shares no tile")
     barriers = 2 * _barrier_bytes(depth) + _barrier_bytes(roles.teams) * (roles.teams > 1)
     launch = roles._replace(shared_bytes=tile_bytes(operands, depth, swizzled=True) + barriers)
-    if kernel.epilogue and is_staged(kernel):
-        results = accumulators // len(kernel.root.definition.buffers) * WARPGROUP_THREADS
-        launch = _with_staging(launch, kernel.root, kernel.epilogue, roles.threads // WARPGROUP_THREADS - 1, results)
+    results = accumulators // len(kernel.root.definition.buffers) * WARPGROUP_THREADS
+    for nest in kernel.epilogues:
+        if nest.attrs.get("engine") in STAGING and nest.buffer in kernel.results:
+            launch = _with_staging(launch, kernel, nest, results)
     return fitted(launch, register_cap(roles.threads, int_attr(attrs, "blocks_per_sm", 1)), attrs, target)
 
 
@@ -62,28 +60,27 @@ def _barrier_bytes(count: int) -> int:
     return shared_footprint(MBARRIER_BYTES * count, swizzled=False)
 
 
-def _with_staging(launch: Occupancy, root: Nest, epilogue: Nest, consumers: int, results: int) -> Occupancy:
+def _with_staging(launch: Occupancy, kernel: KernelTree, epilogue: Nest, results: int) -> Occupancy:
     """Adds the room for each consumer's `results`, on their way to memory."""
-    (m, n, _), own, itemsize = root.loops[-3:], epilogue.definition, epilogue.buffer.dtype.itemsize
+    root, consumers = kernel.root, launch.threads // WARPGROUP_THREADS - 1
+    (m, n, _), own, itemsize = (
+        root.loops[-3:],
+        kernel.placed[kernel.epilogues.index(epilogue)],
+        epilogue.buffer.dtype.itemsize,
+    )
     parts, by_tma = int_attr(epilogue.attrs, "parts", 1), epilogue.attrs["engine"] == "tma"
     if n.extent % (parts * WGMMA.min_n) or not (width := swizzle_bytes(n.extent // parts * itemsize)):
         raise Rejection("a result tile that cannot be staged", f"{n.extent} columns in {parts} parts")
     if by_tma:
-        box = Box.of_epilogue(root.definition, own)
+        box = Box.of_store(own.targets[0], root.definition)
         is_box = box.has_tiles(m.digits[0].axis, n.digits[0].axis, width // itemsize)
         if not is_box or not box.unbounded.isdisjoint(padded_axes(root)):
             raise Rejection("a result tile that TMA cannot store", f"{n.extent} columns")
-    prefetches = by_tma and parts == 1 and _has_residual(own)
+    is_held = any(epilogue.buffer in nest.definition.reads for nest in kernel.epilogues)  # then it is stored from there
+    prefetches = by_tma and parts == 1 and not is_held and residual(own.targets[0], own.values[0]) is not None
     room = shared_footprint(consumers * results // parts * itemsize, swizzled=True)
     total = launch.shared_bytes + room + _barrier_bytes(consumers) * prefetches
     return launch._replace(shared_bytes=total, stores_by_tma=by_tma, staged_parts=parts, prefetches=prefetches)
-
-
-@lru_cache(maxsize=64)
-def _has_residual(epilogue: Definition) -> bool:
-    units: dict[Var, Expr] = {axis: ZERO for axis in epilogue.axes if axis.extent == 1}
-    target = epilogue.buffer.at(*(substitute(index, units) for index in epilogue.indices))
-    return residual(target, substitute(epilogue.body, units)) is not None
 
 
 def _check_operands(kernel: KernelTree, operands: tuple[Traffic, ...]) -> None:

@@ -66,9 +66,11 @@ class HardwarePrimitives(Recorder):
             )
         if count > 1 and not (nest.is_epilogue and engine in STAGING):
             raise Illegal("only an epilogue that goes through shared memory has parts")
+        if engine in STAGING and nest.is_epilogue and nest.buffer.size < self._state.root_of(nest).buffer.size:
+            raise Illegal(f"{stage.name} has no whole tiles to take through shared memory")
         try:
-            if engine == "tma" and nest.is_epilogue and nest.attach:
-                Box.of_epilogue(self._state.owner(nest.attach).definition, nest.definition)
+            if engine == "tma" and nest.is_epilogue:
+                Box.of_store(self._state.placed(nest).targets[0], self._state.root_of(nest).definition)
             elif engine == "tma":
                 tma_source(nest.definition)
         except Mismatch as error:

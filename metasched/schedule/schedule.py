@@ -4,6 +4,7 @@ from metasched.compute.definition import Definition
 from metasched.compute.tensor import Tensor
 from metasched.errors import ScheduleError, unknown
 from metasched.hardware.target import Target
+from metasched.ir.expr import Access
 from metasched.ir.stmt import Program
 from metasched.plan.planner import Plan, plan
 from metasched.plan.program import build_program
@@ -14,7 +15,7 @@ from metasched.schedule.recorder import Decision
 from metasched.schedule.sampling import SamplingPrimitives
 from metasched.schedule.stages import StagePrimitives
 from metasched.schedule.trace import Trace
-from metasched.stages.state import Stage
+from metasched.stages.state import KernelTree, Stage
 
 
 class Schedule(SamplingPrimitives, LoopPrimitives, StagePrimitives, HardwarePrimitives, LibraryPrimitives):
@@ -54,12 +55,23 @@ class Schedule(SamplingPrimitives, LoopPrimitives, StagePrimitives, HardwarePrim
 
     # Looking changes nothing, so the methods below leave no mark on the trace.
 
+    def kernels(self) -> list[KernelTree]:
+        """In launch order."""
+        return self._state.kernels()
+
     def untouched(self) -> list[int]:
         """The positions of the stages about whose loops nothing has been decided."""
         return [position for position, stage in enumerate(self._state.nests) if self.is_untouched(stage)]
 
     def definition(self, stage: Stage) -> Definition:
         return self._state.nest(stage, looking=True).definition
+
+    def stored_tile(self, epilogue: Stage) -> Access | None:
+        """Where an attached stage writes whole tiles to memory, over its root's axes. None if it does not."""
+        nest = self._state.nest(epilogue)
+        kernel = self._state.kernel(self._state.root_of(nest))
+        is_stored = nest.buffer in kernel.results and nest.buffer.size == kernel.root.buffer.size
+        return self._state.placed(nest).targets[0] if is_stored else None
 
     def producers(self, stage: Stage) -> list[Stage]:
         return [nest.stage for nest in self._state.producers(self._state.nest(stage, looking=True))]

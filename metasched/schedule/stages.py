@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import reduce
 
 from metasched.compute.definition import Axis, Definition, follows_elementwise, joined
+from metasched.errors import Mismatch
 from metasched.hardware.resources import round_up
 from metasched.ir.affine import affine
 from metasched.ir.dtype import FLOAT32, DType
@@ -36,6 +37,7 @@ from metasched.ir.reducer import sums_reducer
 from metasched.ir.simplify import simplify
 from metasched.ir.stmt import without
 from metasched.schedule.recorder import Recorder, primitive
+from metasched.stages.epilogues import placed_on
 from metasched.stages.sharing import check_sharing
 from metasched.stages.state import Choice, Illegal, Loop, Nest, Stage, positive, value_of, whole_loops
 from metasched.stages.tiles import tile_forms
@@ -289,12 +291,20 @@ class StagePrimitives(Recorder):
 
     @primitive
     def reverse_compute_at(self, stage: Stage, loop: Loop) -> None:
-        """Computes an elementwise consumer at the end of a loop of its producer, on the finished tile."""
-        nest, producer = self._state.nest(stage), self._state.owner(loop)
-        if producer.buffer.scope not in ("local", "fragment") or self._state.consumers(producer) != [nest]:
-            raise Illegal(f"{stage.name} must be the only consumer of a result that cache_write made local")
-        if not self._state.is_untouched(nest) or not follows_elementwise(nest.definition, producer.buffer):
-            raise Illegal(f"{stage.name} must be unscheduled, and take each element of its producer to one of its own")
+        """Computes a consumer at the end of a loop of its producer, on the finished tile.
+
+        It may also read the stages that are already there, and reduce along axes that the tile has all of.
+        """
+        nest, root = self._state.nest(stage), self._state.owner(loop)
+        others = [each for each in self._state.attached(root) if each.is_epilogue]
+        if root.buffer.scope not in ("local", "fragment"):
+            raise Illegal(f"{stage.name} must be a consumer of a result that cache_write made local")
+        if not self._state.is_untouched(nest) or any(each.attach is not loop for each in others):
+            raise Illegal(f"{stage.name} must be unscheduled, and go to the same loop as the other consumers")
+        try:
+            placed_on(root.definition, tuple(x.definition for x in self._state.nests.values() if x in (nest, *others)))
+        except Mismatch as error:
+            raise Illegal(str(error)) from None
         nest.attach, nest.is_epilogue = loop, True
 
     @primitive

@@ -37,7 +37,7 @@ def matching_axes(producer: Definition, consumer: Definition, read: Access) -> d
 def check_sharing(kernel: KernelTree) -> None:
     root, outer = kernel.root, shared_loops(kernel, kernel.root)
     expected = [(root.kind(loop), loop.extent) for loop in outer]
-    if kernel.tiles or kernel.epilogue or len({nest.shared_loop for nest in kernel.members}) > 2:
+    if kernel.tiles or kernel.epilogues or len({nest.shared_loop for nest in kernel.members}) > 2:
         raise Illegal(f"all must share one loop of {root.stage.name}, to which nothing may be attached")
     for member in kernel.members:
         name, own = member.stage.name, shared_loops(kernel, member)

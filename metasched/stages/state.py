@@ -13,6 +13,7 @@ from metasched.errors import ScheduleError
 from metasched.hardware.atoms import ATOMS, Atom
 from metasched.ir.expr import MAX_ELEMENTS, Buffer
 from metasched.ir.stmt import BINDINGS, PARALLEL, SERIAL, Attr, Attrs, Block
+from metasched.stages.epilogues import Epilogue, placed_on
 
 _SPREAD = frozenset((*BINDINGS, PARALLEL))
 
@@ -134,15 +135,30 @@ class KernelTree(NamedTuple):
 
     root: Nest
     tiles: dict[Buffer, Nest]  # its attached producers, by what they produce
-    epilogue: Nest | None
+    epilogues: list[Nest]  # the stages that run on its finished tiles, producers first
     members: list[Nest]  # the root and the stages that share its outer loops, producers first
     results: list[Buffer]  # what it writes to global memory
 
     @property
     def reads(self) -> set[Buffer]:
         """What it needs from outside."""
-        parts = [nest.definition for nest in (*self.members, *self.tiles.values(), self.epilogue) if nest]
+        parts = [nest.definition for nest in (*self.members, *self.tiles.values(), *self.epilogues)]
         return {buffer for part in parts for buffer in part.reads}.difference(*(part.buffers for part in parts))
+
+    @property
+    def finish(self) -> Loop | None:
+        """The loop at whose end the epilogues run."""
+        return self.epilogues[0].attach if self.epilogues else None
+
+    @property
+    def placed(self) -> tuple[Epilogue, ...]:
+        return placed_on(self.root.definition, tuple([nest.definition for nest in self.epilogues]))
+
+    @property
+    def writer(self) -> Nest:
+        """The stage whose stores count most."""
+        writers = (nest for nest in self.epilogues if nest.buffer in self.results)
+        return max(writers, key=lambda nest: nest.buffer.nbytes, default=self.root)
 
     def seen_from(self, member: Nest) -> KernelTree:
         return self._replace(root=member)
@@ -190,6 +206,13 @@ class State:
     def attached(self, nest: Nest) -> list[Nest]:
         return [other for other in self.nests.values() if other.attach and other.attach.stage is nest.stage]
 
+    def root_of(self, nest: Nest) -> Nest:
+        return self.owner(nest.attach) if nest.attach else nest
+
+    def placed(self, epilogue: Nest) -> Epilogue:
+        kernel = self.kernel(self.root_of(epilogue))
+        return kernel.placed[kernel.epilogues.index(epilogue)]
+
     def is_untouched(self, nest: Nest) -> bool:
         """Whether the stage still has a plain loop for each axis, in order, and stands alone."""
         if nest.offload:
@@ -211,21 +234,22 @@ class State:
     def kernel(self, root: Nest) -> KernelTree:
         if root.offload:
             members = [nest for nest in self.nests.values() if nest.offload is root.offload]
-            return KernelTree(root, {}, None, members, [root.buffer])
+            return KernelTree(root, {}, [], members, [root.buffer])
         attached = self.attached(root)
-        epilogue = next((nest for nest in attached if nest.is_epilogue), None)
+        epilogues = [nest for nest in attached if nest.is_epilogue]
         tiles = {nest.buffer: nest for nest in attached if not nest.is_epilogue}
         members = [
             nest
             for nest in self.nests.values()
             if nest is root or (nest.shared_loop and nest.shared_loop.stage is root.stage)
         ]
-        if len(members) == 1 and (epilogue or len(root.definition.buffers) == 1):
-            return KernelTree(root, tiles, epilogue, members, [(epilogue or root).buffer])
-        inside = {nest.stage for nest in members}
+        computing = [*members, *epilogues]
+        if len(computing) == 1 and len(root.definition.buffers) == 1:
+            return KernelTree(root, tiles, epilogues, members, [root.buffer])
+        inside = {nest.stage for nest in computing}
         wanted = {*self.workload.outputs}.union(*(n.definition.reads for s, n in self.nests.items() if s not in inside))
-        results = [buffer for nest in members for buffer in nest.definition.buffers if buffer in wanted]
-        return KernelTree(root, tiles, epilogue, members, results)
+        results = [buffer for nest in computing for buffer in nest.definition.buffers if buffer in wanted]
+        return KernelTree(root, tiles, epilogues, members, results)
 
     def kernels(self) -> list[KernelTree]:
         """In launch order."""
@@ -236,6 +260,6 @@ class State:
             unfinished = {buffer for kernel in pending for buffer in kernel.results}
             ready = next((n for n, kernel in enumerate(pending) if not kernel.reads & unfinished), None)
             if ready is None:
-                raise ScheduleError("compute_with: a stage between two that share loops must share them too")
+                raise ScheduleError("a stage between two that are in one kernel must be in it too")
             ordered.append(pending.pop(ready))
         return ordered + pending

@@ -11,6 +11,7 @@ from metasched.ir.affine import Affine
 from metasched.ir.expr import Buffer, Const, Expr, Op, ravel
 from metasched.ir.simplify import canonical
 from metasched.ir.stmt import BLOCKS, VECTORIZED, int_attr, sizes_attr
+from metasched.stages.epilogues import Epilogue
 from metasched.stages.sharing import check_sharing
 from metasched.stages.state import Digit, Illegal, KernelTree, Loop, Nest
 
@@ -149,7 +150,7 @@ def masked_axes(kernel: KernelTree) -> list[Axis]:
                 for factor in product
             )
         reads = zip(definition.operands, definition.operand_axes)
-        return kernel.epilogue is not None and all(a.buffer in kernel.tiles for a, axes in reads if axis in axes)
+        return bool(kernel.epilogues) and all(a.buffer in kernel.tiles for a, axes in reads if axis in axes)
 
     return [axis for axis in padded_axes(kernel.root) if not is_harmless(axis)]
 
@@ -174,14 +175,14 @@ def _check_nest(kernel: KernelTree) -> None:
     root, name = kernel.root, kernel.root.stage.name
     kinds = [root.kind(loop) for loop in root.loops]
     spread = [root.kind(loop) for loop in root.loops if root.is_spread(loop)]
-    if root.buffer.scope != "global" and not kernel.epilogue:
+    if root.buffer.scope != "global" and (not kernel.epilogues or root.buffer in kernel.results):
         raise ScheduleError(f"{name} is {root.buffer.scope}, so it needs compute_at or reverse_compute_at")
     if kinds[: len(spread)] != spread:
         raise ScheduleError(f"the bound and parallel loops of {name} must be its outermost")
     if VECTORIZED in kinds[:-1]:
         raise ScheduleError(f"only the innermost loop of {name} can be vectorized")
     innermost = len(kinds) - (3 if root.atom else kinds[-1] == VECTORIZED)
-    for nest in (*kernel.tiles.values(), *filter(None, [kernel.epilogue])):
+    for nest in (*kernel.tiles.values(), *kernel.epilogues):
         assert nest.attach is not None
         position = root.loops.index(nest.attach)
         if position < len(spread) - 1 or position >= innermost:
@@ -192,6 +193,25 @@ def _check_nest(kernel: KernelTree) -> None:
             raise ScheduleError(f"{nest.stage.name} must be attached outside the reduce loops of {name}")
         if nest.buffer.scope == "shared" and not set(spread) & set(BLOCKS):
             raise ScheduleError(f"{nest.stage.name} is shared, so a loop of {name} must be bound to blocks")
+    for epilogue in kernel.placed:
+        _check_rows(kernel, epilogue)
+
+
+def _check_rows(kernel: KernelTree, epilogue: Epilogue) -> None:
+    """A tile must have all of each axis that an epilogue reduces, or picks an element of."""
+    root, name, axes = kernel.root, epilogue.definition.buffer.name, kernel.root.definition.spatial_axes
+    if not (whole := {*epilogue.reduce_axes, *(axes[position] for position in epilogue.picked_axes)}):
+        return
+    outer = root.loops[: len(root.loops) - len(loops_inside(root, kernel.finish))]
+    if any(digit.axis in whole for digit in digits_of(outer)):
+        raise ScheduleError(f"{name} needs whole rows of {root.stage.name}, so it must be attached outside their loops")
+    if root.atom:
+        rows, columns = (loop.digits[0].axis for loop in root.loops[-3:-1])
+        is_by_row = whole == {columns} and axes.index(rows) < axes.index(columns)
+        if not is_by_row or (epilogue.picked_axes and (epilogue.reduce_axes or columns in epilogue.axes)):
+            raise ScheduleError(
+                f"on tensor cores, {name} can only reduce along n, or pick elements along n in a stage of their own"
+            )
 
 
 def volume(digits: Iterable[Digit] | Iterable[Loop]) -> int:

@@ -84,7 +84,7 @@ def test_list_shows_how_the_input_was_read(run):
 def test_sketches_are_printed_as_python(run):
     text = run("sketches", "C2D:0", "--target", "sm_86", "--rules", "classic").stdout
     sketches = text.split("# Sketch")[1:]
-    assert len(sketches) == 3
+    assert len(sketches) == 3 and all("# 1 kernel\n#   1. computes " in each for each in sketches)
     exec("#" + sketches[2], {"sch": (schedule := ms.Schedule(ms.workload("C2D:0")))})
     assert "pipeline=4" in str(schedule.program())
 
