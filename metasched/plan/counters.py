@@ -21,10 +21,11 @@ from metasched.ir.expr import (
     variables,
     zero,
 )
-from metasched.ir.stmt import Block, Store, without
+from metasched.ir.stmt import Block, Store
 from metasched.ir.trees import loop_nest
+from metasched.stages.options import as_attrs
 from metasched.stages.state import Digit, Nest
-from metasched.stages.tiles import LAYOUT_ATTRS, Tile, read_tile, spans, term_reach
+from metasched.stages.tiles import Tile, read_tile, spans, term_reach
 
 _CACHED_BYTES = 2**15
 
@@ -59,7 +60,7 @@ class Cache(NamedTuple):
 
     def element(self, counters: Counters) -> Access:
         nest, tile, storage = self
-        if nest.attrs.get("packed"):
+        if nest.layout.packed:
             return storage.at(*(counters[digit] for digit in tile.digits))
         point = [_offset(form, tile.digits, counters) + _backward_reach(form, tile.digits) for form in tile.forms]
         return storage.at(*tile.place(point))
@@ -75,11 +76,11 @@ class Cache(NamedTuple):
             loops = [(Var("x"), math.prod(tile.shape))]
             local = unravel(loops[0][0], tile.shape)
         offsets = local
-        if nest.attrs.get("packed"):
+        if nest.layout.packed:
             offsets = [_offset(form, tile.digits, dict(zip(tile.digits, local))) for form in tile.forms]
             loops = _in_source_order(loops, tile.digits, tile.forms)
         point = [start + offset for start, offset in zip(corner, offsets)]
-        source = tma_source(nest.definition) if nest.attrs.get("engine") == "tma" else None
+        source = tma_source(nest.definition) if nest.transfer.engine == "tma" else None
         values = dict[Var, Expr](zip(nest.definition.axes, point))
         if isinstance(source, Patches):
             value = substitute(op("image_patch", source.origin, source.row, source.column), values)
@@ -89,8 +90,8 @@ class Cache(NamedTuple):
                 mask, value = unmasked(value)
                 inside = op("and", inside, mask)
             value = op("select", inside, value, zero(value.dtype))
-        spent = *LAYOUT_ATTRS, *(() if tile.along is None else ["vector_width"])
-        attrs = {**without(nest.attrs, *spent), **(source.attrs if source else {})}
+        transfer = nest.transfer if tile.along is None else nest.transfer._replace(vector_width=1)
+        attrs = {**as_attrs(transfer), **(source.attrs if source else {})}
         if not source and nest.buffer.scope != "local" and _is_read_again(nest.definition):
             attrs["cached"] = True
         return Block(nest.stage.name, loop_nest(loops, (Store(storage.at(*tile.place(local)), value),)), attrs)

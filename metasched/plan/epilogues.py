@@ -9,6 +9,7 @@ from metasched.ir.stmt import Alloc, Block, Body, If, Let, Stmt, Store
 from metasched.ir.trees import accumulate, loop_nest
 from metasched.plan.counters import Counters, axis_value, counted
 from metasched.stages.epilogues import Epilogue, in_registers
+from metasched.stages.options import as_attrs
 from metasched.stages.state import Digit, KernelTree, Nest
 from metasched.stages.tiles import loops_inside, padded_axes, spatial_digits, volume
 
@@ -63,9 +64,9 @@ class FinishedTile:
             last = {var: dim for dim, index in enumerate(target.indices) for var in variables(index)}
             moving = iter(sorted((loop for loop in loops if loop[0] in last), key=lambda loop: last[loop[0]]))
             loops = [next(moving) if loop[0] in last else loop for loop in loops]
-        box = Box.of_store(store.target, self._root).attrs if nest.attrs.get("engine") == "tma" else {}
+        box = Box.of_store(store.target, self._root).attrs if nest.transfer.engine == "tma" else {}
         body = stored_once(point.counters, (Store(target, point.expr(store.value)),))
-        return Block(nest.stage.name, loop_nest(loops, body), {**nest.attrs, **box})
+        return Block(nest.stage.name, loop_nest(loops, body), {**as_attrs(nest.transfer), **box})
 
 
 class _Point:

@@ -13,10 +13,11 @@ from metasched.hardware.resources import (
     shuffle_group,
 )
 from metasched.hardware.target import MAX_THREADS, WARP, Target
-from metasched.ir.stmt import THREADS, Attrs, int_attr
+from metasched.ir.stmt import THREADS
 from metasched.plan.traffic import Traffic
-from metasched.stages.state import KernelTree
-from metasched.stages.tiles import LAYOUT_ATTRS, digits_of, loops_inside, masked_axes, volume
+from metasched.stages.options import LoopOptions
+from metasched.stages.state import PLAIN_LAYOUT, KernelTree
+from metasched.stages.tiles import digits_of, loops_inside, masked_axes, volume
 
 OVERHEAD_REGISTERS = 26  # addresses, counters and barrier phases
 
@@ -38,22 +39,34 @@ class Occupancy(NamedTuple):
 
 
 def thread_launch(
-    kernel: KernelTree, threads: int, accumulators: int, operands: tuple[Traffic, ...], attrs: Attrs, target: Target
+    kernel: KernelTree,
+    threads: int,
+    accumulators: int,
+    operands: tuple[Traffic, ...],
+    options: LoopOptions,
+    target: Target,
 ) -> Occupancy:
-    _check_no_producer(kernel, operands, attrs)
-    cap = register_cap(threads, int_attr(attrs, "blocks_per_sm", 1))
+    _check_no_producer(kernel, operands, options)
+    cap = register_cap(threads, options.resident)
     registers = OVERHEAD_REGISTERS + accumulators + 4 * math.isqrt(accumulators)
-    shared = tile_bytes(operands, int_attr(attrs, "pipeline", 1), swizzled=False) + _exchange_bytes(kernel, threads)
-    return fitted(Occupancy(threads, registers, cap, shared), min(registers, cap), attrs, target)
+    shared = tile_bytes(operands, options.depth, swizzled=False) + _exchange_bytes(kernel, threads)
+    return fitted(Occupancy(threads, registers, cap, shared), min(registers, cap), options, target)
 
 
 def warp_launch(
-    kernel: KernelTree, warps: int, accumulators: int, operands: tuple[Traffic, ...], attrs: Attrs, target: Target
+    kernel: KernelTree,
+    warps: int,
+    accumulators: int,
+    operands: tuple[Traffic, ...],
+    options: LoopOptions,
+    target: Target,
 ) -> Occupancy:
-    _check_no_producer(kernel, operands, attrs)
-    root, threads, depth = kernel.root, warps * WARP, int_attr(attrs, "pipeline", 1)
+    _check_no_producer(kernel, operands, options)
+    root, threads, depth = kernel.root, warps * WARP, options.depth
+    assert root.tensorized
+    around = root.loops[root.loops.index(root.tensorized.m) - 1]
     if any(x.scope not in ("shared", "fragment") for x in operands) or any(
-        tile.scope == "fragment" and nest.attach is not root.loops[-4] for tile, nest in kernel.tiles.items()
+        tile.scope == "fragment" and nest.attach is not around for tile, nest in kernel.tiles.items()
     ):
         raise ScheduleError("tensorize: an operand is shared, or a fragment at the loop around the tensorized ones")
     check_plain_matrices(kernel, operands)
@@ -61,8 +74,8 @@ def warp_launch(
     if len({digit.axis for digit in held if not digit.axis.reduces}) != 2:
         raise ScheduleError("tensorize: the accumulators must be one matrix; attach the epilogue further in")
     (m, n, k), cap = (
-        (loop.extent for loop in root.loops[-3:]),
-        register_cap(threads, int_attr(attrs, "blocks_per_sm", 1)),
+        (loop.extent for loop in root.tensorized.loops),
+        register_cap(threads, options.resident),
     )
     # Fragments are loaded as they are needed, so about half are held at once.
     registers = OVERHEAD_REGISTERS + accumulators + (m + n) * k * operands[0].itemsize // (8 * WARP)
@@ -71,7 +84,7 @@ def warp_launch(
     teams = sum(loop.reduces and loop.extent > 1 for loop in root.loops if root.is_spread(loop))
     buffers = [(x.stored_bytes * depth, bool(operand_swizzle(x))) for x in operands if x.scope == "shared"]
     shared = shared_total(buffers + [(threads * accumulators * root.buffer.dtype.itemsize, False)] * teams)
-    return fitted(Occupancy(threads, registers, cap, shared), min(registers, cap), attrs, target)
+    return fitted(Occupancy(threads, registers, cap, shared), min(registers, cap), options, target)
 
 
 def _exchange_bytes(kernel: KernelTree, threads: int) -> int:
@@ -90,18 +103,18 @@ def _exchange_bytes(kernel: KernelTree, threads: int) -> int:
 
 
 def is_staged(kernel: KernelTree) -> bool:
-    return any(nest.attrs.get("engine") in STAGING for nest in kernel.epilogues)
+    return any(nest.transfer.engine in STAGING for nest in kernel.epilogues)
 
 
-def _check_no_producer(kernel: KernelTree, operands: tuple[Traffic, ...], attrs: Attrs) -> None:
-    if attrs.keys() & {"specialize", "cluster"} or is_staged(kernel) or any(x.engine == "tma" for x in operands):
+def _check_no_producer(kernel: KernelTree, operands: tuple[Traffic, ...], options: LoopOptions) -> None:
+    if options.specialize or options.cluster > 1 or is_staged(kernel) or any(x.engine == "tma" for x in operands):
         raise ScheduleError(
             f"cluster, staging, specialize and TMA need {kernel.root.stage.name} to be tensorized with wgmma"
         )
 
 
 def check_plain_matrices(kernel: KernelTree, operands: tuple[Traffic, ...], axes: int = 3) -> None:
-    is_rearranged = any(nest.attrs.keys() & LAYOUT_ATTRS for nest in kernel.tiles.values())
+    is_rearranged = any(nest.layout != PLAIN_LAYOUT for nest in kernel.tiles.values())
     are_matrices = axes == 3 and all(sum(extent > 1 for extent in x.tile_shape) == 2 for x in operands)
     if not are_matrices or masked_axes(kernel) or is_rearranged:
         raise ScheduleError("tensorize: each tile must be a plain matrix, gathered so that padding is zero")
@@ -115,13 +128,13 @@ def tile_bytes(operands: tuple[Traffic, ...], depth: int, swizzled: bool) -> int
     return sum(shared_footprint(x.stored_bytes * depth, swizzled) for x in operands if x.scope == "shared")
 
 
-def fitted(launch: Occupancy, allocated_registers: int, attrs: Attrs, target: Target) -> Occupancy:
+def fitted(launch: Occupancy, allocated_registers: int, options: LoopOptions, target: Target) -> Occupancy:
     if launch.threads > MAX_THREADS:
         raise Rejection("too many threads", f"{launch.threads:,}")
     if launch.shared_bytes > target.shared_bytes:
         raise Rejection("too much shared memory", f"{launch.shared_bytes:,} of {target.shared_bytes:,} bytes")
     resident = resident_blocks(launch.threads, max(allocated_registers, 1), launch.shared_bytes, target)
-    wanted = int_attr(attrs, "blocks_per_sm")
+    wanted = options.blocks_per_sm
     if resident < max(wanted, 1):
         raise Rejection("too many blocks for one SM", f"{resident} fit")
     return launch._replace(resident=wanted or resident, persistent=bool(wanted))

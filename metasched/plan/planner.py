@@ -20,8 +20,6 @@ from metasched.ir.stmt import (
     VECTORIZED,
     VTHREAD,
     WARPGROUP,
-    int_attr,
-    sizes_attr,
 )
 from metasched.plan.occupancy import Occupancy, thread_launch, warp_launch
 from metasched.plan.traffic import Digits, Traffic, operand_traffic, result_run, row_alignment, store_pattern
@@ -103,8 +101,7 @@ def _together(kernel: KernelTree, parts: list[KernelPlan], target: Target) -> Ke
         kept = max(kept, largest.unrolled)  # compilers hold on to what is read twice
     accumulators, launch = kept + max(part.accumulators for part in parts), largest.launch
     if target.is_gpu:
-        attrs = {key: value for each in kernel.root.loop_attrs.values() for key, value in each.items()}
-        launch = thread_launch(kernel, launch.threads, accumulators, (), attrs, target)
+        launch = thread_launch(kernel, launch.threads, accumulators, (), kernel.root.options, target)
     return parts[-1]._replace(
         digits=tuple(digit for part in parts for digit in part.digits),
         launch=launch,
@@ -125,8 +122,7 @@ def _plan_stage(kernel: KernelTree, spread: dict[str, int], target: Target) -> K
     root, definition = kernel.root, kernel.root.definition
     kinds, outer = [root.kind(loop) for loop in root.loops], sum(map(root.is_spread, root.loops))
     threads = math.prod([spread.get(binding, 1) for binding in THREADS])
-    attrs = {key: value for each in root.loop_attrs.values() for key, value in each.items()}
-    depth = int_attr(attrs, "pipeline", 1)
+    options = root.options
     first_inner = max([outer, *(root.loops.index(n.attach) + 1 for n in kernel.tiles.values() if n.attach)])
     accumulators, atom = spread.get(VTHREAD, 1), root.atom
     if kernel.epilogues:
@@ -135,16 +131,16 @@ def _plan_stage(kernel: KernelTree, spread: dict[str, int], target: Target) -> K
     accumulators //= atom.threads if atom else 1
     roles = None
     if atom and atom.is_warpgroup:  # it rejects many draws, so it comes before the costly look at the operands
-        roles = warpgroup_roles(kernel, spread[WARPGROUP], accumulators, attrs, target)
+        roles = warpgroup_roles(kernel, spread[WARPGROUP], accumulators, options, target)
     digits = Digits.of(kernel, first_inner)
-    asynchronous = depth > 1 or "specialize" in attrs
+    asynchronous = options.depth > 1 or options.specialize
     operands = tuple(operand_traffic(kernel, n, digits, outer, asynchronous) for n in range(len(definition.operands)))
     if roles:
-        launch = warpgroup_launch(kernel, roles, accumulators, operands, attrs, target)
+        launch = warpgroup_launch(kernel, roles, accumulators, operands, options, target)
     elif atom:
-        launch = warp_launch(kernel, threads, accumulators, operands, attrs, target)
+        launch = warp_launch(kernel, threads, accumulators, operands, options, target)
     elif target.is_gpu:
-        launch = thread_launch(kernel, threads, accumulators, operands, attrs, target)
+        launch = thread_launch(kernel, threads, accumulators, operands, options, target)
     else:
         launch = Occupancy()
     tasks = math.prod([spread.get(kind, 1) for kind in (*BLOCKS, PARALLEL)])
@@ -161,17 +157,17 @@ def _plan_stage(kernel: KernelTree, spread: dict[str, int], target: Target) -> K
         ),
         tasks=tasks,
         launch=launch,
-        depth=depth,
+        depth=options.depth,
         points=volume(root.loops) * products,
         useful_points=math.prod([axis.extent for axis in definition.axes]) * products,
         point_cost=1 if definition.products else 1 + definition.instructions,
         masked=bool(masked_axes(kernel)),
         accumulators=accumulators,
         inner_points=volume(digits.innermost),
-        unrolled=_unrolled(kernel, first_inner, spread.get(VTHREAD, 1), int_attr(attrs, "unroll_limit")),
+        unrolled=_unrolled(kernel, first_inner, spread.get(VTHREAD, 1), options.unroll_limit or 0),
         lanes=root.loops[-1].extent if kinds[-1] == VECTORIZED else 1,
         exchanges=sum(loop.extent.bit_length() - 1 for loop in root.loops[:outer] if loop.reduces),
-        atom=tuple(loop.extent for loop in root.loops[-3:]) if atom else (),
+        atom=tuple(loop.extent for loop in root.tensorized.loops) if root.tensorized else (),
         operands=operands,
         result_bytes=sum([buffer.nbytes for buffer in kernel.results]),
         result_cost=epilogue.nodes,
@@ -224,16 +220,16 @@ def _check_bindings(kernel: KernelTree, target: Target) -> None:
         raise ScheduleError(f"{root.stage.name} must have both a fragment result and tensorize, or neither")
     if not root.atom and any(tile.scope == "fragment" for tile in kernel.tiles):
         raise ScheduleError(f"{root.stage.name} has a fragment operand, so it needs tensorize")
-    for loop, attrs in root.loop_attrs.items():
-        limits = sizes_attr(attrs, "extent_range")
+    for loop, options in root.loop_options.items():
+        limits = options.extent_range
         if limits and not limits[0] <= loop.extent <= limits[1]:
             raise Rejection(f"{root.kind(loop)} outside {limits[0]} to {limits[1]}", str(loop.extent))
-        if "blocks_per_sm" in attrs and (root.kind(loop) != BLOCK or set(spread) & set(BLOCKS[:-1])):
+        if options.blocks_per_sm and (root.kind(loop) != BLOCK or set(spread) & set(BLOCKS[:-1])):
             raise ScheduleError(f"persist: the loop must be the only block loop of {root.stage.name}")
-        if "cluster" in attrs and root.kind(loop) != BLOCK:
+        if options.cluster > 1 and root.kind(loop) != BLOCK:
             raise ScheduleError(f"cluster: the loop must be bound to {BLOCK}")
         hosted = [nest.attach is loop for nest in kernel.tiles.values() if nest.buffer.scope == "shared"]
-        if "pipeline" in attrs and (loop in root.kinds or not loop.reduces or not hosted or not all(hosted)):
+        if options.pipeline and (loop in root.kinds or not loop.reduces or not hosted or not all(hosted)):
             raise ScheduleError("pipeline: it needs a serial reduce loop, with every shared tile attached to it")
 
 

@@ -24,6 +24,7 @@ from metasched.ir.trees import accumulate, loop_nest, perfect_nest, substitute_b
 from metasched.plan.counters import Cache, Counters, axis_value, counted, places
 from metasched.plan.epilogues import FinishedTile
 from metasched.stages.epilogues import in_registers
+from metasched.stages.options import as_attrs
 from metasched.stages.sharing import matching_axes, shared_loops, shared_places
 from metasched.stages.state import Digit, KernelTree, Loop, State
 from metasched.stages.tiles import (
@@ -109,8 +110,8 @@ class _StageBuilder:
     @property
     def block_start(self) -> int:
         """The stage's own block holds the loops that have nothing else in them."""
-        if self.root.atom:
-            return len(self.root.loops) - 3
+        if self.root.tensorized:
+            return self.root.loops.index(self.root.tensorized.m)
         hosts = {nest.attach for nest in (*self.kernel.tiles.values(), *self.kernel.epilogues)}
         outer = (n + 1 for n, loop in enumerate(self.root.loops) if loop in hosts or self.root.is_spread(loop))
         return max(outer, default=0) if len(self.kernel.members) == 1 else self.first_own
@@ -118,7 +119,8 @@ class _StageBuilder:
     def loops_from(self, position: int, counters: Counters) -> Body:
         body = self.loop(position, counters) if position < len(self.root.loops) else self.update(counters)
         if position == self.block_start:
-            body = tuple(Block(self.root.stage.name, each, self.root.attrs) for each in self.instructions(body))
+            attrs = {"atom": self.root.atom.name} if self.root.atom else {}
+            body = tuple(Block(self.root.stage.name, each, attrs) for each in self.instructions(body))
         if position != self.first_reduce:
             return body
         if not self.partials:
@@ -159,7 +161,7 @@ class _StageBuilder:
         return counted(loop.digits, var)
 
     def for_loop(self, loop: Loop, var: Var, body: Body) -> For:
-        return For(var, Const(loop.extent), body, self.root.kind(loop), self.root.loop_attrs.get(loop, {}))
+        return For(var, Const(loop.extent), body, self.root.kind(loop), as_attrs(self.root.options_of(loop)))
 
     def name_of(self, loop: Loop) -> str:
         def name(axis: Axis) -> str:

@@ -13,7 +13,7 @@ from metasched.hardware.target import WARP
 from metasched.ir.affine import Affine
 from metasched.ir.evaluate import evaluate
 from metasched.ir.expr import Access, Buffer, Expr, ravel, row_major_strides, variables
-from metasched.ir.stmt import BLOCKS, PARALLEL, THREADS, UNROLLED, VECTORIZED, VTHREAD, int_attr
+from metasched.ir.stmt import BLOCKS, PARALLEL, THREADS, UNROLLED, VECTORIZED, VTHREAD
 from metasched.stages.state import Digit, KernelTree, Nest
 from metasched.stages.tiles import Tile, bounding_box, digits_of, loops_inside, read_tile, volume
 
@@ -77,9 +77,9 @@ def operand_traffic(kernel: KernelTree, position: int, digits: Digits, spread: i
         used = root.definition.operand_axes[position]  # a pivot or a gather reads only part of its tensor
         reached = math.prod([axis.extent for axis in root.definition.axes if axis in used])
         return Traffic("global", itemsize, min(buffer.size, reached) * itemsize, reads, register_reads, width, sectors)
-    tile, is_packed = read_tile(root, cache), cache.attrs.get("packed")
+    tile, is_packed = read_tile(root, cache), cache.layout.packed
     width = _fill_width(cache, tile) if tile.along is None else 1
-    engine = "tma" if cache.attrs.get("engine") == "tma" else "threads"
+    engine = "tma" if cache.transfer.engine == "tma" else "threads"
     if engine == "threads" and asynchronous and buffer.scope != "fragment" and width * itemsize in CP_ASYNC_BYTES:
         engine = "async"
     read_width, wavefronts, reads_along_sum = 1, 1, False
@@ -132,14 +132,14 @@ def store_pattern(kernel: KernelTree, digits: Digits) -> tuple[int, int]:
     definition, writer = kernel.root.definition, kernel.writer
     last, steps, itemsize = definition.spatial_axes[-1], definition.result_steps, writer.buffer.dtype.itemsize
     run = volume(digit for digit in digits.innermost if digit.axis is last and digit.stride == 1)
-    width = math.gcd(int_attr(writer.attrs, "vector_width", 1), run, last.extent)
+    width = math.gcd(writer.transfer.vector_width, run, last.extent)
     width = width if kernel.epilogues else _vector_width(kernel.root, steps, itemsize)
     return width, _sectors(_lanes(digits.threads, steps), itemsize)
 
 
 def _sharers(root: Nest, tile: Tile) -> int:
     """The blocks of a cluster, if they all read the same tile."""
-    size = remaining = int_attr(root.loop_attrs.get(root.loops[0], {}), "cluster", 1)
+    size = remaining = root.options_of(root.loops[0]).cluster
     for axis, extent, _ in reversed(digits_of(root.loops[:1])):
         if remaining > 1 and (
             any(axis in form.terms for form in tile.forms) or max(extent, remaining) % min(extent, remaining)
@@ -185,7 +185,7 @@ def _evaluated(index: Expr, digits: Sequence[Digit], count: int = WARP) -> list[
 
 
 def _fill_width(cache: Nest, tile: Tile) -> int:
-    width, shape, tensor = int_attr(cache.attrs, "vector_width", 1), tile.shape, cache.buffer.shape
+    width, shape, tensor = cache.transfer.vector_width, tile.shape, cache.buffer.shape
     rows = (shape[-1], tile.stored_shape[-1], tensor[-1]) if shape else (1,)
     if tile.period:  # a vector may run on from one whole row into the next
         cut = max((dim for dim, extent in enumerate(shape) if extent != tensor[dim]), default=0)

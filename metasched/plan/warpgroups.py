@@ -5,7 +5,6 @@ from metasched.hardware.atoms import STAGING, WGMMA, keeps_to_panels, swizzle_by
 from metasched.hardware.resources import MBARRIER_BYTES, register_cap, shared_footprint, split_registers
 from metasched.hardware.target import MAX_CLUSTER, WARPGROUP_THREADS, Target
 from metasched.hardware.tma import Box, residual, tma_source
-from metasched.ir.stmt import Attrs, int_attr
 from metasched.plan.occupancy import (
     OVERHEAD_REGISTERS,
     Occupancy,
@@ -16,23 +15,27 @@ from metasched.plan.occupancy import (
 )
 from metasched.plan.traffic import Traffic
 from metasched.stages.epilogues import most_live_tiles
+from metasched.stages.options import LoopOptions
 from metasched.stages.state import KernelTree, Nest
 from metasched.stages.tiles import digits_of, padded_axes
 
 
-def warpgroup_roles(kernel: KernelTree, team_size: int, accumulators: int, attrs: Attrs, target: Target) -> Occupancy:
+def warpgroup_roles(
+    kernel: KernelTree, team_size: int, accumulators: int, options: LoopOptions, target: Target
+) -> Occupancy:
     """The threads and the registers of a block, with no shared memory yet."""
-    root, resident = kernel.root, int_attr(attrs, "blocks_per_sm", 1)
-    cluster, teams = int_attr(attrs, "cluster", 1), int_attr(attrs, "teams", 1)
-    if teams > 1 and not 0 < int_attr(attrs, "blocks_per_sm") * target.cores * (teams - 1) < root.loops[0].extent:
+    root, resident = kernel.root, options.resident
+    cluster, teams = options.cluster, options.teams
+    if teams > 1 and not 0 < options.blocks_per_sm * target.cores * (teams - 1) < root.loops[0].extent:
         raise Rejection("a team with no tile to take")
     if cluster > MAX_CLUSTER:
         raise Rejection("too many blocks for one cluster", f"{cluster} of {MAX_CLUSTER}")
+    assert root.tensorized
     held = accumulators // len(root.definition.buffers) * most_live_tiles(root.definition, kernel.placed)
-    consumers, registers, columns = team_size * teams, held + OVERHEAD_REGISTERS, root.loops[-2].extent
-    registers += columns // 2 if root.atom and root.atom.is_coarse else 0  # for the sums of one run
+    consumers, registers, columns = team_size * teams, held + OVERHEAD_REGISTERS, root.tensorized.n.extent
+    registers += columns // 2 if root.tensorized.atom.is_coarse else 0  # for the sums of one run
     threads = (consumers + 1) * WARPGROUP_THREADS
-    split = split_registers(consumers, resident, any(x.attrs.get("engine") != "tma" for x in kernel.tiles.values()))
+    split = split_registers(consumers, resident, any(x.transfer.engine != "tma" for x in kernel.tiles.values()))
     # ptxas wants one instruction's accumulators to fit even before registers move between the roles.
     if registers > split.consumer or columns // 2 + OVERHEAD_REGISTERS > register_cap(threads, resident):
         raise Rejection("too many registers", f"{registers} of {split.consumer}")
@@ -40,10 +43,15 @@ def warpgroup_roles(kernel: KernelTree, team_size: int, accumulators: int, attrs
 
 
 def warpgroup_launch(
-    kernel: KernelTree, roles: Occupancy, accumulators: int, operands: tuple[Traffic, ...], attrs: Attrs, target: Target
+    kernel: KernelTree,
+    roles: Occupancy,
+    accumulators: int,
+    operands: tuple[Traffic, ...],
+    options: LoopOptions,
+    target: Target,
 ) -> Occupancy:
     _check_operands(kernel, operands)
-    if (depth := int_attr(attrs, "pipeline")) < 2:
+    if (depth := options.pipeline) < 2:
         raise Rejection("a specialized pipeline of one stage")
     if roles.cluster > 1 and all(operand.sharers == 1 for operand in operands):
         raise Rejection("a cluster that shares no tile")
@@ -51,9 +59,9 @@ def warpgroup_launch(
     launch = roles._replace(shared_bytes=tile_bytes(operands, depth, swizzled=True) + barriers)
     results = accumulators // len(kernel.root.definition.buffers) * WARPGROUP_THREADS
     for nest in kernel.epilogues:
-        if nest.attrs.get("engine") in STAGING and nest.buffer in kernel.results:
+        if nest.transfer.engine in STAGING and nest.buffer in kernel.results:
             launch = _with_staging(launch, kernel, nest, results)
-    return fitted(launch, register_cap(roles.threads, int_attr(attrs, "blocks_per_sm", 1)), attrs, target)
+    return fitted(launch, register_cap(roles.threads, options.resident), options, target)
 
 
 def _barrier_bytes(count: int) -> int:
@@ -63,12 +71,10 @@ def _barrier_bytes(count: int) -> int:
 def _with_staging(launch: Occupancy, kernel: KernelTree, epilogue: Nest, results: int) -> Occupancy:
     """Adds the room for each consumer's `results`, on their way to memory."""
     root, consumers = kernel.root, launch.threads // WARPGROUP_THREADS - 1
-    (m, n, _), own, itemsize = (
-        root.loops[-3:],
-        kernel.placed[kernel.epilogues.index(epilogue)],
-        epilogue.buffer.dtype.itemsize,
-    )
-    parts, by_tma = int_attr(epilogue.attrs, "parts", 1), epilogue.attrs["engine"] == "tma"
+    assert root.tensorized
+    _, m, n, _ = root.tensorized
+    own, itemsize = kernel.placed[kernel.epilogues.index(epilogue)], epilogue.buffer.dtype.itemsize
+    parts, by_tma = epilogue.transfer.parts, epilogue.transfer.engine == "tma"
     if n.extent % (parts * WGMMA.min_n) or not (width := swizzle_bytes(n.extent // parts * itemsize)):
         raise Rejection("a result tile that cannot be staged", f"{n.extent} columns in {parts} parts")
     if by_tma:
@@ -85,8 +91,9 @@ def _with_staging(launch: Occupancy, kernel: KernelTree, epilogue: Nest, results
 
 def _check_operands(kernel: KernelTree, operands: tuple[Traffic, ...]) -> None:
     root = kernel.root
-    _, groups, steps, *inner = root.loops
-    if "specialize" not in root.loop_attrs.get(steps, {}) or any(x.scope != "shared" for x in operands):
+    assert root.tensorized
+    (_, m, n, k), (_, groups, steps, *inner) = root.tensorized, root.loops
+    if not root.options_of(steps).specialize or any(x.scope != "shared" for x in operands):
         raise ScheduleError("tensorize: it needs shared operands, in a specialized loop under the warpgroups")
     check_plain_matrices(kernel, operands, len({digit.axis for digit in digits_of([groups, *inner])}))
     padded = padded_axes(root)
@@ -96,11 +103,11 @@ def _check_operands(kernel: KernelTree, operands: tuple[Traffic, ...]) -> None:
         rows, columns = (dim for dim, extent in enumerate(operand.tile_shape) if extent > 1)
         if width is None:
             raise Rejection("a tile too narrow to swizzle", f"{operand.tile_shape[columns]} elements")
-        if operand.itemsize != 2 and read.indices[columns] is not root.loops[-1].digits[0].axis:
+        if operand.itemsize != 2 and read.indices[columns] is not k.digits[0].axis:
             raise ScheduleError(
                 "tensorize: wgmma transposes only halves, so k must be the last dimension of other tiles"
             )
-        for loop in (loop for loop in root.loops[-3:-1] if loop.digits[0].axis in forms[columns].terms):
+        for loop in (loop for loop in (m, n) if loop.digits[0].axis in forms[columns].terms):
             if not keeps_to_panels(loop.extent, operand.tile_shape[columns], operand.itemsize):
                 raise Rejection("a wgmma across the panels of its tile", f"{loop.extent} columns")
         if operand.engine == "tma":

@@ -177,8 +177,11 @@ class _Compiler:
 
     def _resumed(self, settled: Settled) -> Run | None:
         """None unless the database still gives the kernels with which its pieces were tried."""
-        self._provide(settled.pieces)
-        if digests(settled.pieces, self._kernels) != settled.kernels:
+        try:
+            self._provide(settled.pieces)
+            if digests(settled.pieces, self._kernels) != settled.kernels:
+                return None
+        except Exception:  # compiling the graph anew will say why
             return None
         for piece in settled.pieces:
             piece.use(self._kernels[piece.device])

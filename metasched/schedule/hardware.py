@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from metasched.errors import Mismatch
 from metasched.hardware.atoms import ATOMS, STAGING, WGMMA_MAX_N
 from metasched.hardware.tma import Box, tma_source
-from metasched.ir.stmt import Attr, Attrs, without
 from metasched.schedule.recorder import Recorder, primitive
-from metasched.stages.state import Choice, Illegal, Loop, Stage, positive
+from metasched.stages.state import Choice, Illegal, Loop, Stage, Tensorized, positive
 
 
 class HardwarePrimitives(Recorder):
@@ -48,7 +47,7 @@ class HardwarePrimitives(Recorder):
                 shapes = f"is {unit.m} × n × {unit.k}, with n a multiple of {unit.min_n} up to {WGMMA_MAX_N}"
                 shapes += "" if unit.accumulator.is_float else ", and of 16 from 32 on"
             raise Illegal(f"{atom} {shapes}, not {rows} × {columns} × {depth}")
-        nest.attrs["atom"] = atom
+        nest.tensorized = Tensorized(unit, *loops)
 
     @primitive
     def copy_with(self, stage: Stage, engine: str, parts: int | Choice = 1) -> None:
@@ -75,7 +74,7 @@ class HardwarePrimitives(Recorder):
                 tma_source(nest.definition)
         except Mismatch as error:
             raise Illegal(f"TMA cannot move {stage.name}: {error}") from None
-        nest.attrs = _with_count({**nest.attrs, "engine": engine}, "parts", count)
+        nest.transfer = nest.transfer._replace(engine=engine, parts=count)
 
     @primitive
     def pipeline(self, loop: Loop, depth: int | Choice) -> None:
@@ -89,11 +88,9 @@ class HardwarePrimitives(Recorder):
         Several `teams` of consumers take a persistent block's tiles in turn: while one finishes, the next multiplies.
         """
         nest = self._state.owner(loop)
-        if "pipeline" not in nest.loop_attrs.get(loop, {}):
+        if not nest.options_of(loop).pipeline:
             raise Illegal("the loop must be pipelined first")
-        count = positive(teams, "teams")
-        nest.annotate(loop, specialize=True)
-        nest.loop_attrs[loop] = _with_count(nest.loop_attrs[loop], "teams", count)
+        nest.annotate(loop, specialize=True, teams=positive(teams, "teams"))
 
     @primitive
     def cluster(self, loop: Loop, factors: Sequence[int | Choice]) -> None:
@@ -104,15 +101,10 @@ class HardwarePrimitives(Recorder):
         nest, size = self._state.owner(loop), math.prod(positive(factor, "a factor") for factor in factors)
         if loop.extent % size:
             raise Illegal(f"a cluster of {size} blocks does not divide the loop's {loop.extent}")
-        if size > 1 or loop in nest.loop_attrs:
-            nest.loop_attrs[loop] = _with_count(nest.loop_attrs.get(loop, {}), "cluster", size)
+        if size > 1 or loop in nest.loop_options:
+            nest.annotate(loop, cluster=size)
 
     @primitive
     def persist(self, loop: Loop, blocks_per_sm: int | Choice = 1) -> None:
         """Launches no more blocks than stay resident; each takes its share of the block loop in turn."""
         self._state.owner(loop).annotate(loop, blocks_per_sm=positive(blocks_per_sm, "blocks_per_sm"))
-
-
-def _with_count(attrs: Attrs, key: str, count: int) -> dict[str, Attr]:
-    """A count of one goes without saying."""
-    return {**without(attrs, key), **({key: count} if count > 1 else {})}

@@ -193,7 +193,7 @@ class LoopPrimitives(Recorder):
     def _free(self, loop: Loop) -> Nest:
         """The nest of a loop that may be replaced, since nothing refers to it yet."""
         nest = self._state.owner(loop)
-        if loop in nest.kinds or loop in nest.loop_attrs:
+        if loop in nest.kinds or loop in nest.loop_options:
             raise Illegal("the loop is already bound or annotated")
         for other in self._state.nests.values():
             if other.attach is loop or other.shared_loop is loop:

@@ -35,7 +35,6 @@ from metasched.ir.expr import (
 from metasched.ir.ranges import Ranges
 from metasched.ir.reducer import sums_reducer
 from metasched.ir.simplify import simplify
-from metasched.ir.stmt import without
 from metasched.schedule.recorder import Recorder, primitive
 from metasched.stages.epilogues import placed_on
 from metasched.stages.sharing import check_sharing
@@ -331,14 +330,16 @@ class StagePrimitives(Recorder):
     @primitive
     def vector_width(self, stage: Stage, width: int | Choice) -> None:
         """Moves an attached stage's elements `width` at a time, where they are contiguous and aligned."""
-        self._attached(stage).attrs["vector_width"] = positive(width, "the width")
+        nest = self._attached(stage)
+        nest.transfer = nest.transfer._replace(vector_width=positive(width, "the width"))
 
     @primitive
     def pad_rows(self, stage: Stage, elements: int | Choice) -> None:
         """Leaves a gap after each row of a tile, to spread its columns over the shared memory banks."""
         if value_of(elements) < 0:
             raise Illegal("the gap cannot be negative")
-        self._attached(stage).attrs["row_gap"] = value_of(elements)
+        nest = self._attached(stage)
+        nest.layout = nest.layout._replace(row_gap=value_of(elements))
 
     @primitive
     def skew_rows(self, stage: Stage, rows: int | Choice, unit: int | Choice) -> None:
@@ -349,7 +350,7 @@ class StagePrimitives(Recorder):
         nest = self._attached(stage)
         if nest.is_epilogue:
             raise Illegal(f"{stage.name} must be a cache")
-        nest.attrs["skew"] = positive(rows, "rows"), positive(unit, "the unit")
+        nest.layout = nest.layout._replace(skew=(positive(rows, "rows"), positive(unit, "the unit")))
 
     @primitive
     def store_along(self, stage: Stage, dimension: int | Choice) -> None:
@@ -360,9 +361,7 @@ class StagePrimitives(Recorder):
         nest, last = self._attached(stage), value_of(dimension)
         if nest.is_epilogue or not 0 <= last < len(nest.buffer.shape):
             raise Illegal(f"{stage.name} must be a cache that has the dimension {last}")
-        nest.attrs = dict(without(nest.attrs, "along"))
-        if last < len(nest.buffer.shape) - 1:
-            nest.attrs["along"] = last
+        nest.layout = nest.layout._replace(along=last if last < len(nest.buffer.shape) - 1 else None)
 
     @primitive
     def pack(self, stage: Stage) -> None:
@@ -371,7 +370,7 @@ class StagePrimitives(Recorder):
         forms = None if nest.is_epilogue else self._state.consumers(nest)[0].definition.linear_read(nest.buffer)
         if forms is None or len({form.only_atom for form in forms} - {None}) != len(forms):
             raise Illegal(f"{stage.name} must be a cache indexed by plain axes; use cache_read with gather=True")
-        nest.attrs["packed"] = True
+        nest.layout = nest.layout._replace(packed=True)
 
     def _attached(self, stage: Stage) -> Nest:
         nest = self._state.nest(stage)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from metasched.compute.definition import Axis, Definition
 from metasched.compute.workload import Workload
 from metasched.errors import ScheduleError
-from metasched.hardware.atoms import ATOMS, Atom
+from metasched.hardware.atoms import Atom
 from metasched.ir.expr import MAX_ELEMENTS, Buffer
-from metasched.ir.stmt import BINDINGS, PARALLEL, SERIAL, Attr, Attrs, Block
+from metasched.ir.stmt import BINDINGS, PARALLEL, SERIAL, Block
 from metasched.stages.epilogues import Epilogue, placed_on
+from metasched.stages.options import LoopOptions, TileLayout, Transfer
 
+PLAIN_LAYOUT, _PLAIN_TRANSFER, _PLAIN_LOOP = TileLayout(), Transfer(), LoopOptions()
 _SPREAD = frozenset((*BINDINGS, PARALLEL))
 
 
@@ -77,6 +79,23 @@ def whole_loops(stage: Stage, definition: Definition) -> list[Loop]:
     return [Loop(stage, (Digit(axis, axis.extent, 1),), axis.extent) for axis in definition.axes]
 
 
+class Tensorized(NamedTuple):
+    """The loops that tensor cores run."""
+
+    atom: Atom
+    m: Loop
+    n: Loop
+    k: Loop
+
+    @property
+    def loops(self) -> list[Loop]:
+        return [self.m, self.n, self.k]
+
+    @property
+    def axes(self) -> list[Axis]:
+        return [loop.digits[0].axis for loop in self.loops]
+
+
 class Offload(NamedTuple):
     """A call of a library, which the nests of all its stages hold."""
 
@@ -93,8 +112,10 @@ class Nest:
     definition: Definition
     loops: list[Loop]
     kinds: dict[Loop, str] = field(default_factory=dict)
-    loop_attrs: dict[Loop, Attrs] = field(default_factory=dict)
-    attrs: dict[str, Attr] = field(default_factory=dict)
+    loop_options: dict[Loop, LoopOptions] = field(default_factory=dict)
+    tensorized: Tensorized | None = None
+    transfer: Transfer = _PLAIN_TRANSFER
+    layout: TileLayout = PLAIN_LAYOUT
     attach: Loop | None = None
     is_epilogue: bool = False  # attached as the consumer of the stage that owns the loop, not as its producer
     shared_loop: Loop | None = None  # the last of another stage's outer loops, which this one's stand for
@@ -113,7 +134,15 @@ class Nest:
 
     @property
     def atom(self) -> Atom | None:
-        return ATOMS[str(self.attrs["atom"])] if "atom" in self.attrs else None
+        return self.tensorized.atom if self.tensorized else None
+
+    @property
+    def options(self) -> LoopOptions:
+        """Those of all its loops."""
+        return LoopOptions.together(self.loop_options.values())
+
+    def options_of(self, loop: Loop) -> LoopOptions:
+        return self.loop_options.get(loop, _PLAIN_LOOP)
 
     def kind(self, loop: Loop) -> str:
         return self.kinds.get(loop, SERIAL)
@@ -122,11 +151,11 @@ class Nest:
         """Whether the loop's iterations run side by side, on threads or cores."""
         return self.kinds.get(loop) in _SPREAD
 
-    def annotate(self, loop: Loop, **attrs: Attr) -> None:
-        self.loop_attrs[loop] = {**self.loop_attrs.get(loop, {}), **attrs}
+    def annotate(self, loop: Loop, **options: Any) -> None:
+        self.loop_options[loop] = self.options_of(loop)._replace(**options)
 
     def copy(self) -> Nest:
-        own = list(self.loops), dict(self.kinds), dict(self.loop_attrs), dict(self.attrs)
+        own = list(self.loops), dict(self.kinds), dict(self.loop_options), self.tensorized, self.transfer, self.layout
         return Nest(self.stage, self.definition, *own, self.attach, self.is_epilogue, self.shared_loop, self.offload)
 
 
@@ -217,7 +246,7 @@ class State:
         """Whether the stage still has a plain loop for each axis, in order, and stands alone."""
         if nest.offload:
             return False
-        if nest.attach or nest.kinds or nest.loop_attrs or self.attached(nest) or self.is_sharing(nest):
+        if nest.attach or nest.kinds or nest.loop_options or self.attached(nest) or self.is_sharing(nest):
             return False
         return [loop.digits for loop in nest.loops] == [((axis, axis.extent, 1),) for axis in nest.definition.axes]
 

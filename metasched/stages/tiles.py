@@ -10,12 +10,11 @@ from metasched.errors import ScheduleError
 from metasched.ir.affine import Affine
 from metasched.ir.expr import Buffer, Const, Expr, Op, ravel
 from metasched.ir.simplify import canonical
-from metasched.ir.stmt import BLOCKS, VECTORIZED, int_attr, sizes_attr
+from metasched.ir.stmt import BLOCKS, VECTORIZED
 from metasched.stages.epilogues import Epilogue
 from metasched.stages.sharing import check_sharing
 from metasched.stages.state import Digit, Illegal, KernelTree, Loop, Nest
 
-LAYOUT_ATTRS = ("packed", "row_gap", "along", "skew")  # of a cache whose tile is no plain box
 _Item = TypeVar("_Item")
 _EXTENT = attrgetter("extent")
 
@@ -114,11 +113,12 @@ def read_tile(root: Nest, cache: Nest) -> Tile:
             )
         used.add(axis)
     digits = [digit for digit in digits_of(loops) if digit.axis in used]
-    shape = tuple(d.extent for d in digits) if cache.attrs.get("packed") else bounding_box(forms, digits)
-    along = int_attr(cache.attrs, "along") if "along" in cache.attrs and not cache.attrs.get("packed") else None
-    stored, gap = _moved_last(shape, along), int_attr(cache.attrs, "row_gap")
-    if "skew" in cache.attrs and shape and not cache.attrs.get("packed"):
-        rows, unit = sizes_attr(cache.attrs, "skew")
+    layout = cache.layout
+    shape = tuple(d.extent for d in digits) if layout.packed else bounding_box(forms, digits)
+    along = None if layout.packed else layout.along
+    stored, gap = _moved_last(shape, along), layout.row_gap
+    if layout.skew and shape and not layout.packed:
+        rows, unit = layout.skew
         row = next((extent for extent in reversed(stored) if extent > 1), 1)
         period = min(rows * row, math.prod(shape))
         skewed = -(-math.prod(shape) // period), (-(-period // unit) | 1) * unit
@@ -181,6 +181,8 @@ def _check_nest(kernel: KernelTree) -> None:
         raise ScheduleError(f"the bound and parallel loops of {name} must be its outermost")
     if VECTORIZED in kinds[:-1]:
         raise ScheduleError(f"only the innermost loop of {name} can be vectorized")
+    if root.tensorized and root.loops[-3:] != root.tensorized.loops:
+        raise ScheduleError(f"the tensorized loops of {name} must stay its innermost")
     innermost = len(kinds) - (3 if root.atom else kinds[-1] == VECTORIZED)
     for nest in (*kernel.tiles.values(), *kernel.epilogues):
         assert nest.attach is not None
@@ -205,8 +207,8 @@ def _check_rows(kernel: KernelTree, epilogue: Epilogue) -> None:
     outer = root.loops[: len(root.loops) - len(loops_inside(root, kernel.finish))]
     if any(digit.axis in whole for digit in digits_of(outer)):
         raise ScheduleError(f"{name} needs whole rows of {root.stage.name}, so it must be attached outside their loops")
-    if root.atom:
-        rows, columns = (loop.digits[0].axis for loop in root.loops[-3:-1])
+    if root.tensorized:
+        rows, columns, _ = root.tensorized.axes
         is_by_row = whole == {columns} and axes.index(rows) < axes.index(columns)
         if not is_by_row or (epilogue.picked_axes and (epilogue.reduce_axes or columns in epilogue.axes)):
             raise ScheduleError(
