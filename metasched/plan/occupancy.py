@@ -39,13 +39,9 @@ class Occupancy(NamedTuple):
 
 
 def thread_launch(
-    kernel: KernelTree,
-    threads: int,
-    accumulators: int,
-    operands: tuple[Traffic, ...],
-    options: LoopOptions,
-    target: Target,
+    kernel: KernelTree, threads: int, accumulators: int, operands: tuple[Traffic, ...], target: Target
 ) -> Occupancy:
+    options = kernel.root.options
     _check_no_producer(kernel, operands, options)
     cap = register_cap(threads, options.resident)
     registers = OVERHEAD_REGISTERS + accumulators + 4 * math.isqrt(accumulators)
@@ -54,13 +50,9 @@ def thread_launch(
 
 
 def warp_launch(
-    kernel: KernelTree,
-    warps: int,
-    accumulators: int,
-    operands: tuple[Traffic, ...],
-    options: LoopOptions,
-    target: Target,
+    kernel: KernelTree, warps: int, accumulators: int, operands: tuple[Traffic, ...], target: Target
 ) -> Occupancy:
+    options = kernel.root.options
     _check_no_producer(kernel, operands, options)
     root, threads, depth = kernel.root, warps * WARP, options.depth
     assert root.tensorized

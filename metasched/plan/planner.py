@@ -101,7 +101,7 @@ def _together(kernel: KernelTree, parts: list[KernelPlan], target: Target) -> Ke
         kept = max(kept, largest.unrolled)  # compilers hold on to what is read twice
     accumulators, launch = kept + max(part.accumulators for part in parts), largest.launch
     if target.is_gpu:
-        launch = thread_launch(kernel, launch.threads, accumulators, (), kernel.root.options, target)
+        launch = thread_launch(kernel, launch.threads, accumulators, (), target)
     return parts[-1]._replace(
         digits=tuple(digit for part in parts for digit in part.digits),
         launch=launch,
@@ -131,16 +131,16 @@ def _plan_stage(kernel: KernelTree, spread: dict[str, int], target: Target) -> K
     accumulators //= atom.threads if atom else 1
     roles = None
     if atom and atom.is_warpgroup:  # it rejects many draws, so it comes before the costly look at the operands
-        roles = warpgroup_roles(kernel, spread[WARPGROUP], accumulators, options, target)
+        roles = warpgroup_roles(kernel, spread[WARPGROUP], accumulators, target)
     digits = Digits.of(kernel, first_inner)
     asynchronous = options.depth > 1 or options.specialize
     operands = tuple(operand_traffic(kernel, n, digits, outer, asynchronous) for n in range(len(definition.operands)))
     if roles:
-        launch = warpgroup_launch(kernel, roles, accumulators, operands, options, target)
+        launch = warpgroup_launch(kernel, roles, accumulators, operands, target)
     elif atom:
-        launch = warp_launch(kernel, threads, accumulators, operands, options, target)
+        launch = warp_launch(kernel, threads, accumulators, operands, target)
     elif target.is_gpu:
-        launch = thread_launch(kernel, threads, accumulators, operands, options, target)
+        launch = thread_launch(kernel, threads, accumulators, operands, target)
     else:
         launch = Occupancy()
     tasks = math.prod([spread.get(kind, 1) for kind in (*BLOCKS, PARALLEL)])

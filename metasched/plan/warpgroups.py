@@ -15,15 +15,13 @@ from metasched.plan.occupancy import (
 )
 from metasched.plan.traffic import Traffic
 from metasched.stages.epilogues import most_live_tiles
-from metasched.stages.options import LoopOptions
 from metasched.stages.state import KernelTree, Nest
 from metasched.stages.tiles import digits_of, padded_axes
 
 
-def warpgroup_roles(
-    kernel: KernelTree, team_size: int, accumulators: int, options: LoopOptions, target: Target
-) -> Occupancy:
+def warpgroup_roles(kernel: KernelTree, team_size: int, accumulators: int, target: Target) -> Occupancy:
     """The threads and the registers of a block, with no shared memory yet."""
+    options = kernel.root.options
     root, resident = kernel.root, options.resident
     cluster, teams = options.cluster, options.teams
     if teams > 1 and not 0 < options.blocks_per_sm * target.cores * (teams - 1) < root.loops[0].extent:
@@ -43,13 +41,9 @@ def warpgroup_roles(
 
 
 def warpgroup_launch(
-    kernel: KernelTree,
-    roles: Occupancy,
-    accumulators: int,
-    operands: tuple[Traffic, ...],
-    options: LoopOptions,
-    target: Target,
+    kernel: KernelTree, roles: Occupancy, accumulators: int, operands: tuple[Traffic, ...], target: Target
 ) -> Occupancy:
+    options = kernel.root.options
     _check_operands(kernel, operands)
     if (depth := options.pipeline) < 2:
         raise Rejection("a specialized pipeline of one stage")
