@@ -29,6 +29,7 @@ from metasched.search.interfaces import Machine, Recipe
 
 _REACH_SECONDS, _JOIN_SECONDS, _START_SECONDS = 4.0, 30.0, 120.0
 _SILENCE_SECONDS, _CLOSE_SECONDS = 30.0, 10.0
+_CLIENT_RETRIES = 2
 _LONGEST_FOLDER = 12  # Ray makes sockets some 90 bytes below it, and the path of a socket has at most 107
 
 
@@ -73,12 +74,13 @@ class RayFarm:
         if not is_private:
             _check_reachable(address)
         start = private_worker if is_private else partial(Worker, environment=lambda inherited, _: dict(inherited))
+        start_driver = partial(start, _make_driver, address, _pickled(equipment or Equipment()))
         try:
-            self._worker = start(_make_driver, address, _pickled(equipment or Equipment()))
+            self._worker = start_driver()
         except WorkerFailure as failure:
             raise TuningError(str(failure)) from None
         try:
-            self._wait_for_driver(address)
+            self._join(address, start_driver)
             on_gpu = None if kind == "auto" else kind != "cpu"
             found: list[Target] = self._worker.call("devices", on_gpu, timeout=_START_SECONDS)
             found.sort(key=str)  # so that a tie between models goes the same way in every run
@@ -136,6 +138,18 @@ class RayFarm:
             self._worker.kill()
             self._thread.join()
         self._shut_down()
+
+    def _join(self, address: str, start_driver: Callable[[], Worker]) -> None:
+        """The process that a head starts for each Ray Client now and then fails to come up."""
+        for _ in range(_CLIENT_RETRIES):
+            try:
+                return self._wait_for_driver(address)
+            except TargetError as error:
+                if "Starting Ray client server failed" not in str(error):
+                    raise
+            self._worker.close()
+            self._worker = start_driver()
+        self._wait_for_driver(address)
 
     def _wait_for_driver(self, address: str) -> None:
         what = "a local Ray instance did not start" if address == "local" else f"cannot join Ray at {address}"

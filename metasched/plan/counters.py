@@ -90,7 +90,7 @@ class Cache(NamedTuple):
                 mask, value = unmasked(value)
                 inside = op("and", inside, mask)
             value = op("select", inside, value, zero(value.dtype))
-        transfer = nest.transfer if tile.along is None else nest.transfer._replace(vector_width=1)
+        transfer = nest.transfer if tile.along is None else nest.transfer._replace(vector_width=None)
         attrs = {**as_attrs(transfer), **(source.attrs if source else {})}
         if not source and nest.buffer.scope != "local" and _is_read_again(nest.definition):
             attrs["cached"] = True

@@ -132,7 +132,7 @@ def store_pattern(kernel: KernelTree, digits: Digits) -> tuple[int, int]:
     definition, writer = kernel.root.definition, kernel.writer
     last, steps, itemsize = definition.spatial_axes[-1], definition.result_steps, writer.buffer.dtype.itemsize
     run = volume(digit for digit in digits.innermost if digit.axis is last and digit.stride == 1)
-    width = math.gcd(writer.transfer.vector_width, run, last.extent)
+    width = math.gcd(writer.transfer.vector_width or 1, run, last.extent)
     width = width if kernel.epilogues else _vector_width(kernel.root, steps, itemsize)
     return width, _sectors(_lanes(digits.threads, steps), itemsize)
 
@@ -185,7 +185,7 @@ def _evaluated(index: Expr, digits: Sequence[Digit], count: int = WARP) -> list[
 
 
 def _fill_width(cache: Nest, tile: Tile) -> int:
-    width, shape, tensor = cache.transfer.vector_width, tile.shape, cache.buffer.shape
+    width, shape, tensor = cache.transfer.vector_width or 1, tile.shape, cache.buffer.shape
     rows = (shape[-1], tile.stored_shape[-1], tensor[-1]) if shape else (1,)
     if tile.period:  # a vector may run on from one whole row into the next
         cut = max((dim for dim, extent in enumerate(shape) if extent != tensor[dim]), default=0)

@@ -33,7 +33,7 @@ class LoopOptions(NamedTuple):
 class Transfer(NamedTuple):
     """How an attached stage moves its elements."""
 
-    vector_width: int = 1
+    vector_width: int | None = None
     engine: str | None = None
     parts: int = 1  # in which an epilogue goes through shared memory
 

@@ -11,6 +11,7 @@ import threading
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -182,3 +183,13 @@ def test_a_private_instance_binds_and_connects_to_loopback_only(tmp_path):
     assert {call for call, _ in uses} >= {"bind", "connect"}
     assert [use for use in uses if not ipaddress.ip_address(use[1]).is_loopback] == []
     assert len(stored(tmp_path / "metasched.db")) == 2 and not [*home.iterdir(), *temporary.iterdir()]
+
+
+@pytest.mark.parametrize(("reason", "tries"), [("Starting Ray client server failed.", 3), ("A wrong token.", 1)])
+def test_only_a_client_server_that_did_not_start_is_tried_again(monkeypatch, reason, tries):
+    driver = Mock(**{"wait_until_ready.side_effect": ray_farm.WorkerFailure(reason)})
+    monkeypatch.setattr(ray_farm, "Worker", lambda *_, **__: driver)
+    monkeypatch.setattr(ray_farm, "_check_reachable", lambda _: None)
+    with pytest.raises(ms.TargetError, match=reason):
+        RayFarm("ray://127.0.0.1:1", "cpu")
+    assert driver.wait_until_ready.call_count == tries
