@@ -91,7 +91,7 @@ class _Run:
 class _SheddingRun(_Run):
     """It stays small by moving its leading bits to a bfloat16 now and then, and keeping the rest.
 
-    Those wait in local memory, and fit in L1. Whole totals there cost 40% more time, and these in registers 15%.
+    Those wait in local memory. Whole totals there, or these in registers, were measured to be slower.
     """
 
     def __init__(self, total: _Sum) -> None:
@@ -144,9 +144,9 @@ def cascade_sums(kernel: Body, target: Target) -> Body:
         runs, body = list[_Run](shedding) or [_Run(total) for total in sums], loop.body
         for run in runs:
             body = run.instead(body)
-        allocs, start, end = (
-            tuple(x for run in runs for x in getattr(run, part)()) for part in ("allocs", "start", "end")
-        )
+        allocs = tuple(stmt for run in runs for stmt in run.allocs())
+        start = tuple(stmt for run in runs for stmt in run.start())
+        end = tuple(stmt for run in runs for stmt in run.end())
         if shedding:
             is_full = op("and", op("eq", (loop.var + 1) % period, 0), op("lt", loop.var, loop.count - 1))
             body = (*body, If(is_full, tuple(map(_SheddingRun.shed, shedding))))

@@ -8,7 +8,7 @@ from metasched.ir.expr import Access, Buffer, Const, Expr, Var, all_of, map_chil
 from metasched.ir.stmt import Alloc, Block, Body, If, Let, Stmt, Store
 from metasched.ir.trees import accumulate, loop_nest
 from metasched.plan.counters import Counters, axis_value, counted
-from metasched.stages.epilogues import Epilogue, in_registers
+from metasched.stages.epilogues import Epilogue, root_registers
 from metasched.stages.options import as_attrs
 from metasched.stages.state import Digit, KernelTree, Nest
 from metasched.stages.tiles import loops_inside, padded_axes, spatial_digits, volume
@@ -25,7 +25,7 @@ class FinishedTile:
         self._digits = dict(zip(self._root.spatial_axes, self.digits))
         read = {each.buffer for epilogue in kernel.placed for each in epilogue.reads}
         own = [x for each in kernel.placed for x in each.registers if each.definition.reducer or x.buffer in read]
-        self.tiles = {x.buffer: self._compact(x) for x in (*in_registers(self._root), *own)}
+        self.tiles = {x.buffer: self._compact(x) for x in (*root_registers(self._root), *own)}
 
     def _compact(self, element: Access) -> Buffer:
         return element.buffer.reshaped(volume(self._digits[x]) if isinstance(x, Axis) else 1 for x in element.indices)

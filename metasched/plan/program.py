@@ -23,7 +23,7 @@ from metasched.ir.stmt import VECTORIZED, Alloc, AllReduce, Block, Body, For, If
 from metasched.ir.trees import accumulate, loop_nest, perfect_nest, substitute_body, transform
 from metasched.plan.counters import Cache, Counters, axis_value, counted, places
 from metasched.plan.epilogues import FinishedTile
-from metasched.stages.epilogues import in_registers
+from metasched.stages.epilogues import root_registers
 from metasched.stages.options import as_attrs
 from metasched.stages.sharing import matching_axes, shared_loops, shared_places
 from metasched.stages.state import Digit, KernelTree, Loop, State
@@ -90,7 +90,7 @@ class _StageBuilder:
         self.tiles = {buffer: Cache.of(root, nest) for buffer, nest in kernel.tiles.items()}
         self.finished = FinishedTile(kernel) if kernel.epilogues else None
         # The tiles in which its results wait for the epilogues.
-        own = zip(self.definition.buffers, in_registers(self.definition))
+        own = zip(self.definition.buffers, root_registers(self.definition))
         self.result_tiles = {buffer: self.finished.tiles[held.buffer] for buffer, held in own if self.finished}
         self.first_reduce = first_serial_reduce(root) if self.definition.reducer else None
         self.first_own = 0  # the loops before this one are shared with other stages

@@ -41,7 +41,7 @@ class _Held(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def in_registers(root: Definition) -> tuple[Access, ...]:
+def root_registers(root: Definition) -> tuple[Access, ...]:
     """The root's own results."""
     return tuple(_element(buffer, root, root.spatial_axes) for buffer in root.buffers)
 
@@ -50,7 +50,7 @@ def in_registers(root: Definition) -> tuple[Access, ...]:
 def placed_on(root: Definition, stages: tuple[Definition, ...]) -> tuple[Epilogue, ...]:
     """Producers come first. Raises `Mismatch` if a stage needs more than its own place of the root's result."""
     dims = range(len(root.indices))
-    held = {buffer: _Held(element, dims) for buffer, element in zip(root.buffers, in_registers(root))}
+    held = {buffer: _Held(element, dims) for buffer, element in zip(root.buffers, root_registers(root))}
     epilogues = []
     for stage in stages:
         places = _places(stage, held)
@@ -118,7 +118,7 @@ def _element(buffer: Buffer, root: Definition, varying: Sequence[Axis]) -> Acces
 
 def most_live_tiles(root: Definition, epilogues: Sequence[Epilogue]) -> int:
     """Of the root's own size. One that is read for the last time makes room for the stage's result."""
-    tiles, most = [element.buffer for element in in_registers(root)], len(root.buffers)
+    tiles, most = [element.buffer for element in root_registers(root)], len(root.buffers)
     for done, epilogue in enumerate(epilogues[:-1], 1):
         tiles += [element.buffer for element in epilogue.registers if element.buffer.shape == tiles[0].shape]
         later = {read.buffer for each in epilogues[done:] for read in each.reads}
