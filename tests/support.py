@@ -122,9 +122,11 @@ def assert_right(schedule, target, orders=ORDERS[:2]):
     workload = schedule.workload
     schedule.plan(target)
     source, inputs = generate(schedule.program(), target), random_inputs(workload, seed=1)
-    if target.is_gpu:
+    if target.is_gpu and not target.device:
         twin = Twin(source, workload)
         results = [twin(inputs, order) for order in orders]
+    elif target.is_gpu:
+        results = [runner_of(schedule, target)(inputs)]
     else:
         results = [run_on_cpu(source, workload, inputs)]
     for outputs in results:

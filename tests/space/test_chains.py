@@ -3,6 +3,7 @@ from hypothesis import assume, given, settings
 
 import metasched as ms
 from metasched.codegen.compilers import compile_cuda
+from metasched.hardware.target import resolve_target
 from metasched.lower import lowering_steps
 from tests.support import AMPERE, CPU, HOPPER, SCALE, assert_right, generators, sketch_named, valid_sample
 
@@ -87,6 +88,14 @@ def test_random_chains_under_random_schedules(rng):
     for _, step in [(None, schedule.program()), *lowering_steps(schedule.program(), target)][::5]:
         ms.verify(parsed := ms.parse(str(step)), target)
         assert ms.structural_equal(parsed, step)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("finish", FINISHES)
+def test_chains_on_a_gpu(finish):
+    gpu = resolve_target("cuda")
+    for seed, sketch in enumerate(x for x in ms.sketches(after_product(finish, 9000, 192), gpu) if "chained" in x.name):
+        assert_right(sketch.sample(seed), gpu)
 
 
 def test_a_long_row_or_a_column_is_left_to_another_kernel():
