@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from metasched.compute.size import largest
 from metasched.compute.workload import Workload
-from metasched.cost_model.warpgroups import bottleneck, reread_bytes, warpgroup_cycles
+from metasched.cost_model.warpgroups import bottleneck, guest_cycles, reread_bytes, warpgroup_cycles
 from metasched.hardware.atoms import ATOMS
 from metasched.hardware.target import WARP, Target
 from metasched.ir.expr import Buffer
@@ -79,7 +79,8 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
     launch, points = kernel.launch, kernel.points / kernel.tasks
     turns = math.ceil(kernel.tasks / target.cores)  # the tasks of the busiest SM
     together, warps = min(launch.resident, turns), math.ceil(launch.threads / WARP)
-    tiles = [operand for operand in kernel.operands if operand.fills]
+    operands = [operand for member in (kernel, *kernel.guests) for operand in member.operands]
+    tiles = [operand for operand in operands if operand.fills]
     copy_instructions = fetched_bytes = 0.0
     for tile in tiles:
         elements = math.prod(tile.tile_shape) * tile.fills
@@ -94,6 +95,12 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
     loads = sum(points / side * tiles[0].itemsize for side in kernel.atom[:2]) / _SHARED_BYTES_PER_CYCLE
     if kernel.atom_name in _WARP_PRODUCTS_PER_CYCLE:
         arithmetic = points / _WARP_PRODUCTS_PER_CYCLE[kernel.atom_name] + copy_instructions / _SCHEDULERS
+        for guest in kernel.guests:
+            arithmetic += guest_cycles(guest) + guest.points / guest.tasks / _WARP_PRODUCTS_PER_CYCLE[kernel.atom_name]
+            loads += (
+                sum(guest.points / guest.tasks / side * tiles[0].itemsize for side in guest.atom[:2])
+                / _SHARED_BYTES_PER_CYCLE
+            )
         finishing = kernel.accumulators * warps * (3 + kernel.exchanges + kernel.result_cost / _SCHEDULERS)
         # A pipeline hides the latency of shared tiles. That of fragments is shared by the steps that are unrolled.
         turns_unrolled = math.prod(extent for kind, _, extent, _ in kernel.digits if kind == UNROLLED)
@@ -120,7 +127,7 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
         idling = 2 * min(1, _INDEPENDENT_SUMS / kernel.accumulators) / (warps * together)
         cycles = bottleneck(arithmetic, loads, filling) * (1 + idling) + finishing + stalls
         cycles *= max(1, _SCHEDULERS / (warps * together))
-    compulsory = (kernel.result_bytes + sum(x.tensor_bytes for x in kernel.operands)) / _DRAM_BYTES_PER_CYCLE
+    compulsory = (kernel.result_bytes + sum(x.tensor_bytes for x in operands)) / _DRAM_BYTES_PER_CYCLE
     total = math.hypot(cycles * turns, compulsory / target.cores)
     return Estimate(arithmetic, loads, filling, finishing, stalls, _LAUNCH_US + total / GPU_CYCLES_PER_US)
 

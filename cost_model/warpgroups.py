@@ -16,6 +16,8 @@ _GATHER_INSTRUCTION, _PROMOTION, _RUN_LATENCY = 2, 1.5, 100
 # For each accumulator of a thread, and each warpgroup of its team.
 _DIRECT_STORE, _STAGED_STORE, _TMA_STORE, _NARROW_PANELS, _INSTRUCTION, _DIRECT_READ = 39, 20, 2, 20, 4, 32
 _STAGED_PART = 160
+_DRAIN = 150  # at each step of a guest, for the waits that empty the tensor cores
+_MOVES = 2  # for each result of a guest: to clear or to load it, and to hand it on
 _L2_BYTES, _REREAD_SHARE = 21e6, 0.6
 
 
@@ -26,19 +28,15 @@ def bottleneck(*cycles: float) -> float:
 
 def warpgroup_cycles(kernel: KernelPlan, target: Target) -> tuple[list[float], float]:
     """What one task takes of each resource that `Estimate` lists, and all that the busiest SM takes."""
-    launch, tiles, (rows, columns, _) = kernel.launch, kernel.operands, kernel.atom
-    turns, steps = math.ceil(kernel.tasks / target.cores), tiles[0].fills
+    launch, turns = kernel.launch, math.ceil(kernel.tasks / target.cores)
     together, team = min(launch.resident, turns), (launch.threads // WARPGROUP_THREADS - 1) // launch.teams
-    product_bytes = kernel.points / kernel.tasks * tiles[0].itemsize
-    arithmetic = product_bytes / _PRODUCT_BYTES_PER_CYCLE + steps * _HANDSHAKE / (team * together)
-    if ATOMS[kernel.atom_name].is_coarse:  # a warpgroup waits for each run and adds it up, unless another fills the gap
-        promoting = steps * kernel.accumulators * (_PROMOTION + 2 * _RUN_LATENCY / columns)
-        arithmetic = bottleneck(arithmetic, (arithmetic + promoting * team) / (team * together))
-    stored = steps * sum(tile.stored_bytes for tile in tiles)
-    loads = (product_bytes * (1 / rows + 1 / columns) + stored) / _SHARED_BYTES_PER_CYCLE
-    filling = steps * sum(_fill(tile, together) for tile in tiles)
-    # A slot is free only once the step after it has begun, so the others must hide the latency.
-    stalls = (steps * _REFILL_LATENCY + arithmetic) / (kernel.depth - 0.7) / together
+    members = [_of_member(member, team, together) for member in (kernel, *kernel.guests)]
+    arithmetic, loads, filling, stalls = map(math.fsum, zip(*members))
+    # A warpgroup waits for its guests' products, and then works on their results while another multiplies.
+    between = sum(guest_cycles(guest) + _DRAIN * max(x.fills for x in guest.operands) for guest in kernel.guests)
+    arithmetic = (
+        bottleneck(arithmetic, between, (arithmetic + between) / (team * together) ** 0.5) if between else arithmetic
+    )
     finishing = kernel.accumulators * team * _finish(kernel) + _STAGED_PART * launch.staged_parts
     multiplying = bottleneck(arithmetic, loads, filling, stalls)
     # With another team or block on the SM, only the last epilogue is not under other products.
@@ -47,6 +45,33 @@ def warpgroup_cycles(kernel: KernelPlan, target: Target) -> tuple[list[float], f
     crowding = 1.05 if launch.resident > together else 1  # blocks may double up while other SMs are free
     total = _START + ((multiplying + finishing) * turns - hidden) * crowding
     return [arithmetic, loads, filling, finishing, stalls], total
+
+
+def _of_member(member: KernelPlan, team: int, together: int) -> tuple[float, float, float, float]:
+    """The cycles of its arithmetic, its loads, its fills and its stalls."""
+    tiles, points = [tile for tile in member.operands if tile.fills], member.points / member.tasks
+    steps, product_bytes = max((tile.fills for tile in tiles), default=0), points * member.operands[0].itemsize
+    arithmetic, read = steps * _HANDSHAKE / (team * together), product_bytes
+    if member.atom:
+        rows, columns, _ = member.atom
+        is_held = any(operand.scope == "held" for operand in member.operands)
+        arithmetic = product_bytes / _PRODUCT_BYTES_PER_CYCLE + arithmetic
+        read = product_bytes * (1 / rows + (not is_held) / columns)
+        if ATOMS[
+            member.atom_name
+        ].is_coarse:  # a warpgroup waits for each run and adds it up, unless another fills the gap
+            promoting = steps * member.accumulators * (_PROMOTION + 2 * _RUN_LATENCY / columns)
+            arithmetic = bottleneck(arithmetic, (arithmetic + promoting * team) / (team * together))
+    loads = (read + sum(tile.fills * tile.stored_bytes for tile in tiles)) / _SHARED_BYTES_PER_CYCLE
+    filling = sum(tile.fills * _fill(tile, together) for tile in tiles)
+    # A slot is free only once the step after it has begun, so the others must hide the latency.
+    depth = min((tile.depth for tile in tiles if tile.fills == steps), default=1)
+    return arithmetic, loads, filling, (steps * _REFILL_LATENCY + arithmetic) / (depth - 0.7) / together
+
+
+def guest_cycles(guest: KernelPlan) -> float:
+    """That an SM's threads take for its epilogues."""
+    return guest.results * (guest.epilogue_instructions + _MOVES) / WARPGROUP_THREADS
 
 
 def reread_bytes(kernel: KernelPlan, target: Target) -> float:

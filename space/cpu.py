@@ -1,17 +1,23 @@
 """The CPU space: SSRSRS tiling, with packed operands and a micro-kernel of vector registers."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from metasched.compute.definition import Axis, Definition
+from metasched.errors import ScheduleError
 from metasched.hardware.target import Target
 from metasched.ir.expr import variables
 from metasched.schedule.schedule import Schedule
-from metasched.space.fusion import cache_operands, cache_result
+from metasched.space.fusion import absorb_producers, cache_operands, cache_result
+from metasched.space.nesting import Nesting, nestings
+from metasched.space.products import Sides, left_operand, merged_sides, outline_factors
 from metasched.space.structure import by_kind, covering, has_reuse, streamed_operands
 from metasched.stages.state import Loop, Stage
+from metasched.stages.structure import check_structure
 
 _ROWS, _VECTORS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14), (1, 2, 3, 4)
 _LONGEST_TILE, _SHORTEST_STEP = 1024, 32
+_ROW_GROUPS, _COLUMN_GROUPS, _WIDEST_VECTOR, _CACHE_BYTES = (8, 16, 32, 64), (1, 2, 4, 8), 16, 2**20
 
 
 def cpu_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
@@ -19,8 +25,7 @@ def cpu_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[st
     if target.is_gpu or not has_reuse(definition):
         return
     column, row = _register_axes(definition)
-    widths = [n for n in (1, 2, 4, 8, 16) if n * definition.buffer.dtype.itemsize <= target.vector_bytes]
-    lanes = covering(widths, column.extent)[-1]
+    lanes = _lanes(definition, column, target)
     result = cache_result(sch, stage, "local")
     # What runs along the vectors is packed, so that it is contiguous whatever its layout was.
     packed = [column in variables(read) for read in streamed_operands(definition)]
@@ -55,6 +60,72 @@ def cpu_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[st
             sch.pack(cache)
             sch.vector_width(cache, lanes)
     yield "packed tiles", sch
+
+
+def nested_cpu_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
+    """A product whose left operand other products make, a block at a time, so that it stays in the cache.
+
+    Reductions between them would run on one lane, which was measured to cost more than the trip through memory.
+    """
+    for _, variant, nesting in () if target.is_gpu else nestings(sch, stage, _sides, "local"):
+        feeders = nesting.feeders
+        are_products = feeders and all(guest.product for guest in feeders) and not nesting.preludes
+        if any(variant.definition(each).reducer for x in feeders for each in (*x.epilogues, *nesting.chain.stages)):
+            continue
+        if are_products and sum(variant.definition(x.matrix.stage).buffer.nbytes for x in feeders) > _CACHE_BYTES:
+            with suppress(ScheduleError):  # some stage reads another in a way that tiles do not allow
+                _tile_nested(variant, nesting, target)
+                check_structure(variant.kernel(nesting.stage))
+                yield "nested packed tiles", variant
+
+
+def _sides(sch: Schedule, stage: Stage) -> Sides | None:
+    return merged_sides(sch, stage) if outline_factors(sch, stage) else None
+
+
+def _tile_nested(sch: Schedule, nesting: Nesting, target: Target) -> None:
+    (batch, m, n, k), root = nesting.product, nesting.stage
+
+    def cached(stage: Stage, is_left: bool) -> Stage:
+        definition = sch.definition(stage)
+        position = [read == left_operand(definition) for read in definition.operands].index(is_left)
+        absorb_producers(sch, cache := sch.cache_read(stage, position, "local", gather=True, widen=True))
+        return cache
+
+    def multiply(stage: Stage, around: Loop, own_rows: Loop, columns: Loop, along_sum: Loop) -> None:
+        lanes = _lanes(sch.definition(stage), columns.digits[0].axis, target)
+        (m1, m2), (n1, n2, n3) = sch.split(own_rows, [None, rows]), sch.split(columns, [None, vectors, lanes])
+        sch.reorder([n1, m1, along_sum, m2, n2, n3])
+        sch.unroll(m2)
+        sch.unroll(n2)
+        sch.vectorize(n3)
+        sch.compute_at(right[stage], around)
+        sch.pack(right[stage])
+        sch.vector_width(right[stage], lanes)
+
+    left = {guest.matrix.stage: cached(guest.matrix.stage, is_left=True) for guest in nesting.feeders}
+    right = {stage: cached(stage, is_left=False) for stage in (*left, root)}
+    rows, vectors = sch.sample_categorical(covering(_ROWS, m.extent)), sch.sample_categorical(_VECTORS)
+    sch.constrain([rows, vectors], 1, target.vector_registers - 2, "accumulators")
+    m0, m1, m2 = sch.split(m, [None, sch.sample_categorical(_ROW_GROUPS), rows])
+    # A step is a whole number of the guests' micro-kernels.
+    steps, k1, k2, k3 = sch.split(k, [None, sch.sample_categorical(_COLUMN_GROUPS), vectors, _WIDEST_VECTOR])
+    sch.reorder([*batch, m0, steps, m1, m2, n, k1, k2, k3])
+    sch.parallel(tasks := sch.fuse([*batch, m0]))
+    for guest in nesting.feeders:
+        (own_tasks, own_steps), own_rows, columns, along_sum = guest.placed(sch, steps)
+        assert along_sum
+        multiply(guest.matrix.stage, own_steps, own_rows, columns, along_sum)
+        sch.compute_at(left[guest.matrix.stage], own_tasks)
+        guest.finish(sch, own_steps)
+    multiply(root, steps, sch.fuse([m1, m2]), n, sch.fuse([k1, k2, k3]))
+    for epilogue in nesting.chain.stages:
+        sch.reverse_compute_at(epilogue, tasks)
+
+
+def _lanes(definition: Definition, column: Axis, target: Target) -> int:
+    widths = [n for n in (1, 2, 4, 8, 16) if n * definition.buffer.dtype.itemsize <= target.vector_bytes]
+    return covering(widths, column.extent)[-1]
 
 
 def _register_axes(definition: Definition) -> tuple[Axis, Axis | None]:

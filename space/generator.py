@@ -10,10 +10,11 @@ from metasched.hardware.target import Target, resolve_target
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
 from metasched.space.classic import classic_tiling
-from metasched.space.cpu import cpu_tiling
+from metasched.space.cpu import cpu_tiling, nested_cpu_tiling
 from metasched.space.fallback import complete, fallback
 from metasched.space.fusion import inline_elementwise, split_divided_axes
 from metasched.space.hopper import hopper_tiling
+from metasched.space.nested_tiles import nested_products
 from metasched.space.register_tiles import register_tiling
 from metasched.space.repacking import repacked_operands, widened_channels
 from metasched.space.rows import shared_rows
@@ -31,8 +32,16 @@ Rules = str | Rule | Sequence[str | Rule]
 
 RULE_SETS: dict[str, Sequence[Rule]] = {
     "default": (
-        *(hopper_tiling, warp_tiling, streamed_products, repacked_operands, widened_channels),
-        *(register_tiling, classic_tiling, cpu_tiling, shared_rows, split_reduction, transposed_or_plain),
+        *(nested_products, hopper_tiling, warp_tiling, streamed_products, repacked_operands, widened_channels),
+        *(
+            register_tiling,
+            classic_tiling,
+            nested_cpu_tiling,
+            cpu_tiling,
+            shared_rows,
+            split_reduction,
+            transposed_or_plain,
+        ),
     ),
     "classic": (classic_tiling, cpu_tiling),
     CUTLASS: (cutlass,),

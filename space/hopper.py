@@ -6,24 +6,24 @@ from functools import partial
 
 from metasched.compute.definition import Axis, Definition
 from metasched.errors import Mismatch, ScheduleError
-from metasched.hardware.atoms import WARPGROUP_ATOMS
+from metasched.hardware.atoms import WARPGROUP_ATOMS, WGMMA
 from metasched.hardware.target import MAX_REGISTERS, REGISTERS_PER_SM, Target
 from metasched.hardware.tma import Box, Patches, tma_source
 from metasched.ir.expr import Access, Expr
 from metasched.ir.stmt import BLOCK, WARPGROUP
 from metasched.schedule.schedule import Schedule
-from metasched.space.chains import Chain, chains
+from metasched.space.chains import WIDEST_TILE, Chain, Matrix, chains
 from metasched.space.fusion import cache_operands
 from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, tile_size
 from metasched.space.structure import Contraction
 from metasched.stages.state import Stage
 
 # Sides that are no power of two can fill the last wave of blocks better.
-_TILE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+TILE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
 _TEAM_SIZES, _TILES_PER_CONSUMER, _PRODUCTS_PER_STEP = (1, 2, 3), (1, 2, 3, 4), (2, 4, 8)
 _DEPTHS, _PARTS = (2, 3, 4, 5, 6, 8, 10), (1, 2, 4)
 _CLUSTER_SIDES = (1, 2)  # larger clusters leave some of an H100's SMs idle
-_MAX_GROUP, _PRODUCT_BYTES = 16, 32  # one wgmma takes so many bytes of each row
+MAX_GROUP, _PRODUCT_BYTES = 16, 32  # one wgmma takes so many bytes of each row
 
 Variants = Iterator[tuple[str, Schedule]]
 
@@ -59,7 +59,7 @@ def warpgroup_tiles(
     sch: Schedule, stage: Stage, product: MatrixProduct, target: Target, epilogue: Stage | None = None
 ) -> Variants:
     """In a paired kernel, blocks form clusters that share an operand, or two teams take a block's tiles in turn."""
-    may_pair = sch.definition(stage).buffer.size > 2 * target.cores * product.atom.m * _TILE_WIDTHS[0]
+    may_pair = sch.definition(stage).buffer.size > 2 * target.cores * product.atom.m * TILE_WIDTHS[0]
     for prefix, finished, chain in [("", sch, Chain([epilogue]))] if epilogue else chains(sch, stage, product):
         for is_paired in (False, True) if may_pair else (False,):
             tiled = _tiled(finished.copy(), stage, chain, product, target, is_paired)
@@ -75,14 +75,18 @@ def _tiled(
     if not atom.dtypes[0].is_half and any(read.indices[-1] is not k.digits[0].axis for read in reads):
         return  # wgmma transposes only halves
 
-    widths = [x for x in _TILE_WIDTHS if x >= n.extent] if chain.needs_whole_rows else _TILE_WIDTHS
-    team_size, height = tile(m, _TEAM_SIZES, atom.m), tile(m, _TILES_PER_CONSUMER, atom.m)
-    # Only some widths can be staged or swizzled, so a row may be better off in a wider tile than it needs.
-    width = sch.sample_categorical(widths[:4]) if chain.needs_whole_rows else tile(n, widths)
+    halves = 2 if chain.needs_whole_rows and n.extent > WIDEST_TILE else 1  # of a row, for two warpgroups
+    heights = ((1,), (1,)) if halves > 1 else (_TEAM_SIZES, _TILES_PER_CONSUMER)
+    team_size, height = (tile(m, counts, atom.m) for counts in heights)
+    if chain.needs_whole_rows:
+        # Only some widths can be staged or swizzled, so a row may be better off in a wider tile than it needs.
+        width = sch.sample_categorical([x for x in TILE_WIDTHS if x * halves >= n.extent][:4])
+    else:
+        width = sch.sample_categorical([chain.piece]) if chain.piece else tile(n, TILE_WIDTHS)
     sch.constrain([height, width], 1, 2 * MAX_REGISTERS, "accumulators")
     across = _CLUSTER_SIDES[:1] if chain.needs_whole_rows else _CLUSTER_SIDES
-    sides = (tile(m, _CLUSTER_SIDES, atom.m), tile(n, across, _TILE_WIDTHS[0])) if is_paired else (1, 1)
-    teams = sch.sample_categorical([1, 2]) if is_paired else 1
+    sides = (tile(m, _CLUSTER_SIDES, atom.m), tile(n, across, TILE_WIDTHS[0])) if is_paired else (1, 1)
+    teams = sch.sample_categorical([1] if halves > 1 else [1, 2]) if is_paired else 1
     if is_paired:
         sch.constrain(sides, 1, _CLUSTER_SIDES[-1], "blocks in a cluster")
         sch.constrain([*sides, teams], 2, 2 * _CLUSTER_SIDES[-1], "blocks and teams that work together")
@@ -90,16 +94,16 @@ def _tiled(
     products = tile(k, _PRODUCTS_PER_STEP, atom.k)
     m0, below, consumers, m1, m2 = sch.split(m, [None, sides[0], team_size, height, atom.m])
     # Blocks that run together cover a few rows of tiles and many columns, so their operands stay in L2.
-    grouping, depth = sch.sample_perfect_tile(m0, 2, max_innermost=_MAX_GROUP), sch.sample_categorical(_DEPTHS)
+    grouping, depth = sch.sample_perfect_tile(m0, 2, max_innermost=MAX_GROUP), sch.sample_categorical(_DEPTHS)
     for rows in [team_size, height, atom.m], [width]:
         sch.constrain([depth, products, _PRODUCT_BYTES, *rows], 1, target.shared_bytes, "an operand's ring")
     groups, in_group = sch.split(m0, grouping)
-    n0, beside, n1 = sch.split(n, [None, sides[1], width])
+    n0, beside, *half, n1 = sch.split(n, [None, sides[1], *([halves] if halves > 1 else []), width])
     steps, k1, k2 = sch.split(k, [None, products, atom.k])
     outer = [*batch, groups, n0, in_group, below, beside]
-    sch.reorder([*outer, consumers, steps, *((m1, k1) if atom.is_coarse else (k1, m1)), m2, n1, k2])
+    sch.reorder([*outer, consumers, *half, steps, *((m1, k1) if atom.is_coarse else (k1, m1)), m2, n1, k2])
     sch.bind(tiles := sch.fuse(outer), BLOCK)
-    sch.bind(consumers, WARPGROUP)
+    sch.bind(consumers := sch.fuse([consumers, *half]) if half else consumers, WARPGROUP)
     sch.unroll(k1)
     sch.unroll(m1)
     sch.tensorize([m2, n1, k2], atom.name)
@@ -120,29 +124,34 @@ def _tiled(
     sch.persist(tiles, sch.sample_categorical([1, 2]))
     name = "paired wgmma" if is_paired else "wgmma"
     yield name, sch.copy()
+    if stores := stage_stores(sch, Matrix.of(stage, product), chain, in_parts=is_paired):
+        yield f"{name} with {stores}", sch
 
-    # Stores through shared memory take some of the ring's room, but write whole rows, and TMA's take no time.
-    least, engines = [(m.digits[0].axis, atom.m), (n.digits[0].axis, _TILE_WIDTHS[0])], dict[Stage, str]()
+
+def stage_stores(sch: Schedule, matrix: Matrix, chain: Chain, in_parts: bool) -> str | None:
+    """Stores through shared memory take some of the ring's room, but write whole rows, and TMA's take no time."""
+    least, engines = [(matrix.rows, WGMMA.m), (matrix.columns, TILE_WIDTHS[0])], dict[Stage, str]()
     for epilogue in chain.stages:
         if stored := sch.stored_tile(epilogue):
-            by_tma = _suits(partial(Box.of_store, stored, sch.definition(stage)), least)
+            by_tma = suits_tma(partial(Box.of_store, stored, sch.definition(matrix.stage)), least)
             engines |= {epilogue: "tma" if by_tma else "staged"} if by_tma or stored.dtype.itemsize > 1 else {}
-    if engines:
-        parts = sch.sample_categorical(_PARTS) if is_paired else 1
-        for epilogue, engine in engines.items():
-            sch.copy_with(epilogue, engine, parts)
-        yield f"{name} with {'TMA' if 'tma' in engines.values() else 'staged'} stores", sch
+    if not engines:
+        return None
+    parts = sch.sample_categorical(_PARTS) if in_parts else 1
+    for epilogue, engine in engines.items():
+        sch.copy_with(epilogue, engine, parts)
+    return "TMA stores" if "tma" in engines.values() else "staged stores"
 
 
 def loads_by_tma(copy: Definition, read: Access, product: MatrixProduct) -> bool:
     atom, _, *loops = product
-    least = atom.m, _TILE_WIDTHS[0], atom.k * _PRODUCTS_PER_STEP[0]
+    least = atom.m, TILE_WIDTHS[0], atom.k * _PRODUCTS_PER_STEP[0]
     units: dict[Expr, int] = {loop.digits[0].axis: unit for loop, unit in zip(loops, least)}
     sides = [(axis, units[index]) for axis, index in zip(copy.axes, read.indices) if index in units]
-    return _suits(partial(tma_source, copy), sides)
+    return suits_tma(partial(tma_source, copy), sides)
 
 
-def _suits(analyse: Callable[[], Box | Patches], sides: Sequence[tuple[Axis, int]]) -> bool:
+def suits_tma(analyse: Callable[[], Box | Patches], sides: Sequence[tuple[Axis, int]]) -> bool:
     """Whether TMA can move the smallest tiles, given the axis and the size of their rows and of their columns."""
     try:
         source = analyse()

@@ -5,13 +5,23 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from metasched.compute.definition import Definition
+from metasched.errors import Mismatch
 from metasched.hardware.atoms import CP_ASYNC_BYTES, VECTOR_BYTES, Atom
 from metasched.hardware.target import Target
 from metasched.ir.dtype import DType
-from metasched.ir.expr import accesses, flattened, uncast, variables
+from metasched.ir.expr import Access, accesses, flattened, uncast, variables
 from metasched.schedule.schedule import Schedule
 from metasched.space.structure import Contraction, covering, merged
 from metasched.stages.state import Choice, Loop, Stage
+
+
+class Sides(NamedTuple):
+    """The loops of a batch of matrix products."""
+
+    batch: list[Loop]
+    m: Loop
+    n: Loop
+    k: Loop
 
 
 class MatrixProduct(NamedTuple):
@@ -24,21 +34,39 @@ class MatrixProduct(NamedTuple):
 
 def as_matrix_product(sch: Schedule, stage: Stage, atoms: Sequence[Atom], target: Target) -> MatrixProduct | None:
     """Merges the stage's axes by their roles, if one of `atoms` may compute it on the target."""
-    factors = [uncast(factor) for factor in flattened(sch.definition(stage).body, "mul")]
-    if len(factors) != 2 or not all(map(accesses, factors)) or not sch.definition(stage).reducer:
+    if not outline_factors(sch, stage):
         return None
-    for position, factor in enumerate(factors):
-        if accesses(factor) != [factor]:  # it is padded, decoded or looked up on the spot
-            sch.outline(stage, position)
     usable = [x for x in atoms if target.capability in x.capabilities and not x.objection(sch.workload)]
     if not _atom_for(sch.definition(stage), usable):
         _widen_float8(sch, stage)
-    atom = _atom_for(definition := sch.definition(stage), usable)
-    if atom is None or not (roles := Contraction.of(definition)):
+    atom = _atom_for(sch.definition(stage), usable)
+    return MatrixProduct(atom, *sides) if atom and (sides := merged_sides(sch, stage)) else None
+
+
+def merged_sides(sch: Schedule, stage: Stage) -> Sides | None:
+    if not (roles := Contraction.of(definition := sch.definition(stage))):
         return None
     loops = dict(zip(definition.axes, sch.loops(stage)))
     batch, *parts = ([loops[axis] for axis in axes] for axes in roles)
-    return MatrixProduct(atom, batch, *(merged(sch, part) for part in parts))
+    return Sides(batch, *(merged(sch, part) for part in parts))
+
+
+def outline_factors(sch: Schedule, stage: Stage) -> bool:
+    """Makes each a plain operand. Gives False, and changes nothing, unless it reduces products of two factors."""
+    factors = [uncast(factor) for factor in flattened(sch.definition(stage).body, "mul")]
+    if len(factors) != 2 or not all(map(accesses, factors)) or not sch.definition(stage).reducer:
+        return False
+    for position, factor in enumerate(factors):
+        if accesses(factor) != [factor]:  # it is padded, decoded or looked up on the spot
+            sch.outline(stage, position)
+    return True
+
+
+def left_operand(product: Definition) -> Access:
+    """The one that has its rows. Raises `Mismatch` if it is no product of matrices."""
+    if not (roles := Contraction.of(product)):
+        raise Mismatch(f"{product.buffer.name} is no product of matrices")
+    return next(factor for factor in product.factors if roles.m[-1] in variables(factor))
 
 
 def _atom_for(definition: Definition, atoms: Sequence[Atom]) -> Atom | None:

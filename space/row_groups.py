@@ -8,7 +8,7 @@ from metasched.compute.definition import Axis, Definition
 from metasched.ir.expr import Var
 from metasched.schedule.schedule import Schedule
 from metasched.space.structure import is_streaming
-from metasched.stages.sharing import matching_axes
+from metasched.stages.sharing import same_places
 from metasched.stages.state import Stage
 
 _MAX_MEMBERS = 12
@@ -69,7 +69,7 @@ def _neighbours(sch: Schedule, group: Group, with_columns: bool) -> list[tuple[S
 def _matches(producer: Definition, consumer: Definition) -> list[dict[Var, Var] | None]:
     """For each read of the producer, the consumer's axis for each of its own: None, if the read is not plain."""
     reads = [read for read in consumer.operands if read.buffer in producer.buffers]
-    return [matching_axes(producer, consumer, read) for read in reads]
+    return [same_places(producer, producer.indices, consumer, read.indices) for read in reads]
 
 
 def _is_aligned(group: Group) -> bool:

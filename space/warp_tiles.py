@@ -15,6 +15,7 @@ from metasched.space.structure import runs_along_memory
 from metasched.stages.state import Stage
 
 _MAX_GROUP, _MAX_WARPS, _SKINNY, _MOST_UNROLLED = 8, 32, 64, 2**19
+_WIDEST_WARP_TILE = 128
 
 
 def warp_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
@@ -30,15 +31,18 @@ def _tile(sch: Schedule, stage: Stage, product: MatrixProduct, chain: Chain) -> 
     (atom, batch, m, n, k), tile = product, partial(tile_size, sch)
     caches = cache_operands(sch, stage, "shared", gather=lambda _: True)
     m0, m1, m2 = sch.split(m, [None, tile(m, (1, 2, 4), atom.m), tile(m, (16, 32, 64))])
-    if chain.needs_whole_rows:
-        n0, n1, n2 = sch.split(n, [None, 1, round_up(n.extent, atom.min_n)])
+    sharers = -(-n.extent // _WIDEST_WARP_TILE) if chain.needs_whole_rows else 1  # warps, of each row
+    if chain.needs_whole_rows or chain.piece:
+        n0, n1, n2 = sch.split(n, [None, sharers, chain.piece or round_up(-(-n.extent // sharers), atom.min_n)])
     else:
         n0, n1, n2 = sch.split(n, [None, tile(n, (1, 2, 4), atom.min_n), tile(n, (8, 16, 32, 64))])
     steps, k1, k2 = sch.split(k, [None, tile(k, (1, 2, 4, 8), atom.k), atom.k])
     groups, in_group = sch.split(m0, sch.sample_perfect_tile(m0, 2, max_innermost=_MAX_GROUP))
     sch.reorder([*batch, groups, n0, in_group, m1, n1, steps, k1, m2, n2, k2])
     sch.bind(sch.fuse([*batch, groups, n0, in_group]), BLOCK)
-    sch.bind(warps := sch.fuse([m1, n1]), THREAD_ROW)
+    if sharers > 1:
+        sch.bind(m1, THREADS[0])
+    sch.bind(warps := n1 if sharers > 1 else sch.fuse([m1, n1]), THREAD_ROW)
     sch.unroll(k1)
     sch.tensorize([m2, n2, k2], atom.name)
     for epilogue in chain.stages:

@@ -7,14 +7,14 @@ from metasched.hardware.target import Target
 from metasched.ir.expr import accesses, flattened, uncast
 from metasched.schedule.schedule import Schedule
 from metasched.space.structure import Contraction
-from metasched.stages.state import KernelTree
+from metasched.stages.tree import KernelTree
 
 
 def summary(schedule: Schedule, target: Target) -> list[str]:
     kernels = schedule.kernels()
     lines = [f"{len(kernels)} kernel{'s' if len(kernels) > 1 else ''}"]
     for number, kernel in enumerate(kernels, 1):
-        computed = ", ".join(dict.fromkeys(nest.stage.name for nest in (*kernel.members, *kernel.epilogues)))
+        computed = ", ".join(dict.fromkeys(nest.stage.name for nest in kernel.stages))
         stored = ", ".join(buffer.name for buffer in kernel.results)
         lines.append(f"  {number}. computes {computed} and stores {stored}; {_unit(kernel, schedule.workload, target)}")
     return lines

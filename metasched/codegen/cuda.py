@@ -1,9 +1,11 @@
 """Prints CUDA. Each hardware instruction is a call to its wrapper in `ptx.cuh`."""
 
+from metasched.codegen.branches import is_better_unbranched, repeated_functions
 from metasched.codegen.printer import ATOM, Printer, header
 from metasched.codegen.source import Launch, Source, TensorMap
+from metasched.compute.definition import COSTLY
 from metasched.errors import BuildError
-from metasched.hardware.atoms import WARPGROUP_ATOMS
+from metasched.hardware.atoms import WARPGROUP_INSTRUCTIONS, WGMMA_FROM_REGISTERS
 from metasched.hardware.target import Target
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, is_zero, op, uncast
@@ -31,7 +33,6 @@ from metasched.vendor.instantiation import instantiation
 from metasched.vendor.loops import library_block
 
 _TMA_TENSOR = {"tma_load": 2, "tma_load_patches": 2, "tma_store": 1}  # the argument that coordinates follow
-_WGMMAS = [atom.name for atom in WARPGROUP_ATOMS]
 
 
 def generate_cuda(lowered: Program, target: Target, label: str = "") -> Source:
@@ -47,10 +48,11 @@ class _CudaPrinter(Printer):
         self.numbers: dict[Buffer, int] = {}  # the host's number for each parameter
         self.read_only: tuple[Buffer, ...] = ()
         self.streamed: set[Access] = set()
+        self.named: dict[Expr, str] = {}  # the parts of the current statement that were computed before it
         self.is_library = False  # whose epilogue has only `scalars.cuh`
 
     def prelude(self) -> str:
-        calls = (call for kernel in kernels_of(self.program) for call in _calls(kernel.body, *_WGMMAS))
+        calls = (call for kernel in kernels_of(self.program) for call in _calls(kernel.body, *WARPGROUP_INSTRUCTIONS))
         wgmmas = dict.fromkeys(map(_wgmma_wrapper, calls))
         # With MS_TWIN, an emulator supplies the same names and runs the kernels on a CPU.
         return "\n".join(["#ifndef MS_TWIN", header("scalars.cuh"), header("ptx.cuh"), *wgmmas, "#endif  // MS_TWIN"])
@@ -68,7 +70,7 @@ class _CudaPrinter(Printer):
             f"const __grid_constant__ ms::TensorMap {self.names.declare(v)}" for v in self.tensor_maps.values()
         ]
         # Registers can move between roles only if the compiler knows how many each thread starts with.
-        resident = int_attr(blocks.attrs, "blocks_per_sm", 1 if _calls(body, *_WGMMAS) else 0)
+        resident = int_attr(blocks.attrs, "blocks_per_sm", 1 if _calls(body, *WARPGROUP_INSTRUCTIONS) else 0)
         bounds = f"{threads.count}, {resident}" if resident else threads.count
         cluster = int_attr(blocks.attrs, "cluster", 1)
         qualifiers = f"__launch_bounds__({bounds})" + f" __cluster_dims__({cluster}, 1, 1)" * (cluster > 1)
@@ -140,7 +142,16 @@ class _CudaPrinter(Printer):
     def stmt(self, stmt: Stmt) -> list[str]:
         if isinstance(stmt, Block) and stmt.attrs.get("streamed"):
             self.streamed.update(access for access in all_accesses(stmt.body) if access.buffer in self.read_only)
-        return super().stmt(stmt)
+        if not isinstance(stmt, Store | Let):
+            return super().stmt(stmt)
+        lines = []
+        for function in repeated_functions(stmt.value):
+            text, name = self.expr(function), self.names.declare(Var(f"{function.name}_once"))
+            lines.append(f"const float {name} = {text};")
+            self.named[function] = name
+        lines += super().stmt(stmt)
+        self.named.clear()
+        return lines
 
     def load(self, run: Access, condition: Expr | None = None) -> str:
         template = f"{run.lanes}, true" if run in self.streamed else run.lanes
@@ -152,6 +163,12 @@ class _CudaPrinter(Printer):
         match expr:  # a plain choice between vectors would be made lane by lane
             case Op("select", (test, Access() as run, Op("broadcast", (other, _)))) if is_zero(other):
                 return self.load(run, test), ATOM
+            case Op(name) if name in COSTLY and expr in self.named:
+                return self.named[expr], ATOM
+            case Op("and" | "or" as name, (left, right)) if is_better_unbranched(expr):
+                return f"({self.expr(left, ATOM)} {'&' if name == 'and' else '|'} {self.expr(right, ATOM)})", ATOM
+            case Op("select") if is_better_unbranched(expr):
+                return f"ms_select({', '.join(map(self.expr, expr.args))})", ATOM
         if self.is_library or self.program.attrs.get("fast_math"):
             return super().unbracketed(expr)
         match expr:  # quicker forms, whose error is no larger than what the expression has anyway
@@ -224,25 +241,31 @@ def _wgmma_wrapper(call: Call) -> str:
     """Inline PTX must list each accumulator register, which no C++ template can do."""
     attrs, n = call.attrs, int_attr(call.attrs, "n")
     element, constraint, adds = "float", "f", call.name == "wgmma_fp8"
-    if call.name == "wgmma":
+    # The left operand: its parameter, its place in the instruction, and what goes there.
+    parameter, left, given, load = "long long a", f"%{n // 2 + 1}", '"l"(a)', ""
+    if "bfloat16" in attrs:
         form = "k16.f32" + (".bf16" if attrs["bfloat16"] else ".f16") * 2
-        options = f"1, 1, 1, {int_attr(attrs, 'transpose_a'):d}, {int_attr(attrs, 'transpose_b'):d}"
+        options = ", ".join(["1, 1, 1", *(f"{int_attr(attrs, key):d}" for key in sorted(attrs) if "transpose" in key)])
     elif adds:
         form, options = "k32.f32.e4m3.e4m3", "adds, 1, 1"
     else:
         signs = "".join(".s8" if attrs[key] else ".u8" for key in ("signed_a", "signed_b"))
         element, constraint, form, options = "int", "r", f"k32.s32{signs}", "1"
+    if call.name == WGMMA_FROM_REGISTERS:
+        parameter, load = "const unsigned short* halves", "  unsigned a[4];\n  memcpy(a, halves, sizeof a);\n"
+        left = "{" + ", ".join(f"%{n // 2 + 1 + r}" for r in range(4)) + "}"
+        given = ", ".join(f'"r"(a[{r}])' for r in range(4))
     rows = [range(start, min(start + 8, n // 2)) for start in range(0, n // 2, 8)]
     registers = ', "\n      "'.join(", ".join(f"%{r}" for r in row) for row in rows)
     operands = ",\n        ".join(", ".join(f'"+{constraint}"(d[{r}])' for r in row) for row in rows)
     before = f"{{ .reg .pred adds; setp.ne.b32 adds, %{n // 2 + 2}, 0; " * adds
     return f"""template <>
-MS_INLINE void ms::{call.name}{_template(call)}({element}* d, long long a, long long b{", bool adds" * adds}) {{
-  asm volatile(
+MS_INLINE void ms::{call.name}{_template(call)}({element}* d, {parameter}, long long b{", bool adds" * adds}) {{
+{load}  asm volatile(
       "{before}wgmma.mma_async.sync.aligned.m64n{n}{form} {{"
       "{registers}"
-      "}}, %{n // 2}, %{n // 2 + 1}, {options};{" }" * adds}"
+      "}}, {left}, %{n // 2}, {options};{" }" * adds}"
       : {operands}
-      : "l"(a), "l"(b){', "r"((int)adds)' * adds});
+      : "l"(b), {given}{', "r"((int)adds)' * adds});
 }}
 """

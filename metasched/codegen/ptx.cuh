@@ -135,6 +135,8 @@ MS_INLINE unsigned shared_address(const void* pointer) { return __cvta_generic_t
 
 MS_INLINE void barrier() { __syncthreads(); }
 MS_INLINE void warpgroup_barrier(int group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
+template <int Threads> MS_INLINE void consumer_barrier() { asm volatile("bar.sync 15, %0;" ::"n"(Threads) : "memory"); }
+MS_INLINE void warp_barrier() { __syncwarp(); }
 MS_INLINE int warp_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
 template <class T> MS_INLINE T shuffle_xor(T value, int bits) { return (T)__shfl_xor_sync(0xffffffff, +value, bits); }
 
@@ -366,6 +368,8 @@ MS_INLINE long long matrix_descriptor(const void* corner, int leading_bytes, int
 }
 template <int N, bool Bfloat16, bool TransposeA, bool TransposeB>
 MS_INLINE void wgmma(float* d, long long a, long long b);
+template <int N, bool Bfloat16, bool TransposeB>
+MS_INLINE void wgmma_from_registers(float* d, const unsigned short* halves, long long b);
 template <int N, bool SignedA, bool SignedB> MS_INLINE void wgmma_int8(int* d, long long a, long long b);
 template <int N> MS_INLINE void wgmma_fp8(float* d, long long a, long long b, bool adds);
 MS_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -381,6 +385,15 @@ template <int Count> MS_INLINE void pin_registers(float* d) {
 template <int Count> MS_INLINE void pin_registers(int* d) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(d[i])::"memory");
+}
+template <int Count> MS_INLINE void pin_registers(unsigned short* halves) {
+#pragma unroll
+  for (int i = 0; i < Count; i += 2) {
+    unsigned pair;
+    memcpy(&pair, halves + i, sizeof pair);
+    asm volatile("" : "+r"(pair)::"memory");
+    memcpy(halves + i, &pair, sizeof pair);
+  }
 }
 template <int Keep> MS_INLINE void release_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Keep)); }
 template <int Total> MS_INLINE void acquire_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Total)); }

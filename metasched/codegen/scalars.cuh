@@ -46,6 +46,8 @@ MS_INLINE float ms_mul(float a, float b) { return __fmul_rn(a, b); }
 MS_INLINE float ms_add(float a, float b) { return __fadd_rn(a, b); }
 MS_INLINE float ms_sub(float a, float b) { return __fsub_rn(a, b); }
 
+// Unlike `?:`, it computes both values.
+MS_INLINE float ms_select(bool test, float a, float b) { return test ? a : b; }
 MS_INLINE float ms_clamp(float x, float low, float high) { return ms_minf(ms_maxf(x, low), high); }
 MS_INLINE float ms_pivot(float a, float b) { return ms_clamp(ms_clamp(0, ms_minf(a, b), ms_maxf(a, b)), -0x1p64f, 0x1p64f); }
 

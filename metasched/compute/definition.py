@@ -61,6 +61,10 @@ class Definition(Caching):
     def values(self) -> tuple[Expr, ...]:
         return self.body.children if len(self.buffers) > 1 else (self.body,)
 
+    @property
+    def reducer_name(self) -> str | None:
+        return self.reducer.name if self.reducer else None
+
     @cached_property
     def spatial_axes(self) -> tuple[Axis, ...]:
         return tuple(axis for axis in self.axes if not axis.reduces)

@@ -93,6 +93,9 @@ WARPGROUP_ATOMS = (
     Atom("wgmma_int8", _HOPPER, _BYTES, 32, _GROUP_ROWS, _COLUMNS),
     Atom("wgmma_fp8", _HOPPER, (DType.FLOAT8,), 32, _GROUP_ROWS, _COLUMNS, is_coarse=True),
 )
+# With halves, the left operand may also be in registers, where it lies as accumulators do.
+WGMMA_FROM_REGISTERS = "wgmma_from_registers"
+WARPGROUP_INSTRUCTIONS = (*(atom.name for atom in WARPGROUP_ATOMS), WGMMA_FROM_REGISTERS)
 # Each is an mma.sync of 16 × 8 results, over 32 bytes of k.
 WARP_ATOMS = (
     Atom("mma", _FROM_AMPERE, _HALVES, 16, _ROWS, _COLUMNS),

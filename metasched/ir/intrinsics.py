@@ -18,7 +18,9 @@ class Intrinsic(NamedTuple):
 
 INTRINSICS = {
     "barrier": Intrinsic(),
+    "warp_barrier": Intrinsic(),
     "warpgroup_barrier": Intrinsic((INDEX,)),
+    "consumer_barrier": Intrinsic((), ("threads",)),
     "cluster_barrier": Intrinsic(),
     "await_earlier_kernels": Intrinsic(),
     "cp_async": Intrinsic((_ADDRESS, _ADDRESS, BOOL), ("bytes",), only_reads=(1,), optional=("cached",)),
@@ -43,6 +45,9 @@ INTRINSICS = {
     "ldmatrix": Intrinsic((_ADDRESS, _ADDRESS), ("count", "transpose"), only_reads=(1,)),
     "mma": Intrinsic((_ADDRESS, _ADDRESS, _ADDRESS), ("bfloat16", "compensated"), only_reads=(1, 2)),
     "wgmma": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR), ("n", "bfloat16", "transpose_a", "transpose_b")),
+    "wgmma_from_registers": Intrinsic(
+        (_ADDRESS, _ADDRESS, _DESCRIPTOR), ("n", "bfloat16", "transpose_b"), only_reads=(1,)
+    ),
     "wgmma_int8": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR), ("n", "signed_a", "signed_b")),
     "wgmma_fp8": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR, BOOL), ("n",)),  # if false, it starts from zero
     "wgmma_fence": Intrinsic(),

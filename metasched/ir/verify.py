@@ -18,6 +18,7 @@ from metasched.ir.stmt import (
     SERIAL,
     THREADS,
     VECTORIZED,
+    WARPGROUP,
     Alloc,
     AllReduce,
     Attr,
@@ -199,7 +200,8 @@ class _Verifier:
 
     def all_reduce(self, stmt: AllReduce, around: tuple[Stmt, ...]) -> None:
         threads = {loop.kind: loop.var for loop in around if isinstance(loop, For) and loop.kind in THREADS}
-        if stmt.over not in threads.values():
+        groups = [loop.var for loop in around if isinstance(loop, For) and loop.kind == WARPGROUP]
+        if stmt.over not in (*threads.values(), *(groups if stmt.targets[0].buffer.scope == "fragment" else ())):
             refuse(stmt, f"{stmt.over.name} must be the variable of a loop that is bound to threads")
         for target, result in zip(stmt.targets, stmt.reducer.results, strict=True):
             self.expect(stmt, [target], result.dtype)

@@ -1,19 +1,19 @@
 """What all tensor-core instructions share: the product that a block stands for, and accumulators in registers."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from metasched.errors import BuildError
 from metasched.hardware.atoms import ATOMS, Atom, FragmentPlace
 from metasched.ir.affine import affine
-from metasched.ir.expr import ZERO, Access, Buffer, Const, Expr, Var, accesses, cast, op, rewrite, total, variables
-from metasched.ir.stmt import UNROLLED, VECTORIZED, Block, Body, For, If, Let, Stmt, Store
+from metasched.ir.expr import ZERO, Access, Buffer, Const, Expr, Var, accesses, cast, op, ravel, total, variables
+from metasched.ir.stmt import UNROLLED, VECTORIZED, Alloc, AllReduce, Block, Body, Call, For, If, Let, Stmt, Store
 from metasched.ir.trees import (
+    accumulate,
     all_accesses,
     loop_nest,
-    map_exprs,
     perfect_nest,
     replace_buffers,
     stores,
@@ -123,16 +123,7 @@ class _Side(NamedTuple):
 def _own_rows(block: Block, atom: Atom, thread: Var) -> Body:
     """All threads that share a row get its value. A reduction drops the digits of columns: registers, then lanes."""
     (rows,), body = perfect_nest(block.body)
-    position, lanes = next((n, x) for n, x in enumerate(atom.columns) if x.holder == "thread")
-
-    def from_owner(node: Expr) -> Expr | None:
-        match node:
-            case Access(buffer, (_, Const() as column)) if buffer.scope == "fragment":
-                owner = column // math.prod(place.extent for place in atom.columns[:position]) % lanes.extent
-                distance = op("xor", thread // lanes.stride % lanes.extent, owner) * lanes.stride
-                return op("shuffle_xor", node, distance)
-        return None
-
+    lanes = next(place for place in atom.columns if place.holder == "thread")
     if block.attrs.get("reduces"):
         *starts, columns = body
         if not isinstance(columns, For):
@@ -140,9 +131,34 @@ def _own_rows(block: Block, atom: Atom, thread: Var) -> Body:
         distances = [lanes.stride << bit for bit in range(lanes.extent.bit_length() - 1)]
         exchanges = (x for distance in distances for x in _with_terms_of_others(block, starts, columns, distance))
         body = *starts, *_Side.of(columns, atom.columns, thread).around(columns.body), *exchanges
-    else:
-        body = map_exprs(body, lambda expr: rewrite(expr, from_owner))
     return _Side.of(rows, atom.rows, thread).around(body)
+
+
+def is_exchange(block: Block) -> bool:
+    """Whether it combines a value for each row across warps or warpgroups."""
+    loops, body = perfect_nest(block.body)
+    return len(loops) == len(body) == 1 and isinstance(body[0], AllReduce)
+
+
+def exchanged(block: Block, atom: Atom, thread: Var, groups: Sequence[For], barrier: Call) -> Body:
+    """Each of the `groups` posts its values, and then reads all of its peers' in the same order."""
+    (rows,), (stmt,) = perfect_nest(block.body)
+    assert isinstance(stmt, AllReduce)
+    peers, extents = next(loop for loop in groups if loop.var is stmt.over), [loop.count for loop in groups]
+    shape = math.prod(extents), rows.count
+    posts = [Buffer(f"{target.buffer.name}_posts", shape, target.dtype, "shared") for target in stmt.targets]
+
+    def posted(by: Expr) -> list[Access]:
+        group = ravel([by if loop is peers else loop.var for loop in groups], extents)
+        return [post.at(group, rows.var) for post in posts]
+
+    def each_row(body: Iterable[Stmt]) -> Block:
+        return Block(block.name, _own_rows(Block(block.name, (replace(rows, body=tuple(body)),)), atom, thread))
+
+    others = (x for peer in range(1, peers.count) for x in accumulate(stmt.reducer, stmt.targets, posted(Const(peer))))
+    publish = each_row(map(Store, posted(peers.var), stmt.targets))
+    collect = each_row([*map(Store, stmt.targets, posted(ZERO)), *others])
+    return *map(Alloc, posts), barrier, publish, barrier, collect  # the first waits for the last round's readers
 
 
 def _with_terms_of_others(block: Block, starts: list[Stmt], columns: For, distance: int) -> Body:

@@ -50,7 +50,8 @@ class Ring(NamedTuple):
 def expand_pipelines(kernel: Body, target: Target) -> Body:
     def synchronised(stmt: Stmt) -> Body:
         if isinstance(stmt, For) and int_attr(stmt.attrs, "pipeline") > 1:
-            return _prefetching(stmt, target)
+            ring = Ring.of(stmt)
+            return _prefetching(stmt, ring._replace(work=visit(ring.work)), target)
         if isinstance(stmt, For):
             stmt = replace(stmt, attrs=without(stmt.attrs, "pipeline"))
         return (map_bodies(stmt, visit),)
@@ -78,9 +79,8 @@ def _is_filled_by_all(stmt: Stmt) -> bool:
     return isinstance(stmt, Block) and fills_shared(stmt) and "threads" not in stmt.attrs
 
 
-def _prefetching(loop: For, target: Target) -> Body:
-    ring, first = Ring.of(loop), Var("first")
-    ahead = ring.depth - 1
+def _prefetching(loop: For, ring: Ring, target: Target) -> Body:
+    first, ahead = Var("first"), ring.depth - 1
     asynchronous = target.capability >= 80
     copies = tuple(replace(copy, attrs={**copy.attrs, "asynchronous": asynchronous}) for copy in ring.copies)
 

@@ -34,13 +34,4 @@ def _run(block: Block, loop: For | None, instruction: Instruction) -> Body:
     run = Buffer(f"{total.buffer.name}_run", (m.count, n.count), total.dtype, "fragment")
     product = instruction(block, run.at(ZERO, ZERO), op("lt", 0, loop.var) if loop else FALSE)
     promotion = loop_nest([(m.var, m.count), (n.var, n.count)], (Store(total, total + run.at(m.var, n.var)),))
-    registers = run.size // ATOMS[product.name].threads
-    return (
-        Alloc(run),
-        Call("wgmma_fence"),
-        replace(loop, body=(product,)) if loop else product,
-        Call("wgmma_commit"),
-        Call("wgmma_wait", attrs={"pending": 0}),
-        Call("pin_registers", (op("address", run.at(ZERO, ZERO)),), {"count": registers}),
-        Block(f"{block.name}_promote", promotion),
-    )
+    return Alloc(run), replace(loop, body=(product,)) if loop else product, Block(f"{block.name}_promote", promotion)

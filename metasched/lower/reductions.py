@@ -15,7 +15,8 @@ def expand_reductions(kernel: Body, target: Target) -> Body:
     repeated = {stmt for loop in loops for stmt in statements(loop.body) if isinstance(stmt, AllReduce)}
 
     def change(stmt: Stmt) -> Body | None:
-        return _expanded(stmt, threads, stmt in repeated) if isinstance(stmt, AllReduce) else None
+        is_own = isinstance(stmt, AllReduce) and stmt.targets[0].buffer.scope != "fragment"  # those go with their atom
+        return _expanded(stmt, threads, stmt in repeated) if isinstance(stmt, AllReduce) and is_own else None
 
     return transform(kernel, change)
 

@@ -1,13 +1,13 @@
 """Lowers a warpgroup's work to threads: wgmma instructions, and fragments spread over registers."""
 
 from metasched.errors import BuildError
-from metasched.hardware.atoms import STAGING, SWIZZLE_ROWS, WGMMA, keeps_to_panels
+from metasched.hardware.atoms import STAGING, SWIZZLE_ROWS, WGMMA, WGMMA_FROM_REGISTERS, keeps_to_panels
 from metasched.hardware.target import WARPGROUP_THREADS, Target
 from metasched.ir.dtype import DType
 from metasched.ir.expr import ZERO, Access, Const, Expr, Var, op, substitute, variables
-from metasched.ir.stmt import THREAD, WARPGROUP, Alloc, Attrs, Block, Body, Call, For, Let, Stmt, int_attr
+from metasched.ir.stmt import THREAD, WARPGROUP, Alloc, Attrs, Block, Body, Call, For, Let, Stmt, int_attr, without
 from metasched.ir.trees import allocations, map_bodies, statements, transform
-from metasched.lower.fragments import AtomProduct, in_registers, own_elements, touches_fragment
+from metasched.lower.fragments import AtomProduct, exchanged, in_registers, is_exchange, own_elements, touches_fragment
 from metasched.lower.launch import launch_loops, with_thread_loop
 from metasched.lower.promotion import promote_runs
 from metasched.lower.staging import StagedStore
@@ -31,6 +31,9 @@ def lower_tensor_cores(kernel: Body, target: Target) -> Body:
             return None
         if "atom" in stmt.attrs:
             return (_instruction(stmt),)
+        if is_exchange(stmt):
+            barrier = Call("consumer_barrier", attrs={"threads": groups * WARPGROUP_THREADS})
+            return exchanged(stmt, WGMMA, thread, [team], barrier)
         return None if stmt.attrs.get("engine") in STAGING else (Block(stmt.name, own_elements(stmt, WGMMA, thread)),)
 
     def with_staging(body: Body) -> Body:
@@ -58,19 +61,24 @@ def lower_tensor_cores(kernel: Body, target: Target) -> Body:
 def _instruction(block: Block, into: Access | None = None, *adds: Expr) -> Call:
     atom, (m, n, k), accumulator, (a, b), is_swapped = AtomProduct.of(block)
     transposed = [k.var not in variables(operand.indices[-1]) for operand in (a, b)]
-    are_shared = {a.buffer.scope, b.buffer.scope} == {"shared"}
-    if not atom.is_warpgroup or is_swapped or not are_shared or (any(transposed) and not a.dtype.is_half):
-        raise BuildError(f"{block.name} is not the product of two shared tiles that wgmma computes")
+    is_held = a.buffer.scope == "fragment" and atom is WGMMA and not transposed[0]
+    are_there = (is_held or a.buffer.scope == "shared") and b.buffer.scope == "shared"
+    if not atom.is_warpgroup or is_swapped or not are_there or (any(transposed) and not a.dtype.is_half):
+        raise BuildError(
+            f"{block.name} is not the product of two shared tiles, or of a fragment and a tile, that wgmma computes"
+        )
     for operand, side, is_transposed in zip((a, b), (m, n), transposed):
         if is_transposed and not keeps_to_panels(side.count, operand.buffer.shape[-1], operand.dtype.itemsize):
             raise BuildError(f"a wgmma of {side.count} columns would cut across the panels of {operand.buffer.name}")
     corner = dict.fromkeys((m.var, n.var, k.var), ZERO)
-    descriptors = [_descriptor(operand, substitute(operand, corner)) for operand in (a, b)]
+    sums, right = op("address", into or substitute(accumulator, corner)), _descriptor(b, substitute(b, corner))
     attrs: Attrs = {} if a.dtype.is_float else {"signed_a": a.dtype is DType.INT8, "signed_b": b.dtype is DType.INT8}
     if atom is WGMMA:
         attrs = {"bfloat16": a.dtype is DType.BFLOAT16, "transpose_a": transposed[0], "transpose_b": transposed[1]}
-    sums = op("address", into or substitute(accumulator, corner))
-    return Call(atom.name, (sums, *descriptors, *adds), {"n": n.count, **attrs})
+    if is_held:
+        left = op("address", substitute(a, corner))
+        return Call(WGMMA_FROM_REGISTERS, (sums, left, right), {"n": n.count, **without(attrs, "transpose_a")})
+    return Call(atom.name, (sums, _descriptor(a, substitute(a, corner)), right, *adds), {"n": n.count, **attrs})
 
 
 def _descriptor(operand: Access, corner: Expr) -> Expr:

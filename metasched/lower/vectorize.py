@@ -19,6 +19,7 @@ from metasched.ir.expr import (
     is_zero,
     map_children,
     op,
+    rewrite,
     substitute,
     variables,
     zero,
@@ -65,6 +66,7 @@ class _Vectorizer:
         self.scalar = replace(loop, kind=UNROLLED if target.is_gpu else SERIAL)
         self.lane, self.lanes, self.target = loop.var, loop.count, target
         self.loaded: dict[Expr, Var] = {}
+        self.always_loaded: dict[Expr, Expr] = {}  # so a branch need not read those elements again
         self.changing = written(loop.body)
         self.declared = {stmt.var for stmt in statements(loop.body) if isinstance(stmt, Let)}
 
@@ -121,7 +123,10 @@ class _Vectorizer:
                 return expr
             load = run if guard == TRUE else op("select", guard, run, op("broadcast", zero(run.dtype), run.lanes))
             vector = self.loaded.setdefault(load, Var(f"{expr.buffer.name}_lanes", expr.dtype, run.lanes))
-            return op("lane", vector, self.position(sharers))
+            lane = op("lane", vector, self.position(sharers))
+            if guard == TRUE:
+                self.always_loaded[expr] = lane
+            return lane
         if isinstance(expr, Op) and expr.name in ("select", "and", "or"):  # these may skip their later arguments
             test, *rest = expr.args
             if expr.name == "select" and self.is_uniform(test):
@@ -129,7 +134,8 @@ class _Vectorizer:
                 rest = list(map(self.with_vector_loads, rest, _branch_guards(guard, test)))
                 if isinstance(expr.args[1], Access) and rest[0] != expr.args[1] and is_zero(rest[1]):
                     return rest[0]  # the load gives the zeros
-            return op(expr.name, self.with_vector_loads(test, guard), *rest)
+            test = self.with_vector_loads(test, guard)
+            return op(expr.name, test, *(rewrite(each, self.always_loaded.get) for each in rest))
         return map_children(expr, lambda child: self.with_vector_loads(child, guard))
 
     def sharers(self, access: Access) -> int:

@@ -28,8 +28,17 @@ from metasched.ir.stmt import (
     Stmt,
     Store,
 )
-from metasched.ir.trees import accumulate, allocations, loop_nest, perfect_nest, statements, transform, written
-from metasched.lower.fragments import AtomProduct, in_registers, own_elements, touches_fragment
+from metasched.ir.trees import (
+    accumulate,
+    all_accesses,
+    allocations,
+    loop_nest,
+    perfect_nest,
+    statements,
+    transform,
+    written,
+)
+from metasched.lower.fragments import AtomProduct, exchanged, in_registers, is_exchange, own_elements, touches_fragment
 
 _GROUP_ROWS, _ROW_THREADS, _REGISTER_BYTES = 8, 4, 4  # a register holds part of a row, for each row of a group
 
@@ -40,10 +49,10 @@ def lower_warp_products(kernel: Body, target: Target) -> Body:
     if not products:
         return kernel
     bound = [loop for loop in perfect_nest(kernel)[0] if loop.kind in (*BLOCKS, *THREADS)]
-    product, warps = AtomProduct.of(products[0]), [loop for loop in bound if loop.kind in THREADS]
-    if len(products) > 1 or not warps or warps[-1].kind == THREAD or target.capability not in product.atom.capabilities:
-        raise BuildError(f"{product.atom.name} needs sm_80, and one product in warps that threadIdx.y or z counts")
-    lowering = _Lowering(product, warps, blocks)
+    atom, warps = AtomProduct.of(products[0]).atom, [loop for loop in bound if loop.kind in THREADS]
+    if not warps or warps[-1].kind == THREAD or target.capability not in atom.capabilities:
+        raise BuildError(f"{atom.name} needs sm_80, and its products in warps that threadIdx.y or z counts")
+    lowering = _Lowering(products, warps, blocks)
     lanes = For(lowering.lane, Const(WARP), lowering.body(warps[-1].body), THREAD)
 
     def with_lanes(stmt: Stmt) -> Body | None:
@@ -62,7 +71,11 @@ class _Operand:
         self.row, self.k = side.var, k.var
         self.element: Expr = read
         self.fill = next((block for block in blocks if self.tile in written(block.body)), None)
-        if self.tile.scope != "shared":
+        sources = {access.buffer for access in all_accesses(self.fill.body if self.fill else ())} - {self.tile}
+        self.is_held = self.tile.scope == "fragment" and any(source.scope != "global" for source in sources)
+        if self.is_held and not (groups == 2 and self.runs_along_k and read.dtype.is_half):
+            raise BuildError(f"{self.tile.name} lies as accumulators do, so it must be a left operand, of halves")
+        if self.tile.scope != "shared" and not self.is_held:
             self.take_in_fill(read)
         steps = self.depth // (2 * _ROW_THREADS * self.per_register)
         shape = steps, self.rows // (_GROUP_ROWS * groups), 2, groups, self.per_register
@@ -127,34 +140,56 @@ class _Operand:
         )
 
     def address(self, step: Expr, instruction: Expr) -> Expr:
+        if self.is_held:  # two instructions' accumulators, side by side, are one's left operand
+            corner = {
+                self.row: instruction * (_GROUP_ROWS * self.groups),
+                self.k: step * (self.depth // self.registers.shape[0]),
+            }
+            return op("address", substitute(self.element, corner))
         return op("address", self.registers.at(step, instruction, 0, 0, 0))
 
 
 class _Lowering:
-    def __init__(self, product: AtomProduct, warps: list[For], blocks: list[Block]) -> None:
+    def __init__(self, products: list[Block], warps: list[For], blocks: list[Block]) -> None:
+        self.blocks, self.warps, self.lane = blocks, warps, Var("lane")
+        parsed = list(map(AtomProduct.of, products))
+        self.atom, self.is_swapped = parsed[0].atom, any(each.is_swapped for each in parsed)
+        if self.is_swapped and len(products) > 1:
+            raise BuildError("in a kernel of several products, m must come before n in each result")
+        # Fragments that are loaded where they are used have no registers of their own.
+        operands = (operand for each in parsed for operand in self.operands(each))
+        self.loaded = {each.tile for each in operands if each.tile.scope == "fragment" and not each.is_held}
+        self.tiles = {
+            x.buffer
+            for x in all_accesses(tuple(each for each in blocks if touches_fragment(each)))
+            if x.buffer.scope == "shared"
+        }
+
+    def operands(self, product: AtomProduct) -> tuple[_Operand, _Operand]:
         (m, n, k), (a, b) = product.loops, product.operands
-        self.product, self.warps, self.lane = product, warps, Var("lane")
-        self.operands = _Operand(a, m, k, product.atom.m // _GROUP_ROWS, blocks), _Operand(b, n, k, 1, blocks)
+        return _Operand(a, m, k, product.atom.m // _GROUP_ROWS, self.blocks), _Operand(b, n, k, 1, self.blocks)
 
     def body(self, body: Body) -> Body:
-        body, (atom, *_, is_swapped) = transform(body, self.stmt), self.product
-        return in_registers(body, [alloc.buffer for alloc in allocations(body, "fragment")], atom, is_swapped)
+        body = transform(body, self.stmt)
+        return in_registers(body, [alloc.buffer for alloc in allocations(body, "fragment")], self.atom, self.is_swapped)
 
     def stmt(self, stmt: Stmt) -> Body | None:
-        if isinstance(stmt, Alloc) and stmt.buffer in (operand.tile for operand in self.operands):
-            if stmt.buffer.scope != "shared":
-                return ()
+        if isinstance(stmt, Alloc) and stmt.buffer in self.tiles:
             width = swizzle_bytes(stmt.buffer.shape[-1] * stmt.buffer.dtype.itemsize)
             return (Alloc(stmt.buffer, {"swizzle": width} if width else {}),)
+        if isinstance(stmt, Alloc) and stmt.buffer in self.loaded:
+            return ()
         if not isinstance(stmt, Block) or not touches_fragment(stmt):
             return None
         if "atom" in stmt.attrs:
-            return (Block(stmt.name, self.instructions()),)
-        if not written(stmt.body).isdisjoint(operand.tile for operand in self.operands):
+            return (Block(stmt.name, self.instructions(AtomProduct.of(stmt))),)
+        if not written(stmt.body).isdisjoint(self.loaded):
             return ()
+        if is_exchange(stmt):
+            return exchanged(stmt, self.atom, self.lane, self.warps, Call("barrier"))
         loops, body = perfect_nest(stmt.body)
         if len(loops) == 1:
-            return (Block(stmt.name, own_elements(stmt, self.product.atom, self.lane)),)
+            return (Block(stmt.name, own_elements(stmt, self.atom, self.lane)),)
         exchanges: list[Stmt] = []
         while isinstance(body[0], AllReduce):
             exchanges, body = [*exchanges, *self.across_warps(body[0], loops)], body[1:]
@@ -162,15 +197,15 @@ class _Lowering:
 
     def for_own_elements(self, name: str, loops: list[For], body: Body) -> Block:
         whole = Block(name, loop_nest([(loop.var, loop.count) for loop in loops], body))
-        return Block(name, own_elements(whole, self.product.atom, self.lane, self.product.is_swapped))
+        return Block(name, own_elements(whole, self.atom, self.lane, self.is_swapped))
 
-    def instructions(self) -> Body:
-        atom, loops, accumulator, *_ = self.product
-        (a, b), (step, i, j) = self.operands, map(Var, ("step", "i", "j"))
-        are_tiles = all(operand.tile.scope == "shared" for operand in self.operands)
-        run = a.per_register if are_tiles else math.lcm(a.vector, b.vector, a.per_register)
+    def instructions(self, product: AtomProduct) -> Body:
+        atom, loops, accumulator, *_ = product
+        (a, b), (step, i, j) = self.operands(product), map(Var, ("step", "i", "j"))
+        is_in_order = a.is_held or a.tile.scope == b.tile.scope == "shared"
+        run = a.per_register if is_in_order else math.lcm(a.vector, b.vector, a.per_register)
         body: list[Stmt] = []
-        for operand in self.operands:
+        for operand in (b,) if a.is_held else (a, b):
             uses_ldmatrix = operand.suits_ldmatrix and run == operand.per_register
             body.append(Alloc(operand.registers))
             body += operand.by_ldmatrix(self.lane) if uses_ldmatrix else operand.by_elements(self.lane, run)
@@ -185,9 +220,9 @@ class _Lowering:
         (target,), team = stmt.targets, next(loop for loop in self.warps if loop.var is stmt.over)
         if team.count == 1:
             return ()
-        atom, extents = self.product.atom, [loop.count for loop in self.warps]
-        rows, columns = (loop.var for loop in (loops[::-1] if self.product.is_swapped else loops))
-        across = target.buffer.shape[0 if self.product.is_swapped else 1] // atom.min_n
+        atom, extents = self.atom, [loop.count for loop in self.warps]
+        rows, columns = (loop.var for loop in (loops[::-1] if self.is_swapped else loops))
+        across = target.buffer.shape[0 if self.is_swapped else 1] // atom.min_n
         register = (rows // _GROUP_ROWS * across + columns // atom.min_n) * 2 + columns % 2
         posts = Buffer(
             f"{target.buffer.name}_posts",

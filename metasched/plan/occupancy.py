@@ -1,6 +1,7 @@
 """Whether a kernel's blocks fit a GPU, and what they take of it."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from metasched.errors import Rejection, ScheduleError
@@ -14,10 +15,12 @@ from metasched.hardware.resources import (
 )
 from metasched.hardware.target import MAX_THREADS, WARP, Target
 from metasched.ir.stmt import THREADS
+from metasched.plan.buffers import Member, exchange_buffers, tile_elements
 from metasched.plan.traffic import Traffic
 from metasched.stages.options import LoopOptions
-from metasched.stages.state import PLAIN_LAYOUT, KernelTree
+from metasched.stages.state import PLAIN_LAYOUT
 from metasched.stages.tiles import digits_of, loops_inside, masked_axes, volume
+from metasched.stages.tree import KernelTree
 
 OVERHEAD_REGISTERS = 26  # addresses, counters and barrier phases
 
@@ -39,50 +42,53 @@ class Occupancy(NamedTuple):
 
 
 def thread_launch(
-    kernel: KernelTree, threads: int, accumulators: int, operands: tuple[Traffic, ...], target: Target
+    kernel: KernelTree, threads: int, accumulators: int, operands: Sequence[Traffic], target: Target
 ) -> Occupancy:
     options = kernel.root.options
-    _check_no_producer(kernel, operands, options)
+    _check_no_producer(kernel, operands)
     cap = register_cap(threads, options.resident)
     registers = OVERHEAD_REGISTERS + accumulators + 4 * math.isqrt(accumulators)
-    shared = tile_bytes(operands, options.depth, swizzled=False) + _exchange_bytes(kernel, threads)
+    shared = tile_bytes(operands, swizzled=False) + _exchange_bytes(kernel, threads)
     return fitted(Occupancy(threads, registers, cap, shared), min(registers, cap), options, target)
 
 
-def warp_launch(
-    kernel: KernelTree, warps: int, accumulators: int, operands: tuple[Traffic, ...], target: Target
-) -> Occupancy:
-    options = kernel.root.options
-    _check_no_producer(kernel, operands, options)
-    root, threads, depth = kernel.root, warps * WARP, options.depth
-    assert root.tensorized
-    around = root.loops[root.loops.index(root.tensorized.m) - 1]
-    if any(x.scope not in ("shared", "fragment") for x in operands) or any(
-        tile.scope == "fragment" and nest.attach is not around for tile, nest in kernel.tiles.items()
-    ):
-        raise ScheduleError("tensorize: an operand is shared, or a fragment at the loop around the tensorized ones")
-    check_plain_matrices(kernel, operands)
-    held = digits_of(loops_inside(root, kernel.finish)) if kernel.epilogues else []
-    if len({digit.axis for digit in held if not digit.axis.reduces}) != 2:
-        raise ScheduleError("tensorize: the accumulators must be one matrix; attach the epilogue further in")
-    (m, n, k), cap = (
-        (loop.extent for loop in root.tensorized.loops),
-        register_cap(threads, options.resident),
-    )
-    # Fragments are loaded as they are needed, so about half are held at once.
-    registers = OVERHEAD_REGISTERS + accumulators + (m + n) * k * operands[0].itemsize // (8 * WARP)
-    if accumulators + OVERHEAD_REGISTERS > cap:
+def warp_launch(kernel: KernelTree, warps: int, held: int, members: Sequence[Member], target: Target) -> Occupancy:
+    root, options, threads = kernel.root, kernel.root.options, warps * WARP
+    cap = register_cap(threads, options.resident)
+    registers = OVERHEAD_REGISTERS + held + max(map(_operand_registers, members))
+    if held + OVERHEAD_REGISTERS > cap:
         raise Rejection("too many registers", f"{registers} of {cap}")
     teams = sum(loop.reduces and loop.extent > 1 for loop in root.loops if root.is_spread(loop))
-    buffers = [(x.stored_bytes * depth, bool(operand_swizzle(x))) for x in operands if x.scope == "shared"]
-    shared = shared_total(buffers + [(threads * accumulators * root.buffer.dtype.itemsize, False)] * teams)
+    tiles = (x for member in members for x in member.operands if x.scope == "shared")
+    buffers = [(x.stored_bytes * x.depth, bool(operand_swizzle(x))) for x in tiles]
+    buffers += [(nbytes, False) for member in members for nbytes in exchange_buffers(member.tree, warps)]
+    shared = shared_total(buffers + [(warps * tile_elements(kernel) * root.buffer.dtype.itemsize, False)] * teams)
     return fitted(Occupancy(threads, registers, cap, shared), min(registers, cap), options, target)
+
+
+def _operand_registers(member: Member) -> int:
+    """Fragments are loaded as they are needed, so about half are held at once."""
+    (tree, operands), root = member, member.tree.root
+    _check_no_producer(tree, operands)
+    if not root.tensorized:
+        return 0
+    around = root.loops[root.loops.index(root.tensorized.m) - 1]
+    if any(x.scope not in ("shared", "fragment", "held") for x in operands) or any(
+        tile.scope == "fragment" and nest.attach is not around for tile, nest in tree.tiles.items()
+    ):
+        raise ScheduleError("tensorize: an operand is shared, or a fragment at the loop around the tensorized ones")
+    check_plain_matrices(tree, operands)
+    held = digits_of(loops_inside(root, tree.finish)) if tree.epilogues else []
+    if len({digit.axis for digit in held if not digit.axis.reduces}) != 2:
+        raise ScheduleError("tensorize: the accumulators must be one matrix; attach the epilogue further in")
+    m, n, k = (loop.extent for loop in root.tensorized.loops)
+    return (m + n) * k * operands[0].itemsize // (8 * WARP)
 
 
 def _exchange_bytes(kernel: KernelTree, threads: int) -> int:
     """The shared memory through which threads combine what shuffles cannot."""
     nbytes = 0
-    for member in kernel.members:
+    for member in (each.root for each in kernel.members):
         bound = [loop for loop in member.loops if member.kind(loop) in THREADS]
         for position, loop in enumerate(bound):
             if (
@@ -98,7 +104,8 @@ def is_staged(kernel: KernelTree) -> bool:
     return any(nest.transfer.engine in STAGING for nest in kernel.epilogues)
 
 
-def _check_no_producer(kernel: KernelTree, operands: tuple[Traffic, ...], options: LoopOptions) -> None:
+def _check_no_producer(kernel: KernelTree, operands: Sequence[Traffic]) -> None:
+    options = kernel.root.options
     if options.specialize or options.cluster > 1 or is_staged(kernel) or any(x.engine == "tma" for x in operands):
         raise ScheduleError(
             f"cluster, staging, specialize and TMA need {kernel.root.stage.name} to be tensorized with wgmma"
@@ -107,7 +114,10 @@ def _check_no_producer(kernel: KernelTree, operands: tuple[Traffic, ...], option
 
 def check_plain_matrices(kernel: KernelTree, operands: tuple[Traffic, ...], axes: int = 3) -> None:
     is_rearranged = any(nest.layout != PLAIN_LAYOUT for nest in kernel.tiles.values())
-    are_matrices = axes == 3 and all(sum(extent > 1 for extent in x.tile_shape) == 2 for x in operands)
+    tiles = (operand for operand in operands if operand.scope != "held")
+    are_matrices = axes == 3 and all(sum(extent > 1 for extent in x.tile_shape) == 2 for x in tiles)
+    if any(x.scope == "held" and x.itemsize != 2 for x in operands):
+        raise ScheduleError("tensorize: only halves can go from one product to the next in registers")
     if not are_matrices or masked_axes(kernel) or is_rearranged:
         raise ScheduleError("tensorize: each tile must be a plain matrix, gathered so that padding is zero")
 
@@ -116,8 +126,8 @@ def operand_swizzle(operand: Traffic) -> int | None:
     return swizzle_bytes(next(extent for extent in reversed(operand.tile_shape) if extent > 1) * operand.itemsize)
 
 
-def tile_bytes(operands: tuple[Traffic, ...], depth: int, swizzled: bool) -> int:
-    return sum(shared_footprint(x.stored_bytes * depth, swizzled) for x in operands if x.scope == "shared")
+def tile_bytes(operands: Sequence[Traffic], swizzled: bool) -> int:
+    return sum(shared_footprint(x.stored_bytes * x.depth, swizzled) for x in operands if x.scope == "shared")
 
 
 def fitted(launch: Occupancy, allocated_registers: int, options: LoopOptions, target: Target) -> Occupancy:

@@ -4,10 +4,8 @@ Schedules with equal plans give the same kernels, so a search measures only one 
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from metasched.compute.definition import Definition
 from metasched.errors import Rejection, ScheduleError
 from metasched.hardware.target import MAX_BLOCKS, Target
 from metasched.ir.expr import Buffer
@@ -21,13 +19,15 @@ from metasched.ir.stmt import (
     VTHREAD,
     WARPGROUP,
 )
+from metasched.plan.buffers import Member, held_registers, tile_elements
 from metasched.plan.occupancy import Occupancy, thread_launch, warp_launch
 from metasched.plan.traffic import Digits, Traffic, operand_traffic, result_run, row_alignment, store_pattern
 from metasched.plan.warpgroups import warpgroup_launch, warpgroup_roles
-from metasched.stages.epilogues import Epilogue
-from metasched.stages.sharing import shared_loops
-from metasched.stages.state import KernelTree, State
-from metasched.stages.tiles import check_structure, loops_inside, masked_axes, volume
+from metasched.stages.sharing import holding_depth
+from metasched.stages.state import Loop, Nest, State
+from metasched.stages.structure import check_structure
+from metasched.stages.tiles import masked_axes, volume
+from metasched.stages.tree import KernelTree, kernels_of
 
 
 class KernelPlan(NamedTuple):
@@ -55,11 +55,14 @@ class KernelPlan(NamedTuple):
     epilogue_bytes: int = 0  # that it reads from memory
     result_alignment: int = 0  # of its rows, in bytes
     result_run: int = 0  # the bytes of one row that a task writes
+    guests: tuple["KernelPlan", ...] = ()  # the other members of a kernel on tensor cores
+    results: int = 0  # that the epilogues of one task work on
 
     @property
     def nbytes(self) -> int:
         """What it must read from memory and write to it, at the least."""
-        return self.result_bytes + self.epilogue_bytes + sum(operand.tensor_bytes for operand in self.operands)
+        read = (x.epilogue_bytes + sum(operand.tensor_bytes for operand in x.operands) for x in (self, *self.guests))
+        return self.result_bytes + sum(read)
 
 
 Plan = tuple[KernelPlan, ...]
@@ -67,7 +70,7 @@ Plan = tuple[KernelPlan, ...]
 
 def plan(state: State, target: Target) -> Plan:
     """It leaves out the calls of libraries, which are measured without any prediction."""
-    kernels = state.kernels()
+    kernels = kernels_of(state)
     for offload in (kernel.root.offload for kernel in kernels):
         if offload and not (target.is_gpu and target.capability in offload.capabilities):
             raise ScheduleError(f"offload: this kernel of {offload.block.attrs['library']} cannot run on {target.name}")
@@ -75,33 +78,58 @@ def plan(state: State, target: Target) -> Plan:
 
 
 def _plan_kernel(kernel: KernelTree, target: Target) -> KernelPlan:
-    check_structure(kernel)
-    _check_bindings(kernel, target)
-    spread = {kernel.root.kind(loop): loop.extent for loop in kernel.root.loops if kernel.root.is_spread(loop)}
-    parts = [_plan_stage(kernel.seen_from(member), spread, target) for member in kernel.members]
-    return parts[0] if len(parts) == 1 else _together(kernel, parts, target)
+    root, members, steps = kernel.root, kernel.members, check_structure(kernel)
+    for member in members:
+        _check_bindings(member, root, target)
+    spread = {root.kind(loop): loop.extent for loop in root.loops if root.is_spread(loop)}
+    threads = math.prod([spread.get(binding, 1) for binding in THREADS])
+    held = held_registers(kernel, steps, root.atom.threads) if root.atom else 0
+    # This rejects many draws, so it comes before the costly look at the operands.
+    roles = warpgroup_roles(kernel, spread[WARPGROUP], held, target) if WARPGROUP in spread else None
+    if root.atom:
+        digits = [_digits(member) for member in members]
+        traffic = [Member(member, _operands(member, own)) for member, own in zip(members, digits)]
+        launch = (
+            warpgroup_launch(kernel, roles, traffic, target)
+            if roles
+            else warp_launch(kernel, threads, held, traffic, target)
+        )
+        parts = {
+            x.tree.root: _plan_member(x, own, spread, launch, root.atom.threads) for x, own in zip(traffic, digits)
+        }
+        own = parts.pop(root)
+        return own._replace(guests=tuple(parts.values())) if parts else own
+    plans = []
+    for member in members:
+        operands = _operands(member, own_digits := _digits(member))
+        accumulators, launch = _accumulators(member, spread), Occupancy()
+        if target.is_gpu:
+            launch = thread_launch(kernel, threads, accumulators, operands, target)
+        plans.append(_plan_member(Member(member, operands), own_digits, spread, launch))
+    return _together(kernel, plans, target) if kernel.guests else plans[0]
 
 
 def _together(kernel: KernelTree, parts: list[KernelPlan], target: Target) -> KernelPlan:
     """The plan of stages that share loops: that of the largest, with the work of the others added."""
-    largest, outside = max(parts, key=lambda part: part.points), kernel.reads
+    largest, outside, members = max(parts, key=lambda part: part.points), kernel.reads, kernel.members
     operands: dict[Buffer, Traffic] = {}
-    for member, part in zip(kernel.members, parts):
-        for operand, traffic in zip(member.definition.operands, part.operands):
+    for member, part in zip(members, parts):
+        for operand, traffic in zip(member.root.definition.operands, part.operands):
             # Only the widest read of a tensor counts: the others find it in a register or the cache.
-            if operand.buffer in outside and traffic.reads >= operands.get(operand.buffer, traffic).reads:
+            is_fetched = operand.buffer in outside or traffic.fills
+            if is_fetched and traffic.reads >= operands.get(operand.buffer, traffic).reads:
                 operands[operand.buffer] = traffic
-    read = {buffer for member in kernel.members for buffer in member.definition.reads}
+    read = {buffer for member in members for buffer in member.root.definition.reads}
     kept = sum(
-        volume(loop for loop in member.loops[len(shared_loops(kernel, member)) :] if not loop.reduces)
-        for member in kernel.members
-        if read.intersection(member.definition.buffers)
+        volume(x.own for x in member.levels[holding_depth(kernel, member) :] if x.own and not x.own.reduces)
+        for member in members
+        if read.intersection(member.root.definition.buffers)
     )
-    if sum(len(member.definition.reads & outside) for member in kernel.members) > len(outside):
+    if sum(len(member.root.definition.reads & outside) for member in members) > len(outside):
         kept = max(kept, largest.unrolled)  # compilers hold on to what is read twice
     accumulators, launch = kept + max(part.accumulators for part in parts), largest.launch
     if target.is_gpu:
-        launch = thread_launch(kernel, launch.threads, accumulators, (), target)
+        launch = thread_launch(kernel, launch.threads, accumulators, list(operands.values()), target)
     return parts[-1]._replace(
         digits=tuple(digit for part in parts for digit in part.digits),
         launch=launch,
@@ -118,51 +146,58 @@ def _together(kernel: KernelTree, parts: list[KernelPlan], target: Target) -> Ke
     )
 
 
-def _plan_stage(kernel: KernelTree, spread: dict[str, int], target: Target) -> KernelPlan:
-    root, definition = kernel.root, kernel.root.definition
-    kinds, outer = [root.kind(loop) for loop in root.loops], sum(map(root.is_spread, root.loops))
-    threads = math.prod([spread.get(binding, 1) for binding in THREADS])
-    options = root.options
-    first_inner = max([outer, *(root.loops.index(n.attach) + 1 for n in kernel.tiles.values() if n.attach)])
-    accumulators, atom = spread.get(VTHREAD, 1), root.atom
-    if kernel.epilogues:
-        accumulators *= volume(loop for loop in loops_inside(root, kernel.finish) if not loop.reduces)
-        accumulators *= len(definition.buffers)
-    accumulators //= atom.threads if atom else 1
-    roles = None
-    if atom and atom.is_warpgroup:  # it rejects many draws, so it comes before the costly look at the operands
-        roles = warpgroup_roles(kernel, spread[WARPGROUP], accumulators, target)
-    digits = Digits.of(kernel, first_inner)
-    asynchronous = options.depth > 1 or options.specialize
-    operands = tuple(operand_traffic(kernel, n, digits, outer, asynchronous) for n in range(len(definition.operands)))
-    if roles:
-        launch = warpgroup_launch(kernel, roles, accumulators, operands, target)
-    elif atom:
-        launch = warp_launch(kernel, threads, accumulators, operands, target)
-    elif target.is_gpu:
-        launch = thread_launch(kernel, threads, accumulators, operands, target)
-    else:
-        launch = Occupancy()
+def _spread_loops(member: KernelTree) -> int:
+    return sum(map(member.root.is_spread, member.root.loops))
+
+
+def _first_inner(member: KernelTree) -> int:
+    """The position of the loop from which on one thread does nothing but the stage's own work."""
+    attached = (member.root.loops.index(tile.attach) + 1 for tile in member.tiles.values() if tile.attach)
+    return max([_spread_loops(member), *attached])
+
+
+def _digits(member: KernelTree) -> Digits:
+    return Digits.of(member, _first_inner(member))
+
+
+def _operands(member: KernelTree, digits: Digits) -> tuple[Traffic, ...]:
+    spread = _spread_loops(member)
+    return tuple([operand_traffic(member, n, digits, spread) for n in range(len(member.root.definition.operands))])
+
+
+def _accumulators(member: KernelTree, spread: dict[str, int]) -> int:
+    waiting = tile_elements(member) * len(member.root.definition.buffers) if member.epilogues else 1
+    return spread.get(VTHREAD, 1) * waiting
+
+
+def _plan_member(
+    member: Member, digits: Digits, spread: dict[str, int], launch: Occupancy, sharers: int = 1
+) -> KernelPlan:
+    """So many `sharers` hold each fragment."""
+    (kernel, operands), root = member, member.tree.root
+    definition, atom, options, outer = root.definition, root.atom, root.options, _spread_loops(kernel)
+    kinds, first_inner = [root.kind(loop) for loop in root.loops], _first_inner(kernel)
     tasks = math.prod([spread.get(kind, 1) for kind in (*BLOCKS, PARALLEL)])
     if tasks > MAX_BLOCKS:
         raise Rejection("too many blocks", f"{tasks:,}")
     store_width, store_sectors = store_pattern(kernel, digits)
-    epilogue, products = _epilogue_cost(definition, kernel.placed), len(definition.products) or 1
+    epilogue, products = _epilogue_cost(kernel), len(definition.products) or 1
+    positions = {axis: position for position, axis in enumerate(definition.axes)}
     return KernelPlan(
         digits=tuple(
-            (kind, definition.axes.index(axis), extent, stride)
+            (kind, positions.get(axis, -1), extent, stride)
             for kind, loop in zip(kinds, root.loops)
             for axis, extent, stride in loop.digits
             if extent > 1
         ),
         tasks=tasks,
         launch=launch,
-        depth=options.depth,
+        depth=max([operand.depth for operand in operands], default=1),
         points=volume(root.loops) * products,
         useful_points=math.prod([axis.extent for axis in definition.axes]) * products,
         point_cost=1 if definition.products else 1 + definition.instructions,
         masked=bool(masked_axes(kernel)),
-        accumulators=accumulators,
+        accumulators=_accumulators(kernel, spread) // sharers,
         inner_points=volume(digits.innermost),
         unrolled=_unrolled(kernel, first_inner, spread.get(VTHREAD, 1), options.unroll_limit or 0),
         lanes=root.loops[-1].extent if kinds[-1] == VECTORIZED else 1,
@@ -178,6 +213,7 @@ def _plan_stage(kernel: KernelTree, spread: dict[str, int], target: Target) -> K
         epilogue_bytes=epilogue.nbytes,
         result_alignment=row_alignment(frozenset(kernel.results)),
         result_run=result_run(kernel),
+        results=volume(loop for loop in root.loops if not loop.reduces) // tasks,
     )
 
 
@@ -187,36 +223,35 @@ class _EpilogueCost(NamedTuple):
     nbytes: int
 
 
-def _epilogue_cost(root: Definition, epilogues: Sequence[Epilogue]) -> _EpilogueCost:
+def _epilogue_cost(member: KernelTree) -> _EpilogueCost:
     """For each of the root's results. What is done once for a row is left out."""
-    stages = [
-        each.definition for each in epilogues if math.prod([x.extent for x in each.definition.axes]) == root.buffer.size
-    ]
-    made = {buffer for each in epilogues for buffer in each.definition.buffers}
+    epilogues, size = member.placed, member.root.buffer.size
+    stages = [each.definition for each in epilogues if math.prod([x.extent for x in each.definition.axes]) >= size]
+    made = member.held.union(*(each.definition.buffers for each in epilogues))
     read = {x for each in epilogues for x in each.definition.reads if x.scope == "global"} - made
     instructions = sum(stage.instructions + bool(stage.reducer) * len(stage.buffers) for stage in stages)
     return _EpilogueCost(sum(stage.nodes for stage in stages), instructions, sum(x.nbytes for x in read))
 
 
-def _check_bindings(kernel: KernelTree, target: Target) -> None:
-    root = kernel.root
-    spread = [root.kind(loop) for loop in root.loops if root.is_spread(loop)]
+def _check_bindings(kernel: KernelTree, outermost: Nest, target: Target) -> None:
+    root, atom = kernel.root, kernel.root.atom or outermost.atom
+    spread = [level.kind for level in kernel.levels if level.is_spread]
     if root.atom and target.capability not in root.atom.capabilities:
         raise ScheduleError(f"{target.name} has no {root.atom.name}, which sm_{root.atom.capabilities[0]} has")
-    if root.atom and root.atom.is_warpgroup:
+    if atom and atom.is_warpgroup:
         fits, wanted = spread == [BLOCK, WARPGROUP], f"its atom takes {BLOCK}, {WARPGROUP}"
     elif target.is_gpu:
-        inner = THREADS[:-1] if root.atom else (VTHREAD, *THREADS)
+        inner = THREADS[:-1] if atom else (VTHREAD, *THREADS)
         in_order = [binding for binding in (*BLOCKS, *inner) if binding in spread]
         fits = bool(spread) and spread == in_order and spread[0] in BLOCKS and spread[-1] in THREADS
         wanted = "bind loops to blocks, perhaps virtual threads, and threads, in this order, with x after y and z"
-        if root.atom:
+        if atom:
             wanted = "bind loops to blocks, then warps to threadIdx.z or threadIdx.y; the atom takes threadIdx.x"
     else:
         fits, wanted = spread in ([], [PARALLEL]), "it takes at most one parallel loop"
     if not fits:
         raise ScheduleError(f"on {target.name}, {root.stage.name} cannot have the outer loops {spread}; {wanted}")
-    if (root.buffer.scope == "fragment") != bool(root.atom):
+    if (root.buffer.scope == "fragment") != bool(atom):
         raise ScheduleError(f"{root.stage.name} must have both a fragment result and tensorize, or neither")
     if not root.atom and any(tile.scope == "fragment" for tile in kernel.tiles):
         raise ScheduleError(f"{root.stage.name} has a fragment operand, so it needs tensorize")
@@ -228,9 +263,13 @@ def _check_bindings(kernel: KernelTree, target: Target) -> None:
             raise ScheduleError(f"persist: the loop must be the only block loop of {root.stage.name}")
         if options.cluster > 1 and root.kind(loop) != BLOCK:
             raise ScheduleError(f"cluster: the loop must be bound to {BLOCK}")
-        hosted = [nest.attach is loop for nest in kernel.tiles.values() if nest.buffer.scope == "shared"]
-        if options.pipeline and (loop in root.kinds or not loop.reduces or not hosted or not all(hosted)):
-            raise ScheduleError("pipeline: it needs a serial reduce loop, with every shared tile attached to it")
+        if options.pipeline and (loop in root.kinds or not _has_shared_tiles(kernel, loop)):
+            raise ScheduleError("pipeline: it needs a serial loop, with shared tiles attached to it")
+
+
+def _has_shared_tiles(kernel: KernelTree, loop: Loop) -> bool:
+    tiles = ((member, tile) for member in kernel.members for tile in member.tiles.values())
+    return any(tile.buffer.scope == "shared" and member.level_of(tile.attach).loop is loop for member, tile in tiles)
 
 
 def _unrolled(kernel: KernelTree, first_inner: int, virtual_threads: int, limit: int) -> int:

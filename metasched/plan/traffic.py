@@ -14,8 +14,9 @@ from metasched.ir.affine import Affine
 from metasched.ir.evaluate import evaluate
 from metasched.ir.expr import Access, Buffer, Expr, ravel, row_major_strides, variables
 from metasched.ir.stmt import BLOCKS, PARALLEL, THREADS, UNROLLED, VECTORIZED, VTHREAD
-from metasched.stages.state import Digit, KernelTree, Nest
+from metasched.stages.state import Digit, Nest
 from metasched.stages.tiles import Tile, bounding_box, digits_of, loops_inside, read_tile, volume
+from metasched.stages.tree import KernelTree
 
 _BANKS, _BANK_BYTES, _SECTOR_BYTES, _LINE_BYTES = 32, 4, 32, 128
 
@@ -23,7 +24,7 @@ _BANKS, _BANK_BYTES, _SECTOR_BYTES, _LINE_BYTES = 32, 4, 32, 128
 class Traffic(NamedTuple):
     """One operand of a kernel's root stage."""
 
-    scope: str  # where the root stage reads it
+    scope: str  # where the root stage reads it; "held" if another member hands it over
     itemsize: int
     tensor_bytes: int
     reads: int  # distinct elements that one thread reads for each pass over its innermost loops
@@ -43,6 +44,7 @@ class Traffic(NamedTuple):
     reads_along_sum: bool = False  # then all lanes of a vector meet the same accumulators
     fill_wavefronts: int = 1  # memory cycles for a warp's stores into a tile that is transposed
     alignment: int = 0  # of the rows that it is filled from, in bytes
+    depth: int = 1  # copies of it in shared memory
 
 
 class Digits(NamedTuple):
@@ -61,7 +63,7 @@ class Digits(NamedTuple):
         return Digits(threads, digits_of([*virtual, *root.loops[first_inner:]]), unrolled)
 
 
-def operand_traffic(kernel: KernelTree, position: int, digits: Digits, spread: int, asynchronous: bool) -> Traffic:
+def operand_traffic(kernel: KernelTree, position: int, digits: Digits, spread: int) -> Traffic:
     """`spread` is how many of the root's outermost loops are bound or parallel."""
     root = kernel.root
     buffer, forms = root.definition.operands[position].buffer, root.definition.operand_forms[position]
@@ -69,6 +71,8 @@ def operand_traffic(kernel: KernelTree, position: int, digits: Digits, spread: i
     itemsize, cache = buffer.dtype.itemsize, kernel.tiles.get(buffer)
     reads = min(volume(own), math.prod(bounding_box(forms, own))) if forms else volume(own)
     register_reads = volume(digit for digit in digits.unrolled if digit in own)
+    if buffer in kernel.held:
+        return Traffic("held", itemsize, 0, reads, register_reads)
     if cache is None:
         steps = root.definition.operand_steps[position]
         sectors, width = _sectors(_lanes(digits.threads, steps), itemsize), _vector_width(root, steps, itemsize)
@@ -77,7 +81,10 @@ def operand_traffic(kernel: KernelTree, position: int, digits: Digits, spread: i
         used = root.definition.operand_axes[position]  # a pivot or a gather reads only part of its tensor
         reached = math.prod([axis.extent for axis in root.definition.axes if axis in used])
         return Traffic("global", itemsize, min(buffer.size, reached) * itemsize, reads, register_reads, width, sectors)
-    tile, is_packed = read_tile(root, cache), cache.layout.packed
+    tile, is_packed, options = read_tile(root, cache), cache.layout.packed, kernel.level_of(cache.attach).options
+    if buffer in kernel.borrowed:
+        return Traffic(buffer.scope, itemsize, 0, reads, register_reads, tile_shape=tile.shape)
+    asynchronous = options.depth > 1 or options.specialize
     width = _fill_width(cache, tile) if tile.along is None else 1
     engine = "tma" if cache.transfer.engine == "tma" else "threads"
     if engine == "threads" and asynchronous and buffer.scope != "fragment" and width * itemsize in CP_ASYNC_BYTES:
@@ -106,11 +113,12 @@ def operand_traffic(kernel: KernelTree, position: int, digits: Digits, spread: i
         fill_width=width,
         fill_cost=cache.definition.nodes - len(tile.forms),
         run=_run(bounding_box(tile.forms, tile.digits) if is_packed else tile.shape, buffer.shape),
-        sharers=_sharers(root, tile) if engine == "tma" else 1,
+        sharers=_sharers(kernel, tile) if engine == "tma" else 1,
         axes=tuple(n for n, axis in enumerate(root.definition.axes) if axis in root.definition.operand_axes[position]),
         reads_along_sum=reads_along_sum,
         fill_wavefronts=1 if tile.along is None else _fill_wavefronts(tile, itemsize),
         alignment=row_alignment(cache.definition.reads),
+        depth=options.depth,
     )
 
 
@@ -137,10 +145,10 @@ def store_pattern(kernel: KernelTree, digits: Digits) -> tuple[int, int]:
     return width, _sectors(_lanes(digits.threads, steps), itemsize)
 
 
-def _sharers(root: Nest, tile: Tile) -> int:
+def _sharers(kernel: KernelTree, tile: Tile) -> int:
     """The blocks of a cluster, if they all read the same tile."""
-    size = remaining = root.options_of(root.loops[0]).cluster
-    for axis, extent, _ in reversed(digits_of(root.loops[:1])):
+    size = remaining = kernel.levels[0].options.cluster
+    for axis, extent, _ in reversed(digits_of(kernel.root.loops[:1])):
         if remaining > 1 and (
             any(axis in form.terms for form in tile.forms) or max(extent, remaining) % min(extent, remaining)
         ):

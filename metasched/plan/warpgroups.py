@@ -1,10 +1,14 @@
 """Whether a kernel of producer and consumer warpgroups fits a GPU, and what its blocks take of it."""
 
+from collections.abc import Sequence
+
 from metasched.errors import Rejection, ScheduleError
 from metasched.hardware.atoms import STAGING, WGMMA, keeps_to_panels, swizzle_bytes
 from metasched.hardware.resources import MBARRIER_BYTES, register_cap, shared_footprint, split_registers
 from metasched.hardware.target import MAX_CLUSTER, WARPGROUP_THREADS, Target
 from metasched.hardware.tma import Box, residual, tma_source
+from metasched.ir.expr import Expr, variables
+from metasched.plan.buffers import Member, exchange_buffers, tile_elements
 from metasched.plan.occupancy import (
     OVERHEAD_REGISTERS,
     Occupancy,
@@ -14,47 +18,53 @@ from metasched.plan.occupancy import (
     tile_bytes,
 )
 from metasched.plan.traffic import Traffic
-from metasched.stages.epilogues import most_live_tiles
-from metasched.stages.state import KernelTree, Nest
+from metasched.stages.state import Nest, Tensorized
 from metasched.stages.tiles import digits_of, padded_axes
+from metasched.stages.tree import KernelTree
 
 
-def warpgroup_roles(kernel: KernelTree, team_size: int, accumulators: int, target: Target) -> Occupancy:
-    """The threads and the registers of a block, with no shared memory yet."""
-    options = kernel.root.options
-    root, resident = kernel.root, options.resident
-    cluster, teams = options.cluster, options.teams
+def warpgroup_roles(kernel: KernelTree, team_size: int, held: int, target: Target) -> Occupancy:
+    """The threads and the registers of a block, with no shared memory yet. Fragments take `held` of each thread's."""
+    root, options, members = kernel.root, kernel.root.options, kernel.members
+    cluster, teams, resident = options.cluster, options.teams, options.resident
     if teams > 1 and not 0 < options.blocks_per_sm * target.cores * (teams - 1) < root.loops[0].extent:
         raise Rejection("a team with no tile to take")
     if cluster > MAX_CLUSTER:
         raise Rejection("too many blocks for one cluster", f"{cluster} of {MAX_CLUSTER}")
-    assert root.tensorized
-    held = accumulators // len(root.definition.buffers) * most_live_tiles(root.definition, kernel.placed)
-    consumers, registers, columns = team_size * teams, held + OVERHEAD_REGISTERS, root.tensorized.n.extent
-    registers += columns // 2 if root.tensorized.atom.is_coarse else 0  # for the sums of one run
+    products = [member.root.tensorized for member in members if member.root.tensorized]
+    consumers, columns = team_size * teams, max(product.n.extent for product in products)
+    registers = held + OVERHEAD_REGISTERS
+    registers += max(product.n.extent // 2 if product.atom.is_coarse else 0 for product in products)  # a run's sums
     threads = (consumers + 1) * WARPGROUP_THREADS
-    split = split_registers(consumers, resident, any(x.transfer.engine != "tma" for x in kernel.tiles.values()))
+    gathers = any(tile.transfer.engine != "tma" for member in members for tile in member.tiles.values())
+    split = split_registers(consumers, resident, gathers)
     # ptxas wants one instruction's accumulators to fit even before registers move between the roles.
     if registers > split.consumer or columns // 2 + OVERHEAD_REGISTERS > register_cap(threads, resident):
         raise Rejection("too many registers", f"{registers} of {split.consumer}")
     return Occupancy(threads, registers, split.consumer, cluster=cluster, teams=teams)
 
 
-def warpgroup_launch(
-    kernel: KernelTree, roles: Occupancy, accumulators: int, operands: tuple[Traffic, ...], target: Target
-) -> Occupancy:
-    options = kernel.root.options
-    _check_operands(kernel, operands)
-    if (depth := options.pipeline) < 2:
+def warpgroup_launch(kernel: KernelTree, roles: Occupancy, members: Sequence[Member], target: Target) -> Occupancy:
+    options, operands = kernel.root.options, [operand for member in members for operand in member.operands]
+    for member in members:
+        _check_operands(*member)
+    levels = (tree.level_of(tile.attach) for tree, _ in members for tile in tree.tiles.values())
+    channels = {level.loop: level.options.depth for level in levels}
+    if any(depth < 2 and (loop.extent > 1 or not kernel.guests) for loop, depth in channels.items()):
         raise Rejection("a specialized pipeline of one stage")
     if roles.cluster > 1 and all(operand.sharers == 1 for operand in operands):
         raise Rejection("a cluster that shares no tile")
-    barriers = 2 * _barrier_bytes(depth) + _barrier_bytes(roles.teams) * (roles.teams > 1)
-    launch = roles._replace(shared_bytes=tile_bytes(operands, depth, swizzled=True) + barriers)
-    results = accumulators // len(kernel.root.definition.buffers) * WARPGROUP_THREADS
-    for nest in kernel.epilogues:
-        if nest.transfer.engine in STAGING and nest.buffer in kernel.results:
-            launch = _with_staging(launch, kernel, nest, results)
+    posts = [n for tree, _ in members for n in exchange_buffers(tree, roles.threads // WARPGROUP_THREADS - 1)]
+    if roles.teams > 1 and (len(channels) > 1 or posts):
+        raise Rejection("teams in a kernel with several rings, or whose warpgroups share rows")
+    small = sum(2 * _barrier_bytes(depth) for depth in channels.values())
+    small += sum(shared_footprint(nbytes, swizzled=False) for nbytes in posts)
+    small += _barrier_bytes(roles.teams) if roles.teams > 1 else 0
+    launch = roles._replace(shared_bytes=tile_bytes(operands, swizzled=True) + small)
+    for tree, _ in members:
+        for nest in tree.epilogues:
+            if nest.transfer.engine in STAGING and nest.buffer in kernel.results:
+                launch = _with_staging(launch, tree, nest)
     return fitted(launch, register_cap(roles.threads, options.resident), options, target)
 
 
@@ -62,10 +72,11 @@ def _barrier_bytes(count: int) -> int:
     return shared_footprint(MBARRIER_BYTES * count, swizzled=False)
 
 
-def _with_staging(launch: Occupancy, kernel: KernelTree, epilogue: Nest, results: int) -> Occupancy:
-    """Adds the room for each consumer's `results`, on their way to memory."""
-    root, consumers = kernel.root, launch.threads // WARPGROUP_THREADS - 1
-    assert root.tensorized
+def _with_staging(launch: Occupancy, kernel: KernelTree, epilogue: Nest) -> Occupancy:
+    """Adds the room for each consumer's results, on their way to memory."""
+    root, consumers, results = kernel.root, launch.threads // WARPGROUP_THREADS - 1, tile_elements(kernel)
+    if not root.tensorized or kernel.inherited:
+        raise ScheduleError(f"copy_with: {epilogue.stage.name} belongs to a guest, so its threads must store it")
     _, m, n, _ = root.tensorized
     own, itemsize = kernel.placed[kernel.epilogues.index(epilogue)], epilogue.buffer.dtype.itemsize
     parts, by_tma = epilogue.transfer.parts, epilogue.transfer.engine == "tma"
@@ -84,26 +95,24 @@ def _with_staging(launch: Occupancy, kernel: KernelTree, epilogue: Nest, results
 
 
 def _check_operands(kernel: KernelTree, operands: tuple[Traffic, ...]) -> None:
-    root = kernel.root
-    assert root.tensorized
-    (_, m, n, k), (_, groups, steps, *inner) = root.tensorized, root.loops
-    if not root.options_of(steps).specialize or any(x.scope != "shared" for x in operands):
+    root, padded = kernel.root, padded_axes(kernel.root)
+    are_filled = all(
+        x.buffer.scope == "shared" and kernel.level_of(x.attach).options.specialize for x in kernel.tiles.values()
+    )
+    if not are_filled or (root.tensorized and any(x.scope == "global" for x in operands)):
         raise ScheduleError("tensorize: it needs shared operands, in a specialized loop under the warpgroups")
-    check_plain_matrices(kernel, operands, len({digit.axis for digit in digits_of([groups, *inner])}))
-    padded = padded_axes(root)
-    for read, forms, operand in zip(root.definition.operands, root.definition.operand_forms, operands):
-        assert forms is not None  # or it could have no tile
+    if root.tensorized:
+        check_plain_matrices(kernel, operands, len({digit.axis for digit in digits_of(root.loops[1:])}))
+    for read, operand in zip(root.definition.operands, operands):
+        if operand.scope != "shared":
+            continue
         copy, width = kernel.tiles[read.buffer].definition, operand_swizzle(operand)
-        rows, columns = (dim for dim, extent in enumerate(operand.tile_shape) if extent > 1)
-        if width is None:
-            raise Rejection("a tile too narrow to swizzle", f"{operand.tile_shape[columns]} elements")
-        if operand.itemsize != 2 and read.indices[columns] is not k.digits[0].axis:
-            raise ScheduleError(
-                "tensorize: wgmma transposes only halves, so k must be the last dimension of other tiles"
-            )
-        for loop in (loop for loop in (m, n) if loop.digits[0].axis in forms[columns].terms):
-            if not keeps_to_panels(loop.extent, operand.tile_shape[columns], operand.itemsize):
-                raise Rejection("a wgmma across the panels of its tile", f"{loop.extent} columns")
+        sides = [dim for dim, extent in enumerate(operand.tile_shape) if extent > 1]
+        if width is None or len(sides) != 2:
+            raise Rejection("a tile too narrow to swizzle", str(operand.tile_shape))
+        rows, columns = sides
+        if root.tensorized:
+            _check_transposed(root.tensorized, read.indices[columns], operand.tile_shape[columns], operand.itemsize)
         if operand.engine == "tma":
             source = tma_source(copy)
             overrun = {axis for axis, index in zip(copy.axes, read.indices) if index in padded}
@@ -111,3 +120,11 @@ def _check_operands(kernel: KernelTree, operands: tuple[Traffic, ...]) -> None:
                 copy.axes[rows], copy.axes[columns], width // operand.itemsize
             ):
                 raise Rejection("a tile that TMA cannot copy", str(operand.tile_shape))
+
+
+def _check_transposed(product: Tensorized, along_row: Expr, row: int, itemsize: int) -> None:
+    if itemsize != 2 and along_row is not product.axes[-1]:
+        raise ScheduleError("tensorize: wgmma transposes only halves, so k must be the last dimension of other tiles")
+    for loop in product.m, product.n:
+        if loop.digits[0].axis in variables(along_row) and not keeps_to_panels(loop.extent, row, itemsize):
+            raise Rejection("a wgmma across the panels of its tile", f"{loop.extent} columns")

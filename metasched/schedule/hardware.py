@@ -8,6 +8,7 @@ from metasched.hardware.atoms import ATOMS, STAGING, WGMMA_MAX_N
 from metasched.hardware.tma import Box, tma_source
 from metasched.schedule.recorder import Recorder, primitive
 from metasched.stages.state import Choice, Illegal, Loop, Stage, Tensorized, positive
+from metasched.stages.tree import member_of
 
 
 class HardwarePrimitives(Recorder):
@@ -69,7 +70,8 @@ class HardwarePrimitives(Recorder):
             raise Illegal(f"{stage.name} has no whole tiles to take through shared memory")
         try:
             if engine == "tma" and nest.is_epilogue:
-                Box.of_store(self._state.placed(nest).targets[0], self._state.root_of(nest).definition)
+                member = member_of(self._state, nest)
+                Box.of_store(member.placed[member.epilogues.index(nest)].targets[0], member.root.definition)
             elif engine == "tma":
                 tma_source(nest.definition)
         except Mismatch as error:

@@ -1,5 +1,7 @@
 """The schedule: every primitive, and views of its state for rules to decide by."""
 
+from collections.abc import Iterable
+
 from metasched.compute.definition import Definition
 from metasched.compute.tensor import Tensor
 from metasched.errors import ScheduleError, unknown
@@ -8,17 +10,28 @@ from metasched.ir.expr import Access
 from metasched.ir.stmt import Program
 from metasched.plan.planner import Plan, plan
 from metasched.plan.program import build_program
+from metasched.schedule.algebra import AlgebraPrimitives
 from metasched.schedule.hardware import HardwarePrimitives
 from metasched.schedule.loops import LoopPrimitives
 from metasched.schedule.offload import LibraryPrimitives
+from metasched.schedule.placement import PlacementPrimitives
 from metasched.schedule.recorder import Decision
 from metasched.schedule.sampling import SamplingPrimitives
 from metasched.schedule.stages import StagePrimitives
 from metasched.schedule.trace import Trace
-from metasched.stages.state import KernelTree, Stage
+from metasched.stages.state import Stage
+from metasched.stages.tree import KernelTree, kernel_of, kernels_of, member_of
 
 
-class Schedule(SamplingPrimitives, LoopPrimitives, StagePrimitives, HardwarePrimitives, LibraryPrimitives):
+class Schedule(
+    SamplingPrimitives,
+    LoopPrimitives,
+    StagePrimitives,
+    AlgebraPrimitives,
+    PlacementPrimitives,
+    HardwarePrimitives,
+    LibraryPrimitives,
+):
     """One way to compute a workload. Primitives change how it is computed, never what."""
 
     @property
@@ -57,7 +70,15 @@ class Schedule(SamplingPrimitives, LoopPrimitives, StagePrimitives, HardwarePrim
 
     def kernels(self) -> list[KernelTree]:
         """In launch order."""
-        return self._state.kernels()
+        return kernels_of(self._state)
+
+    def kernel(self, stage: Stage) -> KernelTree:
+        """The one that a stage is in."""
+        return kernel_of(self._state, self._state.root_of(self._state.nest(stage, looking=True)))
+
+    def in_order(self, stages: Iterable[Stage]) -> list[Stage]:
+        """Producers first."""
+        return list(filter(set(stages).__contains__, self._state.nests))
 
     def untouched(self) -> list[int]:
         """The positions of the stages about whose loops nothing has been decided."""
@@ -69,9 +90,9 @@ class Schedule(SamplingPrimitives, LoopPrimitives, StagePrimitives, HardwarePrim
     def stored_tile(self, epilogue: Stage) -> Access | None:
         """Where an attached stage writes whole tiles to memory, over its root's axes. None if it does not."""
         nest = self._state.nest(epilogue)
-        kernel = self._state.kernel(self._state.root_of(nest))
+        kernel = member_of(self._state, nest)
         is_stored = nest.buffer in kernel.results and nest.buffer.size == kernel.root.buffer.size
-        return self._state.placed(nest).targets[0] if is_stored else None
+        return kernel.placed[kernel.epilogues.index(nest)].targets[0] if is_stored else None
 
     def producers(self, stage: Stage) -> list[Stage]:
         return [nest.stage for nest in self._state.producers(self._state.nest(stage, looking=True))]

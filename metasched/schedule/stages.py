@@ -1,18 +1,17 @@
-"""Primitives that add, remove and place stages."""
+"""Primitives that add and remove stages, and change what they store."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
 from metasched.compute.definition import Axis, Definition, follows_elementwise, joined
-from metasched.errors import Mismatch
 from metasched.hardware.resources import round_up
 from metasched.ir.affine import affine
 from metasched.ir.dtype import FLOAT32, DType
 from metasched.ir.expr import (
     SCOPES,
     TRUE,
+    ZERO,
     Access,
     Buffer,
     Expr,
@@ -22,12 +21,10 @@ from metasched.ir.expr import (
     cast,
     flattened,
     in_bounds,
-    map_children,
     op,
     rewrite,
     substitute,
     uncast,
-    unravel,
     variables,
     walk,
     zero,
@@ -36,10 +33,8 @@ from metasched.ir.ranges import Ranges
 from metasched.ir.reducer import sums_reducer
 from metasched.ir.simplify import simplify
 from metasched.schedule.recorder import Recorder, primitive
-from metasched.stages.epilogues import placed_on
-from metasched.stages.sharing import check_sharing
-from metasched.stages.state import Choice, Illegal, Loop, Nest, Stage, positive, value_of, whole_loops
-from metasched.stages.tiles import tile_forms
+from metasched.stages.sharing import same_places
+from metasched.stages.state import Choice, Illegal, Nest, Stage, positive, value_of, whole_loops
 
 
 class StagePrimitives(Recorder):
@@ -109,16 +104,13 @@ class StagePrimitives(Recorder):
         one for each axis that the read uses. With `widen` it holds values as the stage casts them.
         """
         nest = self._state.nest(stage)
-        before = nest.definition
-        if type(operand) is not int or not 0 <= operand < len(before.operands):
-            raise Illegal(f"{stage.name} has {len(before.operands)} operands, so none is at {operand!r}")
-        read = before.operands[operand]
+        before, read = nest.definition, operand_at(nest, operand)
         if nest.attach or read.buffer.scope != "global":
             raise Illegal("only a stage that is not attached can cache, and only from global memory")
         if gather or (before.operand_forms[operand] is None and not whole):
             indices: tuple[Expr, ...] = _by_storage_order(read)
             axes = tuple(Axis(a.name, extent=a.extent) for a in indices if isinstance(a, Axis))
-            value = rewrite(read, lambda node: _guarded(node, before.ranges))
+            value = rewrite(read, lambda node: guarded(node, before.ranges))
             value = substitute(value, dict(zip(variables(*indices), axes)))
         else:
             indices, axes = read.indices, _axes_of(read.buffer)
@@ -132,6 +124,31 @@ class StagePrimitives(Recorder):
         copy = Nest.of(Definition((cache,), axes, axes, cast(value, cache.dtype)))
         self._state.insert(copy, nest, after=False)
         return copy.stage
+
+    @primitive
+    def share_read(self, stage: Stage, operand: int, copy: Stage) -> None:
+        """Makes one of a stage's reads use the copy that `cache_read` has made of the same elements for another."""
+        nest, source = self._state.nest(stage), self._state.nest(copy).definition
+        before, original = nest.definition, source.body
+        read = operand_at(nest, operand)
+        if source.reducer or not isinstance(original, Access) or original.buffer is not read.buffer or stage is copy:
+            raise Illegal(f"{copy.name} must be a plain copy of {read.buffer.name}")
+        indices = read.indices
+        if source.indices != original.indices:
+            pairs = same_places(source, original.indices, before, read.indices)
+            if pairs is None or not pairs.keys() >= {axis for axis in source.axes if axis.extent > 1}:
+                raise Illegal(f"{stage.name} does not read the elements that {copy.name} copies")
+            # An axis of one element leaves no trace in an index, but a tile may pad it.
+            units = dict(zip(variables(original), variables(read))) | pairs
+            indices = tuple(
+                substitute(index, {axis: units.get(axis, ZERO) for axis in source.axes}) for index in source.indices
+            )
+        if nest.attach or self._state.attached(nest):
+            raise Illegal(f"{stage.name} must not be attached, nor have stages attached")
+        nest.definition = replace(
+            before, body=rewrite(before.body, lambda x: source.buffer.at(*indices) if x == read else None)
+        )
+        self._state.sort()
 
     @primitive
     def cache_write(self, stage: Stage, scope: str) -> Stage:
@@ -185,52 +202,6 @@ class StagePrimitives(Recorder):
         return readers[0].stage
 
     @primitive
-    def rfactor(
-        self,
-        stage: Stage,
-        parts: int | Choice,
-        *,
-        interleave: bool = False,
-        over: Loop | None = None,
-        multiple: int = 1,
-    ) -> Stage:
-        """Adds a stage that reduces `parts` pieces of a reduction, and leaves this one to combine them.
-
-        A piece is a run of the reduction's elements or, with `interleave`, every `parts`-th of them.
-        With `over`, only that reduce loop is cut, and the pieces are the new stage's first axis, not its last.
-        A sum of products may have pieces whose length is a `multiple`; each factor is then zero past the end.
-        """
-        nest = self._state.nest(stage)
-        whole, reducer = nest.definition, nest.definition.reducer
-        if not reducer or not self._state.is_untouched(nest):
-            raise Illegal(f"{stage.name} must be a reduction whose loops are not yet scheduled")
-        if over is not None and (self._state.owner(over) is not nest or not over.reduces):
-            raise Illegal(f"`over` must be a reduce loop of {stage.name}")
-        if (unit := positive(multiple, "the multiple")) > 1 and not whole.factors:
-            raise Illegal("only a sum of products can have its pieces rounded up")
-        cut = (over.digits[0].axis,) if over else whole.reduce_axes
-        extents = [axis.extent for axis in cut]
-        length, count = math.prod(extents), positive(parts, "parts")
-        part, step = Axis("part", extent=count), Axis("step", extent=round_up(-(-length // count), unit), reduces=True)
-        position = step * count + part if interleave else part * step.extent + step
-        places = [position] if unit > 1 and len(cut) == 1 else unravel(position, extents)  # TMA needs it linear
-        values = [substitute(value, dict(zip(cut, places))) for value in whole.values]
-        if unit > 1:
-            values = [_factors_where(op("lt", position, length), values[0])]
-        elif length % count:
-            values = [op("select", op("lt", position, length), *pair) for pair in zip(values, reducer.identity)]
-        own = (part, *whole.spatial_axes) if over else (*whole.spatial_axes, part)
-        steps = tuple(step if axis is cut[-1] else axis for axis in whole.reduce_axes if axis not in cut[:-1])
-        pieces = tuple(Buffer(f"{b.name}_parts", tuple(axis.extent for axis in own), b.dtype) for b in whole.buffers)
-        partial = Nest.of(Definition(pieces, own + steps, own, joined(values), reducer))
-        across = Axis("part", extent=count, reduces=True)
-        reads = [buffer.at(*(across if axis is part else axis for axis in own)) for buffer in pieces]
-        nest.definition = replace(whole, axes=(*whole.spatial_axes, across), body=joined(reads))
-        nest.loops = whole_loops(stage, nest.definition)
-        self._state.insert(partial, nest, after=False)
-        return partial.stage
-
-    @primitive
     def transform_layout(self, stage: Stage, order: Sequence[int]) -> None:
         """Stores an intermediate result with its dimensions in this order."""
         nest = self._state.nest(stage)
@@ -272,125 +243,20 @@ class StagePrimitives(Recorder):
         for consumer in self._state.consumers(nest):
             consumer.definition = replace(consumer.definition, body=rewrite(consumer.definition.body, move))
 
-    @primitive
-    def compute_at(self, stage: Stage, loop: Loop) -> None:
-        """Fills a cache inside a loop of its consumer, with just the tile that one iteration reads."""
-        nest, consumer = self._state.nest(stage), self._state.owner(loop)
-        if nest.buffer.scope == "global" or self._state.consumers(nest) != [consumer]:
-            raise Illegal(
-                f"{stage.name} must be a shared, local or fragment stage from cache_read on {loop.stage.name}"
-            )
-        if nest.definition.reducer or not (nest.attach or self._state.is_untouched(nest)):
-            raise Illegal(f"{stage.name} must be a plain copy, whose own loops are not scheduled")
-        if nest.definition.indices not in ((), nest.definition.axes):
-            raise Illegal(f"the axes of {stage.name} were merged or split, so a tile is no longer a box of them")
-        if tile_forms(consumer.definition, nest.buffer) is None:
-            raise Illegal(f"{stage.name} must be read at one linear index; merge axes before cache_read")
-        nest.attach = loop
 
-    @primitive
-    def reverse_compute_at(self, stage: Stage, loop: Loop) -> None:
-        """Computes a consumer at the end of a loop of its producer, on the finished tile.
-
-        It may also read the stages that are already there, and reduce along axes that the tile has all of.
-        """
-        nest, root = self._state.nest(stage), self._state.owner(loop)
-        others = [each for each in self._state.attached(root) if each.is_epilogue]
-        if root.buffer.scope not in ("local", "fragment"):
-            raise Illegal(f"{stage.name} must be a consumer of a result that cache_write made local")
-        if not self._state.is_untouched(nest) or any(each.attach is not loop for each in others):
-            raise Illegal(f"{stage.name} must be unscheduled, and go to the same loop as the other consumers")
-        try:
-            placed_on(root.definition, tuple(x.definition for x in self._state.nests.values() if x in (nest, *others)))
-        except Mismatch as error:
-            raise Illegal(str(error)) from None
-        nest.attach, nest.is_epilogue = loop, True
-
-    @primitive
-    def compute_with(self, stage: Stage, loop: Loop) -> None:
-        """Runs a stage inside another's outer loops, down to `loop`, which its own outer loops must match.
-
-        What the stages read of each other stays in registers. A stage that has no loop over threadIdx.x,
-        or none over threadIdx.y, is repeated by each of those threads.
-        """
-        nest, owner = self._state.nest(stage), self._state.owner(loop)
-        if (
-            nest is owner
-            or nest.attach
-            or self._state.attached(nest)
-            or self._state.is_sharing(nest)
-            or owner.shared_loop
-        ):
-            raise Illegal(f"{stage.name} must stand on its own, and `loop` be that of another stage which does")
-        trial = self._state.copy()
-        trial.nest(stage).shared_loop = loop
-        check_sharing(trial.kernel(trial.nest(owner.stage)))
-        nest.shared_loop = loop
-
-    @primitive
-    def vector_width(self, stage: Stage, width: int | Choice) -> None:
-        """Moves an attached stage's elements `width` at a time, where they are contiguous and aligned."""
-        nest = self._attached(stage)
-        nest.transfer = nest.transfer._replace(vector_width=positive(width, "the width"))
-
-    @primitive
-    def pad_rows(self, stage: Stage, elements: int | Choice) -> None:
-        """Leaves a gap after each row of a tile, to spread its columns over the shared memory banks."""
-        if value_of(elements) < 0:
-            raise Illegal("the gap cannot be negative")
-        nest = self._attached(stage)
-        nest.layout = nest.layout._replace(row_gap=value_of(elements))
-
-    @primitive
-    def skew_rows(self, stage: Stage, rows: int | Choice, unit: int | Choice) -> None:
-        """Pads every so many rows of a tile to an odd multiple of `unit` elements, in place of `pad_rows`.
-
-        Threads that read down a column, `rows` apart, then meet different banks.
-        """
-        nest = self._attached(stage)
-        if nest.is_epilogue:
-            raise Illegal(f"{stage.name} must be a cache")
-        nest.layout = nest.layout._replace(skew=(positive(rows, "rows"), positive(unit, "the unit")))
-
-    @primitive
-    def store_along(self, stage: Stage, dimension: int | Choice) -> None:
-        """Stores a tile with this dimension last, so that a thread can read along it in vectors.
-
-        If that transposes the tile, it is filled one element at a time.
-        """
-        nest, last = self._attached(stage), value_of(dimension)
-        if nest.is_epilogue or not 0 <= last < len(nest.buffer.shape):
-            raise Illegal(f"{stage.name} must be a cache that has the dimension {last}")
-        nest.layout = nest.layout._replace(along=last if last < len(nest.buffer.shape) - 1 else None)
-
-    @primitive
-    def pack(self, stage: Stage) -> None:
-        """Lays a tile out in the order in which its consumer's loops read it."""
-        nest = self._attached(stage)
-        forms = None if nest.is_epilogue else self._state.consumers(nest)[0].definition.linear_read(nest.buffer)
-        if forms is None or len({form.only_atom for form in forms} - {None}) != len(forms):
-            raise Illegal(f"{stage.name} must be a cache indexed by plain axes; use cache_read with gather=True")
-        nest.layout = nest.layout._replace(packed=True)
-
-    def _attached(self, stage: Stage) -> Nest:
-        nest = self._state.nest(stage)
-        if not nest.attach:
-            raise Illegal(f"{stage.name} must be attached first")
-        return nest
+def operand_at(nest: Nest, position: int) -> Access:
+    operands = nest.definition.operands
+    if type(position) is not int or not 0 <= position < len(operands):
+        raise Illegal(f"{nest.stage.name} has {len(operands)} operands, so none is at {position!r}")
+    return operands[position]
 
 
-def _guarded(node: Expr, ranges: Ranges) -> Expr | None:
+def guarded(node: Expr, ranges: Ranges) -> Expr | None:
     """A read that is safe anywhere: it is leaving the `where` that may have kept it in bounds."""
     if not isinstance(node, Access):
         return None
     guard = simplify(in_bounds(node.indices, node.buffer.shape), ranges)
     return None if guard == TRUE else op("select", guard, node, zero(node.dtype))
-
-
-def _factors_where(condition: Expr, product: Expr) -> Expr:
-    if isinstance(product, Access):
-        return op("select", condition, product, zero(product.dtype))
-    return map_children(product, lambda child: _factors_where(condition, child))
 
 
 def _scope(scope: str) -> str:

@@ -13,7 +13,6 @@ from metasched.errors import ScheduleError
 from metasched.hardware.atoms import Atom
 from metasched.ir.expr import MAX_ELEMENTS, Buffer
 from metasched.ir.stmt import BINDINGS, PARALLEL, SERIAL, Block
-from metasched.stages.epilogues import Epilogue, placed_on
 from metasched.stages.options import LoopOptions, TileLayout, Transfer
 
 PLAIN_LAYOUT, _PLAIN_TRANSFER, _PLAIN_LOOP = TileLayout(), Transfer(), LoopOptions()
@@ -120,6 +119,7 @@ class Nest:
     is_epilogue: bool = False  # attached as the consumer of the stage that owns the loop, not as its producer
     shared_loop: Loop | None = None  # the last of another stage's outer loops, which this one's stand for
     offload: Offload | None = None
+    is_online: bool = False  # a sum that may read a maximum while that still grows
 
     @staticmethod
     def of(definition: Definition) -> Nest:
@@ -156,41 +156,8 @@ class Nest:
 
     def copy(self) -> Nest:
         own = list(self.loops), dict(self.kinds), dict(self.loop_options), self.tensorized, self.transfer, self.layout
-        return Nest(self.stage, self.definition, *own, self.attach, self.is_epilogue, self.shared_loop, self.offload)
-
-
-class KernelTree(NamedTuple):
-    """A stage that stands on its own, with the stages that run inside its loops."""
-
-    root: Nest
-    tiles: dict[Buffer, Nest]  # its attached producers, by what they produce
-    epilogues: list[Nest]  # the stages that run on its finished tiles, producers first
-    members: list[Nest]  # the root and the stages that share its outer loops, producers first
-    results: list[Buffer]  # what it writes to global memory
-
-    @property
-    def reads(self) -> set[Buffer]:
-        """What it needs from outside."""
-        parts = [nest.definition for nest in (*self.members, *self.tiles.values(), *self.epilogues)]
-        return {buffer for part in parts for buffer in part.reads}.difference(*(part.buffers for part in parts))
-
-    @property
-    def finish(self) -> Loop | None:
-        """The loop at whose end the epilogues run."""
-        return self.epilogues[0].attach if self.epilogues else None
-
-    @property
-    def placed(self) -> tuple[Epilogue, ...]:
-        return placed_on(self.root.definition, tuple([nest.definition for nest in self.epilogues]))
-
-    @property
-    def writer(self) -> Nest:
-        """The stage whose stores count most."""
-        writers = (nest for nest in self.epilogues if nest.buffer in self.results)
-        return max(writers, key=lambda nest: nest.buffer.nbytes, default=self.root)
-
-    def seen_from(self, member: Nest) -> KernelTree:
-        return self._replace(root=member)
+        place = self.attach, self.is_epilogue, self.shared_loop
+        return Nest(self.stage, self.definition, *own, *place, self.offload, self.is_online)
 
 
 @dataclass(slots=True)
@@ -238,10 +205,6 @@ class State:
     def root_of(self, nest: Nest) -> Nest:
         return self.owner(nest.attach) if nest.attach else nest
 
-    def placed(self, epilogue: Nest) -> Epilogue:
-        kernel = self.kernel(self.root_of(epilogue))
-        return kernel.placed[kernel.epilogues.index(epilogue)]
-
     def is_untouched(self, nest: Nest) -> bool:
         """Whether the stage still has a plain loop for each axis, in order, and stands alone."""
         if nest.offload:
@@ -260,35 +223,15 @@ class State:
         order.insert(list(self.nests).index(beside.stage) + after, nest)
         self.nests = {each.stage: each for each in order}
 
-    def kernel(self, root: Nest) -> KernelTree:
-        if root.offload:
-            members = [nest for nest in self.nests.values() if nest.offload is root.offload]
-            return KernelTree(root, {}, [], members, [root.buffer])
-        attached = self.attached(root)
-        epilogues = [nest for nest in attached if nest.is_epilogue]
-        tiles = {nest.buffer: nest for nest in attached if not nest.is_epilogue}
-        members = [
-            nest
-            for nest in self.nests.values()
-            if nest is root or (nest.shared_loop and nest.shared_loop.stage is root.stage)
-        ]
-        computing = [*members, *epilogues]
-        if len(computing) == 1 and len(root.definition.buffers) == 1:
-            return KernelTree(root, tiles, epilogues, members, [root.buffer])
-        inside = {nest.stage for nest in computing}
-        wanted = {*self.workload.outputs}.union(*(n.definition.reads for s, n in self.nests.items() if s not in inside))
-        results = [buffer for nest in computing for buffer in nest.definition.buffers if buffer in wanted]
-        return KernelTree(root, tiles, epilogues, members, results)
+    def sort(self) -> None:
+        """Puts producers before consumers again, and moves as little as it can."""
+        ordered: dict[Stage, Nest] = {}
 
-    def kernels(self) -> list[KernelTree]:
-        """In launch order."""
-        free = (nest for nest in self.nests.values() if not nest.attach and not nest.shared_loop)
-        pending = [self.kernel(nest) for nest in free if not nest.offload or nest.offload.last is nest.stage]
-        ordered: list[KernelTree] = []
-        while len(pending) > 1:
-            unfinished = {buffer for kernel in pending for buffer in kernel.results}
-            ready = next((n for n, kernel in enumerate(pending) if not kernel.reads & unfinished), None)
-            if ready is None:
-                raise ScheduleError("a stage between two that are in one kernel must be in it too")
-            ordered.append(pending.pop(ready))
-        return ordered + pending
+        def add(nest: Nest) -> None:
+            for producer in () if nest.stage in ordered else self.producers(nest):
+                add(producer)
+            ordered[nest.stage] = nest
+
+        for nest in self.nests.values():
+            add(nest)
+        self.nests = ordered

@@ -10,10 +10,9 @@ from metasched.errors import ScheduleError
 from metasched.ir.affine import Affine
 from metasched.ir.expr import Buffer, Const, Expr, Op, ravel
 from metasched.ir.simplify import canonical
-from metasched.ir.stmt import BLOCKS, VECTORIZED
-from metasched.stages.epilogues import Epilogue
-from metasched.stages.sharing import check_sharing
-from metasched.stages.state import Digit, Illegal, KernelTree, Loop, Nest
+from metasched.ir.stmt import BLOCKS
+from metasched.stages.state import Digit, Loop, Nest
+from metasched.stages.tree import KernelTree
 
 _Item = TypeVar("_Item")
 _EXTENT = attrgetter("extent")
@@ -139,81 +138,25 @@ def padded_axes(root: Nest) -> list[Axis]:
 
 def masked_axes(kernel: KernelTree) -> list[Axis]:
     """The padded axes past whose end the root stage must skip its work, since it would do harm."""
-    definition = kernel.root.definition
+    definition, padded = kernel.root.definition, kernel.tiles.keys() | kernel.held  # with zeros
 
     def is_harmless(axis: Axis) -> bool:
         if axis.reduces:
             # Every factor must be zero there: one zero is not enough, since 0 × inf is NaN.
             return bool(definition.products) and all(
-                factor.buffer in kernel.tiles and (axis, axis.extent) in zip(factor.indices, factor.buffer.shape)
+                factor.buffer in padded and (axis, axis.extent) in zip(factor.indices, factor.buffer.shape)
                 for product in definition.products
                 for factor in product
             )
         reads = zip(definition.operands, definition.operand_axes)
-        return bool(kernel.epilogues) and all(a.buffer in kernel.tiles for a, axes in reads if axis in axes)
+        return bool(kernel.epilogues) and all(a.buffer in padded for a, axes in reads if axis in axes)
 
     return [axis for axis in padded_axes(kernel.root) if not is_harmless(axis)]
-
-
-def check_structure(kernel: KernelTree) -> None:
-    """Checks what no single primitive can, since a later one may move the loops."""
-    if len(kernel.members) > 1:
-        try:
-            check_sharing(kernel)
-        except Illegal as error:
-            raise ScheduleError(f"compute_with: {error}") from None
-    for member in kernel.members:
-        _check_nest(kernel.seen_from(member))
 
 
 def first_serial_reduce(root: Nest) -> int:
     """The position of the first reduce loop that one thread runs through."""
     return next((n for n, loop in enumerate(root.loops) if loop.reduces and not root.is_spread(loop)), len(root.loops))
-
-
-def _check_nest(kernel: KernelTree) -> None:
-    root, name = kernel.root, kernel.root.stage.name
-    kinds = [root.kind(loop) for loop in root.loops]
-    spread = [root.kind(loop) for loop in root.loops if root.is_spread(loop)]
-    if root.buffer.scope != "global" and (not kernel.epilogues or root.buffer in kernel.results):
-        raise ScheduleError(f"{name} is {root.buffer.scope}, so it needs compute_at or reverse_compute_at")
-    if kinds[: len(spread)] != spread:
-        raise ScheduleError(f"the bound and parallel loops of {name} must be its outermost")
-    if VECTORIZED in kinds[:-1]:
-        raise ScheduleError(f"only the innermost loop of {name} can be vectorized")
-    if root.tensorized and root.loops[-3:] != root.tensorized.loops:
-        raise ScheduleError(f"the tensorized loops of {name} must stay its innermost")
-    innermost = len(kinds) - (3 if root.atom else kinds[-1] == VECTORIZED)
-    for nest in (*kernel.tiles.values(), *kernel.epilogues):
-        assert nest.attach is not None
-        position = root.loops.index(nest.attach)
-        if position < len(spread) - 1 or position >= innermost:
-            raise ScheduleError(
-                f"{nest.stage.name} must be attached inside all bound loops, and outside vector and tensor loops"
-            )
-        if nest.is_epilogue and position >= first_serial_reduce(root):
-            raise ScheduleError(f"{nest.stage.name} must be attached outside the reduce loops of {name}")
-        if nest.buffer.scope == "shared" and not set(spread) & set(BLOCKS):
-            raise ScheduleError(f"{nest.stage.name} is shared, so a loop of {name} must be bound to blocks")
-    for epilogue in kernel.placed:
-        _check_rows(kernel, epilogue)
-
-
-def _check_rows(kernel: KernelTree, epilogue: Epilogue) -> None:
-    """A tile must have all of each axis that an epilogue reduces, or picks an element of."""
-    root, name, axes = kernel.root, epilogue.definition.buffer.name, kernel.root.definition.spatial_axes
-    if not (whole := {*epilogue.reduce_axes, *(axes[position] for position in epilogue.picked_axes)}):
-        return
-    outer = root.loops[: len(root.loops) - len(loops_inside(root, kernel.finish))]
-    if any(digit.axis in whole for digit in digits_of(outer)):
-        raise ScheduleError(f"{name} needs whole rows of {root.stage.name}, so it must be attached outside their loops")
-    if root.tensorized:
-        rows, columns, _ = root.tensorized.axes
-        is_by_row = whole == {columns} and axes.index(rows) < axes.index(columns)
-        if not is_by_row or (epilogue.picked_axes and (epilogue.reduce_axes or columns in epilogue.axes)):
-            raise ScheduleError(
-                f"on tensor cores, {name} can only reduce along n, or pick elements along n in a stage of their own"
-            )
 
 
 def volume(digits: Iterable[Digit] | Iterable[Loop]) -> int:

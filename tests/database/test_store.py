@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import metasched as ms
+from benchmarks.chain_definitions import attention, linear_cross_entropy, linear_layer_norm
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.database import Database, Record, Winner
@@ -26,6 +27,9 @@ VARIED = [
     ms.workload("rms_norm", m=4, n=64),
     ms.workload("conv2d", n=1, h=9, w=9, c=3, k=8, kernel=3, dtype="float16"),
     swiglu(8, 8, 16),
+    attention((16,), 16, 32),
+    linear_layer_norm((16,), 16, 16),
+    linear_cross_entropy((16,), 16, 600),
     transpose(2, 72, 136),
     ms.workload("gemm", m=8, n=8, k=8, layout="nt"),
     WORKLOAD,

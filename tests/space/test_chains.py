@@ -2,9 +2,11 @@ import pytest
 from hypothesis import assume, given, settings
 
 import metasched as ms
+from benchmarks.chain_definitions import linear_cross_entropy
 from metasched.codegen.compilers import compile_cuda
 from metasched.hardware.target import resolve_target
 from metasched.lower import lowering_steps
+from metasched.schedule.algebra import picked_dims
 from tests.support import AMPERE, CPU, HOPPER, SCALE, assert_right, generators, sketch_named, valid_sample
 
 
@@ -65,6 +67,20 @@ def test_a_product_and_its_chain_are_one_kernel(finish, target, name):
     assert len(assert_right(sketch.sample(0), target).launches) == 1
 
 
+@pytest.mark.parametrize("finish", [layer_norm, argmax])
+@pytest.mark.parametrize(("target", "name"), [(HOPPER, "wgmma"), (AMPERE, "mma tiles")], ids=["wgmma", "mma"])
+def test_warpgroups_or_warps_share_a_row_of_512(finish, target, name):
+    sketch = sketch_named(after_product(finish, 200, 512 if finish is argmax else 500), target, f"chained {name}")
+    assert len(assert_right(sketch.sample(0), target).launches) == 1
+
+
+@pytest.mark.parametrize(("target", "name"), [(HOPPER, "wgmma"), (AMPERE, "mma tiles")], ids=["wgmma", "mma"])
+def test_the_logits_of_a_cross_entropy_are_never_stored(target, name):
+    workload = linear_cross_entropy((2, 70), 64, 1000)
+    source = assert_right(sketch_named(workload, target, f"cut by 128, chained {name}, rows").sample(0), target)
+    assert len(source.launches) == 2 and source.scratch_bytes == (140 * 8 * 4,) * 3  # for each piece of a row
+
+
 @pytest.mark.parametrize("finish", [two_outputs, layer_norm, residual_and_rms_norm])
 def test_whole_tiles_are_stored_by_tma_and_nothing_spills(finish):
     sketch = sketch_named(after_product(finish, 128, 256), HOPPER, "chained wgmma with TMA stores")
@@ -78,7 +94,7 @@ def test_whole_tiles_are_stored_by_tma_and_nothing_spills(finish):
 @settings(max_examples=12 * SCALE)
 @given(generators)
 def test_random_chains_under_random_schedules(rng):
-    sizes = rng.choice([1, 3, 64, 130, 4300]), rng.choice([1, 2, 9, 32, 72, 200]), rng.choice([8, 40, 128])
+    sizes = rng.choice([1, 3, 64, 130, 4300]), rng.choice([1, 2, 9, 32, 72, 200, 300, 520]), rng.choice([8, 40, 128])
     workload = after_product(rng.choice(FINISHES), *sizes, batch=rng.choice([(), (), (2,)] if sizes[0] < 999 else [()]))
     target = rng.choice([HOPPER, HOPPER, AMPERE])
     assume(sketches := [each for each in ms.sketches(workload, target) if "chained" in each.name])
@@ -94,7 +110,11 @@ def test_random_chains_under_random_schedules(rng):
 @pytest.mark.parametrize("finish", FINISHES)
 def test_chains_on_a_gpu(finish):
     gpu = resolve_target("cuda")
-    for seed, sketch in enumerate(x for x in ms.sketches(after_product(finish, 9000, 192), gpu) if "chained" in x.name):
+    for seed, sketch in enumerate(
+        x
+        for x in ms.sketches(after_product(finish, 9000, 192 + 192 * (finish is layer_norm)), gpu)
+        if "chained" in x.name
+    ):
         assert_right(sketch.sample(seed), gpu)
 
 
@@ -103,7 +123,7 @@ def test_a_long_row_or_a_column_is_left_to_another_kernel():
         r = ms.reduce_axis(x.shape[0])
         return [ms.compute(x.shape[1], lambda j: ms.max(x[r, j], r))]
 
-    for workload in after_product(layer_norm, 64, 300), after_product(columns, 64, 64):
+    for workload in after_product(layer_norm, 64, 600), after_product(columns, 64, 64):
         sketches = [each for each in ms.sketches(workload, HOPPER) if "wgmma" in each.name]
         assert sketches and all(len(each.sample(0).plan(HOPPER)) > 1 for each in sketches)
 
@@ -112,6 +132,9 @@ def by_hand(finish, columns):
     sch = ms.Schedule(after_product(finish, 10, 12, 8))
     i, j, k = sch.loops(product := sch.stage("product"))
     sch.cache_write(product, "local")
+    for stage in sch.stages():  # a pivot is one element of a row
+        while picks := [n for n, read in enumerate(sch.definition(stage).operands) if picked_dims(read)]:
+            sch.pick_by_reduction(stage, picks[0])
     (i0, i1), (j0, j1) = sch.split(i, [None, 4]), sch.split(j, [None, columns])
     sch.reorder([i0, j0, k, i1, j1])
     for stage in sch.stages()[1:]:
@@ -124,8 +147,12 @@ def test_the_same_primitive_places_a_chain_on_a_cpu(finish):
     assert len(assert_right(by_hand(finish, 16), CPU).launches) == 1
 
 
+def test_a_reduction_runs_along_a_loop_of_narrower_tiles():
+    assert len(assert_right(by_hand(argmax, 5), CPU).launches) == 1
+
+
 def test_what_a_tile_cannot_give_is_refused():
-    with pytest.raises(ms.ScheduleError, match="needs whole rows of product"):
-        by_hand(softmax, 4).program()
+    with pytest.raises(ms.ScheduleError, match="out needs whole rows"):
+        by_hand(residual_and_rms_norm, 4).program()
     with pytest.raises(ms.ScheduleError, match="reads biased at other places than its own"):
         by_hand(lambda x, _: [ms.compute(x.shape, lambda i, j: x[i, 11 - j])], 16)

@@ -7,6 +7,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <deque>
@@ -55,7 +56,7 @@ alignas(1024) char shared_memories[kMaxCluster][kSharedBytes];
 struct Block {
   int alive;
   std::vector<Thread> threads;
-  Rendezvous all, warps[kMaxThreads / kWarp], warpgroups[kMaxThreads / 128];
+  Rendezvous all, consumers, warps[kMaxThreads / kWarp], warpgroups[kMaxThreads / 128];
   std::map<long long, Mbarrier> mbarriers;  // by their offset
 };
 
@@ -166,7 +167,8 @@ float element(const ms::Matrix& matrix, int i, int k) {
 template <class Sum, int Depth> void multiply(const ms::Product& p, int thread) {
   Sum a[2][Depth];
   for (int half = 0; half < 2; ++half)
-    for (int k = 0; k < Depth; ++k) a[half][k] = element(p.a, thread / 32 * 16 + thread % 32 / 4 + half * 8, k);
+    for (int k = 0; k < Depth; ++k)
+      a[half][k] = p.a.descriptor ? element(p.a, thread / 32 * 16 + thread % 32 / 4 + half * 8, k) : p.rows[half][k % 16];
   for (int column = 0; column < p.n / 4; ++column)
     for (int k = 0; k < Depth; ++k) {
       const Sum b = element(p.b, column / 2 * 8 + thread % 4 * 2 + column % 2, k);
@@ -276,6 +278,8 @@ void check_use(const void* address) {
   if (run.overlaps && !is_shared && !self().may_use_memory) fail("global memory is used before earlier kernels are complete");
 }
 
+void warp_barrier() { meet(block().warps[threadIdx.x / kWarp], kWarp); }
+void meet_consumers(int threads) { meet(block().consumers, threads); }
 void warpgroup_barrier(int group) { meet(block().warpgroups[group], 128); }
 
 // Every thread of the warp must take part, or the others wait for ever.
@@ -289,9 +293,9 @@ void exchange(void* value, int bytes, int bits) {
 
 // Two sets take turns, so that no thread overwrites an offer that another has yet to read.
 const Offer* pool(const Offer& own) {
-  static Offer offers[2][kMaxThreads];  // kernels that pool have no clusters
+  static Offer offers[kMaxCluster][2][kMaxThreads];
   Rendezvous& warp = block().warps[threadIdx.x / kWarp];
-  Offer* set = offers[warp.generation % 2];
+  Offer* set = offers[run.rank][warp.generation % 2];
   set[threadIdx.x] = own;
   meet(warp, kWarp);
   return set + threadIdx.x / kWarp * kWarp;
@@ -396,6 +400,21 @@ void start_product(Product product) {
     product.a.element < kUint8 ? multiply<float, 16>(product, thread) : multiply<int, 32>(product, thread);
   };
   run.late_copies ? operation() : self().products.open.push_back(operation);
+}
+
+// A row is spread over four threads, as one of two accumulators side by side would be.
+void start_from_registers(Product product, const unsigned short* halves) {
+  Offer own;
+  for (int n = 0; n < 8; ++n) own.a[n] = product.a.element == kBfloat16 ? ms_from_bfloat16(halves[n]) : ms_from_float16(halves[n]);
+  const Offer* row = pool(own) + threadIdx.x % kWarp / 4 * 4;
+  for (int half = 0; half < 2; ++half)
+    for (int k = 0; k < 16; ++k) product.rows[half][k] = row[k % 8 / 2].a[k / 8 * 4 + half * 2 + k % 2];
+  start_product(product);
+  std::array<unsigned short, 8> given;
+  memcpy(given.data(), halves, sizeof given);
+  self().products.open.push_back([=] {
+    if (memcmp(given.data(), halves, sizeof given)) fail("the registers of a wgmma's operand change while it runs");
+  });
 }
 void wgmma_commit() { self().products.commit(); }
 

@@ -49,6 +49,7 @@ inline long long ms_truncdiv(long long a, long long b) { return b ? a / b : 0; }
 inline long long ms_truncmod(long long a, long long b) { return a - ms_truncdiv(a, b) * b - a * !b; }
 inline float ms_unpinned(float x) { return x; }
 inline float ms_near_div(float a, float b) { return a / b; }
+inline float ms_select(bool test, float a, float b) { return test ? a : b; }
 inline float ms_near_erf(float x) { return erff(x); }
 inline float ms_fast_div(float a, float b) { return a / b; }
 inline float ms_fast_exp(float x) { return expf(x); }
@@ -107,7 +108,9 @@ template <bool Bfloat16, int N> Vector<unsigned short, N> narrow(Vector<float, N
 }
 template <class T, int Size> Pointer<T> shared(int offset) { return {(T*)shared_bytes(offset, Size * sizeof(T)), Size, 0}; }
 
-void barrier(), warpgroup_barrier(int group), cluster_barrier(), await_earlier_kernels();
+void barrier(), warp_barrier(), warpgroup_barrier(int group), cluster_barrier(), await_earlier_kernels();
+void meet_consumers(int threads);
+template <int Threads> void consumer_barrier() { meet_consumers(Threads); }
 inline int warp_uniform(int value) { return value; }
 void exchange(void* value, int bytes, int bits);
 template <class T> T shuffle_xor(T value, int bits) { return exchange(&value, sizeof value, bits), value; }
@@ -214,10 +217,15 @@ struct Product {
   Matrix a, b;
   int n;
   bool adds = true;
+  float rows[2][16];  // of a left operand in registers, which has no descriptor
 };
 void start_product(Product), wgmma_fence(), wgmma_commit(), wait_for_products(int pending);
 template <int N, bool Bfloat16, bool TransposeA, bool TransposeB> void wgmma(float* d, long long a, long long b) {
   start_product({d, {a, Element(Bfloat16), TransposeA}, {b, Element(Bfloat16), TransposeB}, N});
+}
+void start_from_registers(Product, const unsigned short* halves);
+template <int N, bool Bfloat16, bool TransposeB> void wgmma_from_registers(float* d, const unsigned short* a, long long b) {
+  start_from_registers({d, {0, Element(Bfloat16)}, {b, Element(Bfloat16), TransposeB}, N}, a);
 }
 template <int N, bool SignedA, bool SignedB> void wgmma_int8(int* d, long long a, long long b) {
   start_product({d, {a, SignedA ? kInt8 : kUint8}, {b, SignedB ? kInt8 : kUint8}, N});

@@ -101,9 +101,9 @@ def _of_floats(function: Function) -> Function:
 
 
 def _log1p(x: Value) -> Value:
-    """Near 0, the ratio takes out the error of rounding the sum."""
+    """Near 0 the slope is about 1, so what the sum has lost by rounding is added back as it is."""
     total = x + 1.0
-    return f.where(total == 1, f.cast(x, FLOAT32), f.log(total) * f.where(x < 1, x / (total - 1), 1.0))
+    return f.where(total == 1, f.cast(x, FLOAT32), f.log(total) + f.where(x < 1, x - (total - 1), 0.0))
 
 
 def _expm1(x: Value) -> Value:

@@ -1,0 +1,201 @@
+"""Primitives that rewrite reductions by the laws of algebra."""
+
+import math
+from dataclasses import replace
+
+from metasched.compute.definition import Axis, Definition, joined
+from metasched.compute.separation import LOWEST, Rescaling, factored_out, rescaling
+from metasched.errors import Mismatch
+from metasched.hardware.resources import round_up
+from metasched.ir.dtype import FLOAT32
+from metasched.ir.expr import (
+    Access,
+    Buffer,
+    Const,
+    Expr,
+    Var,
+    accesses,
+    cast,
+    map_children,
+    op,
+    rewrite,
+    substitute,
+    unravel,
+    variables,
+    zero,
+)
+from metasched.ir.ranges import Ranges
+from metasched.ir.reducer import built_in_reducer
+from metasched.schedule.recorder import Recorder, primitive
+from metasched.schedule.stages import guarded, operand_at
+from metasched.stages.state import Choice, Illegal, Loop, Nest, Stage, positive, whole_loops
+
+
+class AlgebraPrimitives(Recorder):
+    @primitive
+    def rfactor(
+        self,
+        stage: Stage,
+        parts: int | Choice,
+        *,
+        interleave: bool = False,
+        over: Loop | None = None,
+        multiple: int = 1,
+    ) -> Stage:
+        """Adds a stage that reduces `parts` pieces of a reduction, and leaves this one to combine them.
+
+        A piece is a run of the reduction's elements or, with `interleave`, every `parts`-th of them.
+        With `over`, only that reduce loop is cut, and the pieces are the new stage's first axis, not its last.
+        Pieces may have a length that is a `multiple`. In a sum of products, each factor is then zero past the end.
+        Sums that run online against a maximum are cut with it, and each piece of them reads its own piece of it.
+        """
+        nest = self._reduction(stage)
+        if over is not None and (self._state.owner(over) is not nest or not over.reduces):
+            raise Illegal(f"`over` must be a reduce loop of {stage.name}")
+        count, unit = positive(parts, "parts"), positive(multiple, "the multiple")
+        readers = [
+            each for each in self._state.consumers(nest) if each.is_online and nest.definition.reducer_name == "max"
+        ]
+        sums = {each: self._rescaling(each, nest, directly=True) for each in readers}
+        if (sums and over) or not all(map(self._state.is_untouched, sums)):
+            raise Illegal("a sum that runs online is cut with its maximum, along all axes, before it is scheduled")
+        partial = self._cut(nest, count, unit, interleave, over)
+        for total, online in sums.items():
+            total.is_online = False
+            _against_pieces(total, self._cut(total, count, unit, interleave, None), online, partial.buffer)
+        return partial.stage
+
+    def _cut(self, nest: Nest, count: int, unit: int, interleave: bool, over: Loop | None) -> Nest:
+        whole, reducer = nest.definition, nest.definition.reducer
+        assert reducer
+        cut = (over.digits[0].axis,) if over else whole.reduce_axes
+        extents = [axis.extent for axis in cut]
+        length = math.prod(extents)
+        part, step = Axis("part", extent=count), Axis("step", extent=round_up(-(-length // count), unit), reduces=True)
+        position = step * count + part if interleave else part * step.extent + step
+        places = [position] if unit > 1 and len(cut) == 1 else unravel(position, extents)  # TMA needs it linear
+        values = [substitute(value, dict(zip(cut, places))) for value in whole.values]
+        if unit > 1 and whole.factors:
+            values = [_factors_where(op("lt", position, length), values[0])]
+        elif length != count * step.extent:
+            values = [op("select", op("lt", position, length), *pair) for pair in zip(values, reducer.identity)]
+        own = (part, *whole.spatial_axes) if over else (*whole.spatial_axes, part)
+        steps = tuple(step if axis is cut[-1] else axis for axis in whole.reduce_axes if axis not in cut[:-1])
+        pieces = tuple(Buffer(f"{b.name}_parts", tuple(axis.extent for axis in own), b.dtype) for b in whole.buffers)
+        partial = Nest.of(Definition(pieces, own + steps, own, joined(values), reducer))
+        across = Axis("part", extent=count, reduces=True)
+        reads = [buffer.at(*(across if axis is part else axis for axis in own)) for buffer in pieces]
+        nest.definition = replace(whole, axes=(*whole.spatial_axes, across), body=joined(reads))
+        nest.loops = whole_loops(nest.stage, nest.definition)
+        self._state.insert(partial, nest, after=False)
+        return partial
+
+    @primitive
+    def factor_out(self, stage: Stage) -> Stage:
+        """Takes the factors that all terms of a sum have in common out of it, into a stage after it, which it gives.
+
+        They leave a cast to half precision only if what stays cannot lose range by that.
+        """
+        nest = self._reduction(stage)
+        before = nest.definition
+        if nest.buffer.scope != "global" or before.indices != before.spatial_axes:
+            raise Illegal(f"it must come before {stage.name} is cached, or its axes are merged")
+        try:
+            terms, applied = factored_out(before, [each.definition for each in self._state.nests.values()])
+        except Mismatch as error:
+            raise Illegal(str(error)) from None
+        total = Buffer(f"{stage.name}_unscaled", before.buffer.shape, before.buffer.dtype)
+        nest.definition = replace(before, buffers=(total,), body=terms)
+        axes = tuple(Axis(axis.name, extent=axis.extent) for axis in before.spatial_axes)
+        value = substitute(applied(total.at(*before.indices)), dict(zip(before.spatial_axes, axes)))
+        self._state.insert(scaled := Nest.of(Definition(before.buffers, axes, axes, value)), nest, after=True)
+        return scaled.stage
+
+    @primitive
+    def run_online(self, stage: Stage, maximum: Stage) -> None:
+        """Lets a sum read a maximum over the same terms while that still grows, and rescale itself when it does.
+
+        Each term may use the maximum only in a factor exp(x - max(x)), itself or through elementwise stages.
+        """
+        nest = self._reduction(stage)
+        self._rescaling(nest, self._state.nest(maximum))
+        nest.is_online = True
+
+    def _rescaling(self, total: Nest, maximum: Nest, directly: bool = False) -> Rescaling:
+        following = [maximum]
+        for each in following:
+            following += (other for other in self._state.consumers(each) if other not in following)
+        between = (each for each in self._state.nests.values() if not (directly and each in following))
+        elementwise = (each.definition for each in between if not each.definition.reducer)
+        try:
+            found = rescaling(total.definition, (maximum.definition, *elementwise))
+        except Mismatch as error:
+            raise Illegal(str(error)) from None
+        if others := [each.stage.name for each in following if found.reads.intersection(each.definition.buffers)]:
+            raise Illegal(f"{total.stage.name} also reads {others[0]}, which waits for its maximum")
+        return found
+
+    @primitive
+    def pick_by_reduction(self, stage: Stage, operand: int) -> Stage:
+        """Adds a stage that finds the element which a read picks from each row, by going along the row.
+
+        The index may be a constant, or come from data. This lets threads that hold a row hand over one element of it.
+        """
+        nest = self._state.nest(stage)
+        before, read = nest.definition, operand_at(nest, operand)
+        if not self._state.is_untouched(nest):
+            raise Illegal(f"{stage.name} must be unscheduled")
+        picks = picked_dims(read)
+        if len(picks) != 1 or not read.dtype.is_float:
+            raise Illegal(f"the read of {read.buffer.name} must be of floats, with one index that picks an element")
+        along, used = Axis("column", extent=read.buffer.shape[picks[0]], reduces=True), variables(read)
+        own: dict[Var, Axis] = {var: Axis(var.name, extent=var.extent) for var in used if isinstance(var, Axis)}
+        wanted = rewrite(read.indices[picks[0]], lambda node: guarded(node, before.ranges))
+        element = read.buffer.at(*(along if dim in picks else index for dim, index in enumerate(read.indices)))
+        ranges = Ranges.of_extents({axis: axis.extent for axis in (*before.axes, along)})
+        reducer = built_in_reducer("max", FLOAT32)  # unlike a sum, it keeps the sign of a zero
+        term = op(
+            "select", op("eq", along, wanted), cast(guarded(element, ranges) or element, FLOAT32), reducer.identity[0]
+        )
+        axes, buffer = (
+            tuple(own.values()),
+            Buffer(f"{read.buffer.name}_picked", tuple(x.extent for x in own.values()), FLOAT32),
+        )
+        picked = Nest.of(Definition((buffer,), (*axes, along), axes, substitute(term, own), reducer))
+        body = rewrite(before.body, lambda node: cast(buffer.at(*own), read.dtype) if node == read else None)
+        nest.definition = replace(before, body=body)
+        self._state.insert(picked, nest, after=False)
+        return picked.stage
+
+    def _reduction(self, stage: Stage) -> Nest:
+        nest = self._state.nest(stage)
+        if not nest.definition.reducer or not self._state.is_untouched(nest):
+            raise Illegal(f"{stage.name} must be a reduction whose loops are not yet scheduled")
+        return nest
+
+
+def picked_dims(read: Access) -> list[int]:
+    """Those whose index is a constant, or comes from data."""
+    sizes = enumerate(zip(read.indices, read.buffer.shape))
+    return [dim for dim, (index, size) in sizes if size > 1 and (isinstance(index, Const) or accesses(index))]
+
+
+def _against_pieces(total: Nest, partial: Nest, online: Rescaling, maxima: Buffer) -> None:
+    """Each piece of a sum reads the maximum of that piece, and is rescaled when the pieces are added up."""
+
+    def of_piece(part: Axis) -> Expr:  # a piece of -∞ alone must add up to zero, not to NaN
+        return op("max", maxima.at(*online.maximum.indices, part), LOWEST)
+
+    def from_piece(node: Expr) -> Expr | None:
+        is_maximum = isinstance(node, Access) and node.buffer is online.maximum.buffer
+        return of_piece(partial.definition.spatial_axes[-1]) if is_maximum else None
+
+    partial.definition = replace(partial.definition, body=rewrite(partial.definition.body, from_piece))
+    factor = online.factor(of_piece(total.definition.reduce_axes[0]) - online.maximum)
+    total.definition = replace(total.definition, body=total.definition.body * factor)
+
+
+def _factors_where(condition: Expr, product: Expr) -> Expr:
+    if isinstance(product, Access):
+        return op("select", condition, product, zero(product.dtype))
+    return map_children(product, lambda child: _factors_where(condition, child))

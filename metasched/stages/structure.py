@@ -1,0 +1,89 @@
+"""Checks what no single primitive can, since a later one may move the loops."""
+
+from metasched.errors import ScheduleError
+from metasched.ir.stmt import BLOCKS, PARALLEL, VECTORIZED
+from metasched.stages.epilogues import Epilogue
+from metasched.stages.sharing import check_sharing
+from metasched.stages.state import Illegal
+from metasched.stages.steps import Step, steps_of
+from metasched.stages.tiles import digits_of, first_serial_reduce, loops_inside, volume
+from metasched.stages.tree import KernelTree, Level
+
+
+def check_structure(kernel: KernelTree) -> list[Step]:
+    """Gives the steps of a kernel that is in order."""
+    for member in kernel.members:
+        _check_nest(member)
+    try:
+        steps = steps_of(kernel)
+        if kernel.guests:
+            check_sharing(kernel, steps)
+    except Illegal as error:
+        raise ScheduleError(f"compute_with: {error}" if kernel.guests else str(error)) from None
+    for step in steps:
+        if step.is_provisional and step.nest.buffer in kernel.results:
+            raise ScheduleError(f"{step.nest.stage.name} needs whole rows, so it must be attached outside their loops")
+        if step.epilogue and step.epilogue.reduce_axes:
+            _check_rows(step, step.epilogue)
+    return steps
+
+
+def _check_nest(kernel: KernelTree) -> None:
+    root, name = kernel.root, kernel.root.stage.name
+    kinds = [root.kind(loop) for loop in root.loops]
+    spread = [root.kind(loop) for loop in root.loops if root.is_spread(loop)]
+    if root.buffer.scope != "global" and (not kernel.epilogues or root.buffer in kernel.results):
+        raise ScheduleError(f"{name} is {root.buffer.scope}, so it needs compute_at or reverse_compute_at")
+    if kinds[: len(spread)] != spread:
+        raise ScheduleError(f"the bound and parallel loops of {name} must be its outermost")
+    if VECTORIZED in kinds[:-1]:
+        raise ScheduleError(f"only the innermost loop of {name} can be vectorized")
+    if root.tensorized and root.loops[-3:] != root.tensorized.loops:
+        raise ScheduleError(f"the tensorized loops of {name} must stay its innermost")
+    for buffer in root.definition.reads:
+        if buffer.scope != "global" and buffer not in kernel.tiles:
+            raise ScheduleError(f"{buffer.name} is {buffer.scope}, so it needs compute_at in the kernel of {name}")
+    innermost = len(kinds) - (3 if root.atom else kinds[-1] == VECTORIZED)
+    placed = [(nest, nest.attach) for nest in (*kernel.tiles.values(), *kernel.epilogues)]
+    placed += [(guest.root, guest.root.shared_loop) for guest in kernel.guests if guest.epilogues or root.atom]
+    for nest, loop in placed:
+        assert loop is not None
+        position = root.loops.index(loop)
+        if position < len(spread) - 1 or position >= innermost:
+            raise ScheduleError(
+                f"{nest.stage.name} must be attached inside all bound loops, and outside vector and tensor loops"
+            )
+        if nest.is_epilogue and position >= first_serial_reduce(root):
+            raise ScheduleError(f"{nest.stage.name} must be attached outside the reduce loops of {name}")
+        if nest.buffer.scope == "shared" and not set(spread) & set(BLOCKS):
+            raise ScheduleError(f"{nest.stage.name} is shared, so a loop of {name} must be bound to blocks")
+
+
+def exchanges(kernel: KernelTree, epilogue: Epilogue) -> list[Level]:
+    """The loops whose warps or warpgroups each have a part of the rows that an epilogue reduces."""
+    bound = (x for x in kernel.levels if x.is_spread and x.kind not in (*BLOCKS, PARALLEL) and not epilogue.piece)
+    return [x for x in bound if x.own and any(digit.axis in epilogue.reduce_axes for digit in digits_of([x.own]))]
+
+
+def _check_rows(step: Step, epilogue: Epilogue) -> None:
+    """A tile must have all of each row, or of each piece. Otherwise it gets the rest from other warps, or later."""
+    kernel, root, name = step.member, step.member.root, step.nest.stage.name
+    if root.buffer.scope == "fragment":
+        inside = {digit.axis for digit in digits_of(loops_inside(root, kernel.finish))}
+        *_, columns = (axis for axis in root.definition.spatial_axes if axis in inside)
+        if epilogue.reduce_axes != (columns,) or (root.tensorized and columns is not root.tensorized.axes[1]):
+            raise ScheduleError(f"on tensor cores, {name} can only reduce along n")
+    if epilogue.piece:
+        inner = [x for x in digits_of(loops_inside(root, kernel.finish)) if x.axis in epilogue.reduce_axes]
+        if volume(inner) != epilogue.piece or any(digit.stride >= epilogue.piece for digit in inner):
+            raise ScheduleError(f"a tile of {root.stage.name} must be as wide as a piece of {name}")
+        return
+    is_running, shared = False, exchanges(kernel, epilogue)
+    for level in kernel.levels[: len(step.loops)]:
+        is_running |= level.loop is step.running_loop
+        along = {digit.axis in epilogue.reduce_axes for digit in digits_of([level.own] if level.own else [])}
+        may_reduce = is_running or (level in shared and root.buffer.scope == "fragment")
+        if along - {may_reduce}:
+            raise ScheduleError(
+                f"{name} needs whole rows of {root.stage.name}, so it must be attached outside their loops"
+            )

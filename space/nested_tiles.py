@@ -1,0 +1,179 @@
+"""The space for a product with guests in its loops. Each warp or warpgroup keeps the same rows through all of them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from metasched.errors import ScheduleError
+from metasched.hardware.atoms import ATOMS, WGMMA, Atom
+from metasched.hardware.target import MAX_REGISTERS, Target
+from metasched.hardware.tma import tma_source
+from metasched.ir.expr import Expr
+from metasched.ir.stmt import BLOCK, THREAD_ROW, WARPGROUP
+from metasched.schedule.schedule import Schedule
+from metasched.space.chains import WIDEST_TILE, Matrix
+from metasched.space.fusion import absorb_producers
+from metasched.space.hopper import MAX_GROUP, TILE_WIDTHS, stage_stores, suits_tma
+from metasched.space.nesting import Guest, Nesting, nestings
+from metasched.space.products import Sides, as_matrix_product, gather_width, left_operand, tile_size
+from metasched.stages.state import Choice, Loop, Stage
+from metasched.stages.structure import check_structure
+
+_WARPGROUPS, _WARPS, _HEIGHTS, _WIDE_TILES = (1, 2, 3), (1, 2, 4, 8), (1, 2), (128, 160, 192, 256)
+_PRODUCTS_PER_STEP, _COLUMNS_PER_PASS = (2, 4, 6, 8, 12), (64, 128)
+_DEPTHS, _DEPTHS_FOR_ONE_STEP = (2, 3, 4, 6), (1, 2)
+
+
+def nested_products(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
+    for atom, name in (WGMMA, "nested wgmma"), (ATOMS["mma"], "nested mma tiles"):
+        if not (target.is_gpu and target.capability in atom.capabilities):
+            continue
+        for prefix, variant, nesting in nestings(sch, stage, partial(_sides, atom, target), "fragment"):
+            try:
+                _Tiler(variant, nesting, atom, target).tile()
+                check_structure(variant.kernel(nesting.stage))
+            except ScheduleError:  # some stage reads another in a way that tiles do not allow
+                continue
+            yield prefix + name, variant.copy()
+            matrix = Matrix.of(nesting.stage, nesting.product)
+            if atom.is_warpgroup and (stores := stage_stores(variant, matrix, nesting.chain, in_parts=True)):
+                yield f"{prefix}{name} with {stores}", variant
+
+
+def _sides(atom: Atom, target: Target, sch: Schedule, stage: Stage) -> Sides | None:
+    product = as_matrix_product(sch, stage, [atom], target)
+    return Sides(*product[1:]) if product else None
+
+
+class _Tiler:
+    def __init__(self, sch: Schedule, nesting: Nesting, atom: Atom, target: Target) -> None:
+        self.sch, self.nesting, self.target, self.atom = sch, nesting, target, atom
+        guests = [x for guest in nesting.preludes + nesting.feeders for x in (guest, *guest.riders)]
+        products = [nesting.product, *(guest.product for guest in guests if guest.product)]
+        self.sides: set[Expr] = {loop.digits[0].axis for each in products for loop in (each.m, each.n, each.k)}
+        self.sides |= {axis for guest in guests for axis in (guest.matrix.rows, guest.matrix.columns)}
+        self.rings: dict[Loop, Sequence[int]] = {}  # the depths that each may have
+        # Stages are reshaped before the first decision, since a sketch does that part only once.
+        is_fed = nesting.feeders or any(guest.riders for guest in nesting.preludes)
+        self.caches = {nesting.stage: self.cached(nesting.stage, with_left=not is_fed)}
+        for guest in nesting.preludes + nesting.feeders:
+            self.caches[guest.matrix.stage] = left, *_ = self.cached(guest.matrix.stage, with_left=True)
+            for stage in (rider.matrix.stage for rider in guest.riders):
+                self.caches[stage] = self.cached(stage, with_left=False)
+                sch.share_read(stage, sch.definition(stage).operands.index(left_operand(sch.definition(stage))), left)
+
+    def cached(self, stage: Stage, with_left: bool) -> list[Stage]:
+        """The left operand's copy comes first."""
+        sch, definition = self.sch, self.sch.definition(stage)
+        left = definition.operands.index(left_operand(definition)) if definition.reducer else 0
+        others = [position for position in range(len(definition.operands)) if position != left]
+        caches = [sch.cache_read(stage, n, "shared", gather=True) for n in ([left, *others] if with_left else others)]
+        for cache in caches:
+            absorb_producers(sch, cache)
+        return caches
+
+    def tile(self) -> None:
+        sch, atom, nesting = self.sch, self.atom, self.nesting
+        batch, m, n, k = nesting.product
+        groups = tile_size(sch, m, _WARPGROUPS if atom.is_warpgroup else _WARPS, atom.m)
+        height, width = tile_size(sch, m, _HEIGHTS, atom.m), self.width()
+        sch.constrain([height, width], 1, 2 * MAX_REGISTERS, "accumulators")
+        products = self.products(k, is_whole=nesting.takes_one_step)
+        # Blocks of a cluster take other rows, and share the right operands.
+        rows = math.prod(loop.extent for loop in (*batch, m)) * -(-n.extent // WIDEST_TILE)
+        may_pair = atom.is_warpgroup and m.extent > 2 * atom.m and rows > 2 * atom.m * self.target.cores
+        cluster = sch.sample_categorical([1, 2]) if may_pair else 1
+        m0, below, own_group, m1, m2 = sch.split(m, [None, cluster, groups, height, atom.m])
+        outer, in_group = sch.split(
+            m0, sch.sample_perfect_tile(m0, 2, max_innermost=MAX_GROUP if n.extent > WIDEST_TILE else 1)
+        )
+        (n0, n1), (once, steps, k1, k2) = sch.split(n, [None, width]), sch.split(k, [1, None, products, atom.k])
+        blocks = [*batch, outer, n0, in_group, below]
+        sch.reorder([*blocks, own_group, once, steps, k1, m1, m2, n1, k2])
+        sch.bind(tiles := sch.fuse(blocks), BLOCK)
+        sch.bind(own_group, WARPGROUP if atom.is_warpgroup else THREAD_ROW)
+        self.tensorize(k1, m1, m2, n1, k2)
+        for guest in nesting.preludes:
+            self.prelude(guest, own_group)
+        for guest in nesting.feeders:
+            self.feeder(guest, once, steps)
+        self.fill(self.caches[nesting.stage], steps, steps, nesting.takes_one_step)
+        for epilogue in nesting.chain.stages:
+            sch.reverse_compute_at(epilogue, own_group)
+        for loop, depths in self.rings.items():
+            sch.pipeline(loop, sch.sample_categorical(depths))
+            if atom.is_warpgroup:
+                sch.specialize(loop)
+        if atom.is_warpgroup:
+            sch.cluster(tiles, [cluster])
+            sch.persist(tiles, sch.sample_categorical([1, 2]))
+
+    def width(self) -> Choice:
+        """Guests that feed it are repeated for each tile of columns, so then those are few."""
+        n, nesting = self.nesting.product.n, self.nesting
+        if nesting.feeders or nesting.chain.needs_whole_rows:
+            return self.sch.sample_categorical([x for x in TILE_WIDTHS if x >= n.extent][:2] or _WIDE_TILES)
+        return tile_size(self.sch, n, TILE_WIDTHS)
+
+    def products(self, k: Loop, is_whole: bool) -> int | Choice:
+        return -(-k.extent // self.atom.k) if is_whole else tile_size(self.sch, k, _PRODUCTS_PER_STEP, self.atom.k)
+
+    def tensorize(self, k1: Loop, m1: Loop, *innermost: Loop) -> None:
+        self.sch.unroll(k1)
+        self.sch.unroll(m1)
+        self.sch.tensorize(innermost, self.atom.name)
+
+    def multiply(self, rows: Loop, columns: Loop, along_sum: Loop, products: int | Choice | None) -> Loop:
+        """Gives its steps. With no count of `products`, there is one step."""
+        m1, m2 = self.sch.split(rows, [None, self.atom.m])
+        steps, k1, k2 = self.sch.split(along_sum, [None, products, self.atom.k] if products else [1, None, self.atom.k])
+        self.sch.reorder([steps, k1, m1, m2, columns, k2])
+        self.tensorize(k1, m1, m2, columns, k2)
+        return steps
+
+    def prelude(self, guest: Guest, loop: Loop) -> None:
+        sch, (outer, rows, columns, along_sum) = self.sch, guest.placed(self.sch, loop)
+        if along_sum:
+            steps, finish = self.multiply(rows, columns, along_sum, self.products(along_sum, False)), outer[-1]
+        else:
+            steps, columns = sch.split(columns, [None, tile_size(sch, columns, _COLUMNS_PER_PASS)])
+            sch.reorder([finish := steps, rows, columns])
+        for rider in guest.riders:
+            around, rows, columns, along_sum = rider.placed(sch, steps)
+            assert along_sum
+            self.multiply(rows, sch.pad_axis(columns, self.atom.k), along_sum, None)
+            self.fill(self.caches[rider.matrix.stage], around[-1], steps)
+            rider.finish(sch, around[len(outer) - 1])
+        self.fill(self.caches[guest.matrix.stage], steps, steps)
+        guest.finish(self.sch, finish)
+
+    def feeder(self, guest: Guest, once: Loop, steps: Loop) -> None:
+        """A short left operand stays in shared memory for all steps."""
+        (*_, own_once, own_steps), rows, columns, along_sum = guest.placed(self.sch, steps)
+        left, *right = caches = self.caches[guest.matrix.stage]
+        if not along_sum:
+            self.fill(caches, own_steps, steps, self.nesting.takes_one_step)
+        elif along_sum.extent <= WIDEST_TILE:
+            inner = self.multiply(rows, columns, along_sum, None)
+            self.fill([left], own_once, once, is_one_step=True)
+            self.fill(
+                right, *((inner, inner) if self.atom.is_warpgroup else (own_steps, steps)), self.nesting.takes_one_step
+            )
+        else:
+            inner = self.multiply(rows, columns, along_sum, self.products(along_sum, False))
+            self.fill(caches, inner, inner)
+        guest.finish(self.sch, own_steps)
+
+    def fill(self, caches: list[Stage], loop: Loop, ring: Loop, is_one_step: bool = False) -> None:
+        """`loop` is the reader's version of `ring`."""
+        sch = self.sch
+        for cache in caches:
+            copy = sch.definition(cache)
+            read = next(x for x in sch.definition(loop.stage).operands if x.buffer is copy.buffer)
+            sides = [(axis, self.atom.m) for axis, index in zip(copy.axes, read.indices) if index in self.sides]
+            sch.compute_at(cache, loop)
+            if self.atom.is_warpgroup and suits_tma(partial(tma_source, copy), sides):
+                sch.copy_with(cache, "tma")
+            else:
+                sch.vector_width(cache, gather_width(copy))
+        self.rings[ring] = _DEPTHS if not is_one_step else _DEPTHS_FOR_ONE_STEP if self.atom.is_warpgroup else (1,)

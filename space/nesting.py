@@ -1,0 +1,279 @@
+"""Chooses what else runs inside the loops of a product: what makes its left operand, and products that it is added to.
+
+The left operand then never leaves registers. It may come from other products, as in an MLP or attention, or from rows
+that are reduced on the way, as after a norm.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import groupby
+from typing import NamedTuple
+
+from metasched.compute.definition import Axis
+from metasched.compute.separation import written_out
+from metasched.errors import Mismatch, ScheduleError
+from metasched.ir.expr import Access, Buffer, Var, accesses, variables
+from metasched.schedule.algebra import picked_dims
+from metasched.schedule.schedule import Schedule
+from metasched.space.chains import (
+    WIDEST_TILE,
+    Chain,
+    Matrix,
+    descendants,
+    epilogues_of,
+    is_read_outside,
+    longest_chain,
+    run_sums_online,
+)
+from metasched.space.fusion import absorb_producers, is_worth_keeping
+from metasched.space.products import Sides, left_operand, outline_factors
+from metasched.space.structure import is_streaming, merged
+from metasched.stages.sharing import same_places
+from metasched.stages.state import Loop, Stage
+
+_MOST_GUESTS = 4
+SidesOf = Callable[[Schedule, Stage], Sides | None]  # merges a stage's axes, if the target can nest such a product
+
+
+class Guest(NamedTuple):
+    matrix: Matrix
+    product: Sides | None  # otherwise it copies rows into registers
+    epilogues: list[Stage]
+    along: dict[Var, Var]  # the host's axis for each of its own that has one
+    riders: tuple["Guest", ...] = ()  # narrow products of its own left operand, which share its steps and its tile
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.matrix.stage, *self.epilogues, *(stage for rider in self.riders for stage in rider.stages)]
+
+    def placed(self, sch: Schedule, loop: Loop) -> tuple[list[Loop], Loop, Loop, Loop | None]:
+        """Gives its versions of the loops down to `loop`, and its own over rows, over columns and along its sum."""
+        stage, rows, columns = self.matrix
+        axes, theirs = sch.definition(stage).axes, list[Var](sch.definition(loop.stage).axes)
+        sch.compute_in(stage, loop, [theirs.index(self.along[x]) if x in self.along else None for x in axes])
+        loops = sch.loops(stage)
+        own = dict(zip(axes, loops[-len(axes) :]))
+        along_sum = own[self.product.k.digits[0].axis] if self.product else None
+        matrix = [own[rows], own[columns], *([along_sum] if along_sum else [])]
+        sch.reorder([*(each for each in own.values() if each not in matrix), *matrix])
+        return loops[: -len(axes)], own[rows], own[columns], along_sum
+
+    def finish(self, sch: Schedule, loop: Loop) -> None:
+        for epilogue in self.epilogues:
+            sch.reverse_compute_at(epilogue, loop)
+
+
+class Nesting(NamedTuple):
+    stage: Stage
+    product: Sides
+    chain: Chain
+    preludes: list[Guest]  # finished before its first step: reductions of rows, and products beside it
+    feeders: list[Guest]  # make a part of its left operand at each step
+    takes_one_step: bool  # since its left operand is made a whole row at a time
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.stage, *(stage for guest in self.preludes + self.feeders for stage in guest.stages)]
+
+
+def nestings(sch: Schedule, stage: Stage, sides_of: SidesOf, scope: str) -> Iterator[tuple[str, Schedule, Nesting]]:
+    """Those that take `stage` in, each with the start of its name and its own schedule."""
+    following = descendants(sch, [stage])
+    near = dict.fromkeys([*following, *(producer for each in following for producer in sch.producers(each))])
+    products = [each for each in near if each is not stage and _is_product(sch, each)]
+    for root in products[:_MOST_GUESTS]:
+        for prefix, choose in (
+            ("", _Chooser.in_one_pass),
+            ("two-pass ", _Chooser.in_two_passes),
+            ("side by side, ", _Chooser.side_by_side),
+        ):
+            try:
+                nesting = choose(_Chooser(variant := sch.copy(), root, sides_of, scope))
+            except (Mismatch, ScheduleError):
+                continue
+            if stage in nesting.stages:
+                yield prefix, variant, nesting
+
+
+def _is_product(sch: Schedule, stage: Stage) -> bool:
+    definition = sch.definition(stage)
+    return sch.is_untouched(stage) and definition.reducer_name == "sum" and not is_streaming(definition)
+
+
+class _Chooser:
+    """Its methods raise `Mismatch` if the stages around the root are not of their form."""
+
+    def __init__(self, sch: Schedule, root: Stage, sides_of: SidesOf, scope: str) -> None:
+        self.sch, self.root, self.sides_of, self.scope = sch, root, sides_of, scope
+        self.taken: list[Stage] = []  # as the epilogues of guests
+        outline_factors(sch, root)
+        left = left_operand(sch.definition(root)).buffer
+        found = [each for each in sch.producers(root) if left in sch.definition(each).buffers]
+        for stage in found:
+            if sch.is_untouched(stage) and not _is_product(sch, stage):
+                found += [each for each in sch.producers(stage) if each not in found]
+        # The stages that its left operand comes from, as far back as other products. Producers come first.
+        self.upstream = sch.in_order(filter(sch.is_untouched, found))
+        self.sources = [stage for stage in self.upstream if _is_product(sch, stage)]
+        self.reductions = [x for x in self.upstream if sch.definition(x).reducer and x not in self.sources]
+
+    def in_one_pass(self) -> Nesting:
+        if not self.sources and not self.reductions:
+            raise Mismatch("only copies come before it")
+        sources = self.sources or [self._copy_of_rows(self.upstream)]
+        online = self._without_waiting()
+        product, chain, partners = self._root()
+        feeders = [self._feeder(each, product, sources[n + 1 :]) for n, each in enumerate(sources)]
+        repeated = sum(map(self._work, sources)) * (-(-product.n.extent // WIDEST_TILE) - 1)
+        if repeated > sum(map(self._work, [self.root, *sources, *(each.matrix.stage for each in partners)])):
+            raise Mismatch("its tiles of columns would repeat more work than there is")
+        is_short, can_run = product.k.extent <= WIDEST_TILE, self._can_run(feeders, online)
+        if is_short and len(partners) == 1 and all(riders := [self._rider(x, partners[0]) for x in feeders]):
+            return Nesting(
+                self.root, product, chain, [partners[0]._replace(riders=tuple(filter(None, riders)))], [], True
+            )
+        if len(partners + feeders) > _MOST_GUESTS or not (can_run or is_short):
+            raise Mismatch("it has too many guests, or they need rows that are too long")
+        return Nesting(self.root, product, chain, partners, feeders, not can_run)
+
+    def in_two_passes(self) -> Nesting:
+        """Each reduction goes through the rows on its own, before the root does."""
+        if self.sources or not 0 < len(self.reductions) < _MOST_GUESTS or self.upstream[-1] in self.reductions:
+            raise Mismatch("only rows that are in memory are read twice")
+        readers = [*self.reductions, self.upstream[-1]]
+        for stage in readers:
+            absorb_producers(self.sch, stage)
+        *copies, last = (self._copy_of_rows([stage]) for stage in readers)
+        product, chain, partners = self._root()
+        read, columns = self._read_of(last), product.k.digits[0].axis
+        passes = [self._copier(copy, read, product, [*copies[n + 1 :], last]) for n, copy in enumerate(copies)]
+        passes = [x._replace(along={a: b for a, b in x.along.items() if b is not columns}) for x in passes]
+        return Nesting(self.root, product, chain, passes + partners, [self._feeder(last, product, [])], False)
+
+    def side_by_side(self) -> Nesting:
+        product, chain, partners = self._root()
+        if not 0 < len(partners) <= _MOST_GUESTS:
+            raise Mismatch("its epilogues read no other products, or too many")
+        return Nesting(self.root, product, chain, partners, [], False)
+
+    def _root(self) -> tuple[Sides, Chain, list[Guest]]:
+        """With the products that its epilogues read. One that shares an operand with it is for `join_sums`."""
+        sch, matrix = self.sch, Matrix.of(self.root, product := self._as_product(self.root))
+        chain, root, partners = (
+            longest_chain(sch, matrix, self.scope, WIDEST_TILE),
+            sch.definition(self.root),
+            list[Guest](),
+        )
+        reads = {read.buffer: read for each in epilogues_of(sch, matrix, chain.stages) for read in each.reads}
+        for stage in dict.fromkeys(x for each in chain.stages for x in sch.producers(each)):
+            if (
+                _is_product(sch, stage)
+                and stage not in (self.root, *self.sources)
+                and root.reads.isdisjoint(sch.definition(stage).reads)
+            ):
+                partners.append(self._product(stage, reads[sch.definition(stage).buffer], []))
+        return product, chain, partners
+
+    def _as_product(self, stage: Stage) -> Sides:
+        if not (product := self.sides_of(self.sch, stage)) or 1 in (product.n.extent, product.k.extent):
+            raise Mismatch("it is no product of matrices that can be nested")
+        return product
+
+    def _work(self, stage: Stage) -> int:
+        return math.prod(axis.extent for axis in self.sch.definition(stage).axes)
+
+    def _without_waiting(self) -> set[Stage]:
+        """Rewrites the root so that it need not wait for the reductions. Gives the sums that now run online."""
+        sch, waiting = self.sch, descendants(self.sch, self.reductions)
+        before = {producer for stage in (self.root, *waiting) for producer in sch.producers(stage)}
+        absorb_producers(sch, self.root, but=[x for x in before if x not in waiting or is_worth_keeping(sch, x)])
+        with suppress(ScheduleError):
+            sch.factor_out(self.root)
+        return run_sums_online(sch, [*self.reductions, self.root])
+
+    def _can_run(self, feeders: list[Guest], online: set[Stage]) -> bool:
+        """Whether it may take a part of each row at a time."""
+        sch, inside = self.sch, [self.root, *(stage for each in feeders for stage in each.epilogues)]
+        placed = {
+            x: y for each in feeders for x, y in zip(each.epilogues, epilogues_of(sch, each.matrix, each.epilogues))
+        }
+        waiting = set(descendants(sch, (stage for stage, each in placed.items() if each.reduce_axes))) & set(inside)
+        size = sch.definition(feeders[-1].matrix.stage).buffer.size
+        is_stored = any(
+            sch.definition(x).buffer.size == size and is_read_outside(sch, x, inside) for x in waiting - {self.root}
+        )
+        return not is_stored and online.issuperset(x for x in waiting if sch.definition(x).reducer)
+
+    def _copy_of_rows(self, readers: list[Stage]) -> Stage:
+        """One copy, for all of them, of the largest tensor that they read from elsewhere."""
+        sch = self.sch
+        made = {buffer for stage in readers for buffer in sch.definition(stage).buffers}
+        outside = [x.buffer for stage in readers for x in sch.definition(stage).operands if x.buffer not in made]
+        if not outside or not (tensor := max(outside, key=lambda buffer: buffer.size)).dtype.is_half:
+            raise Mismatch("they read no tensor of halves")
+        (first, position), *others = _whole_reads(sch, readers, tensor)
+        copy = sch.cache_read(first, position, "global", whole=True)
+        for stage, position in others:
+            sch.share_read(stage, position, copy)
+        return copy
+
+    def _read_of(self, stage: Stage) -> Access:
+        """Where the root's left operand reads it, over the root's axes."""
+        sch, root = self.sch, self.sch.definition(self.root)
+        between = [sch.definition(each) for each in descendants(sch, [stage])]
+        reads = accesses(written_out(left_operand(root), between))
+        reads = [x for x in reads if x.buffer is sch.definition(stage).buffer and root.reduce_axes[0] in variables(x)]
+        if len(reads) != 1:
+            raise Mismatch("the left operand must read it at one place")
+        return reads[0]
+
+    def _feeder(self, stage: Stage, host: Sides, later: list[Stage]) -> Guest:
+        read = self._read_of(stage)
+        return self._product(stage, read, later) if stage in self.sources else self._copier(stage, read, host, later)
+
+    def _product(self, stage: Stage, read: Access, later: list[Stage]) -> Guest:
+        matrix, own = Matrix.of(stage, product := self._as_product(stage)), self.sch.definition(stage)
+        along = same_places(own, own.indices, self.sch.definition(self.root), read.indices)
+        if along is None or matrix.columns not in along:
+            raise Mismatch("its axes are not those of the root")
+        units = [(matrix.rows, self._rows())] if matrix.rows.extent == 1 else []
+        return Guest(matrix, product, self._epilogues(matrix, later), {**dict(units), **along})
+
+    def _rows(self) -> Axis:
+        root = self.sch.definition(self.root)
+        return [axis for axis in root.spatial_axes if axis in variables(left_operand(root))][-1]
+
+    def _copier(self, stage: Stage, read: Access, host: Sides, later: list[Stage]) -> Guest:
+        """Its axes are merged as those of the root are."""
+        own: dict[Var, Axis] = {}
+        for used, dims in groupby(zip(self.sch.loops(stage), map(variables, read.indices)), key=lambda dim: dim[1]):
+            own |= dict.fromkeys(used, merged(self.sch, [loop for loop, _ in dims]).digits[0].axis)
+        rows, columns = (own.get(loop.digits[0].axis) for loop in (host.m, host.k))
+        if not rows or self.sch.definition(stage).axes[-1] is not columns or len(set(own.values())) < len(own):
+            raise Mismatch("the root does not read it row by row")
+        matrix = Matrix(stage, rows, columns)
+        return Guest(matrix, None, self._epilogues(matrix, later), {mine: theirs for theirs, mine in own.items()})
+
+    def _epilogues(self, matrix: Matrix, later: list[Stage]) -> list[Stage]:
+        """A stage that needs several guests goes to the last of them."""
+        others = [self.root, *descendants(self.sch, [self.root, *later]), *self.taken]
+        self.taken += (stages := longest_chain(self.sch, matrix, self.scope, math.inf, but=others).stages)
+        return stages
+
+    def _rider(self, feeder: Guest, host: Guest) -> Guest | None:
+        own, theirs = (self.sch.definition(each.matrix.stage) for each in (feeder, host))
+        if not feeder.product or (read := left_operand(own)).buffer is not left_operand(theirs).buffer:
+            return None
+        along = same_places(own, read.indices, theirs, left_operand(theirs).indices)
+        return feeder._replace(along={**along, feeder.matrix.rows: host.matrix.rows}) if along else None
+
+
+def _whole_reads(sch: Schedule, readers: list[Stage], tensor: Buffer) -> list[tuple[Stage, int]]:
+    reads = (
+        (stage, position, read) for stage in readers for position, read in enumerate(sch.definition(stage).operands)
+    )
+    found = [(stage, position) for stage, position, read in reads if read.buffer is tensor and not picked_dims(read)]
+    if not found:
+        raise Mismatch("they only pick elements of it")
+    return found

@@ -1,0 +1,21 @@
+import metasched as ms
+from metasched.codegen import generate
+from tests.support import HOPPER, assert_right
+
+
+def kernel_text(element):
+    x, y = ms.placeholder((4, 64), "float32", "x"), ms.placeholder((4, 64), "float32", "y")
+    workload = ms.Workload([x, y], [ms.compute(x.shape, lambda i, j: element(x[i, j], y[i, j]))])
+    schedule = ms.sketches(workload, HOPPER)[0].replay([("SampleCategorical", 1), ("SampleCategorical", 0)])
+    assert_right(schedule, HOPPER)
+    return generate(schedule.program(), HOPPER).text.rpartition("// MS_TWIN")[2]
+
+
+def test_a_function_that_is_used_twice_is_computed_once_and_without_a_branch():
+    text = kernel_text(lambda x, y: ms.where(ms.exp(x) > 1, ms.log(ms.exp(x) + 1), ms.exp(x)) + y)
+    assert text.count("expf(") == text.count("ms_select(") == 2 and "x[" not in text  # for the lanes of one vector
+
+
+def test_what_only_a_branch_reads_is_read_only_there():
+    text = kernel_text(lambda x, y: ms.where(x > 0, ms.exp(y) * (ms.exp(y) + 1), x))
+    assert "ms_select(" not in text and "exp_once" not in text

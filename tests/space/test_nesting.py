@@ -1,0 +1,134 @@
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+
+import metasched as ms
+from benchmarks import chain_definitions as defined
+from metasched.codegen.compilers import compile_cuda
+from metasched.hardware.target import resolve_target
+from metasched.lower import lowering_steps
+from metasched.runners.check import random_inputs
+from tests.random_chains import random_chain
+from tests.support import (
+    AMPERE,
+    CPU,
+    HOPPER,
+    SCALE,
+    assert_right,
+    fault_of,
+    generators,
+    hard_fault,
+    runner_of,
+    sketch_named,
+    valid_sample,
+)
+
+CHAINS = {
+    "mlp": (lambda rows: defined.mlp(rows, 96, 384), "nested"),
+    "gated_mlp": (lambda rows: defined.gated_mlp(rows, 64, 200), "nested"),
+    "attention": (lambda rows: defined.attention((2, *rows), 64, 300), "nested"),
+    "rms_norm": (lambda rows: defined.rms_norm_linear(rows, 320, 300, "bfloat16"), "nested"),
+    "rms_norm_of_float16": (lambda rows: defined.rms_norm_linear(rows, 320, 72), "two-pass nested"),
+    "layer_norm": (lambda rows: defined.layer_norm_linear(rows, 320, 72), "two-pass nested"),
+    "low_rank": (lambda rows: defined.low_rank(rows, 200, 300), "nested"),
+}
+TARGETS = pytest.mark.parametrize(("target", "atom"), [(HOPPER, "wgmma"), (AMPERE, "mma tiles")], ids=["wgmma", "mma"])
+
+
+def assert_planned_right(schedule, target):
+    source = assert_right(schedule, target)
+    assert [x.shared_bytes for x in source.launches] == [x.launch.shared_bytes for x in schedule.plan(target)]
+    return source
+
+
+@TARGETS
+@pytest.mark.parametrize("chain", CHAINS)
+def test_a_chain_is_one_kernel(chain, target, atom):
+    define, prefix = CHAINS[chain]
+    schedule = sketch_named(define((2, 70)), target, f"{prefix} {atom}").sample(0)
+    assert len(assert_planned_right(schedule, target).launches) == 1
+
+
+@pytest.mark.parametrize("chain", ["attention", "rms_norm", "low_rank"])
+def test_products_are_not_serialised_and_each_pass_can_be_read_back(chain):
+    define, prefix = CHAINS[chain]
+    schedule = sketch_named(define((128,)), HOPPER, f"{prefix} wgmma").sample(1)
+    assert "(C75" not in compile_cuda(assert_right(schedule, HOPPER).text, HOPPER.arch)[1]
+    for _, step in [(None, schedule.program()), *lowering_steps(schedule.program(), HOPPER)][::6]:
+        ms.verify(parsed := ms.parse(str(step)), HOPPER)
+        assert ms.structural_equal(parsed, step)
+
+
+@TARGETS
+def test_masked_keys_and_masked_rows_give_what_the_definition_gives(target, atom):
+    workload = defined.attention((64,), 32, 600, masked=True)
+    *inputs, mask = random_inputs(workload)
+    mask[0, :500] = mask[1, 100:] = mask[2] = -np.inf
+    mask[3], mask[4, :300] = np.finfo(np.float32).min, np.finfo(np.float32).min
+    mask[5] = np.linspace(-300, 300, 600)
+    (out,) = runner_of(sketch_named(workload, target, f"nested {atom}").sample(0), target)([*inputs, mask])
+    assert np.isnan(out).any(axis=1).tolist() == [row == 2 for row in range(64)]
+    assert fault_of(workload, [*inputs, mask], [out]) is None
+
+
+@pytest.mark.parametrize("chain", ["attention", "rms_norm", "rms_norm_of_float16"])
+def test_hard_inputs(chain):
+    define, prefix = CHAINS[chain]
+    schedule = sketch_named(workload := define((64,)), HOPPER, f"{prefix} wgmma").sample(0)
+    assert hard_fault(workload, runner_of(schedule, HOPPER)) is None
+
+
+def test_float16_keeps_its_range_since_the_scale_of_a_norm_stays_before_the_cast():
+    workload = defined.rms_norm_linear((64,), 320, 64)
+    x, gain, weight = random_inputs(workload)
+    inputs = [x * np.float16(60000), gain * np.float16(8), weight]
+    nested = [sketch for sketch in ms.sketches(workload, HOPPER) if sketch.name.endswith("nested wgmma")]
+    assert [sketch.name for sketch in nested] == ["two-pass nested wgmma"]
+    assert fault_of(workload, inputs, runner_of(nested[0].sample(0), HOPPER)(inputs)) is None
+
+
+def test_probabilities_that_are_wanted_too_are_made_from_whole_rows():
+    def with_probabilities(keys):
+        q, k, v = (ms.placeholder(shape, "float16") for shape in [(64, 32), (keys, 32), (32, keys)])
+        shares = defined.softmax(defined.linear(q, k, "scores"), "float16")
+        return ms.Workload([q, k, v], [shares, defined.linear(shares, v, "out")])
+
+    assert (
+        len(assert_right(sketch_named(with_probabilities(200), HOPPER, "nested wgmma").sample(0), HOPPER).launches) == 1
+    )
+    assert not any(sketch.name.startswith("nested") for sketch in ms.sketches(with_probabilities(600), HOPPER))
+
+
+def test_a_cpu_keeps_a_large_intermediate_in_its_cache():
+    sketch = sketch_named(defined.mlp((1000,), 20, 300, "float32"), CPU, "nested packed tiles")
+    for seed in range(2):
+        assert len(assert_right(sketch.sample(seed), CPU).launches) == 1
+    assert not any("nested" in each.name for each in ms.sketches(defined.mlp((10,), 20, 300, "float32"), CPU))
+
+
+@settings(max_examples=14 * SCALE)
+@given(generators)
+def test_random_chains_under_random_schedules(rng):
+    workload, target = random_chain(rng), rng.choice([HOPPER, HOPPER, AMPERE])
+    assume(sketches := [each for each in ms.sketches(workload, target) if "nested" in each.name])
+    assume(schedule := valid_sample(rng.choice(sketches), target, rng.random()))
+    assert_planned_right(schedule, target)
+
+
+@settings(max_examples=4 * SCALE)
+@given(generators)
+def test_random_chains_on_a_cpu(rng):
+    define, rows = rng.choice([defined.mlp, defined.gated_mlp]), rng.choice([(1001,), (3, 400)])
+    workload = define(rows, rng.randint(9, 70), rng.randint(270, 400), rng.choice(["float32", "float16"]))
+    assume(schedule := valid_sample(sketch_named(workload, CPU, "nested packed tiles"), CPU, rng.random()))
+    assert_right(schedule, CPU)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("chain", CHAINS)
+def test_chains_on_a_gpu(chain):
+    gpu = resolve_target("cuda")
+    sketches = [each for each in ms.sketches(CHAINS[chain][0]((18000,)), gpu) if each.name.startswith(CHAINS[chain][1])]
+    for seed, sketch in enumerate(sketches):
+        assert_right(sketch.sample(seed), gpu)
+    assert sketches
