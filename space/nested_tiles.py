@@ -84,9 +84,8 @@ class _Tiler:
         may_pair = atom.is_warpgroup and m.extent > 2 * atom.m and rows > 2 * atom.m * self.target.cores
         cluster = sch.sample_categorical([1, 2]) if may_pair else 1
         m0, below, own_group, m1, m2 = sch.split(m, [None, cluster, groups, height, atom.m])
-        outer, in_group = sch.split(
-            m0, sch.sample_perfect_tile(m0, 2, max_innermost=MAX_GROUP if n.extent > WIDEST_TILE else 1)
-        )
+        longest_group = MAX_GROUP if n.extent > WIDEST_TILE else 1
+        outer, in_group = sch.split(m0, sch.sample_perfect_tile(m0, 2, max_innermost=longest_group))
         (n0, n1), (once, steps, k1, k2) = sch.split(n, [None, width]), sch.split(k, [1, None, products, atom.k])
         blocks = [*batch, outer, n0, in_group, below]
         sch.reorder([*blocks, own_group, once, steps, k1, m1, m2, n1, k2])
@@ -145,7 +144,7 @@ class _Tiler:
             self.fill(self.caches[rider.matrix.stage], around[-1], steps)
             rider.finish(sch, around[len(outer) - 1])
         self.fill(self.caches[guest.matrix.stage], steps, steps)
-        guest.finish(self.sch, finish)
+        guest.finish(sch, finish)
 
     def feeder(self, guest: Guest, once: Loop, steps: Loop) -> None:
         """A short left operand stays in shared memory for all steps."""
@@ -156,9 +155,8 @@ class _Tiler:
         elif along_sum.extent <= WIDEST_TILE:
             inner = self.multiply(rows, columns, along_sum, None)
             self.fill([left], own_once, once, is_one_step=True)
-            self.fill(
-                right, *((inner, inner) if self.atom.is_warpgroup else (own_steps, steps)), self.nesting.takes_one_step
-            )
+            loop, ring = (inner, inner) if self.atom.is_warpgroup else (own_steps, steps)
+            self.fill(right, loop, ring, self.nesting.takes_one_step)
         else:
             inner = self.multiply(rows, columns, along_sum, self.products(along_sum, False))
             self.fill(caches, inner, inner)

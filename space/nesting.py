@@ -82,12 +82,9 @@ def nestings(sch: Schedule, stage: Stage, sides_of: SidesOf, scope: str) -> Iter
     following = descendants(sch, [stage])
     near = dict.fromkeys([*following, *(producer for each in following for producer in sch.producers(each))])
     products = [each for each in near if each is not stage and _is_product(sch, each)]
+    ways = {"": _Chooser.in_one_pass, "two-pass ": _Chooser.in_two_passes, "side by side, ": _Chooser.side_by_side}
     for root in products[:_MOST_GUESTS]:
-        for prefix, choose in (
-            ("", _Chooser.in_one_pass),
-            ("two-pass ", _Chooser.in_two_passes),
-            ("side by side, ", _Chooser.side_by_side),
-        ):
+        for prefix, choose in ways.items():
             try:
                 nesting = choose(_Chooser(variant := sch.copy(), root, sides_of, scope))
             except (Mismatch, ScheduleError):
@@ -129,10 +126,9 @@ class _Chooser:
         if repeated > sum(map(self._work, [self.root, *sources, *(each.matrix.stage for each in partners)])):
             raise Mismatch("its tiles of columns would repeat more work than there is")
         is_short, can_run = product.k.extent <= WIDEST_TILE, self._can_run(feeders, online)
-        if is_short and len(partners) == 1 and all(riders := [self._rider(x, partners[0]) for x in feeders]):
-            return Nesting(
-                self.root, product, chain, [partners[0]._replace(riders=tuple(filter(None, riders)))], [], True
-            )
+        riders = [rider for x in feeders if len(partners) == 1 and (rider := self._rider(x, partners[0]))]
+        if is_short and len(riders) == len(feeders):
+            return Nesting(self.root, product, chain, [partners[0]._replace(riders=tuple(riders))], [], True)
         if len(partners + feeders) > _MOST_GUESTS or not (can_run or is_short):
             raise Mismatch("it has too many guests, or they need rows that are too long")
         return Nesting(self.root, product, chain, partners, feeders, not can_run)
@@ -160,20 +156,11 @@ class _Chooser:
     def _root(self) -> tuple[Sides, Chain, list[Guest]]:
         """With the products that its epilogues read. One that shares an operand with it is for `join_sums`."""
         sch, matrix = self.sch, Matrix.of(self.root, product := self._as_product(self.root))
-        chain, root, partners = (
-            longest_chain(sch, matrix, self.scope, WIDEST_TILE),
-            sch.definition(self.root),
-            list[Guest](),
-        )
+        chain, own = longest_chain(sch, matrix, self.scope, WIDEST_TILE), sch.definition(self.root).reads
         reads = {read.buffer: read for each in epilogues_of(sch, matrix, chain.stages) for read in each.reads}
-        for stage in dict.fromkeys(x for each in chain.stages for x in sch.producers(each)):
-            if (
-                _is_product(sch, stage)
-                and stage not in (self.root, *self.sources)
-                and root.reads.isdisjoint(sch.definition(stage).reads)
-            ):
-                partners.append(self._product(stage, reads[sch.definition(stage).buffer], []))
-        return product, chain, partners
+        read = dict.fromkeys(x for each in chain.stages for x in sch.producers(each) if x not in self.sources)
+        others = [x for x in read if _is_product(sch, x) and own.isdisjoint(sch.definition(x).reads)]
+        return product, chain, [self._product(each, reads[sch.definition(each).buffer], []) for each in others]
 
     def _as_product(self, stage: Stage) -> Sides:
         if not (product := self.sides_of(self.sch, stage)) or 1 in (product.n.extent, product.k.extent):
@@ -195,15 +182,12 @@ class _Chooser:
     def _can_run(self, feeders: list[Guest], online: set[Stage]) -> bool:
         """Whether it may take a part of each row at a time."""
         sch, inside = self.sch, [self.root, *(stage for each in feeders for stage in each.epilogues)]
-        placed = {
-            x: y for each in feeders for x, y in zip(each.epilogues, epilogues_of(sch, each.matrix, each.epilogues))
-        }
-        waiting = set(descendants(sch, (stage for stage, each in placed.items() if each.reduce_axes))) & set(inside)
+        placed = (pair for x in feeders for pair in zip(x.epilogues, epilogues_of(sch, x.matrix, x.epilogues)))
+        waiting = set(descendants(sch, (stage for stage, each in placed if each.reduce_axes))) & set(inside)
         size = sch.definition(feeders[-1].matrix.stage).buffer.size
-        is_stored = any(
-            sch.definition(x).buffer.size == size and is_read_outside(sch, x, inside) for x in waiting - {self.root}
-        )
-        return not is_stored and online.issuperset(x for x in waiting if sch.definition(x).reducer)
+        tiles = (stage for stage in waiting - {self.root} if sch.definition(stage).buffer.size == size)
+        is_stored = any(is_read_outside(sch, stage, inside) for stage in tiles)
+        return not is_stored and online.issuperset(stage for stage in waiting if sch.definition(stage).reducer)
 
     def _copy_of_rows(self, readers: list[Stage]) -> Stage:
         """One copy, for all of them, of the largest tensor that they read from elsewhere."""

@@ -5,18 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from metasched.ir.expr import Buffer
-from metasched.plan.traffic import Traffic
 from metasched.stages.steps import Step
 from metasched.stages.structure import exchanges
 from metasched.stages.tiles import digits_of, loops_inside, volume
 from metasched.stages.tree import KernelTree
 
 _REGISTER_BYTES = 4
-
-
-class Member(NamedTuple):
-    tree: KernelTree
-    operands: tuple[Traffic, ...]
 
 
 class _Held(NamedTuple):

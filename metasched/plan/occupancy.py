@@ -15,8 +15,8 @@ from metasched.hardware.resources import (
 )
 from metasched.hardware.target import MAX_THREADS, WARP, Target
 from metasched.ir.stmt import THREADS
-from metasched.plan.buffers import Member, exchange_buffers, tile_elements
-from metasched.plan.traffic import Traffic
+from metasched.plan.buffers import exchange_buffers, tile_elements
+from metasched.plan.traffic import Member, Traffic
 from metasched.stages.options import LoopOptions
 from metasched.stages.state import PLAIN_LAYOUT
 from metasched.stages.tiles import digits_of, loops_inside, masked_axes, volume
@@ -68,7 +68,7 @@ def warp_launch(kernel: KernelTree, warps: int, held: int, members: Sequence[Mem
 
 def _operand_registers(member: Member) -> int:
     """Fragments are loaded as they are needed, so about half are held at once."""
-    (tree, operands), root = member, member.tree.root
+    tree, operands, root = member.tree, member.operands, member.tree.root
     _check_no_producer(tree, operands)
     if not root.tensorized:
         return 0

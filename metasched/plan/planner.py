@@ -19,9 +19,9 @@ from metasched.ir.stmt import (
     VTHREAD,
     WARPGROUP,
 )
-from metasched.plan.buffers import Member, held_registers, tile_elements
+from metasched.plan.buffers import held_registers, tile_elements
 from metasched.plan.occupancy import Occupancy, thread_launch, warp_launch
-from metasched.plan.traffic import Digits, Traffic, operand_traffic, result_run, row_alignment, store_pattern
+from metasched.plan.traffic import Digits, Member, Traffic, operand_traffic, result_run, row_alignment, store_pattern
 from metasched.plan.warpgroups import warpgroup_launch, warpgroup_roles
 from metasched.stages.sharing import holding_depth
 from metasched.stages.state import Loop, Nest, State
@@ -79,34 +79,32 @@ def plan(state: State, target: Target) -> Plan:
 
 def _plan_kernel(kernel: KernelTree, target: Target) -> KernelPlan:
     root, members, steps = kernel.root, kernel.members, check_structure(kernel)
-    for member in members:
-        _check_bindings(member, root, target)
+    for tree in members:
+        _check_bindings(tree, root, target)
     spread = {root.kind(loop): loop.extent for loop in root.loops if root.is_spread(loop)}
-    threads = math.prod([spread.get(binding, 1) for binding in THREADS])
-    held = held_registers(kernel, steps, root.atom.threads) if root.atom else 0
+    if root.atom:
+        return _on_tensor_cores(kernel, held_registers(kernel, steps, root.atom.threads), spread, target)
+    plans = []
+    for tree in members:
+        member, launch = _member(tree), Occupancy()
+        if target.is_gpu:
+            launch = thread_launch(kernel, _threads(spread), _accumulators(tree, spread), member.operands, target)
+        plans.append(_plan_member(member, spread, launch))
+    return _together(kernel, plans, target) if kernel.guests else plans[0]
+
+
+def _on_tensor_cores(kernel: KernelTree, held: int, spread: dict[str, int], target: Target) -> KernelPlan:
+    assert kernel.root.atom
     # This rejects many draws, so it comes before the costly look at the operands.
     roles = warpgroup_roles(kernel, spread[WARPGROUP], held, target) if WARPGROUP in spread else None
-    if root.atom:
-        digits = [_digits(member) for member in members]
-        traffic = [Member(member, _operands(member, own)) for member, own in zip(members, digits)]
-        launch = (
-            warpgroup_launch(kernel, roles, traffic, target)
-            if roles
-            else warp_launch(kernel, threads, held, traffic, target)
-        )
-        parts = {
-            x.tree.root: _plan_member(x, own, spread, launch, root.atom.threads) for x, own in zip(traffic, digits)
-        }
-        own = parts.pop(root)
-        return own._replace(guests=tuple(parts.values())) if parts else own
-    plans = []
-    for member in members:
-        operands = _operands(member, own_digits := _digits(member))
-        accumulators, launch = _accumulators(member, spread), Occupancy()
-        if target.is_gpu:
-            launch = thread_launch(kernel, threads, accumulators, operands, target)
-        plans.append(_plan_member(Member(member, operands), own_digits, spread, launch))
-    return _together(kernel, plans, target) if kernel.guests else plans[0]
+    members = list(map(_member, kernel.members))
+    if roles:
+        launch = warpgroup_launch(kernel, roles, members, target)
+    else:
+        launch = warp_launch(kernel, _threads(spread), held, members, target)
+    plans = {each.tree.root: _plan_member(each, spread, launch, kernel.root.atom.threads) for each in members}
+    own = plans.pop(kernel.root)
+    return own._replace(guests=tuple(plans.values())) if plans else own
 
 
 def _together(kernel: KernelTree, parts: list[KernelPlan], target: Target) -> KernelPlan:
@@ -146,23 +144,16 @@ def _together(kernel: KernelTree, parts: list[KernelPlan], target: Target) -> Ke
     )
 
 
-def _spread_loops(member: KernelTree) -> int:
-    return sum(map(member.root.is_spread, member.root.loops))
+def _threads(spread: dict[str, int]) -> int:
+    return math.prod([spread.get(binding, 1) for binding in THREADS])
 
 
-def _first_inner(member: KernelTree) -> int:
-    """The position of the loop from which on one thread does nothing but the stage's own work."""
-    attached = (member.root.loops.index(tile.attach) + 1 for tile in member.tiles.values() if tile.attach)
-    return max([_spread_loops(member), *attached])
-
-
-def _digits(member: KernelTree) -> Digits:
-    return Digits.of(member, _first_inner(member))
-
-
-def _operands(member: KernelTree, digits: Digits) -> tuple[Traffic, ...]:
-    spread = _spread_loops(member)
-    return tuple([operand_traffic(member, n, digits, spread) for n in range(len(member.root.definition.operands))])
+def _member(tree: KernelTree) -> Member:
+    root, spread = tree.root, sum(map(tree.root.is_spread, tree.root.loops))
+    first_inner = max([spread, *(root.loops.index(tile.attach) + 1 for tile in tree.tiles.values() if tile.attach)])
+    digits = Digits.of(tree, first_inner)
+    operands = [operand_traffic(tree, position, digits, spread) for position in range(len(root.definition.operands))]
+    return Member(tree, tuple(operands), digits, first_inner)
 
 
 def _accumulators(member: KernelTree, spread: dict[str, int]) -> int:
@@ -170,13 +161,10 @@ def _accumulators(member: KernelTree, spread: dict[str, int]) -> int:
     return spread.get(VTHREAD, 1) * waiting
 
 
-def _plan_member(
-    member: Member, digits: Digits, spread: dict[str, int], launch: Occupancy, sharers: int = 1
-) -> KernelPlan:
+def _plan_member(member: Member, spread: dict[str, int], launch: Occupancy, sharers: int = 1) -> KernelPlan:
     """So many `sharers` hold each fragment."""
-    (kernel, operands), root = member, member.tree.root
-    definition, atom, options, outer = root.definition, root.atom, root.options, _spread_loops(kernel)
-    kinds, first_inner = [root.kind(loop) for loop in root.loops], _first_inner(kernel)
+    (kernel, operands, digits, first_inner), root = member, member.tree.root
+    definition, atom, kinds = root.definition, root.atom, [root.kind(loop) for loop in root.loops]
     tasks = math.prod([spread.get(kind, 1) for kind in (*BLOCKS, PARALLEL)])
     if tasks > MAX_BLOCKS:
         raise Rejection("too many blocks", f"{tasks:,}")
@@ -199,9 +187,9 @@ def _plan_member(
         masked=bool(masked_axes(kernel)),
         accumulators=_accumulators(kernel, spread) // sharers,
         inner_points=volume(digits.innermost),
-        unrolled=_unrolled(kernel, first_inner, spread.get(VTHREAD, 1), options.unroll_limit or 0),
+        unrolled=_unrolled(kernel, first_inner, spread.get(VTHREAD, 1), root.options.unroll_limit or 0),
         lanes=root.loops[-1].extent if kinds[-1] == VECTORIZED else 1,
-        exchanges=sum(loop.extent.bit_length() - 1 for loop in root.loops[:outer] if loop.reduces),
+        exchanges=sum(loop.extent.bit_length() - 1 for loop in root.loops if loop.reduces and root.is_spread(loop)),
         atom=tuple(loop.extent for loop in root.tensorized.loops) if root.tensorized else (),
         operands=operands,
         result_bytes=sum([buffer.nbytes for buffer in kernel.results]),

@@ -63,6 +63,15 @@ class Digits(NamedTuple):
         return Digits(threads, digits_of([*virtual, *root.loops[first_inner:]]), unrolled)
 
 
+class Member(NamedTuple):
+    """A member of a kernel, and how it reads its operands."""
+
+    tree: KernelTree
+    operands: tuple[Traffic, ...]
+    digits: Digits
+    first_inner: int  # the position of the loop from which on one thread does nothing but the stage's own work
+
+
 def operand_traffic(kernel: KernelTree, position: int, digits: Digits, spread: int) -> Traffic:
     """`spread` is how many of the root's outermost loops are bound or parallel."""
     root = kernel.root

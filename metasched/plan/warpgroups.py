@@ -8,7 +8,7 @@ from metasched.hardware.resources import MBARRIER_BYTES, register_cap, shared_fo
 from metasched.hardware.target import MAX_CLUSTER, WARPGROUP_THREADS, Target
 from metasched.hardware.tma import Box, residual, tma_source
 from metasched.ir.expr import Expr, variables
-from metasched.plan.buffers import Member, exchange_buffers, tile_elements
+from metasched.plan.buffers import exchange_buffers, tile_elements
 from metasched.plan.occupancy import (
     OVERHEAD_REGISTERS,
     Occupancy,
@@ -17,7 +17,7 @@ from metasched.plan.occupancy import (
     operand_swizzle,
     tile_bytes,
 )
-from metasched.plan.traffic import Traffic
+from metasched.plan.traffic import Member, Traffic
 from metasched.stages.state import Nest, Tensorized
 from metasched.stages.tiles import digits_of, padded_axes
 from metasched.stages.tree import KernelTree
@@ -46,22 +46,23 @@ def warpgroup_roles(kernel: KernelTree, team_size: int, held: int, target: Targe
 
 def warpgroup_launch(kernel: KernelTree, roles: Occupancy, members: Sequence[Member], target: Target) -> Occupancy:
     options, operands = kernel.root.options, [operand for member in members for operand in member.operands]
+    trees = [member.tree for member in members]
     for member in members:
-        _check_operands(*member)
-    levels = (tree.level_of(tile.attach) for tree, _ in members for tile in tree.tiles.values())
+        _check_operands(member.tree, member.operands)
+    levels = (tree.level_of(tile.attach) for tree in trees for tile in tree.tiles.values())
     channels = {level.loop: level.options.depth for level in levels}
     if any(depth < 2 and (loop.extent > 1 or not kernel.guests) for loop, depth in channels.items()):
         raise Rejection("a specialized pipeline of one stage")
     if roles.cluster > 1 and all(operand.sharers == 1 for operand in operands):
         raise Rejection("a cluster that shares no tile")
-    posts = [n for tree, _ in members for n in exchange_buffers(tree, roles.threads // WARPGROUP_THREADS - 1)]
+    posts = [n for tree in trees for n in exchange_buffers(tree, roles.threads // WARPGROUP_THREADS - 1)]
     if roles.teams > 1 and (len(channels) > 1 or posts):
         raise Rejection("teams in a kernel with several rings, or whose warpgroups share rows")
     small = sum(2 * _barrier_bytes(depth) for depth in channels.values())
     small += sum(shared_footprint(nbytes, swizzled=False) for nbytes in posts)
     small += _barrier_bytes(roles.teams) if roles.teams > 1 else 0
     launch = roles._replace(shared_bytes=tile_bytes(operands, swizzled=True) + small)
-    for tree, _ in members:
+    for tree in trees:
         for nest in tree.epilogues:
             if nest.transfer.engine in STAGING and nest.buffer in kernel.results:
                 launch = _with_staging(launch, tree, nest)

@@ -13,7 +13,7 @@ from metasched.ir.simplify import simplify
 from metasched.ir.stmt import THREADS
 from metasched.stages.state import Illegal, Nest
 from metasched.stages.steps import Step
-from metasched.stages.tiles import digits_of, loops_inside, read_tile, volume
+from metasched.stages.tiles import digits_of, loops_inside, read_tile
 from metasched.stages.tree import KernelTree
 
 
@@ -55,6 +55,9 @@ def check_sharing(kernel: KernelTree, steps: Sequence[Step]) -> None:
         for buffer in member.borrowed:
             _check_borrowed(kernel, member, buffer)
     producers, done = {buffer: step for step in steps for buffer in step.nest.definition.buffers}, set[Nest]()
+    for tile in (tile for member in kernel.members for tile in member.tiles.values()):
+        if not tile.definition.reads.isdisjoint(producers):
+            raise Illegal(f"{tile.stage.name} copies from memory what its own kernel has yet to compute")
     for step in steps:
         for read in step.reads:
             if not (producer := producers.get(read.buffer)) or producer.member.root is step.member.root:
@@ -84,6 +87,8 @@ def _check_loops(kernel: KernelTree, member: KernelTree) -> None:
         raise Illegal(f"every bound or parallel loop of {name} must be shared")
     if (nest.buffer.scope == "fragment") != (kernel.root.buffer.scope == "fragment"):
         raise Illegal(f"{name} and {kernel.root.stage.name} must both compute fragments, or neither")
+    if nest.buffer.scope == "fragment":
+        _matrix_axes(member)
 
 
 def _check_borrowed(kernel: KernelTree, member: KernelTree, buffer: Buffer) -> None:
@@ -122,10 +127,15 @@ def _matrix_axes(member: KernelTree, of_operand: bool = False) -> list[Axis]:
     if root.tensorized:
         m, n, k = root.tensorized.axes
         return [m, k] if of_operand else sorted((m, n), key=root.definition.axes.index)
-    digits = digits_of(loops_inside(root, member.finish))
-    axes = [axis for axis in root.definition.axes if volume(x for x in digits if x.axis is axis) > 1]
-    if len(axes) != 2 or root.definition.reducer:
-        raise Illegal(f"{root.stage.name} is a fragment, so it must be tensorized, or an elementwise matrix")
+    inner = loops_inside(root, member.finish)
+    axes, is_plain = [digit.axis for digit in digits_of(inner)], all(len(digits_of([loop])) < 2 for loop in inner)
+    hosts = any(x.attach in inner for x in member.tiles.values()) or any(
+        x.root.shared_loop in inner for x in member.guests
+    )
+    if hosts or not is_plain or len(axes) != 2 or axes != [x for x in root.definition.spatial_axes if x in axes]:
+        raise Illegal(
+            f"{root.stage.name} is a fragment, so it must be tensorized, or just go along rows and then columns"
+        )
     return axes
 
 

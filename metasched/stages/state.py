@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from metasched.ir.stmt import BINDINGS, PARALLEL, SERIAL, Block
 from metasched.stages.options import LoopOptions, TileLayout, Transfer
 
 PLAIN_LAYOUT, _PLAIN_TRANSFER, _PLAIN_LOOP = TileLayout(), Transfer(), LoopOptions()
+_together = lru_cache(maxsize=1024)(LoopOptions.together)
 _SPREAD = frozenset((*BINDINGS, PARALLEL))
 
 
@@ -139,7 +141,7 @@ class Nest:
     @property
     def options(self) -> LoopOptions:
         """Those of all its loops."""
-        return LoopOptions.together(self.loop_options.values())
+        return _together(tuple(self.loop_options.values()))
 
     def options_of(self, loop: Loop) -> LoopOptions:
         return self.loop_options.get(loop, _PLAIN_LOOP)

@@ -155,3 +155,17 @@ def test_a_guest_must_make_what_its_host_reads(axes, message):
         sch.reverse_compute_at(copies[0], sch.loops(first)[1])
         sch.reverse_compute_at(copies[1], i0)
         sch.program()
+
+
+def test_a_cache_cannot_copy_what_a_guest_computes():
+    sch = two_products()
+    first, second = sch.stages()
+    cache = sch.cache_read(second, 0, "local")
+    copies = [sch.cache_write(stage, "local") for stage in (first, second)]
+    i = sch.loops(second)[0]
+    sch.compute_in(first, i, [0, None, None])
+    sch.reverse_compute_at(copies[0], sch.loops(first)[0])
+    sch.compute_at(cache, i)
+    sch.reverse_compute_at(copies[1], i)
+    with pytest.raises(ms.ScheduleError, match="copies from memory what its own kernel has yet to compute"):
+        sch.program()

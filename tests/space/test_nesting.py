@@ -99,6 +99,14 @@ def test_probabilities_that_are_wanted_too_are_made_from_whole_rows():
     assert not any(sketch.name.startswith("nested") for sketch in ms.sketches(with_probabilities(600), HOPPER))
 
 
+def test_a_copy_into_fragments_must_go_along_rows_and_then_columns():
+    schedule = sketch_named(defined.rms_norm_linear((64,), 128, 64, "bfloat16"), HOPPER, "nested wgmma").sample(0)
+    (guest,) = schedule.kernels()[0].guests
+    schedule.reorder(schedule.loops(guest.root.stage)[:-3:-1])
+    with pytest.raises(ms.ScheduleError, match="just go along rows and then columns"):
+        schedule.program()
+
+
 def test_a_cpu_keeps_a_large_intermediate_in_its_cache():
     sketch = sketch_named(defined.mlp((1000,), 20, 300, "float32"), CPU, "nested packed tiles")
     for seed in range(2):
