@@ -62,19 +62,17 @@ def attention(rows, width, keys, dtype="float16", masked=False):
     k, v = (ms.placeholder((*rows[:-1], keys, width), dtype, name) for name in "kv")
     mask = ms.placeholder((rows[-1], keys), "float32", "mask")
     products = ms.einsum("...id,...jd->...ij", q, k, name="products")
-    scores = mapped(
-        products, lambda row, j, x: x * width**-0.5 + mask[row[-1], j] if masked else x * width**-0.5, "scores"
-    )
+    scores = mapped(products, lambda _, j, value: value * width**-0.5, "scores")
+    if masked:
+        scores = mapped(scores, lambda row, j, value: value + mask[row[-1], j], "masked")
     out = rounded(ms.einsum("...ij,...jd->...id", softmax(scores, dtype), v, name="mixed"), dtype, "out")
     return ms.Workload([q, k, v, mask] if masked else [q, k, v], [out])
 
 
 def rms_norm_linear(rows, width, columns, dtype="float16"):
     x, gain = ms.placeholder((*rows, width), dtype, "x"), ms.placeholder(width, dtype, "gain")
-    weight, squares = (
-        ms.placeholder((columns, width), dtype, "weight"),
-        by_row(x, ms.sum, "squares", lambda _, v: v * v),
-    )
+    weight = ms.placeholder((columns, width), dtype, "weight")
+    squares = by_row(x, ms.sum, "squares", lambda _, value: value * value)
     normed = mapped(x, lambda row, j, v: v * ms.rsqrt(squares[row] / width + 1e-5) * gain[j], "normed", dtype)
     return ms.Workload([x, gain, weight], [rounded(linear(normed, weight, "product"), dtype, "out")])
 
@@ -110,9 +108,8 @@ def two_outputs(rows, width, columns, dtype="float16"):
     x, weight = ms.placeholder((*rows, width), dtype, "x"), ms.placeholder((columns, width), dtype, "weight")
     bias = ms.placeholder(columns, dtype, "bias")
     before = mapped(linear(x, weight, "product"), lambda _, j, value: value + bias[j], "before", dtype)
-    return ms.Workload(
-        [x, weight, bias], [before, mapped(before, lambda _, j, v: ACTIVATIONS["gelu"](v), "out", dtype)]
-    )
+    out = mapped(before, lambda _, j, value: ACTIVATIONS["gelu"](value), "out", dtype)
+    return ms.Workload([x, weight, bias], [before, out])
 
 
 def linear_layer_norm(rows, width, columns, dtype="float16"):

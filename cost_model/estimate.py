@@ -96,11 +96,9 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
     if kernel.atom_name in _WARP_PRODUCTS_PER_CYCLE:
         arithmetic = points / _WARP_PRODUCTS_PER_CYCLE[kernel.atom_name] + copy_instructions / _SCHEDULERS
         for guest in kernel.guests:
-            arithmetic += guest_cycles(guest) + guest.points / guest.tasks / _WARP_PRODUCTS_PER_CYCLE[kernel.atom_name]
-            loads += (
-                sum(guest.points / guest.tasks / side * tiles[0].itemsize for side in guest.atom[:2])
-                / _SHARED_BYTES_PER_CYCLE
-            )
+            own = guest.points / guest.tasks if guest.atom else 0
+            arithmetic += guest_cycles(guest) + own / _WARP_PRODUCTS_PER_CYCLE[kernel.atom_name]
+            loads += sum(own / side * tiles[0].itemsize for side in guest.atom[:2]) / _SHARED_BYTES_PER_CYCLE
         finishing = kernel.accumulators * warps * (3 + kernel.exchanges + kernel.result_cost / _SCHEDULERS)
         # A pipeline hides the latency of shared tiles. That of fragments is shared by the steps that are unrolled.
         turns_unrolled = math.prod(extent for kind, _, extent, _ in kernel.digits if kind == UNROLLED)

@@ -33,10 +33,8 @@ def warpgroup_cycles(kernel: KernelPlan, target: Target) -> tuple[list[float], f
     members = [_of_member(member, team, together) for member in (kernel, *kernel.guests)]
     arithmetic, loads, filling, stalls = map(math.fsum, zip(*members))
     # A warpgroup waits for its guests' products, and then works on their results while another multiplies.
-    between = sum(guest_cycles(guest) + _DRAIN * max(x.fills for x in guest.operands) for guest in kernel.guests)
-    arithmetic = (
-        bottleneck(arithmetic, between, (arithmetic + between) / (team * together) ** 0.5) if between else arithmetic
-    )
+    if between := sum(guest_cycles(x) + _DRAIN * max(tile.fills for tile in x.operands) for x in kernel.guests):
+        arithmetic = bottleneck(arithmetic, between, (arithmetic + between) / (team * together) ** 0.5)
     finishing = kernel.accumulators * team * _finish(kernel) + _STAGED_PART * launch.staged_parts
     multiplying = bottleneck(arithmetic, loads, filling, stalls)
     # With another team or block on the SM, only the last epilogue is not under other products.

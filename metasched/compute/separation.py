@@ -165,9 +165,8 @@ class _Terms:
             case Op("sub", (term, Access(buffer, indices))) if maximum := self.maxima.get(buffer):
                 along = self._total.reduce_axes
                 extents = [[axis.extent for axis in axes] for axes in (maximum.reduce_axes, along)]
-                places = dict[Var, Expr](zip(variables(*maximum.indices), indices)) | dict(
-                    zip(maximum.reduce_axes, along)
-                )
+                places = dict[Var, Expr](zip(variables(*maximum.indices), indices))
+                places.update(zip(maximum.reduce_axes, along))
                 is_own = extents[0] == extents[1] and set(along).isdisjoint(variables(*indices))
                 return 1 if is_own and self.expanded(substitute(maximum.body, places)) == term else None
         return None

@@ -165,16 +165,14 @@ class _Channel:
     def used(self, work: Body) -> Body:
         """A loop of nothing but products does not wait for each step. It frees a slot once the next has begun."""
         in_order, products = self.roles.in_ping_pong_order, self.ring.work
-        landed: Body = (
-            Call("mbarrier_wait", (op("address", self.full.at(self.ring.slot)), self.step // self.ring.depth % 2)),
-        )
+        full = op("address", self.full.at(self.ring.slot))
+        landed = [Call("mbarrier_wait", (full, self.step // self.ring.depth % 2))]
         if self.gathers:  # wgmma is about to read what threads wrote
-            landed += (Call("fence_async_proxy"),)
+            landed.append(Call("fence_async_proxy"))
         if not are_products(products):
             # One thread frees the slot for its warp, so the others must have done reading.
-            return in_order(
-                self.passes.so_far, self._each_step((*landed, *work, Call("warp_barrier"), self._release(self.step)))
-            )
+            freed = Call("warp_barrier"), self._release(self.step)
+            return in_order(self.passes.so_far, self._each_step((*landed, *work, *freed)))
         step_before = If(op("lt", 0, self.loop.var), (self._release(self.step + (self.ring.depth - 1)),))
         steps = in_order(self.passes.so_far, self._each_step((*landed, *in_flight(products, pending=1), step_before)))
         last = self.passes.so_far * self.loop.extent + self.loop.extent - 1

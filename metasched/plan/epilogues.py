@@ -147,15 +147,11 @@ class FinishedTile:
         return *accumulate(reducer, [exact], own), seen, Store(drop, held[0] - seen.var), Store(held[0], seen.var)
 
     def _stored(self, step: Step, epilogue: Epilogue, store: Store, counters: Counters, is_first: Expr) -> Block:
-        point, root, transfer = (
-            _Point(self, epilogue._replace(reduce_axes=()), counters),
-            self.member.root,
-            step.nest.transfer,
-        )
+        root, transfer = self.member.root, step.nest.transfer
+        point = _Point(self, epilogue._replace(reduce_axes=()), counters)
         loops, target = point.loops(epilogue.axes), point.access(store.target)
-        if (
-            root.buffer.scope != "fragment"
-        ):  # vectors run along the last loop, so it follows the layout of what is stored
+        # Vectors run along the last loop, so it follows the layout of what is stored.
+        if root.buffer.scope != "fragment":
             last = {var: dim for dim, index in enumerate(target.indices) for var in variables(index)}
             moving = iter(sorted((loop for loop in loops if loop[0] in last), key=lambda loop: last[loop[0]]))
             loops = [next(moving) if loop[0] in last else loop for loop in loops]

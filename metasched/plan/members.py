@@ -1,6 +1,7 @@
 """The statements of one member of a kernel: its tiles, its own work, and how its reduction starts and ends."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from metasched.compute.definition import Axis
 from metasched.ir.expr import ZERO, Access, Buffer, Expr, Var, all_of, map_children, op, substitute
@@ -19,47 +20,24 @@ from metasched.stages.tree import KernelTree
 LoopVars = Mapping[Loop, Var]  # of the loops around some place
 
 
+class Shared(NamedTuple):
+    """What the members of a kernel offer each other, by the buffers of their definitions."""
+
+    kept: dict[Buffer, Kept]  # results
+    drops: dict[Buffer, Kept]  # by how much each running maximum has just fallen
+    tiles: dict[Buffer, Buffer]
+
+
 class MemberBuilder:
-    def __init__(
-        self,
-        kernel: KernelTree,
-        member: KernelTree,
-        steps: Sequence[Step],
-        kept: dict[Buffer, Kept],
-        drops: dict[Buffer, Kept],
-        storage: dict[Buffer, Buffer],
-    ) -> None:
-        """It adds its own to the last three, which all members share: results, falls of maxima, and tiles."""
-        self.member, self.root, self.definition, self.kept, self.drops = (
-            member,
-            member.root,
-            member.root.definition,
-            kept,
-            drops,
-        )
-        root, levels = self.root, member.levels
+    def __init__(self, kernel: KernelTree, member: KernelTree, steps: Sequence[Step], shared: Shared) -> None:
+        root, levels = member.root, member.levels
+        self.member, self.root, self.definition, self.shared = member, root, root.definition, shared
         caches = {buffer: Cache.of(root, nest) for buffer, nest in member.tiles.items()}
-        self.tiles = {key: x._replace(storage=storage.setdefault(key, x.storage)) for key, x in caches.items()}
+        self.tiles = {key: x._replace(storage=shared.tiles.setdefault(key, x.storage)) for key, x in caches.items()}
         step = next(step for step in steps if step.nest is root)
-        self.online = step.online
-        self.finished = FinishedTile(member, steps, kept) if member.epilogues else None
-        self.holding_depth = holding_depth(kernel, member)
-        if self.finished:
-            kept |= self.finished.offered()
-            drops |= self.finished.drops()
-            own = zip(self.definition.buffers, root_registers(self.definition))
-            self.result_tiles = {buffer: self.finished.tiles[held.buffer] for buffer, held in own}
-        else:
-            digits, read = (
-                self.digits_from(self.holding_depth),
-                {x for each in steps for x in each.nest.definition.reads},
-            )
-            self.result_tiles = {
-                buffer: Buffer(f"{buffer.name}_kept", tuple(map(volume, digits)), buffer.dtype, "local")
-                for buffer in self.definition.buffers
-                if buffer in read
-            }
-            kept |= {buffer: Kept(tile, step, digits) for buffer, tile in self.result_tiles.items()}
+        self.online, self.holding_depth = step.online, holding_depth(kernel, member)
+        self.finished = FinishedTile(member, steps, shared.kept) if member.epilogues else None
+        self.result_tiles = self.offer_results(step, steps)
         serial = (n for n, level in enumerate(levels) if level.own and level.own.reduces and not level.is_spread)
         self.first_reduce = next(serial, len(levels)) if self.definition.reducer else None
         # A reduction that cannot just add into its result goes through partial results of its own.
@@ -73,6 +51,19 @@ class MemberBuilder:
         is_indirect = (len(self.partials) > 1 or kernel.guests) and not member.epilogues
         if not self.definition.reducer or not (is_divided or is_indirect):
             self.partials = []
+
+    def offer_results(self, step: Step, steps: Sequence[Step]) -> dict[Buffer, Buffer]:
+        """Gives the registers in which its own results wait, for its epilogues or else for other members."""
+        buffers = self.definition.buffers
+        if self.finished:
+            self.shared.kept.update(self.finished.offered())
+            self.shared.drops.update(self.finished.drops())
+            return {x: self.finished.tiles[held.buffer] for x, held in zip(buffers, root_registers(self.definition))}
+        digits, read = self.digits_from(self.holding_depth), {x for each in steps for x in each.nest.definition.reads}
+        shape = tuple(map(volume, digits))
+        tiles = {x: Buffer(f"{x.name}_kept", shape, x.dtype, "local") for x in buffers if x in read}
+        self.shared.kept.update({buffer: Kept(tile, step, digits) for buffer, tile in tiles.items()})
+        return tiles
 
     def digits_from(self, depth: int) -> list[list[Digit]]:
         return spatial_digits(self.root, (level.own for level in self.member.levels[depth:] if level.own))
@@ -108,7 +99,7 @@ class MemberBuilder:
         if depth == self.block_depth:
             attrs = {"atom": self.root.atom.name} if self.root.atom else {}
             body = tuple(Block(self.root.stage.name, each, attrs) for each in self.instructions(body))
-        if self.online and depth == len(self.drops[self.online.maximum.buffer].producer.loops):
+        if self.online and depth == len(self.shared.drops[self.online.maximum.buffer].producer.loops):
             body = self.rescale(self.counters(loop_vars)), *body
         if self.finished and depth < self.holding_depth:
             body = *self.finished.before(self.member.levels[depth].loop), *body
@@ -163,7 +154,7 @@ class MemberBuilder:
         def read(node: Expr) -> Expr:
             if isinstance(node, Access) and node.buffer in self.tiles:
                 return self.tiles[node.buffer].element(counters)
-            if isinstance(node, Access) and (kept := self.kept.get(node.buffer)):
+            if isinstance(node, Access) and (kept := self.shared.kept.get(node.buffer)):
                 return kept.read_by(self.member, node, counters)
             return axes[node] if isinstance(node, Var) else map_children(node, read)
 
@@ -181,8 +172,8 @@ class MemberBuilder:
         """Puts finished values wherever they are wanted."""
         private, public = [], []
         for buffer, value in zip(self.definition.buffers, values):
-            if buffer in self.kept:
-                private.append(Store(self.kept[buffer].at(self.axes(counters)), value))
+            if buffer in self.shared.kept:
+                private.append(Store(self.shared.kept[buffer].at(self.axes(counters)), value))
                 value = private[-1].target
             if self.finished:
                 private.append(Store(self.result(buffer, counters), value))
@@ -202,7 +193,7 @@ class MemberBuilder:
         """Takes what has been summed so far from the last value of its maximum to the new one."""
         assert self.online
         loops, counters = self.over_tile(self.partial_digits, counters)
-        drop = self.drops[self.online.maximum.buffer].read_by(self.member, self.online.maximum, counters)
+        drop = self.shared.drops[self.online.maximum.buffer].read_by(self.member, self.online.maximum, counters)
         sums = self.partial(counters, lane := Var("v")) if self.partials else [self.result(self.root.buffer, counters)]
         loops += [(lane, self.partials[0].shape[-1])] if self.partials else []
         body = (Store(sums[0], sums[0] * self.online.factor(drop)),)

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 
 from metasched.compute.definition import Axis
-from metasched.ir.expr import Buffer, Const, Var
+from metasched.ir.expr import Const, Var
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify_body
 from metasched.ir.stmt import Alloc, Body, For, Program, Stmt
-from metasched.plan.kept import Kept
-from metasched.plan.members import MemberBuilder
+from metasched.plan.members import MemberBuilder, Shared
 from metasched.stages.options import as_attrs
 from metasched.stages.state import Loop, State
 from metasched.stages.structure import check_structure
@@ -28,9 +27,8 @@ class _KernelBuilder:
     """Walks down the loops. At each, the members that share it add what they have placed there."""
 
     def __init__(self, kernel: KernelTree) -> None:
-        self._kernel, steps = kernel, check_structure(kernel)
-        kept, drops, tiles = dict[Buffer, Kept](), dict[Buffer, Kept](), dict[Buffer, Buffer]()
-        self._builders = {x.root: MemberBuilder(kernel, x, steps, kept, drops, tiles) for x in kernel.members}
+        self._kernel, steps, shared = kernel, check_structure(kernel), Shared({}, {}, {})
+        self._builders = {member.root: MemberBuilder(kernel, member, steps, shared) for member in kernel.members}
 
     def body(self) -> Body:
         return self._branch(self._kernel.members, 0, {})

@@ -154,13 +154,9 @@ class AlgebraPrimitives(Recorder):
         element = read.buffer.at(*(along if dim in picks else index for dim, index in enumerate(read.indices)))
         ranges = Ranges.of_extents({axis: axis.extent for axis in (*before.axes, along)})
         reducer = built_in_reducer("max", FLOAT32)  # unlike a sum, it keeps the sign of a zero
-        term = op(
-            "select", op("eq", along, wanted), cast(guarded(element, ranges) or element, FLOAT32), reducer.identity[0]
-        )
-        axes, buffer = (
-            tuple(own.values()),
-            Buffer(f"{read.buffer.name}_picked", tuple(x.extent for x in own.values()), FLOAT32),
-        )
+        value = cast(guarded(element, ranges) or element, FLOAT32)
+        term, axes = op("select", op("eq", along, wanted), value, reducer.identity[0]), tuple(own.values())
+        buffer = Buffer(f"{read.buffer.name}_picked", tuple(axis.extent for axis in axes), FLOAT32)
         picked = Nest.of(Definition((buffer,), (*axes, along), axes, substitute(term, own), reducer))
         body = rewrite(before.body, lambda node: cast(buffer.at(*own), read.dtype) if node == read else None)
         nest.definition = replace(before, body=body)
