@@ -10,6 +10,7 @@ import sys
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
@@ -170,12 +171,12 @@ class Network:
         return self.hosts[-1]
 
     def tracer(self, host):
-        """It goes on following the daemons after the command has ended."""
-        calls, path = "trace=bind,connect,sendto,sendmsg,sendmmsg", self.folder / f"{host.name}.calls"
-        return ["strace", "-DD", "-f", "--seccomp-bpf", "-qq", "-s", "0", "-e", calls, "-A", "-o", str(path)]
+        """It goes on following the daemons after the command has ended. Tracers that shared a file would mix lines."""
+        calls, path = "trace=bind,connect,sendto,sendmsg,sendmmsg", self.folder / f"{host.name}-{uuid4()}.calls"
+        return ["strace", "-DD", "-f", "--seccomp-bpf", "-qq", "-s", "0", "-e", calls, "-o", str(path)]
 
     def traced_calls(self):
-        return "".join(path.read_text() for path in self.folder.glob("*.calls"))
+        return "\n".join(path.read_text() for path in self.folder.glob("*.calls"))
 
 
 @contextmanager
