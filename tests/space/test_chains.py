@@ -110,11 +110,10 @@ def test_random_chains_under_random_schedules(rng):
 @pytest.mark.parametrize("finish", FINISHES)
 def test_chains_on_a_gpu(finish):
     gpu = resolve_target("cuda")
-    for seed, sketch in enumerate(
-        x
-        for x in ms.sketches(after_product(finish, 9000, 192 + 192 * (finish is layer_norm)), gpu)
-        if "chained" in x.name
-    ):
+    workload = after_product(finish, 9000, 384 if finish is layer_norm else 192)
+    sketches = [each for each in ms.sketches(workload, gpu) if "chained" in each.name]
+    assert sketches
+    for seed, sketch in enumerate(sketches):
         assert_right(sketch.sample(seed), gpu)
 
 
@@ -152,6 +151,13 @@ def test_a_reduction_runs_along_a_loop_of_narrower_tiles():
 
 
 def test_what_a_tile_cannot_give_is_refused():
+    across_cores = by_hand(argmax, 4)
+    for loop in across_cores.loops(across_cores.stage("product"))[:2]:
+        across_cores.parallel(loop)
+    with pytest.raises(ms.ScheduleError, match="needs whole rows of product"):
+        across_cores.program()
+    with pytest.raises(ms.ScheduleError, match="total reads a reduction that is not yet finished"):
+        by_hand(softmax, 4).program()
     with pytest.raises(ms.ScheduleError, match="out needs whole rows"):
         by_hand(residual_and_rms_norm, 4).program()
     with pytest.raises(ms.ScheduleError, match="reads biased at other places than its own"):
