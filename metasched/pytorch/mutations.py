@@ -1,8 +1,10 @@
 """Makes writes to inputs cheap. AOTAutograd computes each input's new value apart, and copies it back at the end."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection
 
+import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
@@ -12,6 +14,7 @@ from metasched.pytorch.nodes import aten, dense_order, inserted, name_of, traced
 from metasched.pytorch.repeats import is_returned, may_alias
 
 _SCATTERS = table({"index_add index_copy index_put scatter.src scatter.value scatter_add": None})
+_WIDEST = torch.complex128
 
 
 def update_in_place(graph: Graph) -> None:
@@ -40,6 +43,27 @@ def copy_back_together(graph: Graph, pieces: Collection[Node]) -> None:
                 inserted(graph, None, aten._foreach_copy_.default, *map(list, zip(*pairs)))
         for write in writes:
             graph.erase_node(write)
+
+
+def widen_row_copies(graph: Graph) -> None:
+    """PyTorch's scatter works out an address for each element, so whole rows go faster as fewer, wider ones."""
+    for write in graph.find_nodes(op="call_function", target=aten.index_copy_.default):
+        old, dim = traced(write), write.args[1]
+        if old.dim() > 1 and dim % old.dim() != old.dim() - 1:
+            write.target = _copy_rows
+
+
+def _copy_rows(old: torch.Tensor, dim: int, index: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    both = (old.view(_WIDEST), rows.view(_WIDEST)) if _has_wide_rows(old) and _has_wide_rows(rows) else (old, rows)
+    both[0].index_copy_(dim, index, both[1])
+    return old
+
+
+def _has_wide_rows(tensor: torch.Tensor) -> bool:
+    *outer, step = tensor.stride()
+    elements = math.gcd(*outer, tensor.shape[-1], tensor.storage_offset())
+    is_aligned = math.gcd(elements * tensor.itemsize, tensor.data_ptr()) % _WIDEST.itemsize == 0
+    return step == 1 and is_aligned and not (tensor.is_neg() or tensor.is_conj())
 
 
 def _is_last_use(old: Node, new: Node, write: Node) -> bool:

@@ -14,7 +14,7 @@ from metasched.pytorch.aten.terms import Order
 from metasched.pytorch.definition import Subgraph
 from metasched.pytorch.flow import is_view, maker_of
 from metasched.pytorch.layouts import Layouts
-from metasched.pytorch.mutations import copy_back_together, update_in_place
+from metasched.pytorch.mutations import copy_back_together, update_in_place, widen_row_copies
 from metasched.pytorch.nodes import extent_of, first_sizes, inserted, is_tensor, name_of, shape_of, traced
 from metasched.pytorch.pieces import Piece, require_in_range
 from metasched.pytorch.prepare import prepare
@@ -104,6 +104,7 @@ class Rewrite:
             with graph.inserting_before(next(node for node in exits if node > flag)):
                 inserted(graph, None, require_in_range, flag)
         join_runs(graph, {call: x for call, x in calls.items() if x.has_won and not x.failure and not x.symbols})
+        widen_row_copies(graph)
         graph.lint()
         return GraphModule(self._root, graph)
 

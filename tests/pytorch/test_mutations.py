@@ -70,6 +70,25 @@ def test_a_bad_index_raises_before_an_input_is_written(write):
     assert torch.equal(state, before)
 
 
+@pytest.mark.parametrize(
+    ("width", "offset", "dim", "is_wide"), [(16, 0, 1, True), (16, 1, 1, False), (12, 0, -2, False), (16, 0, -1, False)]
+)
+def test_whole_aligned_rows_are_scattered_as_wide_elements_with_their_bits_unchanged(width, offset, dim, is_wide):
+    def bits(*shape):  # NaNs among them
+        return torch.randint(-(2**15), 2**15, shape, dtype=torch.int16).view(torch.bfloat16)
+
+    ours, _ = compiled(lambda cache, rows: cache.index_copy_(dim, PLACES, rows).float().isnan())
+    cache, shape = bits(3 * 4 * width + offset)[offset:].view(3, 4, width), [3, 4, width]
+    shape[dim] = len(PLACES)
+    ours(cache, bits(*shape))
+    expected = cache.clone().index_copy_(dim, PLACES, rows := bits(*shape))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        ours(cache, rows)
+    assert torch.equal(cache.view(torch.int16), expected.view(torch.int16))
+    (scatter,) = (event for event in profile.events() if event.name == "aten::index_copy_")
+    assert scatter.input_shapes[0][-1] == (width // 8 if is_wide else width)
+
+
 def test_each_dtype_is_copied_back_by_one_call():
     ours, _ = compiled(lambda *tensors: sum(x.add_(1) for x in tensors))
     ours(*(inputs := [torch.zeros(3, dtype=dtype) for dtype in [torch.float32, torch.int64] * 2]))
