@@ -1,6 +1,7 @@
 """Chains of products, as plain definitions."""
 
 import metasched as ms
+from metasched.cli.spec import read_workload
 from metasched.workloads.epilogue import ACTIVATIONS
 
 
@@ -122,3 +123,12 @@ def linear_layer_norm(rows, width, columns, dtype="float16"):
 def linear_argmax(rows, width, columns, dtype="float16"):
     x, weight = ms.placeholder((*rows, width), dtype, "x"), ms.placeholder((columns, width), dtype, "weight")
     return ms.Workload([x, weight], [by_row(linear(x, weight, "product"), ms.argmax, "best")])
+
+
+def workload_of(words):
+    """One of this file, as in `chain mlp rows=8x512 width=96 hidden=384`, or else one as on the command line."""
+    if not words.startswith("chain "):
+        return read_workload([words]).workload
+    _, name, *settings = words.split()
+    keys = {key: int(value) if value.isdigit() else value for key, value in (each.split("=") for each in settings)}
+    return globals()[name](**keys | {"rows": tuple(map(int, str(keys["rows"]).split("x")))})

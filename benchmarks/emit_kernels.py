@@ -7,6 +7,8 @@ import argparse
 from contextlib import suppress
 from pathlib import Path
 
+from chain_definitions import workload_of
+
 import metasched as ms
 from metasched.codegen import generate
 
@@ -24,14 +26,16 @@ SETTINGS = [
     "softmax m=1024 n=1000 dtype=float16",
     "layer_norm m=16 n=65536",
     "max_pool2d n=8 h=56 w=56 c=64 kernel=3 stride=2 padding=1",
+    "chain mlp rows=50000 width=96 hidden=384",
+    "chain linear_layer_norm rows=8192 width=256 columns=512",
+    "chain attention rows=8x1024 width=64 keys=1000",
 ]
 TARGETS = "sm_90", "sm_86", "cpu"
 
 
 def emit(folder, seeds):
     for setting in SETTINGS:
-        op, *keys = setting.split()
-        workload = ms.workload(op, **dict(key.split("=") for key in keys))
+        workload = workload_of(setting)
         for target in TARGETS:
             for number, sketch in enumerate(ms.sketches(workload, target)):
                 for seed in range(seeds):

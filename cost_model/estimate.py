@@ -79,7 +79,7 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
     launch, points = kernel.launch, kernel.points / kernel.tasks
     turns = math.ceil(kernel.tasks / target.cores)  # the tasks of the busiest SM
     together, warps = min(launch.resident, turns), math.ceil(launch.threads / WARP)
-    operands = [operand for member in (kernel, *kernel.guests) for operand in member.operands]
+    operands = [operand for member in kernel.members for operand in member.operands]
     tiles = [operand for operand in operands if operand.fills]
     copy_instructions = fetched_bytes = 0.0
     for tile in tiles:

@@ -8,7 +8,7 @@ from metasched.hardware.target import WARP, Target
 from metasched.plan.planner import KernelPlan, Plan
 from metasched.plan.traffic import Traffic
 
-_OPERANDS = 2  # further operands count only in the estimate
+_OPERANDS = 2  # that are described one by one; the others count only in sums
 
 
 def features(plan: Plan, target: Target) -> list[float]:
@@ -23,6 +23,7 @@ def kernel_features(kernel: KernelPlan, target: Target) -> list[float]:
     """What the model sees of one kernel, with its estimated time first. After a change, train the prior again."""
     guess = estimate(kernel, target)
     row = [guess.microseconds, *_of_kernel(kernel, guess, target), *_pressures(kernel, guess, target)]
+    row += _of_stages(kernel, guess, target)
     for operand in _operands(kernel):
         widths = operand.run, operand.fill_width, operand.read_width, (operand.tile_shape or (0,))[-1], 1
         row += [elements * operand.itemsize for elements in widths]
@@ -34,10 +35,11 @@ def _pressures(kernel: KernelPlan, guess: Estimate, target: Target) -> list[floa
     """How hard it drives each part of the machine, mostly for each cycle of its estimated time."""
     launch, cycles = kernel.launch, guess.microseconds * GPU_CYCLES_PER_US
     turns, share = math.ceil(kernel.tasks / target.cores), kernel.tasks / target.cores
-    together, points = min(launch.resident, turns), kernel.points / kernel.tasks
-    steps = max((operand.fills for operand in kernel.operands), default=0)
-    fetched = sum(operand.stored_bytes * operand.fills / operand.sharers for operand in kernel.operands)
-    in_flight = sum(operand.stored_bytes for operand in kernel.operands) * kernel.depth
+    together, operands = min(launch.resident, turns), [x for member in kernel.members for x in member.operands]
+    points = sum(member.points for member in kernel.members) / kernel.tasks
+    steps = sum(max((operand.fills for operand in member.operands), default=0) for member in kernel.members)
+    fetched = sum(operand.stored_bytes * operand.fills / operand.sharers for operand in operands)
+    in_flight = sum(operand.stored_bytes * operand.depth for operand in operands)
     return [
         *(busy * turns / cycles for busy in (*guess[:-1], fetched, steps, points, points / launch.threads / together)),
         *(each / target.cores / cycles for each in (kernel.nbytes, kernel.result_bytes, kernel.useful_points)),
@@ -62,8 +64,33 @@ def _pressures(kernel: KernelPlan, guess: Estimate, target: Target) -> list[floa
     ]
 
 
+def _of_stages(kernel: KernelPlan, guess: Estimate, target: Target) -> list[float]:
+    """The work of all members and their epilogues on each kind of unit, for each cycle, and what ties them together."""
+    members, turns = kernel.members, math.ceil(kernel.tasks / target.cores)
+    work = (
+        sum(x.points / x.tasks for x in members if x.atom),
+        sum(x.points / x.tasks * x.point_cost for x in members if not x.atom),
+        sum(x.results * x.epilogue_instructions for x in members),
+        sum(x.results * x.special_functions for x in members),
+        sum(x.results * x.row_reductions for x in members),
+    )
+    return [
+        *(each * turns / (guess.microseconds * GPU_CYCLES_PER_US) for each in work),
+        len(members),
+        kernel.stored_share,
+        sum(member.row_reductions for member in members),
+        sum(guest.accumulators for guest in kernel.guests),
+        min((guest.atom[1] for guest in kernel.guests if guest.atom), default=0),
+        min((guest.depth for guest in kernel.guests), default=0),
+    ]
+
+
 def _operands(kernel: KernelPlan) -> tuple[Traffic, ...]:
-    return (*kernel.operands, *[_NO_OPERAND] * _OPERANDS)[:_OPERANDS]
+    """Where there are guests, those that are fetched most."""
+    operands = [operand for member in kernel.members for operand in member.operands]
+    if kernel.guests:
+        operands.sort(key=lambda operand: -operand.stored_bytes * operand.fills)
+    return (*operands, *[_NO_OPERAND] * _OPERANDS)[:_OPERANDS]
 
 
 def _of_kernel(kernel: KernelPlan, guess: Estimate, target: Target) -> list[float]:

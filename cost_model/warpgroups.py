@@ -5,7 +5,6 @@ import math
 from metasched.hardware.atoms import ATOMS
 from metasched.hardware.target import WARPGROUP_THREADS, Target
 from metasched.ir.stmt import BLOCK
-from metasched.plan.occupancy import operand_swizzle
 from metasched.plan.planner import KernelPlan
 from metasched.plan.traffic import Traffic
 
@@ -15,7 +14,7 @@ _LINE_BYTES, _SHORT_ROW_COST, _MULTICAST_GAIN = 128, 0.7, 0.4
 _GATHER_INSTRUCTION, _PROMOTION, _RUN_LATENCY = 2, 1.5, 100
 # For each accumulator of a thread, and each warpgroup of its team.
 _DIRECT_STORE, _STAGED_STORE, _TMA_STORE, _NARROW_PANELS, _INSTRUCTION, _DIRECT_READ = 39, 20, 2, 20, 4, 32
-_STAGED_PART = 160
+_STAGED_PART, _HOLD_UP = 160, 0.4
 _DRAIN = 150  # at each step of a guest, for the waits that empty the tensor cores
 _MOVES = 2  # for each result of a guest: to clear or to load it, and to hand it on
 _L2_BYTES, _REREAD_SHARE = 21e6, 0.6
@@ -30,7 +29,7 @@ def warpgroup_cycles(kernel: KernelPlan, target: Target) -> tuple[list[float], f
     """What one task takes of each resource that `Estimate` lists, and all that the busiest SM takes."""
     launch, turns = kernel.launch, math.ceil(kernel.tasks / target.cores)
     together, team = min(launch.resident, turns), (launch.threads // WARPGROUP_THREADS - 1) // launch.teams
-    members = [_of_member(member, team, together) for member in (kernel, *kernel.guests)]
+    members = [_of_member(member, team, together) for member in kernel.members]
     arithmetic, loads, filling, stalls = map(math.fsum, zip(*members))
     # A warpgroup waits for its guests' products, and then works on their results while another multiplies.
     if between := sum(guest_cycles(x) + _DRAIN * max(tile.fills for tile in x.operands) for x in kernel.guests):
@@ -38,7 +37,8 @@ def warpgroup_cycles(kernel: KernelPlan, target: Target) -> tuple[list[float], f
     finishing = kernel.accumulators * team * _finish(kernel) + _STAGED_PART * launch.staged_parts
     multiplying = bottleneck(arithmetic, loads, filling, stalls)
     # With another team or block on the SM, only the last epilogue is not under other products.
-    hideable = finishing if launch.staged_parts else finishing * 0.6  # scattered stores hold up the loads as well
+    scattered = 0 if launch.staged_parts else min(kernel.stored_share, 1)  # such stores hold up the loads as well
+    hideable = finishing * (1 - _HOLD_UP * scattered)
     hidden = min(hideable, multiplying) * (turns - 1) * (launch.teams * together > 1)
     crowding = 1.05 if launch.resident > together else 1  # blocks may double up while other SMs are free
     total = _START + ((multiplying + finishing) * turns - hidden) * crowding
@@ -55,9 +55,8 @@ def _of_member(member: KernelPlan, team: int, together: int) -> tuple[float, flo
         is_held = any(operand.scope == "held" for operand in member.operands)
         arithmetic = product_bytes / _PRODUCT_BYTES_PER_CYCLE + arithmetic
         read = product_bytes * (1 / rows + (not is_held) / columns)
-        if ATOMS[
-            member.atom_name
-        ].is_coarse:  # a warpgroup waits for each run and adds it up, unless another fills the gap
+        # A warpgroup waits for each run and adds it up, unless another fills the gap.
+        if ATOMS[member.atom_name].is_coarse:
             promoting = steps * member.accumulators * (_PROMOTION + 2 * _RUN_LATENCY / columns)
             arithmetic = bottleneck(arithmetic, (arithmetic + promoting * team) / (team * together))
     loads = (read + sum(tile.fills * tile.stored_bytes for tile in tiles)) / _SHARED_BYTES_PER_CYCLE
@@ -87,7 +86,7 @@ def reread_bytes(kernel: KernelPlan, target: Target) -> float:
 
 def _fill(tile: Traffic, together: int) -> float:
     cycles: float = tile.stored_bytes / tile.sharers**_MULTICAST_GAIN / _L2_BYTES_PER_CYCLE
-    cycles *= 1 + _SHORT_ROW_COST * (_LINE_BYTES / (operand_swizzle(tile) or _LINE_BYTES) - 1)
+    cycles *= 1 + _SHORT_ROW_COST * (_LINE_BYTES / (tile.swizzle or _LINE_BYTES) - 1)
     if tile.engine != "tma":
         copies = math.prod(tile.tile_shape) / (tile.fill_width if tile.engine == "async" else 1) / WARPGROUP_THREADS
         cycles += copies * _GATHER_INSTRUCTION * (6 + tile.fill_cost / 4) / together
@@ -99,4 +98,4 @@ def _finish(kernel: KernelPlan) -> float:
     storing = _TMA_STORE if launch.stores_by_tma else _STAGED_STORE if launch.staged_parts else _DIRECT_STORE
     storing += _NARROW_PANELS * (launch.stores_by_tma and kernel.atom[1] // launch.staged_parts % 32 > 0)
     reading = 0 if launch.prefetches else _DIRECT_READ * kernel.epilogue_bytes / kernel.result_bytes
-    return storing + reading + _INSTRUCTION * kernel.epilogue_instructions
+    return (storing + reading) * kernel.stored_share + _INSTRUCTION * kernel.epilogue_instructions

@@ -42,7 +42,7 @@ class Matrix(NamedTuple):
 def chains(sch: Schedule, stage: Stage, product: MatrixProduct) -> list[tuple[str, Schedule, Chain]]:
     """The ways to finish a product, each with the start of its name and its own schedule. The longest are first."""
     matrix, found = Matrix.of(stage, product), list[tuple[str, Schedule, Chain]]()
-    if descendants(sch, [stage]) not in ([], [epilogue_of(sch, stage)]):
+    if sch.descendants([stage]) not in ([], [epilogue_of(sch, stage)]):
         for piece in _PIECES if matrix.columns.extent > _LONGEST_ROW else ():
             if chain := _in_pieces(cut := sch.copy(), matrix, piece):
                 found.append((f"cut by {piece}, chained ", cut, chain))
@@ -80,14 +80,14 @@ def _in_pieces(sch: Schedule, matrix: Matrix, piece: int) -> Chain | None:
     """Each tile reduces its piece of the rows, for a later kernel to combine. None if the product is stored anyway."""
     whole = longest_chain(sch, matrix, "fragment", math.inf).stages
     reductions = [stage for stage, each in zip(whole, epilogues_of(sch, matrix, whole)) if each.reduce_axes]
-    waiting = descendants(sch, reductions)
+    waiting = sch.descendants(reductions)
     for stage in reductions:
         absorb_producers(sch, stage, but=[each for each in whole if each not in waiting])
     online = run_sums_online(sch, reductions)
     for stage in (each for each in reductions if each not in waiting):
         sch.rfactor(stage, -(-matrix.columns.extent // piece), multiple=piece)
     sch.stages()  # gives handles on the pieces of the sums too
-    members = _joinable(sch, matrix, 0, ())
+    members = _joinable(sch, matrix, None, ())
     size = sch.definition(matrix.stage).buffer.size
     is_stored = any(sch.definition(x).buffer.size == size and is_read_outside(sch, x, members) for x in members)
     return None if is_stored or not online.issuperset(set(waiting) & set(reductions)) else Chain(members, piece=piece)
@@ -97,7 +97,7 @@ def run_sums_online(sch: Schedule, reductions: Iterable[Stage]) -> set[Stage]:
     """Those that can, against a maximum among the others."""
     listed, online = list(reductions), set[Stage]()
     for maximum in (each for each in listed if sch.definition(each).reducer_name == "max"):
-        for stage in (each for each in listed if each in descendants(sch, [maximum])):
+        for stage in (each for each in listed if each in sch.descendants([maximum])):
             with suppress(ScheduleError):
                 sch.run_online(stage, maximum)
                 online.add(stage)
@@ -108,20 +108,13 @@ def is_read_outside(sch: Schedule, stage: Stage, inside: Collection[Stage]) -> b
     return sch.is_output(stage) or any(consumer not in inside for consumer in sch.consumers(stage))
 
 
-def descendants(sch: Schedule, stages: Iterable[Stage]) -> list[Stage]:
-    found = list(dict.fromkeys(consumer for stage in stages for consumer in sch.consumers(stage)))
-    for each in found:
-        found += [consumer for consumer in sch.consumers(each) if consumer not in found]
-    return found
-
-
 def epilogues_of(sch: Schedule, matrix: Matrix, stages: Iterable[Stage]) -> tuple[Epilogue, ...]:
     return placed_on(sch.definition(matrix.stage), tuple(map(sch.definition, stages)))
 
 
-def _joinable(sch: Schedule, matrix: Matrix, longest_row: float, but: Collection[Stage]) -> list[Stage]:
-    """A stage joins once all that it needs of the product's descendants have."""
-    following, members = descendants(sch, [matrix.stage]), list[Stage]()
+def _joinable(sch: Schedule, matrix: Matrix, longest_row: float | None, but: Collection[Stage]) -> list[Stage]:
+    """A stage joins once all that it needs of the product's descendants have. With no `longest_row`, by pieces."""
+    following, members = sch.descendants([matrix.stage]), list[Stage]()
     while len(members) < _MOST_STAGES:
         outside = [each for each in following if each not in members]
         free = (each for each in outside if sch.is_untouched(each) and each not in but)
@@ -132,7 +125,7 @@ def _joinable(sch: Schedule, matrix: Matrix, longest_row: float, but: Collection
     return members
 
 
-def _fits(sch: Schedule, matrix: Matrix, members: list[Stage], longest_row: float) -> bool:
+def _fits(sch: Schedule, matrix: Matrix, members: list[Stage], longest_row: float | None) -> bool:
     """Whether the last needs no more than its own elements, or the rest of their rows or pieces."""
     root = sch.definition(matrix.stage)
     try:
@@ -141,7 +134,7 @@ def _fits(sch: Schedule, matrix: Matrix, members: list[Stage], longest_row: floa
         return False
     dropped = {axis for axis in root.spatial_axes if axis.extent > 1 and axis not in last.axes}
     are_rows = root.axes.index(matrix.rows) < root.axes.index(matrix.columns)
-    is_short = last.piece if not longest_row else matrix.columns.extent <= longest_row and not last.piece
+    is_short = last.piece if longest_row is None else matrix.columns.extent <= longest_row and not last.piece
     return not dropped or (dropped == {matrix.columns} and are_rows and bool(is_short))
 
 
@@ -149,7 +142,7 @@ def _reduce_picks(sch: Schedule, matrix: Matrix, but: Collection[Stage]) -> None
     """One thread of a row holds a pivot, or the logit of a label. A reduction hands it to the others."""
 
     def picks() -> Iterator[tuple[Stage, int]]:
-        following = descendants(sch, [matrix.stage])
+        following = sch.descendants([matrix.stage])
         made = {sch.definition(each).buffer for each in following}
         for stage in (each for each in following if sch.is_untouched(each) and each not in (*but, *copies)):
             for position, read in enumerate(sch.definition(stage).operands):
@@ -158,7 +151,7 @@ def _reduce_picks(sch: Schedule, matrix: Matrix, but: Collection[Stage]) -> None
 
     copies = list[Stage]()
     for stage in dict(picks()):  # what is computed for one element need not be for all
-        shared = [each for each in descendants(sch, [matrix.stage]) if len(sch.consumers(each)) > 1]
+        shared = [each for each in sch.descendants([matrix.stage]) if len(sch.consumers(each)) > 1]
         if sch.is_untouched(stage):
             absorb_producers(sch, stage, but=[*shared, *sch.consumers(matrix.stage)])
     while pick := next(picks(), None):

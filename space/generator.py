@@ -1,8 +1,8 @@
 """Applies schedule rules to each stage of a workload, and collects the sketches."""
 
+import heapq
 from collections.abc import Callable, Iterable, Sequence
-from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, unknown
@@ -50,6 +50,28 @@ RULE_SETS: dict[str, Sequence[Rule]] = {
 _MAX_SKETCHES = 32
 
 
+class _Variant(NamedTuple):
+    """A rule takes a stage with all that it fuses, so the variants differ in their groupings too.
+
+    Of too many combinations, those stay that are not mixed, and then those of the rules that are listed first.
+    """
+
+    schedule: Schedule
+    names: tuple[str, ...] = ()
+    is_mixed: bool = False  # some later kernel has neither its first variant, nor that of an earlier one
+    rank: int = 0
+
+    def extended(self, stage: Stage, target: Target, rules: Sequence[Rule]) -> list["_Variant"]:
+        if not self.schedule.is_untouched(stage):
+            return [self]
+        options = _options(self.schedule, stage, target, rules)
+        usual = next((name for name, _ in options if name in self.names), options[0][0])
+        return [
+            _Variant(each, (*self.names, name), self.is_mixed or (bool(self.names) and name != usual), self.rank + rank)
+            for rank, (name, each) in enumerate(options)
+        ]
+
+
 def sketches(workload: Workload, target: str | Target = "auto", rules: Rules = "default") -> list[Sketch]:
     """The design space of a workload. `rules` names a set, or lists sets and rules of your own.
 
@@ -63,16 +85,14 @@ def sketches(workload: Workload, target: str | Target = "auto", rules: Rules = "
     reductions = [stage for stage in remaining if start.definition(stage).reducer]
     for stage in reductions:
         split_divided_axes(start, stage)
-    variants: list[tuple[tuple[str, ...], Schedule]] = [((), start)]
+    variants = [_Variant(start)]
     for stage in reductions + [stage for stage in reversed(remaining) if stage not in reductions]:
-        grown = [_variants(names, schedule, stage, hardware, chosen) for names, schedule in variants]
-        if sum(map(len, grown)) > _MAX_SKETCHES:  # too many combinations: each takes a different one
-            turns = count()
-            grown = [[options[next(turns) % len(options)]] if len(options) > 1 else options for options in grown]
-        variants = [variant for options in grown for variant in options]
-    for _, schedule in variants:
-        complete(schedule, hardware)
-    return [Sketch(workload, schedule.trace, ", ".join(names), hardware) for names, schedule in variants]
+        variants = [longer for variant in variants for longer in variant.extended(stage, hardware, chosen)]
+        kept = heapq.nsmallest(_MAX_SKETCHES, variants, key=lambda variant: (variant.is_mixed, variant.rank))
+        variants = [variant for variant in variants if variant in kept]
+    for variant in variants:
+        complete(variant.schedule, hardware)
+    return [Sketch(workload, each.schedule.trace, ", ".join(each.names), hardware) for each in variants]
 
 
 def library_sketches(workload: Workload, target: Target, library: str) -> list[Sketch]:
@@ -80,7 +100,7 @@ def library_sketches(workload: Workload, target: Target, library: str) -> list[S
 
     def rule(schedule: Schedule, stage: Stage, target: Target) -> list[tuple[str, Schedule]]:
         offered = _applied(RULE_SETS[library][0], schedule.copy(), stage, target)
-        return offered or [(name, x) for (name,), x in _variants((), schedule, stage, target, RULE_SETS["default"])[:1]]
+        return offered or _options(schedule, stage, target, RULE_SETS["default"])[:1]
 
     return [sketch for sketch in sketches(workload, target, rule) if sketch.trace.origin == library]
 
@@ -94,13 +114,9 @@ def _listed(rules: Rules) -> list[Rule]:
     return list(dict.fromkeys(found))
 
 
-def _variants(
-    names: tuple[str, ...], schedule: Schedule, stage: Stage, target: Target, rules: Sequence[Rule]
-) -> list[tuple[tuple[str, ...], Schedule]]:
-    if not schedule.is_untouched(stage):
-        return [(names, schedule)]
+def _options(schedule: Schedule, stage: Stage, target: Target, rules: Sequence[Rule]) -> list[tuple[str, Schedule]]:
     found = [variant for rule in rules for variant in _applied(rule, schedule.copy(), stage, target)]
-    return [((*names, name), each) for name, each in found or fallback(schedule.copy(), stage, target)]
+    return found or list(fallback(schedule.copy(), stage, target))
 
 
 def _applied(rule: Rule, schedule: Schedule, stage: Stage, target: Target) -> list[tuple[str, Schedule]]:

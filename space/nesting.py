@@ -20,7 +20,6 @@ from metasched.space.chains import (
     WIDEST_TILE,
     Chain,
     Matrix,
-    descendants,
     epilogues_of,
     is_read_outside,
     longest_chain,
@@ -79,7 +78,7 @@ class Nesting(NamedTuple):
 
 def nestings(sch: Schedule, stage: Stage, sides_of: SidesOf, scope: str) -> Iterator[tuple[str, Schedule, Nesting]]:
     """Those that take `stage` in, each with the start of its name and its own schedule."""
-    following = descendants(sch, [stage])
+    following = sch.descendants([stage])
     near = dict.fromkeys([*following, *(producer for each in following for producer in sch.producers(each))])
     products = [each for each in near if each is not stage and _is_product(sch, each)]
     ways = {"": _Chooser.in_one_pass, "two-pass ": _Chooser.in_two_passes, "side by side, ": _Chooser.side_by_side}
@@ -172,7 +171,7 @@ class _Chooser:
 
     def _without_waiting(self) -> set[Stage]:
         """Rewrites the root so that it need not wait for the reductions. Gives the sums that now run online."""
-        sch, waiting = self.sch, descendants(self.sch, self.reductions)
+        sch, waiting = self.sch, self.sch.descendants(self.reductions)
         before = {producer for stage in (self.root, *waiting) for producer in sch.producers(stage)}
         absorb_producers(sch, self.root, but=[x for x in before if x not in waiting or is_worth_keeping(sch, x)])
         with suppress(ScheduleError):
@@ -183,7 +182,7 @@ class _Chooser:
         """Whether it may take a part of each row at a time."""
         sch, inside = self.sch, [self.root, *(stage for each in feeders for stage in each.epilogues)]
         placed = (pair for x in feeders for pair in zip(x.epilogues, epilogues_of(sch, x.matrix, x.epilogues)))
-        waiting = set(descendants(sch, (stage for stage, each in placed if each.reduce_axes))) & set(inside)
+        waiting = set(sch.descendants((stage for stage, each in placed if each.reduce_axes))) & set(inside)
         size = sch.definition(feeders[-1].matrix.stage).buffer.size
         tiles = (stage for stage in waiting - {self.root} if sch.definition(stage).buffer.size == size)
         is_stored = any(is_read_outside(sch, stage, inside) for stage in tiles)
@@ -205,7 +204,7 @@ class _Chooser:
     def _read_of(self, stage: Stage) -> Access:
         """Where the root's left operand reads it, over the root's axes."""
         sch, root = self.sch, self.sch.definition(self.root)
-        between = [sch.definition(each) for each in descendants(sch, [stage])]
+        between = [sch.definition(each) for each in sch.descendants([stage])]
         reads = accesses(written_out(left_operand(root), between))
         reads = [x for x in reads if x.buffer is sch.definition(stage).buffer and root.reduce_axes[0] in variables(x)]
         if len(reads) != 1:
@@ -241,7 +240,7 @@ class _Chooser:
 
     def _epilogues(self, matrix: Matrix, later: list[Stage]) -> list[Stage]:
         """A stage that needs several guests goes to the last of them."""
-        others = [self.root, *descendants(self.sch, [self.root, *later]), *self.taken]
+        others = [self.root, *self.sch.descendants([self.root, *later]), *self.taken]
         self.taken += (stages := longest_chain(self.sch, matrix, self.scope, math.inf, but=others).stages)
         return stages
 

@@ -19,9 +19,9 @@ from itertools import islice
 from pathlib import Path
 
 import metasched as ms
+from benchmarks.chain_definitions import workload_of
 from benchmarks.prior.recordings import FOLDER, Recording, Trial, write
 from benchmarks.prior.train import Example, trained
-from metasched.cli.spec import read_workload
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_cuda
 from metasched.codegen.source import Binary
@@ -33,19 +33,18 @@ from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution
 
 DRAWS, RANDOM_TRIALS, BATCH, GRACE_SECONDS = 24, 16, 24, 8
-HOPELESS = 12  # times slower than the best draw, by the model
 
 
-def candidates(sampler, sketches, model, evolution):
+def candidates(sampler, sketches, model, evolution, hopeless):
     def ranked(count, among=()):
         drawn = list(islice(sampler.fresh(set(), among), count))
         return sorted(zip(model.predict([x.plan for x in drawn]) if drawn else [], drawn), key=lambda pair: pair[0])
 
     bests = sorted((pair for x in sketches for pair in ranked(DRAWS, [x])[:1]), key=lambda pair: pair[0])
-    drawn = [pair for pair in ranked(4 * RANDOM_TRIALS) if pair[0] < HOPELESS * bests[0][0]]
+    drawn = [pair for pair in ranked(4 * RANDOM_TRIALS) if pair[0] < hopeless * bests[0][0]]
     yield from evolution.propose(BATCH // 2)
     for guess, candidate in bests + sampler.rng.sample(drawn, min(RANDOM_TRIALS, len(drawn))):
-        if guess < HOPELESS * bests[0][0] and candidate.plan not in sampler.taken:
+        if guess < hopeless * bests[0][0] and candidate.plan not in sampler.taken:
             yield candidate
     while batch := evolution.propose(BATCH):
         yield from batch
@@ -67,13 +66,13 @@ def measured(candidate, target, runner, best_us):
 
 def record(job):
     words, prior, options, end = job
-    target, workload = resolve_target(options.target, present=True), read_workload([words]).workload
+    target, workload = resolve_target(options.target, present=True), workload_of(words)
     sketches, trials, plans = ms.sketches(workload, target), [], []
     sampler = Sampler(sketches, target, options.seed)
     model = XGBoostModel(target, prior=options.shipped or (prior.exists() and Forest(prior.read_bytes())))
     evolution, end = Evolution(sampler, model, MUTATORS), min(end, time.time() + options.each)
     with closing(LocalRunner(workload, target)) as runner:
-        for candidate in islice(candidates(sampler, sketches, model, evolution), options.trials):
+        for candidate in islice(candidates(sampler, sketches, model, evolution, options.hopeless), options.trials):
             best_us = min((each.latency_us for each in trials if each.latency_us), default=None)
             result, spilled, seconds = measured(candidate, target, runner, best_us)
             latency_us, failure = (None, result.kind) if isinstance(result, Failure) else (round(result, 3), None)
@@ -121,6 +120,7 @@ def main():
     parser.add_argument("--each", type=float, default=54, help="seconds at most, for each workload")
     parser.add_argument("--seconds", type=float, default=440, help="at most, in all")
     parser.add_argument("--shipped", action="store_true", help="for workloads that the shipped prior has not seen")
+    parser.add_argument("--hopeless", type=float, default=12, help="times slower than the best draw, by the model")
     parser.add_argument("--seed", type=int, default=0)
     options, context = parser.parse_args(), multiprocessing.get_context("spawn")
     lines, end = options.workloads.read_text().splitlines(), time.time() + options.seconds

@@ -9,7 +9,7 @@ import lzma
 from pathlib import Path
 from typing import NamedTuple
 
-from metasched.cli.spec import read_workload
+from benchmarks.chain_definitions import workload_of
 from metasched.hardware.target import Target
 from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
@@ -27,13 +27,13 @@ class Trial(NamedTuple):
 
 
 class Recording(NamedTuple):
-    workload: str  # as on the command line
+    workload: str  # as `workload_of` reads it
     target: Target
     sketches: list[tuple[str, Trace]]
     trials: list[Trial]
 
     def plans(self):
-        workload = read_workload([self.workload]).workload
+        workload = workload_of(self.workload)
         sketches = [Sketch(workload, trace, name) for name, trace in self.sketches]
         for trial in self.trials:
             kinds = (each.decision_kind for each in sketches[trial.sketch].trace.sampling)

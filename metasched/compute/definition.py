@@ -24,6 +24,7 @@ from metasched.ir.expr import (
     flattened,
     op,
     row_major_strides,
+    substitute,
     uncast,
     variables,
     walk,
@@ -104,6 +105,12 @@ class Definition(Caching):
     def result_steps(self) -> dict[Expr, int]:
         return _steps(self.buffer.at(*self.indices))
 
+    def value_at(self, read: Expr) -> Expr | None:
+        """What a read of an elementwise stage gives, if it is one."""
+        if isinstance(read, Access) and read.buffer is self.buffer:
+            return substitute(self.body, dict(zip(variables(*self.indices), read.indices)))
+        return None
+
     def linear_read(self, buffer: Buffer) -> tuple[Affine, ...] | None:
         """The indices at which `buffer` is read, if it is read at just one place and they are linear."""
         found = [forms for operand, forms in zip(self.operands, self.operand_forms) if operand.buffer is buffer]
@@ -130,6 +137,11 @@ class Definition(Caching):
         """Roughly what the body's arithmetic takes. That on indices is mostly shared or hoisted, so it is left out."""
         on_data = {node for node in walk(self.body) if isinstance(node, Op) and node.args[0].dtype is not INDEX}
         return sum(8 if node.name in COSTLY else node.dtype is not BOOL for node in on_data)
+
+    @cached_property
+    def special_functions(self) -> int:
+        """The operations of its body that a GPU has few units for."""
+        return len({node for node in walk(self.body) if isinstance(node, Op) and node.name in (*COSTLY, "sqrt")})
 
 
 def follows_elementwise(consumer: Definition, produced: Buffer) -> bool:

@@ -103,9 +103,8 @@ def written_out(expr: Expr, stages: Iterable[Definition]) -> Expr:
     elementwise = {stage.buffer: stage for stage in stages if not stage.reducer and _is_plain(stage)}
 
     def computed(node: Expr) -> Expr | None:
-        if not isinstance(node, Access) or not (stage := elementwise.get(node.buffer)):
-            return None
-        return substitute(stage.body, dict(zip(variables(*stage.indices), node.indices)))
+        stage = elementwise.get(node.buffer) if isinstance(node, Access) else None
+        return stage.value_at(node) if stage else None
 
     while any(read.buffer in elementwise for read in accesses(expr)):
         expr = rewrite(expr, computed)

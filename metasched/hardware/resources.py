@@ -13,8 +13,9 @@ from metasched.hardware.target import (
     WARPGROUP_THREADS,
     Target,
 )
+from metasched.ir.dtype import DType
 
-MBARRIER_BYTES = 8
+MBARRIER = DType.INT64
 _REGISTER_STEP = 8  # registers are handed out in eights
 _MAX_RESIDENT_BLOCKS = 32
 
@@ -23,15 +24,25 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def shared_footprint(nbytes: int, swizzled: bool) -> int:
-    """The room that a shared buffer takes. Swizzled buffers come first, so these sizes keep all aligned."""
-    return round_up(nbytes, SWIZZLE_ALIGNMENT if swizzled else VECTOR_BYTES)
+class Room(NamedTuple):
+    """What a buffer takes of shared memory."""
+
+    nbytes: int
+    is_swizzled: bool = False
+
+    @staticmethod
+    def for_mbarriers(count: int) -> "Room":
+        return Room(count * MBARRIER.itemsize)
 
 
-def shared_total(buffers: Sequence[tuple[int, bool]]) -> int:
-    """The room for buffers of these sizes, swizzled or not. Nothing follows the last, so it needs no padding."""
-    *others, (last, _) = sorted(buffers, key=lambda buffer: not buffer[1]) or [(0, False)]
-    return sum(shared_footprint(*buffer) for buffer in others) + shared_footprint(last, swizzled=False)
+def shared_layout(table: Sequence[Room]) -> tuple[dict[int, int], int]:
+    """The offset of each buffer by its position, in rising order, and the bytes of all. Swizzled ones come first."""
+    offsets, end = {}, 0
+    for position in sorted(range(len(table)), key=lambda n: not table[n].is_swizzled):
+        nbytes, is_swizzled = table[position]
+        offsets[position] = round_up(end, SWIZZLE_ALIGNMENT if is_swizzled else VECTOR_BYTES)
+        end = offsets[position] + nbytes
+    return offsets, round_up(end, VECTOR_BYTES)
 
 
 def shuffle_group(extent: int, stride: int, threads: int) -> int:

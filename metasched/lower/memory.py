@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from metasched.hardware.atoms import VECTOR_BYTES
-from metasched.hardware.resources import round_up, shared_footprint
+from metasched.hardware.resources import Room, round_up, shared_layout
 from metasched.hardware.target import Target
 from metasched.ir.expr import ZERO, Access, Buffer, Expr, op, ravel
 from metasched.ir.stmt import PARALLEL, Alloc, Body, For, KernelCall, Program, Stmt, int_attr
@@ -45,11 +45,9 @@ def _swizzled(access: Access, width: int) -> Expr:
 
 def allocate_shared(kernel: Body, target: Target) -> Body:
     """Moves shared buffers to the top of the kernel, each at an offset in the block's dynamic memory."""
-    shared = sorted(allocations(kernel, "shared"), key=lambda alloc: "swizzle" not in alloc.attrs)
-    placed, offset = [], 0
-    for alloc in shared:
-        placed.append(Alloc(alloc.buffer, {"offset": offset}))
-        offset += shared_footprint(alloc.buffer.nbytes, "swizzle" in alloc.attrs)
+    shared = allocations(kernel, "shared")
+    offsets, _ = shared_layout([Room(alloc.buffer.nbytes, "swizzle" in alloc.attrs) for alloc in shared])
+    placed = [Alloc(shared[position].buffer, {"offset": offset}) for position, offset in offsets.items()]
     threads = launch_loops(kernel)[1]
     body = (*placed, *_without_allocs(threads.body, {alloc.buffer for alloc in shared}))
     return with_thread_loop(kernel, replace(threads, body=body))

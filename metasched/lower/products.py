@@ -4,6 +4,7 @@ from metasched.hardware.atoms import WARPGROUP_INSTRUCTIONS
 from metasched.ir.expr import ZERO, op
 from metasched.ir.stmt import Body, Call, For
 from metasched.ir.trees import all_accesses, statements
+from metasched.lower.channels import accumulators
 
 
 def are_products(body: Body) -> bool:
@@ -13,8 +14,8 @@ def are_products(body: Body) -> bool:
 
 
 def in_flight(products: Body, pending: int) -> Body:
-    """Afterwards, only so many of the latest groups of products may still run."""
-    return Call("wgmma_fence"), *products, Call("wgmma_commit"), Call("wgmma_wait", attrs={"pending": pending})
+    channel = accumulators(pending)
+    return *channel.filled(*products), *channel.wait
 
 
 def pinned(products: Body, body: Body) -> Body:

@@ -10,10 +10,11 @@ from metasched.errors import BuildError
 from metasched.hardware.atoms import WGMMA
 from metasched.hardware.target import WARPGROUP_THREADS
 from metasched.hardware.tma import residual
-from metasched.ir.dtype import BOOL, DType
 from metasched.ir.expr import Access, Buffer, Const, Expr, Var, cast, in_bounds, op, rewrite, uncast, unravel, zero
-from metasched.ir.stmt import UNROLLED, Alloc, Block, Body, Call, For, If, Stmt, Store, int_attr
+from metasched.ir.stmt import UNROLLED, Alloc, Block, Body, Call, For, Stmt, Store, int_attr
 from metasched.ir.trees import loop_nest, perfect_nest, stores, substitute_body, transform
+from metasched.lower import channels
+from metasched.lower.channels import Mbarriers, by_leader
 from metasched.lower.fragments import own_elements
 from metasched.lower.tma import BoxTransfer, tile_swizzle, transfer
 
@@ -30,18 +31,16 @@ class StagedStore:
         store, self._place = stores(self._body)[0], [loop.var for loop in self._loops]
         shape = groups, *(loop.count for loop in self._loops)
         self._tile = Buffer(f"{store.target.buffer.name}_shared", shape, store.target.dtype, "shared")
-        self._element, self._barrier = self._tile.at(group, *self._place), Call("warpgroup_barrier", (group,))
-        self._is_leader = op("eq", thread % WARPGROUP_THREADS, 0)
+        self._element, by_tma = self._tile.at(group, *self._place), epilogue.attrs["engine"] == "tma"
+        self._channel = channels.staging(group, thread, by_tma)
         self.first: Body = (Alloc(self._tile, {"swizzle": tile_swizzle(self._tile)}),)
         self.before: Body = ()
-        by_tma = epilogue.attrs["engine"] == "tma"
-        self.last: Body = (If(self._is_leader, (Call("tma_store_wait"),)),) * by_tma  # until the tile has been read
-        if not by_tma:
-            each_part = self._barrier, *self._fill(self._element, store.value), self._barrier, self._stores_by_threads()
-        elif parts == 1 and (prefetched := residual(store.target, store.value)):
-            each_part = *self._with_residual(store.value, prefetched), *self._stores_by_tma()
+        self.last: Body = (by_leader(thread, Call("tma_store_wait")),) if by_tma else ()  # until the tile has been read
+        if by_tma and parts == 1 and (prefetched := residual(store.target, store.value)):
+            filling = *self._with_residual(store.value, prefetched), *self._channel.commit
         else:
-            each_part = *self.last, self._barrier, *self._fill(self._element, store.value), *self._stores_by_tma()
+            filling = self._channel.filled(*self._fill(self._element, store.value))
+        each_part = *filling, self._stores_by_tma() if by_tma else self._stores_by_threads()
         self.after = loop_nest([(part, parts)], each_part, UNROLLED) if parts > 1 else each_part
 
     def _fill(self, target: Access, value: Expr) -> Body:
@@ -55,9 +54,8 @@ class StagedStore:
         body = loop_nest([(loop.var, loop.count) for loop in self._loops], (Store(target, rewrite(value, guarded)),))
         return own_elements(Block(self._epilogue.name, body), WGMMA, self._thread)
 
-    def _stores_by_tma(self) -> Body:
-        issue = *transfer(self._epilogue).stores(self._tile, self._group), Call("tma_store_commit")
-        return Call("fence_async_proxy"), self._barrier, If(self._is_leader, issue)
+    def _stores_by_tma(self) -> Stmt:
+        return by_leader(self._thread, *self._channel.used(*transfer(self._epilogue).stores(self._tile, self._group)))
 
     def _stores_by_threads(self) -> Stmt:
         def from_tile(stmt: Stmt) -> Body | None:
@@ -75,20 +73,16 @@ class StagedStore:
     def _with_residual(self, value: Expr, prefetched: Access) -> Body:
         (groups, *sides), box = self._tile.shape, transfer(self._epilogue)
         assert isinstance(box, BoxTransfer)
-        landed, phase = Buffer("landed", (groups,), DType.INT64, "shared"), Buffer("phase", (), BOOL, "local")
-        own = op("address", landed.at(self._group))
-        set_up = If(self._is_leader, (Call("mbarrier_init", (own, Const(1))), Call("fence_async_proxy")))
-        self.first += Alloc(landed), set_up, self._barrier, Alloc(phase), Store(phase.at(), zero(BOOL))
+        landed = Mbarriers.of("landed", groups, arrivals=1)
+        set_up, channel = channels.prefetch(landed, self._group, self._thread, self._tile.nbytes // groups)
         source = BoxTransfer(self._loops, self._place, sides, prefetched, box.mask, self._epilogue.attrs)
-        expect = Call("mbarrier_arrive_expect", (own, Const(self._tile.nbytes // groups)))
-        loads = source.loads(self._tile, self._group, own)
-        self.before = (If(self._is_leader, (Call("tma_store_wait"), expect, *loads)),)
+        loads = source.loads(self._tile, self._group, landed.at(self._group))
+        self.first += set_up
+        self.before = (by_leader(self._thread, *channel.filled(*loads)),)
         # All reads come before all writes, since a compiler cannot tell that they are independent.
         value = uncast(rewrite(value, lambda node: self._element if node == prefetched else None))
         finished = Buffer("finished", tuple(sides), value.dtype, "fragment")
-        return (
-            Call("mbarrier_wait", (own, op("select", phase.at(), 1, 0))),
-            Store(phase.at(), op("not", phase.at())),
+        return channel.used(
             Alloc(finished),
             *self._fill(finished.at(*self._place), value),
             *self._fill(self._element, cast(finished.at(*self._place), self._tile.dtype)),

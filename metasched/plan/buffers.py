@@ -1,16 +1,32 @@
-"""What a kernel on tensor cores keeps on the chip beside its tiles: fragments, and the rows that warps exchange."""
+"""The table of what a kernel keeps on the chip: buffers in shared memory, and fragments with their live ranges.
+
+Lowering allocates the same buffers, and `shared_layout` places them for both.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from metasched.hardware.resources import Room, shuffle_group
 from metasched.ir.expr import Buffer
+from metasched.ir.stmt import THREADS
+from metasched.plan.traffic import Traffic
+from metasched.stages.state import Loop
 from metasched.stages.steps import Step
 from metasched.stages.structure import exchanges
 from metasched.stages.tiles import digits_of, loops_inside, volume
 from metasched.stages.tree import KernelTree
 
 _REGISTER_BYTES = 4
+
+
+class Staging(NamedTuple):
+    """How an epilogue's results go through shared memory."""
+
+    nbytes: int  # for each consumer
+    parts: int
+    by_tma: bool
+    prefetches: bool  # a residual
 
 
 class _Held(NamedTuple):
@@ -23,7 +39,7 @@ class _Held(NamedTuple):
 
 def tile_elements(member: KernelTree) -> int:
     """Of each result that waits for its epilogues."""
-    return volume(loop for loop in loops_inside(member.root, member.finish) if not loop.reduces)
+    return volume([loop for loop in loops_inside(member.root, member.finish) if not loop.reduces])
 
 
 def held_registers(kernel: KernelTree, steps: list[Step], threads: int) -> int:
@@ -58,12 +74,44 @@ def _itemsize(buffer: Buffer, step: Step) -> int:
     return buffer.dtype.itemsize if step.member.inherited else max(buffer.dtype.itemsize, _REGISTER_BYTES)
 
 
-def exchange_buffers(member: KernelTree, groups: int) -> list[int]:
-    """The bytes of those through which so many warps or warpgroups combine their parts of rows."""
-    inside = digits_of(loops_inside(member.root, member.finish))
-    return [
-        groups * volume(digit for digit in inside if digit.axis in epilogue.axes) * buffer.dtype.itemsize
-        for epilogue in member.placed
-        for _ in exchanges(member, epilogue)
-        for buffer in epilogue.definition.buffers
-    ]
+def shared_table(
+    kernel: KernelTree, operands: Sequence[Traffic], groups: int, staged: Sequence[Staging] = ()
+) -> list[Room]:
+    """`groups` counts what computes: the consumer warpgroups, the warps on tensor cores, or else the threads."""
+    root, atom, teams = kernel.root, kernel.root.atom, kernel.root.options.teams
+    table = [Room(x.stored_bytes * x.depth, bool(atom and x.swizzle)) for x in operands if x.scope == "shared"]
+    if not atom:
+        return table + [room for member in kernel.members for room in _posts_of_threads(member, groups)]
+    table += posts_of_rows(kernel, groups)
+    if not atom.is_warpgroup:
+        sharing_the_sum = (x for x in root.loops if x.reduces and x.extent > 1 and root.is_spread(x))
+        return table + [Room(groups * tile_elements(kernel) * root.buffer.dtype.itemsize) for _ in sharing_the_sum]
+    table += (Room.for_mbarriers(depth) for depth in rings(kernel).values() for _ in ("full", "empty"))
+    table += [Room.for_mbarriers(teams)] if teams > 1 else []
+    table += (Room(groups * each.nbytes, is_swizzled=True) for each in staged)
+    return table + [Room.for_mbarriers(groups) for each in staged if each.prefetches]
+
+
+def rings(kernel: KernelTree) -> dict[Loop, int]:
+    """The depth of each loop at which tiles are filled."""
+    levels = (member.level_of(tile.attach) for member in kernel.members for tile in member.tiles.values())
+    return {level.loop: level.options.depth for level in levels}
+
+
+def posts_of_rows(kernel: KernelTree, groups: int) -> list[Room]:
+    """Through which so many warps or warpgroups combine their parts of rows."""
+    rooms, reductions = [], [(each, x) for each in kernel.members for x in each.placed if x.reduce_axes]
+    for member, epilogue in reductions:
+        rows = volume(x for x in digits_of(loops_inside(member.root, member.finish)) if x.axis in epilogue.axes)
+        sizes = [groups * rows * buffer.dtype.itemsize for buffer in epilogue.definition.buffers]
+        rooms += [Room(nbytes) for _ in exchanges(member, epilogue) for nbytes in sizes]
+    return rooms
+
+
+def _posts_of_threads(member: KernelTree, threads: int) -> Iterator[Room]:
+    """Through which threads combine what shuffles cannot."""
+    root = member.root
+    bound = [loop for loop in root.loops[: len(root.kinds)] if root.kind(loop) in THREADS]  # those are outermost
+    for position, loop in (pair for pair in enumerate(bound) if pair[1].reduces):
+        if (group := shuffle_group(loop.extent, volume(bound[position + 1 :]), threads)) < loop.extent:
+            yield from (Room(threads // group * buffer.dtype.itemsize) for buffer in root.definition.buffers)

@@ -5,21 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from metasched.errors import Rejection, ScheduleError
-from metasched.hardware.atoms import STAGING, swizzle_bytes
-from metasched.hardware.resources import (
-    register_cap,
-    resident_blocks,
-    shared_footprint,
-    shared_total,
-    shuffle_group,
-)
+from metasched.hardware.atoms import STAGING
+from metasched.hardware.resources import register_cap, resident_blocks, shared_layout
 from metasched.hardware.target import MAX_THREADS, WARP, Target
-from metasched.ir.stmt import THREADS
-from metasched.plan.buffers import exchange_buffers, tile_elements
+from metasched.plan.buffers import shared_table
 from metasched.plan.traffic import Member, Traffic
 from metasched.stages.options import LoopOptions
 from metasched.stages.state import PLAIN_LAYOUT
-from metasched.stages.tiles import digits_of, loops_inside, masked_axes, volume
+from metasched.stages.tiles import digits_of, loops_inside, masked_axes
 from metasched.stages.tree import KernelTree
 
 OVERHEAD_REGISTERS = 26  # addresses, counters and barrier phases
@@ -48,21 +41,17 @@ def thread_launch(
     _check_no_producer(kernel, operands)
     cap = register_cap(threads, options.resident)
     registers = OVERHEAD_REGISTERS + accumulators + 4 * math.isqrt(accumulators)
-    shared = tile_bytes(operands, swizzled=False) + _exchange_bytes(kernel, threads)
+    _, shared = shared_layout(shared_table(kernel, operands, threads))
     return fitted(Occupancy(threads, registers, cap, shared), min(registers, cap), options, target)
 
 
 def warp_launch(kernel: KernelTree, warps: int, held: int, members: Sequence[Member], target: Target) -> Occupancy:
-    root, options, threads = kernel.root, kernel.root.options, warps * WARP
+    options, threads = kernel.root.options, warps * WARP
     cap = register_cap(threads, options.resident)
     registers = OVERHEAD_REGISTERS + held + max(map(_operand_registers, members))
     if held + OVERHEAD_REGISTERS > cap:
         raise Rejection("too many registers", f"{registers} of {cap}")
-    teams = sum(loop.reduces and loop.extent > 1 for loop in root.loops if root.is_spread(loop))
-    tiles = (x for member in members for x in member.operands if x.scope == "shared")
-    buffers = [(x.stored_bytes * x.depth, bool(operand_swizzle(x))) for x in tiles]
-    buffers += [(nbytes, False) for member in members for nbytes in exchange_buffers(member.tree, warps)]
-    shared = shared_total(buffers + [(warps * tile_elements(kernel) * root.buffer.dtype.itemsize, False)] * teams)
+    _, shared = shared_layout(shared_table(kernel, [x for member in members for x in member.operands], warps))
     return fitted(Occupancy(threads, registers, cap, shared), min(registers, cap), options, target)
 
 
@@ -85,21 +74,6 @@ def _operand_registers(member: Member) -> int:
     return (m + n) * k * operands[0].itemsize // (8 * WARP)
 
 
-def _exchange_bytes(kernel: KernelTree, threads: int) -> int:
-    """The shared memory through which threads combine what shuffles cannot."""
-    nbytes = 0
-    for member in (each.root for each in kernel.members):
-        bound = [loop for loop in member.loops if member.kind(loop) in THREADS]
-        for position, loop in enumerate(bound):
-            if (
-                loop.reduces
-                and (group := shuffle_group(loop.extent, volume(bound[position + 1 :]), threads)) < loop.extent
-            ):
-                sizes = (threads // group * buffer.dtype.itemsize for buffer in member.definition.buffers)
-                nbytes += sum(shared_footprint(size, swizzled=False) for size in sizes)
-    return nbytes
-
-
 def is_staged(kernel: KernelTree) -> bool:
     return any(nest.transfer.engine in STAGING for nest in kernel.epilogues)
 
@@ -120,14 +94,6 @@ def check_plain_matrices(kernel: KernelTree, operands: tuple[Traffic, ...], axes
         raise ScheduleError("tensorize: only halves can go from one product to the next in registers")
     if not are_matrices or masked_axes(kernel) or is_rearranged:
         raise ScheduleError("tensorize: each tile must be a plain matrix, gathered so that padding is zero")
-
-
-def operand_swizzle(operand: Traffic) -> int | None:
-    return swizzle_bytes(next(extent for extent in reversed(operand.tile_shape) if extent > 1) * operand.itemsize)
-
-
-def tile_bytes(operands: Sequence[Traffic], swizzled: bool) -> int:
-    return sum(shared_footprint(x.stored_bytes * x.depth, swizzled) for x in operands if x.scope == "shared")
 
 
 def fitted(launch: Occupancy, allocated_registers: int, options: LoopOptions, target: Target) -> Occupancy:

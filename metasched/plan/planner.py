@@ -4,8 +4,10 @@ Schedules with equal plans give the same kernels, so a search measures only one 
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
+from metasched.compute.definition import Definition
 from metasched.errors import Rejection, ScheduleError
 from metasched.hardware.target import MAX_BLOCKS, Target
 from metasched.ir.expr import Buffer
@@ -23,8 +25,9 @@ from metasched.plan.buffers import held_registers, tile_elements
 from metasched.plan.occupancy import Occupancy, thread_launch, warp_launch
 from metasched.plan.traffic import Digits, Member, Traffic, operand_traffic, result_run, row_alignment, store_pattern
 from metasched.plan.warpgroups import warpgroup_launch, warpgroup_roles
+from metasched.stages.epilogues import placed_on
 from metasched.stages.sharing import holding_depth
-from metasched.stages.state import Loop, Nest, State
+from metasched.stages.state import SPREAD, Loop, Nest, State
 from metasched.stages.structure import check_structure
 from metasched.stages.tiles import masked_axes, volume
 from metasched.stages.tree import KernelTree, kernels_of
@@ -57,11 +60,18 @@ class KernelPlan(NamedTuple):
     result_run: int = 0  # the bytes of one row that a task writes
     guests: tuple["KernelPlan", ...] = ()  # the other members of a kernel on tensor cores
     results: int = 0  # that the epilogues of one task work on
+    special_functions: int = 0  # that they take for each, such as exponentials
+    row_reductions: int = 0  # among them
+    stored_share: float = 1  # the elements that they store for each
+
+    @property
+    def members(self) -> tuple["KernelPlan", ...]:
+        return self, *self.guests
 
     @property
     def nbytes(self) -> int:
         """What it must read from memory and write to it, at the least."""
-        read = (x.epilogue_bytes + sum(operand.tensor_bytes for operand in x.operands) for x in (self, *self.guests))
+        read = (x.epilogue_bytes + sum(operand.tensor_bytes for operand in x.operands) for x in self.members)
         return self.result_bytes + sum(read)
 
 
@@ -81,7 +91,7 @@ def _plan_kernel(kernel: KernelTree, target: Target) -> KernelPlan:
     root, members, steps = kernel.root, kernel.members, check_structure(kernel)
     for tree in members:
         _check_bindings(tree, root, target)
-    spread = {root.kind(loop): loop.extent for loop in root.loops if root.is_spread(loop)}
+    spread = {kind: loop.extent for loop, kind in root.kinds.items() if kind in SPREAD}
     if root.atom:
         return _on_tensor_cores(kernel, held_registers(kernel, steps, root.atom.threads), spread, target)
     plans = []
@@ -149,7 +159,7 @@ def _threads(spread: dict[str, int]) -> int:
 
 
 def _member(tree: KernelTree) -> Member:
-    root, spread = tree.root, sum(map(tree.root.is_spread, tree.root.loops))
+    root, spread = tree.root, sum(map(SPREAD.__contains__, tree.root.kinds.values()))
     first_inner = max([spread, *(root.loops.index(tile.attach) + 1 for tile in tree.tiles.values() if tile.attach)])
     digits = Digits.of(tree, first_inner)
     operands = [operand_traffic(tree, position, digits, spread) for position in range(len(root.definition.operands))]
@@ -169,7 +179,9 @@ def _plan_member(member: Member, spread: dict[str, int], launch: Occupancy, shar
     if tasks > MAX_BLOCKS:
         raise Rejection("too many blocks", f"{tasks:,}")
     store_width, store_sectors = store_pattern(kernel, digits)
-    epilogue, products = _epilogue_cost(kernel), len(definition.products) or 1
+    following, products = tuple([nest.definition for nest in kernel.epilogues]), len(definition.products) or 1
+    epilogue = _epilogue_cost(definition, following, kernel.held)
+    stored = [buffer for stage in following for buffer in stage.buffers if buffer in kernel.results]
     positions = {axis: position for position, axis in enumerate(definition.axes)}
     return KernelPlan(
         digits=tuple(
@@ -202,28 +214,34 @@ def _plan_member(member: Member, spread: dict[str, int], launch: Occupancy, shar
         result_alignment=row_alignment(frozenset(kernel.results)),
         result_run=result_run(kernel),
         results=volume(loop for loop in root.loops if not loop.reduces) // tasks,
+        special_functions=epilogue.special_functions,
+        row_reductions=sum([bool(stage.reducer) for stage in following]),
+        stored_share=sum([buffer.size for buffer in stored]) / root.buffer.size if following else 1,
     )
 
 
 class _EpilogueCost(NamedTuple):
     nodes: int
     instructions: int
+    special_functions: int
     nbytes: int
 
 
-def _epilogue_cost(member: KernelTree) -> _EpilogueCost:
+@lru_cache(maxsize=1024)
+def _epilogue_cost(root: Definition, following: tuple[Definition, ...], held: frozenset[Buffer]) -> _EpilogueCost:
     """For each of the root's results. What is done once for a row is left out."""
-    epilogues, size = member.placed, member.root.buffer.size
+    epilogues, size = placed_on(root, following), root.buffer.size
     stages = [each.definition for each in epilogues if math.prod([x.extent for x in each.definition.axes]) >= size]
-    made = member.held.union(*(each.definition.buffers for each in epilogues))
+    made = held.union(*(each.definition.buffers for each in epilogues))
     read = {x for each in epilogues for x in each.definition.reads if x.scope == "global"} - made
     instructions = sum(stage.instructions + bool(stage.reducer) * len(stage.buffers) for stage in stages)
-    return _EpilogueCost(sum(stage.nodes for stage in stages), instructions, sum(x.nbytes for x in read))
+    nodes, special = sum(stage.nodes for stage in stages), sum(stage.special_functions for stage in stages)
+    return _EpilogueCost(nodes, instructions, special, sum(x.nbytes for x in read))
 
 
 def _check_bindings(kernel: KernelTree, outermost: Nest, target: Target) -> None:
     root, atom = kernel.root, kernel.root.atom or outermost.atom
-    spread = [level.kind for level in kernel.levels if level.is_spread]
+    spread = [kind for owner, loop, _ in kernel.levels if (kind := owner.kind(loop)) in SPREAD]
     if root.atom and target.capability not in root.atom.capabilities:
         raise ScheduleError(f"{target.name} has no {root.atom.name}, which sm_{root.atom.capabilities[0]} has")
     if atom and atom.is_warpgroup:

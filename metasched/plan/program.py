@@ -10,6 +10,7 @@ from metasched.ir.stmt import Alloc, Body, For, Program, Stmt
 from metasched.plan.members import MemberBuilder, Shared
 from metasched.stages.options import as_attrs
 from metasched.stages.state import Loop, State
+from metasched.stages.steps import steps_of
 from metasched.stages.structure import check_structure
 from metasched.stages.tree import KernelTree, Level, branches, kernels_of
 
@@ -27,7 +28,7 @@ class _KernelBuilder:
     """Walks down the loops. At each, the members that share it add what they have placed there."""
 
     def __init__(self, kernel: KernelTree) -> None:
-        self._kernel, steps, shared = kernel, check_structure(kernel), Shared({}, {}, {})
+        self._kernel, steps, shared = kernel, check_structure(kernel) or steps_of(kernel), Shared({}, {}, {})
         self._builders = {member.root: MemberBuilder(kernel, member, steps, shared) for member in kernel.members}
 
     def body(self) -> Body:

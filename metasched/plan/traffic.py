@@ -1,24 +1,25 @@
 """How a kernel's reads and writes meet memory: tile sizes, contiguous runs and bank conflicts."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from metasched.hardware.atoms import CP_ASYNC_BYTES, SWIZZLE_ROWS, VECTOR_BYTES
+from metasched.hardware.atoms import CP_ASYNC_BYTES, SWIZZLE_ROWS, VECTOR_BYTES, swizzle_bytes
 from metasched.hardware.target import WARP
 from metasched.ir.affine import Affine
 from metasched.ir.evaluate import evaluate
 from metasched.ir.expr import Access, Buffer, Expr, ravel, row_major_strides, variables
-from metasched.ir.stmt import BLOCKS, PARALLEL, THREADS, UNROLLED, VECTORIZED, VTHREAD
-from metasched.stages.state import Digit, Nest
+from metasched.ir.stmt import BLOCKS, PARALLEL, THREAD, THREADS, UNROLLED, VECTORIZED, VTHREAD
+from metasched.stages.state import Digit, Loop, Nest
 from metasched.stages.tiles import Tile, bounding_box, digits_of, loops_inside, read_tile, volume
 from metasched.stages.tree import KernelTree
 
 _BANKS, _BANK_BYTES, _SECTOR_BYTES, _LINE_BYTES = 32, 4, 32, 128
+_TASKS = frozenset((*BLOCKS, PARALLEL))
 
 
 class Traffic(NamedTuple):
@@ -46,6 +47,11 @@ class Traffic(NamedTuple):
     alignment: int = 0  # of the rows that it is filled from, in bytes
     depth: int = 1  # copies of it in shared memory
 
+    @property
+    def swizzle(self) -> int | None:
+        """The width in bytes that its tile's rows allow."""
+        return swizzle_bytes(next(extent for extent in reversed(self.tile_shape) if extent > 1) * self.itemsize)
+
 
 class Digits(NamedTuple):
     """A kernel's digits, by who counts them."""
@@ -56,11 +62,11 @@ class Digits(NamedTuple):
 
     @staticmethod
     def of(kernel: KernelTree, first_inner: int) -> "Digits":
-        root = kernel.root
-        virtual = [loop for loop in root.loops if root.kind(loop) == VTHREAD]
-        threads = digits_of(loop for loop in root.loops if root.kind(loop) in THREADS and not root.atom)
-        unrolled = digits_of(loop for loop in root.loops if root.kind(loop) == UNROLLED)
-        return Digits(threads, digits_of([*virtual, *root.loops[first_inner:]]), unrolled)
+        root, by_kind = kernel.root, defaultdict[str, list[Loop]](list)
+        for loop in filter(root.kinds.__contains__, root.loops):
+            by_kind[THREAD if root.kinds[loop] in THREADS else root.kinds[loop]].append(loop)
+        virtual, threads = by_kind[VTHREAD], [] if root.atom else digits_of(by_kind[THREAD])
+        return Digits(threads, digits_of([*virtual, *root.loops[first_inner:]]), digits_of(by_kind[UNROLLED]))
 
 
 class Member(NamedTuple):
@@ -140,8 +146,8 @@ def row_alignment(tensors: frozenset[Buffer]) -> int:
 
 def result_run(kernel: KernelTree) -> int:
     root, writer = kernel.root, kernel.writer
-    digits = digits_of(loop for loop in root.loops if root.kind(loop) not in (*BLOCKS, PARALLEL))
-    return volume(x for x in digits if x.axis is root.definition.spatial_axes[-1]) * writer.buffer.dtype.itemsize
+    last, loops = root.definition.spatial_axes[-1], [x for x in root.loops if root.kinds.get(x) not in _TASKS]
+    return volume([x for loop in loops for x in loop.digits if x.axis is last]) * writer.buffer.dtype.itemsize
 
 
 def store_pattern(kernel: KernelTree, digits: Digits) -> tuple[int, int]:

@@ -4,19 +4,12 @@ from collections.abc import Sequence
 
 from metasched.errors import Rejection, ScheduleError
 from metasched.hardware.atoms import STAGING, WGMMA, keeps_to_panels, swizzle_bytes
-from metasched.hardware.resources import MBARRIER_BYTES, register_cap, shared_footprint, split_registers
+from metasched.hardware.resources import register_cap, shared_layout, split_registers
 from metasched.hardware.target import MAX_CLUSTER, WARPGROUP_THREADS, Target
 from metasched.hardware.tma import Box, residual, tma_source
 from metasched.ir.expr import Expr, variables
-from metasched.plan.buffers import exchange_buffers, tile_elements
-from metasched.plan.occupancy import (
-    OVERHEAD_REGISTERS,
-    Occupancy,
-    check_plain_matrices,
-    fitted,
-    operand_swizzle,
-    tile_bytes,
-)
+from metasched.plan.buffers import Staging, posts_of_rows, rings, shared_table, tile_elements
+from metasched.plan.occupancy import OVERHEAD_REGISTERS, Occupancy, check_plain_matrices, fitted
 from metasched.plan.traffic import Member, Traffic
 from metasched.stages.state import Nest, Tensorized
 from metasched.stages.tiles import digits_of, padded_axes
@@ -46,36 +39,26 @@ def warpgroup_roles(kernel: KernelTree, team_size: int, held: int, target: Targe
 
 def warpgroup_launch(kernel: KernelTree, roles: Occupancy, members: Sequence[Member], target: Target) -> Occupancy:
     options, operands = kernel.root.options, [operand for member in members for operand in member.operands]
-    trees = [member.tree for member in members]
+    depths, consumers = rings(kernel), roles.threads // WARPGROUP_THREADS - 1
     for member in members:
         _check_operands(member.tree, member.operands)
-    levels = (tree.level_of(tile.attach) for tree in trees for tile in tree.tiles.values())
-    channels = {level.loop: level.options.depth for level in levels}
-    if any(depth < 2 and (loop.extent > 1 or not kernel.guests) for loop, depth in channels.items()):
+    if any(depth < 2 and (loop.extent > 1 or not kernel.guests) for loop, depth in depths.items()):
         raise Rejection("a specialized pipeline of one stage")
     if roles.cluster > 1 and all(operand.sharers == 1 for operand in operands):
         raise Rejection("a cluster that shares no tile")
-    posts = [n for tree in trees for n in exchange_buffers(tree, roles.threads // WARPGROUP_THREADS - 1)]
-    if roles.teams > 1 and (len(channels) > 1 or posts):
+    if roles.teams > 1 and (len(depths) > 1 or posts_of_rows(kernel, consumers)):
         raise Rejection("teams in a kernel with several rings, or whose warpgroups share rows")
-    small = sum(2 * _barrier_bytes(depth) for depth in channels.values())
-    small += sum(shared_footprint(nbytes, swizzled=False) for nbytes in posts)
-    small += _barrier_bytes(roles.teams) if roles.teams > 1 else 0
-    launch = roles._replace(shared_bytes=tile_bytes(operands, swizzled=True) + small)
-    for tree in trees:
-        for nest in tree.epilogues:
-            if nest.transfer.engine in STAGING and nest.buffer in kernel.results:
-                launch = _with_staging(launch, tree, nest)
+    stored = ((tree, x) for tree in kernel.members for x in tree.epilogues if x.buffer in kernel.results)
+    staged = [_staging(tree, epilogue) for tree, epilogue in stored if epilogue.transfer.engine in STAGING]
+    launch = roles._replace(shared_bytes=shared_layout(shared_table(kernel, operands, consumers, staged))[1])
+    if staged:
+        _, parts, by_tma, prefetches = staged[-1]
+        launch = launch._replace(stores_by_tma=by_tma, staged_parts=parts, prefetches=prefetches)
     return fitted(launch, register_cap(roles.threads, options.resident), options, target)
 
 
-def _barrier_bytes(count: int) -> int:
-    return shared_footprint(MBARRIER_BYTES * count, swizzled=False)
-
-
-def _with_staging(launch: Occupancy, kernel: KernelTree, epilogue: Nest) -> Occupancy:
-    """Adds the room for each consumer's results, on their way to memory."""
-    root, consumers, results = kernel.root, launch.threads // WARPGROUP_THREADS - 1, tile_elements(kernel)
+def _staging(kernel: KernelTree, epilogue: Nest) -> Staging:
+    root = kernel.root
     if not root.tensorized or kernel.inherited:
         raise ScheduleError(f"copy_with: {epilogue.stage.name} belongs to a guest, so its threads must store it")
     _, m, n, _ = root.tensorized
@@ -90,9 +73,7 @@ def _with_staging(launch: Occupancy, kernel: KernelTree, epilogue: Nest) -> Occu
             raise Rejection("a result tile that TMA cannot store", f"{n.extent} columns")
     is_held = any(epilogue.buffer in nest.definition.reads for nest in kernel.epilogues)  # then it is stored from there
     prefetches = by_tma and parts == 1 and not is_held and residual(own.targets[0], own.values[0]) is not None
-    room = shared_footprint(consumers * results // parts * itemsize, swizzled=True)
-    total = launch.shared_bytes + room + _barrier_bytes(consumers) * prefetches
-    return launch._replace(shared_bytes=total, stores_by_tma=by_tma, staged_parts=parts, prefetches=prefetches)
+    return Staging(tile_elements(kernel) // parts * itemsize, parts, by_tma, prefetches)
 
 
 def _check_operands(kernel: KernelTree, operands: tuple[Traffic, ...]) -> None:
@@ -107,7 +88,7 @@ def _check_operands(kernel: KernelTree, operands: tuple[Traffic, ...]) -> None:
     for read, operand in zip(root.definition.operands, operands):
         if operand.scope != "shared":
             continue
-        copy, width = kernel.tiles[read.buffer].definition, operand_swizzle(operand)
+        copy, width = kernel.tiles[read.buffer].definition, operand.swizzle
         sides = [dim for dim, extent in enumerate(operand.tile_shape) if extent > 1]
         if width is None or len(sides) != 2:
             raise Rejection("a tile too narrow to swizzle", str(operand.tile_shape))

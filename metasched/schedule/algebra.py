@@ -122,9 +122,7 @@ class AlgebraPrimitives(Recorder):
         nest.is_online = True
 
     def _rescaling(self, total: Nest, maximum: Nest, directly: bool = False) -> Rescaling:
-        following = [maximum]
-        for each in following:
-            following += (other for other in self._state.consumers(each) if other not in following)
+        following = [maximum, *self._state.descendants([maximum])]
         between = (each for each in self._state.nests.values() if not (directly and each in following))
         elementwise = (each.definition for each in between if not each.definition.reducer)
         try:

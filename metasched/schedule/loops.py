@@ -25,7 +25,7 @@ from metasched.ir.expr import (
 from metasched.ir.signatures import MAX_LANES
 from metasched.ir.simplify import simplify
 from metasched.ir.stmt import BINDINGS, PARALLEL, THREADS, UNROLLED, VECTORIZED
-from metasched.schedule.recorder import Recorder, primitive
+from metasched.schedule.recorder import Recorder, primitive, remembered
 from metasched.stages.state import Choice, Digit, Illegal, Loop, Nest, Stage, positive, value_of
 
 
@@ -96,9 +96,7 @@ class LoopPrimitives(Recorder):
         old = self._whole_axes(loops)
         if len(loops) == 1:
             return loops[0]
-        extents = [axis.extent for axis in old]
-        axis = Axis("".join(a.name for a in old), extent=math.prod(extents), reduces=old[0].reduces)
-        return _replace_axes(nest, loops, [axis], unravel(axis, extents))[0]
+        return _replace_axes(nest, loops, *_merged(nest.definition, tuple(old)))[0]
 
     @primitive
     def split_axis(self, loop: Loop, inner: int | Choice) -> list[Loop]:
@@ -110,16 +108,7 @@ class LoopPrimitives(Recorder):
         (old,) = self._whole_axes([loop])
         if old.extent % size:
             raise Illegal(f"{size} does not divide the extent {old.extent}")
-        parts = ("outer", old.extent // size), ("inner", size)
-        new = [Axis(f"{old.name}_{part}", extent=extent, reduces=old.reduces) for part, extent in parts]
-        loops = _replace_axes(nest, [loop], new, [new[0] * size + new[1]])
-        ranges = nest.definition.ranges
-
-        def resolve(node: Expr) -> Expr | None:
-            return simplify(node, ranges) if isinstance(node, Op) and node.name in ("floordiv", "mod") else None
-
-        nest.definition = replace(nest.definition, body=rewrite(nest.definition.body, resolve))
-        return loops
+        return _replace_axes(nest, [loop], *_divided(nest.definition, old, size))
 
     @primitive
     def extend_axis(self, loop: Loop, multiple: int | Choice) -> Loop:
@@ -142,8 +131,8 @@ class LoopPrimitives(Recorder):
                 return value
             return op("select", op("lt", old, old.extent), value, zero(value.dtype))
 
-        nest.definition = replace(before, body=extended(before.body))
-        return _replace_axes(nest, [loop], [new], [new])[0]
+        after = _over_axes(replace(before, body=extended(before.body)), [old], [new], [new])
+        return _replace_axes(nest, [loop], after, [new])[0]
 
     @primitive
     def bind(self, loop: Loop, binding: str, *, extent_range: Sequence[int] | None = None) -> None:
@@ -225,16 +214,38 @@ def _zeros_from(producer: Definition) -> int | None:
     return None
 
 
-def _replace_axes(nest: Nest, loops: Sequence[Loop], new: list[Axis], values: Sequence[Expr]) -> list[Loop]:
-    """Puts `new` axes where the last of `loops` was. `values` are the old axes in terms of them."""
-    before, old = nest.definition, [loop.digits[0].axis for loop in loops]
+@remembered
+def _merged(before: Definition, old: tuple[Axis, ...]) -> tuple[Definition, list[Axis]]:
+    extents = [axis.extent for axis in old]
+    new = Axis("".join(axis.name for axis in old), extent=math.prod(extents), reduces=old[0].reduces)
+    return _over_axes(before, old, [new], unravel(new, extents)), [new]
+
+
+@remembered
+def _divided(before: Definition, old: Axis, inner: int) -> tuple[Definition, list[Axis]]:
+    parts = ("outer", old.extent // inner), ("inner", inner)
+    new = [Axis(f"{old.name}_{part}", extent=extent, reduces=old.reduces) for part, extent in parts]
+    after = _over_axes(before, [old], new, [new[0] * inner + new[1]])
+
+    def resolve(node: Expr) -> Expr | None:
+        return simplify(node, after.ranges) if isinstance(node, Op) and node.name in ("floordiv", "mod") else None
+
+    return replace(after, body=rewrite(after.body, resolve)), new
+
+
+def _over_axes(before: Definition, old: Sequence[Axis], new: list[Axis], values: Sequence[Expr]) -> Definition:
+    """The `new` axes stand where the last of the `old` was. `values` are the old ones in terms of them."""
     known = dict[Var, Expr](zip(old, values))
-    nest.definition = replace(
+    return replace(
         before,
         axes=tuple(x for axis in before.axes if axis not in old[:-1] for x in (new if axis is old[-1] else [axis])),
         indices=tuple(substitute(index, known) for index in before.indices),
         body=substitute(before.body, known),
     )
+
+
+def _replace_axes(nest: Nest, loops: Sequence[Loop], definition: Definition, new: list[Axis]) -> list[Loop]:
+    nest.definition = definition
     made = [Loop(nest.stage, (Digit(axis, axis.extent, 1),), axis.extent) for axis in new]
     nest.loops = [x for loop in nest.loops if loop not in loops[:-1] for x in (made if loop is loops[-1] else [loop])]
     return made

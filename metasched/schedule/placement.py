@@ -64,9 +64,10 @@ class PlacementPrimitives(Recorder):
             or owner.shared_loop
         ):
             raise Illegal(f"{stage.name} must stand on its own, and `loop` be that of another stage which does")
-        trial = self._state.copy()
-        trial.nest(stage).shared_loop = loop
-        check_sharing(kernel := kernel_of(trial, trial.nest(owner.stage)), steps_of(kernel))
+        if not self._searching:  # a search plans each draw, which checks the same
+            trial = self._state.copy()
+            trial.nest(stage).shared_loop = loop
+            check_sharing(kernel := kernel_of(trial, trial.nest(owner.stage)), steps_of(kernel))
         nest.shared_loop = loop
 
     @primitive

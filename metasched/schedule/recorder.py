@@ -49,6 +49,9 @@ _Schedule = TypeVar("_Schedule", bound=Recorder)
 _Params = ParamSpec("_Params")
 _Result = TypeVar("_Result")
 
+# For rewrites of definitions. Each replay of a sketch then gets the same ones, with all that is known about them.
+remembered = functools.lru_cache(maxsize=1024)
+
 
 def primitive(
     method: Callable[Concatenate[_Schedule, _Params], _Result],

@@ -100,6 +100,10 @@ class Schedule(
     def consumers(self, stage: Stage) -> list[Stage]:
         return [nest.stage for nest in self._state.consumers(self._state.nest(stage, looking=True))]
 
+    def descendants(self, stages: Iterable[Stage]) -> list[Stage]:
+        """Their consumers, and those of these, and so on."""
+        return [nest.stage for nest in self._state.descendants(self._state.nest(x, looking=True) for x in stages)]
+
     def is_output(self, stage: Stage) -> bool:
         return any(buffer in self.workload.outputs for buffer in self.definition(stage).buffers)
 

@@ -4,11 +4,13 @@ import numbers
 import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, Rejection, ScheduleError
 from metasched.hardware.target import Target
+from metasched.schedule.constraints import Group, groups_of
 from metasched.schedule.recorder import Decision
 from metasched.schedule.sampling import CATEGORICAL
 from metasched.schedule.schedule import Schedule
@@ -68,7 +70,14 @@ class Sketch:
         """
         schedule = self._start.copy()
         schedule._random, schedule._searching = rng, True
-        return self._finish(schedule, [value for _, value in decisions])
+        values = [value for _, value in decisions] + [None] * (len(self.trace.sampling) - len(decisions))
+        for group in self._constrained:
+            group.draw(values, rng)
+        return self._finish(schedule, values)
+
+    @cached_property
+    def _constrained(self) -> list[Group]:
+        return groups_of(self.trace)
 
     def _finish(self, schedule: Schedule, values: list[Any]) -> Schedule:
         handles, remaining, done = dict(self._handles), iter(values), 0

@@ -32,7 +32,7 @@ from metasched.ir.expr import (
 from metasched.ir.ranges import Ranges
 from metasched.ir.reducer import sums_reducer
 from metasched.ir.simplify import simplify
-from metasched.schedule.recorder import Recorder, primitive
+from metasched.schedule.recorder import Recorder, primitive, remembered
 from metasched.stages.sharing import same_places
 from metasched.stages.state import Choice, Illegal, Nest, Stage, positive, value_of, whole_loops
 
@@ -58,13 +58,7 @@ class StagePrimitives(Recorder):
             raise Illegal(f"{stage.name} is a cache")
         if source.buffer not in consumer.definition.reads:
             raise Illegal(f"{into.name} does not read {stage.name}")
-
-        def expand(node: Expr) -> Expr | None:
-            if isinstance(node, Access) and node.buffer is source.buffer:
-                return substitute(source.body, dict(zip(variables(*source.indices), node.indices)))
-            return None
-
-        consumer.definition = replace(consumer.definition, body=rewrite(consumer.definition.body, expand))
+        consumer.definition = _inlined(source, consumer.definition)
         if not self._state.consumers(nest) and source.buffer not in self.workload.outputs:
             del self._state.nests[stage]
 
@@ -104,24 +98,10 @@ class StagePrimitives(Recorder):
         one for each axis that the read uses. With `widen` it holds values as the stage casts them.
         """
         nest = self._state.nest(stage)
-        before, read = nest.definition, operand_at(nest, operand)
-        if nest.attach or read.buffer.scope != "global":
+        if nest.attach or operand_at(nest, operand).buffer.scope != "global":
             raise Illegal("only a stage that is not attached can cache, and only from global memory")
-        if gather or (before.operand_forms[operand] is None and not whole):
-            indices: tuple[Expr, ...] = _by_storage_order(read)
-            axes = tuple(Axis(a.name, extent=a.extent) for a in indices if isinstance(a, Axis))
-            value = rewrite(read, lambda node: guarded(node, before.ranges))
-            value = substitute(value, dict(zip(variables(*indices), axes)))
-        else:
-            indices, axes = read.indices, _axes_of(read.buffer)
-            value = read.buffer.at(*axes)
-        casts = (node for node in walk(before.body) if isinstance(node, Op) and node.name == "cast")
-        replaced = next((node for node in casts if node.args[0] == read), read) if widen else read
-        shape = tuple(axis.extent for axis in axes)
-        cache = Buffer(f"{read.buffer.name}_{scope}", shape, replaced.dtype, _scope(scope))
-        body = rewrite(before.body, lambda node: cache.at(*indices) if node == replaced else None)
-        nest.definition = replace(before, body=body)
-        copy = Nest.of(Definition((cache,), axes, axes, cast(value, cache.dtype)))
+        nest.definition, made = _with_cached_read(nest.definition, operand, _scope(scope), gather, widen, whole)
+        copy = Nest.of(made)
         self._state.insert(copy, nest, after=False)
         return copy.stage
 
@@ -154,15 +134,13 @@ class StagePrimitives(Recorder):
     def cache_write(self, stage: Stage, scope: str) -> Stage:
         """Makes a stage compute into `scope`, and adds the stage that writes the result back."""
         nest = self._state.nest(stage)
-        result, axes = nest.buffer, _axes_of(nest.buffer)
-        if nest.attach or result.scope != "global":
+        if nest.attach or nest.buffer.scope != "global":
             raise Illegal(f"{stage.name} is attached, or does not write to global memory")
         if len(nest.definition.buffers) > 1:
             raise Illegal(f"{stage.name} has several results, which it always accumulates locally")
-        cache = Buffer(f"{result.name}_{scope}", result.shape, result.dtype, _scope(scope))
-        nest.definition = replace(nest.definition, buffers=(cache,))
-        write_back = Nest.of(Definition((result,), axes, axes, cache.at(*axes)))
-        write_back.stage.name = cache.name
+        nest.definition, made = _with_cached_write(nest.definition, _scope(scope))
+        write_back = Nest.of(made)
+        write_back.stage.name = nest.buffer.name
         self._state.insert(write_back, nest, after=True)
         return write_back.stage
 
@@ -242,6 +220,40 @@ class StagePrimitives(Recorder):
             raise Illegal(f"a library reads {nest.stage.name}; change its layout before offload")
         for consumer in self._state.consumers(nest):
             consumer.definition = replace(consumer.definition, body=rewrite(consumer.definition.body, move))
+
+
+@remembered
+def _inlined(source: Definition, consumer: Definition) -> Definition:
+    return replace(consumer, body=rewrite(consumer.body, source.value_at))
+
+
+@remembered
+def _with_cached_read(
+    before: Definition, operand: int, scope: str, gather: bool, widen: bool, whole: bool
+) -> tuple[Definition, Definition]:
+    """The reader, and the copy."""
+    read = before.operands[operand]
+    if gather or (before.operand_forms[operand] is None and not whole):
+        indices: tuple[Expr, ...] = _by_storage_order(read)
+        axes = tuple(Axis(a.name, extent=a.extent) for a in indices if isinstance(a, Axis))
+        value = rewrite(read, lambda node: guarded(node, before.ranges))
+        value = substitute(value, dict(zip(variables(*indices), axes)))
+    else:
+        indices, axes = read.indices, _axes_of(read.buffer)
+        value = read.buffer.at(*axes)
+    casts = (node for node in walk(before.body) if isinstance(node, Op) and node.name == "cast")
+    replaced = next((node for node in casts if node.args[0] == read), read) if widen else read
+    cache = Buffer(f"{read.buffer.name}_{scope}", tuple(axis.extent for axis in axes), replaced.dtype, scope)
+    body = rewrite(before.body, lambda node: cache.at(*indices) if node == replaced else None)
+    return replace(before, body=body), Definition((cache,), axes, axes, cast(value, cache.dtype))
+
+
+@remembered
+def _with_cached_write(before: Definition, scope: str) -> tuple[Definition, Definition]:
+    """The stage, and its write-back."""
+    result, axes = before.buffer, _axes_of(before.buffer)
+    cache = Buffer(f"{result.name}_{scope}", result.shape, result.dtype, scope)
+    return replace(before, buffers=(cache,)), Definition((result,), axes, axes, cache.at(*axes))
 
 
 def operand_at(nest: Nest, position: int) -> Access:

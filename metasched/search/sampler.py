@@ -37,6 +37,7 @@ class Sampler:
     def __init__(self, sketches: Sequence[Sketch], target: Target, seed: int) -> None:
         self.sketches, self.target, self.rng = sketches, target, random.Random(seed)
         self.rejections: Counter[str] = Counter()
+        self.replays = 0  # of sketches, which is most of its work
         self.taken = PlanSet()  # measured, or on the way there
         self._by_trace = {sketch.trace: sketch for sketch in sketches}
         self._fruitless = dict.fromkeys(sketches, 0)
@@ -45,6 +46,7 @@ class Sampler:
 
     def candidate(self, sketch: Sketch, decisions: Sequence[Decision] = ()) -> Candidate | None:
         if (key := (sketch, repr(decisions))) not in self._outcomes:
+            self.replays += 1
             try:
                 schedule = sketch.draw(self.rng, decisions)
             except ScheduleError as error:  # in a space made by hand, a step may be legal for only some decisions
@@ -114,12 +116,12 @@ class Sampler:
         """Random candidates that are neither taken nor in `known`, to which they are added."""
         wanted = among or self._fruitless
         while live := [sketch for sketch, misses in self._fruitless.items() if misses < _PATIENCE and sketch in wanted]:
-            sketch = self.rng.choice(live)
-            # A sketch whose limits are tight is no worse for that, so it gets several draws.
-            candidate = next(filter(None, (self.candidate(sketch) for _ in range(_DRAWS))), None)
-            if candidate is None or candidate.plan in self.taken or candidate.plan in known:
-                self._fruitless[sketch] += 1 if candidate else _DRAWS
-            else:
-                self._fruitless[sketch] = 0
-                known.add(candidate.plan)
-                yield candidate
+            for sketch in self.rng.sample(live, len(live)):  # in turns, so that chance overlooks none
+                # A sketch whose limits are tight is no worse for that, so it gets several draws.
+                candidate = next(filter(None, (self.candidate(sketch) for _ in range(_DRAWS))), None)
+                if candidate is None or candidate.plan in self.taken or candidate.plan in known:
+                    self._fruitless[sketch] += 1 if candidate else _DRAWS
+                else:
+                    self._fruitless[sketch] = 0
+                    known.add(candidate.plan)
+                    yield candidate

@@ -17,6 +17,7 @@ from metasched.search.sampler import Sampler
 
 _POPULATION, _BREEDERS, _GENERATIONS, _CHILDREN = 128, 48, 3, 128
 _FIRST_IMMIGRANTS, _IMMIGRANTS, _ELITES, _FIRST_GENERATIONS = 256, 64, 16, 8
+_REPLAYS_PER_ARRIVAL = 2  # few draws fit in all of several kernels, and breeding finds those sooner
 _SCOUTS_SHARE, _PROMISING = 0.25, 3  # times slower than the favourite
 # The share of a batch that is not the model's pick grows with the trials since the best last improved.
 _LEAST_EXPLORATION, _MOST_EXPLORATION, _STALE_TRIALS = 0.15, 0.7, 48
@@ -151,7 +152,12 @@ class Evolution:
         scouts = self._scored(list(islice(self._sampler.fresh(known), int(count * _SCOUTS_SHARE))))
         best = min((time for time, _ in scouts + settled), default=0)
         promising = {candidate.sketch for time, candidate in scouts + settled if time <= _PROMISING * best}
-        return scouts + self._scored(list(islice(self._sampler.fresh(known, promising), count - len(scouts))))
+        others, most_replays = [], self._sampler.replays + count * _REPLAYS_PER_ARRIVAL
+        for candidate in islice(self._sampler.fresh(known, promising), count - len(scouts)):
+            others.append(candidate)
+            if self._sampler.replays > most_replays:
+                break
+        return scouts + self._scored(others)
 
     def _scored(self, candidates: list[Candidate]) -> Scored:
         scores = self._model.predict([candidate.plan for candidate in candidates]) if candidates else []

@@ -81,9 +81,8 @@ def _check_loops(kernel: KernelTree, member: KernelTree) -> None:
         is_running = member.epilogues and not level.is_spread
         if level.own and level.own.reduces and level.kind not in THREADS and not is_running:
             raise Illegal(f"a reduce loop of {name} is shared, so its result would not be finished")
-    if inherited and any(level.is_spread for level in member.levels[len(inherited) :]):
-        raise Illegal(f"every bound or parallel loop of {name} must be shared")
-    if any(level.is_spread for guest in member.guests for level in member.levels[guest.inherited :]):
+    shared = min(filter(None, [len(inherited), *(guest.inherited for guest in member.guests)]), default=0)
+    if any(level.is_spread for level in member.levels[shared:]):
         raise Illegal(f"every bound or parallel loop of {name} must be shared")
     if (nest.buffer.scope == "fragment") != (kernel.root.buffer.scope == "fragment"):
         raise Illegal(f"{name} and {kernel.root.stage.name} must both compute fragments, or neither")
@@ -98,7 +97,7 @@ def _check_borrowed(kernel: KernelTree, member: KernelTree, buffer: Buffer) -> N
         return all(axes) and (tile.shape, [_placement(reader, x, reader.depth(cache.attach)) for x in axes])
 
     owner = next(each for each in kernel.members if buffer in each.tiles and buffer not in each.borrowed)
-    if not view(member) or view(member) != view(owner) or member.tiles[buffer].layout.packed:
+    if not (seen := view(member)) or seen != view(owner) or member.tiles[buffer].layout.packed:
         raise Illegal(f"{member.root.stage.name} and {owner.root.stage.name} read different tiles of {buffer.name}")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from metasched.stages.options import LoopOptions, TileLayout, Transfer
 
 PLAIN_LAYOUT, _PLAIN_TRANSFER, _PLAIN_LOOP = TileLayout(), Transfer(), LoopOptions()
 _together = lru_cache(maxsize=1024)(LoopOptions.together)
-_SPREAD = frozenset((*BINDINGS, PARALLEL))
+SPREAD = frozenset((*BINDINGS, PARALLEL))
 
 
 class Illegal(ScheduleError):
@@ -151,7 +152,7 @@ class Nest:
 
     def is_spread(self, loop: Loop) -> bool:
         """Whether the loop's iterations run side by side, on threads or cores."""
-        return self.kinds.get(loop) in _SPREAD
+        return self.kinds.get(loop) in SPREAD
 
     def annotate(self, loop: Loop, **options: Any) -> None:
         self.loop_options[loop] = self.options_of(loop)._replace(**options)
@@ -200,6 +201,12 @@ class State:
     def consumers(self, nest: Nest) -> list[Nest]:
         buffers = nest.definition.buffers
         return [other for other in self.nests.values() if not other.definition.reads.isdisjoint(buffers)]
+
+    def descendants(self, nests: Iterable[Nest]) -> list[Nest]:
+        found = list(dict.fromkeys(consumer for nest in nests for consumer in self.consumers(nest)))
+        for each in found:
+            found += [consumer for consumer in self.consumers(each) if consumer not in found]
+        return found
 
     def attached(self, nest: Nest) -> list[Nest]:
         return [other for other in self.nests.values() if other.attach and other.attach.stage is nest.stage]

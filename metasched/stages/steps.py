@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from metasched.compute.definition import Axis
 from metasched.compute.separation import Rescaling, rescaling
 from metasched.errors import Mismatch
 from metasched.ir.expr import Access, Expr
@@ -43,7 +42,7 @@ def steps_of(kernel: KernelTree) -> list[Step]:
         levels = member.levels[: member.depth(member.finish) if epilogue else None]
         loops, reads = [level.loop for level in levels], nest.definition.reads
         axes = nest.definition.reduce_axes if not epilogue else () if epilogue.piece else epilogue.reduce_axes
-        running = next((level.loop for level in levels if _moves(level, axes) and not level.is_spread), None)
+        running = next((level.loop for level in levels if level.moves(axes) and not level.is_spread), None)
         step = Step(member, nest, epilogue, loops, running)
         awaited = [x for x in steps if x.final_after in loops and not reads.isdisjoint(x.nest.definition.buffers)]
         if awaited and nest.definition.reducer:
@@ -67,15 +66,11 @@ def _in_order(members: list[KernelTree], depth: int) -> Iterator[tuple[KernelTre
                 yield from ((member, *each) for each in zip(member.epilogues, member.placed))
 
 
-def _moves(level: Level, axes: Sequence[Axis]) -> bool:
-    return bool(level.own and any(digit.extent > 1 and digit.axis in axes for digit in level.own.digits))
-
-
 def _with_home(step: Step, levels: Sequence[Level], final_after: Loop | None) -> Step:
     """Results outlive the loop that they wait for. Those of a guest also outlive loops that run only once."""
     assert step.epilogue
     depth = step.loops.index(final_after) if final_after else len(levels)
-    is_provisional = any(_moves(level, step.epilogue.axes) for level in levels[depth:])
+    is_provisional = any(level.moves(step.epilogue.axes) for level in levels[depth:])
     depth = len(levels) if is_provisional else depth
     while step.member.inherited and depth and levels[depth - 1].loop.extent == 1 and not levels[depth - 1].is_spread:
         depth -= 1

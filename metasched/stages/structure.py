@@ -4,22 +4,24 @@ from metasched.errors import ScheduleError
 from metasched.ir.stmt import BLOCKS, PARALLEL, VECTORIZED
 from metasched.stages.epilogues import Epilogue
 from metasched.stages.sharing import check_sharing
-from metasched.stages.state import Illegal
+from metasched.stages.state import SPREAD, Illegal
 from metasched.stages.steps import Step, steps_of
 from metasched.stages.tiles import digits_of, first_serial_reduce, loops_inside, volume
 from metasched.stages.tree import KernelTree, Level
 
 
 def check_structure(kernel: KernelTree) -> list[Step]:
-    """Gives the steps of a kernel that is in order."""
+    """Gives the steps of a kernel that is in order, if it is a chain. A search has no time for those of others."""
     for member in kernel.members:
         _check_nest(member)
+    if not kernel.is_chain:
+        return []
     try:
         steps = steps_of(kernel)
         if kernel.guests:
             check_sharing(kernel, steps)
     except Illegal as error:
-        raise ScheduleError(f"compute_with: {error}" if kernel.guests else str(error)) from None
+        raise ScheduleError(str(error)) from None
     for step in steps:
         if step.is_provisional and step.nest.buffer in kernel.results:
             raise ScheduleError(f"{step.nest.stage.name} needs whole rows, so it must be attached outside their loops")
@@ -31,7 +33,7 @@ def check_structure(kernel: KernelTree) -> list[Step]:
 def _check_nest(kernel: KernelTree) -> None:
     root, name = kernel.root, kernel.root.stage.name
     kinds = [root.kind(loop) for loop in root.loops]
-    spread = [root.kind(loop) for loop in root.loops if root.is_spread(loop)]
+    spread = [kind for kind in kinds if kind in SPREAD]
     if root.buffer.scope != "global" and (not kernel.epilogues or root.buffer in kernel.results):
         raise ScheduleError(f"{name} is {root.buffer.scope}, so it needs compute_at or reverse_compute_at")
     if kinds[: len(spread)] != spread:
@@ -62,7 +64,7 @@ def _check_nest(kernel: KernelTree) -> None:
 def exchanges(kernel: KernelTree, epilogue: Epilogue) -> list[Level]:
     """The loops whose warps or warpgroups each have a part of the rows that an epilogue reduces."""
     bound = (x for x in kernel.levels if x.is_spread and x.kind not in (*BLOCKS, PARALLEL) and not epilogue.piece)
-    return [x for x in bound if x.own and any(digit.axis in epilogue.reduce_axes for digit in digits_of([x.own]))]
+    return [level for level in bound if level.moves(epilogue.reduce_axes)]
 
 
 def _check_rows(step: Step, epilogue: Epilogue) -> None:

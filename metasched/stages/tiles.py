@@ -11,11 +11,11 @@ from metasched.ir.affine import Affine
 from metasched.ir.expr import Buffer, Const, Expr, Op, ravel
 from metasched.ir.simplify import canonical
 from metasched.ir.stmt import BLOCKS
-from metasched.stages.state import Digit, Loop, Nest
+from metasched.stages.state import SPREAD, Digit, Loop, Nest
 from metasched.stages.tree import KernelTree
 
 _Item = TypeVar("_Item")
-_EXTENT = attrgetter("extent")
+_EXTENT, _WITHIN_A_BLOCK = attrgetter("extent"), SPREAD.difference(BLOCKS)
 
 
 class Tile(NamedTuple):
@@ -70,7 +70,7 @@ def bounding_box(forms: Sequence[Affine], digits: Iterable[Digit]) -> tuple[int,
 
 def term_reach(term: Expr, reach: Mapping[Expr, int]) -> int:
     """How far an axis, or its quotient or remainder, moves from zero."""
-    if not (divided := _divided(term)):
+    if type(term) is Axis or not (divided := _divided(term)):
         return reach.get(term, 0)
     name, axis, divisor = divided
     return reach.get(axis, 0) // divisor if name == "floordiv" else min(reach.get(axis, 0), divisor - 1)
@@ -98,11 +98,10 @@ def read_tile(root: Nest, cache: Nest) -> Tile:
     assert forms is not None
     loops = loops_inside(root, cache.attach)
     if cache.buffer.scope == "shared":  # it serves every thread of the block
-        loops = [
-            loop for loop in root.loops if loop in loops or (root.is_spread(loop) and root.kind(loop) not in BLOCKS)
-        ]
+        outside = root.loops[: len(root.loops) - len(loops)]
+        loops = [loop for loop in outside if root.kinds.get(loop) in _WITHIN_A_BLOCK] + loops
     used = {axis for form in forms for axis in form.terms}
-    for _, axis, divisor in filter(None, map(_divided, list(used))):
+    for _, axis, divisor in filter(None, [_divided(term) for term in used if type(term) is not Axis]):
         # Only then is an index the sum of the tile's corner and a place in the tile.
         outer = digits_of(loop for loop in root.loops if loop not in loops)
         if root.atom or any(digit.axis is axis and digit.stride % divisor for digit in outer):

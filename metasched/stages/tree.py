@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from metasched.compute.definition import Axis
 from metasched.errors import ScheduleError
 from metasched.ir.expr import Buffer
 from metasched.ir.stmt import THREAD, THREAD_ROW
@@ -33,6 +34,9 @@ class Level(NamedTuple):
     def options(self) -> LoopOptions:
         return self.owner.options_of(self.loop)
 
+    def moves(self, axes: Sequence[Axis]) -> bool:
+        return bool(self.own and any(digit.extent > 1 and digit.axis in axes for digit in self.own.digits))
+
 
 class KernelTree(NamedTuple):
     """A whole kernel, or a guest's part of one."""
@@ -53,6 +57,11 @@ class KernelTree(NamedTuple):
         if not self.guests:
             return [self]
         return sorted([self, *(each for guest in self.guests for each in guest.members)], key=lambda each: each.rank)
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether it is more than one stage with an elementwise epilogue."""
+        return bool(self.guests or self.epilogues[1:] or (self.epilogues and self.epilogues[0].definition.reducer))
 
     @property
     def stages(self) -> list[Nest]:
@@ -77,8 +86,8 @@ class KernelTree(NamedTuple):
     @property
     def writer(self) -> Nest:
         """The stage whose stores count most."""
-        writers = (nest for nest in self.epilogues if nest.buffer in self.results)
-        return max(writers, key=lambda nest: nest.buffer.nbytes, default=self.root)
+        writers = [nest for nest in self.epilogues if nest.buffer in self.results] or [self.root]
+        return max(writers, key=lambda nest: nest.buffer.nbytes) if writers[1:] else writers[0]
 
     @property
     def inherited(self) -> int:
@@ -87,7 +96,7 @@ class KernelTree(NamedTuple):
 
     def depth(self, loop: Loop | None) -> int:
         """How many loops are around what is placed at one of its own."""
-        return next(n for n, level in enumerate(self.levels, 1) if level.own is loop) if loop else 0
+        return [level.own for level in self.levels].index(loop) + 1 if loop else 0
 
     def level_of(self, loop: Loop | None) -> Level:
         return self.levels[self.depth(loop) - 1]

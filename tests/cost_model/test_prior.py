@@ -7,8 +7,9 @@ import pytest
 import xgboost
 
 import metasched as ms
+from benchmarks.chain_definitions import workload_of
 from benchmarks.prior import recordings, train, winners
-from metasched.cli.spec import read_workload, read_workloads
+from metasched.cli.spec import read_workloads
 from metasched.cost_model import XGBoostModel
 from metasched.cost_model.prior import PRIOR, Forest, shipped
 from metasched.cost_model.training import Kernels, Timings, boost
@@ -59,7 +60,7 @@ def test_no_recorded_workload_is_one_that_is_benchmarked():
     folder = Path(recordings.FOLDER).parent
     tables = [*folder.glob("suite/*.csv"), folder / "other_shapes.csv"]
     benchmarked = {each.workload.key for each in read_workloads(list(map(str, tables)))}
-    recorded = {read_workload([each.workload]).workload.key for each in recordings.read()}
+    recorded = {workload_of(each.workload).key for each in recordings.read()}
     assert len(benchmarked) > 40 and len(recorded) >= 100 and recorded.isdisjoint(benchmarked)
 
 

@@ -105,7 +105,7 @@ def test_stages_share_a_serial_loop():
         ("sch.compute_with(out, i); sch.program()", "a stage between two"),
         ("sch.compute_with(scale, i); sch.split(i, [2, 3])", "split: scale is attached to the loop"),
         ("sch.compute_with(scale, i); sch.inline(scale, out)", "inline: scale .* shares loops"),
-        ("sch.compute_with(scale, i); sch.unroll(i); sch.program()", "compute_with: the outer loops"),
+        ("sch.compute_with(scale, i); sch.unroll(i); sch.program()", "the outer loops of scale"),
         ("sch.compute_with(scale, i); sch.cache_write(scale, 'local'); sch.program()", "needs compute_at"),
     ],
 )
