@@ -1,8 +1,9 @@
 from itertools import islice
 
 import metasched as ms
+from benchmarks.chain_definitions import workload_of
 from metasched.search.sampler import Sampler
-from tests.support import HOPPER
+from tests.support import HOPPER, sketch_named
 
 
 def test_decisions_move_only_to_sketches_that_ask_much_the_same():
@@ -38,3 +39,15 @@ def test_what_a_sampler_remembers_changes_no_draw(monkeypatch):
     forgotten, sampler = draws()
     assert remembered == forgotten and None in remembered and len(sampler._outcomes) == 1
     assert remembered[2:60:3] != remembered[62:120:3]
+
+
+def test_random_candidates_come_from_all_sketches_in_turn():
+    sketches = ms.sketches(ms.workload("gemm", m=512, n=512, k=256), HOPPER)
+    first = islice(Sampler(sketches, HOPPER, 0).fresh(set()), 2 * len(sketches))
+    assert {candidate.sketch for candidate in first} == set(sketches)
+
+
+def test_replays_share_the_definitions_of_later_kernels():
+    sketch = sketch_named(workload_of("chain mlp rows=512 width=64 hidden=128"), HOPPER, "wgmma, wgmma")
+    one, other = ([kernel.root.definition for kernel in sketch.sample(seed).kernels()] for seed in (0, 1))
+    assert len(one) == 2 and one == other

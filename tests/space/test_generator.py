@@ -3,6 +3,7 @@ import random
 import pytest
 
 import metasched as ms
+from benchmarks.chain_definitions import workload_of
 from metasched.space.mutators import mutate_categorical, mutate_tile
 from tests.support import AMPERE, CPU, HOPPER, assert_right, sketch_named, valid_sample
 
@@ -138,3 +139,9 @@ def test_a_very_long_reduction_keeps_its_accuracy(target):
         ms.compute((), lambda: ms.max(z[r, s] - 2, [r, s])),
     ]
     assert_right(valid_sample(ms.sketches(ms.Workload([z], outputs), target)[0], target), target)
+
+
+def test_of_too_many_combinations_each_variant_of_a_product_keeps_its_usual_companions():
+    names = [each.name for each in ms.sketches(workload_of("chain attention rows=4x1024 width=64 keys=1024"), HOPPER)]
+    products = "wgmma", "paired wgmma with TMA stores", "mma tiles", "register tiles"
+    assert len(names) == 32 and {"nested wgmma", *(f"{each}, rows, {each}" for each in products)} <= set(names)
