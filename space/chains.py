@@ -11,7 +11,7 @@ from metasched.schedule.algebra import picked_dims
 from metasched.schedule.schedule import Schedule
 from metasched.space.fusion import absorb_producers, cache_result, epilogue_of, is_worth_keeping
 from metasched.space.products import MatrixProduct, Sides
-from metasched.stages.epilogues import Epilogue, placed_on
+from metasched.stages.epilogues import PlacedEpilogue, placed_on
 from metasched.stages.state import Stage
 
 WIDEST_TILE = 256  # that the threads of one instruction hold
@@ -108,7 +108,7 @@ def is_read_outside(sch: Schedule, stage: Stage, inside: Collection[Stage]) -> b
     return sch.is_output(stage) or any(consumer not in inside for consumer in sch.consumers(stage))
 
 
-def epilogues_of(sch: Schedule, matrix: Matrix, stages: Iterable[Stage]) -> tuple[Epilogue, ...]:
+def epilogues_of(sch: Schedule, matrix: Matrix, stages: Iterable[Stage]) -> tuple[PlacedEpilogue, ...]:
     return placed_on(sch.definition(matrix.stage), tuple(map(sch.definition, stages)))
 
 

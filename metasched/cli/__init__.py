@@ -1,5 +1,6 @@
 """The `metasched` command."""
 
+import io
 import os
 import sys
 import warnings
@@ -11,6 +12,8 @@ from metasched.errors import Error
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: print_message("warning", str(message))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack the letters of a user's label
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="metasched")
     except Error as error:

@@ -35,7 +35,7 @@ from metasched.ir.trees import perfect_nest
 _NO_COPY = "TMA can only copy a tile, with zeros outside its tensor"
 
 
-class Transfer(ABC):
+class TmaTransfer(ABC):
     """A matrix that a stage's loops run through, and where its elements are in a tensor."""
 
     load: str  # the instruction
@@ -50,7 +50,7 @@ class Transfer(ABC):
         self.loops, (self.row, self.column), (self.rows, self.columns) = loops, *zip(*sides)
 
     @staticmethod
-    def of(block: Block) -> "Transfer":
+    def of(block: Block) -> "TmaTransfer":
         """Raises `Mismatch` if TMA cannot do what the block does."""
         loops, body = perfect_nest(block.body)
         own = [loop.var for loop in loops], [loop.count for loop in loops]
@@ -103,7 +103,7 @@ class Transfer(ABC):
         return [((op("address", tile.at(slot, y, x)), origin, *self.coordinates(y, x)), attrs) for y, x in corners]
 
 
-class BoxTransfer(Transfer):
+class BoxTransfer(TmaTransfer):
     load = "tma_load"
 
     def __init__(
@@ -152,7 +152,7 @@ class BoxTransfer(Transfer):
         return *(rows if dim == self.row_dim else 1 for dim in range(len(self.corner) - 1)), columns
 
 
-class _PatchTransfer(Transfer):
+class _PatchTransfer(TmaTransfer):
     load = "tma_load_patches"
 
     def __init__(self, loops: list[For], to: Access, origin: Access, row: Expr, column: Expr, attrs: Attrs) -> None:
@@ -196,9 +196,9 @@ class _PatchTransfer(Transfer):
         return *(1 for _ in self.pixels), rows, columns
 
 
-def transfer(block: Block) -> Transfer:
+def transfer(block: Block) -> TmaTransfer:
     try:
-        return Transfer.of(block)
+        return TmaTransfer.of(block)
     except Mismatch as error:
         raise BuildError(f"TMA cannot move {block.name}: {error}") from None
 

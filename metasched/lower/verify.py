@@ -30,7 +30,7 @@ from metasched.ir.verify import refuse
 from metasched.lower import remaining_passes
 from metasched.lower.host import launch_shape, required_check, split_host
 from metasched.lower.shorthand import expand_shorthand
-from metasched.lower.tma import Transfer
+from metasched.lower.tma import TmaTransfer
 from metasched.vendor.calls import library_call
 
 _SET_BY_PASSES = ("cooperative", "threads", "asynchronous", "swizzle", "offset", "multicast")
@@ -139,7 +139,7 @@ def _verify_accesses(program: Program, has_own_vectors: bool) -> None:
 def _tma_strays(copy: Block) -> tuple[Stmt, Expr]:
     """The statement inside the loops of a TMA copy, and the condition under which TMA would not do the same."""
     try:
-        agrees = Transfer.of(copy).agrees
+        agrees = TmaTransfer.of(copy).agrees
     except (Mismatch, BuildError) as error:
         refuse(copy, str(error))
     return perfect_nest(copy.body)[1][0], op("not", agrees)

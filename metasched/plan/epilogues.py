@@ -12,7 +12,7 @@ from metasched.ir.stmt import Alloc, AllReduce, Block, Body, If, Let, Stmt, Stor
 from metasched.ir.trees import accumulate, loop_nest
 from metasched.plan.counters import Counters, axis_value, counted
 from metasched.plan.kept import Kept
-from metasched.stages.epilogues import Epilogue, root_registers
+from metasched.stages.epilogues import PlacedEpilogue, root_registers
 from metasched.stages.options import as_attrs
 from metasched.stages.state import Digit, Loop
 from metasched.stages.steps import Step
@@ -146,7 +146,7 @@ class FinishedTile:
         seen = Let(Var("seen", FLOAT32), op("select", is_last, exact, op("max", exact, LOWEST)))
         return *accumulate(reducer, [exact], own), seen, Store(drop, held[0] - seen.var), Store(held[0], seen.var)
 
-    def _stored(self, step: Step, epilogue: Epilogue, store: Store, counters: Counters, is_first: Expr) -> Block:
+    def _stored(self, step: Step, epilogue: PlacedEpilogue, store: Store, counters: Counters, is_first: Expr) -> Block:
         root, transfer = self.member.root, step.nest.transfer
         point = _Point(self, epilogue._replace(reduce_axes=()), counters)
         loops, target = point.loops(epilogue.axes), point.access(store.target)
@@ -182,7 +182,7 @@ def _renamed(buffer: Buffer, role: str) -> Buffer:
 class _Point:
     """An element of the tile, with a variable for each axis that an epilogue runs along."""
 
-    def __init__(self, tile: FinishedTile, epilogue: Epilogue, counters: Counters) -> None:
+    def __init__(self, tile: FinishedTile, epilogue: PlacedEpilogue, counters: Counters) -> None:
         self._tile, self.epilogue, self.counters = tile, epilogue, dict(counters)
         self._places: dict[Expr, Var] = {axis: Var(axis.name) for axis in epilogue.axes + epilogue.reduce_axes}
         for axis in epilogue.axes + epilogue.reduce_axes:

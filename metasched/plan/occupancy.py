@@ -9,7 +9,7 @@ from metasched.hardware.atoms import STAGING
 from metasched.hardware.resources import register_cap, resident_blocks, shared_layout
 from metasched.hardware.target import MAX_THREADS, WARP, Target
 from metasched.plan.buffers import shared_table
-from metasched.plan.traffic import Member, Traffic
+from metasched.plan.traffic import MemberTraffic, Traffic
 from metasched.stages.options import LoopOptions
 from metasched.stages.state import PLAIN_LAYOUT
 from metasched.stages.tiles import digits_of, loops_inside, masked_axes
@@ -45,7 +45,9 @@ def thread_launch(
     return fitted(Occupancy(threads, registers, cap, shared), min(registers, cap), options, target)
 
 
-def warp_launch(kernel: KernelTree, warps: int, held: int, members: Sequence[Member], target: Target) -> Occupancy:
+def warp_launch(
+    kernel: KernelTree, warps: int, held: int, members: Sequence[MemberTraffic], target: Target
+) -> Occupancy:
     options, threads = kernel.root.options, warps * WARP
     cap = register_cap(threads, options.resident)
     registers = OVERHEAD_REGISTERS + held + max(map(_operand_registers, members))
@@ -55,7 +57,7 @@ def warp_launch(kernel: KernelTree, warps: int, held: int, members: Sequence[Mem
     return fitted(Occupancy(threads, registers, cap, shared), min(registers, cap), options, target)
 
 
-def _operand_registers(member: Member) -> int:
+def _operand_registers(member: MemberTraffic) -> int:
     """Fragments are loaded as they are needed, so about half are held at once."""
     tree, operands, root = member.tree, member.operands, member.tree.root
     _check_no_producer(tree, operands)

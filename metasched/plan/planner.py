@@ -23,7 +23,15 @@ from metasched.ir.stmt import (
 )
 from metasched.plan.buffers import held_registers, tile_elements
 from metasched.plan.occupancy import Occupancy, thread_launch, warp_launch
-from metasched.plan.traffic import Digits, Member, Traffic, operand_traffic, result_run, row_alignment, store_pattern
+from metasched.plan.traffic import (
+    Digits,
+    MemberTraffic,
+    Traffic,
+    operand_traffic,
+    result_run,
+    row_alignment,
+    store_pattern,
+)
 from metasched.plan.warpgroups import warpgroup_launch, warpgroup_roles
 from metasched.stages.epilogues import placed_on
 from metasched.stages.sharing import holding_depth
@@ -158,12 +166,12 @@ def _threads(spread: dict[str, int]) -> int:
     return math.prod([spread.get(binding, 1) for binding in THREADS])
 
 
-def _member(tree: KernelTree) -> Member:
+def _member(tree: KernelTree) -> MemberTraffic:
     root, spread = tree.root, sum(map(SPREAD.__contains__, tree.root.kinds.values()))
     first_inner = max([spread, *(root.loops.index(tile.attach) + 1 for tile in tree.tiles.values() if tile.attach)])
     digits = Digits.of(tree, first_inner)
     operands = [operand_traffic(tree, position, digits, spread) for position in range(len(root.definition.operands))]
-    return Member(tree, tuple(operands), digits, first_inner)
+    return MemberTraffic(tree, tuple(operands), digits, first_inner)
 
 
 def _accumulators(member: KernelTree, spread: dict[str, int]) -> int:
@@ -171,7 +179,7 @@ def _accumulators(member: KernelTree, spread: dict[str, int]) -> int:
     return spread.get(VTHREAD, 1) * waiting
 
 
-def _plan_member(member: Member, spread: dict[str, int], launch: Occupancy, sharers: int = 1) -> KernelPlan:
+def _plan_member(member: MemberTraffic, spread: dict[str, int], launch: Occupancy, sharers: int = 1) -> KernelPlan:
     """So many `sharers` hold each fragment."""
     (kernel, operands, digits, first_inner), root = member, member.tree.root
     definition, atom, kinds = root.definition, root.atom, [root.kind(loop) for loop in root.loops]

@@ -69,7 +69,7 @@ class Digits(NamedTuple):
         return Digits(threads, digits_of([*virtual, *root.loops[first_inner:]]), digits_of(by_kind[UNROLLED]))
 
 
-class Member(NamedTuple):
+class MemberTraffic(NamedTuple):
     """A member of a kernel, and how it reads its operands."""
 
     tree: KernelTree

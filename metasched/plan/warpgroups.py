@@ -10,7 +10,7 @@ from metasched.hardware.tma import Box, residual, tma_source
 from metasched.ir.expr import Expr, variables
 from metasched.plan.buffers import Staging, posts_of_rows, rings, shared_table, tile_elements
 from metasched.plan.occupancy import OVERHEAD_REGISTERS, Occupancy, check_plain_matrices, fitted
-from metasched.plan.traffic import Member, Traffic
+from metasched.plan.traffic import MemberTraffic, Traffic
 from metasched.stages.state import Nest, Tensorized
 from metasched.stages.tiles import digits_of, padded_axes
 from metasched.stages.tree import KernelTree
@@ -37,7 +37,9 @@ def warpgroup_roles(kernel: KernelTree, team_size: int, held: int, target: Targe
     return Occupancy(threads, registers, split.consumer, cluster=cluster, teams=teams)
 
 
-def warpgroup_launch(kernel: KernelTree, roles: Occupancy, members: Sequence[Member], target: Target) -> Occupancy:
+def warpgroup_launch(
+    kernel: KernelTree, roles: Occupancy, members: Sequence[MemberTraffic], target: Target
+) -> Occupancy:
     options, operands = kernel.root.options, [operand for member in members for operand in member.operands]
     depths, consumers = rings(kernel), roles.threads // WARPGROUP_THREADS - 1
     for member in members:

@@ -38,7 +38,7 @@ class Subgraph(NamedTuple):
     outputs: dict[Node, Order | None]  # None: in whatever order suits the kernel
 
 
-class Step(NamedTuple):
+class WorkloadStep(NamedTuple):
     """Arrays are numbered: first the piece's inputs, and then the results of each step."""
 
     workload: Workload
@@ -50,7 +50,7 @@ class Translation:
     """`results` has an array for each output. If indices may be out of range, a last one says that none was."""
 
     def __init__(self, excerpt: Subgraph, sizes: Sizes) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[WorkloadStep] = []
         self._count, self._arrays = len(excerpt.inputs), dict[Buffer, int]()
         self._lefts: dict[tuple[int, tuple[int, ...]], Tensor] = {}
         self._products: list[Tensor] = []
@@ -114,7 +114,7 @@ class Translation:
             largest = max((*workload.outputs, *workload.inputs), key=lambda tensor: tensor.size)
             workload.name += f" shape={'x'.join(map(str, largest.shape))} dtype={outputs[0].dtype}"
         writes = range(self._count, self._count + len(outputs))
-        self.steps.append(Step(workload, tuple(self._arrays[tensor] for tensor in inputs), tuple(writes)))
+        self.steps.append(WorkloadStep(workload, tuple(self._arrays[tensor] for tensor in inputs), tuple(writes)))
         self._count += len(outputs)
         return list(writes)
 

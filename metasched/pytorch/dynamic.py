@@ -9,7 +9,7 @@ import sympy
 
 from metasched.compute.size import Size
 from metasched.compute.workload import Workload
-from metasched.pytorch.definition import Step, Subgraph, Translation
+from metasched.pytorch.definition import Subgraph, Translation, WorkloadStep
 from metasched.pytorch.flow import is_view
 from metasched.pytorch.nodes import Extent, Sizes, Unsupported, evaluated, extent_of, is_tensor, shape_of, traced
 
@@ -43,7 +43,9 @@ def generalised(excerpt: Subgraph, tuned_at: Sequence[Sizes]) -> tuple[Translati
     return one, [extent for _, extent in found]
 
 
-def _generalised(one: Step, other: Step, probes: Sequence[Sizes], tuned_at: Sequence[Sizes]) -> tuple[Step, Extent]:
+def _generalised(
+    one: WorkloadStep, other: WorkloadStep, probes: Sequence[Sizes], tuned_at: Sequence[Sizes]
+) -> tuple[WorkloadStep, Extent]:
     first, second = one.workload, other.workload
     pairs = [list(zip(a, b, strict=True)) for a, b in zip(first.extents, second.extents, strict=True)]
     if one.reads != other.reads or first.resized(second.extents, "").key != second.key:

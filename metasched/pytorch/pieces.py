@@ -17,7 +17,7 @@ from metasched.ir.expr import Buffer
 from metasched.pytorch import trials
 from metasched.pytorch.aten.calls import torch_dtype
 from metasched.pytorch.aten.terms import Order
-from metasched.pytorch.definition import Step, Subgraph, Translation
+from metasched.pytorch.definition import Subgraph, Translation, WorkloadStep
 from metasched.pytorch.dynamic import NAME, generalised, symbols_of
 from metasched.pytorch.layouts import for_any_strides, laid_out
 from metasched.pytorch.nodes import (
@@ -169,7 +169,7 @@ class Piece:
         results = [(number, *layout) for number, layout in zip(translation.results, [*layouts, ((), ())])]
         return SizedPiece(list(filter(None, launches)), results) if all(launches) else None
 
-    def _launch(self, step: Step, size: int | None) -> SizedStep | None:
+    def _launch(self, step: WorkloadStep, size: int | None) -> SizedStep | None:
         workload, kernels = step.workload, [self._kernels[each.key] for each in step.workload.instances]
         if size is not None and not any(x / _REACH <= size <= x * _REACH for x in workload.sizes[0].samples):
             return None

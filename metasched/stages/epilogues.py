@@ -15,7 +15,7 @@ from metasched.ir.affine import affine
 from metasched.ir.expr import ZERO, Access, Buffer, Expr, Var, accesses, rewrite, substitute, variables
 
 
-class Epilogue(NamedTuple):
+class PlacedEpilogue(NamedTuple):
     """A buffer in registers has a dimension for each spatial axis of the root, whether or not it varies along that."""
 
     definition: Definition
@@ -58,7 +58,7 @@ def root_registers(root: Definition) -> tuple[Access, ...]:
 
 
 @lru_cache(maxsize=1024)
-def placed_on(root: Definition, stages: tuple[Definition, ...]) -> tuple[Epilogue, ...]:
+def placed_on(root: Definition, stages: tuple[Definition, ...]) -> tuple[PlacedEpilogue, ...]:
     """Producers come first. Raises `Mismatch` if a stage needs more than its own place of the root's result."""
     dims = range(len(root.indices))
     held = {buffer: _Held(element, dims) for buffer, element in zip(root.buffers, root_registers(root))}
@@ -107,7 +107,7 @@ def _along(index: Expr, dim: int | _Pieces, size: int) -> dict[Expr, int | _Piec
 
 def _over_axes_of(
     root: Definition, stage: Definition, places: Mapping[Expr, int | _Pieces], held: Mapping[Buffer, _Held]
-) -> Epilogue:
+) -> PlacedEpilogue:
     def axes_along(dims: Sequence[int]) -> tuple[Axis, ...]:
         used = variables(*(root.indices[dim] for dim in dims if root.buffer.shape[dim] > 1))
         return tuple(axis for axis in root.spatial_axes if axis in used and axis.extent > 1)
@@ -135,7 +135,7 @@ def _over_axes_of(
     values = tuple(substitute(rewrite(value, from_registers), own) for value in stage.values)
     targets = tuple(buffer.at(*(substitute(index, own) for index in stage.indices)) for buffer in stage.buffers)
     registers = tuple(_element(buffer, root, axes) for buffer in stage.buffers)
-    return Epilogue(stage, axes, reduce_axes, values, registers, targets, piece)
+    return PlacedEpilogue(stage, axes, reduce_axes, values, registers, targets, piece)
 
 
 def _element(buffer: Buffer, root: Definition, varying: Sequence[Axis]) -> Access:

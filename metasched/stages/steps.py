@@ -6,7 +6,7 @@ from typing import NamedTuple
 from metasched.compute.separation import Rescaling, rescaling
 from metasched.errors import Mismatch
 from metasched.ir.expr import Access, Expr
-from metasched.stages.epilogues import Epilogue
+from metasched.stages.epilogues import PlacedEpilogue
 from metasched.stages.state import Illegal, Loop, Nest
 from metasched.stages.tree import KernelTree, Level, branches
 
@@ -16,7 +16,7 @@ class Step(NamedTuple):
 
     member: KernelTree
     nest: Nest
-    epilogue: Epilogue | None
+    epilogue: PlacedEpilogue | None
     loops: list[Loop]  # around it
     running_loop: Loop | None  # the outermost along which a thread goes on with its reduction
     online: Rescaling | None = None  # if it is a sum that reads a maximum before that is final
@@ -53,7 +53,7 @@ def steps_of(kernel: KernelTree) -> list[Step]:
     return steps
 
 
-def _in_order(members: list[KernelTree], depth: int) -> Iterator[tuple[KernelTree, Nest, Epilogue | None]]:
+def _in_order(members: list[KernelTree], depth: int) -> Iterator[tuple[KernelTree, Nest, PlacedEpilogue | None]]:
     """They share so many loops."""
     for branch in branches(members, depth):
         if len(branch) > 1:

@@ -2,7 +2,7 @@
 
 from metasched.errors import ScheduleError
 from metasched.ir.stmt import BLOCKS, PARALLEL, VECTORIZED
-from metasched.stages.epilogues import Epilogue
+from metasched.stages.epilogues import PlacedEpilogue
 from metasched.stages.sharing import check_sharing
 from metasched.stages.state import SPREAD, Illegal
 from metasched.stages.steps import Step, steps_of
@@ -61,13 +61,13 @@ def _check_nest(kernel: KernelTree) -> None:
             raise ScheduleError(f"{nest.stage.name} is shared, so a loop of {name} must be bound to blocks")
 
 
-def exchanges(kernel: KernelTree, epilogue: Epilogue) -> list[Level]:
+def exchanges(kernel: KernelTree, epilogue: PlacedEpilogue) -> list[Level]:
     """The loops whose warps or warpgroups each have a part of the rows that an epilogue reduces."""
     bound = (x for x in kernel.levels if x.is_spread and x.kind not in (*BLOCKS, PARALLEL) and not epilogue.piece)
     return [level for level in bound if level.moves(epilogue.reduce_axes)]
 
 
-def _check_rows(step: Step, epilogue: Epilogue) -> None:
+def _check_rows(step: Step, epilogue: PlacedEpilogue) -> None:
     """A tile must have all of each row, or of each piece. Otherwise it gets the rest from other warps, or later."""
     kernel, root, name = step.member, step.member.root, step.nest.stage.name
     if root.buffer.scope == "fragment":

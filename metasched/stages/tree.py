@@ -10,7 +10,7 @@ from metasched.compute.definition import Axis
 from metasched.errors import ScheduleError
 from metasched.ir.expr import Buffer
 from metasched.ir.stmt import THREAD, THREAD_ROW
-from metasched.stages.epilogues import Epilogue, placed_on
+from metasched.stages.epilogues import PlacedEpilogue, placed_on
 from metasched.stages.options import LoopOptions
 from metasched.stages.state import Illegal, Loop, Nest, Stage, State
 
@@ -80,7 +80,7 @@ class KernelTree(NamedTuple):
         return self.epilogues[0].attach if self.epilogues else None
 
     @property
-    def placed(self) -> tuple[Epilogue, ...]:
+    def placed(self) -> tuple[PlacedEpilogue, ...]:
         return placed_on(self.root.definition, tuple([nest.definition for nest in self.epilogues]))
 
     @property

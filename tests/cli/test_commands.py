@@ -81,6 +81,12 @@ def test_list_shows_how_the_input_was_read(run):
     assert json.loads(run("list", "GMM:1", "--json").stdout)["n"] == 32
 
 
+def test_letters_that_a_terminal_lacks_are_escaped(tmp_path):
+    (shapes := tmp_path / "shapes.csv").write_text("name,m,n,k\ncafé,8,8,8\n", encoding="utf-8")
+    shown = subprocess.check_output(command("list", shapes), env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert rb"caf\xe9" in shown
+
+
 def test_sketches_are_printed_as_python(run):
     text = run("sketches", "C2D:0", "--target", "sm_86", "--rules", "classic").stdout
     sketches = text.split("# Sketch")[1:]
