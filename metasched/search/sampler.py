@@ -40,7 +40,7 @@ class Sampler:
         self.replays = 0  # of sketches, which is most of its work
         self.taken = PlanSet()  # measured, or on the way there
         self._by_trace = {sketch.trace: sketch for sketch in sketches}
-        self._fruitless = dict.fromkeys(sketches, 0)
+        self._fruitless, self._waiting = dict.fromkeys(sketches, 0), list[Sketch]()
         self._relatives: dict[Sketch, list[tuple[Sketch, dict[int, int]]]] = {}
         self._outcomes: OrderedDict[tuple[Sketch, str], Candidate | None] = OrderedDict()
 
@@ -116,12 +116,14 @@ class Sampler:
         """Random candidates that are neither taken nor in `known`, to which they are added."""
         wanted = among or self._fruitless
         while live := [sketch for sketch, misses in self._fruitless.items() if misses < _PATIENCE and sketch in wanted]:
-            for sketch in self.rng.sample(live, len(live)):  # in turns, so that chance overlooks none
-                # A sketch whose limits are tight is no worse for that, so it gets several draws.
-                candidate = next(filter(None, (self.candidate(sketch) for _ in range(_DRAWS))), None)
-                if candidate is None or candidate.plan in self.taken or candidate.plan in known:
-                    self._fruitless[sketch] += 1 if candidate else _DRAWS
-                else:
-                    self._fruitless[sketch] = 0
-                    known.add(candidate.plan)
-                    yield candidate
+            # They take turns, so that chance overlooks none.
+            self._waiting = [sketch for sketch in self._waiting if sketch in live] or self.rng.sample(live, len(live))
+            sketch = self._waiting.pop()
+            # A sketch whose limits are tight is no worse for that, so it gets several draws.
+            candidate = next(filter(None, (self.candidate(sketch) for _ in range(_DRAWS))), None)
+            if candidate is None or candidate.plan in self.taken or candidate.plan in known:
+                self._fruitless[sketch] += 1 if candidate else _DRAWS
+            else:
+                self._fruitless[sketch] = 0
+                known.add(candidate.plan)
+                yield candidate
