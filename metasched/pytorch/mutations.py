@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 import torch
+from torch.autograd.graph import increment_version
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
@@ -54,8 +55,10 @@ def widen_row_copies(graph: Graph) -> None:
 
 
 def _copy_rows(old: torch.Tensor, dim: int, index: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    both = (old.view(_WIDEST), rows.view(_WIDEST)) if _has_wide_rows(old) and _has_wide_rows(rows) else (old, rows)
-    both[0].index_copy_(dim, index, both[1])
+    if not (_has_wide_rows(old) and _has_wide_rows(rows)):
+        return old.index_copy_(dim, index, rows)
+    old.view(_WIDEST).index_copy_(dim, index, rows.view(_WIDEST))
+    increment_version(old)  # in inference mode, a write to such a view does not tell autograd
     return old
 
 

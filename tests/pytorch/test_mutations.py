@@ -3,6 +3,7 @@
 import pytest
 
 torch = pytest.importorskip("torch")
+from metasched.pytorch.mutations import _copy_rows  # noqa: E402
 from tests.pytorch.support import assert_agree, compiled  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("untuned")
@@ -87,6 +88,15 @@ def test_whole_aligned_rows_are_scattered_as_wide_elements_with_their_bits_uncha
     assert torch.equal(cache.view(torch.int16), expected.view(torch.int16))
     (scatter,) = (event for event in profile.events() if event.name == "aten::index_copy_")
     assert scatter.input_shapes[0][-1] == (width // 8 if is_wide else width)
+
+
+def test_a_wide_scatter_tells_autograd_by_itself():
+    cache = torch.zeros(4, 8)
+    loss = (torch.ones(8, requires_grad=True) * cache).sum()
+    with torch.inference_mode():
+        _copy_rows(cache, 0, PLACES, torch.ones(2, 8))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_each_dtype_is_copied_back_by_one_call():
