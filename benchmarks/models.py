@@ -76,10 +76,12 @@ class Llama(nn.Module):
         return self.model(tokens, past_key_values=self.cache, use_cache=bool(self.cached), logits_to_keep=1).logits
 
 
+# Those without attention come first. PyTorch changes a global setting at its first attention, so a graph that is cached
+# after that would not be found by a process of its own.
 MODELS = {
     "resnet50": partial(from_torchvision, "resnet50", norm_layer=partial(nn.BatchNorm2d, momentum=None)),
-    "vit": partial(from_torchvision, "vit_b_16"),
     "convnext": partial(from_torchvision, "convnext_tiny"),
+    "vit": partial(from_torchvision, "vit_b_16"),
     "bert": lambda: (Bert(), [torch.randint(30000, (8, 512))], torch.float16),
     "llama_prompt": lambda: (Llama(), [torch.randint(30000, (1, 2048))], torch.bfloat16),
     "llama_token": lambda: (Llama(cached=1024), [torch.randint(30000, (1, 1))], torch.bfloat16),
