@@ -50,6 +50,7 @@ class _CudaPrinter(Printer):
         self.streamed: set[Access] = set()
         self.named: dict[Expr, str] = {}  # the parts of the current statement that were computed before it
         self.is_library = False  # whose epilogue has only `scalars.cuh`
+        self.has_narrow_results = all(output.dtype.is_narrow for output in program.outputs)
 
     def prelude(self) -> str:
         calls = (call for kernel in kernels_of(self.program) for call in _calls(kernel.body, *WARPGROUP_INSTRUCTIONS))
@@ -171,10 +172,13 @@ class _CudaPrinter(Printer):
                 return f"ms_select({', '.join(map(self.expr, expr.args))})", ATOM
         if self.is_library or self.program.attrs.get("fast_math"):
             return super().unbracketed(expr)
-        match expr:  # quicker forms, whose error is no larger than what the expression has anyway
+        match expr:  # quicker forms, whose error is no larger than what the expression or the results have anyway
+            case Op("div", (dividend, divisor)) if self.has_narrow_results and (value := _one_plus("exp", divisor)):
+                logistic = f"ms_near_logistic({self.expr(value)})"
+                return logistic if dividend == Const(1.0, DType.FLOAT32) else f"ms_mul({self.expr(dividend)}, {logistic})", ATOM
             case Op("div", (dividend, divisor)) if _comes_of_exp(divisor):
                 return f"ms_near_div({self.expr(dividend)}, {self.expr(divisor)})", ATOM
-            case Op("add", (Const(1), Op("erf", (value,))) | (Op("erf", (value,)), Const(1))):
+            case Op("add") if value := _one_plus("erf", expr):
                 return f"ms_add(1.0f, ms_near_erf({self.expr(value)}))", ATOM
         return super().unbracketed(expr)
 
@@ -204,6 +208,14 @@ class _CudaPrinter(Printer):
 
 def _calls(body: Body, *names: str) -> list[Call]:
     return [stmt for stmt in statements(body) if isinstance(stmt, Call) and stmt.name in names]
+
+
+def _one_plus(function: str, expr: Expr) -> Expr | None:
+    """The x of 1 + function(x)."""
+    match expr:
+        case Op("add", (Const(1), Op(name, (value,))) | (Op(name, (value,)), Const(1))) if name == function:
+            return value
+    return None
 
 
 def _comes_of_exp(expr: Expr) -> bool:

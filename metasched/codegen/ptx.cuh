@@ -6,6 +6,13 @@ MS_INLINE float ms_near_div(float a, float b) {
   return a;
 }
 
+// 1 / (1 + exp(x)) in four instructions. Off by (|x| + 4) ulps, or by the least normal number, which halves can afford.
+MS_INLINE float ms_near_logistic(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(ms_mul(x, 1.44269504f)));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(ms_add(x, 1.0f)));
+  return x;
+}
+
 // Off by 2^-22 at most, which only a term of a sum near 1 can afford. log2(erfc(x)) is nearly a polynomial.
 MS_INLINE float ms_near_erf(float x) {
   const float t = ms_minf(fabsf(x), 4.0f);

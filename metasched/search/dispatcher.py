@@ -3,6 +3,8 @@
 All of its state belongs to one thread of its own, so that devices are fed while the search is thinking.
 """
 
+import bisect
+import itertools
 import queue
 import sys
 import threading
@@ -31,6 +33,7 @@ _PATIENCE_SECONDS = 60.0  # for a machine to come, when there is none
 _STRAGGLER_SECONDS = 2.0
 _TICK_SECONDS, _SWITCH_SECONDS = 0.1, 0.0005
 _INTERRUPTED = Failure(FailureKind.INTERRUPTED)
+_TICKETS = itertools.count()
 
 
 class Answer(NamedTuple):
@@ -47,6 +50,7 @@ class Job:
     args: Callable[[], tuple[Any, ...]]  # asked for at the last moment, when the best time is known best
     then: Callable[[Answer], None]
     is_slow: bool = False  # a build of a minute, which runs beside the others
+    ticket: int = field(default_factory=_TICKETS.__next__)  # of the jobs that wait, the lowest goes first
     lost_at: list[Health] = field(default_factory=list)
 
     def suits(self, place: Health, places: Iterable[Health]) -> bool:
@@ -167,7 +171,7 @@ class Dispatcher:
             self._start_search(job)
         else:
             self._awaited.add(job.workload)
-            (self._builds if job.method == "build" else self._runs).append(job)
+            bisect.insort(self._builds if job.method == "build" else self._runs, job, key=lambda each: each.ticket)
 
     def _withdraw(self, workloads: Iterable[Workload]) -> None:
         self._withdrawn.update(workloads)
@@ -378,7 +382,8 @@ class Dispatcher:
     def _finish(self, job: Job, answer: Answer, health: Health, place: str) -> None:
         if self._has_failed(health, place, answer.result) and len(job.lost_at) + 1 < _ATTEMPTS:
             job.lost_at.append(health)
-            self._enqueue(job)  # last, so that other jobs show whether the machine is at fault
+            job.ticket = next(_TICKETS)  # last, so that other jobs show whether the machine is at fault
+            self._enqueue(job)
         else:
             job.then(answer)
 

@@ -221,7 +221,8 @@ class Evolution:
         take(self._rng.sample(neighbours, len(neighbours)), round(explorers * _NEIGHBOURS_SHARE))
         take(self._rng.sample(newcomers, len(newcomers)), count - len(batch))
         take(ranked, count - len(batch))
-        return list(batch.values())
+        # The most promising go first, since the time may end before the batch does.
+        return [batch[candidate.plan] for candidate in ranked if candidate.plan in batch]
 
 
 def _varied(ranked: Iterable[Candidate], earlier: Iterable[Plan] = (), most: int = _MOST_ALIKE) -> Iterable[Candidate]:

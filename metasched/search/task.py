@@ -263,9 +263,7 @@ class Task:
         new = [each for each in batch.proposals if hash(each.trace.to_json()) not in self._proposed]
         for trace, sketch in [each for each in new if not self._database.has(self.workload, self.target, each.trace)]:
             self._proposed.add(hash(trace.to_json()))
-            self.in_flight += 1
-            job = Job(self.workload, "build", partial(tuple, [trace]), partial(self._built, sketch, trace))
-            self._dispatcher.submit(job)
+            self._try(sketch, trace)
         self._order()
 
     def start_race(self, seconds: float) -> None:
@@ -327,14 +325,20 @@ class Task:
         else:
             then(answer)
 
-    def _built(self, sketch: str, trace: Trace, answer: Answer) -> None:
-        """On the dispatcher's thread, so that a measurement does not wait for the search."""
-        binary = answer.result
-        record = partial(self._later, partial(self._record, sketch, trace, binary))
-        if isinstance(binary, Binary):
-            self._dispatcher.submit(Job(self.workload, "measure", lambda: (binary, self.progress.best_us), record))
-        else:
-            record(answer)
+    def _try(self, sketch: str, trace: Trace) -> None:
+        def built(answer: Answer) -> None:
+            """On the dispatcher's thread, so that a measurement does not wait for the search."""
+            binary = answer.result
+            record = partial(self._later, partial(self._record, sketch, trace, binary))
+            if not isinstance(binary, Binary):
+                return record(answer)
+            # It keeps its place, since the most promising are proposed first, and seldom the quickest to build.
+            job = Job(self.workload, "measure", lambda: (binary, self.progress.best_us), record, ticket=build.ticket)
+            self._dispatcher.submit(job)
+
+        self.in_flight += 1
+        build = Job(self.workload, "build", lambda: (trace,), built)
+        self._dispatcher.submit(build)
 
     def _build_library(self, recipe: Trace | Source, then: Callable[[Answer], None]) -> None:
         """The search does not wait for it, so it is not counted as in flight."""

@@ -49,6 +49,7 @@ inline long long ms_truncdiv(long long a, long long b) { return b ? a / b : 0; }
 inline long long ms_truncmod(long long a, long long b) { return a - ms_truncdiv(a, b) * b - a * !b; }
 inline float ms_unpinned(float x) { return x; }
 inline float ms_near_div(float a, float b) { return a / b; }
+inline float ms_near_logistic(float x) { return 1 / (1 + expf(x)); }
 inline float ms_select(bool test, float a, float b) { return test ? a : b; }
 inline float ms_near_erf(float x) { return erff(x); }
 inline float ms_fast_div(float a, float b) { return a / b; }
