@@ -76,8 +76,6 @@ class Llama(nn.Module):
         return self.model(tokens, past_key_values=self.cache, use_cache=bool(self.cached), logits_to_keep=1).logits
 
 
-# Those without attention come first. PyTorch changes a global setting at its first attention, so a graph that is cached
-# after that would not be found by a process of its own.
 MODELS = {
     "resnet50": partial(from_torchvision, "resnet50", norm_layer=partial(nn.BatchNorm2d, momentum=None)),
     "convnext": partial(from_torchvision, "convnext_tiny"),

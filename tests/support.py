@@ -133,3 +133,10 @@ def assert_right(schedule, target, orders=ORDERS[:2]):
         fault = fault_of(workload, inputs, outputs)
         assert fault is None, f"{workload} on {target}: {fault}\n{schedule.trace}"
     return source
+
+
+def assert_planned_right(schedule, target):
+    """Also that each kernel is launched with the shared memory of its plan."""
+    source = assert_right(schedule, target)
+    assert [x.shared_bytes for x in source.launches] == [x.launch.shared_bytes for x in schedule.plan(target)]
+    return source

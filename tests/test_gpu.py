@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.special import expit
 
 import metasched as ms
 from metasched.api.request import Request
@@ -115,6 +116,17 @@ def test_the_quicker_sigmoid_and_gelu_are_as_close_as_float32_allows():
     (sigmoid, step), exact = kernel(values), ms.reference(workload, values)
     np.testing.assert_allclose(sigmoid, exact[0], rtol=2**-21, atol=2**-126)
     np.testing.assert_allclose(step, exact[1], rtol=0, atol=2**-22)
+
+
+@pytest.mark.parametrize(("dtype", "ulp"), [("float16", 2**-10), ("bfloat16", 2**-7)])
+def test_the_sigmoid_of_halves_is_off_by_little_more_than_its_rounding(dtype, ulp):
+    x = ms.placeholder(2**20)
+    workload = ms.Workload([x], [ms.compute(x.shape, lambda i: ms.cast(ms.sigmoid(x[i]), dtype))])
+    values = np.sinh(np.linspace(-6, 6, x.size, dtype=np.float32))
+    values[:4] = np.nan, np.inf, -np.inf, 0
+    kernel, least = ms.build(workload, "cuda"), 2**-24 if dtype == "float16" else 2**-125
+    assert "ms_near_logistic(" in kernel.source.partition("// MS_TWIN")[2]
+    np.testing.assert_allclose(kernel(values).astype(float), expit(values.astype(float)), rtol=0.51 * ulp, atol=least)
 
 
 @pytest.mark.parametrize("seed", range(150))

@@ -174,8 +174,8 @@ class _CudaPrinter(Printer):
             return super().unbracketed(expr)
         match expr:  # quicker forms, whose error is no larger than what the expression or the results have anyway
             case Op("div", (dividend, divisor)) if self.has_narrow_results and (value := _one_plus("exp", divisor)):
-                logistic = f"ms_near_logistic({self.expr(value)})"
-                return logistic if dividend == Const(1.0, DType.FLOAT32) else f"ms_mul({self.expr(dividend)}, {logistic})", ATOM
+                logistic, is_one = f"ms_near_logistic({self.expr(value)})", dividend == Const(1.0, DType.FLOAT32)
+                return logistic if is_one else f"ms_mul({self.expr(dividend)}, {logistic})", ATOM
             case Op("div", (dividend, divisor)) if _comes_of_exp(divisor):
                 return f"ms_near_div({self.expr(dividend)}, {self.expr(divisor)})", ATOM
             case Op("add") if value := _one_plus("erf", expr):

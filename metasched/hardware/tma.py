@@ -1,7 +1,7 @@
 """What the tensor memory accelerator (TMA) can move: boxes of a tensor, and the patches that a convolution reads."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from metasched.ir.affine import Affine, affine
 from metasched.ir.expr import (
     TRUE,
     Access,
+    Buffer,
     Expr,
     Op,
     accesses,
@@ -196,10 +197,14 @@ def check_patches(shape: Sequence[int], *geometry: Sequence[int]) -> None:
         raise Mismatch(f"TMA takes strides up to {_MAX_PIXEL_STRIDE}, and taps forwards within {limit} pixels")
 
 
-def residual(target: Access, value: Expr) -> Access | None:
-    """The first read that lies in its tensor just as `target` does, so that one tile can hold both in turn."""
+def residual(target: Access, value: Expr, held: Collection[Buffer] = ()) -> Access | None:
+    """The first read that lies in its tensor just as `target` does, so that one tile can hold both in turn.
+
+    What is `held` in registers is never read from memory.
+    """
+    reads = (read for read in accesses(value) if read.buffer not in held)
     like = target.buffer.shape, target.dtype, target.indices, "global"
-    return next((x for x in accesses(value) if (x.buffer.shape, x.dtype, x.indices, x.buffer.scope) == like), None)
+    return next((x for x in reads if (x.buffer.shape, x.dtype, x.indices, x.buffer.scope) == like), None)
 
 
 def _linear_run(indices: Sequence[Expr], shape: Sequence[int], ranges: Ranges) -> tuple[int, Affine]:

@@ -15,7 +15,7 @@ def are_products(body: Body) -> bool:
 
 def in_flight(products: Body, pending: int) -> Body:
     channel = accumulators(pending)
-    return *channel.filled(*products), *channel.wait
+    return *channel.filled(*products), *channel.used()
 
 
 def pinned(products: Body, body: Body) -> Body:

@@ -44,7 +44,7 @@ def tile_elements(member: KernelTree) -> int:
 
 def held_registers(kernel: KernelTree, steps: list[Step], threads: int) -> int:
     """For each of the threads that share its fragments. Values for whole rows are too few to count."""
-    if not kernel.guests and len(kernel.epilogues) < 2:
+    if not kernel.is_chain:
         return tile_elements(kernel) * len(kernel.root.definition.buffers) // threads
     table = [held for position in range(len(steps)) for held in _held_from(position, steps)]
     # An epilogue takes the registers of what it is the last to read. A product needs its operand until it is done.

@@ -28,7 +28,8 @@ class _KernelBuilder:
     """Walks down the loops. At each, the members that share it add what they have placed there."""
 
     def __init__(self, kernel: KernelTree) -> None:
-        self._kernel, steps, shared = kernel, check_structure(kernel) or steps_of(kernel), Shared({}, {}, {})
+        check_structure(kernel)
+        self._kernel, steps, shared = kernel, steps_of(kernel), Shared({}, {}, {})
         self._builders = {member.root: MemberBuilder(kernel, member, steps, shared) for member in kernel.members}
 
     def body(self) -> Body:

@@ -74,8 +74,8 @@ def _staging(kernel: KernelTree, epilogue: Nest) -> Staging:
         if not is_box or not box.unbounded.isdisjoint(padded_axes(root)):
             raise Rejection("a result tile that TMA cannot store", f"{n.extent} columns")
     is_held = any(epilogue.buffer in nest.definition.reads for nest in kernel.epilogues)  # then it is stored from there
-    prefetches = by_tma and parts == 1 and not is_held and residual(own.targets[0], own.values[0]) is not None
-    return Staging(tile_elements(kernel) // parts * itemsize, parts, by_tma, prefetches)
+    has_residual = not is_held and residual(own.targets[0], own.values[0], kernel.held) is not None
+    return Staging(tile_elements(kernel) // parts * itemsize, parts, by_tma, by_tma and parts == 1 and has_residual)
 
 
 def _check_operands(kernel: KernelTree, operands: tuple[Traffic, ...]) -> None:

@@ -106,7 +106,9 @@ def key_of(module: GraphModule, inputs: Sequence[Any]) -> str | None:
     ]
     sharing = [memories.setdefault(x.untyped_storage()._cdata, len(memories)) for x in inputs]
     gpus = sorted(torch.cuda.get_device_name(device) for device in {x.device for x in inputs if x.is_cuda})
-    return repr((module.code, tensors, sharing, gpus, _global_state(), torch.__version__, _own_digest()))
+    # PyTorch changes these by itself at its first attention, which must not hide the graphs that have none.
+    attention = _attention_settings() if "attention" in module.code else None
+    return repr((module.code, tensors, sharing, gpus, _global_state(), attention, torch.__version__, _own_digest()))
 
 
 def _is_steady(node: Node) -> bool:
@@ -124,10 +126,14 @@ def _is_steady(node: Node) -> bool:
 
 def _global_state() -> object:
     """That for which Dynamo compiles again, and that by which PyTorch chooses among its own calls."""
-    attention = [getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS]
-    libraries = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, torch._C._get_sdp_priority_order()
+    libraries = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
     guarded = torch._C._dynamo.guards.GlobalStateGuard().__getstate__()
-    return guarded, torch.is_inference_mode_enabled(), attention, libraries, config.get_hash()
+    return guarded, torch.is_inference_mode_enabled(), libraries, config.get_hash()
+
+
+def _attention_settings() -> object:
+    enabled = [getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS]
+    return enabled, torch._C._get_sdp_priority_order()
 
 
 @cache

@@ -238,5 +238,6 @@ def _family(plan: Plan) -> Hashable:
     """How the largest kernel shares out its work. The arrangement within a tile matters less."""
     if not (kernel := max(plan, key=lambda each: each.points, default=None)):
         return None
-    tiles = tuple(operand.tile_shape for operand in kernel.operands)
-    return kernel.tasks, kernel.launch.teams, kernel.launch.threads, kernel.accumulators, kernel.atom, tiles
+    tiles, launch = tuple(operand.tile_shape for operand in kernel.operands), kernel.launch
+    blocks = launch.resident if launch.persistent else 0  # on an SM; only persistent kernels choose that
+    return kernel.tasks, blocks, launch.teams, launch.threads, kernel.accumulators, kernel.atom, tiles

@@ -87,7 +87,7 @@ class KernelTree(NamedTuple):
     def writer(self) -> Nest:
         """The stage whose stores count most."""
         writers = [nest for nest in self.epilogues if nest.buffer in self.results] or [self.root]
-        return max(writers, key=lambda nest: nest.buffer.nbytes) if writers[1:] else writers[0]
+        return max(writers, key=lambda nest: nest.buffer.nbytes)
 
     @property
     def inherited(self) -> int:

@@ -1,3 +1,5 @@
+import pytest
+
 import metasched as ms
 from metasched.codegen import generate
 from tests.support import HOPPER, assert_right
@@ -19,3 +21,9 @@ def test_a_function_that_is_used_twice_is_computed_once_and_without_a_branch():
 def test_what_only_a_branch_reads_is_read_only_there():
     text = kernel_text(lambda x, y: ms.where(x > 0, ms.exp(y) * (ms.exp(y) + 1), x))
     assert "ms_select(" not in text and "exp_once" not in text
+
+
+@pytest.mark.parametrize(("dtype", "is_quick"), [("float16", True), ("bfloat16", True), ("float32", False)])
+@pytest.mark.parametrize("silu", [lambda x: x * ms.sigmoid(x), lambda x: x / (ms.exp(-x) + 1)])
+def test_only_results_of_half_precision_get_the_quickest_sigmoid(silu, dtype, is_quick):
+    assert ("ms_near_logistic(" in kernel_text(lambda x, y: ms.cast(silu(x), dtype))) == is_quick

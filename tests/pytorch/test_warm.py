@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import metasched as ms
 from metasched.cache import cache_folder
@@ -93,6 +94,17 @@ def test_whatever_changes_the_trace_is_traced_again(start, untuned):
     with torch.autocast("cpu"):
         assert_agree(start(layer, x, w)[0], layer(x, w), 1e-1)
     assert start(layer, x, w.requires_grad_())[0].requires_grad
+
+
+def test_the_choice_of_attention_kernels_counts_only_where_there_is_attention(start, untuned):
+    def attending(x, w):
+        return F.scaled_dot_product_attention(*[(x @ w)[None, None]] * 3)
+
+    inputs = torch.randn(8, 8), torch.randn(8, 8)
+    start(layer, *inputs), start(attending, *inputs)
+    assert "trace" not in start(attending, *inputs)[2]
+    with sdpa_kernel(SDPBackend.MATH):
+        assert "trace" in start(attending, *inputs)[2] and "trace" not in start(layer, *inputs)[2]
 
 
 def updating(cache, x):

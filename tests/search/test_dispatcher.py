@@ -14,7 +14,7 @@ from metasched.runners import Equipment, LocalFarm
 from metasched.search import dispatcher, health
 from metasched.search.interfaces import Failure, FailureKind, Machine
 from tests.simulation import CARD, EchoBuilder, Lab, SimulatedRunner, Steady, make_task, run
-from tests.support import CPU, stored
+from tests.support import CPU, stored, wait_for
 
 LOST = Failure(FailureKind.LOST, "planted")
 
@@ -62,6 +62,24 @@ def test_a_slow_build_holds_up_nothing_else():
     first, others_are_done, task = threading.Lock(), threading.Event(), make_task()
     run([task], 40, builder=OneSlowBuild, report=lambda: task.progress.trials == 39 and others_are_done.set())
     assert (task.progress.trials, task.error) == (40, None)
+
+
+def test_candidates_that_wait_for_a_device_are_measured_in_the_order_of_their_proposal():
+    class FirstIsLast(EchoBuilder):
+        def build(self, workload, target, recipe):
+            if recipe.to_json() == proposed[0]:
+                wait_for(lambda: len(built) == 5)
+            built.append(recipe.to_json())
+            return super().build(workload, target, recipe)
+
+    def slow_to_start(*args):
+        wait_for(lambda: len(built) == 6 and len(task._dispatcher._runs) == 6)
+        return lab(*args)
+
+    built, lab, task = [], Lab(), make_task()
+    proposed = [candidate.trace.to_json() for candidate in make_task().space.strategy.propose(6)]
+    run([task], 6, runner=slow_to_start, builder=FirstIsLast)
+    assert built[-1] == proposed[0] and lab.measured == proposed
 
 
 def test_a_cpu_does_nothing_else_while_it_times():

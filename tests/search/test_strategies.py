@@ -16,6 +16,13 @@ class Distance:
         return [1 + abs(kernel.atom[1] - 112) / 16 + abs(kernel.depth - 5) + kernel.launch.teams for (kernel,) in plans]
 
 
+class ByFamily(Distance):
+    """Cannot tell the members of a family apart, so the favourite has many equals."""
+
+    def predict(self, plans):
+        return [x.launch.resident + x.launch.threads + x.accumulators + x.operands[0].fills for (x,) in plans]
+
+
 def test_parents_pass_their_good_decisions_on_with_no_mutation():
     workload = ms.workload("gemm", m=1024, n=1024, k=512, dtype="float16")
     sampler = Sampler([sketch_named(workload, HOPPER, "paired wgmma")], HOPPER, 0)
@@ -37,7 +44,7 @@ def test_picks_that_await_their_times_leave_the_next_batch_to_other_families():
 
     def repeats_the_favourite(is_observed):
         sampler = Sampler([sketch_named(workload, HOPPER, "paired wgmma")], HOPPER, 0)
-        search = Evolution(sampler, Distance(), ms.extend.MUTATORS)
+        search = Evolution(sampler, ByFamily(), ms.extend.MUTATORS)
         first = search.propose(32)
         for candidate in first if is_observed else ():
             search.observe(candidate, 1.0)
@@ -45,3 +52,12 @@ def test_picks_that_await_their_times_leave_the_next_batch_to_other_families():
         return _family(search.propose(1)[0].plan) in crowded
 
     assert repeats_the_favourite(is_observed=True) and not repeats_the_favourite(is_observed=False)
+
+
+def test_a_batch_begins_with_the_favourite_even_if_other_workloads_suggest_slower_ones():
+    workload = ms.workload("gemm", m=1024, n=1024, k=512, dtype="float16")
+    sketch = sketch_named(workload, HOPPER, "paired wgmma")
+    search = Evolution(Sampler([sketch], HOPPER, 0), Distance(), ms.extend.MUTATORS)
+    search.suggest([sketch.sample(seed).trace for seed in range(30)])
+    times = Distance().predict([candidate.plan for candidate in search.propose(32)])
+    assert times == sorted(times) and times[0] < times[-1]

@@ -7,7 +7,17 @@ from metasched.codegen.compilers import compile_cuda
 from metasched.hardware.target import resolve_target
 from metasched.lower import lowering_steps
 from metasched.schedule.algebra import picked_dims
-from tests.support import AMPERE, CPU, HOPPER, SCALE, assert_right, generators, sketch_named, valid_sample
+from tests.support import (
+    AMPERE,
+    CPU,
+    HOPPER,
+    SCALE,
+    assert_planned_right,
+    assert_right,
+    generators,
+    sketch_named,
+    valid_sample,
+)
 
 
 def after_product(finish, m, n, k=64, dtype="float16", batch=()):
@@ -84,9 +94,8 @@ def test_the_logits_of_a_cross_entropy_are_never_stored(target, name):
 @pytest.mark.parametrize("finish", [two_outputs, layer_norm, residual_and_rms_norm])
 def test_whole_tiles_are_stored_by_tma_and_nothing_spills(finish):
     sketch = sketch_named(after_product(finish, 128, 256), HOPPER, "chained wgmma with TMA stores")
-    source = assert_right(schedule := sketch.sample(0), HOPPER)
+    source = assert_planned_right(sketch.sample(0), HOPPER)
     assert len(source.launches[0].tensor_maps) >= 2 + len(sketch.workload.outputs)
-    assert source.launches[0].shared_bytes == schedule.plan(HOPPER)[0].launch.shared_bytes
     log = compile_cuda(source.text, HOPPER.arch)[1]
     assert " 0 bytes spill stores" in log and "(C75" not in log
 
@@ -99,8 +108,7 @@ def test_random_chains_under_random_schedules(rng):
     target = rng.choice([HOPPER, HOPPER, AMPERE])
     assume(sketches := [each for each in ms.sketches(workload, target) if "chained" in each.name])
     assume(schedule := valid_sample(rng.choice(sketches), target, rng.random()))
-    source = assert_right(schedule, target)
-    assert [x.shared_bytes for x in source.launches] == [x.launch.shared_bytes for x in schedule.plan(target)]
+    assert_planned_right(schedule, target)
     for _, step in [(None, schedule.program()), *lowering_steps(schedule.program(), target)][::5]:
         ms.verify(parsed := ms.parse(str(step)), target)
         assert ms.structural_equal(parsed, step)

@@ -1,6 +1,8 @@
+import random
+
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 
 import metasched as ms
 from benchmarks import chain_definitions as defined
@@ -14,6 +16,7 @@ from tests.support import (
     CPU,
     HOPPER,
     SCALE,
+    assert_planned_right,
     assert_right,
     fault_of,
     generators,
@@ -33,12 +36,6 @@ CHAINS = {
     "low_rank": (lambda rows: defined.low_rank(rows, 200, 300), "nested"),
 }
 TARGETS = pytest.mark.parametrize(("target", "atom"), [(HOPPER, "wgmma"), (AMPERE, "mma tiles")], ids=["wgmma", "mma"])
-
-
-def assert_planned_right(schedule, target):
-    source = assert_right(schedule, target)
-    assert [x.shared_bytes for x in source.launches] == [x.launch.shared_bytes for x in schedule.plan(target)]
-    return source
 
 
 @TARGETS
@@ -116,6 +113,7 @@ def test_a_cpu_keeps_a_large_intermediate_in_its_cache():
 
 @settings(max_examples=14 * SCALE)
 @given(generators)
+@example(random.Random(34106))  # a guest's result lies as a residual would
 def test_random_chains_under_random_schedules(rng):
     workload, target = random_chain(rng), rng.choice([HOPPER, HOPPER, AMPERE])
     assume(sketches := [each for each in ms.sketches(workload, target) if "nested" in each.name])
