@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from metasched.compute.definition import Axis
 from metasched.errors import Mismatch, ScheduleError
+from metasched.ir.expr import Buffer
 from metasched.schedule.algebra import picked_dims
 from metasched.schedule.schedule import Schedule
 from metasched.space.fusion import absorb_producers, cache_result, epilogue_of, is_worth_keeping
@@ -141,12 +142,14 @@ def _fits(sch: Schedule, matrix: Matrix, members: list[Stage], longest_row: floa
 def _reduce_picks(sch: Schedule, matrix: Matrix, but: Collection[Stage]) -> None:
     """One thread of a row holds a pivot, or the logit of a label. A reduction hands it to the others."""
 
+    def made() -> set[Buffer]:
+        return {sch.definition(each).buffer for each in sch.descendants([matrix.stage])}
+
     def picks() -> Iterator[tuple[Stage, int]]:
-        following = sch.descendants([matrix.stage])
-        made = {sch.definition(each).buffer for each in following}
+        following, own = sch.descendants([matrix.stage]), made()
         for stage in (each for each in following if sch.is_untouched(each) and each not in (*but, *copies)):
             for position, read in enumerate(sch.definition(stage).operands):
-                if read.buffer in made and read.dtype.is_float and picked_dims(read) == [len(read.indices) - 1]:
+                if read.buffer in own and read.dtype.is_float and picked_dims(read) == [len(read.indices) - 1]:
                     yield stage, position
 
     copies = list[Stage]()
@@ -158,7 +161,8 @@ def _reduce_picks(sch: Schedule, matrix: Matrix, but: Collection[Stage]) -> None
         if not any(_shares(sch, *pick, copy) for copy in copies):
             copies.append(sch.cache_read(*pick, "global", gather=True))
     for copy in copies:
-        sch.pick_by_reduction(copy, 0)
+        operands = sch.definition(copy).operands  # a guard may read the index first
+        sch.pick_by_reduction(copy, next(n for n, read in enumerate(operands) if read.buffer in made()))
 
 
 def _shares(sch: Schedule, stage: Stage, operand: int, copy: Stage) -> bool:

@@ -27,7 +27,7 @@ from metasched.space.chains import (
 )
 from metasched.space.fusion import absorb_producers, is_worth_keeping
 from metasched.space.products import Sides, left_operand, outline_factors
-from metasched.space.structure import is_streaming, merged
+from metasched.space.structure import MOST_STREAMING_READS, Contraction, is_streaming, merged
 from metasched.stages.sharing import same_places
 from metasched.stages.state import Loop, Stage
 
@@ -93,8 +93,12 @@ def nestings(sch: Schedule, stage: Stage, sides_of: SidesOf, scope: str) -> Iter
 
 
 def _is_product(sch: Schedule, stage: Stage) -> bool:
+    """With few rows, it is bound by memory. With few columns, it may still ride along with another."""
     definition = sch.definition(stage)
-    return sch.is_untouched(stage) and definition.reducer_name == "sum" and not is_streaming(definition)
+    if not sch.is_untouched(stage) or definition.reducer_name != "sum":
+        return False
+    roles = Contraction.of(definition)
+    return not is_streaming(definition) or bool(roles and math.prod(x.extent for x in roles.m) > MOST_STREAMING_READS)
 
 
 class _Chooser:
@@ -103,7 +107,7 @@ class _Chooser:
     def __init__(self, sch: Schedule, root: Stage, sides_of: SidesOf, scope: str) -> None:
         self.sch, self.root, self.sides_of, self.scope = sch, root, sides_of, scope
         self.taken: list[Stage] = []  # as the epilogues of guests
-        outline_factors(sch, root)
+        self._outline()
         left = left_operand(sch.definition(root)).buffer
         found = [each for each in sch.producers(root) if left in sch.definition(each).buffers]
         for stage in found:
@@ -154,12 +158,18 @@ class _Chooser:
 
     def _root(self) -> tuple[Sides, Chain, list[Guest]]:
         """With the products that its epilogues read. One that shares an operand with it is for `join_sums`."""
+        self._outline()
         sch, matrix = self.sch, Matrix.of(self.root, product := self._as_product(self.root))
         chain, own = longest_chain(sch, matrix, self.scope, WIDEST_TILE), sch.definition(self.root).reads
         reads = {read.buffer: read for each in epilogues_of(sch, matrix, chain.stages) for read in each.reads}
         read = dict.fromkeys(x for each in chain.stages for x in sch.producers(each) if x not in self.sources)
         others = [x for x in read if _is_product(sch, x) and own.isdisjoint(sch.definition(x).reads)]
         return product, chain, [self._product(each, reads[sch.definition(each).buffer], []) for each in others]
+
+    def _outline(self) -> None:
+        """Its left operand gets the dimensions of the stages before it, even if one of its own axes was split."""
+        definition = self.sch.definition(self.root)
+        outline_factors(self.sch, self.root, whole=definition.indices != definition.spatial_axes)
 
     def _as_product(self, stage: Stage) -> Sides:
         if not (product := self.sides_of(self.sch, stage)) or 1 in (product.n.extent, product.k.extent):
@@ -176,7 +186,10 @@ class _Chooser:
         absorb_producers(sch, self.root, but=[x for x in before if x not in waiting or is_worth_keeping(sch, x)])
         with suppress(ScheduleError):
             sch.factor_out(self.root)
-        return run_sums_online(sch, [*self.reductions, self.root])
+        # A sum beside the root, such as one that its result is divided by, runs along with it.
+        after = sch.descendants([self.root])
+        beside = (x for x in sch.descendants(self.reductions) if x not in after and sch.definition(x).reducer)
+        return run_sums_online(sch, sch.in_order({*self.reductions, *beside}))
 
     def _can_run(self, feeders: list[Guest], online: set[Stage]) -> bool:
         """Whether it may take a part of each row at a time."""

@@ -51,14 +51,14 @@ def merged_sides(sch: Schedule, stage: Stage) -> Sides | None:
     return Sides(batch, *(merged(sch, part) for part in parts))
 
 
-def outline_factors(sch: Schedule, stage: Stage) -> bool:
+def outline_factors(sch: Schedule, stage: Stage, whole: bool = False) -> bool:
     """Makes each a plain operand. Gives False, and changes nothing, unless it reduces products of two factors."""
     factors = [uncast(factor) for factor in flattened(sch.definition(stage).body, "mul")]
     if len(factors) != 2 or not all(map(accesses, factors)) or not sch.definition(stage).reducer:
         return False
     for position, factor in enumerate(factors):
         if accesses(factor) != [factor]:  # it is padded, decoded or looked up on the spot
-            sch.outline(stage, position)
+            sch.outline(stage, position, **({"whole": True} if whole else {}))
     return True
 
 

@@ -13,7 +13,7 @@ from metasched.stages.state import Loop
 
 LONGEST_RUN = 2**14  # terms for one thread or lane; a longer reduction is shared out
 _MAX_OPERANDS = 4
-_MOST_STREAMING_READS = 8
+MOST_STREAMING_READS = 8
 
 
 def has_reuse(definition: Definition) -> bool:
@@ -28,7 +28,7 @@ def is_streaming(definition: Definition) -> bool:
     """Whether memory bounds a reduction: some operand's elements each serve only a few results, as in a GEMV."""
     spatial, streamed = definition.spatial_axes, streamed_operands(definition)
     uses = (math.prod(axis.extent for axis in spatial if axis not in variables(read)) for read in streamed)
-    return not has_reuse(definition) or min(uses) <= _MOST_STREAMING_READS
+    return not has_reuse(definition) or min(uses) <= MOST_STREAMING_READS
 
 
 def runs_along_memory(definition: Definition) -> bool:

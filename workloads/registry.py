@@ -10,6 +10,7 @@ from metasched.compute.size import PREFIX, Size
 from metasched.compute.workload import Workload, liberties
 from metasched.errors import DefinitionError, unknown
 from metasched.ir.expr import MAX_ELEMENTS
+from metasched.workloads.attention import attention
 from metasched.workloads.classic import FAMILIES, Family
 from metasched.workloads.conv import conv2d
 from metasched.workloads.conv3d import conv3d
@@ -57,6 +58,7 @@ OPERATORS: dict[str, Callable[..., Reading]] = {
     "conv2d_transpose": conv2d_transpose,
     "conv2d_backward_weight": conv2d_backward_weight,
     "conv3d": conv3d,
+    "attention": attention,
     "softmax": softmax,
     "layer_norm": layer_norm,
     "rms_norm": rms_norm,

@@ -7,6 +7,7 @@ from metasched.compute.definition import Axis, Definition, joined
 from metasched.compute.separation import LOWEST, Rescaling, factored_out, rescaling
 from metasched.errors import Mismatch
 from metasched.hardware.resources import round_up
+from metasched.ir.affine import affine
 from metasched.ir.dtype import FLOAT32
 from metasched.ir.expr import (
     Access,
@@ -26,6 +27,7 @@ from metasched.ir.expr import (
 )
 from metasched.ir.ranges import Ranges
 from metasched.ir.reducer import built_in_reducer
+from metasched.ir.simplify import simplify
 from metasched.schedule.recorder import Recorder, primitive
 from metasched.schedule.stages import guarded, operand_at
 from metasched.stages.state import Choice, Illegal, Loop, Nest, Stage, positive, whole_loops
@@ -98,7 +100,8 @@ class AlgebraPrimitives(Recorder):
         """
         nest = self._reduction(stage)
         before = nest.definition
-        if nest.buffer.scope != "global" or before.indices != before.spatial_axes:
+        forms = list(map(affine, before.indices))
+        if nest.buffer.scope != "global" or not all(form.is_linear for form in forms):
             raise Illegal(f"it must come before {stage.name} is cached, or its axes are merged")
         try:
             terms, applied = factored_out(before, [each.definition for each in self._state.nests.values()])
@@ -106,8 +109,12 @@ class AlgebraPrimitives(Recorder):
             raise Illegal(str(error)) from None
         total = Buffer(f"{stage.name}_unscaled", before.buffer.shape, before.buffer.dtype)
         nest.definition = replace(before, buffers=(total,), body=terms)
-        axes = tuple(Axis(axis.name, extent=axis.extent) for axis in before.spatial_axes)
-        value = substitute(applied(total.at(*before.indices)), dict(zip(before.spatial_axes, axes)))
+        # The new stage has an axis for each dimension, even where the sum's has been split.
+        axes = tuple(Axis(variables(index)[0].name, extent=n) for index, n in zip(before.indices, total.shape))
+        digits = ((x, axis // stride) for form, axis in zip(forms, axes) for x, stride in form.terms.items())
+        places = {x: value % x.extent for x, value in digits if isinstance(x, Axis)}
+        ranges = Ranges.of_extents({axis: axis.extent for axis in axes})
+        value = simplify(substitute(applied(total.at(*before.indices)), dict[Var, Expr](places.items())), ranges)
         self._state.insert(scaled := Nest.of(Definition(before.buffers, axes, axes, value)), nest, after=True)
         return scaled.stage
 

@@ -63,10 +63,11 @@ class StagePrimitives(Recorder):
             del self._state.nests[stage]
 
     @primitive
-    def outline(self, stage: Stage, factor: int, *, dtype: str | None = None) -> Stage:
+    def outline(self, stage: Stage, factor: int, *, dtype: str | None = None, whole: bool = False) -> Stage:
         """The inverse of `inline`: makes a stage of one factor of a product, which is then a plain operand.
 
         A float8 factor may be given a half-precision `dtype`, which holds all of its values.
+        With `whole`, the parts of an axis that was split count as one again.
         """
         nest = self._state.nest(stage)
         before, factors = nest.definition, flattened(nest.definition.body, "mul")
@@ -78,11 +79,14 @@ class StagePrimitives(Recorder):
             if value.dtype is not DType.FLOAT8 or dtype not in (DType.FLOAT16, DType.BFLOAT16):
                 raise Illegal(f"only {DType.FLOAT8} can change its dtype, to float16 or bfloat16")
             value = cast(cast(value, FLOAT32), DType(dtype))
+        dims = zip(before.indices, before.buffer.shape) if whole else ()
+        joins = {Axis(variables(x)[0].name, extent=size): x for x, size in dims if isinstance(x, Op)}
+        value = rewrite(value, {index: axis for axis, index in joins.items()}.get)
         stored = _by_storage_order(max(accesses(value), key=lambda read: read.buffer.nbytes))
         indices = [*(var for var in variables(value) if var not in stored), *stored]
         axes = tuple(Axis(a.name, extent=a.extent) for a in indices if isinstance(a, Axis))
         buffer = Buffer(f"{stage.name}_factor", tuple(axis.extent for axis in axes), value.dtype)
-        factors[factor] = cast(buffer.at(*indices), factors[factor].dtype)
+        factors[factor] = cast(buffer.at(*(joins.get(x, x) for x in indices)), factors[factor].dtype)
         nest.definition = replace(before, body=reduce(Expr.__mul__, factors))
         producer = Nest.of(Definition((buffer,), axes, axes, substitute(value, dict(zip(indices, axes)))))
         self._state.insert(producer, nest, after=False)

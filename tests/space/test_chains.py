@@ -2,7 +2,7 @@ import pytest
 from hypothesis import assume, given, settings
 
 import metasched as ms
-from benchmarks.chain_definitions import linear_cross_entropy
+from benchmarks.chain_definitions import linear, linear_cross_entropy
 from metasched.codegen.compilers import compile_cuda
 from metasched.hardware.target import resolve_target
 from metasched.lower import lowering_steps
@@ -89,6 +89,15 @@ def test_the_logits_of_a_cross_entropy_are_never_stored(target, name):
     workload = linear_cross_entropy((2, 70), 64, 1000)
     source = assert_right(sketch_named(workload, target, f"cut by 128, chained {name}, rows").sample(0), target)
     assert len(source.launches) == 2 and source.scratch_bytes == (140 * 8 * 4,) * 3  # for each piece of a row
+
+
+@pytest.mark.parametrize(("classes", "name"), [(100, "chained wgmma"), (600, "cut by 128, chained wgmma, rows")])
+def test_a_label_may_be_kept_in_bounds_by_a_choice_and_not_by_a_clamp(classes, name):
+    x, weight = ms.placeholder((70, 64), "float16", "x"), ms.placeholder((classes, 64), "float16", "weight")
+    labels, logits = ms.placeholder(70, "int32", "labels"), linear(x, weight, "logits")
+    peak = ms.compute(70, lambda i: ms.max(logits[i, r := ms.reduce_axis(classes)], r))
+    margin = ms.compute(70, lambda i: ms.where((labels[i] >= 0) & (labels[i] < 100), peak[i] - logits[i, labels[i]], 0))
+    assert_right(sketch_named(ms.Workload([x, weight, labels], [margin]), HOPPER, name).sample(0), HOPPER)
 
 
 @pytest.mark.parametrize("finish", [two_outputs, layer_norm, residual_and_rms_norm])

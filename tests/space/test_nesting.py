@@ -26,6 +26,16 @@ from tests.support import (
     valid_sample,
 )
 
+
+def attention_divided_last(rows):
+    q, k, v = (ms.placeholder(shape, "float16") for shape in [(*rows, 64), (300, 64), (64, 300)])
+    peak = defined.by_row(scores := defined.linear(q, k, "scores"), ms.max, "peak")
+    weights = defined.mapped(scores, lambda row, _, value: ms.exp(value - peak[row]), "weights")
+    total = defined.by_row(weights, ms.sum, "total")
+    mixed = defined.linear(defined.rounded(weights, "float16", "rounded"), v, "mixed")
+    return ms.Workload([q, k, v], [defined.mapped(mixed, lambda row, _, value: value / total[row], "out", "float16")])
+
+
 CHAINS = {
     "mlp": (lambda rows: defined.mlp(rows, 96, 384), "nested"),
     "gated_mlp": (lambda rows: defined.gated_mlp(rows, 64, 200), "nested"),
@@ -34,6 +44,8 @@ CHAINS = {
     "rms_norm_of_float16": (lambda rows: defined.rms_norm_linear(rows, 320, 72), "two-pass nested"),
     "layer_norm": (lambda rows: defined.layer_norm_linear(rows, 320, 72), "two-pass nested"),
     "low_rank": (lambda rows: defined.low_rank(rows, 200, 300), "nested"),
+    "rank_of_eight": (lambda rows: defined.low_rank(rows, 200, 300, rank=8), "nested"),
+    "attention_divided_last": (attention_divided_last, "nested"),
 }
 TARGETS = pytest.mark.parametrize(("target", "atom"), [(HOPPER, "wgmma"), (AMPERE, "mma tiles")], ids=["wgmma", "mma"])
 

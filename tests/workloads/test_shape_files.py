@@ -198,7 +198,7 @@ def test_a_huge_file_is_refused(tmp_path):
         ('{"m": 1, "n": 2, "k": 3}\n{"m": 1, "n": 2, "k": 3', "line 2, column 24: this is not JSON"),
         ('{"m": 1, "n": 2, "k": 3, "m": 4}', "column m: it is there twice"),
         ('{"m": true, "n": 2, "k": 3}\n7', "line 1, column m: .*\n.*line 2: expected an object"),
-        ('{"heads": 12, "shapes": [\n{"m": 1, "n": 2, "k": 3}]}', "column heads: '12' may change the workload"),
+        ('{"ranks": 12, "shapes": [\n{"m": 1, "n": 2, "k": 3}]}', "column ranks: '12' may change the workload"),
         ('{"sparse gemms": [{"m": 1, "n": 2, "k": 3}]}', "column sparse gemms: this name may change"),
         ('{"meta": {"dtype": "int8"}, "shapes": [{"m": 1, "n": 2, "k": 3}]}', "column meta.dtype: 'int8' may change"),
         ("GemmTunableOp_Half_TN,tn_96_16_64_ld_64_128_96", "line 1, column 2: ldb is 128, but 64"),
