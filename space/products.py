@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from metasched.compute.definition import Definition
 from metasched.errors import Mismatch
@@ -56,9 +56,10 @@ def outline_factors(sch: Schedule, stage: Stage, whole: bool = False) -> bool:
     factors = [uncast(factor) for factor in flattened(sch.definition(stage).body, "mul")]
     if len(factors) != 2 or not all(map(accesses, factors)) or not sch.definition(stage).reducer:
         return False
+    how: dict[str, Any] = {"whole": True} if whole else {}  # a trace records even a default
     for position, factor in enumerate(factors):
         if accesses(factor) != [factor]:  # it is padded, decoded or looked up on the spot
-            sch.outline(stage, position, **({"whole": True} if whole else {}))
+            sch.outline(stage, position, **how)
     return True
 
 

@@ -80,8 +80,8 @@ class StagePrimitives(Recorder):
                 raise Illegal(f"only {DType.FLOAT8} can change its dtype, to float16 or bfloat16")
             value = cast(cast(value, FLOAT32), DType(dtype))
         dims = zip(before.indices, before.buffer.shape) if whole else ()
-        joins = {Axis(variables(x)[0].name, extent=size): x for x, size in dims if isinstance(x, Op)}
-        value = rewrite(value, {index: axis for axis, index in joins.items()}.get)
+        joins: dict[Var, Expr] = {Axis(variables(x)[0].name, extent=n): x for x, n in dims if isinstance(x, Op)}
+        value = rewrite(value, lambda node: next((axis for axis, index in joins.items() if index == node), None))
         stored = _by_storage_order(max(accesses(value), key=lambda read: read.buffer.nbytes))
         indices = [*(var for var in variables(value) if var not in stored), *stored]
         axes = tuple(Axis(a.name, extent=a.extent) for a in indices if isinstance(a, Axis))
