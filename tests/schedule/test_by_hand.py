@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import metasched as ms
-from tests.support import CPU, HOPPER, assert_right
+from tests.support import CPU, HOPPER, assert_planned_right, assert_right
 
 GEMM = ms.workload("gemm", m=12, n=10, k=96, epilogue="relu")
 NORM = ms.workload("rms_norm", m=6, n=24)
@@ -50,7 +50,7 @@ def test_any_number_of_threads_shares_a_tiled_reduction(threads, binding):
         sch.bind(loop, kind)
     sch.compute_at(tile, k0)
     sch.reverse_compute_at(result, inner[1])
-    assert assert_right(sch, HOPPER).launches[0].shared_bytes == sch.plan(HOPPER)[0].launch.shared_bytes
+    assert_planned_right(sch, HOPPER)
 
 
 def test_a_virtual_thread_has_a_local_tile_of_its_own():

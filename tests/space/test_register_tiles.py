@@ -11,7 +11,7 @@ from metasched.ir.evaluate import evaluate
 from metasched.ir.expr import accesses
 from metasched.ir.stmt import For, Store
 from metasched.ir.trees import kernels_of, perfect_nest, statements
-from tests.support import AMPERE, CPU, assert_right, categorical, sketch_named, valid_sample
+from tests.support import AMPERE, CPU, assert_planned_right, assert_right, categorical, sketch_named, valid_sample
 
 
 @pytest.mark.parametrize(
@@ -27,9 +27,8 @@ from tests.support import AMPERE, CPU, assert_right, categorical, sketch_named, 
 @pytest.mark.parametrize("seed", range(2))
 def test_tiles_whose_rows_run_along_the_sum_are_transposed(workload, transposed, seed):
     sketch = sketch_named(workload, AMPERE, "outer products")
-    source = assert_right(schedule := valid_sample(sketch, AMPERE, seed), AMPERE)
+    assert_planned_right(valid_sample(sketch, AMPERE, seed), AMPERE)
     assert str(sketch).count("store_along") == transposed
-    assert source.launches[0].shared_bytes == schedule.plan(AMPERE)[0].launch.shared_bytes
 
 
 def test_halves_get_no_outer_products():
