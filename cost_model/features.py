@@ -82,6 +82,10 @@ def _of_stages(kernel: KernelPlan, guess: Estimate, target: Target) -> list[floa
         sum(guest.accumulators for guest in kernel.guests),
         min((guest.atom[1] for guest in kernel.guests if guest.atom), default=0),
         min((guest.depth for guest in kernel.guests), default=0),
+        kernel.lag,
+        kernel.ping_pong,
+        kernel.step_share,
+        kernel.imbalance,
     ]
 
 

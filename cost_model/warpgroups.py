@@ -17,6 +17,8 @@ _DIRECT_STORE, _STAGED_STORE, _TMA_STORE, _NARROW_PANELS, _INSTRUCTION, _DIRECT_
 _STAGED_PART, _HOLD_UP = 160, 0.4
 _DRAIN = 150  # at each step of a guest, for the waits that empty the tensor cores
 _MOVES = 2  # for each result of a guest: to clear or to load it, and to hand it on
+_SPECIAL_FUNCTION = 8  # cycles of its unit, for a warp
+_BESIDE_LAGGING = 0.5  # the share of its products that a warpgroup still waits for
 _L2_BYTES, _REREAD_SHARE = 21e6, 0.6
 
 
@@ -31,9 +33,13 @@ def warpgroup_cycles(kernel: KernelPlan, target: Target) -> tuple[list[float], f
     together, team = min(launch.resident, turns), (launch.threads // WARPGROUP_THREADS - 1) // launch.teams
     members = [_of_member(member, team, together) for member in kernel.members]
     arithmetic, loads, filling, stalls = map(math.fsum, zip(*members))
+    stalls = max(each[-1] for each in members) if kernel.lag else stalls  # its rings then wait side by side
     # A warpgroup waits for its guests' products, and then works on their results while another multiplies.
     if between := sum(guest_cycles(x) + _DRAIN * max(tile.fills for tile in x.operands) for x in kernel.guests):
-        arithmetic = bottleneck(arithmetic, between, (arithmetic + between) / (team * together) ** 0.5)
+        in_sequence = arithmetic * (_BESIDE_LAGGING if kernel.lag else 1) + between
+        arithmetic = bottleneck(
+            arithmetic, between, in_sequence / (team * together) ** (0.55 if kernel.ping_pong else 0.5)
+        )
     finishing = kernel.accumulators * team * _finish(kernel) + _STAGED_PART * launch.staged_parts
     multiplying = bottleneck(arithmetic, loads, filling, stalls)
     # With another team or block on the SM, only the last epilogue is not under other products.
@@ -41,7 +47,7 @@ def warpgroup_cycles(kernel: KernelPlan, target: Target) -> tuple[list[float], f
     hideable = finishing * (1 - _HOLD_UP * scattered)
     hidden = min(hideable, multiplying) * (turns - 1) * (launch.teams * together > 1)
     crowding = 1.05 if launch.resident > together else 1  # blocks may double up while other SMs are free
-    total = _START + ((multiplying + finishing) * turns - hidden) * crowding
+    total = _START + ((multiplying + finishing) * turns - hidden) * crowding * kernel.imbalance
     return [arithmetic, loads, filling, finishing, stalls], total
 
 
@@ -68,7 +74,11 @@ def _of_member(member: KernelPlan, team: int, together: int) -> tuple[float, flo
 
 def guest_cycles(guest: KernelPlan) -> float:
     """That an SM's threads take for its epilogues."""
-    return guest.results * (guest.epilogue_instructions + _MOVES) / WARPGROUP_THREADS
+    special = guest.special_functions * _SPECIAL_FUNCTION
+    others = guest.epilogue_instructions + _MOVES
+    if guest.row_reductions:  # then the functions are mostly exponentials, which take few other instructions
+        others = bottleneck(special, others - special + guest.special_functions)
+    return guest.results * others / WARPGROUP_THREADS
 
 
 def reread_bytes(kernel: KernelPlan, target: Target) -> float:

@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from metasched.compute.excerpt import Excerpt, thinned
 from metasched.compute.reference import WHOLE, Array, Box, Reference
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import DType
@@ -90,7 +91,10 @@ class Checker:
 
     def __init__(self, workload: Workload, inputs: list[Array], is_strict: bool = False) -> None:
         self.inputs, self._outputs = inputs, workload.outputs
-        reference, limit = Reference(workload, inputs), error_limit(workload)
+        rows, limit = thinned(workload), error_limit(workload)
+        reference = (
+            Excerpt(workload, partial(_elements, workload, inputs), rows) if rows else Reference(workload, inputs)
+        )
         signs = () if is_strict else (1, -1)
         nudged = [each for sign in signs if (each := reference.nudged(sign * ERROR_LIMITS[DType.FLOAT32]))]
         # A few results may all be near zero by chance, so their usual size is taken from other inputs too.
@@ -104,7 +108,8 @@ class Checker:
             return Window.of(number, tensor, box, exact, limit, scale)._replace(doubt=doubt)
 
         with np.errstate(all="ignore"):
-            self.windows = [window(n, t, box) for n, t in enumerate(workload.outputs) for box in _boxes(t)]
+            boxes = ((n, t, box) for n, t in enumerate(workload.outputs) for box in ([rows[t]] if rows else _boxes(t)))
+            self.windows = [window(*each) for each in boxes]
 
     @staticmethod
     def with_random_inputs(workload: Workload, is_strict: bool = False) -> "Checker":
@@ -117,6 +122,10 @@ class Checker:
     def fault(self, memory: list[Any]) -> str | None:
         """What is wrong with the outputs, given as flat NumPy or CuPy arrays of bytes; None if nothing is."""
         return fault_in(self.windows, self._outputs, memory)
+
+
+def _elements(workload: Workload, inputs: list[Array], tensor: Buffer, box: Box) -> Array:
+    return np.asarray(inputs[workload.inputs.index(tensor)][tuple(slice(x.start, x.stop, x.step) for x in box)])
 
 
 def fault_in(windows: Sequence[Window], outputs: Sequence[Buffer], memory: list[Any]) -> str | None:
@@ -137,7 +146,8 @@ def _bits_in(box: Box, tensor: Buffer, memory: Any) -> Array:
     size = tensor.dtype.itemsize
     strides = [stride * size for stride in row_major_strides(tensor.shape)]
     first, last = (sum(span[end] * stride for span, stride in zip(box, strides)) for end in (0, -1))
-    return as_strided(to_host(memory[first : last + size]).view(f"u{size}"), list(map(len, box)), strides)
+    steps = [stride * span.step for span, stride in zip(box, strides)]
+    return as_strided(to_host(memory[first : last + size]).view(f"u{size}"), list(map(len, box)), steps)
 
 
 def to_host(array: Any) -> Array:
@@ -168,12 +178,18 @@ def _compare(found: Array, unwritten: Array | bool, window: Window) -> str | Non
     right, norm = right & np.logical_not(unwritten), math.sqrt(np.square(error, dtype=np.float64).sum())
     if wrong := expected.size - np.count_nonzero(right):
         first = np.unravel_index(np.argmin(right), expected.shape)
-        place = [int(index) + span.start for index, span in zip(first, window.box)]
+        place = [span[index] for index, span in zip(first, window.box)]
         example = f"{place} is {found[first].item():.7g}, not {expected[first].item():.7g}"
         return f"{wrong:,} of {expected.size:,} elements are wrong; {example}"
     if norm > window.allowed_norm:
         return f"the error's norm is {norm / window.allowed_norm:.3g} times its limit"
     return None
+
+
+def places_in(box: Box, tensor: Buffer) -> Array:
+    """The row-major positions of its elements."""
+    steps = (np.array(span) * stride for span, stride in zip(box, row_major_strides(tensor.shape)))
+    return np.asarray(sum(np.ix_(*steps), np.zeros((), np.int64)))
 
 
 def _rms(values: Array) -> float:

@@ -1,4 +1,4 @@
-"""Inputs on which a kernel can fail that is right on [-1, 1): large, positive, flat and masked ones.
+"""Inputs on which a kernel can fail that is right on [-1, 1): large, positive, flat, masked and growing ones.
 
 Each is a short pattern that repeats through its tensor, so that a device fills it in no time. Only a corner of a large
 output is compared, which keeps the reference cheap.
@@ -11,20 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from metasched.compute.excerpt import DRAWS, Boxes, Excerpt, RoundedExcerpt, boxes_behind
+from metasched.compute.excerpt import DRAWS, Boxes, Excerpt, RoundedExcerpt, boxes_behind, volume
 from metasched.compute.reference import Array, Box
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import FLOAT32, DType
-from metasched.ir.expr import Buffer, Op, row_major_strides, walk
+from metasched.ir.expr import Buffer, Op, walk
 from metasched.lower.cascade import FIRST_RUN, HALF_PRECISION_RUN
-from metasched.runners.check import Checker, Window, error_limit, fault_in, gap
+from metasched.runners.check import Checker, Window, error_limit, fault_in, gap, places_in
 
 Draw = Callable[[np.random.Generator, Buffer], Array]
 
 _PERIOD = 8191  # a prime, so that rows differ
 _ROWS = 7  # in a pattern that is made of whole rows
 _MOST_WORK = 2**20  # elements that the reference computes, if a smaller corner can keep it to that
-_BLAS_SPEED = 32
+_BLAS_SPEED, _FEW_TIMES = 32, 4
 _SENSITIVE = 0.05  # rounding that can move an element by this share of its size may do anything to it
 
 
@@ -58,12 +58,34 @@ def _masked(rng: np.random.Generator, tensor: Buffer) -> Array:
     return values.reshape(-1)
 
 
+def _growing(rng: np.random.Generator, tensor: Buffer) -> Array:
+    """Rows grow towards the middle of the longest dimension before them, so a running maximum does from either end."""
+    *outer, _ = shape = tensor.shape or (1,)
+    count = max(outer, default=1)
+    width = math.prod(shape[len(outer) - outer[::-1].index(count) :]) if outer else tensor.size
+    heights = 1 + 3 * np.minimum(np.arange(count), np.arange(count)[::-1]).astype(np.float32) / (count / 2)
+    return np.asarray(
+        np.resize(rng.uniform(0.5, 1, _PERIOD).astype(np.float32), (count, width)) * heights[:, None]
+    ).reshape(-1)
+
+
 def _rows(tensor: Buffer) -> tuple[int, int]:
     width = next((extent for extent in reversed(tensor.shape) if extent > 1), 1)
     return min(_ROWS, tensor.size // width), width
 
 
-KINDS: dict[str, Draw] = {"large": _large, "positive": _positive, "flat": _flat, "masked": _masked}
+KINDS: dict[str, Draw] = {"large": _large, "positive": _positive, "flat": _flat, "masked": _masked, "growing": _growing}
+
+
+def _scored(workload: Workload) -> set[Buffer]:
+    """If a maximum is taken after a product, the tensors that products read, directly or through elementwise stages."""
+    products = [stage for stage in workload.stages if stage.reducer_name == "sum" and len(set(stage.operand_axes)) > 1]
+    following, factors = {stage.buffer for stage in products}, {x for stage in products for x in stage.reads}
+    for stage in workload.stages:
+        following.update(stage.buffers if stage.reads & following else ())
+    for stage in reversed(workload.stages):
+        factors.update(stage.reads if stage.buffer in factors - following and not stage.reducer else ())
+    return factors if any(x.reducer_name == "max" and x.buffer in following for x in workload.stages) else set()
 
 
 class HardInputs:
@@ -73,7 +95,9 @@ class HardInputs:
         self.kind, self._workload, self._boxes = kind, workload, boxes
         rng, self.patterns = np.random.default_rng(0), list[Array]()
         for tensor, array in zip(workload.inputs, ordinary.inputs):
-            values = KINDS[kind](rng, tensor) if tensor.dtype.is_float else array.reshape(-1)[:_PERIOD]
+            # -∞ in a factor makes nearly all scores NaN. Beside factors that grow, a mask can show what it does.
+            draw = _masked if kind == "growing" and tensor not in _scored(workload) else KINDS[kind]
+            values = draw(rng, tensor) if tensor.dtype.is_float else array.reshape(-1)[:_PERIOD]
             self.patterns.append(values[: tensor.size].astype(tensor.dtype.numpy))
         self._windows = self._expected()
 
@@ -90,8 +114,7 @@ class HardInputs:
 
     def _elements(self, tensor: Buffer, box: Box) -> Array:
         pattern = self.patterns[self._workload.inputs.index(tensor)]
-        steps = (np.arange(span.start, span.stop) * step for span, step in zip(box, row_major_strides(tensor.shape)))
-        return np.asarray(pattern.take(sum(np.ix_(*steps), np.zeros((), int)) % pattern.size))
+        return np.asarray(pattern.take(places_in(box, tensor) % pattern.size))
 
     @np.errstate(all="ignore")
     def _expected(self) -> list[Window]:
@@ -131,7 +154,7 @@ def hard_inputs(workload: Workload, ordinary: Checker) -> list[HardInputs]:
     if not any(tensor.dtype.is_float for tensor in workload.inputs):
         return []
     boxes = _affordable_boxes(workload)
-    return [HardInputs(workload, kind, ordinary, boxes) for kind in KINDS]
+    return [HardInputs(workload, kind, ordinary, boxes) for kind in KINDS if kind != "growing" or _scored(workload)]
 
 
 def reference_work(workload: Workload) -> float:
@@ -140,24 +163,31 @@ def reference_work(workload: Workload) -> float:
 
 
 def _affordable_boxes(workload: Workload) -> Boxes:
-    """The last corner of each output, where a tile is most likely to stick out."""
+    """The last corner of each output, where a tile is most likely to stick out.
+
+    Where one element takes much of the work allowed, others come cheap that share that, so those are the ones that stay.
+    """
     corners: Boxes = {tensor: tuple(map(range, tensor.shape)) for tensor in workload.outputs}
-    while _work(workload, boxes := boxes_behind(workload, corners)) > _MOST_WORK:
-        tensor, box = max(corners.items(), key=lambda pair: _volume(pair[1]))
-        if _volume(box) == 1:
-            break
-        dim = box.index(max(box, key=len))
-        corners[tensor] = (*box[:dim], box[dim][len(box[dim]) // 2 :], *box[dim + 1 :])
-    return boxes
+
+    def work(outputs: Boxes) -> float:
+        return _work(workload, boxes_behind(workload, outputs))
+
+    def halved(tensor: Buffer, dim: int) -> Boxes:
+        box = corners[tensor]
+        return corners | {tensor: (*box[:dim], box[dim][len(box[dim]) // 2 :], *box[dim + 1 :])}
+
+    least = work({tensor: tuple(span[-1:] for span in box) for tensor, box in corners.items()})
+    is_costly = _FEW_TIMES * least > _MOST_WORK
+    while work(corners) > max(_MOST_WORK, min(_FEW_TIMES * least, least + _FEW_TIMES * _MOST_WORK)):
+        tensor, box = max(corners.items(), key=lambda pair: volume(pair[1]))
+        dims = sorted((dim for dim, span in enumerate(box) if len(span) > 1), key=lambda dim: -len(box[dim]))
+        corners = min((halved(tensor, dim) for dim in (dims if is_costly else dims[:1])), key=work)
+    return boxes_behind(workload, corners)
 
 
 def _work(workload: Workload, boxes: Boxes) -> float:
-    work: float = sum(_volume(boxes[tensor]) for tensor in workload.inputs if tensor in boxes)
+    work: float = sum(volume(boxes[tensor]) for tensor in workload.inputs if tensor in boxes)
     for stage in workload.stable_stages:
-        points = _volume(boxes[stage.buffer]) * math.prod(axis.extent for axis in stage.reduce_axes)
+        points = volume(boxes[stage.buffer]) * math.prod(axis.extent for axis in stage.reduce_axes)
         work += points / _BLAS_SPEED if len(set(stage.operand_axes)) == len(stage.factors) == 2 else points
     return work
-
-
-def _volume(box: Box) -> int:
-    return math.prod(map(len, box))

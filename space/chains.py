@@ -98,6 +98,8 @@ def run_sums_online(sch: Schedule, reductions: Iterable[Stage]) -> set[Stage]:
     """Those that can, against a maximum among the others."""
     listed, online = list(reductions), set[Stage]()
     for maximum in (each for each in listed if sch.definition(each).reducer_name == "max"):
+        with suppress(ScheduleError):
+            sch.scale_last(maximum)
         for stage in (each for each in listed if each in sch.descendants([maximum])):
             with suppress(ScheduleError):
                 sch.run_online(stage, maximum)

@@ -8,9 +8,8 @@ from metasched.errors import ScheduleError
 from metasched.hardware.target import Target
 from metasched.ir.expr import variables
 from metasched.schedule.schedule import Schedule
-from metasched.space.fusion import absorb_producers, cache_operands, cache_result
-from metasched.space.nesting import Nesting, nestings
-from metasched.space.products import Sides, left_operand, merged_sides, outline_factors
+from metasched.space.fusion import cache_operands, cache_result
+from metasched.space.nesting import Nesting, cached_operand, nestings, plain_sides
 from metasched.space.structure import by_kind, covering, has_reuse, streamed_operands
 from metasched.stages.state import Loop, Stage
 from metasched.stages.structure import check_structure
@@ -63,34 +62,18 @@ def cpu_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[st
 
 
 def nested_cpu_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
-    """A product whose left operand other products make, a block at a time, so that it stays in the cache.
-
-    Reductions between them would run on one lane, which was measured to cost more than the trip through memory.
-    """
-    for _, variant, nesting in () if target.is_gpu else nestings(sch, stage, _sides, "local"):
-        feeders = nesting.feeders
-        are_products = feeders and all(guest.product for guest in feeders) and not nesting.preludes
-        if any(variant.definition(each).reducer for x in feeders for each in (*x.epilogues, *nesting.chain.stages)):
-            continue
-        if are_products and sum(variant.definition(x.matrix.stage).buffer.nbytes for x in feeders) > _CACHE_BYTES:
+    """A product whose left operand other products make, a block at a time, so that it stays in the cache."""
+    for prefix, variant, nesting in () if target.is_gpu else nestings(sch, stage, plain_sides, "local"):
+        between = sum(variant.definition(guest.matrix.stage).buffer.nbytes for guest in nesting.feeders)
+        if nesting.is_fed_by_products and not nesting.preludes and between > _CACHE_BYTES:
             with suppress(ScheduleError):  # some stage reads another in a way that tiles do not allow
                 _tile_nested(variant, nesting, target)
                 check_structure(variant.kernel(nesting.stage))
-                yield "nested packed tiles", variant
-
-
-def _sides(sch: Schedule, stage: Stage) -> Sides | None:
-    return merged_sides(sch, stage) if outline_factors(sch, stage) else None
+                yield f"{prefix}nested packed tiles", variant
 
 
 def _tile_nested(sch: Schedule, nesting: Nesting, target: Target) -> None:
     (batch, m, n, k), root = nesting.product, nesting.stage
-
-    def cached(stage: Stage, is_left: bool) -> Stage:
-        definition = sch.definition(stage)
-        position = [read == left_operand(definition) for read in definition.operands].index(is_left)
-        absorb_producers(sch, cache := sch.cache_read(stage, position, "local", gather=True, widen=True))
-        return cache
 
     def multiply(stage: Stage, around: Loop, own_rows: Loop, columns: Loop, along_sum: Loop) -> None:
         lanes = _lanes(sch.definition(stage), columns.digits[0].axis, target)
@@ -103,13 +86,16 @@ def _tile_nested(sch: Schedule, nesting: Nesting, target: Target) -> None:
         sch.pack(right[stage])
         sch.vector_width(right[stage], lanes)
 
-    left = {guest.matrix.stage: cached(guest.matrix.stage, is_left=True) for guest in nesting.feeders}
-    right = {stage: cached(stage, is_left=False) for stage in (*left, root)}
+    left = {
+        guest.matrix.stage: cached_operand(sch, guest.matrix.stage, "local", is_left=True) for guest in nesting.feeders
+    }
+    right = {stage: cached_operand(sch, stage, "local", is_left=False) for stage in (*left, root)}
     rows, vectors = sch.sample_categorical(covering(_ROWS, m.extent)), sch.sample_categorical(_VECTORS)
     sch.constrain([rows, vectors], 1, target.vector_registers - 2, "accumulators")
     m0, m1, m2 = sch.split(m, [None, sch.sample_categorical(_ROW_GROUPS), rows])
     # A step is a whole number of the guests' micro-kernels.
-    steps, k1, k2, k3 = sch.split(k, [None, sch.sample_categorical(_COLUMN_GROUPS), vectors, _WIDEST_VECTOR])
+    counts = [1, None] if nesting.takes_one_step else [None, sch.sample_categorical(_COLUMN_GROUPS)]
+    steps, k1, k2, k3 = sch.split(k, [*counts, vectors, _WIDEST_VECTOR])
     sch.reorder([*batch, m0, steps, m1, m2, n, k1, k2, k3])
     sch.parallel(tasks := sch.fuse([*batch, m0]))
     for guest in nesting.feeders:
@@ -118,9 +104,12 @@ def _tile_nested(sch: Schedule, nesting: Nesting, target: Target) -> None:
         multiply(guest.matrix.stage, own_steps, own_rows, columns, along_sum)
         sch.compute_at(left[guest.matrix.stage], own_tasks)
         guest.finish(sch, own_steps)
+        for reduction in (each for each in guest.epilogues if sch.definition(each).reducer):
+            sch.vector_width(reduction, _WIDEST_VECTOR)
     multiply(root, steps, sch.fuse([m1, m2]), n, sch.fuse([k1, k2, k3]))
     for epilogue in nesting.chain.stages:
         sch.reverse_compute_at(epilogue, tasks)
+    sch.skip_masked(steps)
 
 
 def _lanes(definition: Definition, column: Axis, target: Target) -> int:

@@ -14,10 +14,12 @@ from metasched.space.cpu import cpu_tiling, nested_cpu_tiling
 from metasched.space.fallback import complete, fallback
 from metasched.space.fusion import inline_elementwise, split_divided_axes
 from metasched.space.hopper import hopper_tiling
+from metasched.space.nested_registers import nested_register_tiling
 from metasched.space.nested_tiles import nested_products
 from metasched.space.register_tiles import register_tiling
 from metasched.space.repacking import repacked_operands, widened_channels
 from metasched.space.rows import shared_rows
+from metasched.space.split_nesting import split_nested_products
 from metasched.space.split_reduction import split_reduction
 from metasched.space.transposes import transposed_or_plain
 from metasched.space.vendor import cublas, cutlass
@@ -32,7 +34,8 @@ Rules = str | Rule | Sequence[str | Rule]
 
 RULE_SETS: dict[str, Sequence[Rule]] = {
     "default": (
-        *(nested_products, hopper_tiling, warp_tiling, streamed_products, repacked_operands, widened_channels),
+        *(nested_products, split_nested_products, nested_register_tiling),
+        *(hopper_tiling, warp_tiling, streamed_products, repacked_operands, widened_channels),
         *(
             register_tiling,
             classic_tiling,
@@ -47,7 +50,7 @@ RULE_SETS: dict[str, Sequence[Rule]] = {
     CUTLASS: (cutlass,),
     CUBLAS: (cublas,),
 }
-_MAX_SKETCHES = 32
+_MAX_SKETCHES, _WASTEFUL, _MOST_WASTEFUL = 32, 4, 4
 
 
 class _Variant(NamedTuple):
@@ -92,7 +95,19 @@ def sketches(workload: Workload, target: str | Target = "auto", rules: Rules = "
         variants = [variant for variant in variants if variant in kept]
     for variant in variants:
         complete(variant.schedule, hardware)
-    return [Sketch(workload, each.schedule.trace, ", ".join(each.names), hardware) for each in variants]
+    return [Sketch(workload, each.schedule.trace, ", ".join(each.names), hardware) for each in _frugal(variants)]
+
+
+def _frugal(variants: list[_Variant]) -> list[_Variant]:
+    """Where some fuse away an intermediate that is far larger than all arguments, only a few stay that store it."""
+
+    def is_wasteful(variant: _Variant) -> bool:
+        stored = sum(buffer.nbytes for kernel in variant.schedule.kernels() for buffer in kernel.results)
+        return stored > _WASTEFUL * variant.schedule.workload.nbytes
+
+    wasteful = list(filter(is_wasteful, variants)) if len(variants) > _MOST_WASTEFUL else []
+    dropped = wasteful[_MOST_WASTEFUL:] if len(wasteful) < len(variants) else []
+    return [variant for variant in variants if variant not in dropped]
 
 
 def library_sketches(workload: Workload, target: Target, library: str) -> list[Sketch]:

@@ -1,14 +1,14 @@
 """The space for a product with guests in its loops. Each warp or warpgroup keeps the same rows through all of them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 from metasched.errors import ScheduleError
 from metasched.hardware.atoms import ATOMS, WGMMA, Atom
 from metasched.hardware.target import MAX_REGISTERS, Target
 from metasched.hardware.tma import tma_source
-from metasched.ir.expr import Expr
+from metasched.ir.expr import Expr, Var
 from metasched.ir.stmt import BLOCK, THREAD_ROW, WARPGROUP
 from metasched.schedule.schedule import Schedule
 from metasched.space.chains import WIDEST_TILE, Matrix
@@ -21,6 +21,8 @@ from metasched.stages.structure import check_structure
 
 _WARPGROUPS, _WARPS, _HEIGHTS, _WIDE_TILES = (1, 2, 3), (1, 2, 4, 8), (1, 2), (128, 160, 192, 256)
 _PRODUCTS_PER_STEP, _COLUMNS_PER_PASS = (2, 4, 6, 8, 12), (64, 128)
+_FED_PRODUCTS = (2, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 16)  # such a step is a guest's width, which registers limit
+_LARGEST_GROUP, _PANEL = 256, 64  # a wider tile than its rows need may have wider panels
 _DEPTHS, _DEPTHS_FOR_ONE_STEP = (2, 3, 4, 6), (1, 2)
 
 
@@ -40,8 +42,8 @@ def nested_products(sch: Schedule, stage: Stage, target: Target) -> Iterator[tup
                 yield f"{prefix}{name} with {stores}", variant
 
 
-def _sides(atom: Atom, target: Target, sch: Schedule, stage: Stage) -> Sides | None:
-    product = as_matrix_product(sch, stage, [atom], target)
+def _sides(atom: Atom, target: Target, sch: Schedule, stage: Stage, apart: Collection[Var]) -> Sides | None:
+    product = as_matrix_product(sch, stage, [atom], target, apart)
     return Sides(*product[1:]) if product else None
 
 
@@ -78,7 +80,13 @@ class _Tiler:
         groups = tile_size(sch, m, _WARPGROUPS if atom.is_warpgroup else _WARPS, atom.m)
         height, width = tile_size(sch, m, _HEIGHTS, atom.m), self.width()
         sch.constrain([height, width], 1, 2 * MAX_REGISTERS, "accumulators")
-        products = self.products(k, is_whole=nesting.takes_one_step)
+        products = self.products(
+            k, nesting.takes_one_step, _FED_PRODUCTS if nesting.is_fed_by_products else _PRODUCTS_PER_STEP
+        )
+        if nesting.is_fed_by_products and atom.is_warpgroup:  # these only spare the search draws that cannot fit
+            for columns in [width], [products, atom.k]:
+                sch.constrain([height, *columns], 1, WIDEST_TILE, "a thread's accumulators")
+                sch.constrain([groups, height, *columns], 1, 3 * WIDEST_TILE, "a block's accumulators")
         # Blocks of a cluster take other rows, and share the right operands.
         rows = math.prod(loop.extent for loop in (*batch, m)) * -(-n.extent // WIDEST_TILE)
         may_pair = atom.is_warpgroup and m.extent > 2 * atom.m and rows > 2 * atom.m * self.target.cores
@@ -87,7 +95,8 @@ class _Tiler:
         longest_group = MAX_GROUP if n.extent > WIDEST_TILE else 1
         outer, in_group = sch.split(m0, sch.sample_perfect_tile(m0, 2, max_innermost=longest_group))
         (n0, n1), (once, steps, k1, k2) = sch.split(n, [None, width]), sch.split(k, [1, None, products, atom.k])
-        blocks = [*batch, outer, n0, in_group, below]
+        batch, sorted_together = self.grouped(batch) if nesting.is_masked and batch else (batch, [])
+        blocks = [*batch, outer, n0, in_group, *sorted_together, below]
         sch.reorder([*blocks, own_group, once, steps, k1, m1, m2, n1, k2])
         sch.bind(tiles := sch.fuse(blocks), BLOCK)
         sch.bind(own_group, WARPGROUP if atom.is_warpgroup else THREAD_ROW)
@@ -99,23 +108,42 @@ class _Tiler:
         self.fill(self.caches[nesting.stage], steps, steps, nesting.takes_one_step)
         for epilogue in nesting.chain.stages:
             sch.reverse_compute_at(epilogue, own_group)
+        if nesting.feeders:
+            sch.skip_masked(steps)
+        if nesting.is_masked:
+            sch.longest_first(tiles)
         for loop, depths in self.rings.items():
-            sch.pipeline(loop, sch.sample_categorical(depths))
+            sch.pipeline(loop, depth := sch.sample_categorical(depths))
+            if loop is steps:
+                sch.constrain([depth, products, atom.k, width, 2], 1, self.target.shared_bytes, "an operand's ring")
             if atom.is_warpgroup:
                 sch.specialize(loop)
+        if atom.is_warpgroup and nesting.is_fed_by_products and not nesting.takes_one_step:
+            sch.lag(steps, sch.sample_categorical([0, 1]), sch.sample_categorical([0, 1]))
         if atom.is_warpgroup:
             sch.cluster(tiles, [cluster])
             sch.persist(tiles, sch.sample_categorical([1, 2]))
+
+    def grouped(self, batch: list[Loop]) -> tuple[list[Loop], list[Loop]]:
+        """Tiles are sorted by length within groups of the batch. Large groups even out better, and small ones fit L2."""
+        sizes, inside = {1}, 1
+        for extent in (loop.extent for loop in reversed(batch)):
+            sizes |= {inside * part for part in range(2, min(extent, _LARGEST_GROUP) + 1) if extent % part == 0}
+            inside *= extent
+        self.sch.reorder([*batch, *(loop for loop in self.sch.loops(batch[0].stage) if loop not in batch)])
+        outer, inner = self.sch.split(self.sch.fuse(batch), [None, self.sch.sample_categorical(sorted(sizes))])
+        return [outer], [inner]
 
     def width(self) -> Choice:
         """Guests that feed it are repeated for each tile of columns, so then those are few."""
         n, nesting = self.nesting.product.n, self.nesting
         if nesting.feeders or nesting.chain.needs_whole_rows:
-            return self.sch.sample_categorical([x for x in TILE_WIDTHS if x >= n.extent][:2] or _WIDE_TILES)
+            covering = [x for x in TILE_WIDTHS if x >= n.extent][: 1 if n.extent % _PANEL == 0 else 2]
+            return self.sch.sample_categorical(covering or _WIDE_TILES)
         return tile_size(self.sch, n, TILE_WIDTHS)
 
-    def products(self, k: Loop, is_whole: bool) -> int | Choice:
-        return -(-k.extent // self.atom.k) if is_whole else tile_size(self.sch, k, _PRODUCTS_PER_STEP, self.atom.k)
+    def products(self, k: Loop, is_whole: bool, counts: Sequence[int] = _PRODUCTS_PER_STEP) -> int | Choice:
+        return -(-k.extent // self.atom.k) if is_whole else tile_size(self.sch, k, counts, self.atom.k)
 
     def tensorize(self, k1: Loop, m1: Loop, *innermost: Loop) -> None:
         self.sch.unroll(k1)

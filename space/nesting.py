@@ -5,7 +5,7 @@ that are reduced on the way, as after a norm.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple
@@ -14,7 +14,9 @@ from metasched.compute.definition import Axis
 from metasched.compute.separation import written_out
 from metasched.errors import Mismatch, ScheduleError
 from metasched.ir.expr import Access, Buffer, Var, accesses, variables
+from metasched.ir.simplify import simplify
 from metasched.schedule.algebra import picked_dims
+from metasched.schedule.loops import vector_and_matrix
 from metasched.schedule.schedule import Schedule
 from metasched.space.chains import (
     WIDEST_TILE,
@@ -26,13 +28,16 @@ from metasched.space.chains import (
     run_sums_online,
 )
 from metasched.space.fusion import absorb_producers, is_worth_keeping
-from metasched.space.products import Sides, left_operand, outline_factors
+from metasched.space.products import Sides, left_operand, merged_sides, outline_factors
 from metasched.space.structure import MOST_STREAMING_READS, Contraction, is_streaming, merged
+from metasched.stages.masks import index_tests
 from metasched.stages.sharing import same_places
 from metasched.stages.state import Loop, Stage
 
 _MOST_GUESTS = 4
-SidesOf = Callable[[Schedule, Stage], Sides | None]  # merges a stage's axes, if the target can nest such a product
+_TALL, _EVEN = 128, 512  # rows that fill a tile, and a multiple of the usual tiles
+# Merges a stage's axes, but for some that are to stay apart, if the target can nest such a product.
+SidesOf = Callable[[Schedule, Stage, Collection[Var]], Sides | None]
 
 
 class Guest(NamedTuple):
@@ -70,6 +75,11 @@ class Nesting(NamedTuple):
     preludes: list[Guest]  # finished before its first step: reductions of rows, and products beside it
     feeders: list[Guest]  # make a part of its left operand at each step
     takes_one_step: bool  # since its left operand is made a whole row at a time
+    is_masked: bool = False  # by a test of rows against the sum's axis, so some tiles may take more steps than others
+
+    @property
+    def is_fed_by_products(self) -> bool:
+        return bool(self.feeders) and all(guest.product for guest in self.feeders)
 
     @property
     def stages(self) -> list[Stage]:
@@ -78,11 +88,11 @@ class Nesting(NamedTuple):
 
 def nestings(sch: Schedule, stage: Stage, sides_of: SidesOf, scope: str) -> Iterator[tuple[str, Schedule, Nesting]]:
     """Those that take `stage` in, each with the start of its name and its own schedule."""
-    following = sch.descendants([stage])
-    near = dict.fromkeys([*following, *(producer for each in following for producer in sch.producers(each))])
-    products = [each for each in near if each is not stage and _is_product(sch, each)]
     ways = {"": _Chooser.in_one_pass, "two-pass ": _Chooser.in_two_passes, "side by side, ": _Chooser.side_by_side}
-    for root in products[:_MOST_GUESTS]:
+    for root in hosts_near(sch, stage):
+        with suppress(Mismatch, ScheduleError):
+            own = _Chooser(variant := sch.copy(), root, sides_of, scope).part_that_follows(stage)
+            yield "distributed, ", variant, _Chooser(variant, own, sides_of, scope).in_one_pass()
         for prefix, choose in ways.items():
             try:
                 nesting = choose(_Chooser(variant := sch.copy(), root, sides_of, scope))
@@ -92,13 +102,46 @@ def nestings(sch: Schedule, stage: Stage, sides_of: SidesOf, scope: str) -> Iter
                 yield prefix, variant, nesting
 
 
+def plain_sides(sch: Schedule, stage: Stage, apart: Collection[Var]) -> Sides | None:
+    """For a target's ordinary cores, which take any product."""
+    return merged_sides(sch, stage, apart) if outline_factors(sch, stage) else None
+
+
+def cached_operand(sch: Schedule, stage: Stage, scope: str, is_left: bool) -> Stage:
+    """As floats, for ordinary cores."""
+    definition = sch.definition(stage)
+    position = [read == left_operand(definition) for read in definition.operands].index(is_left)
+    absorb_producers(sch, cache := sch.cache_read(stage, position, scope, gather=True, widen=True))
+    return cache
+
+
+def hosts_near(sch: Schedule, stage: Stage) -> list[Stage]:
+    """The products that might take it in. If it has vectors for rows, as with a single query, so do they."""
+    following = sch.descendants([stage])
+    if vector_and_matrix(sch.definition(stage)) and sch.is_untouched(stage):
+        hosts = [x for x in following if sch.is_untouched(x) and vector_and_matrix(sch.definition(x))]
+        for each in (stage, *hosts) if hosts else ():
+            sch.add_row_axis(each)
+    near = dict.fromkeys([*following, *(producer for each in following for producer in sch.producers(each))])
+    return [each for each in near if each is not stage and _is_product(sch, each)][:_MOST_GUESTS]
+
+
+def online_softmax(sch: Schedule, root: Stage) -> tuple[list[Stage], Stage] | None:
+    """The products that feed the root, and the one maximum that it then runs online against, if there is one."""
+    chooser = _Chooser(sch, root, lambda *_: None, "global")
+    maxima = [stage for stage in chooser.reductions if sch.definition(stage).reducer_name == "max"]
+    is_online = chooser.sources and len(maxima) == 1 and root in chooser.without_waiting()
+    return (chooser.sources, maxima[0]) if is_online else None
+
+
 def _is_product(sch: Schedule, stage: Stage) -> bool:
-    """With few rows, it is bound by memory. With few columns, it may still ride along with another."""
+    """With few rows and no batch, it cannot fill a GPU. With few columns, it may still ride along with another."""
     definition = sch.definition(stage)
     if not sch.is_untouched(stage) or definition.reducer_name != "sum":
         return False
     roles = Contraction.of(definition)
-    return not is_streaming(definition) or bool(roles and math.prod(x.extent for x in roles.m) > MOST_STREAMING_READS)
+    is_tall = roles and (roles.batch or math.prod(axis.extent for axis in roles.m) > MOST_STREAMING_READS)
+    return not is_streaming(definition) or bool(is_tall)
 
 
 class _Chooser:
@@ -107,6 +150,7 @@ class _Chooser:
     def __init__(self, sch: Schedule, root: Stage, sides_of: SidesOf, scope: str) -> None:
         self.sch, self.root, self.sides_of, self.scope = sch, root, sides_of, scope
         self.taken: list[Stage] = []  # as the epilogues of guests
+        self.batch = set[Var]()  # the root's axes, once they are merged
         self._outline()
         left = left_operand(sch.definition(root)).buffer
         found = [each for each in sch.producers(root) if left in sch.definition(each).buffers]
@@ -117,12 +161,13 @@ class _Chooser:
         self.upstream = sch.in_order(filter(sch.is_untouched, found))
         self.sources = [stage for stage in self.upstream if _is_product(sch, stage)]
         self.reductions = [x for x in self.upstream if sch.definition(x).reducer and x not in self.sources]
+        self.is_masked = self._has_mask()
 
     def in_one_pass(self) -> Nesting:
         if not self.sources and not self.reductions:
             raise Mismatch("only copies come before it")
         sources = self.sources or [self._copy_of_rows(self.upstream)]
-        online = self._without_waiting()
+        online = self.without_waiting()
         product, chain, partners = self._root()
         feeders = [self._feeder(each, product, sources[n + 1 :]) for n, each in enumerate(sources)]
         repeated = sum(map(self._work, sources)) * (-(-product.n.extent // WIDEST_TILE) - 1)
@@ -134,7 +179,7 @@ class _Chooser:
             return Nesting(self.root, product, chain, [partners[0]._replace(riders=tuple(riders))], [], True)
         if len(partners + feeders) > _MOST_GUESTS or not (can_run or is_short):
             raise Mismatch("it has too many guests, or they need rows that are too long")
-        return Nesting(self.root, product, chain, partners, feeders, not can_run)
+        return Nesting(self.root, product, chain, partners, feeders, not can_run, self.is_masked)
 
     def in_two_passes(self) -> Nesting:
         """Each reduction goes through the rows on its own, before the root does."""
@@ -150,6 +195,17 @@ class _Chooser:
         passes = [x._replace(along={a: b for a, b in x.along.items() if b is not columns}) for x in passes]
         return Nesting(self.root, product, chain, passes + partners, [self._feeder(last, product, [])], False)
 
+    def part_that_follows(self, source: Stage) -> Stage:
+        """A sum runs online against only one maximum. With two, as in a difference of softmaxes, it becomes two sums."""
+        maxima = [stage for stage in self.reductions if self.sch.definition(stage).reducer_name == "max"]
+        if len(maxima) != 2 or source not in self.sources:
+            raise Mismatch("it need not be distributed")
+        self._absorb()
+        other, _ = self.sch.distribute(self.root)
+        for part in self.root, other:
+            outline_factors(self.sch, part, whole=True)
+        return self.root if self.root in self.sch.descendants([source]) else other
+
     def side_by_side(self) -> Nesting:
         product, chain, partners = self._root()
         if not 0 < len(partners) <= _MOST_GUESTS:
@@ -159,7 +215,8 @@ class _Chooser:
     def _root(self) -> tuple[Sides, Chain, list[Guest]]:
         """With the products that its epilogues read. One that shares an operand with it is for `join_sums`."""
         self._outline()
-        sch, matrix = self.sch, Matrix.of(self.root, product := self._as_product(self.root))
+        sch, matrix = self.sch, Matrix.of(self.root, product := self._as_product(self.root, self._unmerged_rows()))
+        self.batch = {loop.digits[0].axis for loop in product.batch}
         chain, own = longest_chain(sch, matrix, self.scope, WIDEST_TILE), sch.definition(self.root).reads
         reads = {read.buffer: read for each in epilogues_of(sch, matrix, chain.stages) for read in each.reads}
         read = dict.fromkeys(x for each in chain.stages for x in sch.producers(each) if x not in self.sources)
@@ -171,19 +228,38 @@ class _Chooser:
         definition = self.sch.definition(self.root)
         outline_factors(self.sch, self.root, whole=definition.indices != definition.spatial_axes)
 
-    def _as_product(self, stage: Stage) -> Sides:
-        if not (product := self.sides_of(self.sch, stage)) or 1 in (product.n.extent, product.k.extent):
+    def _has_mask(self) -> bool:
+        root = self.sch.definition(self.root)
+        with suppress(Mismatch):
+            left = written_out(left_operand(root), map(self.sch.definition, self.upstream))
+            used = (set(variables(simplify(test, root.ranges))) for test in index_tests(left))
+            return any({axis in root.reduce_axes for axis in axes} == {True, False} for axes in used)
+        return False
+
+    def _unmerged_rows(self) -> list[Axis]:
+        """Tiles within one axis of rows skip more of a mask, and suit TMA whatever the strides of the others."""
+        roles = Contraction.of(self.sch.definition(self.root))
+        rows = roles.m[-1].extent if roles else 0
+        return roles.m if roles and (rows >= _TALL if self.is_masked else roles.batch and rows % _EVEN == 0) else []
+
+    def _as_product(self, stage: Stage, apart: Collection[Var]) -> Sides:
+        if not (product := self.sides_of(self.sch, stage, apart)) or 1 in (product.n.extent, product.k.extent):
             raise Mismatch("it is no product of matrices that can be nested")
         return product
 
     def _work(self, stage: Stage) -> int:
         return math.prod(axis.extent for axis in self.sch.definition(stage).axes)
 
-    def _without_waiting(self) -> set[Stage]:
-        """Rewrites the root so that it need not wait for the reductions. Gives the sums that now run online."""
+    def _absorb(self) -> None:
+        """Writes into the root what is computed from the reductions for it alone."""
         sch, waiting = self.sch, self.sch.descendants(self.reductions)
         before = {producer for stage in (self.root, *waiting) for producer in sch.producers(stage)}
         absorb_producers(sch, self.root, but=[x for x in before if x not in waiting or is_worth_keeping(sch, x)])
+
+    def without_waiting(self) -> set[Stage]:
+        """Rewrites the root so that it need not wait for the reductions. Gives the sums that now run online."""
+        sch = self.sch
+        self._absorb()
         with suppress(ScheduleError):
             sch.factor_out(self.root)
         # A sum beside the root, such as one that its result is divided by, runs along with it.
@@ -229,7 +305,9 @@ class _Chooser:
         return self._product(stage, read, later) if stage in self.sources else self._copier(stage, read, host, later)
 
     def _product(self, stage: Stage, read: Access, later: list[Stage]) -> Guest:
-        matrix, own = Matrix.of(stage, product := self._as_product(stage)), self.sch.definition(stage)
+        dims = zip(self.sch.definition(stage).indices, map(variables, read.indices))
+        apart = [axis for index, used in dims if used and self.batch.issuperset(used) for axis in variables(index)]
+        matrix, own = Matrix.of(stage, product := self._as_product(stage, apart)), self.sch.definition(stage)
         along = same_places(own, own.indices, self.sch.definition(self.root), read.indices)
         if along is None or matrix.columns not in along:
             raise Mismatch("its axes are not those of the root")

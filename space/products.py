@@ -1,7 +1,7 @@
 """What the tensor-core rules share: seeing a stage as a batch of matrix products that some atom computes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from metasched.compute.definition import Definition
@@ -9,7 +9,7 @@ from metasched.errors import Mismatch
 from metasched.hardware.atoms import CP_ASYNC_BYTES, VECTOR_BYTES, Atom
 from metasched.hardware.target import Target
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, accesses, flattened, uncast, variables
+from metasched.ir.expr import Access, Var, accesses, flattened, uncast, variables
 from metasched.schedule.schedule import Schedule
 from metasched.space.structure import Contraction, covering, merged
 from metasched.stages.state import Choice, Loop, Stage
@@ -32,7 +32,9 @@ class MatrixProduct(NamedTuple):
     k: Loop
 
 
-def as_matrix_product(sch: Schedule, stage: Stage, atoms: Sequence[Atom], target: Target) -> MatrixProduct | None:
+def as_matrix_product(
+    sch: Schedule, stage: Stage, atoms: Sequence[Atom], target: Target, apart: Collection[Var] = ()
+) -> MatrixProduct | None:
     """Merges the stage's axes by their roles, if one of `atoms` may compute it on the target."""
     if not outline_factors(sch, stage):
         return None
@@ -40,15 +42,19 @@ def as_matrix_product(sch: Schedule, stage: Stage, atoms: Sequence[Atom], target
     if not _atom_for(sch.definition(stage), usable):
         _widen_float8(sch, stage)
     atom = _atom_for(sch.definition(stage), usable)
-    return MatrixProduct(atom, *sides) if atom and (sides := merged_sides(sch, stage)) else None
+    return MatrixProduct(atom, *sides) if atom and (sides := merged_sides(sch, stage, apart)) else None
 
 
-def merged_sides(sch: Schedule, stage: Stage) -> Sides | None:
+def merged_sides(sch: Schedule, stage: Stage, apart: Collection[Var] = ()) -> Sides | None:
+    """Axes that are to stay `apart` count as batch, unless one is the last of its side."""
     if not (roles := Contraction.of(definition := sch.definition(stage))):
         return None
     loops = dict(zip(definition.axes, sch.loops(stage)))
-    batch, *parts = ([loops[axis] for axis in axes] for axes in roles)
-    return Sides(batch, *(merged(sch, part) for part in parts))
+    batch = [
+        x for x in definition.spatial_axes if x in roles.batch or (x in apart and x not in (roles.m[-1], roles.n[-1]))
+    ]
+    sides = ([loops[axis] for axis in axes if axis not in batch] for axes in roles[1:])
+    return Sides([loops[axis] for axis in batch], *(merged(sch, side) for side in sides))
 
 
 def outline_factors(sch: Schedule, stage: Stage, whole: bool = False) -> bool:

@@ -1,5 +1,7 @@
 """Prints CUDA. Each hardware instruction is a call to its wrapper in `ptx.cuh`."""
 
+from collections.abc import Collection
+
 from metasched.codegen.branches import is_better_unbranched, repeated_functions
 from metasched.codegen.printer import ATOM, Printer, header
 from metasched.codegen.source import Launch, Source, TensorMap
@@ -7,8 +9,8 @@ from metasched.compute.definition import COSTLY
 from metasched.errors import BuildError
 from metasched.hardware.atoms import WARPGROUP_INSTRUCTIONS, WGMMA_FROM_REGISTERS
 from metasched.hardware.target import Target
-from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, is_zero, op, uncast
+from metasched.ir.dtype import BOOL, FLOAT32, DType
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, is_zero, uncast
 from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.stmt import (
     UNROLLED,
@@ -49,6 +51,7 @@ class _CudaPrinter(Printer):
         self.read_only: tuple[Buffer, ...] = ()
         self.streamed: set[Access] = set()
         self.named: dict[Expr, str] = {}  # the parts of the current statement that were computed before it
+        self.sums_of_exp: set[Var | Buffer] = set()
         self.is_library = False  # whose epilogue has only `scalars.cuh`
         self.has_narrow_results = all(output.dtype.is_narrow for output in program.outputs)
 
@@ -64,7 +67,7 @@ class _CudaPrinter(Printer):
         self.is_library = bool(block := library_block(call.kernel))
         if block:
             return [], self.library(library_call(block))
-        blocks, threads = launch_loops(body)
+        (blocks, threads), self.sums_of_exp = launch_loops(body), _made_by_exp2(body)
         self.tensor_maps = {self.tensor_map(x): Var(f"{_tensor(x).name}_map") for x in _calls(body, *_TMA_TENSOR)}
         parameters = [f"MS_GLOBAL({element}) {name}" for element, name in self.parameters(call.kernel)]
         parameters += [
@@ -174,13 +177,16 @@ class _CudaPrinter(Printer):
             return super().unbracketed(expr)
         match expr:  # quicker forms, whose error is no larger than what the expression or the results have anyway
             case Op("div", (dividend, divisor)) if self.has_narrow_results and (value := _one_plus("exp", divisor)):
-                logistic, is_one = f"ms_near_logistic({self.expr(value)})", dividend == Const(1.0, DType.FLOAT32)
+                logistic, is_one = f"ms_near_logistic({self.expr(value)})", dividend == Const(1.0, FLOAT32)
                 return logistic if is_one else f"ms_mul({self.expr(dividend)}, {logistic})", ATOM
-            case Op("div", (dividend, divisor)) if _comes_of_exp(divisor):
+            case Op("div", (dividend, divisor)) if _comes_of_exp(divisor, self.sums_of_exp):
                 return f"ms_near_div({self.expr(dividend)}, {self.expr(divisor)})", ATOM
             case Op("add") if value := _one_plus("erf", expr):
                 return f"ms_add(1.0f, ms_near_erf({self.expr(value)}))", ATOM
         return super().unbracketed(expr)
+
+    def packed(self, dtype: DType, lanes: list[str]) -> str:
+        return f"{self.type(dtype, len(lanes))}{{{{{', '.join(lanes)}}}}}"
 
     def special(self, expr: Expr) -> str:
         if isinstance(expr, Access):
@@ -192,15 +198,17 @@ class _CudaPrinter(Printer):
         if expr.name == "lane":
             return f"{args[0]}.lanes[{args[1]}]"
         if expr.name == "pack" and expr.dtype.is_half and expr.lanes % 2 == 0 and all(map(_is_cast, expr.args)):
-            floats = self.special(op("pack", *map(uncast, expr.args)))
+            floats = self.packed(FLOAT32, [self.expr(uncast(arg)) for arg in expr.args])
             return f"ms::narrow<{str(expr.dtype is DType.BFLOAT16).lower()}>({floats})"
         if expr.name == "pack":
             args = [f"ms_unpinned({text})" if _is_float_register(arg) else text for arg, text in zip(expr.args, args)]
-            return f"{self.type(expr.dtype, expr.lanes)}{{{{{', '.join(args)}}}}}"
+            return self.packed(expr.dtype, args)
         if expr.name == "broadcast":
             return f"ms::broadcast<{self.type(expr.dtype)}, {expr.lanes}>({args[0]})"
         if expr.name == "scaled_field":
             return f"ms::scaled_field<{str(expr.dtype is DType.BFLOAT16).lower()}>({', '.join(args)})"
+        if expr.name in ("exp2", "scaled_gap"):
+            return f"ms_{expr.name}({', '.join(args)})"
         if expr.name in ("warp_uniform", "shuffle_xor", "matrix_descriptor", "bit_field"):
             return f"ms::{expr.name}({', '.join(args)})"
         raise BuildError(f"CUDA has no operation {expr.name}")
@@ -218,10 +226,20 @@ def _one_plus(function: str, expr: Expr) -> Expr | None:
     return None
 
 
-def _comes_of_exp(expr: Expr) -> bool:
-    """By arithmetic alone, so that it is two ulps off already."""
-    is_arithmetic = isinstance(expr, Op) and expr.name in ("add", "sub", "mul")
-    return any(map(_comes_of_exp, expr.children)) if is_arithmetic else isinstance(expr, Op) and expr.name == "exp"
+def _comes_of_exp(expr: Expr, holders: Collection[Var | Buffer], function: str = "exp") -> bool:
+    """By arithmetic alone, so that it is two ulps off already. What the `holders` have does."""
+    if not isinstance(expr, Op):
+        return (expr.buffer if isinstance(expr, Access) else expr) in holders
+    is_arithmetic = expr.name in ("add", "sub", "mul")
+    return expr.name == function or (is_arithmetic and any(_comes_of_exp(x, holders, function) for x in expr.args))
+
+
+def _made_by_exp2(body: Body) -> set[Var | Buffer]:
+    holders = set[Var | Buffer]()
+    for stmt in statements(body):
+        if isinstance(stmt, Store | Let) and _comes_of_exp(stmt.value, holders, "exp2"):
+            holders.add(stmt.var if isinstance(stmt, Let) else stmt.target.buffer)
+    return holders
 
 
 def _is_cast(expr: Expr) -> bool:
@@ -229,7 +247,7 @@ def _is_cast(expr: Expr) -> bool:
 
 
 def _is_float_register(expr: Expr) -> bool:
-    return isinstance(expr, Access) and expr.buffer.scope == "local" and expr.dtype is DType.FLOAT32
+    return isinstance(expr, Access) and expr.buffer.scope == "local" and expr.dtype is FLOAT32
 
 
 def _pointee(address: Expr) -> Access:
@@ -252,12 +270,18 @@ def _template(call: Call) -> str:
 def _wgmma_wrapper(call: Call) -> str:
     """Inline PTX must list each accumulator register, which no C++ template can do."""
     attrs, n = call.attrs, int_attr(call.attrs, "n")
-    element, constraint, adds = "float", "f", call.name == "wgmma_fp8"
+    element, constraint, adds = "float", "f", BOOL in INTRINSICS[call.name].args
     # The left operand: its parameter, its place in the instruction, and what goes there.
     parameter, left, given, load = "long long a", f"%{n // 2 + 1}", '"l"(a)', ""
     if "bfloat16" in attrs:
         form = "k16.f32" + (".bf16" if attrs["bfloat16"] else ".f16") * 2
-        options = ", ".join(["1, 1, 1", *(f"{int_attr(attrs, key):d}" for key in sorted(attrs) if "transpose" in key)])
+        options = ", ".join(
+            [
+                "adds" if adds else "1",
+                "1, 1",
+                *(f"{int_attr(attrs, key):d}" for key in sorted(attrs) if "transpose" in key),
+            ]
+        )
     elif adds:
         form, options = "k32.f32.e4m3.e4m3", "adds, 1, 1"
     else:

@@ -6,11 +6,23 @@ MS_INLINE float ms_near_div(float a, float b) {
   return a;
 }
 
+MS_INLINE float ms_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // 1 / (1 + exp(x)) in four instructions. Off by (|x| + 4) ulps, or by the least normal number, which halves can afford.
 MS_INLINE float ms_near_logistic(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(ms_mul(x, 1.44269504f)));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(ms_add(x, 1.0f)));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(ms_add(ms_exp2(ms_mul(x, 1.44269504f)), 1.0f)));
   return x;
+}
+
+// One instruction for each x, since the rest is the same for a whole row. What it adds is the rounding of most * scale.
+// Where that could pass 4, even the next float below `most` has no weight, so any steep slope will do that is exact.
+MS_INLINE float ms_scaled_gap(float x, float most, float scale) {
+  const float steep = __int_as_float((286u << 23) - (__float_as_uint(most) & 0x7f800000));  // takes `most` to 2^32
+  const float slope = fabsf(ms_mul(most, scale)) < 0x1p27f ? scale : steep;
+  return __fmaf_rn(x, slope, -ms_mul(most, slope));
 }
 
 // Off by 2^-22 at most, which only a term of a sum near 1 can afford. log2(erfc(x)) is nearly a polynomial.
@@ -18,8 +30,7 @@ MS_INLINE float ms_near_erf(float x) {
   const float t = ms_minf(fabsf(x), 4.0f);
   float rest = 0.0282536894f + t * (-7.74637912e-4f + t * (-1.4894366e-3f + t * (4.45506099e-4f - t * 4.53584071e-5f)));
   rest = t * (-1.62790859f + t * (-0.918416381f + t * (-0.148481622f + t * rest)));
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(rest));
-  return copysignf(1.0f - rest, x);
+  return copysignf(1.0f - ms_exp2(rest), x);
 }
 
 // A vector is stored from consecutive registers, which would tie accumulators to banks that their operands use too.
@@ -375,6 +386,8 @@ MS_INLINE long long matrix_descriptor(const void* corner, int leading_bytes, int
 }
 template <int N, bool Bfloat16, bool TransposeA, bool TransposeB>
 MS_INLINE void wgmma(float* d, long long a, long long b);
+template <int N, bool Bfloat16, bool TransposeA, bool TransposeB>
+MS_INLINE void wgmma_starting(float* d, long long a, long long b, bool adds);
 template <int N, bool Bfloat16, bool TransposeB>
 MS_INLINE void wgmma_from_registers(float* d, const unsigned short* halves, long long b);
 template <int N, bool SignedA, bool SignedB> MS_INLINE void wgmma_int8(int* d, long long a, long long b);

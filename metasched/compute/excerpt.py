@@ -20,6 +20,8 @@ DRAWS: list[tuple[int, float | None]] = [(1, math.inf), (-1, -math.inf), (0, mat
 _TERM_ERROR = 2.5e-8  # the most that one more term adds to the error of a sum, relative to the sum of the terms' sizes
 _FUNCTION_ERROR, _FAST_ERROR, _COARSE_PRODUCT_ERROR = 1e-6, 1e-3, 2e-3
 _NEAR_ONE = ("log", "tanh", "erf", "sin", "cos")  # the error of their fast forms does not shrink with the result
+# A prime step meets every place in a tile, and one of 61 or less every tile of tensor cores.
+_MOST_HIDDEN, _PRIMES, _FEWEST_ROWS = 150_000_000, (3, 7, 13, 31, 61, 127, 251, 509, 1021), 4
 _MAY_OVERFLOW = float(np.finfo(np.float32).max) / 2
 
 
@@ -32,15 +34,54 @@ def boxes_behind(workload: Workload, wanted: Boxes) -> Boxes:
         ranges = Ranges.of_extents({axis: axis.extent for axis in stage.reduce_axes})
         for axis, span in zip(stage.spatial_axes, box):
             ranges = ranges.with_var(axis, (span[0], span[-1]))
+        spans: dict[Expr, range] = {x: span for x, span in zip(stage.spatial_axes, box) if span.step > 1}
         for read in stage.operands:
-            ends = ([min(max(end, 0), n - 1) for end in ranges.of(i)] for i, n in zip(read.indices, read.buffer.shape))
-            needed = tuple(range(low, high + 1) for low, high in ends)
+            needed = tuple(
+                spans[i] if i in spans and spans[i][-1] < n else _reach(i, n, ranges)
+                for i, n in zip(read.indices, read.buffer.shape)
+            )
             boxes[read.buffer] = _around(needed, boxes.get(read.buffer, needed))
     return boxes
 
 
+def _reach(index: Expr, size: int, ranges: Ranges) -> range:
+    low, high = (min(max(end, 0), size - 1) for end in ranges.of(index))
+    return range(low, high + 1)
+
+
 def _around(*boxes: Box) -> Box:
-    return tuple(range(min(x.start for x in spans), max(x.stop for x in spans)) for spans in zip(*boxes))
+    def joined(spans: tuple[range, ...]) -> range:
+        start = min(x.start for x in spans)
+        step = math.gcd(*(x.step for x in spans if len(x) > 1), *(x.start - start for x in spans))
+        return range(start, max(x[-1] for x in spans) + 1, step or 1)
+
+    return tuple(map(joined, zip(*boxes)))
+
+
+def volume(box: Box) -> int:
+    return math.prod(map(len, box))
+
+
+def thinned(workload: Workload) -> Boxes | None:
+    """Every so manyth row, if the stages between the inputs and the outputs are far larger than those, and huge."""
+    largest = max(tensor.size for tensor in (*workload.inputs, *workload.outputs))
+    hidden = [stage.buffer for stage in workload.stable_stages if stage.buffer.size > largest]
+
+    def every(step: int, extent: int) -> Boxes:
+        def span(size: int) -> range:
+            return range((size - 1) % step, size, step) if size == extent else range(size)
+
+        return boxes_behind(workload, {tensor: tuple(map(span, tensor.shape)) for tensor in workload.outputs})
+
+    def work(boxes: Boxes) -> int:
+        return sum(volume(boxes[buffer]) for buffer in hidden)
+
+    if (whole := sum(buffer.size for buffer in hidden)) <= _MOST_HIDDEN:
+        return None
+    step = next((prime for prime in _PRIMES if whole <= prime * _MOST_HIDDEN), _PRIMES[-1])
+    extents = sorted({size for tensor in workload.outputs for size in tensor.shape if size >= _FEWEST_ROWS * step})
+    boxes = min((every(step, extent) for extent in reversed(extents)), key=work, default=None)
+    return boxes if boxes and work(boxes) < whole else None
 
 
 class Excerpt(Reference):

@@ -113,7 +113,10 @@ class Reference:
         """The elements of a tensor in `box`, or all of them."""
         box = self._box(buffer) if box is None else box
         if buffer in self._known:
-            within = (slice(x.start - own.start, x.stop - own.start, x.step) for x, own in zip(box, self._box(buffer)))
+            within = (
+                slice(own.index(x[0]), own.index(x[-1]) + 1, max(x.step // own.step, 1))
+                for x, own in zip(box, self._box(buffer))
+            )
             part = np.asarray(self._known[buffer][tuple(within)])
             return part.astype(working_dtype(buffer.dtype), copy=False)
         stage = self._stages[buffer]

@@ -1,6 +1,8 @@
 """How the terms of a sum separate into factors, which lets it start before another reduction is finished."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from metasched.ir.expr import (
     Var,
     accesses,
     cast,
+    constant,
     is_zero,
     op,
     rewrite,
@@ -25,7 +28,9 @@ from metasched.ir.expr import (
     uncast,
     variables,
     walk,
+    zero,
 )
+from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify
 
 _MOST_NODES = 4000
@@ -74,6 +79,9 @@ def factored_out(total: Definition, stages: Sequence[Definition]) -> tuple[Expr,
             case Op("mul" | "div" as name, (rest, factor)) if is_constant(factor):
                 outer.append((name, factor))
                 return without_constants(rest)
+            case Op("select", (test, nothing, rest)) if is_constant(test) and is_zero(nothing):
+                outer.append(("select", test))
+                return without_constants(rest)
             case Op("mul", factors):
                 return op("mul", *map(without_constants, factors))
             case Op("cast", (Op("cast", (wide,), half),)) if half.is_half and wide.dtype is node.dtype is FLOAT32:
@@ -86,8 +94,8 @@ def factored_out(total: Definition, stages: Sequence[Definition]) -> tuple[Expr,
         return node
 
     def applied(value: Expr) -> Expr:
-        for name, factor in outer:
-            value = op(name, value, factor)
+        for name, factor in reversed(outer):
+            value = op(name, factor, zero(FLOAT32), value) if name == "select" else op(name, value, factor)
         return value
 
     if total.reducer_name != "sum" or total.buffer.dtype is not FLOAT32:
@@ -96,6 +104,60 @@ def factored_out(total: Definition, stages: Sequence[Definition]) -> tuple[Expr,
     if not outer:
         raise Mismatch(f"the terms of {total.buffer.name} have no common factor that can leave without a loss of range")
     return inner, applied
+
+
+def distributed(total: Definition, stages: Sequence[Definition]) -> tuple[str, list[Expr]]:
+    """For terms (a ± b) · v: which of the two it is, and a · v and b · v. Raises `Mismatch`.
+
+    A cast of a ± b to half precision goes to each, if each is a weight but for factors that can leave the sum.
+    """
+    match total.body if total.reducer_name == "sum" else None:
+        case Op("mul", (Op("cast", (Op("cast", (Op("add" | "sub" as name, parts),), half),)), other)) if half.is_half:
+            bodies = [cast(cast(part, half), FLOAT32) * other for part in parts]
+            for body in bodies:
+                factored_out(replace(total, body=body), stages)
+            return name, bodies
+        case Op("mul", (Op("add" | "sub" as name, parts), other)) if other.dtype is FLOAT32:
+            return name, [part * other for part in parts]
+    raise Mismatch(f"the first factor of {total.buffer.name} is no sum or difference")
+
+
+def without_scale(expr: Expr) -> tuple[Expr, float]:
+    """x and c, where the expression is c · x for a finite c > 0. Masks of 0 and -∞ are the same at any scale."""
+    match expr:
+        case Op("mul", (Const(by), inner) | (inner, Const(by))) if 0 < by < math.inf:
+            rest, scale = without_scale(inner)
+            return rest, scale * by
+        case Op("div", (inner, Const(by))) if 0 < by < math.inf:
+            rest, scale = without_scale(inner)
+            return rest, scale / by
+        case Op("select" | "add" as name, args) if len(free := [x for x in args[-2:] if not _is_mask(x)]) == 1:
+            rest, scale = without_scale(free[0])
+            return op(name, *(rest if arg is free[0] else arg for arg in args)), scale
+    return expr, 1
+
+
+def _is_mask(expr: Expr) -> bool:
+    if isinstance(expr, Op) and expr.name in ("select", "cast"):
+        return all(map(_is_mask, expr.args[-2:]))
+    return isinstance(expr, Const) and expr.value in (0, -math.inf)
+
+
+def with_common_scale(node: Expr) -> Expr | None:
+    """c · (x - y) for c · x - c · y."""
+    if not (isinstance(node, Op) and node.name == "sub" and node.dtype is FLOAT32):
+        return None
+    (left, scale), (right, other) = map(without_scale, node.args)
+    factor = constant(scale, FLOAT32)
+    return (left - right) * factor if scale != 1 and factor == constant(other, FLOAT32) else None
+
+
+def exponent_of(node: Expr, maximum: Access) -> tuple[Expr, float] | None:
+    """x and c, if it is exp(c · (x - maximum))."""
+    match without_scale(node.args[0]) if isinstance(node, Op) and node.name == "exp" else None:
+        case Op("sub", (term, most)), scale if most == maximum and maximum not in accesses(term):
+            return term, scale
+    return None
 
 
 def written_out(expr: Expr, stages: Iterable[Definition]) -> Expr:
@@ -118,12 +180,15 @@ def _is_plain(stage: Definition) -> bool:
 
 
 class _Terms:
-    def __init__(self, total: Definition, stages: Sequence[Definition]) -> None:
-        self._total, self._stages = total, stages
+    def __init__(self, total: Definition, stages: Sequence[Definition], ranges: Ranges | None = None) -> None:
+        self._total, self._stages, self._ranges = total, stages, ranges or total.ranges
         self.maxima = {stage.buffer: stage for stage in stages if stage.reducer_name == "max" and _is_plain(stage)}
 
     def expanded(self, expr: Expr) -> Expr:
-        return simplify(written_out(expr, self._stages), self._total.ranges)
+        return simplify(written_out(expr, self._stages), self._ranges)
+
+    def _where(self, condition: Expr) -> "_Terms":
+        return _Terms(self._total, self._stages, self._ranges.assuming(condition))
 
     def rate(self, node: Expr, maximum: Access) -> float | None:
         """None if the node does not separate, or might overflow with a maximum that is not yet final."""
@@ -136,7 +201,7 @@ class _Terms:
             case Op("div", (inner, other)) if maximum not in accesses(other):
                 return self.rate(inner, maximum)
             case Op("select", (other, inner, nothing)) if is_zero(nothing) and maximum not in accesses(other):
-                return self.rate(inner, maximum)
+                return self._where(other).rate(inner, maximum)
             case Op("cast", (inner,), dtype) if dtype in (FLOAT32, DType.BFLOAT16):
                 return self.rate(inner, maximum)
             case Op("cast", (inner,), DType.FLOAT16) if self.is_weight(inner):

@@ -95,7 +95,8 @@ WARPGROUP_ATOMS = (
 )
 # With halves, the left operand may also be in registers, where it lies as accumulators do.
 WGMMA_FROM_REGISTERS = "wgmma_from_registers"
-WARPGROUP_INSTRUCTIONS = (*(atom.name for atom in WARPGROUP_ATOMS), WGMMA_FROM_REGISTERS)
+WGMMA_STARTING = "wgmma_starting"  # it may overwrite its accumulators
+WARPGROUP_INSTRUCTIONS = (*(atom.name for atom in WARPGROUP_ATOMS), WGMMA_FROM_REGISTERS, WGMMA_STARTING)
 # Each is an mma.sync of 16 × 8 results, over 32 bytes of k.
 WARP_ATOMS = (
     Atom("mma", _FROM_AMPERE, _HALVES, 16, _ROWS, _COLUMNS),

@@ -1,4 +1,4 @@
-"""How a GPU's registers and shared memory are shared out. Plans and lowering both use these rules."""
+"""How a GPU's registers, shared memory and tiles are shared out. Plans and lowering both use these rules."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from metasched.hardware.target import (
     Target,
 )
 from metasched.ir.dtype import DType
+from metasched.ir.expr import Const, Expr, op
 
 MBARRIER = DType.INT64
 _REGISTER_STEP = 8  # registers are handed out in eights
@@ -36,9 +37,13 @@ class Room(NamedTuple):
 
 
 def shared_layout(table: Sequence[Room]) -> tuple[dict[int, int], int]:
-    """The offset of each buffer by its position, in rising order, and the bytes of all. Swizzled ones come first."""
+    """The offset of each buffer by its position, in rising order, and the bytes of all. Swizzled ones come first.
+
+    Of those, the one that would leave the largest gap is last, so the sum does not depend on the table's order.
+    """
     offsets, end = {}, 0
-    for position in sorted(range(len(table)), key=lambda n: not table[n].is_swizzled):
+    gaps = [-nbytes % SWIZZLE_ALIGNMENT if is_swizzled else math.inf for nbytes, is_swizzled in table]
+    for position in sorted(range(len(table)), key=gaps.__getitem__):
         nbytes, is_swizzled = table[position]
         offsets[position] = round_up(end, SWIZZLE_ALIGNMENT if is_swizzled else VECTOR_BYTES)
         end = offsets[position] + nbytes
@@ -48,6 +53,12 @@ def shared_layout(table: Sequence[Room]) -> tuple[dict[int, int], int]:
 def shuffle_group(extent: int, stride: int, threads: int) -> int:
     """How many of `extent` threads, `stride` apart in a block of `threads`, can combine values by shuffles."""
     return math.gcd(extent, WARP // stride) if WARP % stride == 0 and threads % WARP == 0 else 1
+
+
+def dealt_place(block: Expr, turn: Expr, blocks: int, cluster: int) -> Expr:
+    """Which of a turn's sorted tiles a persistent block takes. Every other turn goes backwards, which evens them out."""
+    backwards = Const(blocks - cluster) - block // cluster * cluster + block % cluster
+    return op("select", op("eq", turn % 2, 0), block, backwards)
 
 
 def register_cap(threads: int, resident: int) -> int:
@@ -61,12 +72,14 @@ class RegisterSplit(NamedTuple):
     consumer: int
 
 
-def split_registers(consumers: int, resident: int, producer_computes: bool) -> RegisterSplit:
-    """Each role's registers, once the producer warpgroup has given up what it can spare."""
+def split_registers(consumers: int, resident: int, producer_computes: bool, is_tight: bool = False) -> RegisterSplit:
+    """Each role's registers, once the producer warpgroup has given up what it can spare: more, if they are tight."""
     each = register_cap((consumers + 1) * WARPGROUP_THREADS, resident)
     if each == MAX_REGISTERS:
         return RegisterSplit(each, each)
-    producer = min(each, 72 if producer_computes else 40)  # a producer that gathers needs room for addresses
+    producer = min(
+        each, 72 if producer_computes else 32 if is_tight else 40
+    )  # a producer that gathers needs room for addresses
     spare = (each - producer) // consumers // _REGISTER_STEP * _REGISTER_STEP
     return RegisterSplit(producer, min(each + spare, 240))
 

@@ -168,6 +168,9 @@ OPERATIONS: dict[str, Operation] = {
     "shuffle_xor": Operation(2),  # (value, bits): the value of the warp's thread whose number differs in these bits
     "matrix_descriptor": Operation(4, DType.INT64),  # (address, leading bytes, stride bytes, swizzle bytes)
     "image_patch": Operation(3),  # (origin, row, column): an element of the matrix that its stage's attributes describe
+    "exp2": Operation(1, FLOAT32),  # off by two ulps, and 0 where it would be subnormal
+    # (x, most, scale): scale · (x - most) for an x <= most, plus at most 4 that depend on the last two alone.
+    "scaled_gap": Operation(3, FLOAT32),
     "bit_field": Operation(5, FLOAT32),  # (word, shift, mask, flip, offset): (word >> shift & mask ^ flip) - offset
     "scaled_field": Operation(6),  # (scale, and those five): their product, in the scale's half precision
 }

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from metasched.ir.dtype import BOOL, INDEX, DType
 
 _ADDRESS, _DESCRIPTOR = DType.POINTER, DType.INT64
-_BOX = ("shape", "box", "swizzle")
+_BOX, _OF_HALVES = ("shape", "box", "swizzle"), ("n", "bfloat16", "transpose_a", "transpose_b")
 
 
 class Intrinsic(NamedTuple):
@@ -44,12 +44,14 @@ INTRINSICS = {
     "tma_store_wait": Intrinsic(),
     "ldmatrix": Intrinsic((_ADDRESS, _ADDRESS), ("count", "transpose"), only_reads=(1,)),
     "mma": Intrinsic((_ADDRESS, _ADDRESS, _ADDRESS), ("bfloat16", "compensated"), only_reads=(1, 2)),
-    "wgmma": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR), ("n", "bfloat16", "transpose_a", "transpose_b")),
+    "wgmma": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR), _OF_HALVES),
     "wgmma_from_registers": Intrinsic(
         (_ADDRESS, _ADDRESS, _DESCRIPTOR), ("n", "bfloat16", "transpose_b"), only_reads=(1,)
     ),
     "wgmma_int8": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR), ("n", "signed_a", "signed_b")),
-    "wgmma_fp8": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR, BOOL), ("n",)),  # if false, it starts from zero
+    # If their last argument is false, these two start from zero.
+    "wgmma_starting": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR, BOOL), _OF_HALVES),
+    "wgmma_fp8": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR, BOOL), ("n",)),
     "wgmma_fence": Intrinsic(),
     "wgmma_commit": Intrinsic(),
     "wgmma_wait": Intrinsic((), ("pending",)),

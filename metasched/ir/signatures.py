@@ -10,7 +10,7 @@ _VALUES = tuple(dtype for dtype in DType if dtype is not DType.POINTER)
 # Operations whose operands all have one of these dtypes, and the same one.
 _ALIKE: dict[str, tuple[DType, ...]] = {
     **dict.fromkeys(("add", "sub", "mul", "neg", "abs"), (FLOAT32, *_INTEGERS)),
-    **dict.fromkeys(("div", "pow", "pivot", *MATH_FUNCTIONS), (FLOAT32,)),
+    **dict.fromkeys(("div", "pow", "pivot", "exp2", "scaled_gap", *MATH_FUNCTIONS), (FLOAT32,)),
     **dict.fromkeys(("floordiv", "mod", "truncdiv", "truncmod", "xor"), _INTEGERS),
     **dict.fromkeys(("shl", "shr", "bitand", "bitor"), (DType.INT32, DType.INT64)),
     **dict.fromkeys(("min", "max", "lt", "le"), _ORDERED),

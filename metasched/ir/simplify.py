@@ -117,6 +117,10 @@ def _of_atom(expr: Expr, ranges: Ranges) -> Affine:
                 divide = _floordiv if expr.name == "floordiv" else _mod
                 return divide(canonical(expr.args[0], ranges), divisor.constant, ranges)
         expr = _simplify_node(expr, ranges)
+        if isinstance(expr, Op) and expr.name in ("min", "max"):
+            low, high = ranges.of(expr.args[0] - expr.args[1])
+            if low >= 0 or high <= 0:
+                return affine(expr.args[(high <= 0) == (expr.name == "max")])
         if isinstance(expr, Op) and expr.name == "xor" and Const(0) in expr.args:
             return affine(expr.args[0] + expr.args[1])
         if not isinstance(expr, Op) or expr.name in ("add", "sub", "mul", "neg"):

@@ -1,6 +1,6 @@
 """Builds, searches and rewrites trees of statements."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from metasched.ir.dtype import DType
@@ -121,6 +121,10 @@ def written(body: Body) -> set[Buffer]:
 
 def is_barrier(stmt: Stmt) -> bool:
     return isinstance(stmt, Call) and stmt.name == "barrier"
+
+
+def touches(stmt: Stmt, buffers: Collection[Buffer]) -> bool:
+    return any(access.buffer in buffers for access in all_accesses((stmt,)))
 
 
 def uses(body: Body, var: Var) -> bool:

@@ -72,7 +72,10 @@ _ATTRIBUTES = {
     "device": _among("cpu", "cuda"),
 }
 # These are read only on a loop, and those below only beside an engine or by an instruction.
-_LOOP_ATTRIBUTES = dict.fromkeys(("cluster", "teams"), _at_least(1))
+_LOOP_ATTRIBUTES = {
+    **dict.fromkeys(("cluster", "teams"), _at_least(1)),
+    **dict.fromkeys(("lag", "ping_pong", "longest_first"), _among(True, False)),
+}
 _COPY_ATTRIBUTES = {
     **dict.fromkeys(("width", "channels", "parts"), _at_least(1)),
     **dict.fromkeys(("joined", "pixels", "stride", "taps", "dilation"), _SIZES),

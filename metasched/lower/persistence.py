@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from metasched.hardware.resources import dealt_place
 from metasched.hardware.target import Target
-from metasched.ir.expr import Const, Var
+from metasched.ir.expr import Const, Expr, Var
 from metasched.ir.stmt import Body, Call, For, Let, int_attr
 from metasched.ir.trees import transform, written
 from metasched.lower.launch import launch_loops
@@ -17,9 +18,15 @@ def expand_persistence(kernel: Body, target: Target) -> Body:
     if not 0 < grid < tiles.count:
         return kernel
     block, turn = Var("block"), Var("turn")
-    turns = (Const(tiles.count + grid - 1) - block) // grid
+
+    def place(in_turn: Expr) -> Expr:
+        return dealt_place(block, in_turn, grid, cluster) if tiles.attrs.get("longest_first") else block
+
+    turns = (Const(tiles.count + grid - 1) - place(Const(tiles.count // grid))) // grid
     # Fills have barriers of their own. What threads write to shared memory may still be read for the last tile.
     others = transform(threads.body, lambda stmt: () if fills_shared(stmt) else None)
     wait = [Call("barrier")] if any(buffer.scope == "shared" for buffer in written(others)) else []
-    own_tiles = For(turn, turns, (Let(tiles.var, turn * grid + block), *threads.body, *wait), attrs={"rolled": True})
+    own_tiles = For(
+        turn, turns, (Let(tiles.var, turn * grid + place(turn)), *threads.body, *wait), attrs={"rolled": True}
+    )
     return (replace(tiles, var=block, extent=Const(grid), body=(replace(threads, body=(own_tiles,)),)),)

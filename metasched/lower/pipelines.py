@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from metasched.errors import BuildError
 from metasched.hardware.target import Target
-from metasched.ir.expr import Const, Expr, Var, op, variables
+from metasched.ir.expr import Buffer, Const, Expr, Var, accesses, op, variables
 from metasched.ir.stmt import UNROLLED, Alloc, Block, Body, Call, For, If, Let, Stmt, int_attr, without
 from metasched.ir.trees import all_accesses, all_exprs, map_bodies, replace_buffers, substitute_body, written
 
@@ -26,6 +26,10 @@ class Ring(NamedTuple):
     copies: tuple[Block, ...]
     work: Body
 
+    @property
+    def tiles(self) -> set[Buffer]:
+        return written(self.copies)
+
     @staticmethod
     def of(loop: For) -> "Ring":
         depth, slot = int_attr(loop.attrs, "pipeline"), Var("slot")
@@ -39,10 +43,10 @@ class Ring(NamedTuple):
         touched = {access.buffer for access in all_accesses(copies)}
         is_movable = not touched & written(work) and lets.isdisjoint(variables(*all_exprs(copies)))
         is_own = written(copies) <= set(slotted.values()) and _are_independent(copies)
-        if not (is_movable and is_own and isinstance(loop.extent, Const)):
+        if not (is_movable and is_own) or accesses(loop.extent):
             raise BuildError(
-                "a pipelined loop needs a constant extent, and tiles of its own that are each filled once,"
-                " from nothing that the loop computes"
+                "a pipelined loop needs an extent that reads no memory, and tiles of its own that are each filled"
+                " once, from nothing that the loop computes"
             )
         return Ring(depth, slot, allocs, copies, work)
 

@@ -1,9 +1,12 @@
 """A warpgroup's products run while its threads go on. These are the fences and the waits around them."""
 
+from collections.abc import Collection
+
 from metasched.hardware.atoms import WARPGROUP_INSTRUCTIONS
-from metasched.ir.expr import ZERO, op
-from metasched.ir.stmt import Body, Call, For
-from metasched.ir.trees import all_accesses, statements
+from metasched.ir.dtype import DType
+from metasched.ir.expr import ZERO, Buffer, accesses, op
+from metasched.ir.stmt import Body, Call, For, If, Stmt
+from metasched.ir.trees import statements, touches
 from metasched.lower.channels import accumulators
 
 
@@ -13,18 +16,37 @@ def are_products(body: Body) -> bool:
     return bool(leaves) and all(isinstance(stmt, Call) and stmt.name in WARPGROUP_INSTRUCTIONS for stmt in leaves)
 
 
-def in_flight(products: Body, pending: int) -> Body:
-    channel = accumulators(pending)
-    return *channel.filled(*products), *channel.used()
+def is_wait(stmt: Stmt) -> bool:
+    """Whether it is among what `awaited` puts after products."""
+    return isinstance(stmt, Call) and stmt.name in ("wgmma_commit", "wgmma_wait", "pin_registers")
 
 
-def pinned(products: Body, body: Body) -> Body:
-    """Keeps the compiler from moving other uses of their registers into `body`."""
-    registers = dict.fromkeys(access.buffer for access in all_accesses(products) if access.buffer.scope == "local")
-    firsts = (each.at(*[ZERO] * len(each.shape)) for each in registers)
-    pins = [Call("pin_registers", (op("address", first),), {"count": first.buffer.size}) for first in firsts]
-    return *pins, *body, *pins
+def registers_of(products: Body) -> list[Buffer]:
+    """Their accumulators, and the left operands that threads hold."""
+    addresses = (arg for stmt in statements(products) if isinstance(stmt, Call) for arg in stmt.args)
+    given = (x.buffer for arg in addresses if arg.dtype is DType.POINTER for x in accesses(arg)[:1])
+    return list(dict.fromkeys(given))
+
+
+def pins(products: Body) -> Body:
+    """Keeps the compiler from moving other uses of their registers past this place."""
+    firsts = (each.at(*[ZERO] * len(each.shape)) for each in registers_of(products))
+    return tuple(Call("pin_registers", (op("address", first),), {"count": first.buffer.size}) for first in firsts)
 
 
 def awaited(products: Body) -> Body:
-    return pinned(products, in_flight(products, pending=0))
+    channel = accumulators(pending=0)
+    return *pins(products), *channel.filled(*products), *channel.wait, *pins(products)
+
+
+def before_first_use(buffers: Collection[Buffer], body: Body, wait: Body) -> Body:
+    """Puts the wait into `body`. Where that has two versions, each gets it and all that follows.
+
+    The compiler then schedules a version's instructions as one run, which was measured to matter.
+    """
+    first = next((n for n, stmt in enumerate(body) if touches(stmt, buffers)), len(body))
+    match body[first:]:
+        case (If(condition, taken, other), *rest) if other:
+            versions = (before_first_use(buffers, (*each, *rest), wait) for each in (taken, other))
+            return *body[:first], If(condition, *versions)
+    return *body[:first], *wait, *body[first:]

@@ -7,20 +7,22 @@ producer runs ahead into the next. In ping-pong, teams of consumers take the til
 
 from dataclasses import replace
 from itertools import groupby
-from typing import NamedTuple
 
 from metasched.errors import BuildError
 from metasched.hardware.resources import split_registers
 from metasched.hardware.target import WARP, WARPGROUP_THREADS, Target
-from metasched.ir.expr import ZERO, Const, Expr, Var, op
-from metasched.ir.stmt import Alloc, Block, Body, Call, For, If, Let, Stmt, int_attr
-from metasched.ir.trees import loop_nest, statements, stores, substitute_body
+from metasched.ir.expr import ZERO, Const, Expr, Var, op, substitute, variables
+from metasched.ir.stmt import UNROLLED, Alloc, Block, Body, Call, For, If, Let, Stmt, int_attr
+from metasched.ir.trees import loop_nest, map_bodies, statements, stores, substitute_body, touches
 from metasched.lower import channels
 from metasched.lower.channels import PROXY_FENCE, Channel, Mbarriers
+from metasched.lower.laps import Counter, Passes
 from metasched.lower.launch import launch_loops, with_thread_loop
 from metasched.lower.pipelines import Ring
-from metasched.lower.products import are_products, awaited, in_flight, pinned
+from metasched.lower.products import are_products, awaited, before_first_use, is_wait, pins, registers_of
 from metasched.lower.tma import transfer
+
+_CANNOT_LAG = "a loop that lags must end in the products that read its tiles, after a ring of products that feeds them"
 
 
 def specialize_roles(kernel: Body, target: Target) -> Body:
@@ -30,15 +32,20 @@ def specialize_roles(kernel: Body, target: Target) -> Body:
     group, *body = threads.body
     assert isinstance(group, Let)
     teams = max(int_attr(loop.attrs, "teams", 1) for loop in loops if isinstance(loop, For))
-    if teams > 1 and len(loops) > 1:
-        raise BuildError("teams of consumers can take turns only at a kernel's one specialized loop")
     roles = _Roles(blocks, threads, group.var, teams)
-    producer, consumer = roles.split(tuple(body), _Passes(ZERO, Const(1)))
+    producer, consumer = roles.split(tuple(body), Passes(ZERO, Const(1)))
+    if teams > 1 and (len(loops) > 1 or roles.counters):
+        raise BuildError("teams of consumers can take turns only at a kernel's one specialized loop, of a fixed extent")
     producer += tuple(stmt for loop in roles.loops for stmt in loop.outlast_peers())
     # A thread must not exit under its own copies. With TMA alone, one thread does all the work.
     gathers, consumers = any(loop.gathers for loop in roles.loops), threads.count // WARPGROUP_THREADS
     producer = (*producer, Call("cp_async_wait_all")) if gathers else (If(roles.is_leader, producer),)
-    split = split_registers(consumers, int_attr(blocks.attrs, "blocks_per_sm", 1), gathers)
+    split = split_registers(
+        consumers,
+        int_attr(blocks.attrs, "blocks_per_sm", 1),
+        gathers,
+        any(x.loop.attrs.get("lag") for x in roles.loops),
+    )
     if split.consumer > split.producer:
         producer = (Call("release_registers", attrs={"keep": split.producer}), *producer)
         consumer = (Call("acquire_registers", attrs={"total": split.consumer}), *consumer)
@@ -50,25 +57,17 @@ def _is_specialized(stmt: Stmt) -> bool:
     return isinstance(stmt, For) and bool(stmt.attrs.get("specialize"))
 
 
-class _Passes(NamedTuple):
-    """How often a place in the program has been reached before, and how often it is in all."""
-
-    so_far: Expr
-    total: Expr
-
-    def inside(self, loop: For) -> "_Passes":
-        return _Passes(self.so_far * loop.extent + loop.var, self.total * loop.extent)
-
-
 class _Roles:
     def __init__(self, blocks: For, consumer_threads: For, group: Var, teams: int) -> None:
         self.thread, self.cluster, self.teams = consumer_threads.var, int_attr(blocks.attrs, "cluster", 1), teams
         self.rank, self.team_warps = blocks.var % self.cluster, consumer_threads.count // WARP // teams
         self.team = group // (self.team_warps * WARP // WARPGROUP_THREADS)
         self.order, self.loops = Mbarriers.of("order", teams, self.team_warps), list[_SpecializedLoop]()
+        self.block, self.group, self.groups = blocks.var, group, consumer_threads.count // WARPGROUP_THREADS
+        self.counters, self.turn_barriers = list[Counter](), list[Mbarriers]()
         self.is_leader = op("eq", self.thread, consumer_threads.count)
 
-    def split(self, body: Body, passes: _Passes) -> tuple[Body, Body]:
+    def split(self, body: Body, passes: Passes) -> tuple[Body, Body]:
         """What the producer does of it, which is only to fill tiles, and what the consumers do."""
         producer, consumer = list[Stmt](), list[Stmt]()
         for is_product, run in groupby(body, lambda stmt: are_products((stmt,))):
@@ -83,23 +82,38 @@ class _Roles:
             return tuple(producer), (If(op("eq", passes.so_far % self.teams, self.team), tuple(consumer)),)
         return tuple(producer), tuple(consumer)
 
-    def _roles_of(self, stmt: Stmt, passes: _Passes) -> tuple[Body, Body]:
-        if not isinstance(stmt, For):
-            return (stmt,) if isinstance(stmt, Let) else (), (stmt,)
+    def _roles_of(self, stmt: Stmt, passes: Passes) -> tuple[Body, Body]:
+        if not isinstance(stmt, For) or not any(map(_is_specialized, statements((stmt,)))):
+            return (stmt,) if isinstance(stmt, Let) else (), (self._awaiting(stmt),)
+        inside, advance = passes.inside(stmt), ()
+        if set(variables(stmt.extent)) - {self.block}:
+            self.counters.append(counter := Counter.of(stmt))
+            _, inside, advance = counter
         if _is_specialized(stmt):
-            self.loops.append(loop := _SpecializedLoop(stmt, self, passes))
-            if are_products(loop.ring.work):
-                return loop.filled(()), loop.multiplied()
-            producer, consumer = self.split(loop.ring.work, passes.inside(stmt))
-            return loop.filled(producer), loop.used(consumer)
-        producer, consumer = self.split(stmt.body, passes.inside(stmt))
-        is_busy = any(map(_is_specialized, statements(stmt.body)))
-        return (replace(stmt, body=producer),) if is_busy else (), (replace(stmt, body=consumer),)
+            producer, consumer = self.ring(stmt, passes, inside).split()
+        else:
+            producer, consumer = ((replace(stmt, body=body),) for body in self.split(stmt.body, inside))
+        return (*producer, *advance), (*consumer, *advance)
+
+    def _awaiting(self, stmt: Stmt) -> Stmt:
+        return map_bodies(stmt, lambda body: self.split(body, Passes(ZERO, ZERO))[1])
+
+    def ring(self, loop: For, outside: Passes, inside: Passes) -> "_SpecializedLoop":
+        self.loops.append(made := _SpecializedLoop(loop, self, outside, inside))
+        return made
+
+    def turns(self, steps_before: Expr) -> Channel:
+        """In which each consumer starts the products of a step."""
+        if self.groups == 1:
+            return Channel()
+        self.turn_barriers.append(order := Mbarriers.of("order", self.groups, WARPGROUP_THREADS // WARP))
+        return channels.ping_pong(order, self.group, steps_before * self.groups + self.group, self.thread)
 
     def set_up(self) -> Body:
-        barriers = [each for loop in self.loops for each in (loop.full, loop.empty)]
+        barriers = [each for loop in self.loops for each in (loop.full, loop.empty)] + self.turn_barriers
         barriers += [self.order] if self.teams > 1 else []
         return (
+            *(stmt for counter in self.counters for stmt in counter.start),
             *(alloc for loop in self.loops for alloc in loop.ring.allocs),
             *(Alloc(each.buffer) for each in barriers),
             If(op("eq", self.thread, 0), (*(stmt for each in barriers for stmt in each.init_all()), PROXY_FENCE)),
@@ -108,13 +122,13 @@ class _Roles:
 
 
 class _SpecializedLoop:
-    def __init__(self, loop: For, roles: _Roles, passes: _Passes) -> None:
-        self.loop, self.ring, self.roles, self.passes = loop, Ring.of(loop), roles, passes
+    def __init__(self, loop: For, roles: _Roles, outside: Passes, inside: Passes) -> None:
+        self.loop, self.ring, self.roles, self.outside, self.inside = loop, Ring.of(loop), roles, outside, inside
         self.bulk = [copy for copy in self.ring.copies if copy.attrs.get("engine") == "tma"]
         self.gathers = [copy for copy in self.ring.copies if copy not in self.bulk]
         self.full = Mbarriers.of("full", self.ring.depth, bool(self.bulk) + bool(self.gathers) * WARPGROUP_THREADS)
         self.empty = Mbarriers.of("empty", self.ring.depth, roles.team_warps * roles.cluster)
-        self.step = passes.inside(loop).so_far
+        self.step = inside.so_far
         self.channel = self._at(self.step, self.ring.slot)
 
     def _at(self, step: Expr, slot: Expr | None = None) -> Channel:
@@ -122,7 +136,23 @@ class _SpecializedLoop:
         place = step % depth if slot is None else slot, step // depth
         return channels.ring(self.full, self.empty, *place, roles.thread, roles.cluster, bool(self.gathers))
 
-    def filled(self, inside: Body) -> Body:
+    def split(self) -> tuple[Body, Body]:
+        """Tiles are filled in the order of their first use, awaited just before that, and released after the last."""
+        work, tiles = self.ring.work, self.ring.tiles
+        if are_products(work):
+            return self.filled(), self.multiplied()
+        first = next((n for n, stmt in enumerate(work) if touches(stmt, tiles)), 0)
+        if self.loop.attrs.get("lag"):
+            return self._lagging(work[:first], work[first:])
+        (early, before), (late, rest) = (self.roles.split(x, self.inside) for x in (work[:first], work[first:]))
+        end = max((n for n, stmt in enumerate(rest, 1) if touches(stmt, tiles)), default=0)
+        # A product reads its tile until it has been waited for.
+        end = next((n for n in range(end, len(rest)) if not is_wait(rest[n])), len(rest))
+        # One thread frees the slot for its warp, so the others must have done reading.
+        used = self.channel.used(*rest[:end], Call("warp_barrier"))
+        return self.filled(early, late), self._in_turn(self._each_step(*before, *used, *rest[end:]))
+
+    def filled(self, before: Body = (), after: Body = ()) -> Body:
         fills: list[Stmt] = []
         if self.bulk:
             nbytes = sum(stores(copy.body)[0].target.buffer.nbytes // self.ring.depth for copy in self.bulk)
@@ -130,7 +160,7 @@ class _SpecializedLoop:
             fills.append(If(self.roles.is_leader, (self.full.expect(self.ring.slot, nbytes), *loads)))
         shared_out = {"threads": WARPGROUP_THREADS, "asynchronous": True}
         fills += [replace(copy, attrs={**copy.attrs, **shared_out}) for copy in self.gathers]
-        return (self._each_step(*self.channel.filled(*fills), *inside),)
+        return (self._each_step(*before, *self.channel.filled(*fills), *after),)
 
     def _loads(self, copy: Block) -> list[Call]:
         tile, sharers = stores(copy.body)[0].target.buffer, int_attr(copy.attrs, "multicast", 1)
@@ -139,23 +169,64 @@ class _SpecializedLoop:
 
     def outlast_peers(self) -> Body:
         """A block must not end while others of its cluster may still arrive at its barriers."""
-        step = self.passes.total * self.loop.extent + (ahead := Var("ahead"))
+        step = self.inside.total + (ahead := Var("ahead"))
         return loop_nest([(ahead, self.ring.depth)], self._at(step).acquire) if self.roles.cluster > 1 else ()
 
-    def used(self, work: Body) -> Body:
-        """One thread frees the slot for its warp, so the others must have done reading."""
-        return self._in_turn(self._each_step(*self.channel.used(*work, Call("warp_barrier"))))
+    def multiplied(self, meanwhile: Body = (), pending: int = 0) -> Body:
+        """A loop of nothing but products does not wait for each step. It frees a slot once the next has begun.
 
-    def multiplied(self) -> Body:
-        """A loop of nothing but products does not wait for each step. It frees a slot once the next has begun."""
-        products, last = self.ring.work, (self.passes.so_far + 1) * self.loop.extent - 1
+        So many groups of products may be `pending` of those that `meanwhile` starts, during its last step.
+        """
+        products, last = self.ring.work, substitute(self.step, {self.loop.var: self.loop.extent - 1})
         step_before = If(op("lt", 0, self.loop.var), self._at(self.step + (self.ring.depth - 1)).release)
-        steps = self._in_turn(self._each_step(*self.channel.wait, *in_flight(products, pending=1), step_before))
-        return *pinned(products, (*steps, *channels.accumulators(pending=0).wait)), *self._at(last).release
+        channel = channels.accumulators(pending=1)
+        waiting = () if self.loop.extent == Const(1) else (*channel.wait, step_before)
+        steps = self._in_turn(self._each_step(*self.channel.wait, *channel.filled(*products), *waiting))
+        done = channels.accumulators(pending).wait
+        return *pins(products), *steps, *meanwhile, *done, *pins(products), *self._at(last).release
+
+    def _lagging(self, guests: Body, products: Body) -> tuple[Body, Body]:
+        """A step starts its last guest's products, then the previous step's own, and does the rest under those."""
+        roles, var, registers = self.roles, self.loop.var, registers_of(products)
+        place = max((n for n, stmt in enumerate(guests) if _is_specialized(stmt)), default=-1)
+        feeder = guests[place] if place >= 0 else None
+        if not (are_products(products) and isinstance(feeder, For) and isinstance(feeder.extent, Const)):
+            raise BuildError(_CANNOT_LAG)
+        held = [stmt for stmt in guests if isinstance(stmt, Alloc) and stmt.buffer in registers]
+        (early, head), (late, tail) = (
+            roles.split(tuple(stmt for stmt in part if stmt not in held), self.inside)
+            for part in (guests[:place], guests[place + 1 :])
+        )
+        ring = roles.ring(feeder, self.inside, self.inside.inside(feeder))
+        if not are_products(ring.ring.work) or any(touches(stmt, registers) for stmt in (*head, feeder)):
+            raise BuildError(_CANNOT_LAG)
+        turns = roles.turns(self.step) if self.loop.attrs.get("ping_pong") else Channel()
+
+        def step(start: Body, finish: Body) -> Body:
+            issued = ring.multiplied((*start, *turns.release), pending=int(bool(start)))
+            return *head, *turns.wait, *issued, *(before_first_use(registers, tail, finish) if finish else tail)
+
+        previous, slot = (
+            self._at(self.step + (2 * self.ring.depth - 1)),
+            (self.step + (self.ring.depth - 1)) % self.ring.depth,
+        )
+        channel, products = (
+            channels.accumulators(pending=0),
+            substitute_body(products, {var: var - 1, self.ring.slot: slot}),
+        )
+        start = *previous.wait, *pins(products), *channel.filled(*products)
+        finish = *channel.wait, *pins(products), *previous.release
+        steady = substitute_body(step(start, finish), {var: var + 1})
+        return self.filled((*early, *ring.filled(), *late)), (
+            *held,
+            For(var, Const(1), step((), ()), UNROLLED),
+            For(var, self.loop.extent - 1, steady, attrs={"rolled": True}),
+            *substitute_body((*start, *finish), {var: self.loop.extent}),
+        )
 
     def _in_turn(self, steps: For) -> Body:
         roles = self.roles
-        turns = channels.ping_pong(roles.order, roles.team, self.passes.so_far, roles.thread)
+        turns = channels.ping_pong(roles.order, roles.team, self.outside.so_far, roles.thread)
         return turns.used(steps) if roles.teams > 1 else (steps,)
 
     def _each_step(self, *body: Stmt) -> For:

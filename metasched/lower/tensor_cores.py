@@ -1,12 +1,13 @@
 """Lowers a warpgroup's work to threads: wgmma instructions, and fragments spread over registers."""
 
 from metasched.errors import BuildError
-from metasched.hardware.atoms import STAGING, SWIZZLE_ROWS, WGMMA, WGMMA_FROM_REGISTERS, keeps_to_panels
+from metasched.hardware.atoms import STAGING, SWIZZLE_ROWS, WGMMA, WGMMA_FROM_REGISTERS, WGMMA_STARTING, keeps_to_panels
 from metasched.hardware.target import WARPGROUP_THREADS, Target
 from metasched.ir.dtype import DType
 from metasched.ir.expr import ZERO, Access, Const, Expr, Var, op, substitute, variables
 from metasched.ir.stmt import THREAD, WARPGROUP, Alloc, Attrs, Block, Body, Call, For, Let, Stmt, int_attr, without
 from metasched.ir.trees import allocations, map_bodies, statements, transform
+from metasched.lower.clearing import without_clearing
 from metasched.lower.fragments import AtomProduct, exchanged, in_registers, is_exchange, own_elements, touches_fragment
 from metasched.lower.launch import launch_loops, with_thread_loop
 from metasched.lower.promotion import promote_runs
@@ -49,7 +50,7 @@ def lower_tensor_cores(kernel: Body, target: Target) -> Body:
                 result.append(map_bodies(stmt, with_staging))
         return tuple(result)
 
-    body = with_staging(transform(promote_runs(team.body, _instruction), change))
+    body = with_staging(transform(without_clearing(promote_runs(team.body, _instruction), _instruction), change))
     body = *(x for each in staged for x in each.first), *body, *(x for each in staged for x in each.last)
     body = in_registers(body, [alloc.buffer for alloc in allocations(body, "fragment")], WGMMA)
     # Known to be uniform, the group's number stays in the uniform registers that descriptors are read from.
@@ -78,7 +79,8 @@ def _instruction(block: Block, into: Access | None = None, *adds: Expr) -> Call:
     if is_held:
         left = op("address", substitute(a, corner))
         return Call(WGMMA_FROM_REGISTERS, (sums, left, right), {"n": n.count, **without(attrs, "transpose_a")})
-    return Call(atom.name, (sums, _descriptor(a, substitute(a, corner)), right, *adds), {"n": n.count, **attrs})
+    name = WGMMA_STARTING if adds and atom is WGMMA else atom.name
+    return Call(name, (sums, _descriptor(a, substitute(a, corner)), right, *adds), {"n": n.count, **attrs})
 
 
 def _descriptor(operand: Access, corner: Expr) -> Expr:

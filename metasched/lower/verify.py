@@ -36,7 +36,7 @@ from metasched.vendor.calls import library_call
 _SET_BY_PASSES = ("cooperative", "threads", "asynchronous", "swizzle", "offset", "multicast")
 _GPU_OPERATIONS = (
     *("address", "warp_uniform", "shuffle_xor", "matrix_descriptor"),
-    *("image_patch", "bit_field", "scaled_field"),
+    *("image_patch", "bit_field", "scaled_field", "exp2", "scaled_gap"),
 )
 
 

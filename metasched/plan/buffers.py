@@ -66,7 +66,11 @@ def _held_from(position: int, steps: list[Step]) -> Iterator[_Held]:
     for buffer in step.nest.definition.buffers:
         readers = [n for n, other in enumerate(steps) if buffer in other.nest.definition.reads]
         last = max((max([n, *within(steps[n], depth)]) for n in readers), default=position)
-        yield _Held(tile_elements(step.member) * _itemsize(buffer, step), min([position, *within(step, depth)]), last)
+        first = min([position, *within(step, depth)])
+        for reader in (steps[n] for n in readers if not steps[n].epilogue):  # one that lags needs it in the next step
+            lagging = (n for n, level in enumerate(reader.member.levels) if level.options.lag)
+            first = min([first, *(each for n in lagging if step.member.inherited > n for each in within(reader, n))])
+        yield _Held(tile_elements(step.member) * _itemsize(buffer, step), first, last)
 
 
 def _itemsize(buffer: Buffer, step: Step) -> int:
@@ -88,6 +92,8 @@ def shared_table(
         return table + [Room(groups * tile_elements(kernel) * root.buffer.dtype.itemsize) for _ in sharing_the_sum]
     table += (Room.for_mbarriers(depth) for depth in rings(kernel).values() for _ in ("full", "empty"))
     table += [Room.for_mbarriers(teams)] if teams > 1 else []
+    lagging = (x for member in kernel.members for x in member.root.loop_options.values() if x.ping_pong)
+    table += (Room.for_mbarriers(groups) for _ in lagging if groups > 1)
     table += (Room(groups * each.nbytes, is_swizzled=True) for each in staged)
     return table + [Room.for_mbarriers(groups) for each in staged if each.prefetches]
 

@@ -32,7 +32,7 @@ _CACHED_BYTES = 2**15
 Counters = Mapping[Digit, Expr]  # the value of each digit at some place in the program
 
 
-def counted(digits: Sequence[Digit], var: Var) -> dict[Digit, Expr]:
+def counted(digits: Sequence[Digit], var: Expr) -> dict[Digit, Expr]:
     return dict(zip(digits, unravel(var, [digit.extent for digit in digits])))
 
 

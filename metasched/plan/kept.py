@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from metasched.ir.expr import ZERO, Access, Buffer, Expr, Var, ravel
 from metasched.plan.counters import Counters, axis_value
+from metasched.stages.masks import Masks
 from metasched.stages.sharing import paired_axes
-from metasched.stages.state import Digit
+from metasched.stages.state import Digit, Loop
 from metasched.stages.steps import Step
 from metasched.stages.tree import KernelTree
 
@@ -24,3 +25,14 @@ class Kept(NamedTuple):
     def read_by(self, reader: KernelTree, read: Access, counters: Counters) -> Access:
         pairs = paired_axes(self.producer, reader, read) or {}
         return self.at({theirs: axis_value(own, counters, counters) for theirs, own in pairs.items()})
+
+
+class Shared(NamedTuple):
+    """What the members of a kernel offer each other, by the buffers of their definitions, and where masks are."""
+
+    kept: dict[Buffer, Kept]  # results
+    drops: dict[Buffer, Kept]  # by how much each running maximum has just fallen
+    late_drops: set[Buffer]  # the maxima that fall once more after their loop
+    tiles: dict[Buffer, Buffer]
+    masks: Masks
+    last_steps: dict[Loop, Expr]  # of the loops that have masks

@@ -1,31 +1,21 @@
 """The statements of one member of a kernel: its tiles, its own work, and how its reduction starts and ends."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 from metasched.compute.definition import Axis
-from metasched.ir.expr import ZERO, Access, Buffer, Expr, Var, all_of, map_children, op, substitute
-from metasched.ir.stmt import VECTORIZED, Alloc, AllReduce, Block, Body, If, Store
+from metasched.ir.expr import ZERO, Access, Buffer, Expr, Var, all_of, map_children, op, substitute, variables
+from metasched.ir.stmt import VECTORIZED, Alloc, AllReduce, Block, Body, If, Stmt, Store
 from metasched.ir.trees import accumulate, loop_nest, perfect_nest, substitute_body, transform
 from metasched.plan.counters import Cache, Counters, axis_value, counted, places
 from metasched.plan.epilogues import FinishedTile
-from metasched.plan.kept import Kept
+from metasched.plan.kept import Kept, Shared
+from metasched.plan.points import LoopVars, Place
 from metasched.stages.epilogues import root_registers
 from metasched.stages.sharing import holding_depth
-from metasched.stages.state import Digit, Loop
+from metasched.stages.state import Digit
 from metasched.stages.steps import Step
 from metasched.stages.tiles import masked_axes, padded_axes, spatial_digits, volume
 from metasched.stages.tree import KernelTree
-
-LoopVars = Mapping[Loop, Var]  # of the loops around some place
-
-
-class Shared(NamedTuple):
-    """What the members of a kernel offer each other, by the buffers of their definitions."""
-
-    kept: dict[Buffer, Kept]  # results
-    drops: dict[Buffer, Kept]  # by how much each running maximum has just fallen
-    tiles: dict[Buffer, Buffer]
 
 
 class MemberBuilder:
@@ -35,8 +25,9 @@ class MemberBuilder:
         caches = {buffer: Cache.of(root, nest) for buffer, nest in member.tiles.items()}
         self.tiles = {key: x._replace(storage=shared.tiles.setdefault(key, x.storage)) for key, x in caches.items()}
         step = next(step for step in steps if step.nest is root)
-        self.online, self.holding_depth = step.online, holding_depth(kernel, member)
-        self.finished = FinishedTile(member, steps, shared.kept) if member.epilogues else None
+        self.online, self.running_loop = step.online, step.running_loop
+        self.holding_depth = holding_depth(kernel, member)
+        self.finished = FinishedTile(member, steps, shared) if member.epilogues else None
         self.result_tiles = self.offer_results(step, steps)
         serial = (n for n, level in enumerate(levels) if level.own and level.own.reduces and not level.is_spread)
         self.first_reduce = next(serial, len(levels)) if self.definition.reducer else None
@@ -56,8 +47,6 @@ class MemberBuilder:
         """Gives the registers in which its own results wait, for its epilogues or else for other members."""
         buffers = self.definition.buffers
         if self.finished:
-            self.shared.kept.update(self.finished.offered())
-            self.shared.drops.update(self.finished.drops())
             return {x: self.finished.tiles[held.buffer] for x, held in zip(buffers, root_registers(self.definition))}
         digits, read = self.digits_from(self.holding_depth), {x for each in steps for x in each.nest.definition.reads}
         shape = tuple(map(volume, digits))
@@ -82,6 +71,9 @@ class MemberBuilder:
         entered = ((x.own, loop_vars[x.loop]) for x in self.member.levels if x.own and x.loop in loop_vars)
         return {digit: value for loop, var in entered for digit, value in counted(loop.digits, var).items()}
 
+    def place(self, loop_vars: LoopVars) -> Place:
+        return Place(loop_vars, self.counters(loop_vars), self.is_first(loop_vars))
+
     def opening(self, depth: int, loop_vars: LoopVars) -> Body:
         """What comes first inside so many loops."""
         own = (cache for buffer, cache in self.tiles.items() if buffer not in self.member.borrowed)
@@ -92,10 +84,10 @@ class MemberBuilder:
     def closing(self, depth: int, loop_vars: LoopVars) -> Body:
         if not self.finished or depth != self.holding_depth:
             return ()
-        return self.finished.epilogues(self.counters(loop_vars), loop_vars, self.is_first(loop_vars))
+        return self.finished.epilogues(self.place(loop_vars))
 
-    def around(self, depth: int, body: Body, loop_vars: LoopVars) -> Body:
-        """`body` is its next loop inside so many, or its work."""
+    def work(self, depth: int, body: Body, loop_vars: LoopVars) -> Body:
+        """`body` is its next loop inside so many, or its work. This adds what comes before that."""
         if depth == self.block_depth:
             attrs = {"atom": self.root.atom.name} if self.root.atom else {}
             body = tuple(Block(self.root.stage.name, each, attrs) for each in self.instructions(body))
@@ -105,9 +97,21 @@ class MemberBuilder:
             body = *self.finished.before(self.member.levels[depth].loop), *body
         if depth != self.first_reduce:
             return body
-        if not self.partials:
-            return self.initialise(loop_vars), *body
-        return *map(Alloc, self.partials), self.initialise_partials(), *body, self.finish(loop_vars)
+        return (
+            (*map(Alloc, self.partials), self.initialise_partials(), *body)
+            if self.partials
+            else (self.initialise(loop_vars), *body)
+        )
+
+    def after(self, depth: int, loop_vars: LoopVars) -> Body:
+        """What follows its next loop inside so many."""
+        body: list[Stmt] = []
+        loop = next((level.loop for level in self.member.levels[depth:]), None)
+        if self.finished and loop and self.finished.waits_for(loop):
+            body += self.finished.after(loop, self.place(loop_vars))
+        if self.online and loop is self.running_loop and self.online.maximum.buffer in self.shared.late_drops:
+            body.append(self.rescale(self.counters(loop_vars)))
+        return (*body, self.finish(loop_vars)) if self.partials and depth == self.first_reduce else tuple(body)
 
     def instructions(self, body: Body) -> list[Body]:
         """Tensor cores take one product at a time, so each gets the loops for itself."""
@@ -137,7 +141,7 @@ class MemberBuilder:
 
     def reduced_by(self, loop_vars: LoopVars) -> list[Var]:
         """The thread loops that share the reduction."""
-        return [loop_vars[x.loop] for x in self.member.levels if x.own and x.own.reduces and x.is_spread]
+        return variables(*(loop_vars[x.loop] for x in self.member.levels if x.own and x.own.reduces and x.is_spread))
 
     def is_first(self, loop_vars: LoopVars) -> Expr:
         """Of the threads that have the same result."""

@@ -21,6 +21,7 @@ from metasched.ir.stmt import (
     VTHREAD,
     WARPGROUP,
 )
+from metasched.plan.balance import imbalance, ordering_masks, step_counts
 from metasched.plan.buffers import held_registers, tile_elements
 from metasched.plan.occupancy import Occupancy, thread_launch, warp_launch
 from metasched.plan.traffic import (
@@ -34,8 +35,10 @@ from metasched.plan.traffic import (
 )
 from metasched.plan.warpgroups import warpgroup_launch, warpgroup_roles
 from metasched.stages.epilogues import placed_on
+from metasched.stages.masks import Masks, skipping_masks
 from metasched.stages.sharing import holding_depth
 from metasched.stages.state import SPREAD, Loop, Nest, State
+from metasched.stages.steps import Step
 from metasched.stages.structure import check_structure
 from metasched.stages.tiles import masked_axes, volume
 from metasched.stages.tree import KernelTree, kernels_of
@@ -71,6 +74,10 @@ class KernelPlan(NamedTuple):
     special_functions: int = 0  # that they take for each, such as exponentials
     row_reductions: int = 0  # among them
     stored_share: float = 1  # the elements that they store for each
+    lag: bool = False
+    ping_pong: bool = False
+    step_share: float = 1  # of its steps, those that masks leave. The other figures count only those
+    imbalance: float = 1  # what the busiest block has, over as many average tasks
 
     @property
     def members(self) -> tuple["KernelPlan", ...]:
@@ -101,18 +108,19 @@ def _plan_kernel(kernel: KernelTree, target: Target) -> KernelPlan:
         _check_bindings(tree, root, target)
     spread = {kind: loop.extent for loop, kind in root.kinds.items() if kind in SPREAD}
     if root.atom:
-        return _on_tensor_cores(kernel, held_registers(kernel, steps, root.atom.threads), spread, target)
-    plans = []
+        return _on_tensor_cores(kernel, steps, spread, target)
+    plans, masks = [], skipping_masks(kernel, steps) if kernel.guests else {}
     for tree in members:
         member, launch = _member(tree), Occupancy()
         if target.is_gpu:
             launch = thread_launch(kernel, _threads(spread), _accumulators(tree, spread), member.operands, target)
-        plans.append(_plan_member(member, spread, launch))
+        plans.append(_without_masked_steps(_plan_member(member, spread, launch), tree, masks))
     return _together(kernel, plans, target) if kernel.guests else plans[0]
 
 
-def _on_tensor_cores(kernel: KernelTree, held: int, spread: dict[str, int], target: Target) -> KernelPlan:
+def _on_tensor_cores(kernel: KernelTree, steps: list[Step], spread: dict[str, int], target: Target) -> KernelPlan:
     assert kernel.root.atom
+    held, options = held_registers(kernel, steps, kernel.root.atom.threads), kernel.root.options
     # This rejects many draws, so it comes before the costly look at the operands.
     roles = warpgroup_roles(kernel, spread[WARPGROUP], held, target) if WARPGROUP in spread else None
     members = list(map(_member, kernel.members))
@@ -121,8 +129,31 @@ def _on_tensor_cores(kernel: KernelTree, held: int, spread: dict[str, int], targ
     else:
         launch = warp_launch(kernel, _threads(spread), held, members, target)
     plans = {each.tree.root: _plan_member(each, spread, launch, kernel.root.atom.threads) for each in members}
-    own = plans.pop(kernel.root)
-    return own._replace(guests=tuple(plans.values())) if plans else own
+    if not kernel.guests:
+        return plans[kernel.root]
+    masks, blocks = skipping_masks(kernel, steps), options.blocks_per_sm * target.cores
+    plans = {each.root: _without_masked_steps(plans[each.root], each, masks) for each in kernel.members}
+    own, unequal = plans.pop(kernel.root), ordering_masks(masks)
+    return own._replace(
+        guests=tuple(plans.values()),
+        lag=options.lag,
+        ping_pong=options.ping_pong and spread[WARPGROUP] > 1,
+        imbalance=imbalance(unequal, blocks, launch.cluster, options.longest_first) if unequal and blocks else 1,
+    )
+
+
+def _without_masked_steps(whole: KernelPlan, member: KernelTree, masks: Masks) -> KernelPlan:
+    loops = [level.loop for level in member.levels if level.loop in masks]
+    share = math.prod(float(step_counts(tuple(masks[loop].values())).mean()) / loop.extent for loop in loops)
+    if share == 1:
+        return whole
+    return whole._replace(
+        points=math.ceil(whole.points * share),
+        useful_points=math.ceil(whole.useful_points * share),
+        results=math.ceil(whole.results * share) if member.inherited else whole.results,
+        operands=tuple(x._replace(fills=max(x.fills * share, 1)) if x.fills > 1 else x for x in whole.operands),
+        step_share=share,
+    )
 
 
 def _together(kernel: KernelTree, parts: list[KernelPlan], target: Target) -> KernelPlan:

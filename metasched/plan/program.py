@@ -1,15 +1,18 @@
 """Builds the loop program that a schedule describes. Tiles are compact, and indexed from their corner."""
 
-from collections.abc import Mapping
-
 from metasched.compute.definition import Axis
-from metasched.ir.expr import Const, Var
+from metasched.ir.expr import Const, Expr, Var
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify_body
 from metasched.ir.stmt import Alloc, Body, For, Program, Stmt
-from metasched.plan.members import MemberBuilder, Shared
+from metasched.plan.balance import longest_first, ordering_masks
+from metasched.plan.bounds import bounds_of
+from metasched.plan.kept import Shared
+from metasched.plan.members import MemberBuilder
+from metasched.plan.points import LoopVars
+from metasched.stages.masks import skipping_masks
 from metasched.stages.options import as_attrs
-from metasched.stages.state import Loop, State
+from metasched.stages.state import State
 from metasched.stages.steps import steps_of
 from metasched.stages.structure import check_structure
 from metasched.stages.tree import KernelTree, Level, branches, kernels_of
@@ -28,31 +31,45 @@ class _KernelBuilder:
     """Walks down the loops. At each, the members that share it add what they have placed there."""
 
     def __init__(self, kernel: KernelTree) -> None:
-        check_structure(kernel)
-        self._kernel, steps, shared = kernel, steps_of(kernel), Shared({}, {}, {})
+        self._kernel, steps = kernel, check_structure(kernel) or steps_of(kernel)
+        self._shared = shared = Shared({}, {}, set(), {}, skipping_masks(kernel, steps), {})
         self._builders = {member.root: MemberBuilder(kernel, member, steps, shared) for member in kernel.members}
 
     def body(self) -> Body:
         return self._branch(self._kernel.members, 0, {})
 
-    def _branch(self, members: list[KernelTree], depth: int, loop_vars: Mapping[Loop, Var]) -> Body:
+    def _branch(self, members: list[KernelTree], depth: int, loop_vars: LoopVars) -> Body:
         """The members share their next loop, or there is one, which has none left."""
         builders = [self._builders[member.root] for member in members]
         is_innermost = depth == len(members[0].levels)
         body = builders[0].update(loop_vars) if is_innermost else (self._loop(members, depth, loop_vars),)
         for builder in reversed(builders):
-            body = builder.around(depth, body, loop_vars)
-        return body
+            body = builder.work(depth, body, loop_vars)
+        return *body, *(stmt for builder in builders for stmt in builder.after(depth, loop_vars))
 
-    def _loop(self, members: list[KernelTree], depth: int, loop_vars: Mapping[Loop, Var]) -> For:
+    def _loop(self, members: list[KernelTree], depth: int, loop_vars: LoopVars) -> For:
         level = members[0].levels[depth]
         var, inner = Var(_name_of(level)), depth + 1
-        loop_vars = {**loop_vars, level.loop: var}
+        extent, value = self._course(level, var, loop_vars)
+        loop_vars = {**loop_vars, level.loop: value}
         body = [stmt for member in members for stmt in self._builders[member.root].opening(inner, loop_vars)]
         for branch in branches(members, inner):
             body += self._branch(branch, inner, loop_vars)
             body += (stmt for member in branch for stmt in self._builders[member.root].closing(inner, loop_vars))
-        return For(var, Const(level.loop.extent), tuple(body), level.kind, as_attrs(level.options))
+        options = level.options._replace(skip_masked=False, longest_first=value is not var and level.is_spread)
+        return For(var, extent, tuple(body), level.kind, as_attrs(options))
+
+    def _course(self, level: Level, var: Var, loop_vars: LoopVars) -> tuple[Expr, Expr]:
+        """How many iterations a loop has, and which of the schedule's each one stands for.
+
+        Masked steps go backwards, so that the first is where a causal mask or padding hides the most.
+        """
+        if masks := self._shared.masks.get(level.loop):
+            first, last = bounds_of((mask, self._builders[root].counters(loop_vars)) for root, mask in masks.items())
+            self._shared.last_steps[level.loop] = first
+            return last - first + 1, last - var
+        ordering = ordering_masks(self._shared.masks) if level.options.longest_first else ()
+        return Const(level.loop.extent), longest_first(var, ordering) if ordering else var
 
 
 def _name_of(level: Level) -> str:

@@ -36,7 +36,7 @@ class Traffic(NamedTuple):
     engine: str = ""  # "tma", "async" or "threads"
     tile_shape: tuple[int, ...] = ()
     stored_bytes: int = 0
-    fills: int = 0  # how often a block, or a CPU task, fills it
+    fills: float = 0  # how often a block, or a CPU task, fills it on average
     fill_width: int = 1  # elements in each access of the copy
     fill_cost: int = 0  # the size of the expression that gives each element
     run: int = 1  # how many of its elements lie in a row in the tensor

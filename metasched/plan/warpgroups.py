@@ -30,7 +30,7 @@ def warpgroup_roles(kernel: KernelTree, team_size: int, held: int, target: Targe
     registers += max(product.n.extent // 2 if product.atom.is_coarse else 0 for product in products)  # a run's sums
     threads = (consumers + 1) * WARPGROUP_THREADS
     gathers = any(tile.transfer.engine != "tma" for member in members for tile in member.tiles.values())
-    split = split_registers(consumers, resident, gathers)
+    split = split_registers(consumers, resident, gathers, options.lag)
     # ptxas wants one instruction's accumulators to fit even before registers move between the roles.
     if registers > split.consumer or columns // 2 + OVERHEAD_REGISTERS > register_cap(threads, resident):
         raise Rejection("too many registers", f"{registers} of {split.consumer}")
@@ -48,8 +48,10 @@ def warpgroup_launch(
         raise Rejection("a specialized pipeline of one stage")
     if roles.cluster > 1 and all(operand.sharers == 1 for operand in operands):
         raise Rejection("a cluster that shares no tile")
-    if roles.teams > 1 and (len(depths) > 1 or posts_of_rows(kernel, consumers)):
-        raise Rejection("teams in a kernel with several rings, or whose warpgroups share rows")
+    if roles.teams > 1 and (len(depths) > 1 or options.skip_masked or posts_of_rows(kernel, consumers)):
+        raise Rejection("teams in a kernel with several rings, that skips steps, or whose warpgroups share rows")
+    for member in kernel.members:
+        _check_lag(member)
     stored = ((tree, x) for tree in kernel.members for x in tree.epilogues if x.buffer in kernel.results)
     staged = [_staging(tree, epilogue) for tree, epilogue in stored if epilogue.transfer.engine in STAGING]
     launch = roles._replace(shared_bytes=shared_layout(shared_table(kernel, operands, consumers, staged))[1])
@@ -57,6 +59,19 @@ def warpgroup_launch(
         _, parts, by_tma, prefetches = staged[-1]
         launch = launch._replace(stores_by_tma=by_tma, staged_parts=parts, prefetches=prefetches)
     return fitted(launch, register_cap(roles.threads, options.resident), options, target)
+
+
+def _check_lag(member: KernelTree) -> None:
+    """Its guests' tiles have rings of their own, since they are used a step before its own."""
+    for loop in (loop for loop, options in member.root.loop_options.items() if options.lag):
+        guests = [guest for guest in member.guests if guest.root.shared_loop is loop]
+        are_apart = all(
+            x.root.atom and all(t.attach is not x.levels[x.inherited - 1].own for t in x.tiles.values()) for x in guests
+        )
+        if not (guests and are_apart and all(tile.attach is loop for tile in member.tiles.values())):
+            raise ScheduleError(
+                "lag: the loop needs its stage's tiles, and products as guests with their tiles elsewhere"
+            )
 
 
 def _staging(kernel: KernelTree, epilogue: Nest) -> Staging:

@@ -36,6 +36,7 @@ class Subgraph(NamedTuple):
     inputs: dict[Node, Order]
     settings: list[Node]  # the inputs that are sizes
     outputs: dict[Node, Order | None]  # None: in whatever order suits the kernel
+    is_chain: bool = False  # whether products among them feed another, so that none has its operands copied
 
 
 class WorkloadStep(NamedTuple):
@@ -54,7 +55,7 @@ class Translation:
         self._count, self._arrays = len(excerpt.inputs), dict[Buffer, int]()
         self._lefts: dict[tuple[int, tuple[int, ...]], Tensor] = {}
         self._products: list[Tensor] = []
-        self._heading, self._has_bias = "", False
+        self._heading, self._has_bias, self._is_chain = "", False, excerpt.is_chain
         values = {node: evaluated(extent_of(traced(node)), sizes) for node in excerpt.settings} | {
             node: self._term(number, shape_at(node, sizes), order, dtype_for(traced(node)))
             for number, (node, order) in enumerate(excerpt.inputs.items())
@@ -84,6 +85,9 @@ class Translation:
 
     def _anchored(self, call: AtenCall) -> Term:
         anchor = ANCHORS[call.target](call)
+        if anchor.in_chain and self._is_chain:
+            result = anchor.in_chain()
+            return Term.of(call.shape, call.dtype, lambda *index: anchor.finished(result[index], index))
         arrays = [self._dense(term, order) for term, order in anchor.operands]
         keys = anchor.keys | {"dtype": anchor.operands[0][0].dtype}
         plain = describe(anchor.op, keys | {"out_dtype": "float32"}).workload
@@ -121,7 +125,9 @@ class Translation:
     def _title(self, nodes: list[Node]) -> str:
         calls = [node for node in nodes if node.target is not operator.getitem and not is_view(node)]
         anchors = [node for node in calls if node.target in ANCHORS]
-        names = "+".join(["bias"] * self._has_bias + [name_of(node) for node in calls if node not in anchors[:1]])
+        names = "+".join(
+            ["bias"] * self._has_bias + [name_of(node) for node in calls if self._is_chain or node not in anchors[:1]]
+        )
         return " then ".join(filter(None, (self._heading, names)))
 
 

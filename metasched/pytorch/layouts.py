@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from metasched.hardware.atoms import VECTOR_BYTES
 from metasched.pytorch.aten.anchors import ANCHORS, channels_last, factors_of
+from metasched.pytorch.aten.attention import ATTENTIONS
 from metasched.pytorch.aten.interpreter import MEANINGS
 from metasched.pytorch.aten.terms import Order
 from metasched.pytorch.definition import Subgraph
@@ -34,6 +35,8 @@ class Layouts:
 
     def __init__(self, partition: Partition, sizes: Sizes, saved: Collection[Node]) -> None:
         self._traits, self._sizes, self._saved = partition.traits, sizes, saved
+        # PyTorch's attention, against which its piece is raced, takes only some strides.
+        self._particular = {x for each in partition.regions if each.seed.target in ATTENTIONS for x in each.calls}
         self.orders: dict[Node, Order] = {}  # of the tensors that do not come from PyTorch's calls
 
     def receive(self, graph: Graph, orders: Mapping[str, Order]) -> None:
@@ -59,8 +62,9 @@ class Layouts:
         inputs = {node: order for node, order in inputs.items() if node not in nodes}
         ordered = sorted(nodes)
         settings = {x: None for node in ordered for x in node.all_input_nodes if x not in nodes and not is_tensor(x)}
-        is_free = not self._traits[region.seed].anchor
-        return Subgraph(ordered, inputs, list(settings), {node: self._wanted(node, is_free) for node in outputs})
+        is_free = region.is_chain or not self._traits[region.seed].anchor
+        wanted = {node: self._wanted(node, is_free) for node in outputs}
+        return Subgraph(ordered, inputs, list(settings), wanted, region.is_chain)
 
     def _last_dense(self, chain: list[Node]) -> tuple[int, Order]:
         """Views that a kernel can take as tensors of their own stay outside it, so that more pieces are equal."""
@@ -95,7 +99,7 @@ class Layouts:
     def _is_seen(self, value: Node) -> bool:
         """Whether PyTorch or the caller gets it, or a view of it."""
         reads = (x for x in reads_of(value) if not (x[0].op == "output" and x[1] is value and value in self._saved))
-        return any(reader not in self._traits for reader, _ in reads)
+        return any(reader not in self._traits or reader in self._particular for reader, _ in reads)
 
 
 def _suits(op: str, factor: torch.Tensor | None) -> bool:

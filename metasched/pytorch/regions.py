@@ -1,6 +1,6 @@
 """Cuts a graph into regions, each of which should make about one kernel.
 
-A product takes its epilogue, a reduction its neighbours, and any other call its producers. This decides speed alone:
+A product takes its epilogue, and in attention the products before it. A reduction takes its neighbours, and any other call its producers. This decides speed alone:
 the translation of any set of calls is right. A region runs in the place of its last call, so none of its values may be
 needed elsewhere before that.
 """
@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 
 from metasched.pytorch.aten.anchors import factors_of
 from metasched.pytorch.aten.interpreter import UnknownCall, is_known
+from metasched.pytorch.chains import chain_into
 from metasched.pytorch.flow import (
     chain_of,
     is_view,
@@ -25,7 +26,7 @@ from metasched.pytorch.flow import (
     values_of,
     viewed,
 )
-from metasched.pytorch.nodes import Sizes, aten, reason_of, shape_at, traced
+from metasched.pytorch.nodes import Sizes, aten, reason_of, shape_at, traced, traced_order
 from metasched.pytorch.traits import Traits, check_in_graph, signature_of, traits_of
 
 _MOST_CALLS = 32
@@ -37,6 +38,7 @@ _MOST_REPEATS = 4  # of a costly value, by a reader that broadcasts it
 class Region(NamedTuple):
     seed: Node  # the call from which it grew
     calls: list[Node]  # in their order, without views
+    is_chain: bool = False
 
 
 class Partition:
@@ -48,6 +50,9 @@ class Partition:
         self._constants: set[Node] = set()  # what is made of nothing is made again by each region that reads it
         self._read_traits([node for node in graph.nodes if is_known(node) and not is_view(node)])
         self._free, self._places = set(self.traits), dict[Node, list[Collection[Node]]]()
+        for node in (node for node, traits in self.traits.items() if traits.anchor):
+            if node in self._free and (chain := chain_into(node, self.traits, self._free)):
+                self._claim(node, lambda seed, chain=chain: list({*chain, *self._with_epilogue(seed)}), is_chain=True)
         for node in (node for node, traits in self.traits.items() if traits.anchor):
             self._claim(node, self._with_epilogue)
         for node in (node for node, traits in self.traits.items() if traits.rows):
@@ -83,10 +88,10 @@ class Partition:
             except Exception as error:
                 self.refused[node] = reason_of(error)
 
-    def _claim(self, seed: Node, grown: Callable[[Node], list[Node]]) -> None:
+    def _claim(self, seed: Node, grown: Callable[[Node], list[Node]], is_chain: bool = False) -> None:
         if seed in self._free:
             calls = self._with_producers(grown(seed))
-            self.regions.append(Region(seed, calls))
+            self.regions.append(Region(seed, calls, is_chain))
             self._free -= set(self._owned(self.regions[-1]))
             for call in calls:
                 self._places.setdefault(call, []).append(calls)
@@ -121,7 +126,8 @@ class Partition:
     def _in_memory(self, value: Node, maker: Node) -> torch.Tensor:
         anchor = self.traits[maker].anchor
         assert anchor
-        return torch.empty_permuted(shape_at(value, self._sizes), anchor.order, device="meta")
+        order = traced_order(value) if anchor.op == "attention" else anchor.order
+        return torch.empty_permuted(shape_at(value, self._sizes), order, device="meta")
 
     def _follows(self, lies: dict[Node, torch.Tensor], node: Node, _: Collection[Node]) -> bool:
         """Whether each element of its result needs, of the products, just the element at its own place."""

@@ -4,7 +4,14 @@ import math
 from dataclasses import replace
 
 from metasched.compute.definition import Axis, Definition, joined
-from metasched.compute.separation import LOWEST, Rescaling, factored_out, rescaling
+from metasched.compute.separation import (
+    Rescaling,
+    distributed,
+    factored_out,
+    rescaling,
+    with_common_scale,
+    without_scale,
+)
 from metasched.errors import Mismatch
 from metasched.hardware.resources import round_up
 from metasched.ir.affine import affine
@@ -17,10 +24,13 @@ from metasched.ir.expr import (
     Var,
     accesses,
     cast,
+    constant,
+    flattened,
     map_children,
     op,
     rewrite,
     substitute,
+    uncast,
     unravel,
     variables,
     zero,
@@ -31,6 +41,8 @@ from metasched.ir.simplify import simplify
 from metasched.schedule.recorder import Recorder, primitive
 from metasched.schedule.stages import guarded, operand_at
 from metasched.stages.state import Choice, Illegal, Loop, Nest, Stage, positive, whole_loops
+
+_LEAST_SCALE = 2.0**-30
 
 
 class AlgebraPrimitives(Recorder):
@@ -63,8 +75,8 @@ class AlgebraPrimitives(Recorder):
             raise Illegal("a sum that runs online is cut with its maximum, along all axes, before it is scheduled")
         partial = self._cut(nest, count, unit, interleave, over)
         for total, online in sums.items():
-            total.is_online = False
             _against_pieces(total, self._cut(total, count, unit, interleave, None), online, partial.buffer)
+            total.is_online = False
         return partial.stage
 
     def _cut(self, nest: Nest, count: int, unit: int, interleave: bool, over: Loop | None) -> Nest:
@@ -79,14 +91,27 @@ class AlgebraPrimitives(Recorder):
         values = [substitute(value, dict(zip(cut, places))) for value in whole.values]
         if unit > 1 and whole.factors:
             values = [_factors_where(op("lt", position, length), values[0])]
+        elif (
+            unit > 1
+            and length != count * step.extent
+            and reducer.is_sums
+            and len(factors := flattened(values[0], "mul")) == 2
+        ):
+            masked = (op("select", op("lt", position, length), uncast(x), zero(uncast(x).dtype)) for x in factors)
+            values = [op("mul", *(cast(new, old.dtype) for new, old in zip(masked, factors)))]
         elif length != count * step.extent:
             values = [op("select", op("lt", position, length), *pair) for pair in zip(values, reducer.identity)]
         own = (part, *whole.spatial_axes) if over else (*whole.spatial_axes, part)
         steps = tuple(step if axis is cut[-1] else axis for axis in whole.reduce_axes if axis not in cut[:-1])
-        pieces = tuple(Buffer(f"{b.name}_parts", tuple(axis.extent for axis in own), b.dtype) for b in whole.buffers)
-        partial = Nest.of(Definition(pieces, own + steps, own, joined(values), reducer))
+        # The pieces of an online sum keep its dimensions, which are those of its maximum even if an axis was split.
+        dims = (
+            [*zip(whole.indices, whole.buffer.shape), (part, count)] if nest.is_online else [(x, x.extent) for x in own]
+        )
+        indices, shape = zip(*dims)
+        pieces = tuple(Buffer(f"{b.name}_parts", shape, b.dtype) for b in whole.buffers)
+        partial = Nest.of(Definition(pieces, own + steps, indices, joined(values), reducer))
         across = Axis("part", extent=count, reduces=True)
-        reads = [buffer.at(*(across if axis is part else axis for axis in own)) for buffer in pieces]
+        reads = [buffer.at(*(across if axis is part else axis for axis in indices)) for buffer in pieces]
         nest.definition = replace(whole, axes=(*whole.spatial_axes, across), body=joined(reads))
         nest.loops = whole_loops(nest.stage, nest.definition)
         self._state.insert(partial, nest, after=False)
@@ -98,25 +123,70 @@ class AlgebraPrimitives(Recorder):
 
         They leave a cast to half precision only if what stays cannot lose range by that.
         """
-        nest = self._reduction(stage)
+        nest = self._whole_sum(stage)
         before = nest.definition
-        forms = list(map(affine, before.indices))
-        if nest.buffer.scope != "global" or not all(form.is_linear for form in forms):
-            raise Illegal(f"it must come before {stage.name} is cached, or its axes are merged")
         try:
             terms, applied = factored_out(before, [each.definition for each in self._state.nests.values()])
         except Mismatch as error:
             raise Illegal(str(error)) from None
         total = Buffer(f"{stage.name}_unscaled", before.buffer.shape, before.buffer.dtype)
         nest.definition = replace(before, buffers=(total,), body=terms)
-        # The new stage has an axis for each dimension, even where the sum's has been split.
-        axes = tuple(Axis(variables(index)[0].name, extent=n) for index, n in zip(before.indices, total.shape))
-        digits = ((x, axis // stride) for form, axis in zip(forms, axes) for x, stride in form.terms.items())
-        places = {x: value % x.extent for x, value in digits if isinstance(x, Axis)}
-        ranges = Ranges.of_extents({axis: axis.extent for axis in axes})
-        value = simplify(substitute(applied(total.at(*before.indices)), dict[Var, Expr](places.items())), ranges)
-        self._state.insert(scaled := Nest.of(Definition(before.buffers, axes, axes, value)), nest, after=True)
+        self._state.insert(scaled := _elementwise(before, applied(total.at(*before.indices))), nest, after=True)
         return scaled.stage
+
+    @primitive
+    def distribute(self, stage: Stage) -> list[Stage]:
+        """Makes a sum of (a ± b) · v that of a · v. It gives a new sum of b · v, and the stage that joins the two."""
+        nest = self._whole_sum(stage)
+        before = nest.definition
+        try:
+            name, bodies = distributed(before, [each.definition for each in self._state.nests.values()])
+        except Mismatch as error:
+            raise Illegal(str(error)) from None
+        first, second = (Buffer(f"{stage.name}_{n}", before.buffer.shape, before.buffer.dtype) for n in (1, 2))
+        own: dict[Var, Axis] = {x: Axis(x.name, extent=x.extent, reduces=x.reduces) for x in before.axes}
+        indices, body = tuple(substitute(index, own) for index in before.indices), substitute(bodies[1], own)
+        other = Nest.of(Definition((second,), tuple(own.values()), indices, body, before.reducer))
+        nest.definition = replace(before, buffers=(first,), body=bodies[0])
+        joining = _elementwise(before, op(name, first.at(*before.indices), second.at(*before.indices)))
+        self._state.insert(other, nest, after=True)
+        self._state.insert(joining, other, after=True)
+        return [other.stage, joining.stage]
+
+    def _whole_sum(self, stage: Stage) -> Nest:
+        nest = self._reduction(stage)
+        if nest.buffer.scope != "global" or not all(affine(index).is_linear for index in nest.definition.indices):
+            raise Illegal(f"it must come before {stage.name} is cached, or its axes are merged")
+        return nest
+
+    @primitive
+    def scale_last(self, maximum: Stage) -> None:
+        """Takes a maximum of c · x, for a constant c > 0, as c times that of x. Its readers get c · (x - max(x))."""
+        nest = source = self._reduction(maximum)
+        if nest.definition.reducer_name != "max" or nest.buffer.dtype is not FLOAT32:
+            raise Illegal(f"{maximum.name} is no maximum of floats")
+        for each in self._state.producers(nest) if isinstance(nest.definition.body, Access) else ():
+            source = (
+                each if not each.definition.reducer and each.buffer is nest.definition.operands[0].buffer else source
+            )
+        terms, scale = without_scale(source.definition.body)
+        scaled, factor = {nest.buffer, source.buffer} if scale != 1 else set(), constant(scale, FLOAT32)
+
+        def rescaled(node: Expr) -> Expr | None:
+            if isinstance(node, Access):
+                return node * factor if node.buffer in scaled else None
+            return with_common_scale(node) if any(read.buffer is nest.buffer for read in accesses(node)) else None
+
+        readers = {x for each in (nest, source) for x in self._state.consumers(each)} - {nest}
+        bodies = {each: rewrite(each.definition.body, rescaled) for each in readers} | {source: terms}
+        if all(body == each.definition.body for each, body in bodies.items()):
+            raise Illegal(f"the terms of {maximum.name} have no constant factor")
+        if not scaled.isdisjoint(self.workload.outputs) or not _LEAST_SCALE < scale < 1 / _LEAST_SCALE:
+            raise Illegal(f"{maximum.name} and its terms must not be outputs, and the factor of a usual size")
+        if not all(map(self._state.is_untouched, bodies)):
+            raise Illegal(f"the readers of {maximum.name} and of its terms must be unscheduled")
+        for each, body in bodies.items():
+            each.definition = replace(each.definition, body=body)
 
     @primitive
     def run_online(self, stage: Stage, maximum: Stage) -> None:
@@ -175,6 +245,17 @@ class AlgebraPrimitives(Recorder):
         return nest
 
 
+def _elementwise(total: Definition, value: Expr) -> Nest:
+    """The stage that gives a sum's result from a value over its axes. It has one for each dimension, even a split one."""
+    axes = tuple(Axis(variables(index)[0].name, extent=n) for index, n in zip(total.indices, total.buffer.shape))
+    digits = (
+        (x, axis // stride) for index, axis in zip(total.indices, axes) for x, stride in affine(index).terms.items()
+    )
+    places: dict[Var, Expr] = {x: place % x.extent for x, place in digits if isinstance(x, Axis)}
+    value = simplify(substitute(value, places), Ranges.of_extents({axis: axis.extent for axis in axes}))
+    return Nest.of(Definition(total.buffers, axes, axes, value))
+
+
 def picked_dims(read: Access) -> list[int]:
     """Those whose index is a constant, or comes from data."""
     sizes = enumerate(zip(read.indices, read.buffer.shape))
@@ -183,17 +264,17 @@ def picked_dims(read: Access) -> list[int]:
 
 def _against_pieces(total: Nest, partial: Nest, online: Rescaling, maxima: Buffer) -> None:
     """Each piece of a sum reads the maximum of that piece, and is rescaled when the pieces are added up."""
-
-    def of_piece(part: Axis) -> Expr:  # a piece of -∞ alone must add up to zero, not to NaN
-        return op("max", maxima.at(*online.maximum.indices, part), LOWEST)
+    whole = next(read for read in partial.definition.operands if read.buffer is online.maximum.buffer)
 
     def from_piece(node: Expr) -> Expr | None:
-        is_maximum = isinstance(node, Access) and node.buffer is online.maximum.buffer
-        return of_piece(partial.definition.spatial_axes[-1]) if is_maximum else None
+        is_maximum = isinstance(node, Access) and node.buffer is whole.buffer
+        return maxima.at(*node.children, partial.definition.spatial_axes[-1]) if is_maximum else None
 
     partial.definition = replace(partial.definition, body=rewrite(partial.definition.body, from_piece))
-    factor = online.factor(of_piece(total.definition.reduce_axes[0]) - online.maximum)
-    total.definition = replace(total.definition, body=total.definition.body * factor)
+    own = maxima.at(*whole.indices, total.definition.reduce_axes[0])
+    # A piece of -∞ alone has added up to NaN.
+    piece = op("select", op("eq", own, constant(-math.inf, FLOAT32)), zero(FLOAT32), total.definition.body)
+    total.definition = replace(total.definition, body=piece * online.factor(own - whole))
 
 
 def _factors_where(condition: Expr, product: Expr) -> Expr:

@@ -7,7 +7,7 @@ from metasched.errors import Mismatch
 from metasched.hardware.atoms import ATOMS, STAGING, WGMMA_MAX_N
 from metasched.hardware.tma import Box, tma_source
 from metasched.schedule.recorder import Recorder, primitive
-from metasched.stages.state import Choice, Illegal, Loop, Stage, Tensorized, positive
+from metasched.stages.state import Choice, Illegal, Loop, Stage, Tensorized, positive, value_of
 from metasched.stages.tree import member_of
 
 
@@ -93,6 +93,18 @@ class HardwarePrimitives(Recorder):
         if not nest.options_of(loop).pipeline:
             raise Illegal("the loop must be pipelined first")
         nest.annotate(loop, specialize=True, teams=positive(teams, "teams"))
+
+    @primitive
+    def lag(self, loop: Loop, steps: int | Choice = 1, ping_pong: int | Choice = 0) -> None:
+        """Starts a stage's products one step late, or none, so that they run under the epilogues of its guests.
+
+        With `ping_pong`, the consumers take turns at starting a step's products, which keeps their epilogues apart.
+        """
+        nest, late, in_turn = self._state.owner(loop), value_of(steps), value_of(ping_pong)
+        if not nest.options_of(loop).specialize or not {late, in_turn} <= {0, 1}:
+            raise Illegal("the loop must be specialized first, and both numbers be 0 or 1")
+        if late and loop.extent > 1:
+            nest.annotate(loop, lag=True, ping_pong=bool(in_turn))
 
     @primitive
     def cluster(self, loop: Loop, factors: Sequence[int | Choice]) -> None:

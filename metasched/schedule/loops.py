@@ -26,7 +26,7 @@ from metasched.ir.signatures import MAX_LANES
 from metasched.ir.simplify import simplify
 from metasched.ir.stmt import BINDINGS, PARALLEL, THREADS, UNROLLED, VECTORIZED
 from metasched.schedule.recorder import Recorder, primitive, remembered
-from metasched.stages.state import Choice, Digit, Illegal, Loop, Nest, Stage, positive, value_of
+from metasched.stages.state import Choice, Digit, Illegal, Loop, Nest, Stage, positive, value_of, whole_loops
 
 
 class LoopPrimitives(Recorder):
@@ -111,6 +111,23 @@ class LoopPrimitives(Recorder):
         return _replace_axes(nest, [loop], *_divided(nest.definition, old, size))
 
     @primitive
+    def add_row_axis(self, stage: Stage) -> None:
+        """Makes a matrix of one row of each vector, in a batch of products of vectors and matrices."""
+        nest = self._state.nest(stage)
+        before, factors = nest.definition, vector_and_matrix(nest.definition)
+        if not factors or not self._state.is_untouched(nest):
+            raise Illegal(f"{stage.name} must be such a batch, and unscheduled")
+        vector, row = factors[0], Axis("row")
+        last = [axis for axis in before.spatial_axes if axis in variables(vector)][-1]
+        moved: dict[Var, Expr] = {last: last + row}
+        axes = tuple(new for axis in before.axes for new in ((axis, row) if axis is last else (axis,)))
+        body = rewrite(before.body, lambda node: substitute(node, moved) if node == vector else None)
+        nest.definition = replace(
+            before, axes=axes, indices=tuple(substitute(x, moved) for x in before.indices), body=body
+        )
+        nest.loops = whole_loops(stage, nest.definition)
+
+    @primitive
     def extend_axis(self, loop: Loop, multiple: int | Choice) -> Loop:
         """Rounds a whole axis of a sum of products up to a multiple, with zeros in each factor.
 
@@ -168,6 +185,25 @@ class LoopPrimitives(Recorder):
             raise Illegal("the limit must be from 0 to 2**31")
         self._state.owner(loop).annotate(loop, unroll_limit=value_of(limit))
 
+    @primitive
+    def skip_masked(self, loop: Loop) -> None:
+        """Leaves out the steps of a reduce loop in which a condition on indices makes every term an identity.
+
+        Steps in which neither that nor padding hides anything test for neither. Both hold for the epilogues of guests.
+        """
+        nest = self._state.owner(loop)
+        if not loop.reduces or loop in nest.kinds:
+            raise Illegal("it needs a serial reduce loop")
+        nest.annotate(loop, skip_masked=True)
+
+    @primitive
+    def longest_first(self, loop: Loop) -> None:
+        """Takes the tiles of a loop over blocks or cores so that those with the most steps come first."""
+        nest = self._state.owner(loop)
+        if loop is not nest.loops[0] or not nest.is_spread(loop):
+            raise Illegal("it needs a stage's outermost loop, which is bound or parallel")
+        nest.annotate(loop, longest_first=True)
+
     def _mark(self, loop: Loop, kind: str) -> Nest:
         nest = self._state.owner(loop)
         if loop in nest.kinds:
@@ -204,6 +240,13 @@ class LoopPrimitives(Recorder):
         if self._state.attached(nest):
             raise Illegal("it must come before stages are attached")
         return axes
+
+
+def vector_and_matrix(definition: Definition) -> list[Access]:
+    """Its factors, if it is a batch of products of such. Otherwise none."""
+    used = {x: set(variables(x)).intersection(definition.spatial_axes) for x in definition.factors}
+    factors = sorted(used, key=lambda factor: len(used[factor]))
+    return factors if len(factors) == 2 and set() < used[factors[0]] < used[factors[1]] else []
 
 
 def _zeros_from(producer: Definition) -> int | None:

@@ -111,3 +111,6 @@ class Schedule(
         """Whether the stage still exists, and nothing has been decided about its loops."""
         nest = self._state.nests.get(stage)
         return nest is not None and self._state.is_untouched(nest)
+
+    def is_online(self, stage: Stage) -> bool:
+        return self._state.nest(stage, looking=True).is_online

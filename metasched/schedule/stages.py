@@ -1,8 +1,8 @@
 """Primitives that add and remove stages, and change what they store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 from metasched.compute.definition import Axis, Definition, follows_elementwise, joined
 from metasched.hardware.resources import round_up
@@ -35,6 +35,8 @@ from metasched.ir.simplify import simplify
 from metasched.schedule.recorder import Recorder, primitive, remembered
 from metasched.stages.sharing import same_places
 from metasched.stages.state import Choice, Illegal, Nest, Stage, positive, value_of, whole_loops
+
+_Reindex = Callable[[Sequence[Expr], Ranges], Sequence[Expr]]
 
 
 class StagePrimitives(Recorder):
@@ -176,7 +178,7 @@ class StagePrimitives(Recorder):
         moved = {
             buffer: Buffer(f"{buffer.name}_{scope}", buffer.shape, buffer.dtype, _scope(scope)) for buffer in results
         }
-        self._redirect(nest, moved, range(len(first.indices)))
+        self._redirect(nest, moved)
         body, reducer = joined([first.body, substitute(second.body, renamed)]), sums_reducer([first.buffer.dtype] * 2)
         nest.definition = replace(first, buffers=tuple(moved.values()), body=body, reducer=reducer)
         del self._state.nests[other], self._state.nests[stage]
@@ -191,7 +193,7 @@ class StagePrimitives(Recorder):
         if sorted(dims) != list(range(len(before.indices))):
             raise Illegal(f"the order must list each of the {len(before.indices)} dimensions of {stage.name} once")
         moved = {buffer: buffer.reshaped(buffer.shape[dim] for dim in dims) for buffer in before.buffers}
-        self._redirect(nest, moved, dims)
+        self._redirect(nest, moved, lambda indices, _: [indices[dim] for dim in dims])
         indices = tuple(before.indices[dim] for dim in dims)
         nest.definition = replace(before, buffers=tuple(moved.values()), indices=indices)
 
@@ -205,25 +207,53 @@ class StagePrimitives(Recorder):
         *outer, last = before.axes
         wide = Axis(last.name, extent=round_up(last.extent, step))
         buffer, axes = before.buffer.reshaped((*before.buffer.shape[:-1], wide.extent)), (*outer, wide)
-        self._redirect(nest, {before.buffer: buffer}, range(len(axes)))
+        self._redirect(nest, {before.buffer: buffer})
         value = op("select", op("lt", wide, last.extent), substitute(before.body, {last: wide}), zero(buffer.dtype))
         nest.definition = Definition((buffer,), axes, axes, value)
         nest.loops = whole_loops(stage, nest.definition)
 
-    def _redirect(self, nest: Nest, moved: Mapping[Buffer, Buffer], dims: Sequence[int]) -> None:
-        """Makes a stage's consumers read other buffers, with these of their indices."""
+    @primitive
+    def cut_dimension(self, stage: Stage, dimension: int, length: int | Choice) -> None:
+        """Stores one dimension of an intermediate as two: pieces of this length, and the places in a piece.
+
+        If the last piece sticks out, the stage computes it from zeros.
+        """
+        nest, size = self._state.nest(stage), positive(length, "the length")
+        before, dim = nest.definition, value_of(dimension)
+        old = before.indices[dim] if 0 <= dim < len(before.indices) else None
+        if not isinstance(old, Axis) or not self._state.is_untouched(nest):
+            raise Illegal(f"{stage.name} must be unscheduled, and have an axis for its dimension {dim}")
+        part, place = Axis("part", extent=-(-old.extent // size)), Axis(old.name, extent=size)
+        axes = tuple(new for axis in before.axes for new in ((part, place) if axis is old else (axis,)))
+        ranges, body = replace(before, axes=axes).ranges, substitute(before.body, {old: part * size + place})
+        shape = *before.buffer.shape[:dim], part.extent, size, *before.buffer.shape[dim + 1 :]
+        moved = {buffer: buffer.reshaped(shape) for buffer in before.buffers}
+
+        def cut(indices: Sequence[Expr], known: Ranges) -> list[Expr]:
+            pieces = (simplify(each, known) for each in (indices[dim] // size, indices[dim] % size))
+            return [*indices[:dim], *pieces, *indices[dim + 1 :]]
+
+        self._redirect(nest, moved, cut)
+        indices = *before.indices[:dim], part, place, *before.indices[dim + 1 :]
+        body = rewrite(body, lambda node: guarded(node, ranges)) if old.extent % size else body
+        nest.definition = Definition(tuple(moved.values()), axes, indices, body, before.reducer)
+        nest.loops = whole_loops(stage, nest.definition)
+
+    def _redirect(self, nest: Nest, moved: Mapping[Buffer, Buffer], reindex: _Reindex = lambda same, _: same) -> None:
+        """Makes a stage's consumers read other buffers."""
         if nest.buffer.scope != "global" or any(buffer in self.workload.outputs for buffer in moved):
             raise Illegal(f"{nest.stage.name} must be in global memory, and not an output")
 
-        def move(node: Expr) -> Expr | None:
+        def move(ranges: Ranges, node: Expr) -> Expr | None:
             if isinstance(node, Access) and node.buffer in moved:
-                return moved[node.buffer].at(*(node.indices[dim] for dim in dims))
+                return moved[node.buffer].at(*reindex(node.indices, ranges))
             return None
 
         if any(consumer.offload for consumer in self._state.consumers(nest)):
             raise Illegal(f"a library reads {nest.stage.name}; change its layout before offload")
         for consumer in self._state.consumers(nest):
-            consumer.definition = replace(consumer.definition, body=rewrite(consumer.definition.body, move))
+            body = rewrite(consumer.definition.body, partial(move, consumer.definition.ranges))
+            consumer.definition = replace(consumer.definition, body=body)
 
 
 @remembered

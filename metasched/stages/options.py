@@ -10,6 +10,10 @@ class LoopOptions(NamedTuple):
     pipeline: int = 0  # copies of the shared tiles at this loop
     specialize: bool = False  # a producer warpgroup fills them
     teams: int = 1  # of consumers, which take a block's tiles in ping-pong
+    lag: bool = False  # each step's own products start only with the next step's guests
+    ping_pong: bool = False  # then the consumers take turns at starting theirs
+    skip_masked: bool = False
+    longest_first: bool = False  # of the tiles of a loop over blocks
     cluster: int = 1  # blocks
     blocks_per_sm: int = 0  # if they are persistent
     unroll_limit: int | None = None

@@ -31,6 +31,11 @@ class Step(NamedTuple):
         return self.epilogue.reads if self.epilogue else self.nest.definition.operands
 
     @property
+    def is_deferred(self) -> bool:
+        """Whether it runs just once, after the loop that it waits for."""
+        return bool(self.final_after and not self.is_provisional and not self.nest.definition.reducer)
+
+    @property
     def indices(self) -> tuple[Expr, ...]:
         return self.epilogue.targets[0].indices if self.epilogue else self.nest.definition.indices
 
@@ -48,7 +53,9 @@ def steps_of(kernel: KernelTree) -> list[Step]:
         if awaited and nest.definition.reducer:
             step = step._replace(online=_rescaling(step, steps))
         if epilogue:
-            step = _with_home(step, levels, running or (awaited[0].final_after if awaited else None))
+            step = _with_home(
+                step, levels, running or next((x for x in loops if any(y.final_after is x for y in awaited)), None)
+            )
         steps.append(step)
     return steps
 
@@ -82,7 +89,9 @@ def _rescaling(step: Step, earlier: Sequence[Step]) -> Rescaling:
     if not step.nest.is_online:
         raise Illegal(f"{name} reads a reduction that is not yet finished; see run_online")
     try:
-        found = rescaling(step.nest.definition, tuple([each.nest.definition for each in earlier if each.epilogue]))
+        found = rescaling(
+            step.nest.definition, tuple([x.nest.definition for x in earlier if x.epilogue and not x.is_deferred])
+        )
     except Mismatch as error:
         raise Illegal(str(error)) from None
     maximum = next(each for each in earlier if each.nest.buffer is found.maximum.buffer)

@@ -178,7 +178,6 @@ template <class Sum, int Depth> void multiply(const ms::Product& p, int thread) 
 
 // Its sums are cut to 14 bits.
 void multiply_float8(const ms::Product& p, int thread) {
-  if (!p.adds) memset(p.d, 0, p.n / 2 * sizeof(float));
   multiply<float, 32>(p, thread);
   for (int n = 0; n < p.n / 2; ++n) ((unsigned*)p.d)[n] &= ~0x3ffu;
 }
@@ -396,6 +395,7 @@ void start_product(Product product) {
   if (!self().fenced) fail("wgmma is issued without wgmma.fence");
   if (self().needs_proxy_fence) fail("wgmma reads what threads wrote, without a proxy fence");
   const auto operation = [product, thread = threadIdx.x % 128] {
+    if (!product.adds) memset(product.d, 0, product.n / 2 * sizeof(float));
     if (product.a.element == kFloat8) return multiply_float8(product, thread);
     product.a.element < kUint8 ? multiply<float, 16>(product, thread) : multiply<int, 32>(product, thread);
   };
@@ -416,7 +416,7 @@ void start_from_registers(Product product, const unsigned short* halves) {
     if (memcmp(given.data(), halves, sizeof given)) fail("the registers of a wgmma's operand change while it runs");
   });
 }
-void wgmma_commit() { self().products.commit(); }
+void wgmma_commit() { self().products.commit(), warp_barrier(); }  // it is .sync.aligned
 
 void wait_for_products(int pending) {
   let_others_get_ahead();

@@ -50,6 +50,12 @@ inline long long ms_truncmod(long long a, long long b) { return a - ms_truncdiv(
 inline float ms_unpinned(float x) { return x; }
 inline float ms_near_div(float a, float b) { return a / b; }
 inline float ms_near_logistic(float x) { return 1 / (1 + expf(x)); }
+inline float ms_exp2(float x) { return x < -126 ? 0 : powf(2, x); }
+inline float ms_scaled_gap(float x, float most, float scale) {
+  const bool is_huge = !(fabsf(most * scale) < 0x1p27f);
+  const float slope = is_huge && most - most == 0 ? __builtin_ldexpf(1, 32 - __builtin_ilogbf(most)) : scale;
+  return __builtin_fmaf(x, slope, -(most * slope));
+}
 inline float ms_select(bool test, float a, float b) { return test ? a : b; }
 inline float ms_near_erf(float x) { return erff(x); }
 inline float ms_fast_div(float a, float b) { return a / b; }
@@ -223,6 +229,9 @@ struct Product {
 void start_product(Product), wgmma_fence(), wgmma_commit(), wait_for_products(int pending);
 template <int N, bool Bfloat16, bool TransposeA, bool TransposeB> void wgmma(float* d, long long a, long long b) {
   start_product({d, {a, Element(Bfloat16), TransposeA}, {b, Element(Bfloat16), TransposeB}, N});
+}
+template <int N, bool Bfloat16, bool TransposeA, bool TransposeB> void wgmma_starting(float* d, long long a, long long b, bool adds) {
+  start_product({d, {a, Element(Bfloat16), TransposeA}, {b, Element(Bfloat16), TransposeB}, N, adds});
 }
 void start_from_registers(Product, const unsigned short* halves);
 template <int N, bool Bfloat16, bool TransposeB> void wgmma_from_registers(float* d, const unsigned short* a, long long b) {

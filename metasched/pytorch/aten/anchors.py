@@ -1,11 +1,13 @@
-"""Products and convolutions, and the gradients of those, as built-in operators. Their operands must be dense."""
+"""Products and convolutions, and the gradients of those, as built-in operators, whose operands must be dense."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
 from metasched.compute.value import Value
+from metasched.pytorch.aten.attention import ATTENTIONS, attention, product
 from metasched.pytorch.aten.calls import AtenCall, table
 from metasched.pytorch.aten.terms import Order, Term
 from metasched.pytorch.nodes import Unsupported
@@ -20,6 +22,7 @@ class Anchor(NamedTuple):
     order: Order  # of the result
     bias: Term | None = None
     scales: tuple[float, float] = 1, 1  # of the product and of the bias
+    in_chain: Callable[[], Term] | None = None  # its result from operands that may lie anyhow, or be in no memory
 
     def finished(self, product: Value, index: Sequence[Value]) -> Value:
         alpha, beta = self.scales
@@ -36,7 +39,9 @@ def channels_last(rank: int) -> Order:
 def factors_of(node: Node) -> Sequence[Node]:
     """The operands of an anchor other than its bias."""
     how: Any = ANCHORS[node.target]
-    return tuple(node.args[{_product: slice(-2, None), _convolution: slice(2), _gradient: slice(3)}[how]])
+    return tuple(
+        node.args[{_product: slice(-2, None), _convolution: slice(2), _gradient: slice(3), _attention: slice(3)}[how]]
+    )
 
 
 def _product(call: AtenCall) -> Anchor:
@@ -50,7 +55,17 @@ def _product(call: AtenCall) -> Anchor:
     scales = call.given.get("alpha", 1), call.given.get("beta", 1)
     if scales[0] == 0:  # PyTorch then reads no factor, and so passes on no NaN
         raise Unsupported("its alpha is 0")
-    return Anchor("gemm", keys, operands, plain, bias[0] if bias else None, scales)
+    return Anchor("gemm", keys, operands, plain, bias[0] if bias else None, scales, partial(product, left, right))
+
+
+def _attention(call: AtenCall) -> Anchor:
+    """It is always a chain."""
+    query, key, value = call.args[:3]
+    if call.used != (0,) or call.given["dropout_p"]:
+        raise Unsupported("it has dropout, or keeps what its gradient needs")
+    sizes = dict(zip(("batch", "heads", "q_len", "head_dim"), query.shape, strict=True))
+    keys = sizes | {"kv_heads": key.shape[1], "kv_len": key.shape[2], "value_dim": value.shape[3]}
+    return Anchor("attention", keys, [], (0, 1, 2, 3), in_chain=partial(attention, call))
 
 
 def _convolution(call: AtenCall) -> Anchor:
@@ -109,4 +124,4 @@ def _over_images(op: str, keys: dict[str, Any], *operands: Term) -> Anchor:
 
 ANCHORS: dict[Any, Callable[[AtenCall], Anchor]] = table(
     {"mm addmm bmm baddbmm": _product, "convolution": _convolution, "convolution_backward": _gradient}
-)
+) | dict.fromkeys(ATTENTIONS, _attention)

@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any
 
 from metasched.compute import reductions
-from metasched.compute.functions import cast, exp
+from metasched.compute.functions import cast, exp, where
+from metasched.compute.tensor import Tensor
 from metasched.compute.value import Value
 from metasched.ir.dtype import BOOL, FLOAT32, DType
+from metasched.ir.expr import accesses
 from metasched.pytorch.aten.calls import AtenCall, Meaning, table
 from metasched.pytorch.aten.terms import Term, mapped, reduced
 
@@ -58,13 +60,26 @@ def _with_position(value: Reduction, position: Reduction, call: AtenCall) -> tup
     return call.shaped(reduced(call.name, source.dtype, value, source, _dims(call))), _position(position, call)
 
 
-def _softmax(call: AtenCall) -> Term:
-    """PyTorch's decomposition divides each element."""
-    source, dims = call.args[0], _dims(call)
+def softmax(source: Term, dims: list[int], dtype: DType, is_safe: bool) -> Term:
+    """PyTorch's decomposition divides each element. One that `is_safe` gives zeros for a row of -∞ alone."""
+    if len(accesses(source.value)) > 1 and any(
+        isinstance(x.buffer, Tensor) and x.buffer.body is not None and x.buffer.size == source.size
+        for x in accesses(source.value)
+    ):
+        source = source.as_stage("scores")  # so that a bias or a mask is read once
     peak = reduced("peak", FLOAT32, reductions.max, source, dims)
     weights = mapped("weights", FLOAT32, lambda x, most: exp(x - most), source, peak)
     total = reduced("total", FLOAT32, reductions.sum, weights, dims)
-    return mapped("softmax", call.dtype, lambda x, all: x * (1 / all), weights, total)
+
+    def share(weight: Value, all: Value, most: Value) -> Value:
+        return where(most == -math.inf, 0.0, weight * (1 / all)) if is_safe else weight * (1 / all)
+
+    return mapped("softmax", dtype, share, weights, total, peak)
+
+
+def _softmax(call: AtenCall) -> Term:
+    source = _as(call.args[0], call.dtype) if call.name == "safe_softmax" else call.args[0]
+    return softmax(source, _dims(call), call.dtype, call.name == "safe_softmax")
 
 
 MEANINGS: dict[Any, Meaning] = table(
@@ -80,6 +95,6 @@ MEANINGS: dict[Any, Meaning] = table(
         "argmin": partial(_position, reductions.argmin),
         "max.dim": partial(_with_position, reductions.max, reductions.argmax),
         "min.dim": partial(_with_position, reductions.min, reductions.argmin),
-        "_softmax": _softmax,
+        "_softmax _safe_softmax": _softmax,
     }
 )

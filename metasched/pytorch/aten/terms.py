@@ -97,6 +97,9 @@ class Term:
 
         return compute([self.shape[dim] for dim in order], element, name)
 
+    def as_stage(self, name: str) -> "Term":
+        return Term.in_memory(self.stored(order := self.order, name, self.value.dtype), self.shape, order, self.dtype)
+
 
 def placed(values: Sequence[Any], dims: Sequence[int]) -> list[Any]:
     """The values of these dimensions, in the order of the dimensions' numbers."""
@@ -121,7 +124,7 @@ def computed(name: str, shape: Sequence[int], dtype: DType, element: Callable[..
     is_costly = any(isinstance(node, Op) and node.name in COSTLY for node in nodes)
     if not is_costly and len(nodes) <= _MOST_NODES and depth(term.value) <= _MOST_LEVELS:
         return term
-    return Term.in_memory(term.stored(order := term.order, name, term.value.dtype), shape, order, dtype)
+    return term.as_stage(name)
 
 
 def mapped(name: str, dtype: DType, function: Callable[..., Operand], *terms: Term) -> Term:

@@ -1,0 +1,154 @@
+"""Conditions on indices outside which a step of a loop adds nothing to any reduction, such as a causal mask."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from metasched.compute.definition import Axis, Definition
+from metasched.compute.reference import FUNCTIONS
+from metasched.errors import ScheduleError
+from metasched.ir.dtype import BOOL
+from metasched.ir.expr import (
+    FALSE,
+    TRUE,
+    Access,
+    Buffer,
+    Const,
+    Expr,
+    Op,
+    accesses,
+    all_of,
+    is_zero,
+    op,
+    variables,
+    zero,
+)
+from metasched.stages.epilogues import PlacedEpilogue
+from metasched.stages.state import Digit, Loop, Nest
+from metasched.stages.steps import Step
+from metasched.stages.tiles import digits_of, padded_axes
+from metasched.stages.tree import KernelTree
+
+
+class Mask(NamedTuple):
+    """What hides some of a member's elements from the reductions that run along a loop. All is in the member's terms."""
+
+    definition: Definition
+    tests: tuple[tuple[Expr, Const], ...]  # each with the value that it has for an element that counts
+    padded: tuple[Axis, ...]  # those whose ends its epilogues test for
+    step: Digit  # which that loop counts
+    tile: tuple[Digit, ...]  # those that move within a step of a block, or of a cluster, whose blocks keep in step
+    tasks: tuple[Digit, ...]  # those of the outermost loop
+
+    @property
+    def condition(self) -> Expr:
+        """Under which an element may count, padding aside."""
+        return all_of(test if value.value else op("not", test) for test, value in self.tests)
+
+
+Masks = Mapping[Loop, Mapping[Nest, Mask]]  # by their loops, and the roots of their members
+
+
+def _masks_of(steps: Sequence[Step], loop: Loop) -> dict[Nest, Mask]:
+    """For each member whose epilogues run at every step of the loop, if anything is hidden from those."""
+    inside, masks = [step for step in steps if loop in step.loops], {}
+    work = tuple((step.epilogue or step.nest.definition, step.running_loop is loop) for step in inside)
+    each_time = (step for step in inside if loop not in (step.running_loop, step.final_after))
+    is_stored = any(step.nest.buffer in step.member.results for step in each_time)
+    for root, member in {step.member.root: step.member for step in inside if step.epilogue}.items():
+        step, tile, tasks = _digits(member, loop)
+        made = member.held.union(nest.buffer for nest in member.epilogues)
+        reads_memory = any(x.scope == "global" for each in member.epilogues for x in each.definition.reads - made)
+        padded = tuple(axis for axis in padded_axes(root) if axis is step.axis or (reads_memory and not axis.reduces))
+        tests = () if is_stored else _hiding_tests(work, member.placed, step.axis)
+        if tests or padded:
+            masks[root] = Mask(root.definition, tests, padded, step, tile, tasks)
+    return masks
+
+
+def skipping_masks(kernel: KernelTree, steps: Sequence[Step]) -> Masks:
+    """Those of each loop that skips masked steps."""
+    options = (pair for member in kernel.members for pair in member.root.loop_options.items())
+    return {loop: masks for loop, each in options if each.skip_masked and (masks := _masks_of(steps, loop))}
+
+
+def _digits(member: KernelTree, loop: Loop) -> tuple[Digit, tuple[Digit, ...], tuple[Digit, ...]]:
+    """A mask's `step`, `tile` and `tasks`."""
+    first, *others = member.levels
+    depth = [level.loop for level in member.levels].index(loop)
+    own, tasks = member.levels[depth].own, digits_of([first.own] if first.own and first.is_spread else [])
+    tile = digits_of(x.own for n, x in enumerate(others, 1) if x.own and (x.is_spread or n > depth))
+    step, *more = own.digits if own else ()
+    rest = [digit for digit in digits_of(member.root.loops) if digit.axis is step.axis and digit != step]
+    if more or any(digit not in tile or digit.stride >= step.stride for digit in rest):
+        raise ScheduleError("skip_masked: the loop must be the outermost part of one axis")
+    blocks = first.options.cluster
+    for digit in reversed(tasks):
+        tile += [digit] if blocks > 1 else []
+        blocks //= math.gcd(blocks, digit.extent)
+    return step, tuple(tile), tuple(tasks)
+
+
+@lru_cache(maxsize=256)
+def _hiding_tests(
+    work: tuple[tuple[PlacedEpilogue | Definition, bool], ...], epilogues: tuple[PlacedEpilogue, ...], along: Axis
+) -> tuple[tuple[Expr, Const], ...]:
+    """`work` has what each stage in the loop computes, and whether it reduces along that."""
+    tests = (test for each in epilogues for value in each.values for test in index_tests(value))
+    trials = ((test, value) for test in dict.fromkeys(tests) if along in variables(test) for value in (FALSE, TRUE))
+    return tuple((x, Const(not value.value, BOOL)) for x, value in trials if _adds_nothing(work, x, value))
+
+
+def index_tests(expr: Expr) -> Iterator[Expr]:
+    """The largest conditions in it that read no memory."""
+    if expr.dtype is BOOL and not accesses(expr):
+        yield expr
+    else:
+        for child in expr.children:
+            yield from index_tests(child)
+
+
+def _adds_nothing(work: Sequence[tuple[PlacedEpilogue | Definition, bool]], test: Expr, value: Const) -> bool:
+    """Whether every reduction gets its identity for a term, wherever the test has this value."""
+    known: dict[Expr | Buffer, Const] = {test: value}
+    for stage, is_running in work:
+        definition = stage.definition if isinstance(stage, PlacedEpilogue) else stage
+        values = [_folded(each, known) for each in stage.values]
+        if is_running and definition.reducer and values != list(definition.reducer.identity):
+            return False
+        if isinstance(stage, PlacedEpilogue) and not definition.reducer and (result := values[0]):
+            known[definition.buffer] = known[stage.registers[0].buffer] = result
+    return True
+
+
+def _folded(expr: Expr, known: Mapping[Expr | Buffer, Const]) -> Const | None:
+    """Its value, if that is the same for all finite values of what is not known."""
+    if isinstance(expr, Const) or not isinstance(expr, Op) or expr in known:
+        return expr if isinstance(expr, Const) else known.get(expr.buffer if isinstance(expr, Access) else expr)
+    args = [_folded(arg, known) for arg in expr.args]
+    if values := [arg.value for arg in args if arg] if all(args) else None:
+        with np.errstate(all="ignore"):
+            result = expr.dtype.converted(np.array(values[0])) if expr.name == "cast" else FUNCTIONS[expr.name](*values)
+        return Const(float(result) + 0 if expr.dtype.is_float else np.asarray(result).item(), expr.dtype)
+    match expr.name, args:
+        case "select", [Const(test), taken, other]:
+            return taken if test else other
+        case "select", [None, taken, other] if taken == other:
+            return taken
+        case ("and", [Const(False) as decisive, _] | [_, Const(False) as decisive]) | (
+            "or",
+            [Const(True) as decisive, _] | [_, Const(True) as decisive],
+        ):
+            return decisive
+        case ("mul", [Const() as factor, _] | [_, Const() as factor]) | ("div", [Const() as factor, _]) if is_zero(
+            factor
+        ):
+            return zero(expr.dtype)
+        case ("add", [Const() as term, _] | [_, Const() as term]) | ("sub", [Const() as term, _]) if math.isinf(
+            term.value
+        ):
+            return term
+    return None
