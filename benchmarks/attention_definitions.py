@@ -2,6 +2,8 @@
 
 import torch
 
+SIGMOID_BIAS, WEIGHT = -8.0, 0.5
+
 
 def for_each_head(shared, q):
     return shared.repeat_interleave(q.shape[1] // shared.shape[1], 1)
@@ -28,12 +30,12 @@ def attention(q, k, v, causal=False, window=0, softcap=0):
     return scores.softmax(-1) @ for_each_head(v, q)
 
 
-def sigmoid_attention(q, k, v, bias=-8.0):
-    return torch.sigmoid(scores_of(q, k) + bias).masked_fill(distances(q, k) < 0, 0) @ for_each_head(v, q)
+def sigmoid_attention(q, k, v):
+    return torch.sigmoid(scores_of(q, k) + SIGMOID_BIAS).masked_fill(distances(q, k) < 0, 0) @ for_each_head(v, q)
 
 
-def differential_attention(q1, k1, q2, k2, v, weight=0.5):
-    return attention(q1, k1, v, causal=True) - weight * attention(q2, k2, v, causal=True)
+def differential_attention(q1, k1, q2, k2, v):
+    return attention(q1, k1, v, causal=True) - WEIGHT * attention(q2, k2, v, causal=True)
 
 
 def document_attention(q, k, v, documents):

@@ -45,7 +45,6 @@ CHAINS = {
         lambda x, weight, down, up: F.linear(x, weight) + 2 * F.linear(F.linear(x, down), up),
     ),
     "cross_entropy": (lambda: defined.linear_cross_entropy((4096,), 2048, 32000, "bfloat16"), cross_entropy),
-    "attention": (lambda: defined.attention((4, 16, 2048), 128, 2048, "bfloat16"), F.scaled_dot_product_attention),
 }
 
 

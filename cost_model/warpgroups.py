@@ -75,7 +75,7 @@ def _of_member(member: KernelPlan, team: int, together: int) -> tuple[float, flo
 def guest_cycles(guest: KernelPlan) -> float:
     """That an SM's threads take for its epilogues."""
     special = guest.special_functions * _SPECIAL_FUNCTION
-    others = guest.epilogue_instructions + _MOVES
+    others: float = guest.epilogue_instructions + _MOVES
     if guest.row_reductions:  # then the functions are mostly exponentials, which take few other instructions
         others = bottleneck(special, others - special + guest.special_functions)
     return guest.results * others / WARPGROUP_THREADS

@@ -8,7 +8,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--config", type=int, default=0, choices=range(4), help="of a classic workload")
 parser.add_argument("--target", default="auto")
 parser.add_argument("--seconds", type=float, default=20)
-parser.add_argument("--dtype", default="float32", help="of a classic workload")
+parser.add_argument("--dtype", default="float32", help="of a classic workload, or of attention")
 parser.add_argument("--ray", default="local", help="for cluster.py and team.py: local, or the address of a cluster")
 options = parser.parse_args()
 

@@ -3,13 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from metasched.compute.excerpt import Excerpt, thinned
+from metasched.compute.excerpt import Boxes, Excerpt, thinned
 from metasched.compute.reference import WHOLE, Array, Box, Reference
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import DType
@@ -91,10 +91,7 @@ class Checker:
 
     def __init__(self, workload: Workload, inputs: list[Array], is_strict: bool = False) -> None:
         self.inputs, self._outputs = inputs, workload.outputs
-        rows, limit = thinned(workload), error_limit(workload)
-        reference = (
-            Excerpt(workload, partial(_elements, workload, inputs), rows) if rows else Reference(workload, inputs)
-        )
+        (reference, rows), limit = affordable_reference(workload, inputs), error_limit(workload)
         signs = () if is_strict else (1, -1)
         nudged = [each for sign in signs if (each := reference.nudged(sign * ERROR_LIMITS[DType.FLOAT32]))]
         # A few results may all be near zero by chance, so their usual size is taken from other inputs too.
@@ -124,8 +121,14 @@ class Checker:
         return fault_in(self.windows, self._outputs, memory)
 
 
-def _elements(workload: Workload, inputs: list[Array], tensor: Buffer, box: Box) -> Array:
-    return np.asarray(inputs[workload.inputs.index(tensor)][tuple(slice(x.start, x.stop, x.step) for x in box)])
+def affordable_reference(workload: Workload, inputs: list[Array]) -> tuple[Reference, Boxes | None]:
+    """With the boxes that it has, if it has only some rows."""
+
+    def elements(tensor: Buffer, box: Box) -> Array:
+        return np.asarray(inputs[workload.inputs.index(tensor)][tuple(slice(x.start, x.stop, x.step) for x in box)])
+
+    rows = thinned(workload)
+    return Excerpt(workload, elements, rows) if rows else Reference(workload, inputs), rows
 
 
 def fault_in(windows: Sequence[Window], outputs: Sequence[Buffer], memory: list[Any]) -> str | None:

@@ -165,7 +165,7 @@ def reference_work(workload: Workload) -> float:
 def _affordable_boxes(workload: Workload) -> Boxes:
     """The last corner of each output, where a tile is most likely to stick out.
 
-    Where one element takes much of the work allowed, others come cheap that share that, so those are the ones that stay.
+    Where one element takes much of the work allowed, those stay that share most of that work with it.
     """
     corners: Boxes = {tensor: tuple(map(range, tensor.shape)) for tensor in workload.outputs}
 

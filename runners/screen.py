@@ -21,8 +21,8 @@ _BYTES = 3  # integers are compared byte for byte
 _SOURCE = r"""
 // Adds up the squared errors. An element that is wrong on its own counts as infinite.
 // `places` says where each expected float is, unless all are.
-extern "C" __global__ void screen(const void* found, const void* expected, const long long* places, float scale, float limit,
-                                  long long count, long long kind, double* total) {
+extern "C" __global__ void screen(const void* found, const void* expected, const long long* places, float scale,
+                                  float limit, long long count, long long kind, double* total) {
   const float infinity = __int_as_float(0x7f800000);
   double sum = 0;
   for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {

@@ -8,7 +8,7 @@ from metasched.errors import ScheduleError
 from metasched.hardware.atoms import ATOMS, WGMMA, Atom
 from metasched.hardware.target import MAX_REGISTERS, Target
 from metasched.hardware.tma import tma_source
-from metasched.ir.expr import Expr, Var
+from metasched.ir.expr import Access, Expr, Var
 from metasched.ir.stmt import BLOCK, THREAD_ROW, WARPGROUP
 from metasched.schedule.schedule import Schedule
 from metasched.space.chains import WIDEST_TILE, Matrix
@@ -125,7 +125,7 @@ class _Tiler:
             sch.persist(tiles, sch.sample_categorical([1, 2]))
 
     def grouped(self, batch: list[Loop]) -> tuple[list[Loop], list[Loop]]:
-        """Tiles are sorted by length within groups of the batch. Large groups even out better, and small ones fit L2."""
+        """Tiles are sorted by length within groups of the batch. Large groups even out better; small ones fit L2."""
         sizes, inside = {1}, 1
         for extent in (loop.extent for loop in reversed(batch)):
             sizes |= {inside * part for part in range(2, min(extent, _LARGEST_GROUP) + 1) if extent % part == 0}
@@ -190,6 +190,12 @@ class _Tiler:
             self.fill(caches, inner, inner)
         guest.finish(self.sch, own_steps)
 
+    def is_read_once(self, read: Access) -> bool:
+        """Whether all rows fit in one tile, and each of the batch has such an operand of its own."""
+        batch, m, *_ = self.nesting.product
+        own = math.prod(extent for index, extent in zip(read.indices, read.buffer.shape) if index not in self.sides)
+        return m.extent <= self.atom.m and own == math.prod(loop.extent for loop in batch)
+
     def fill(self, caches: list[Stage], loop: Loop, ring: Loop, is_one_step: bool = False) -> None:
         """`loop` is the reader's version of `ring`."""
         sch = self.sch
@@ -200,6 +206,8 @@ class _Tiler:
             sch.compute_at(cache, loop)
             if self.atom.is_warpgroup and suits_tma(partial(tma_source, copy), sides):
                 sch.copy_with(cache, "tma")
+                if self.is_read_once(read):
+                    sch.stream(cache)
             else:
                 sch.vector_width(cache, gather_width(copy))
         self.rings[ring] = _DEPTHS if not is_one_step else _DEPTHS_FOR_ONE_STEP if self.atom.is_warpgroup else (1,)

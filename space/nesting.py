@@ -196,7 +196,7 @@ class _Chooser:
         return Nesting(self.root, product, chain, passes + partners, [self._feeder(last, product, [])], False)
 
     def part_that_follows(self, source: Stage) -> Stage:
-        """A sum runs online against only one maximum. With two, as in a difference of softmaxes, it becomes two sums."""
+        """A sum runs online against one maximum. With two, as in a difference of softmaxes, it becomes two sums."""
         maxima = [stage for stage in self.reductions if self.sch.definition(stage).reducer_name == "max"]
         if len(maxima) != 2 or source not in self.sources:
             raise Mismatch("it need not be distributed")

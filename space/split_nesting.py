@@ -38,7 +38,9 @@ def _piece_counts(sch: Schedule, root: Stage, target: Target) -> list[int]:
         return []
     batch, rows, _, length = (math.prod(axis.extent for axis in axes) for axes in roles)
     tiles = batch * -(-rows // WGMMA.m)
-    wanted = (blocks * target.cores // tiles for blocks in _BLOCKS_PER_SM if tiles < _FULL_ENOUGH * target.cores)
+    wanted = (
+        max(blocks * target.cores // tiles, 1) for blocks in _BLOCKS_PER_SM if tiles < _FULL_ENOUGH * target.cores
+    )
     lengths = (max(round_up(-(-length // count), _STEP), _SHORTEST_PIECE) for count in wanted)
     return sorted({-(-length // each) for each in lengths} - {1})
 
@@ -58,7 +60,7 @@ def _cut(sch: Schedule, root: Stage, parts: int) -> list[Stage]:
         dims = {dim for read in reads for dim, index in enumerate(read.indices) if step in variables(index)}
         if len(dims) != 1:
             raise Mismatch("each product must have one dimension along the sum")
-        sch.cut_dimension(source, *dims, step.extent)
+        sch.cut_dimension(source, dims.pop(), step.extent)
         outline_factors(sch, source)
     sch.stages()  # gives handles on the pieces of the sums too
     partial = next(x for x in sch.producers(root) if sch.definition(x).buffer.size > sch.definition(root).buffer.size)

@@ -42,3 +42,15 @@ def random_chain(rng):
         tensor = linear(operand, given(rng.choice(sides), tensor.shape[-1]), "product")
     tensor = rng.choice([biased, scaled, beside, lambda x: x])(tensor)
     return ms.Workload(inputs, [*outputs, rounded(tensor, dtype, "out")])
+
+
+def random_attention(rng, scale=1):
+    """With any of its options. Lengths grow with `scale`."""
+    kv_heads, q_len = rng.choice([1, 2, 3]), rng.choice([1, 3, 64, 77, 200, 256, 330])
+    keys = {"batch": rng.choice([1, 2]) * scale, "kv_heads": kv_heads, "heads": kv_heads * rng.choice([1, 1, 2, 4])}
+    keys |= {"q_len": q_len * (scale if q_len > 3 else 1), "head_dim": rng.choice([16, 40, 64, 96, 128, 256])}
+    keys |= {"kv_len": rng.choice([max(keys["q_len"], 16), keys["q_len"] + rng.randint(9, 600 * scale)])}
+    keys |= {"value_dim": rng.choice([keys["head_dim"], 32, 72]), "causal": rng.random() < 0.7}
+    keys |= {"window": rng.choice([0, 0, 5, 100, 256]) * keys["causal"], "softcap": rng.choice([0, 0, 0, 2])}
+    keys |= {"logsumexp": rng.random() < 0.25, "scale": rng.choice([None, 0.7])}
+    return ms.workload("attention", **keys, dtype=rng.choice(["float16", "bfloat16"] * 3 + ["float32"]))

@@ -34,7 +34,8 @@ from metasched.vendor.calls import LibraryCall, library_call
 from metasched.vendor.instantiation import instantiation
 from metasched.vendor.loops import library_block
 
-_TMA_TENSOR = {"tma_load": 2, "tma_load_patches": 2, "tma_store": 1}  # the argument that coordinates follow
+_TMA_TENSOR = {"tma_load": 2, "tma_stream": 2, "tma_load_patches": 2, "tma_store": 1}  # what coordinates follow
+_TMA_SIZES = "shape", "box", "pixels", "stride", "start"
 
 
 def generate_cuda(lowered: Program, target: Target, label: str = "") -> Source:
@@ -112,8 +113,9 @@ class _CudaPrinter(Printer):
 
     def tensor_map(self, call: Call) -> TensorMap:
         buffer, swizzle, width = _tensor(call), int_attr(call.attrs, "swizzle"), int_attr(call.attrs, "width")
-        shape, box, *patches = (sizes_attr(call.attrs, key) for key in ("shape", "box", "pixels", "stride", "start"))
-        return TensorMap(self.numbers[buffer], buffer.dtype.itemsize, shape, box, swizzle, width, *patches)
+        shape, box, pixels, stride, start = (sizes_attr(call.attrs, key) for key in _TMA_SIZES)
+        tiles, is_streamed = (shape, box, swizzle, width), call.name == "tma_stream"
+        return TensorMap(self.numbers[buffer], buffer.dtype.itemsize, *tiles, pixels, stride, start, is_streamed)
 
     def loop_hint(self, loop: For) -> list[str]:
         if loop.kind == UNROLLED:

@@ -33,6 +33,7 @@ typedef struct {
   uint32_t steps[5], box[5];
   bool is_patches;
   int lower[3], upper[3];
+  int l2_promotion;
 } ms_tensor_map;
 
 // A CPU's kernel or the call of a library. It gives why it failed, or NULL.
@@ -51,7 +52,7 @@ typedef struct {
 #include <dlfcn.h>
 #include <pthread.h>
 
-enum { MS_PROGRAMMATIC_STREAM_SERIALIZATION = 6, MS_INTERLEAVE_NONE = 0, MS_L2_PROMOTION_256B = 3, MS_OOB_FILL_NONE = 0 };
+enum { MS_PROGRAMMATIC_STREAM_SERIALIZATION = 6, MS_INTERLEAVE_NONE = 0, MS_OOB_FILL_NONE = 0 };
 
 typedef struct {
   unsigned grid[3], block[3], shared_bytes;
@@ -112,10 +113,10 @@ static int ms_encode(void* encoded, const ms_tensor_map* map, void* data) {
   if (map->is_patches)
     MS_CUDA(cuTensorMapEncodeIm2col, encoded, map->data_type, map->rank, data, map->extents, map->byte_strides,
             map->lower, map->upper, map->box[0], map->box[1], map->steps, MS_INTERLEAVE_NONE, map->swizzle,
-            MS_L2_PROMOTION_256B, MS_OOB_FILL_NONE);
+            map->l2_promotion, MS_OOB_FILL_NONE);
   else
     MS_CUDA(cuTensorMapEncodeTiled, encoded, map->data_type, map->rank, data, map->extents, map->byte_strides,
-            map->box, map->steps, MS_INTERLEAVE_NONE, map->swizzle, MS_L2_PROMOTION_256B, MS_OOB_FILL_NONE);
+            map->box, map->steps, MS_INTERLEAVE_NONE, map->swizzle, map->l2_promotion, MS_OOB_FILL_NONE);
   return METASCHED_OK;
 }
 

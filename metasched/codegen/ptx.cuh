@@ -358,6 +358,12 @@ template <int Blocks = 1, class... At> MS_INLINE void tma_load(long long* full, 
   if constexpr (Blocks == 1) { MS_BOX(MS_LOAD("", ""), ", [%1]") }
   else { MS_BOX(MS_LOAD("", ".multicast::cluster"), ", [%1], %3") }
 }
+// For what is read once. The constant is the policy of L2 that evicts it first.
+template <class... At> MS_INLINE void tma_stream(long long* full, void* tile, const TensorMap& map, At... at) {
+  const int x[] = {(int)at...}, barrier = shared_address(full);
+  const unsigned short receivers = 0;
+  MS_BOX(MS_LOAD("", ".L2::cache_hint"), ", [%1], 0x12f0000000000000")
+}
 // The coordinates are those of the first pixel's first tap. The offsets of the tap that is wanted follow them.
 template <int Blocks = 1, class... At>
 MS_INLINE void tma_load_patches(long long* full, void* tile, const TensorMap& map, At... at) {

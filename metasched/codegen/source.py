@@ -10,7 +10,8 @@ from metasched.vendor import CUTLASS, GENERATED, ORIGINS
 # Buffers are numbered: the inputs, then the outputs, then the scratch buffers.
 
 _SIZES = "shape", "box", "pixels", "stride", "start"
-_OMITTED = {"cluster": 1, "overlaps": False, "width": 0, "pixels": (), "stride": (), "start": ()}  # from stored text
+# What stored text leaves out.
+_OMITTED = {"cluster": 1, "overlaps": False, "width": 0, "pixels": (), "stride": (), "start": (), "streamed": False}
 
 HOST = "host"  # in the place of an architecture, for C that is no kernel
 
@@ -25,10 +26,11 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int
     width: int = 0  # where rows end, if a gap follows them
-    # The rest is for the patches of an image.
+    # These three are for the patches of an image.
     pixels: tuple[int, ...] = ()
     stride: tuple[int, ...] = ()
     start: tuple[int, ...] = ()
+    streamed: bool = False  # then L2 fetches no more than is asked for
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from metasched.codegen.source import TensorMap
 from metasched.hardware.tma import last_corner
 from metasched.ir.expr import row_major_strides
 
-# The values of CUtensorMapDataType and CUtensorMapSwizzle, by size in bytes.
-_UNSIGNED_TYPES, _SWIZZLES = {1: 0, 2: 1, 4: 2}, {32: 1, 64: 2, 128: 3}
+# The values of CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion, by size in bytes.
+_UNSIGNED_TYPES, _SWIZZLES, _L2_PROMOTIONS = {1: 0, 2: 1, 4: 2}, {32: 1, 64: 2, 128: 3}, {128: 2, 256: 3}
 
 
 class Encoding(NamedTuple):
@@ -23,6 +23,7 @@ class Encoding(NamedTuple):
     is_patches: bool
     lower: tuple[int, ...]  # the corners of patches
     upper: tuple[int, ...]
+    l2_promotion: int
 
 
 def encoding_of(spec: TensorMap) -> Encoding:
@@ -37,4 +38,5 @@ def encoding_of(spec: TensorMap) -> Encoding:
         is_patches=bool(spec.pixels),
         lower=spec.start[::-1],
         upper=tuple(last_corner(spec.shape, spec.pixels, spec.stride, spec.start))[::-1],
+        l2_promotion=_L2_PROMOTIONS[128 if spec.streamed else 256],
     )

@@ -59,7 +59,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pivot": lambda a, b: np.clip(np.clip(0, np.minimum(a, b), np.maximum(a, b)), -(2.0**64), 2.0**64),
 }
 _TOUCHY = {"div", "log", "sqrt", "pow", "exp", "sin", "cos", "floor", "ceil", "round", "lt", "le"}
-_MEDIAN_SAMPLES = 1000
+_MEDIAN_SAMPLES, _MASKING = 1000, -1e3
 _REDUCERS: dict[str | None, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
@@ -291,9 +291,14 @@ def _is_rounded(expr: Expr) -> bool:
 
 
 def _size(array: Array) -> Array:
-    """Each element's size, plus the usual one: what is small may be the difference of larger values."""
-    size = np.abs(array)
-    return np.asarray(size + np.median(np.nan_to_num(size.reshape(-1)[:: 1 + size.size // _MEDIAN_SAMPLES])))
+    """Each element's size, plus the usual one: what is small may be the difference of larger values.
+
+    No rounding moves an infinity, and the hugely negative values of a mask say nothing of the others' size.
+    """
+    finite = np.nan_to_num(array, posinf=0, neginf=0)
+    sample = np.reshape(array, -1)[:: 1 + np.size(array) // _MEDIAN_SAMPLES]
+    usual = sample[np.isfinite(sample) & (sample > _MASKING)]
+    return np.asarray(np.abs(finite) + (np.median(np.abs(usual)) if usual.size else 0))
 
 
 def working_dtype(dtype: DType) -> np.dtype[Any]:

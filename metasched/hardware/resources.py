@@ -56,7 +56,7 @@ def shuffle_group(extent: int, stride: int, threads: int) -> int:
 
 
 def dealt_place(block: Expr, turn: Expr, blocks: int, cluster: int) -> Expr:
-    """Which of a turn's sorted tiles a persistent block takes. Every other turn goes backwards, which evens them out."""
+    """Which of a turn's sorted tiles a persistent block takes. Every other turn goes backwards, to even them out."""
     backwards = Const(blocks - cluster) - block // cluster * cluster + block % cluster
     return op("select", op("eq", turn % 2, 0), block, backwards)
 

@@ -35,6 +35,7 @@ INTRINSICS = {
     "mbarrier_wait": Intrinsic((_ADDRESS, INDEX)),
     "fence_async_proxy": Intrinsic(),
     "tma_load": Intrinsic((_ADDRESS,) * 3, _BOX, True, only_reads=(2,), optional=("width", "multicast")),
+    "tma_stream": Intrinsic((_ADDRESS,) * 3, _BOX, True, only_reads=(2,), optional=("width",)),
     # The tap's offset in each dimension of the image comes before the coordinates.
     "tma_load_patches": Intrinsic(
         (_ADDRESS,) * 3, (*_BOX, "pixels", "stride", "start"), True, only_reads=(2,), optional=("multicast",)

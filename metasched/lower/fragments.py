@@ -128,7 +128,8 @@ def _own_rows(block: Block, atom: Atom, thread: Var) -> Body:
         *starts, columns = body
         if not isinstance(columns, For):
             raise BuildError(f"{block.name} must start each result of a row, and then go along the row")
-        distances = [lanes.stride << bit for bit in range(lanes.extent.bit_length() - 1)]
+        has_terms = bool(stores(columns.body))  # a mask may be known to hide them all
+        distances = [lanes.stride << bit for bit in range(lanes.extent.bit_length() - 1) if has_terms]
         exchanges = (x for distance in distances for x in _with_terms_of_others(block, starts, columns, distance))
         body = *starts, *_Side.of(columns, atom.columns, thread).around(columns.body), *exchanges
     return _Side.of(rows, atom.rows, thread).around(body)

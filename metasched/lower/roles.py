@@ -85,7 +85,7 @@ class _Roles:
     def _roles_of(self, stmt: Stmt, passes: Passes) -> tuple[Body, Body]:
         if not isinstance(stmt, For) or not any(map(_is_specialized, statements((stmt,)))):
             return (stmt,) if isinstance(stmt, Let) else (), (self._awaiting(stmt),)
-        inside, advance = passes.inside(stmt), ()
+        inside, advance = passes.inside(stmt), Body()
         if set(variables(stmt.extent)) - {self.block}:
             self.counters.append(counter := Counter.of(stmt))
             _, inside, advance = counter

@@ -41,6 +41,7 @@ class TmaTransfer(ABC):
     load: str  # the instruction
     tensor: Buffer
     attrs: Attrs
+    is_streamed = False
 
     def __init__(self, loops: list[For], place: Sequence[Expr], shape: Sequence[int]) -> None:
         """`place` is an element's place in a tile of `shape`, whose last two long dimensions are the matrix."""
@@ -86,7 +87,8 @@ class TmaTransfer(ABC):
         """With several `sharers`, the block of this `rank` loads its slice for all."""
         multicast: Attrs = {"multicast": sharers} if sharers > 1 else {}
         boxes = self._boxes(tile, slot, self.rows // sharers, rank)
-        return [Call(self.load, (barrier, *args), {**attrs, **multicast}) for args, attrs in boxes]
+        name = "tma_stream" if self.is_streamed and sharers == 1 else self.load
+        return [Call(name, (barrier, *args), {**attrs, **multicast}) for args, attrs in boxes]
 
     def stores(self, tile: Buffer, slot: Expr) -> list[Call]:
         return [Call("tma_store", *box) for box in self._boxes(tile, slot, self.rows, ZERO)]
@@ -110,7 +112,7 @@ class BoxTransfer(TmaTransfer):
         self, loops: list[For], place: Sequence[Expr], shape: Sequence[int], element: Access, mask: Expr, attrs: Attrs
     ) -> None:
         super().__init__(loops, place, shape)
-        self.tensor, self.mask = element.buffer, mask
+        self.tensor, self.mask, self.is_streamed = element.buffer, mask, bool(attrs.get("streamed"))
         joined = sizes_attr(attrs, "joined") or (1,) * len(element.indices)
         view = joined_shape(self.tensor.shape, joined)
         if sum(joined) != len(element.indices) or len(joined) < 2 or int_attr(attrs, "width") > view[-1]:

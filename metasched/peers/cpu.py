@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from metasched.compute.reference import reference
 from metasched.errors import TuningError
 from metasched.peers.score import Score
 from metasched.runners import LocalRunner
-from metasched.runners.check import Checker
+from metasched.runners.check import Checker, affordable_reference
 from metasched.runtime.kernel import Kernel
 from metasched.search.interfaces import Failure
 
@@ -29,9 +28,11 @@ def score_on_cpu(kernel: Kernel) -> Score:
 def error_against_reference(kernel: Kernel) -> float:
     """That of the worst output. Elements that the reference gives as NaN or infinite must be just that."""
     inputs, errors = Checker.with_random_inputs(kernel.workload).inputs, []
+    reference, rows = affordable_reference(kernel.workload, inputs)
     with np.errstate(all="ignore"):
-        for found, exact in zip(_listed(kernel(*inputs)), _listed(reference(kernel.workload, *inputs))):
-            found, exact = np.asarray(found, np.float64), np.asarray(exact, np.float64)
+        for result, tensor in zip(_listed(kernel(*inputs)), kernel.workload.outputs):
+            found = np.asarray(result[np.ix_(*rows[tensor])] if rows else result, np.float64)
+            exact = np.asarray(reference.values(tensor), np.float64)
             gaps = np.where((found == exact) | (np.isnan(found) & np.isnan(exact)), 0, found - exact)
             errors.append(np.linalg.norm(gaps.ravel()) / (np.linalg.norm(exact[np.isfinite(exact)]) or 1))
     return float(np.max(errors))

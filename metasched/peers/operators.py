@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from metasched.peers.attention import attention_calls
 from metasched.peers.racing import Call
 from metasched.workloads.conv import LAYOUTS
 from metasched.workloads.parameters import pair
@@ -37,6 +38,8 @@ def peers_of(op: str, keys: Keys) -> dict[str, Peer]:
         return {}
     if op in ("gemm", "conv2d"):
         return _gemm(keys) if op == "gemm" else _conv2d(keys)
+    if op == "attention":
+        return {} if keys["logsumexp"] else {name: Peer(call) for name, call in attention_calls(keys).items()}
     if op.endswith("pool2d"):
         window = [pair(key, keys[key], 0) for key in ("kernel", "stride", "padding")]
         return _in_layouts(lambda x: getattr(F, op)(x, *window), lambda x: [x.movedim(-1, 1)], _channels_to_end)

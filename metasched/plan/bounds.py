@@ -104,7 +104,7 @@ class _Tile:
             case Op("le", (gap, Const(0))) if self._is_known(gap):
                 form = affine(gap)
                 moving = {term: scale for term, scale in form.terms.items() if axis in variables(term)}
-                if len(moving) == 1 and (unit := _divisor(*moving, axis)):
+                if len(moving) == 1 and (unit := _divisor(next(iter(moving)), axis)):
                     rest, (scale,) = self._ends_of_sum(form.plus(Affine(moving), -1))[0], moving.values()
                     room = (ZERO - rest) // abs(scale)  # for the term, or for its negation
                     return (low, room * unit + (unit - 1)) if scale > 0 else (ZERO - room * unit, high)

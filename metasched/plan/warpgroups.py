@@ -44,14 +44,13 @@ def warpgroup_launch(
     depths, consumers = rings(kernel), roles.threads // WARPGROUP_THREADS - 1
     for member in members:
         _check_operands(member.tree, member.operands)
+        _check_lag(member.tree)
     if any(depth < 2 and (loop.extent > 1 or not kernel.guests) for loop, depth in depths.items()):
         raise Rejection("a specialized pipeline of one stage")
     if roles.cluster > 1 and all(operand.sharers == 1 for operand in operands):
         raise Rejection("a cluster that shares no tile")
     if roles.teams > 1 and (len(depths) > 1 or options.skip_masked or posts_of_rows(kernel, consumers)):
         raise Rejection("teams in a kernel with several rings, that skips steps, or whose warpgroups share rows")
-    for member in kernel.members:
-        _check_lag(member)
     stored = ((tree, x) for tree in kernel.members for x in tree.epilogues if x.buffer in kernel.results)
     staged = [_staging(tree, epilogue) for tree, epilogue in stored if epilogue.transfer.engine in STAGING]
     launch = roles._replace(shared_bytes=shared_layout(shared_table(kernel, operands, consumers, staged))[1])

@@ -16,7 +16,7 @@ _SCALINGS = aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar
 
 
 def chain_into(last: Node, traits: Mapping[Node, Traits], free: Collection[Node]) -> list[Node]:
-    """With the copies that prepare their factors, since a chain reads those wherever they lie. Empty if there is none."""
+    """With the copies that prepare their factors, which a chain reads wherever they lie. Empty if there is none."""
     anchor = traits[last].anchor
     assert anchor
     calls = [last] if anchor.op == "attention" else []

@@ -86,8 +86,8 @@ class Translation:
     def _anchored(self, call: AtenCall) -> Term:
         anchor = ANCHORS[call.target](call)
         if anchor.in_chain and self._is_chain:
-            result = anchor.in_chain()
-            return Term.of(call.shape, call.dtype, lambda *index: anchor.finished(result[index], index))
+            chained = anchor.in_chain()
+            return Term.of(call.shape, call.dtype, lambda *index: anchor.finished(chained[index], index))
         arrays = [self._dense(term, order) for term, order in anchor.operands]
         keys = anchor.keys | {"dtype": anchor.operands[0][0].dtype}
         plain = describe(anchor.op, keys | {"out_dtype": "float32"}).workload

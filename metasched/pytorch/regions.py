@@ -1,8 +1,8 @@
 """Cuts a graph into regions, each of which should make about one kernel.
 
-A product takes its epilogue, and in attention the products before it. A reduction takes its neighbours, and any other call its producers. This decides speed alone:
-the translation of any set of calls is right. A region runs in the place of its last call, so none of its values may be
-needed elsewhere before that.
+A product takes its epilogue, and in attention the products before it. A reduction takes its neighbours, and any other
+call its producers. This decides speed alone: the translation of any set of calls is right. A region runs in the place
+of its last call, so none of its values may be needed elsewhere before that.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -52,7 +52,7 @@ class Partition:
         self._free, self._places = set(self.traits), dict[Node, list[Collection[Node]]]()
         for node in (node for node, traits in self.traits.items() if traits.anchor):
             if node in self._free and (chain := chain_into(node, self.traits, self._free)):
-                self._claim(node, lambda seed, chain=chain: list({*chain, *self._with_epilogue(seed)}), is_chain=True)
+                self._claim(node, partial(self._with_chain, chain), is_chain=True)
         for node in (node for node, traits in self.traits.items() if traits.anchor):
             self._claim(node, self._with_epilogue)
         for node in (node for node, traits in self.traits.items() if traits.rows):
@@ -109,6 +109,9 @@ class Partition:
                 if has_one_result and not is_fed and not self._is_better_read(calls[-1]):
                     return calls
         raise AssertionError("an anchor alone is a region")
+
+    def _with_chain(self, chain: list[Node], seed: Node) -> list[Node]:
+        return list({*chain, *self._with_epilogue(seed)})
 
     def _is_better_read(self, node: Node) -> bool:
         """Whether it is a cast to a wider type, which its readers can take at no cost."""

@@ -49,6 +49,7 @@ class _TensorMap(ctypes.Structure):
         *((name, c_uint32 * 5) for name in ("steps", "box")),
         ("is_patches", c_bool),
         *((name, c_int * 3) for name in ("lower", "upper")),
+        ("l2_promotion", c_int),
     )
 
 

@@ -246,7 +246,7 @@ class AlgebraPrimitives(Recorder):
 
 
 def _elementwise(total: Definition, value: Expr) -> Nest:
-    """The stage that gives a sum's result from a value over its axes. It has one for each dimension, even a split one."""
+    """The stage that gives a sum's result from a value over its axes. It has an axis for each dimension."""
     axes = tuple(Axis(variables(index)[0].name, extent=n) for index, n in zip(total.indices, total.buffer.shape))
     digits = (
         (x, axis // stride) for index, axis in zip(total.indices, axes) for x, stride in affine(index).terms.items()

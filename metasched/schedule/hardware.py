@@ -79,6 +79,14 @@ class HardwarePrimitives(Recorder):
         nest.transfer = nest.transfer._replace(engine=engine, parts=count)
 
     @primitive
+    def stream(self, stage: Stage) -> None:
+        """Tells L2 that the tiles which TMA fills are not read again, so it fetches no more and drops them first."""
+        nest = self._state.nest(stage)
+        if nest.is_epilogue or nest.transfer.engine != "tma":
+            raise Illegal(f"{stage.name} must be a tile that TMA fills")
+        nest.transfer = nest.transfer._replace(streamed=True)
+
+    @primitive
     def pipeline(self, loop: Loop, depth: int | Choice) -> None:
         """Keeps `depth` copies of the shared tiles at `loop`, and fills them ahead, asynchronously."""
         self._state.owner(loop).annotate(loop, pipeline=positive(depth, "the depth"))

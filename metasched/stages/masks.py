@@ -34,7 +34,7 @@ from metasched.stages.tree import KernelTree
 
 
 class Mask(NamedTuple):
-    """What hides some of a member's elements from the reductions that run along a loop. All is in the member's terms."""
+    """What hides some of a member's elements from the reductions that run along a loop. All is in its terms."""
 
     definition: Definition
     tests: tuple[tuple[Expr, Const], ...]  # each with the value that it has for an element that counts
@@ -138,10 +138,7 @@ def _folded(expr: Expr, known: Mapping[Expr | Buffer, Const]) -> Const | None:
             return taken if test else other
         case "select", [None, taken, other] if taken == other:
             return taken
-        case ("and", [Const(False) as decisive, _] | [_, Const(False) as decisive]) | (
-            "or",
-            [Const(True) as decisive, _] | [_, Const(True) as decisive],
-        ):
+        case "and" | "or", _ if (decisive := TRUE if expr.name == "or" else FALSE) in args:
             return decisive
         case ("mul", [Const() as factor, _] | [_, Const() as factor]) | ("div", [Const() as factor, _]) if is_zero(
             factor

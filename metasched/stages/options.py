@@ -40,6 +40,7 @@ class Transfer(NamedTuple):
     vector_width: int | None = None
     engine: str | None = None
     parts: int = 1  # in which an epilogue goes through shared memory
+    streamed: bool = False  # what TMA loads is not read again
 
 
 class TileLayout(NamedTuple):

@@ -1,7 +1,7 @@
 import metasched as ms
 from benchmarks.chain_definitions import workload_of
 from metasched.cost_model.estimate import estimate, floor_us
-from metasched.cost_model.features import kernel_features
+from metasched.cost_model.features import _of_stages
 from tests.support import HOPPER, sketch_named
 
 
@@ -30,4 +30,5 @@ def test_features_count_the_work_of_guests():
     (guest,) = kernel.guests
     assert (guest.special_functions, guest.row_reductions) == (1, 2)
     without = kernel._replace(guests=(guest._replace(special_functions=0),))
-    assert sum(a != b for a, b in zip(kernel_features(kernel, HOPPER), kernel_features(without, HOPPER))) == 1
+    guess = estimate(kernel, HOPPER)
+    assert sum(a != b for a, b in zip(_of_stages(kernel, guess, HOPPER), _of_stages(without, guess, HOPPER))) == 1

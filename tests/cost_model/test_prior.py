@@ -58,7 +58,7 @@ def test_numpy_walks_the_trees_as_xgboost_does(examples):
 
 def test_no_recorded_workload_is_one_that_is_benchmarked():
     folder = Path(recordings.FOLDER).parent
-    tables = [*folder.glob("suite/*.csv"), folder / "other_shapes.csv"]
+    tables = [*folder.glob("suite/*.csv"), folder / "other_shapes.csv", folder / "attention.csv"]
     benchmarked = {each.workload.key for each in read_workloads(list(map(str, tables)))}
     recorded = {workload_of(each.workload).key for each in recordings.read()}
     assert len(benchmarked) > 40 and len(recorded) >= 100 and recorded.isdisjoint(benchmarked)

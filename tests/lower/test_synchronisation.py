@@ -42,6 +42,13 @@ KERNELS = {
         "wgmma",
         WGMMA,
     ),
+    # Two consumers in ping-pong, whose second products lag, over tiles of unequal lengths.
+    "lagging": (
+        ms.workload("attention", heads=2, q_len=288, head_dim=16, causal=True, dtype="float16"),
+        HOPPER,
+        "nested wgmma",
+        [*categorical(1, 0, 0, 0, 0), ("SamplePerfectTile", [3, 1]), *categorical(1, 0, 0, 0, 1, 1, 0)],
+    ),
     "gather": (
         ms.workload("conv2d", n=1, h=16, w=16, c=16, k=32, kernel=3, padding=1, dtype="float16"),
         HOPPER,
@@ -104,6 +111,10 @@ def test_the_kernels_are_right_as_emitted(kernel):
         ("paired", r"ms::tma_load<2>", "ms::tma_load", 0, "deadlock"),
         ("paired", r"ms::mbarrier_wait\(order.*", "", 0, "wrong|deadlock|too many"),
         ("paired", r"ms::mbarrier_wait\(landed.*", "", 0, "wrong|too many"),
+        ("lagging", r"wgmma_wait<1>", "wgmma_wait<2>", 0, "wrong"),
+        ("lagging", r"ms::wgmma_wait<0>\(\);", "", 1, "wrong|change while it runs"),
+        ("lagging", r"steps\[0\] = \(int.*", "", 0, "wrong|deadlock|too many"),
+        ("lagging", r"ms::mbarrier_arrive\(order.*", "", 1, "deadlock"),
         ("threads store", r"ms::warpgroup_barrier.*", "", 1, "wrong"),
         ("patches", r"(tma_load_patches.*) - 1,", r"\1 - 2,", 0, "outside its bounding box"),
         ("gather", r"ms::cp_async_arrive.*", "", 0, "wrong"),

@@ -20,6 +20,8 @@ IMAGE = "conv2d n=2 h=7 w=6 c=4 k=6 kernel=3x2"
         f"{IMAGE} stride=2x1 padding=1x0 groups=2 epilogue=bias+add_residual+relu",
         f"{IMAGE} layout=nchw dilation=2 epilogue=relu+bias+mul_residual residual_shape=row",
         f"{IMAGE} layout=nhwc_hwio epilogue=bias bias_shape=row",
+        "attention heads=4 kv_heads=2 q_len=5 kv_len=9 head_dim=8 value_dim=4 causal=1 window=3 softcap=2",
+        "attention batch=2 heads=2 q_len=5 head_dim=8 scale=0.3",
         "max_pool2d n=1 h=7 w=6 c=3 kernel=3 stride=2 padding=1",
         "avg_pool2d n=1 h=7 w=6 c=3 kernel=3 stride=2 padding=1",
         *(f"{op} m=3 n=10" for op in ("softmax", "layer_norm", "rms_norm")),

@@ -75,7 +75,7 @@ CASES = {
     "a product as a bias": (lambda x, g, u: torch.addmm(x @ g, x, u), [(5, 8), (8, 6), (8, 6)], ["gemm", "gemm bias"]),
     "alpha": (lambda c, a, b: torch.addmm(c, a, b, alpha=2), [(6,), (5, 8), (8, 6)], ["gemm bias"]),
     "nothing to sum": (lambda a, b: a @ b + 1, [(5, 0), (0, 6)], ["add"]),
-    "attention": (attention, [(2, 5, 8), (24, 8)], ["gemm"]),
+    "attention": (attention, [(2, 5, 8), (24, 8)], ["gemm", "_scaled_dot_product_flash_attention_for_cpu"]),
     "convolution": (
         lambda x, w, b: F.conv2d(x, w, b, (2, 1), (1, 0), (1, 2)).relu(),
         [IMAGE, FILTERS, (6,)],

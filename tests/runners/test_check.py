@@ -109,3 +109,23 @@ def test_what_magnifies_rounding_passes_but_one_wrong_row_does_not(element):
     assert checker.fault([out.reshape(-1).view(np.uint8)]) is None
     out[-1] = out[-2]
     assert checker.fault([out.reshape(-1).view(np.uint8)])
+
+
+def test_huge_scores_are_evaluated_only_for_every_so_manyth_row(monkeypatch):
+    monkeypatch.setattr(importlib.import_module("metasched.compute.excerpt"), "_MOST_HIDDEN", 2**14)
+    workload = ms.workload("attention", heads=2, kv_heads=1, q_len=100, head_dim=8, causal=True, logsumexp=True)
+    checker = check.Checker(workload, inputs := random_inputs(workload))
+    assert [window.box[2] for window in checker.windows] == [range(1, 100, 7)] * 2
+    out, logs = (each.astype(np.float32) for each in ms.reference(workload, *inputs))
+    assert fault_of(workload, inputs, [out, logs]) is None
+    out[0, 1, 64:72, 3] += 0.01
+    assert "[0, 1, 64, 3] is" in fault_of(workload, inputs, [out, logs])
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, -1e9])
+def test_a_mask_does_not_excuse_errors_in_what_it_leaves(hidden):
+    x, r = ms.placeholder((40, 40)), ms.reduce_axis(40)
+    scores = ms.compute(x.shape, lambda i, j: ms.where(4 * j <= i, x[i, j] * 3, hidden))
+    workload = ms.Workload([x], [ms.compute(40, lambda i: ms.sum(ms.exp(scores[i, r]), r))])
+    out = ms.reference(workload, *(inputs := random_inputs(workload))).astype(np.float32)
+    assert fault_of(workload, inputs, [out]) is None and fault_of(workload, inputs, [out * np.float32(1.01)])

@@ -4,6 +4,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import metasched as ms
+from benchmarks import chain_definitions as defined
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.hardware.target import resolve_target
@@ -129,3 +130,29 @@ def test_random_kernels_pass_also_when_only_a_corner_is_compared(make, target, r
 )
 def test_the_reference_of_a_large_workload_stays_small(keys):
     assert 2**17 < hard_inputs.reference_work(ms.workload(keys.pop("op"), **keys)) <= 2**20
+
+
+def with_a_bias(keys):
+    q, k, v, bias = (ms.placeholder(shape) for shape in [(16, 64), (keys, 64), (8, keys), (16, keys)])
+    scores = defined.mapped(defined.linear(q, k, "products"), lambda row, j, x: x / 8 + bias[*row, j], "scores")
+    return ms.Workload([q, k, v, bias], [defined.linear(defined.softmax(scores, None), v, "out")])
+
+
+@pytest.mark.parametrize(
+    "shifted",
+    [
+        lambda scores: np.minimum(scores - rows(np.max, scores[:, :16]), 8),  # by the first tile's maximum, for good
+        lambda scores: np.minimum(scores - rows(np.max, scores[:, -16:]), 8),
+        lambda scores: scores - rows(np.max, scores) + 0 * rows(np.max, scores[:, -16:]),  # a masked tile gives NaN
+    ],
+)
+def test_a_maximum_that_grows_from_either_end_and_masked_tiles_are_tried(monkeypatch, shifted):
+    def planted(q, k, v, bias):
+        return [(weights := np.exp(shifted(q @ k.T / 8 + bias))) @ v.T / rows(np.sum, weights)]
+
+    monkeypatch.setattr(hard_inputs, "KINDS", {"growing": hard_inputs.KINDS["growing"]})
+    inputs = random_inputs(workload := with_a_bias(256))
+    with np.errstate(all="ignore"):
+        assert fault_of(workload, inputs, planted(*inputs)) is None
+        assert hard_fault(workload, lambda x: planted(*x)).startswith("on growing inputs")
+        assert hard_fault(workload, lambda x: [ms.reference(workload, *x).astype(np.float32)]) is None

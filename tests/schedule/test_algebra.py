@@ -1,8 +1,11 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
 import metasched as ms
 from benchmarks.chain_definitions import by_row, linear, mapped, rounded
+from metasched.ir.printer import print_expr
 from metasched.runners.check import random_inputs
 from tests.support import CPU, assert_right, fault_of, runner_of
 
@@ -169,3 +172,53 @@ def test_a_cache_cannot_copy_what_a_guest_computes():
     sch.reverse_compute_at(copies[1], i)
     with pytest.raises(ms.ScheduleError, match="copies from memory what its own kernel has yet to compute"):
         sch.program()
+
+
+def softmax_of(change, outputs=lambda scores, peak: []):
+    x = ms.placeholder((6, 50), name="x")
+    scores = mapped(x, lambda _, j, value: change(j, value), "scores")
+    peak = by_row(scores, ms.max, "peak")
+    weights = mapped(scores, lambda row, _, value: ms.exp(value - peak[row]), "weights")
+    total = by_row(weights, ms.sum, "total")
+    return ms.Workload([x], [weights, ms.compute(6, lambda i: peak[i] + ms.log(total[i])), *outputs(scores, peak)])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda j, x: ms.where(j < 30, x * 3, -np.inf),
+        lambda j, x: (ms.tanh(x) / 0.25 + ms.where(j % 2 == 0, 0.0, -np.inf)) * 0.75,
+    ],
+)
+def test_a_scale_leaves_a_maximum_and_its_terms(change):
+    sch = ms.Schedule(softmax_of(change))
+    sch.scale_last(sch.stage("peak"))
+    assert "* 3.0)" in print_expr(sch.definition(sch.stage("weights")).body)
+    assert_right(sch, CPU)
+
+
+@pytest.mark.parametrize(
+    ("workload", "message"),
+    [
+        (softmax_of(lambda _, x: x * -3), "no constant factor"),
+        (softmax_of(lambda j, x: ms.where(j < 30, x * 3, -5.0)), "no constant factor"),
+        (softmax_of(lambda _, x: x * 3, lambda scores, peak: [peak]), "must not be outputs"),
+        (softmax_of(lambda _, x: x * 3, lambda scores, peak: [scores]), "must not be outputs"),
+    ],
+)
+def test_other_scales_stay(workload, message):
+    sch = ms.Schedule(workload)
+    with pytest.raises(ms.ScheduleError, match=message):
+        sch.scale_last(sch.stage("peak"))
+
+
+@pytest.mark.parametrize(("dtype", "is_legal"), [("float32", True), ("float16", False)])
+def test_a_sum_is_distributed_unless_a_part_might_leave_the_range_of_its_cast(dtype, is_legal):
+    a, b, v = (ms.placeholder(shape, kind) for shape, kind in [((6, 50), "float32")] * 2 + [((5, 50), dtype)])
+    difference = mapped(a, lambda row, j, value: value - 2 * b[*row, j], "difference", dtype)
+    sch = ms.Schedule(ms.Workload([a, b, v], [linear(difference, v, "out")]))
+    sch.inline(sch.stage("difference"), sch.stage("out"))
+    with nullcontext() if is_legal else pytest.raises(ms.ScheduleError, match="loss of range"):
+        sch.distribute(sch.stage("out"))
+    assert sum(bool(sch.definition(stage).reducer) for stage in sch.stages()) == 1 + is_legal
+    assert_right(sch, CPU)

@@ -142,6 +142,6 @@ def test_a_very_long_reduction_keeps_its_accuracy(target):
 
 
 def test_of_too_many_combinations_each_variant_of_a_product_keeps_its_usual_companions():
-    names = [each.name for each in ms.sketches(workload_of("chain attention rows=4x1024 width=64 keys=1024"), HOPPER)]
+    names = [each.name for each in ms.sketches(workload_of("chain attention rows=4x300 width=128 keys=300"), HOPPER)]
     products = "wgmma", "paired wgmma with TMA stores", "mma tiles", "register tiles"
     assert len(names) == 32 and {"nested wgmma", *(f"{each}, rows, {each}" for each in products)} <= set(names)

@@ -201,6 +201,7 @@ void start_load(Box, Barrier, int blocks), start_store(Box), tma_store_commit(),
 template <int Blocks = 1, class T, class... At> void tma_load(Barrier barrier, Pointer<T> tile, const TensorMap& map, At... at) {
   start_load({whole_box(tile, map, sizeof...(at)), map, {at...}}, barrier, Blocks);
 }
+template <class... Arguments> void tma_stream(Arguments... arguments) { tma_load(arguments...); }
 template <int Blocks = 1, class T, class... At>
 void tma_load_patches(Barrier barrier, Pointer<T> tile, const TensorMap& map, At... at) {
   start_load({whole_box(tile, map, sizeof...(at) / 2 + 1, true), map, {at...}}, barrier, Blocks);

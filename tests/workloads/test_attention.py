@@ -1,12 +1,30 @@
+import random
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from hypothesis import assume, given, settings
 from torch.nn import functional as F
 
 import metasched as ms
 from metasched.cli.spec import read_workloads
+from metasched.hardware.target import resolve_target
 from metasched.runners.check import random_inputs
-from tests.support import AMPERE, CPU, HOPPER, assert_planned_right, assert_right, hard_fault, runner_of, sketch_named
+from tests.random_chains import random_attention
+from tests.support import (
+    AMPERE,
+    CPU,
+    HOPPER,
+    SCALE,
+    assert_planned_right,
+    assert_right,
+    generators,
+    hard_fault,
+    runner_of,
+    sketch_named,
+    valid_sample,
+)
 
 VARIANTS = {
     "plain": {},
@@ -54,8 +72,34 @@ def test_a_query_that_sees_no_key_gives_nan_and_spoils_no_other():
     assert hard_fault(workload, run) is None
 
 
-def test_a_cpu_computes_it():
-    assert_right(ms.sketches(attention("window"), CPU)[0].sample(0), CPU)
+@pytest.mark.parametrize(("target", "name"), [(CPU, "nested packed tiles"), (AMPERE, "nested register tiles")])
+@pytest.mark.parametrize("variant", ["shared keys", "window", "capped"])
+def test_floats_take_one_kernel_on_ordinary_cores(variant, target, name):
+    schedule = sketch_named(attention(variant, batch=4 if target is CPU else 1), target, name).sample(0)
+    assert len(assert_right(schedule, target).launches) == 1
+
+
+def random_candidate(rng, target, scale=1):
+    sketches = [each for each in ms.sketches(random_attention(rng, scale), target) if "nested" in each.name]
+    return valid_sample(rng.choice(sketches), target, rng.random()) if sketches else None
+
+
+@settings(max_examples=12 * SCALE)
+@given(generators)
+def test_random_candidates(rng):
+    target = replace(rng.choice([HOPPER, HOPPER, HOPPER, AMPERE]), cores=rng.choice([2, 6]))
+    assume(schedule := random_candidate(rng, target))
+    assume(schedule.workload.flops < 1e8)
+    assert_planned_right(schedule, target)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(16 * SCALE))
+def test_random_candidates_on_a_gpu(seed):
+    rng, gpu = random.Random(seed), resolve_target("cuda")
+    schedule = next(filter(None, (random_candidate(rng, gpu, scale=rng.choice([1, 3])) for _ in range(20))))
+    assert_right(schedule, gpu)
+    assert hard_fault(schedule.workload, runner_of(schedule, gpu)) is None
 
 
 def test_a_list_of_shapes_may_have_it(tmp_path):

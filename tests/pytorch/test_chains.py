@@ -1,0 +1,109 @@
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+import metasched as ms
+from benchmarks import attention_definitions as defined
+from metasched.ir.dtype import FLOAT32
+from metasched.pytorch.aten.attention import attention
+from metasched.pytorch.aten.calls import AtenCall
+from metasched.pytorch.aten.terms import Term
+from metasched.runners.check import random_inputs
+from metasched.stages.masks import skipping_masks
+from metasched.stages.steps import steps_of
+from tests.pytorch.support import assert_agree, compiled, steps
+from tests.support import HOPPER, assert_planned_right
+
+aten, LENGTH = torch.ops.aten, 130
+
+
+def heads(count=2, length=LENGTH):
+    return torch.randn(2, count, length, 16).half()
+
+
+def of_one_projection(x):
+    q, k, v = x.view(2, LENGTH, 3, 2, 16).permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(2, LENGTH, 32)
+
+
+def with_a_bias(q, k, v, bias):
+    shares = F.softmax(q * 0.25 @ k.transpose(2, 3) + bias, -1, dtype=torch.float32).to(q.dtype)
+    return (shares @ v).transpose(1, 2).contiguous()
+
+
+def by_hand(q, k, v):
+    scores = (q @ k.mT).float().masked_fill(~torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril(), -torch.inf) / 4
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    return (weights / weights.sum(-1, keepdim=True)).half() @ v
+
+
+def difference_of_softmaxes(q1, k1, q2, k2, v):
+    return (defined.scores_of(q1, k1).softmax(-1) - 0.5 * defined.scores_of(q2, k2).softmax(-1)) @ v
+
+
+def some_rows_see_nothing():
+    return (torch.rand(LENGTH, LENGTH) > 0.3) & (torch.arange(LENGTH)[:, None] % 7 > 0)
+
+
+# A function, its arguments, its kernels on a GPU, and whether those skip masked tiles.
+CASES = {
+    "shared keys": (defined.attention, lambda: [heads(4), heads(), heads()], 1, False),
+    "window": (partial(defined.attention, causal=True, window=40, softcap=5), lambda: [heads()] * 3, 1, True),
+    "one query": (defined.attention, lambda: [heads(length=1), heads(), heads()], 1, False),
+    "sigmoid": (defined.sigmoid_attention, lambda: [heads(), heads(), heads()], 1, True),
+    "differential": (defined.differential_attention, lambda: [heads() for _ in range(5)], 2, True),
+    "difference of softmaxes": (difference_of_softmaxes, lambda: [heads(1, 260) for _ in range(5)], 2, False),
+    "documents": (defined.document_attention, lambda: [*[heads()] * 3, torch.arange(260).view(2, -1) // 50], 1, True),
+    "bias": (with_a_bias, lambda: [heads(), heads(), heads(), torch.randn(2, 1, LENGTH, LENGTH).half()], 1, False),
+    "by hand": (by_hand, lambda: [heads(), heads(), heads()], 1, True),
+    "one projection": (of_one_projection, lambda: [torch.randn(2, LENGTH, 96).half()], 1, True),
+    "fused call": (
+        partial(F.scaled_dot_product_attention, enable_gqa=True),
+        lambda: [heads(4), *[heads()] * 2],
+        1,
+        False,
+    ),
+    "mask": (F.scaled_dot_product_attention, lambda: [heads(), heads(), heads(), some_rows_see_nothing()], 1, False),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_attention_agrees_with_eager_and_stores_no_scores_on_a_gpu(name, untuned):
+    function, arguments, kernels, skips = CASES[name]
+    (ours, reports), inputs, launches = compiled(function), arguments(), 0
+    assert_agree(ours(*inputs), function(*inputs), limit=4e-3)
+    assert not reports[0].left
+    for kernel, _ in reports[0].taken:
+        sketch = next(each for each in ms.sketches(kernel.workload, HOPPER) if "nested wgmma" in each.name)
+        source = assert_planned_right(sketch.sample(0), HOPPER)
+        assert sum(source.scratch_bytes) <= 2 * kernel.workload.outputs[0].nbytes
+        masks = [skipping_masks(each, steps_of(each)) for each in sketch.sample(0).kernels()]
+        assert any(mask.tests for each in masks for own in each.values() for mask in own.values()) == skips
+        launches += len(source.launches)
+    assert launches == kernels
+
+
+def test_what_is_needed_between_the_products_keeps_them_apart(untuned):
+    def with_shares(q, k, v):
+        return (shares := (q @ k.mT).softmax(-1)), shares @ v
+
+    (ours, reports), inputs = compiled(with_shares), [heads().float() for _ in range(3)]
+    assert_agree(ours(*inputs), with_shares(*inputs))
+    assert steps(reports) == ["gemm", "_softmax", "gemm"]
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
+def test_each_of_a_gpus_calls_has_its_own_corner_for_a_causal_mask(kernel):
+    tensors = [ms.placeholder((1, 2, length, 4)) for length in (3, 5, 5)]
+    terms = [Term.in_memory(each, each.shape, (0, 1, 2, 3), FLOAT32) for each in tensors]
+    others, target = () if kernel == "flash" else (None, False), f"_scaled_dot_product_{kernel}_attention"
+    call = AtenCall(getattr(aten, target).default, (*terms, *others, 0.0, True), {}, (1, 2, 3, 4), FLOAT32, (0,))
+    for each, scale in (call, None), (replace(call, kwargs={"scale": 0.2}), 0.2):
+        workload = ms.Workload(tensors, [attention(each).stored((0, 1, 2, 3), "out")])
+        seen, inputs = torch.ones(3, 5, dtype=torch.bool).tril(2 * (kernel == "flash")), random_inputs(workload)
+        expected = F.scaled_dot_product_attention(*map(torch.tensor, inputs), seen, scale=scale)
+        np.testing.assert_allclose(ms.reference(workload, *inputs), expected, atol=1e-6)
