@@ -84,6 +84,7 @@ def _in_pieces(sch: Schedule, matrix: Matrix, piece: int) -> Chain | None:
     waiting = sch.descendants(reductions)
     for stage in reductions:
         absorb_producers(sch, stage, but=[each for each in whole if each not in waiting])
+    scale_maxima_last(sch, reductions)
     online = run_sums_online(sch, reductions)
     for stage in (each for each in reductions if each not in waiting):
         sch.rfactor(stage, -(-matrix.columns.extent // piece), multiple=piece)
@@ -94,12 +95,16 @@ def _in_pieces(sch: Schedule, matrix: Matrix, piece: int) -> Chain | None:
     return None if is_stored or not online.issuperset(set(waiting) & set(reductions)) else Chain(members, piece=piece)
 
 
+def scale_maxima_last(sch: Schedule, reductions: Iterable[Stage]) -> None:
+    for maximum in (each for each in reductions if sch.definition(each).reducer_name == "max"):
+        with suppress(ScheduleError):
+            sch.scale_last(maximum)
+
+
 def run_sums_online(sch: Schedule, reductions: Iterable[Stage]) -> set[Stage]:
     """Those that can, against a maximum among the others."""
     listed, online = list(reductions), set[Stage]()
     for maximum in (each for each in listed if sch.definition(each).reducer_name == "max"):
-        with suppress(ScheduleError):
-            sch.scale_last(maximum)
         for stage in (each for each in listed if each in sch.descendants([maximum])):
             with suppress(ScheduleError):
                 sch.run_online(stage, maximum)

@@ -9,7 +9,8 @@ from metasched.hardware.target import Target
 from metasched.ir.expr import variables
 from metasched.schedule.schedule import Schedule
 from metasched.space.fusion import cache_operands, cache_result
-from metasched.space.nesting import Nesting, cached_operand, nestings, plain_sides
+from metasched.space.guests import Nesting
+from metasched.space.nesting import cached_operand, nestings, plain_sides
 from metasched.space.structure import by_kind, covering, has_reuse, streamed_operands
 from metasched.stages.state import Loop, Stage
 from metasched.stages.structure import check_structure

@@ -10,18 +10,14 @@ from metasched.ir.dtype import FLOAT32
 from metasched.ir.stmt import BLOCK, THREAD
 from metasched.schedule.schedule import Schedule
 from metasched.space.chains import WIDEST_TILE
-from metasched.space.nesting import Nesting, cached_operand, nestings, plain_sides
+from metasched.space.guests import Nesting
+from metasched.space.nesting import cached_operand, nestings, plain_sides
 from metasched.space.products import gather_width, tile_size
 from metasched.stages.state import Stage
 from metasched.stages.structure import check_structure
 
-_THREADS, _ROWS, _WIDTHS, _STEPS, _DEPTHS = (
-    (32, 64, 128, 256),
-    (1, 2, 4),
-    (16, 32, 48, 64, 80, 96, 128),
-    (8, 16, 32),
-    (1, 2),
-)
+_THREADS, _ROWS, _WIDTHS = (32, 64, 128, 256), (1, 2, 4), (16, 32, 48, 64, 80, 96, 128)
+_STEPS, _DEPTHS = (8, 16, 32), (1, 2)
 _MOST_ACCUMULATORS, _LANES, _UNROLL_LIMIT = 128, VECTOR_BYTES // FLOAT32.itemsize, 512
 
 
@@ -30,13 +26,8 @@ def nested_register_tiling(sch: Schedule, stage: Stage, target: Target) -> Itera
     if not target.is_gpu or not factors or (target.capability in mma.capabilities and mma.multiplies(factors, FLOAT32)):
         return
     for prefix, variant, nesting in nestings(sch, stage, plain_sides, "local"):
-        sums = [guest.product.k.extent for guest in nesting.feeders if guest.product]
-        if (
-            nesting.is_fed_by_products
-            and not nesting.preludes
-            and not nesting.takes_one_step
-            and max(sums) <= WIDEST_TILE
-        ):
+        is_plain = nesting.is_fed_by_products and not (nesting.preludes or nesting.takes_one_step)
+        if is_plain and all(guest.product.k.extent <= WIDEST_TILE for guest in nesting.feeders if guest.product):
             with suppress(ScheduleError):  # some stage reads another in a way that tiles do not allow
                 _tile(variant, nesting)
                 check_structure(variant.kernel(nesting.stage))

@@ -13,8 +13,9 @@ from metasched.ir.stmt import BLOCK, THREAD_ROW, WARPGROUP
 from metasched.schedule.schedule import Schedule
 from metasched.space.chains import WIDEST_TILE, Matrix
 from metasched.space.fusion import absorb_producers
+from metasched.space.guests import Guest, Nesting
 from metasched.space.hopper import MAX_GROUP, TILE_WIDTHS, stage_stores, suits_tma
-from metasched.space.nesting import Guest, Nesting, nestings
+from metasched.space.nesting import nestings
 from metasched.space.products import Sides, as_matrix_product, gather_width, left_operand, tile_size
 from metasched.stages.state import Choice, Loop, Stage
 from metasched.stages.structure import check_structure
@@ -80,9 +81,8 @@ class _Tiler:
         groups = tile_size(sch, m, _WARPGROUPS if atom.is_warpgroup else _WARPS, atom.m)
         height, width = tile_size(sch, m, _HEIGHTS, atom.m), self.width()
         sch.constrain([height, width], 1, 2 * MAX_REGISTERS, "accumulators")
-        products = self.products(
-            k, nesting.takes_one_step, _FED_PRODUCTS if nesting.is_fed_by_products else _PRODUCTS_PER_STEP
-        )
+        counts = _FED_PRODUCTS if nesting.is_fed_by_products else _PRODUCTS_PER_STEP
+        products = self.products(k, nesting.takes_one_step, counts)
         if nesting.is_fed_by_products and atom.is_warpgroup:  # these only spare the search draws that cannot fit
             for columns in [width], [products, atom.k]:
                 sch.constrain([height, *columns], 1, WIDEST_TILE, "a thread's accumulators")

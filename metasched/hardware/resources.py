@@ -77,9 +77,8 @@ def split_registers(consumers: int, resident: int, producer_computes: bool, is_t
     each = register_cap((consumers + 1) * WARPGROUP_THREADS, resident)
     if each == MAX_REGISTERS:
         return RegisterSplit(each, each)
-    producer = min(
-        each, 72 if producer_computes else 32 if is_tight else 40
-    )  # a producer that gathers needs room for addresses
+    needed = 72 if producer_computes else 32 if is_tight else 40  # one that gathers needs room for addresses
+    producer = min(each, needed)
     spare = (each - producer) // consumers // _REGISTER_STEP * _REGISTER_STEP
     return RegisterSplit(producer, min(each + spare, 240))
 

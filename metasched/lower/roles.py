@@ -40,12 +40,8 @@ def specialize_roles(kernel: Body, target: Target) -> Body:
     # A thread must not exit under its own copies. With TMA alone, one thread does all the work.
     gathers, consumers = any(loop.gathers for loop in roles.loops), threads.count // WARPGROUP_THREADS
     producer = (*producer, Call("cp_async_wait_all")) if gathers else (If(roles.is_leader, producer),)
-    split = split_registers(
-        consumers,
-        int_attr(blocks.attrs, "blocks_per_sm", 1),
-        gathers,
-        any(x.loop.attrs.get("lag") for x in roles.loops),
-    )
+    lags = any(each.loop.attrs.get("lag") for each in roles.loops)
+    split = split_registers(consumers, int_attr(blocks.attrs, "blocks_per_sm", 1), gathers, is_tight=lags)
     if split.consumer > split.producer:
         producer = (Call("release_registers", attrs={"keep": split.producer}), *producer)
         consumer = (Call("acquire_registers", attrs={"total": split.consumer}), *consumer)
@@ -206,14 +202,10 @@ class _SpecializedLoop:
             issued = ring.multiplied((*start, *turns.release), pending=int(bool(start)))
             return *head, *turns.wait, *issued, *(before_first_use(registers, tail, finish) if finish else tail)
 
-        previous, slot = (
-            self._at(self.step + (2 * self.ring.depth - 1)),
-            (self.step + (self.ring.depth - 1)) % self.ring.depth,
-        )
-        channel, products = (
-            channels.accumulators(pending=0),
-            substitute_body(products, {var: var - 1, self.ring.slot: slot}),
-        )
+        # The step before, counted two laps on so that it is never negative and keeps its phase.
+        previous, channel = self._at(self.step + (2 * self.ring.depth - 1)), channels.accumulators(pending=0)
+        slot = (self.step + (self.ring.depth - 1)) % self.ring.depth
+        products = substitute_body(products, {var: var - 1, self.ring.slot: slot})
         start = *previous.wait, *pins(products), *channel.filled(*products)
         finish = *channel.wait, *pins(products), *previous.release
         steady = substitute_body(step(start, finish), {var: var + 1})

@@ -64,13 +64,10 @@ def _check_lag(member: KernelTree) -> None:
     """Its guests' tiles have rings of their own, since they are used a step before its own."""
     for loop in (loop for loop, options in member.root.loop_options.items() if options.lag):
         guests = [guest for guest in member.guests if guest.root.shared_loop is loop]
-        are_apart = all(
-            x.root.atom and all(t.attach is not x.levels[x.inherited - 1].own for t in x.tiles.values()) for x in guests
-        )
-        if not (guests and are_apart and all(tile.attach is loop for tile in member.tiles.values())):
-            raise ScheduleError(
-                "lag: the loop needs its stage's tiles, and products as guests with their tiles elsewhere"
-            )
+        shared = (tile.attach is x.levels[x.inherited - 1].own for x in guests for tile in x.tiles.values())
+        are_apart = guests and all(guest.root.atom for guest in guests) and not any(shared)
+        if not are_apart or any(tile.attach is not loop for tile in member.tiles.values()):
+            raise ScheduleError("lag: the loop needs its stage's tiles, and products as guests with tiles elsewhere")
 
 
 def _staging(kernel: KernelTree, epilogue: Nest) -> Staging:

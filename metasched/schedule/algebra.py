@@ -1,7 +1,9 @@
 """Primitives that rewrite reductions by the laws of algebra."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from metasched.compute.definition import Axis, Definition, joined
 from metasched.compute.separation import (
@@ -43,6 +45,7 @@ from metasched.schedule.stages import guarded, operand_at
 from metasched.stages.state import Choice, Illegal, Loop, Nest, Stage, positive, whole_loops
 
 _LEAST_SCALE = 2.0**-30
+_T = TypeVar("_T")
 
 
 class AlgebraPrimitives(Recorder):
@@ -67,10 +70,8 @@ class AlgebraPrimitives(Recorder):
         if over is not None and (self._state.owner(over) is not nest or not over.reduces):
             raise Illegal(f"`over` must be a reduce loop of {stage.name}")
         count, unit = positive(parts, "parts"), positive(multiple, "the multiple")
-        readers = [
-            each for each in self._state.consumers(nest) if each.is_online and nest.definition.reducer_name == "max"
-        ]
-        sums = {each: self._rescaling(each, nest, directly=True) for each in readers}
+        readers = self._state.consumers(nest) if nest.definition.reducer_name == "max" else ()
+        sums = {each: self._rescaling(each, nest, directly=True) for each in readers if each.is_online}
         if (sums and over) or not all(map(self._state.is_untouched, sums)):
             raise Illegal("a sum that runs online is cut with its maximum, along all axes, before it is scheduled")
         partial = self._cut(nest, count, unit, interleave, over)
@@ -89,25 +90,19 @@ class AlgebraPrimitives(Recorder):
         position = step * count + part if interleave else part * step.extent + step
         places = [position] if unit > 1 and len(cut) == 1 else unravel(position, extents)  # TMA needs it linear
         values = [substitute(value, dict(zip(cut, places))) for value in whole.values]
+        is_padded = length != count * step.extent
         if unit > 1 and whole.factors:
             values = [_factors_where(op("lt", position, length), values[0])]
-        elif (
-            unit > 1
-            and length != count * step.extent
-            and reducer.is_sums
-            and len(factors := flattened(values[0], "mul")) == 2
-        ):
+        elif unit > 1 and is_padded and reducer.is_sums and len(factors := flattened(values[0], "mul")) == 2:
             masked = (op("select", op("lt", position, length), uncast(x), zero(uncast(x).dtype)) for x in factors)
             values = [op("mul", *(cast(new, old.dtype) for new, old in zip(masked, factors)))]
-        elif length != count * step.extent:
+        elif is_padded:
             values = [op("select", op("lt", position, length), *pair) for pair in zip(values, reducer.identity)]
         own = (part, *whole.spatial_axes) if over else (*whole.spatial_axes, part)
         steps = tuple(step if axis is cut[-1] else axis for axis in whole.reduce_axes if axis not in cut[:-1])
         # The pieces of an online sum keep its dimensions, which are those of its maximum even if an axis was split.
-        dims = (
-            [*zip(whole.indices, whole.buffer.shape), (part, count)] if nest.is_online else [(x, x.extent) for x in own]
-        )
-        indices, shape = zip(*dims)
+        kept = [*zip(whole.indices, whole.buffer.shape), (part, count)]
+        indices, shape = zip(*(kept if nest.is_online else ((axis, axis.extent) for axis in own)))
         pieces = tuple(Buffer(f"{b.name}_parts", shape, b.dtype) for b in whole.buffers)
         partial = Nest.of(Definition(pieces, own + steps, indices, joined(values), reducer))
         across = Axis("part", extent=count, reduces=True)
@@ -123,12 +118,8 @@ class AlgebraPrimitives(Recorder):
 
         They leave a cast to half precision only if what stays cannot lose range by that.
         """
-        nest = self._whole_sum(stage)
+        nest, (terms, applied) = self._rewritten(stage, factored_out)
         before = nest.definition
-        try:
-            terms, applied = factored_out(before, [each.definition for each in self._state.nests.values()])
-        except Mismatch as error:
-            raise Illegal(str(error)) from None
         total = Buffer(f"{stage.name}_unscaled", before.buffer.shape, before.buffer.dtype)
         nest.definition = replace(before, buffers=(total,), body=terms)
         self._state.insert(scaled := _elementwise(before, applied(total.at(*before.indices))), nest, after=True)
@@ -137,12 +128,8 @@ class AlgebraPrimitives(Recorder):
     @primitive
     def distribute(self, stage: Stage) -> list[Stage]:
         """Makes a sum of (a ± b) · v that of a · v. It gives a new sum of b · v, and the stage that joins the two."""
-        nest = self._whole_sum(stage)
+        nest, (name, bodies) = self._rewritten(stage, distributed)
         before = nest.definition
-        try:
-            name, bodies = distributed(before, [each.definition for each in self._state.nests.values()])
-        except Mismatch as error:
-            raise Illegal(str(error)) from None
         first, second = (Buffer(f"{stage.name}_{n}", before.buffer.shape, before.buffer.dtype) for n in (1, 2))
         own: dict[Var, Axis] = {x: Axis(x.name, extent=x.extent, reduces=x.reduces) for x in before.axes}
         indices, body = tuple(substitute(index, own) for index in before.indices), substitute(bodies[1], own)
@@ -153,11 +140,14 @@ class AlgebraPrimitives(Recorder):
         self._state.insert(joining, other, after=True)
         return [other.stage, joining.stage]
 
-    def _whole_sum(self, stage: Stage) -> Nest:
+    def _rewritten(self, stage: Stage, law: Callable[[Definition, list[Definition]], _T]) -> tuple[Nest, _T]:
         nest = self._reduction(stage)
         if nest.buffer.scope != "global" or not all(affine(index).is_linear for index in nest.definition.indices):
             raise Illegal(f"it must come before {stage.name} is cached, or its axes are merged")
-        return nest
+        try:
+            return nest, law(nest.definition, [each.definition for each in self._state.nests.values()])
+        except Mismatch as error:
+            raise Illegal(str(error)) from None
 
     @primitive
     def scale_last(self, maximum: Stage) -> None:
@@ -166,9 +156,8 @@ class AlgebraPrimitives(Recorder):
         if nest.definition.reducer_name != "max" or nest.buffer.dtype is not FLOAT32:
             raise Illegal(f"{maximum.name} is no maximum of floats")
         for each in self._state.producers(nest) if isinstance(nest.definition.body, Access) else ():
-            source = (
-                each if not each.definition.reducer and each.buffer is nest.definition.operands[0].buffer else source
-            )
+            if not each.definition.reducer and each.buffer is nest.definition.operands[0].buffer:
+                source = each
         terms, scale = without_scale(source.definition.body)
         scaled, factor = {nest.buffer, source.buffer} if scale != 1 else set(), constant(scale, FLOAT32)
 
