@@ -5,13 +5,14 @@ and a definition that is full of reshapes hides that. All tensors start flat her
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from metasched.compute.definition import Axis, Definition
 from metasched.compute.tensor import Tensor, placeholder, stage
 from metasched.compute.workload import Workload
 from metasched.errors import DefinitionError
 from metasched.ir.affine import affine
+from metasched.ir.dtype import BOOL, INDEX
 from metasched.ir.expr import (
     Access,
     Buffer,
@@ -19,11 +20,13 @@ from metasched.ir.expr import (
     Expr,
     Op,
     Var,
+    accesses,
     ravel,
     rewrite,
     row_major_strides,
     substitute,
     unravel,
+    variables,
 )
 from metasched.ir.ranges import Ranges, guarded_nodes
 from metasched.ir.simplify import canonical, simplify
@@ -64,7 +67,8 @@ class _Shapes:
         """Makes the cuts that the present shapes call for, and says whether there were any."""
         buffers = {x: x.reshaped(self._shape(x)) for x in self._shapes if isinstance(x, Buffer)}
         originals, before = {new: old for old, new in buffers.items()}, dict(self._shapes)
-        cuts = [cut for each in self._stages for cut in _cuts(each, *self._restated(each, buffers), originals)]
+        restated = ((x, self._restated(x, map(_without_block_masks, x.values), buffers)) for x in self._stages)
+        cuts = [cut for each, (axes, values) in restated for cut in _cuts(each, axes, values, originals)]
         for space, stride in cuts:
             space = self._first.get(space, space) if isinstance(space, Buffer) else space
             if space not in self._pinned:
@@ -77,15 +81,17 @@ class _Shapes:
         made |= {x: x for x in self._fixed if isinstance(x, Tensor)}
         for each in self._stages:
             names = [buffer.name for buffer in each.buffers]
-            made |= zip(each.buffers, stage(names, *self._restated(each, dict(made)), each.reducer))
+            made |= zip(each.buffers, stage(names, *self._restated(each, each.values, dict(made)), each.reducer))
         inputs, outputs = ([made[x] for x in side] for side in (old.inputs, old.outputs))
         return Workload(inputs, outputs, old.name, math="+".join(old.math) or "ieee")
 
     def _shape(self, buffer: Buffer) -> tuple[int, ...]:
         return self._shapes[self._first.get(buffer, buffer)]
 
-    def _restated(self, old: Definition, buffers: dict[Buffer, Buffer]) -> tuple[list[Axis], list[Expr]]:
-        """The stage's axes and values in the present shapes."""
+    def _restated(
+        self, old: Definition, values: Iterable[Expr], buffers: dict[Buffer, Buffer]
+    ) -> tuple[list[Axis], list[Expr]]:
+        """The stage's axes, and values over them, in the present shapes."""
         spatial = [Axis(f"i{dim}", extent=n) for dim, n in enumerate(self._shapes[old.buffer])]
         reducing = [Axis(f"r{dim}", extent=n, reduces=True) for dim, n in enumerate(self._shapes[old])]
         places: dict[Var, Expr] = {}
@@ -99,7 +105,19 @@ class _Shapes:
 
         ranges = _ranges(axes := spatial + reducing)
         places = {axis: simplify(place, ranges) for axis, place in places.items()}
-        return axes, [simplify(rewrite(substitute(value, places), moved), ranges) for value in old.values]
+        return axes, [simplify(rewrite(substitute(value, places), moved), ranges) for value in values]
+
+
+def _without_block_masks(value: Expr) -> Expr:
+    """A test such as i // 64 < j // 64 bounds a loop better if its axes stay whole."""
+
+    def opaque(node: Expr) -> Expr | None:
+        is_test = isinstance(node, Op) and node.name in ("lt", "le", "eq", "ne") and node.args[0].dtype is INDEX
+        terms = affine(node.children[0] - node.children[1]).terms if is_test else {}
+        divided = [term for term in terms if isinstance(term, Op) and term.name == "floordiv"]
+        return Var("mask", BOOL) if divided and len(variables(*terms)) > 1 and not accesses(node) else None
+
+    return rewrite(value, opaque)
 
 
 def _cuts(old: Definition, axes: list[Axis], values: list[Expr], originals: dict[Buffer, Buffer]) -> Iterator[Cut]:

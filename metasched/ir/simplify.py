@@ -5,11 +5,13 @@ from dataclasses import replace
 from functools import partial
 
 from metasched.ir.affine import NOTHING, Affine, affine, atom
-from metasched.ir.dtype import INDEX
-from metasched.ir.expr import FALSE, TRUE, Const, Expr, Op, Var, all_of, as_int, flattened, map_children, op
+from metasched.ir.dtype import BOOL, INDEX
+from metasched.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Op, Var, all_of, as_int, flattened, map_children, op
 from metasched.ir.ranges import Interval, Ranges
 from metasched.ir.stmt import Body, For, If, Let, Stmt
 from metasched.ir.trees import map_bodies, map_own_exprs
+
+_NARROW = 2**30  # the difference of two such values needs no 64-bit indices
 
 
 def simplify(expr: Expr, ranges: Ranges) -> Expr:
@@ -55,8 +57,11 @@ def _simplify_node(expr: Expr, ranges: Ranges) -> Expr:
     expr = map_children(expr, lambda child: simplify(child, ranges))
     if not isinstance(expr, Op):
         return expr
-    if expr.name in ("lt", "le", "eq", "ne") and expr.args[0].dtype is INDEX:
-        return _comparison(expr, ranges)
+    if expr.name in ("lt", "le", "eq", "ne"):
+        if expr.args[0].dtype is INDEX:
+            return _comparison(expr, ranges)
+        if (left := _as_index(expr.args[0], ranges)) and (right := _as_index(expr.args[1], ranges)):
+            return _comparison(replace(expr, args=(left, right)), ranges)
     if expr.name in ("and", "or"):
         neutral, decisive = (TRUE, FALSE) if expr.name == "and" else (FALSE, TRUE)
         parts = [part for part in dict.fromkeys(flattened(expr, expr.name)) if part != neutral]
@@ -69,6 +74,28 @@ def _simplify_node(expr: Expr, ranges: Ranges) -> Expr:
     if expr.name == "not" and isinstance(expr.args[0], Const):
         return FALSE if expr.args[0].value else TRUE
     return expr
+
+
+def _as_index(integer: Expr, ranges: Ranges) -> Expr | None:
+    """The same value as an index, if it is made of indices alone and cannot wrap, as `arange` in a mask is."""
+    if integer.dtype.is_float or integer.dtype is BOOL or integer.lanes > 1 or _reads_memory(integer):
+        return None
+    if integer.dtype is INDEX:
+        return integer
+    match integer:
+        case Const(value):
+            found: Expr | None = Const(int(value))
+        case Op("cast", (inner,)):
+            found = _as_index(inner, ranges)
+        case Op("floordiv" | "mod" as name, (inner, Const(by))) if by > 0:
+            found = (index := _as_index(inner, ranges)) and op(name, index, int(by))
+        case Op("add" | "sub" | "mul" | "neg" | "abs" | "min" | "max" as name, args):
+            indices = [index for arg in args if (index := _as_index(arg, ranges))]
+            found = op(name, *indices) if len(indices) == len(args) else None
+        case _:
+            return None
+    (low, high), (least, most) = ranges.of(found or ZERO), integer.dtype.limits
+    return found if max(least, -_NARROW) <= low and high <= min(most, _NARROW) else None
 
 
 def _select(expr: Op, ranges: Ranges) -> Expr:

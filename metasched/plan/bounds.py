@@ -54,8 +54,18 @@ def _comparisons(condition: Expr, holds: bool = True) -> Expr:
             return _comparisons(op("and", op("le", a, b), op("le", b, a)), holds == (name == "eq"))
         case Op("lt" | "le" as name, (a, b)) if a.dtype is INDEX:
             gap = a - b + int(name == "lt")
-            return op("le", gap if holds else Const(1) - gap, 0)
+            return _at_most_zero(affine(gap if holds else Const(1) - gap))
     return condition if holds else op("not", condition)
+
+
+def _at_most_zero(gap: Affine) -> Expr:
+    """With a comparison for each side of a minimum, a maximum or an absolute value."""
+    for term, scale in gap.terms.items():
+        if isinstance(term, Op) and term.name in ("min", "max", "abs"):
+            sides = (term.args[0], term.args[0] * -1) if term.name == "abs" else term.args
+            gaps = (gap.plus(Affine({term: 1}), -scale).plus(affine(side), scale) for side in sides)
+            return op("or" if (term.name == "min") == (scale > 0) else "and", *map(_at_most_zero, gaps))
+    return op("le", gap.expr(), 0)
 
 
 class _Tile:

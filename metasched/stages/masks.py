@@ -10,7 +10,7 @@ import numpy as np
 from metasched.compute.definition import Axis, Definition
 from metasched.compute.reference import FUNCTIONS
 from metasched.errors import ScheduleError
-from metasched.ir.dtype import BOOL
+from metasched.ir.dtype import BOOL, INDEX
 from metasched.ir.expr import (
     FALSE,
     TRUE,
@@ -103,12 +103,21 @@ def _hiding_tests(
 
 
 def index_tests(expr: Expr) -> Iterator[Expr]:
-    """The largest conditions in it that read no memory."""
-    if expr.dtype is BOOL and not accesses(expr):
+    """The largest conditions in it that only compare indices."""
+    if _compares_indices(expr):
         yield expr
     else:
         for child in expr.children:
             yield from index_tests(child)
+
+
+def _compares_indices(expr: Expr) -> bool:
+    match expr:
+        case Op("and" | "or" | "not", parts):
+            return all(map(_compares_indices, parts))
+        case Op("lt" | "le" | "eq" | "ne", (left, _)):
+            return left.dtype is INDEX and not accesses(expr)
+    return False
 
 
 def _adds_nothing(work: Sequence[tuple[PlacedEpilogue | Definition, bool]], test: Expr, value: Const) -> bool:
@@ -140,12 +149,8 @@ def _folded(expr: Expr, known: Mapping[Expr | Buffer, Const]) -> Const | None:
             return taken
         case "and" | "or", _ if (decisive := TRUE if expr.name == "or" else FALSE) in args:
             return decisive
-        case ("mul", [Const() as factor, _] | [_, Const() as factor]) | ("div", [Const() as factor, _]) if is_zero(
-            factor
-        ):
+        case ("mul", [Const() as x, _] | [_, Const() as x]) | ("div", [Const() as x, _]) if is_zero(x):
             return zero(expr.dtype)
-        case ("add", [Const() as term, _] | [_, Const() as term]) | ("sub", [Const() as term, _]) if math.isinf(
-            term.value
-        ):
-            return term
+        case ("add", [Const() as x, _] | [_, Const() as x]) | ("sub", [Const() as x, _]) if math.isinf(x.value):
+            return x
     return None

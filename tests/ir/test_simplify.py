@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from metasched.ir.expr import Const, Var, op, ravel, unravel
+from metasched.ir.dtype import DType
+from metasched.ir.expr import Const, Var, cast, op, ravel, unravel
 from metasched.ir.printer import print_expr
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify
@@ -72,3 +73,12 @@ def test_simplifying_keeps_every_value_and_ranges_hold_them_all(rng):
 )
 def test_canonical_forms(expr, expected):
     assert print_expr(simplify(expr, Ranges.of_extents({x: 10, y: 4, z: 210}))) == expected
+
+
+def test_integers_made_of_indices_are_compared_as_indices_unless_they_may_wrap():
+    ranges = Ranges.of_extents({x: 10, y: 4, z: 210})
+    narrow, long = (
+        op("lt", op("sub", cast(z, each), cast(y, each)), cast(x, each)) for each in (DType.INT8, DType.INT64)
+    )
+    assert simplify(long, ranges) == simplify(op("lt", z - y, x), ranges)
+    assert simplify(narrow, ranges) == narrow

@@ -21,6 +21,8 @@ MASKS = {
     "after": lambda i, j: j > i,
     "sliding": lambda i, j: (j <= i + 30) & (i - j < 70),
     "prefix": lambda i, j: (j <= i) | (j < 100),
+    "band": lambda i, j: abs(i - j) < 80,
+    "at least a prefix": lambda i, j: j <= (np if isinstance(i, np.ndarray) else ms).maximum(i, 100),
     "chunks": lambda i, j: i // 96 == j // 96,
     "strided": lambda i, j: ~(3 * j > 2 * i + 40),
     "dilated": lambda i, j: (j <= i) & ((i - j) % 3 == 0),
@@ -60,7 +62,7 @@ def test_just_the_empty_tiles_at_either_end_are_skipped_and_only_full_ones_go_un
     first, last = (evaluate(end, known) for end in bounds_of([(mask, {mask.tasks[0]: tile})]))
     np.testing.assert_array_equal((first <= known[step]) & (known[step] <= last), tiles.any((2, 3)))
     is_full = evaluate(hides_nothing(mask, {mask.tasks[0]: tile, mask.step: step}), known)
-    assert (is_full == tiles.all((2, 3))).all() or (name == "prefix" and (is_full <= tiles.all((2, 3))).all())
+    assert (is_full == tiles.all((2, 3))).all() or ("prefix" in name and (is_full <= tiles.all((2, 3))).all())
 
 
 @pytest.mark.parametrize(("name", "lag"), [(name, n % 2) for n, name in enumerate(MASKS, 1)])

@@ -13,10 +13,8 @@ from metasched.pytorch.aten.attention import attention
 from metasched.pytorch.aten.calls import AtenCall
 from metasched.pytorch.aten.terms import Term
 from metasched.runners.check import random_inputs
-from metasched.stages.masks import skipping_masks
-from metasched.stages.steps import steps_of
 from tests.pytorch.support import assert_agree, compiled, steps
-from tests.support import HOPPER, assert_planned_right
+from tests.support import HOPPER, assert_planned_right, sketch_named
 
 aten, LENGTH = torch.ops.aten, 130
 
@@ -71,6 +69,10 @@ CASES = {
 }
 
 
+def least_share_of_steps(sketch):
+    return min(plan.step_share for seed in range(8) for plan in sketch.sample(seed).plan(HOPPER))
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_attention_agrees_with_eager_and_stores_no_scores_on_a_gpu(name, untuned):
     function, arguments, kernels, skips = CASES[name]
@@ -81,10 +83,33 @@ def test_attention_agrees_with_eager_and_stores_no_scores_on_a_gpu(name, untuned
         sketch = next(each for each in ms.sketches(kernel.workload, HOPPER) if "nested wgmma" in each.name)
         source = assert_planned_right(sketch.sample(0), HOPPER)
         assert sum(source.scratch_bytes) <= 2 * kernel.workload.outputs[0].nbytes
-        masks = [skipping_masks(each, steps_of(each)) for each in sketch.sample(0).kernels()]
-        assert any(mask.tests for each in masks for own in each.values() for mask in own.values()) == skips
+        assert (least_share_of_steps(sketch) < 1) == skips
         launches += len(source.launches)
     assert launches == kernels
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda scores, i, j: scores.masked_fill(j > i, -torch.inf),
+        lambda scores, i, j: torch.where((i - j).abs() <= 50, scores, -torch.inf),
+        lambda scores, i, j: scores.masked_fill(i.int() // 128 != j.int() // 128, -torch.inf),
+        lambda scores, i, j: scores.masked_fill(i // 128 < j // 128, -torch.inf),
+        lambda scores, i, j: scores.masked_fill(~((j <= i) | (j < 40)), -torch.inf),
+        lambda scores, i, j: scores + torch.full_like(scores, -torch.inf).triu(1),
+        lambda scores, i, j: scores.masked_fill(torch.ones(512, 512).tril() == 0, -torch.inf),
+        lambda scores, i, j: scores.masked_fill(torch.ones(512, 512).triu(1).bool(), -torch.inf),
+        lambda scores, i, j: scores + torch.zeros_like(scores).masked_fill(j > i, -torch.inf),
+    ],
+)
+def test_a_mask_skips_tiles_however_it_is_spelled(masked, untuned):
+    def function(q, k, v):
+        return masked(q @ k.mT, torch.arange(512)[:, None], torch.arange(512)).softmax(-1) @ v
+
+    (ours, reports), inputs = compiled(function), [heads(1, 512) for _ in range(3)]
+    assert_agree(ours(*inputs), function(*inputs), limit=4e-3)
+    ((kernel, _),) = reports[0].taken
+    assert least_share_of_steps(sketch_named(kernel.workload, HOPPER, "nested wgmma")) < 0.7
 
 
 def test_what_is_needed_between_the_products_keeps_them_apart(untuned):
