@@ -1,5 +1,6 @@
 """Prints CUDA. Each hardware instruction is a call to its wrapper in `ptx.cuh`."""
 
+import math
 from collections.abc import Collection
 
 from metasched.codegen.branches import is_better_unbranched, repeated_functions
@@ -10,7 +11,7 @@ from metasched.errors import BuildError
 from metasched.hardware.atoms import WARPGROUP_INSTRUCTIONS, WGMMA_FROM_REGISTERS
 from metasched.hardware.target import Target
 from metasched.ir.dtype import BOOL, FLOAT32, DType
-from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, is_zero, uncast
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, constant, is_zero, uncast
 from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.stmt import (
     UNROLLED,
@@ -181,6 +182,8 @@ class _CudaPrinter(Printer):
             case Op("div", (dividend, divisor)) if self.has_narrow_results and (value := _one_plus("exp", divisor)):
                 logistic, is_one = f"ms_near_logistic({self.expr(value)})", dividend == Const(1.0, FLOAT32)
                 return logistic if is_one else f"ms_mul({self.expr(dividend)}, {logistic})", ATOM
+            case Op("div", (dividend, Const(by))) if self.has_narrow_results and (parts := _reciprocal(by)):
+                return f"ms_over({', '.join(map(self.expr, (dividend, *parts)))})", ATOM
             case Op("div", (dividend, divisor)) if _comes_of_exp(divisor, self.sums_of_exp):
                 return f"ms_near_div({self.expr(dividend)}, {self.expr(divisor)})", ATOM
             case Op("add") if value := _one_plus("erf", expr):
@@ -226,6 +229,15 @@ def _one_plus(function: str, expr: Expr) -> Expr | None:
         case Op("add", (Const(1), Op(name, (value,))) | (Op(name, (value,)), Const(1))) if name == function:
             return value
     return None
+
+
+def _reciprocal(divisor: float) -> tuple[Const, ...]:
+    """Two floats that add up to it, unless one will do. They have one sign, so that an infinity stays one."""
+    if not 2**-30 < abs(divisor) < 2**30:
+        return ()
+    fraction, exponent = math.frexp(1 / divisor)
+    high = math.ldexp(math.trunc(fraction * 2**24), exponent - 24)
+    return (constant(high, FLOAT32), constant(1 / divisor - high, FLOAT32)) if high != 1 / divisor else ()
 
 
 def _comes_of_exp(expr: Expr, holders: Collection[Var | Buffer], function: str = "exp") -> bool:

@@ -6,6 +6,9 @@ MS_INLINE float ms_near_div(float a, float b) {
   return a;
 }
 
+// x over the constant whose reciprocal is high + low. Exact quotients stay exact, and others are an ulp off at worst.
+MS_INLINE float ms_over(float x, float high, float low) { return __fmaf_rn(x, high, ms_mul(x, low)); }
+
 MS_INLINE float ms_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

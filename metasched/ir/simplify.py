@@ -104,15 +104,12 @@ def _select(expr: Op, ranges: Ranges) -> Expr:
         return simplify(expr.args[1 if condition.value else 2], ranges)
     taken = simplify(expr.args[1], ranges.assuming(condition))
     other = simplify(expr.args[2], ranges.assuming(condition, False))
-    # Padding inside a mask becomes one mask. Only pure index tests may move out of their guard.
-    if (
-        isinstance(taken, Op)
-        and taken.name == "select"
-        and isinstance(other, Const)
-        and taken.args[2] == other
-        and not _reads_memory(taken.args[0])
-    ):
-        return op("select", all_of(flattened(condition, "and") + flattened(taken.args[0], "and")), *taken.args[1:])
+    # Padding inside a mask becomes one mask, and so do two masks. Only pure index tests may move out of their guard.
+    match taken, other:
+        case Op("select", (test, inner, Const() as fill)), Const() if fill == other and not _reads_memory(test):
+            return op("select", all_of(flattened(condition, "and") + flattened(test, "and")), inner, fill)
+        case Const(), Op("select", (test, Const() as fill, inner)) if fill == taken and not _reads_memory(test):
+            return op("select", op("or", condition, test), fill, inner)
     return op("select", condition, taken, other)
 
 

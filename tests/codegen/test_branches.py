@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 
 import metasched as ms
 from metasched.codegen import generate
-from tests.support import HOPPER, assert_right
+from metasched.hardware.target import resolve_target
+from tests.support import HOPPER, assert_right, runner_of
 
 
 def kernel_text(element):
@@ -27,3 +29,14 @@ def test_what_only_a_branch_reads_is_read_only_there():
 @pytest.mark.parametrize("silu", [lambda x: x * ms.sigmoid(x), lambda x: x / (ms.exp(-x) + 1)])
 def test_only_results_of_half_precision_get_the_quickest_sigmoid(silu, dtype, is_quick):
     assert ("ms_near_logistic(" in kernel_text(lambda x, y: ms.cast(silu(x), dtype))) == is_quick
+
+
+@pytest.mark.parametrize("device", ["twin", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("divisor", [3, 49, -50])
+def test_halves_are_divided_by_a_constant_with_no_branch_and_whole_quotients_stay_whole(divisor, device):
+    values = np.array([np.inf, -np.inf, np.nan, -0.0, *(np.arange(-1000, 1000) * divisor)], np.float32)
+    x, target = ms.placeholder(len(values)), HOPPER if device == "twin" else resolve_target(device)
+    floors = ms.compute(x.shape, lambda i: ms.cast(ms.floor(x[i] / divisor), "float16"))
+    schedule = ms.sketches(ms.Workload([x], [floors]), target)[0].sample(0)
+    assert "ms_over(" in generate(schedule.program(), target).text.rpartition("// MS_TWIN")[2]
+    np.testing.assert_array_equal(runner_of(schedule, target)([values])[0], values / divisor)

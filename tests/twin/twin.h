@@ -50,6 +50,7 @@ inline long long ms_truncmod(long long a, long long b) { return a - ms_truncdiv(
 inline float ms_unpinned(float x) { return x; }
 inline float ms_near_div(float a, float b) { return a / b; }
 inline float ms_near_logistic(float x) { return 1 / (1 + expf(x)); }
+inline float ms_over(float x, float high, float low) { return __builtin_fmaf(x, high, x * low); }
 inline float ms_exp2(float x) { return x < -126 ? 0 : powf(2, x); }
 inline float ms_scaled_gap(float x, float most, float scale) {
   const bool is_huge = !(fabsf(most * scale) < 0x1p27f);
