@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import metasched as ms
-from benchmarks.chain_definitions import attention, linear_cross_entropy, linear_layer_norm
+from benchmarks.chain_definitions import attention, linear, linear_cross_entropy, linear_layer_norm, softmax
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.database import Database, Record, Winner
@@ -20,6 +20,14 @@ from tests.random_workloads import swiglu
 from tests.space.test_transposes import transpose
 from tests.support import AMPERE, CPU, HOPPER, assert_right, fault_of, run_on_cpu, valid_sample
 
+
+def difference_of_softmaxes():
+    q, k1, k2, v = (ms.placeholder(shape, "float16") for shape in [(256, 16), (272, 16), (272, 16), (16, 272)])
+    first, second = (softmax(linear(q, k, "scores"), "float16") for k in (k1, k2))
+    shares = ms.compute(first.shape, lambda i, j: ms.cast(first[i, j] - second[i, j], "float16"))
+    return ms.Workload([q, k1, k2, v], [linear(shares, v, "out")])
+
+
 WORKLOAD = ms.workload("gemm", m=8, n=8, k=8, dtype="float16")
 VARIED = [
     ms.workload("conv2d", n=1, h=17, w=17, c=112, k=64, kernel=3, groups=2, dtype="float16", epilogue="relu"),
@@ -28,6 +36,9 @@ VARIED = [
     ms.workload("conv2d", n=1, h=9, w=9, c=3, k=8, kernel=3, dtype="float16"),
     swiglu(8, 8, 16),
     attention((16,), 16, 32),
+    ms.workload("attention", heads=2, q_len=1, kv_len=600, head_dim=16, dtype="float16"),
+    ms.workload("attention", heads=1, q_len=128, head_dim=16, causal=True, dtype="float16"),
+    difference_of_softmaxes(),
     linear_layer_norm((16,), 16, 16),
     linear_cross_entropy((16,), 16, 600),
     transpose(2, 72, 136),

@@ -66,7 +66,7 @@ def test_a_model_of_one_graph_has_it_all_with_its_backward_graph_and_so_has_the_
 
 
 def test_a_small_first_graph_leaves_most_to_a_large_one_and_that_some_to_the_last(budgets):
-    weights = chain(2, 3), chain(3, *range(40, 47)), chain(46, 50)
+    weights = chain(2, 3), chain(3, *range(300, 307)), chain(306, 330)  # too wide to be fused
     torch.compile(broken_twice, backend="metasched")(torch.randn(4, 2), *weights)
     small, large, last = (each.seconds for each in budgets)
     assert 1 < small < 3 and large > 10 and last > 0.5 and small + large + last <= 20

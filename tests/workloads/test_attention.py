@@ -79,8 +79,10 @@ def test_floats_take_one_kernel_on_ordinary_cores(variant, target, name):
     assert len(assert_right(schedule, target).launches) == 1
 
 
-def random_candidate(rng, target, scale=1):
-    sketches = [each for each in ms.sketches(random_attention(rng, scale), target) if "nested" in each.name]
+def random_candidate(rng, target, scale=1, most_flops=1e9):
+    """None if the workload is too large for a quick reference."""
+    workload = random_attention(rng, scale)
+    sketches = [x for x in ms.sketches(workload, target) if "nested" in x.name] if workload.flops < most_flops else []
     return valid_sample(rng.choice(sketches), target, rng.random()) if sketches else None
 
 
@@ -88,8 +90,7 @@ def random_candidate(rng, target, scale=1):
 @given(generators)
 def test_random_candidates(rng):
     target = replace(rng.choice([HOPPER, HOPPER, HOPPER, AMPERE]), cores=rng.choice([2, 6]))
-    assume(schedule := random_candidate(rng, target))
-    assume(schedule.workload.flops < 1e8)
+    assume(schedule := random_candidate(rng, target, most_flops=1e8))
     assert_planned_right(schedule, target)
 
 
