@@ -44,7 +44,8 @@ def split_divided_axes(sch: Schedule, stage: Stage, of: Collection[Buffer] | Non
     for node in (node for read in definition.operands if of is None or read.buffer in of for node in walk(read)):
         if isinstance(node, Op) and node.name in ("floordiv", "mod") and isinstance(by := node.args[1], Const):
             divisors |= {axis: as_int(by) for axis, scale in affine(node.args[0]).terms.items() if abs(scale) == 1}
-    fitting = {x: n for x in definition.spatial_axes if 0 < (n := divisors.get(x, 0)) < x.extent and x.extent % n == 0}
+    longer = (axis for axis in definition.spatial_axes if axis.extent > 1)
+    fitting = {axis: n for axis in longer if (n := divisors.get(axis, 0)) > 0 and axis.extent % n == 0}
     for axis, loop in zip(definition.axes, sch.loops(stage) if fitting else ()):
         if axis in fitting:
             sch.split_axis(loop, fitting[axis])

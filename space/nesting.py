@@ -271,8 +271,9 @@ class _Chooser:
         return Guest(matrix, product, self._epilogues(matrix, later), {**dict(units), **along})
 
     def _rows(self) -> Axis:
-        root = self.sch.definition(self.root)
-        return [axis for axis in root.spatial_axes if axis in variables(left_operand(root))][-1]
+        roles = Contraction.of(self.sch.definition(self.root))
+        assert roles
+        return roles.m[-1]
 
     def _copier(self, stage: Stage, read: Access, host: Sides, later: list[Stage]) -> Guest:
         """Its axes are merged as those of the root are."""

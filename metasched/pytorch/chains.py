@@ -30,6 +30,14 @@ def chain_into(last: Node, traits: Mapping[Node, Traits], free: Collection[Node]
     return calls
 
 
+def source_of(factor: Node, calls: Collection[Node]) -> Node:
+    """The call that makes it, before any copies among the calls."""
+    node = _maker(factor)
+    while node in calls and _only_copies(node):
+        node = _maker(operands_of(node)[0])
+    return node
+
+
 def _fed_by_products(last: Node, traits: Mapping[Node, Traits], free: Collection[Node]) -> list[Node]:
     """Nothing else may read what lies between them, or it would be stored anyway."""
     anchor, found = traits[last].anchor, [_maker(factors_of(last)[0])]

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from metasched.pytorch.aten.anchors import factors_of
 from metasched.pytorch.aten.interpreter import UnknownCall, is_known
-from metasched.pytorch.chains import chain_into
+from metasched.pytorch.chains import chain_into, source_of
 from metasched.pytorch.flow import (
     chain_of,
     is_view,
@@ -172,7 +172,7 @@ class Partition:
     def _with_producers(self, grown: list[Node]) -> list[Node]:
         """A product's factors are read from memory, so only what its epilogue reads can join it."""
         calls, anchors = list(grown), [call for call in grown if self.traits[call].anchor]
-        seen = {*calls, *(maker_of(chain_of(x)[0]) for anchor in anchors for x in factors_of(anchor))}
+        seen = {*calls, *(source_of(x, calls) for anchor in anchors for x in factors_of(anchor))}
         while len(calls) < _MOST_CALLS and (waiting := {x for call in calls for x in producers_of(call)} - seen):
             seen.add(node := max(waiting, key=self._place.__getitem__))
             if node in self._constants or (node in self._free and self._is_worth_taking(node, calls, bool(anchors))):

@@ -12,6 +12,7 @@ import metasched as ms
 from benchmarks.chain_definitions import attention, linear, linear_cross_entropy, linear_layer_norm, softmax
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
+from metasched.compute.factoring import factored
 from metasched.database import Database, Record, Winner
 from metasched.hardware.target import Target
 from metasched.runners.check import random_inputs
@@ -36,7 +37,7 @@ VARIED = [
     ms.workload("conv2d", n=1, h=9, w=9, c=3, k=8, kernel=3, dtype="float16"),
     swiglu(8, 8, 16),
     attention((16,), 16, 32),
-    ms.workload("attention", heads=2, q_len=1, kv_len=600, head_dim=16, dtype="float16"),
+    factored(ms.workload("attention", heads=2, q_len=1, kv_len=600, head_dim=16, dtype="float16")),
     ms.workload("attention", heads=1, q_len=128, head_dim=16, causal=True, dtype="float16"),
     difference_of_softmaxes(),
     linear_layer_norm((16,), 16, 16),
@@ -51,6 +52,7 @@ def decoded_on_the_spot(A: int8[8, 32], B: int8[8, 32]):
     return C
 """),
 ]
+TARGETS = CPU, replace(HOPPER, cores=3)  # more SMs than a decoding step has tiles, so that it is split
 SCHEDULE = valid_sample(ms.sketches(WORKLOAD, HOPPER)[0], HOPPER)
 WINNER = Winner(SCHEDULE.trace, 2.0, generate(SCHEDULE.program(), HOPPER))
 TRACES = [valid_sample(ms.sketches(WORKLOAD, HOPPER)[0], HOPPER, seed).trace for seed in range(3)]
@@ -128,7 +130,7 @@ def test_a_file_that_is_not_ours_to_write_is_refused_and_unchanged(db, spoil, me
 def test_every_primitive_gives_the_same_source_in_a_new_process(db):
     sources, used = [], set()
     with Database(db) as database:
-        for workload, target in product(VARIED, (CPU, HOPPER)):
+        for workload, target in product(VARIED, TARGETS):
             for sketch in ms.sketches(workload, target, [transposed_operand, "default", "cublas"]):
                 schedule = valid_sample(sketch, target)
                 database.add(workload, target, Record(schedule.trace, 1.0))
@@ -139,9 +141,8 @@ def test_every_primitive_gives_the_same_source_in_a_new_process(db):
 import metasched as ms
 from metasched.codegen import generate
 from metasched.database import Database
-from tests.support import CPU, HOPPER
-from tests.database.test_store import VARIED, product
-for workload, target in product(VARIED, (CPU, HOPPER)):
+from tests.database.test_store import TARGETS, VARIED, product
+for workload, target in product(VARIED, TARGETS):
     for record in Database({str(db)!r}).records(workload, target):
         record.trace.apply(schedule := ms.Schedule(workload))
         print(generate(schedule.program(), target).listing, end="")

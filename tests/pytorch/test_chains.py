@@ -112,6 +112,17 @@ def test_a_mask_skips_tiles_however_it_is_spelled(masked, untuned):
     assert least_share_of_steps(sketch_named(kernel.workload, HOPPER, "nested wgmma")) < 0.7
 
 
+@pytest.mark.parametrize("attend", [defined.attention, F.scaled_dot_product_attention])
+def test_keys_are_computed_once_and_not_again_for_each_tile_of_queries(attend, untuned):
+    def function(q, k, v, turns):
+        return attend(q, defined.for_each_head(k * turns + v, q), defined.for_each_head(v, q))
+
+    (ours, reports), inputs = compiled(function), [heads(4), heads(), heads(), heads()]
+    assert_agree(ours(*inputs), function(*inputs), limit=4e-3)
+    keys, whole = (kernel.workload for kernel, _ in reports[0].taken)
+    assert keys.outputs[0].size == inputs[1].numel() and len(whole.inputs) == 3
+
+
 def test_what_is_needed_between_the_products_keeps_them_apart(untuned):
     def with_shares(q, k, v):
         return (shares := (q @ k.mT).softmax(-1)), shares @ v

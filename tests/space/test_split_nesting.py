@@ -3,10 +3,14 @@ from dataclasses import replace
 import pytest
 
 import metasched as ms
+from metasched.codegen import generate
+from metasched.compute.factoring import factored
 from tests.support import AMPERE, HOPPER, assert_planned_right, hard_fault, runner_of
 
 CASES = {
     "shared keys": {},
+    "one row in each tile": {"kv_heads": 4},
+    "one head of keys": {"kv_heads": 1},
     "uneven pieces": {"kv_len": 1100, "logsumexp": True},
     "pieces that are wholly masked": {"kv_heads": 4, "causal": True, "q_len": 3, "window": 300},
     "capped": {"q_len": 20, "softcap": 1, "kv_heads": 1, "kv_len": 999},
@@ -23,6 +27,20 @@ def split_sketches(target, **keys):
 def test_long_keys_are_split_and_one_more_kernel_combines_them(case, target):
     sketch, *_ = split_sketches(target := replace(target, cores=8), **CASES[case])
     assert len(assert_planned_right(sketch.sample(0), target).launches) == 2
+
+
+def test_a_row_with_no_axis_of_its_own_is_split_too():
+    workload = factored(ms.workload("attention", heads=2, q_len=1, kv_len=700, head_dim=64, dtype="float16"))
+    target = replace(HOPPER, cores=8)
+    sketch = next(x for x in ms.sketches(workload, target) if "split by" in x.name)
+    assert len(assert_planned_right(sketch.sample(0), target).launches) == 2
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+def test_heads_that_share_keys_are_rows_of_one_tile(kv_heads):
+    sketch = split_sketches(replace(HOPPER, cores=8), kv_heads=kv_heads)[0]
+    source = generate(sketch.sample(0).program(), sketch.target)
+    assert {spec.buffer for spec in source.launches[0].tensor_maps if spec.streamed} >= {1, 2}
 
 
 def test_hard_inputs():
