@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from metasched.compute.workload import Workload
-from metasched.errors import ArgumentError, unknown
+from metasched.errors import ArgumentError, ScheduleError, unknown
 from metasched.hardware.target import Target, resolve_target
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
@@ -131,7 +131,16 @@ def _listed(rules: Rules) -> list[Rule]:
 
 def _options(schedule: Schedule, stage: Stage, target: Target, rules: Sequence[Rule]) -> list[tuple[str, Schedule]]:
     found = [variant for rule in rules for variant in _applied(rule, schedule.copy(), stage, target)]
-    return found or list(fallback(schedule.copy(), stage, target))
+    return [each for each in found if _has_order(each[1])] or list(fallback(schedule.copy(), stage, target))
+
+
+def _has_order(schedule: Schedule) -> bool:
+    """A kernel that fuses two stages but not one between them would wait for itself, perhaps through other kernels."""
+    try:
+        schedule.kernels()
+    except ScheduleError:
+        return False
+    return True
 
 
 def _applied(rule: Rule, schedule: Schedule, stage: Stage, target: Target) -> list[tuple[str, Schedule]]:

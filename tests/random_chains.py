@@ -54,3 +54,45 @@ def random_attention(rng, scale=1):
     keys |= {"window": rng.choice([0, 0, 5, 100, 256]) * keys["causal"], "softcap": rng.choice([0, 0, 0, 2])}
     keys |= {"logsumexp": rng.random() < 0.25, "scale": rng.choice([None, 0.7])}
     return ms.workload("attention", **keys, dtype=rng.choice(["float16", "bfloat16"] * 3 + ["float32"]))
+
+
+def random_tangle(rng):
+    """Square matrices, so that any may be read transposed, reduced either way, masked, or added to an earlier one."""
+    dtype, side = rng.choice(["float16", "bfloat16", "float16", "float32"]), rng.choice([48, 64, 136, 272])
+    shape, inputs = (*rng.choice([(), (2,)]), side, side), []
+
+    def given():
+        inputs.append(ms.placeholder(shape, dtype, f"input{len(inputs)}"))
+        return inputs[-1]
+
+    def product(x):
+        x, r = x if x.body is None else rounded(x, dtype, "operand"), ms.reduce_axis(side)
+        left, right = (x, given()) if rng.random() < 0.85 else (given(), x)
+        whole = ms.compute(shape, lambda *at: ms.sum(left[*at[:-1], r] * right[*at[:-2], at[-1], r], r), "product")
+        return mapped(whole, lambda row, j, value: value * side**-0.5, "scaled")
+
+    def transposed(x):
+        return ms.compute(shape, lambda *at: x[*at[:-2], at[-1], at[-2]], "transposed")
+
+    def masked(x):
+        tests = [lambda i, j: j <= i, lambda i, j: i <= j, lambda i, j: abs(i - j) < 20, lambda i, j: (i - j) % 3 == 0]
+        test, (fill, after) = rng.choice(tests), rng.choice([(0.0, lambda x, _: x), (-float("inf"), softmax)])
+        return after(mapped(x, lambda row, j, value: ms.where(test(row[-1], j), value, fill), "masked"), None)
+
+    def by_columns(x):
+        total = by_row(x, rng.choice([ms.sum, ms.max]), "statistic")
+        return mapped(x, lambda row, j, value: value + total[*row[:-1], j] / side, "shifted")
+
+    def rejoined(x):
+        other = rng.choice(made)
+        return mapped(x, lambda row, j, value: value + other[*row, j], "both")
+
+    made = [product(given())]
+    for _ in range(rng.choice([1, 1, 2])):
+        for _ in range(rng.choice([1, 2, 3])):
+            step = rng.choice([transposed, transposed, masked, by_columns, rejoined, lambda x: softmax(x, None)])
+            made.append(step(made[-1]))
+        made.append(product(made[-1]))
+    last = rng.choice([rejoined, transposed, lambda x: x])(made[-1])
+    saved = [rounded(by_row(rng.choice(made), ms.max, "top"), dtype, "saved")] if rng.random() < 0.2 else []
+    return ms.Workload(inputs, [*saved, rounded(last, dtype, "out")])

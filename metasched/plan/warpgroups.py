@@ -1,6 +1,6 @@
 """Whether a kernel of producer and consumer warpgroups fits a GPU, and what its blocks take of it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from metasched.errors import Rejection, ScheduleError
 from metasched.hardware.atoms import STAGING, WGMMA, keeps_to_panels, swizzle_bytes
@@ -11,7 +11,7 @@ from metasched.ir.expr import Expr, variables
 from metasched.plan.buffers import Staging, posts_of_rows, rings, shared_table, tile_elements
 from metasched.plan.occupancy import OVERHEAD_REGISTERS, Occupancy, check_plain_matrices, fitted
 from metasched.plan.traffic import MemberTraffic, Traffic
-from metasched.stages.state import Nest, Tensorized
+from metasched.stages.state import Loop, Nest, Tensorized
 from metasched.stages.tiles import digits_of, padded_axes
 from metasched.stages.tree import KernelTree
 
@@ -44,7 +44,7 @@ def warpgroup_launch(
     depths, consumers = rings(kernel), roles.threads // WARPGROUP_THREADS - 1
     for member in members:
         _check_operands(member.tree, member.operands)
-        _check_lag(member.tree)
+        _check_lag(member.tree, depths, consumers)
     if any(depth < 2 and (loop.extent > 1 or not kernel.guests) for loop, depth in depths.items()):
         raise Rejection("a specialized pipeline of one stage")
     if roles.cluster > 1 and all(operand.sharers == 1 for operand in operands):
@@ -60,7 +60,7 @@ def warpgroup_launch(
     return fitted(launch, register_cap(roles.threads, options.resident), options, target)
 
 
-def _check_lag(member: KernelTree) -> None:
+def _check_lag(member: KernelTree, depths: Mapping[Loop, int], consumers: int) -> None:
     """Its guests' tiles have rings of their own, since they are used a step before its own."""
     for loop in (loop for loop, options in member.root.loop_options.items() if options.lag):
         guests = [guest for guest in member.guests if guest.root.shared_loop is loop]
@@ -68,6 +68,10 @@ def _check_lag(member: KernelTree) -> None:
         are_apart = guests and all(guest.root.atom for guest in guests) and not any(shared)
         if not are_apart or any(tile.attach is not loop for tile in member.tiles.values()):
             raise ScheduleError("lag: the loop needs its stage's tiles, and products as guests with tiles elsewhere")
+        # One consumer would keep the turn while it waits for a slot that the others free only in theirs.
+        inside = (level.loop for x in guests for level in x.levels[x.inherited :] if level.loop in depths)
+        if member.root.options_of(loop).ping_pong and consumers > 1 and any(x.extent > depths[x] for x in inside):
+            raise Rejection("a turn of more steps than its ring holds")
 
 
 def _staging(kernel: KernelTree, epilogue: Nest) -> Staging:

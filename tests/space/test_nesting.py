@@ -7,10 +7,12 @@ from hypothesis import assume, example, given, settings
 import metasched as ms
 from benchmarks import chain_definitions as defined
 from metasched.codegen.compilers import compile_cuda
+from metasched.errors import Rejection
 from metasched.hardware.target import resolve_target
 from metasched.lower import lowering_steps
 from metasched.runners.check import random_inputs
-from tests.random_chains import random_chain
+from metasched.search.transfer import nearest_decisions
+from tests.random_chains import random_chain, random_tangle
 from tests.support import (
     AMPERE,
     CPU,
@@ -131,6 +133,27 @@ def test_random_chains_under_random_schedules(rng):
     assume(sketches := [each for each in ms.sketches(workload, target) if "nested" in each.name])
     assume(schedule := valid_sample(rng.choice(sketches), target, rng.random()))
     assert_planned_right(schedule, target)
+
+
+@settings(max_examples=3 * SCALE)
+@given(generators)
+@example(random.Random(19))  # a kernel would need the result of another that needs its own
+@example(random.Random(32))  # a softmax goes down the columns of a guest
+def test_random_tangles_under_random_schedules(rng):
+    workload, target = random_tangle(rng), rng.choice([HOPPER, HOPPER, AMPERE])
+    sketches = ms.sketches(workload, target)
+    sketch = rng.choice([each for each in sketches if "nested" in each.name] or sketches[-1:])
+    assert_right(sketch.sample(rng.randrange(100)), target)
+
+
+def test_consumers_take_turns_only_if_the_ring_holds_all_the_steps_of_a_turn():
+    def in_six_steps(depth):
+        sketch = sketch_named(defined.attention((128,), 384, 96), HOPPER, "nested wgmma")
+        return sketch.draw(None, nearest_decisions(sketch, [2, 1, 192, 2, (1,), 4, depth, 2, 1, 1, 1]))
+
+    assert_planned_right(in_six_steps(depth=6), HOPPER)
+    with pytest.raises(Rejection, match="a turn of more steps"):
+        in_six_steps(depth=4).plan(HOPPER)
 
 
 @settings(max_examples=4 * SCALE)
