@@ -90,13 +90,17 @@ def online_softmax(sch: Schedule, root: Stage) -> tuple[list[Stage], Stage] | No
 
 
 def _is_product(sch: Schedule, stage: Stage) -> bool:
-    """With few rows and no batch, it cannot fill a GPU. With few columns, it may still ride along with another."""
+    """With few rows and no batch, it fills a GPU only if it is split, which takes a maximum to run online against.
+
+    With few columns, it may still ride along with another.
+    """
     definition = sch.definition(stage)
     if not sch.is_untouched(stage) or definition.reducer_name != "sum":
         return False
     roles = Contraction.of(definition)
     is_tall = roles and (roles.batch or math.prod(axis.extent for axis in roles.m) > MOST_STREAMING_READS)
-    return not is_streaming(definition) or bool(is_tall)
+    may_split = roles and any(each.reducer_name == "max" for each in sch.workload.stages)
+    return not is_streaming(definition) or bool(is_tall or may_split)
 
 
 class _Chooser:

@@ -6,6 +6,7 @@ and a definition that is full of reshapes hides that. All tensors start flat her
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
 
 from metasched.compute.definition import Axis, Definition
 from metasched.compute.tensor import Tensor, placeholder, stage
@@ -36,7 +37,10 @@ Cut = tuple[Space, int]  # where a dimension should end, as a stride
 
 
 def factored(workload: Workload, fixed: Collection[Buffer] = ()) -> Workload:
-    """The tensors in `fixed`, which read no others, stay as they are. Their elementwise epilogues get their shape."""
+    """The tensors in `fixed`, which read no others, stay as they are. Their elementwise epilogues get their shape.
+
+    Stages that turn out the same become one.
+    """
     shapes = _Shapes(workload, fixed)
     while shapes.refine():
         pass
@@ -50,6 +54,7 @@ class _Shapes:
     def __init__(self, workload: Workload, fixed: Collection[Buffer]) -> None:
         self._workload, self._fixed, self._pinned = workload, fixed, set(fixed)
         self._stages = [each for each in workload.stages if each.buffer not in fixed]
+        self._has_products = any(len(x.factors) == len(set(x.operand_axes)) == 2 for x in self._stages if x.reducer)
         self._first = {buffer: each.buffer for each in self._stages for buffer in each.buffers}
         self._shapes: dict[Space, tuple[int, ...]] = {x: (x.size,) for x in (*workload.inputs, *self._first)}
         self._shapes |= {buffer: buffer.shape for buffer in fixed}
@@ -67,7 +72,7 @@ class _Shapes:
         """Makes the cuts that the present shapes call for, and says whether there were any."""
         buffers = {x: x.reshaped(self._shape(x)) for x in self._shapes if isinstance(x, Buffer)}
         originals, before = {new: old for old, new in buffers.items()}, dict(self._shapes)
-        restated = ((x, self._restated(x, map(_without_block_masks, x.values), buffers)) for x in self._stages)
+        restated = ((x, self._restated(x, map(self._to_cut_for, x.values), buffers)) for x in self._stages)
         cuts = [cut for each, (axes, values) in restated for cut in _cuts(each, axes, values, originals)]
         for space, stride in cuts:
             space = self._first.get(space, space) if isinstance(space, Buffer) else space
@@ -79,11 +84,19 @@ class _Shapes:
         old = self._workload
         made: dict[Buffer, Tensor] = {x: placeholder(self._shape(x), x.dtype, x.name) for x in old.inputs}
         made |= {x: x for x in self._fixed if isinstance(x, Tensor)}
+        known: dict[object, list[Tensor]] = {}
         for each in self._stages:
-            names = [buffer.name for buffer in each.buffers]
-            made |= zip(each.buffers, stage(names, *self._restated(each, each.values, dict(made)), each.reducer))
+            axes, values = self._restated(each, each.values, dict(made))
+            key = _meaning(axes, values, each) if set(old.outputs).isdisjoint(each.buffers) else each
+            if key not in known:
+                known[key] = stage([buffer.name for buffer in each.buffers], axes, values, each.reducer)
+            made |= zip(each.buffers, known[key])
         inputs, outputs = ([made[x] for x in side] for side in (old.inputs, old.outputs))
         return Workload(inputs, outputs, old.name, math="+".join(old.math) or "ieee")
+
+    def _to_cut_for(self, value: Expr) -> Expr:
+        """A product's axes stay whole under a mask with a pattern, or its tiles would be as small as the pattern."""
+        return rewrite(value, _as_unknown) if self._has_products else value
 
     def _shape(self, buffer: Buffer) -> tuple[int, ...]:
         return self._shapes[self._first.get(buffer, buffer)]
@@ -108,16 +121,27 @@ class _Shapes:
         return axes, [simplify(rewrite(substitute(value, places), moved), ranges) for value in values]
 
 
-def _without_block_masks(value: Expr) -> Expr:
-    """A test such as i // 64 < j // 64 bounds a loop better if its axes stay whole."""
+def _meaning(axes: list[Axis], values: list[Expr], old: Definition) -> object:
+    """The same for stages that compute the same, as the maxima of a softmax and of a log-sum-exp do."""
+    numbers: dict[Var, Expr] = {axis: _numbered(dim) for dim, axis in enumerate(axes)}
+    extents = tuple((axis.extent, axis.reduces) for axis in axes)
+    return extents, old.reducer_name or old.reducer, tuple(substitute(value, numbers) for value in values)
 
-    def opaque(node: Expr) -> Expr | None:
-        is_test = isinstance(node, Op) and node.name in ("lt", "le", "eq", "ne") and node.args[0].dtype is INDEX
-        terms = affine(node.children[0] - node.children[1]).terms if is_test else {}
-        divided = [term for term in terms if isinstance(term, Op) and term.name == "floordiv"]
-        return Var("mask", BOOL) if divided and len(variables(*terms)) > 1 and not accesses(node) else None
 
-    return rewrite(value, opaque)
+@cache
+def _numbered(dim: int) -> Var:
+    return Var(f"i{dim}")
+
+
+def _as_unknown(node: Expr) -> Expr | None:
+    """For a test of blocks, as i // 64 < j // 64, or a periodic one, as (i - j) % 2 == 0 or j % 8 < 2."""
+    if not (isinstance(node, Op) and node.name in ("lt", "le", "eq", "ne") and node.args[0].dtype is INDEX):
+        return None
+    terms = affine(node.args[0] - node.args[1]).terms
+    names = {term.name if isinstance(term, Op) else None for term in terms}
+    is_of_blocks = "floordiv" in names and len(variables(*terms)) > 1
+    is_periodic = names == {"mod"}
+    return Var("mask", BOOL) if (is_of_blocks or is_periodic) and not accesses(node) else None
 
 
 def _cuts(old: Definition, axes: list[Axis], values: list[Expr], originals: dict[Buffer, Buffer]) -> Iterator[Cut]:

@@ -39,7 +39,7 @@ def source_of(factor: Node, calls: Collection[Node]) -> Node:
 
 
 def _fed_by_products(last: Node, traits: Mapping[Node, Traits], free: Collection[Node]) -> list[Node]:
-    """Nothing else may read what lies between them, or it would be stored anyway."""
+    """With other reductions of the same rows. Nothing else may read a matrix between them, or it would be stored."""
     anchor, found = traits[last].anchor, [_maker(factors_of(last)[0])]
     assert anchor
     length, rows = anchor.keys["k"], anchor.keys.get("batch", 1) * anchor.keys["m"]
@@ -55,8 +55,12 @@ def _fed_by_products(last: Node, traits: Mapping[Node, Traits], free: Collection
             if size not in (rows, rows * length) or traits[node].rows not in (None, (rows * length, rows)):
                 return []
             calls.append(node)
+    for node in calls:
+        readers = (each for each in readers_of(node) if each in free and not traits[each].anchor and each not in calls)
+        if traits[node].size > rows and len(calls) < _MOST_CALLS:
+            calls += [x for x in readers if traits[x].rows == (rows * length, rows) or _only_copies(x)]
     inside = {*calls, last}
-    is_closed = all(set(readers_of(call)) <= inside for call in calls)
+    is_closed = all(set(readers_of(call)) <= inside for call in calls if traits[call].size > rows)
     are_factors = (_maker(factor) in inside for call in inside if traits[call].anchor for factor in factors_of(call))
     return [*calls, last] if found[0] in calls and is_closed and sum(are_factors) == 1 else []
 

@@ -51,15 +51,17 @@ class Partition:
         self._read_traits([node for node in graph.nodes if is_known(node) and not is_view(node)])
         self._free, self._places = set(self.traits), dict[Node, list[Collection[Node]]]()
         for node in (node for node, traits in self.traits.items() if traits.anchor):
-            if node in self._free and (chain := chain_into(node, self.traits, self._free)):
-                self._claim(node, partial(self._with_chain, chain), is_chain=True)
+            if node in self._free and (chain := self._with_chain(node)):
+                self._claim(node, chain, is_chain=True)
         for node in (node for node, traits in self.traits.items() if traits.anchor):
-            self._claim(node, self._with_epilogue)
+            if node in self._free:
+                self._claim(node, self._with_epilogue(node))
         for node in (node for node, traits in self.traits.items() if traits.rows):
-            self._claim(node, self._with_consumers)
+            if node in self._free:
+                self._claim(node, self._with_consumers(node))
         for node in reversed(self.traits):
-            if any(self._lacks(reader, node) for reader in readers_of(node)):
-                self._claim(node, lambda seed: [seed])
+            if node in self._free and any(self._lacks(reader, node) for reader in readers_of(node)):
+                self._claim(node, [node])
         self.regions.sort(key=lambda region: self._place[region.calls[-1]])
 
     def outputs_of(self, region: Region) -> list[Node]:
@@ -88,13 +90,12 @@ class Partition:
             except Exception as error:
                 self.refused[node] = reason_of(error)
 
-    def _claim(self, seed: Node, grown: Callable[[Node], list[Node]], is_chain: bool = False) -> None:
-        if seed in self._free:
-            calls = self._with_producers(grown(seed))
-            self.regions.append(Region(seed, calls, is_chain))
-            self._free -= set(self._owned(self.regions[-1]))
-            for call in calls:
-                self._places.setdefault(call, []).append(calls)
+    def _claim(self, seed: Node, grown: list[Node], is_chain: bool = False) -> None:
+        calls = self._with_producers(grown)
+        self.regions.append(Region(seed, calls, is_chain))
+        self._free -= set(self._owned(self.regions[-1]))
+        for call in calls:
+            self._places.setdefault(call, []).append(calls)
 
     def _owned(self, region: Region) -> list[Node]:
         return [call for call in region.calls if call is region.seed or call not in self._constants]
@@ -110,8 +111,11 @@ class Partition:
                     return calls
         raise AssertionError("an anchor alone is a region")
 
-    def _with_chain(self, chain: list[Node], seed: Node) -> list[Node]:
-        return list({*chain, *self._with_epilogue(seed)})
+    def _with_chain(self, seed: Node) -> list[Node]:
+        """With its epilogue, unless that needs what others make of a second result. Empty if there is no chain."""
+        chain = chain_into(seed, self.traits, self._free)
+        choices = (list({*chain, *self._with_epilogue(seed)}), chain) if chain else ()
+        return next((calls for calls in choices if all(self._waits(call, calls) for call in calls)), [])
 
     def _is_better_read(self, node: Node) -> bool:
         """Whether it is a cast to a wider type, which its readers can take at no cost."""

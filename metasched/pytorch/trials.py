@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from metasched.compute.workload import Workload
 from metasched.pytorch.nodes import Unsupported, aten
@@ -95,7 +97,7 @@ class Trial(NamedTuple):
         if _agree(found, references, limit, [0] * len(found)):
             return True
         # Eager rounds after each call, so it may be the one that is far off.
-        with suppress(RuntimeError):
+        with suppress(RuntimeError), _InDoubles():
             references.append(self.theirs(*_with_floats(inputs, torch.Tensor.double)))
         # A sum whose terms cancel, as the gradient of a bias before a norm does, is nothing but rounding.
         factors = self._drawing(1 - limit, 1)
@@ -104,6 +106,15 @@ class Trial(NamedTuple):
         if not _agree(found, references, limit, list(map(_usual_change, references[0], moved))):
             raise Unsupported("its results differ from PyTorch's")
         return True
+
+
+class _InDoubles(TorchDispatchMode):
+    """Widens every result, so that what a call casts still rounds, and yet suits the other operands of the next."""
+
+    def __torch_dispatch__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if call in (aten._softmax.default, aten._log_softmax.default):
+            args = *args[:2], False  # they widen only halves
+        return tree_map(lambda x: _with_floats([x], torch.Tensor.double)[0], call(*args, **kwargs or {}))
 
 
 def _with_floats(inputs: Sequence[Any], change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:

@@ -36,6 +36,16 @@ def test_a_norm_over_groups_reads_its_statistics_plainly():
     assert shapes(factored(ms.Workload([x], [out]))) == ([(6, 10)], [(6, 10), (6,), (6, 10)])
 
 
+def test_equal_stages_become_one_unless_they_are_outputs():
+    x, r = ms.placeholder((4, 6)), ms.reduce_axis(6)
+    first, second, kept = (ms.compute(4, lambda i: ms.max(x[i, r], r)) for _ in range(3))
+    least = ms.compute(4, lambda i: ms.min(x[i, r], r))
+    workload = ms.Workload([x], [ms.compute(4, lambda i: first[i] + 2 * second[i] - least[i]), kept])
+    merged, values = factored(workload), np.random.default_rng(0).random((4, 6), np.float32)
+    assert len(merged.stages) == len(workload.stages) - 1
+    np.testing.assert_array_equal(ms.reference(merged, values), ms.reference(workload, values))
+
+
 def test_what_follows_a_fixed_tensor_has_its_shape():
     product = ms.workload("gemm", m=6, n=4, k=3)
     flat = reshaped(product.outputs[0], (24,))

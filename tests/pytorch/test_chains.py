@@ -43,6 +43,11 @@ def difference_of_softmaxes(q1, k1, q2, k2, v):
     return (defined.scores_of(q1, k1).softmax(-1) - 0.5 * defined.scores_of(q2, k2).softmax(-1)) @ v
 
 
+def with_logsumexp(q, k, v):
+    scores = defined.scores_of(q, k).masked_fill(defined.distances(q, k) < 0, -torch.inf)
+    return scores.softmax(-1) @ v, scores.float().logsumexp(-1, keepdim=True)
+
+
 def some_rows_see_nothing():
     return (torch.rand(LENGTH, LENGTH) > 0.3) & (torch.arange(LENGTH)[:, None] % 7 > 0)
 
@@ -52,6 +57,8 @@ CASES = {
     "shared keys": (defined.attention, lambda: [heads(4), heads(), heads()], 1, False),
     "window": (partial(defined.attention, causal=True, window=40, softcap=5), lambda: [heads()] * 3, 1, True),
     "one query": (defined.attention, lambda: [heads(length=1), heads(), heads()], 1, False),
+    "one head of keys": (defined.attention, lambda: [heads(8, 1)[:1], heads(1)[:1], heads(1)[:1]], 1, False),
+    "log-sum-exp": (with_logsumexp, lambda: [heads(1, 300) for _ in range(3)], 1, True),
     "sigmoid": (defined.sigmoid_attention, lambda: [heads(), heads(), heads()], 1, True),
     "differential": (defined.differential_attention, lambda: [heads() for _ in range(5)], 2, True),
     "difference of softmaxes": (difference_of_softmaxes, lambda: [heads(1, 260) for _ in range(5)], 2, False),
@@ -110,6 +117,47 @@ def test_a_mask_skips_tiles_however_it_is_spelled(masked, untuned):
     assert_agree(ours(*inputs), function(*inputs), limit=4e-3)
     ((kernel, _),) = reports[0].taken
     assert least_share_of_steps(sketch_named(kernel.workload, HOPPER, "nested wgmma")) < 0.7
+
+
+@pytest.mark.parametrize(
+    "is_seen",
+    [
+        lambda i, j: (j <= i) & ((i - j) % 2 == 0),
+        lambda i, j: i % 2 == j % 2,
+        lambda i, j: (j % 8 < 2) | (i // 8 == j // 8),
+        lambda i, j: j % 40 <= i % 40,
+    ],
+)
+def test_a_periodic_mask_is_fused(is_seen, untuned):
+    def function(q, k, v):
+        return torch.where(is_seen(torch.arange(200)[:, None], torch.arange(200)), q @ k.mT, -torch.inf).softmax(-1) @ v
+
+    (ours, reports), inputs = compiled(function), [heads(1, 200) for _ in range(3)]
+    assert_agree(ours(*inputs), function(*inputs), limit=4e-3)
+    ((kernel, _),) = reports[0].taken
+    assert (
+        len(assert_planned_right(sketch_named(kernel.workload, HOPPER, "nested wgmma").sample(0), HOPPER).launches) == 1
+    )
+
+
+def test_parts_of_the_keys_are_merged_by_their_second_results(untuned):
+    def function(q, *keys_and_values):
+        (a, first), (b, second) = with_logsumexp(q, *keys_and_values[:2]), with_logsumexp(q, *keys_and_values[2:])
+        return a * (first - second).sigmoid() + b * (second - first).sigmoid()
+
+    (ours, reports), inputs = compiled(function), [heads() for _ in range(5)]
+    assert_agree(ours(*inputs), function(*inputs), limit=4e-3)
+    assert sum(step.count("bmm") == 2 for step in steps(reports)) == 2
+
+
+def test_a_second_result_that_is_needed_before_the_last_product_keeps_them_apart(untuned):
+    def function(q, k, v):
+        early = (scores := q @ k.mT).logsumexp(-1).cumsum(-1)
+        return scores.softmax(-1) @ v, early
+
+    (ours, reports), inputs = compiled(function), [heads().float() for _ in range(3)]
+    assert_agree(ours(*inputs), function(*inputs))
+    assert steps(reports).count("gemm") == 2
 
 
 @pytest.mark.parametrize("attend", [defined.attention, F.scaled_dot_product_attention])

@@ -34,6 +34,16 @@ def test_a_kernel_that_is_more_exact_than_eager_is_kept():
     assert steps(reports) == ["add+sub"]
 
 
+@DEVICES
+@pytest.mark.filterwarnings("error::metasched.TuningWarning")
+def test_so_is_one_with_casts_between_its_products(device):
+    """Eager rounds these large scores by a hundredth."""
+    q, k, v = (torch.randn(2, 200, 32, device=device).half() for _ in range(3))
+    ours, reports = compiled(lambda q, k, v: (q @ k.mT).softmax(-1, torch.float32).half() @ v)
+    assert_agree(ours(2 * q, k, v), ((2 * q.double() @ k.double().mT).softmax(-1) @ v.double()).half(), 1e-3)
+    assert not reports[0].left
+
+
 @pytest.mark.filterwarnings("error::metasched.TuningWarning")
 def test_a_sum_that_is_only_rounding_is_kept():
     x = torch.randn(64, 33)

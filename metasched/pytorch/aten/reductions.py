@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from metasched.compute import reductions
-from metasched.compute.functions import cast, exp, where
+from metasched.compute.functions import cast, exp, log, where
 from metasched.compute.tensor import Tensor
 from metasched.compute.value import Value
 from metasched.ir.dtype import BOOL, FLOAT32, DType
@@ -60,8 +60,8 @@ def _with_position(value: Reduction, position: Reduction, call: AtenCall) -> tup
     return call.shaped(reduced(call.name, source.dtype, value, source, _dims(call))), _position(position, call)
 
 
-def softmax(source: Term, dims: list[int], dtype: DType, is_safe: bool) -> Term:
-    """PyTorch's decomposition divides each element. One that `is_safe` gives zeros for a row of -∞ alone."""
+def _exponentials(source: Term, dims: list[int]) -> tuple[Term, Term, Term]:
+    """Each less its row's maximum in the exponent; their sums; and those maxima."""
     if len(accesses(source.value)) > 1 and any(
         isinstance(x.buffer, Tensor) and x.buffer.body is not None and x.buffer.size == source.size
         for x in accesses(source.value)
@@ -69,12 +69,26 @@ def softmax(source: Term, dims: list[int], dtype: DType, is_safe: bool) -> Term:
         source = source.as_stage("scores")  # so that a bias or a mask is read once
     peak = reduced("peak", FLOAT32, reductions.max, source, dims)
     weights = mapped("weights", FLOAT32, lambda x, most: exp(x - most), source, peak)
-    total = reduced("total", FLOAT32, reductions.sum, weights, dims)
+    return weights, reduced("total", FLOAT32, reductions.sum, weights, dims), peak
+
+
+def softmax(source: Term, dims: list[int], dtype: DType, is_safe: bool) -> Term:
+    """PyTorch's decomposition divides each element. One that `is_safe` gives zeros for a row of -∞ alone."""
 
     def share(weight: Value, all: Value, most: Value) -> Value:
         return where(most == -math.inf, 0.0, weight * (1 / all)) if is_safe else weight * (1 / all)
 
-    return mapped("softmax", dtype, share, weights, total, peak)
+    return mapped("softmax", dtype, share, *_exponentials(source, dims))
+
+
+def _logsumexp(call: AtenCall) -> Term:
+    """From the same stages as a softmax, so that one of the same scores shares them."""
+
+    def logarithm(all: Value, most: Value) -> Value:
+        return where(abs(most) == math.inf, most, most + log(all))
+
+    _, total, peak = _exponentials(_as(call.args[0], call.dtype), _dims(call))
+    return call.shaped(mapped("logsumexp", call.dtype, logarithm, total, peak))
 
 
 def _softmax(call: AtenCall) -> Term:
@@ -96,5 +110,6 @@ MEANINGS: dict[Any, Meaning] = table(
         "max.dim": partial(_with_position, reductions.max, reductions.argmax),
         "min.dim": partial(_with_position, reductions.min, reductions.argmin),
         "_softmax _safe_softmax": _softmax,
+        "logsumexp": _logsumexp,
     }
 )

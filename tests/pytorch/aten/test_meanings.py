@@ -37,6 +37,11 @@ def test_choices_pass_on_nan():
     assert_taken_and_equal(function, torch.tensor(EDGES)[:, None], torch.tensor(EDGES))
 
 
+def test_a_log_sum_exp_of_infinities():
+    pairs = torch.cartesian_prod(*[torch.tensor([1.5, 100, -30, torch.inf, -torch.inf, torch.nan])] * 2)
+    assert_taken_and_equal(lambda x, y: (x.logsumexp(1), y.logsumexp(0, keepdim=True)), pairs, pairs.T.contiguous())
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32, torch.int64])
 def test_integers_wrap_and_floor(dtype):
     def function(x, mask):
