@@ -39,7 +39,7 @@ Cut = tuple[Space, int]  # where a dimension should end, as a stride
 def factored(workload: Workload, fixed: Collection[Buffer] = ()) -> Workload:
     """The tensors in `fixed`, which read no others, stay as they are. Their elementwise epilogues get their shape.
 
-    Stages that turn out the same become one.
+    In a chain of products, stages that turn out the same become one, since a sum runs online against just one maximum.
     """
     shapes = _Shapes(workload, fixed)
     while shapes.refine():
@@ -87,7 +87,8 @@ class _Shapes:
         known: dict[object, list[Tensor]] = {}
         for each in self._stages:
             axes, values = self._restated(each, each.values, dict(made))
-            key = _meaning(axes, values, each) if set(old.outputs).isdisjoint(each.buffers) else each
+            may_merge = self._has_products and set(old.outputs).isdisjoint(each.buffers)
+            key = _meaning(axes, values, each) if may_merge else each
             if key not in known:
                 known[key] = stage([buffer.name for buffer in each.buffers], axes, values, each.reducer)
             made |= zip(each.buffers, known[key])

@@ -8,6 +8,7 @@ import metasched as ms
 from metasched.compute.factoring import factored
 from metasched.compute.value import Value
 from metasched.ir.expr import ravel, unravel
+from metasched.runners.check import random_inputs
 from tests.support import SCALE
 
 
@@ -36,14 +37,15 @@ def test_a_norm_over_groups_reads_its_statistics_plainly():
     assert shapes(factored(ms.Workload([x], [out]))) == ([(6, 10)], [(6, 10), (6,), (6, 10)])
 
 
-def test_equal_stages_become_one_unless_they_are_outputs():
-    x, r = ms.placeholder((4, 6)), ms.reduce_axis(6)
+def test_equal_stages_of_a_chain_become_one_unless_they_are_outputs():
+    a, b, r = ms.placeholder((4, 3)), ms.placeholder((3, 6)), ms.reduce_axis(6)
+    x = ms.einsum("ik,kj->ij", a, b)
     first, second, kept = (ms.compute(4, lambda i: ms.max(x[i, r], r)) for _ in range(3))
     least = ms.compute(4, lambda i: ms.min(x[i, r], r))
-    workload = ms.Workload([x], [ms.compute(4, lambda i: first[i] + 2 * second[i] - least[i]), kept])
-    merged, values = factored(workload), np.random.default_rng(0).random((4, 6), np.float32)
+    workload = ms.Workload([a, b], [ms.compute(4, lambda i: first[i] + 2 * second[i] - least[i]), kept])
+    merged, values = factored(workload), random_inputs(workload)
     assert len(merged.stages) == len(workload.stages) - 1
-    np.testing.assert_array_equal(ms.reference(merged, values), ms.reference(workload, values))
+    np.testing.assert_array_equal(ms.reference(merged, *values), ms.reference(workload, *values))
 
 
 def test_what_follows_a_fixed_tensor_has_its_shape():
