@@ -108,7 +108,7 @@ class Trial(NamedTuple):
         return True
 
 
-class _InDoubles(TorchDispatchMode):
+class _InDoubles(TorchDispatchMode):  # type: ignore[misc]
     """Widens every result, so that what a call casts still rounds, and yet suits the other operands of the next."""
 
     def __torch_dispatch__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
