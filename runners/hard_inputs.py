@@ -189,5 +189,5 @@ def _work(workload: Workload, boxes: Boxes) -> float:
     work: float = sum(volume(boxes[tensor]) for tensor in workload.inputs if tensor in boxes)
     for stage in workload.stable_stages:
         points = volume(boxes[stage.buffer]) * math.prod(axis.extent for axis in stage.reduce_axes)
-        work += points / _BLAS_SPEED if len(set(stage.operand_axes)) == len(stage.factors) == 2 else points
+        work += points / _BLAS_SPEED if stage.is_product else points
     return work

@@ -87,6 +87,11 @@ class Definition(Caching):
         return frozenset(operand.buffer for operand in self.operands)
 
     @cached_property
+    def is_product(self) -> bool:
+        """Whether it multiplies two factors that move along different axes, as matrices do."""
+        return len(self.factors) == len(set(self.operand_axes)) == 2
+
+    @cached_property
     def operand_axes(self) -> tuple[frozenset[Var], ...]:
         return tuple(frozenset(variables(operand)) for operand in self.operands)
 

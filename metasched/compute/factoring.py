@@ -54,7 +54,7 @@ class _Shapes:
     def __init__(self, workload: Workload, fixed: Collection[Buffer]) -> None:
         self._workload, self._fixed, self._pinned = workload, fixed, set(fixed)
         self._stages = [each for each in workload.stages if each.buffer not in fixed]
-        self._has_products = any(len(x.factors) == len(set(x.operand_axes)) == 2 for x in self._stages if x.reducer)
+        self._has_products = any(each.reducer and each.is_product for each in self._stages)
         self._first = {buffer: each.buffer for each in self._stages for buffer in each.buffers}
         self._shapes: dict[Space, tuple[int, ...]] = {x: (x.size,) for x in (*workload.inputs, *self._first)}
         self._shapes |= {buffer: buffer.shape for buffer in fixed}

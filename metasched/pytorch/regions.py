@@ -5,7 +5,7 @@ call its producers. This decides speed alone: the translation of any set of call
 of its last call, so none of its values may be needed elsewhere before that.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -50,17 +50,16 @@ class Partition:
         self._constants: set[Node] = set()  # what is made of nothing is made again by each region that reads it
         self._read_traits([node for node in graph.nodes if is_known(node) and not is_view(node)])
         self._free, self._places = set(self.traits), dict[Node, list[Collection[Node]]]()
-        for node in (node for node, traits in self.traits.items() if traits.anchor):
-            if node in self._free and (chain := self._with_chain(node)):
+        anchors = [node for node, traits in self.traits.items() if traits.anchor]
+        for node in self._unclaimed(anchors):
+            if chain := self._with_chain(node):
                 self._claim(node, chain, is_chain=True)
-        for node in (node for node, traits in self.traits.items() if traits.anchor):
-            if node in self._free:
-                self._claim(node, self._with_epilogue(node))
-        for node in (node for node, traits in self.traits.items() if traits.rows):
-            if node in self._free:
-                self._claim(node, self._with_consumers(node))
-        for node in reversed(self.traits):
-            if node in self._free and any(self._lacks(reader, node) for reader in readers_of(node)):
+        for node in self._unclaimed(anchors):
+            self._claim(node, self._with_epilogue(node))
+        for node in self._unclaimed(node for node, traits in self.traits.items() if traits.rows):
+            self._claim(node, self._with_consumers(node))
+        for node in self._unclaimed(reversed(self.traits)):
+            if any(self._lacks(reader, node) for reader in readers_of(node)):
                 self._claim(node, [node])
         self.regions.sort(key=lambda region: self._place[region.calls[-1]])
 
@@ -89,6 +88,10 @@ class Partition:
                 pass
             except Exception as error:
                 self.refused[node] = reason_of(error)
+
+    def _unclaimed(self, nodes: Iterable[Node]) -> Iterator[Node]:
+        """Each is looked at only in its turn, since an earlier one's region may take it."""
+        return (node for node in nodes if node in self._free)
 
     def _claim(self, seed: Node, grown: list[Node], is_chain: bool = False) -> None:
         calls = self._with_producers(grown)

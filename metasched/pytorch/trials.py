@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from metasched.compute.workload import Workload
 from metasched.pytorch.nodes import Unsupported, aten
@@ -114,11 +114,11 @@ class _InDoubles(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if call in (aten._softmax.default, aten._log_softmax.default):
             args = *args[:2], False  # they widen only halves
-        return tree_map(lambda x: _with_floats([x], torch.Tensor.double)[0], call(*args, **kwargs or {}))
+        return _with_floats(call(*args, **kwargs or {}), torch.Tensor.double)
 
 
-def _with_floats(inputs: Sequence[Any], change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
-    return [change(x) if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in inputs]
+def _with_floats(values: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    return tree_map_only(torch.Tensor, lambda x: change(x) if x.is_floating_point() else x, values)
 
 
 def _agree(found: Results, references: list[Results], limit: float, noises: Sequence[float]) -> bool:

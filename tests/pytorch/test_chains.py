@@ -135,9 +135,8 @@ def test_a_periodic_mask_is_fused(is_seen, untuned):
     (ours, reports), inputs = compiled(function), [heads(1, 200) for _ in range(3)]
     assert_agree(ours(*inputs), function(*inputs), limit=4e-3)
     ((kernel, _),) = reports[0].taken
-    assert (
-        len(assert_planned_right(sketch_named(kernel.workload, HOPPER, "nested wgmma").sample(0), HOPPER).launches) == 1
-    )
+    schedule = sketch_named(kernel.workload, HOPPER, "nested wgmma").sample(0)
+    assert len(assert_planned_right(schedule, HOPPER).launches) == 1
 
 
 def test_parts_of_the_keys_are_merged_by_their_second_results(untuned):
