@@ -7,6 +7,7 @@ Inputs are normal. Errors are against the same function in float32, each beside 
 
 import argparse
 import statistics
+import time
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -101,6 +102,9 @@ def compared(name, case, options):
     settings = {"seconds": options.seconds, "db": options.db, "origins": ["generated"], "report": reports.append}
     ours = torch.compile(case.function, backend="metasched", options=settings, dynamic=False, fullgraph=True)
     contenders, exact = {"ours": ours, **case.peers()}, in_float32(case.function, sets[0])
+    started = time.monotonic()
+    ours(*sets[0])
+    ready_seconds = time.monotonic() - started
     errors = {who: relative_error(call(*sets[0]), exact) for who, call in contenders.items()}
     del exact
     times = race({who: (call, sets) for who, call in contenders.items()})
@@ -109,6 +113,7 @@ def compared(name, case, options):
     print(
         f"{name:16} {own:7.1f} µs; {peer} {times[peer]:7.1f} µs ({times[peer] / own:.3f}×);"
         f" error {errors['ours']:.2e} ({errors['ours'] / errors[peer]:.2f} of the peer's); {launches} kernel(s);"
+        f" first result in {ready_seconds:.1f} s;"
         f" left to PyTorch: {', '.join(call for each in reports for call in each.left) or 'nothing'}",
         flush=True,
     )
