@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from metasched.compute.size import largest
+from metasched.compute.size import as_extent
 from metasched.compute.workload import Workload
 from metasched.cost_model.warpgroups import bottleneck, guest_cycles, reread_bytes, warpgroup_cycles
 from metasched.hardware.atoms import ATOMS
@@ -52,7 +52,7 @@ def _least_bytes(workload: Workload) -> int:
     reads = Counter[Buffer]()
     for stage in workload.stages:
         for operand in stage.operands:
-            reads[operand.buffer] += math.prod(largest(axis.extent) for axis in stage.axes)
+            reads[operand.buffer] += math.prod(as_extent(axis.extent) for axis in stage.axes)
     return workload.nbytes - sum(max(x.size - reads[x], 0) * x.dtype.itemsize for x in workload.inputs)
 
 

@@ -13,6 +13,7 @@ from metasched.compute.workload import Workload
 from metasched.ir.dtype import FLOAT32
 from metasched.ir.expr import Buffer
 from metasched.runners.device import POISON, Contender, Device, Expected
+from metasched.runners.other_sizes import Sizes
 from metasched.runtime.cpu import CpuExecutable
 from metasched.vendor.gemm import Gemm
 from metasched.vendor.product import VendorProduct
@@ -34,9 +35,9 @@ class Cpu(Device):
     def copy(self, destination: Any, source: Any) -> None:
         destination[:] = source
 
-    def load(self, binary: Binary) -> Contender:
+    def load(self, binary: Binary, sizes: Sizes | None = None) -> Contender:
         executable, pointers = (CpuExecutable(binary), [a.ctypes.data for a in (*self.inputs, *self.outputs)])
-        return _contender(lambda: executable(pointers))
+        return _contender(partial(executable, pointers, binary.source.numbers_at(sizes)))
 
     def baseline(self) -> Contender | None:
         workload, product = self.workload, VendorProduct.of(self.workload.stages[:1])

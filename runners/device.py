@@ -14,6 +14,7 @@ from metasched.compute.reference import Array
 from metasched.compute.workload import Workload
 from metasched.runners.check import Checker, to_host
 from metasched.runners.hard_inputs import HardInputs, hard_inputs
+from metasched.runners.other_sizes import Sizes, other_sizes
 
 POISON = 0xFF  # NaN in every float type
 _MARGIN_BYTES = 4096
@@ -31,11 +32,13 @@ class Expected(NamedTuple):
 
     ordinary: Checker
     hard: list[HardInputs]
+    elsewhere: Sequence[tuple[Sizes, Workload, Checker]] = ()  # at other values of its dynamic sizes
 
     @staticmethod
     def of(workload: Workload, is_strict: bool = False) -> "Expected":
-        ordinary = Checker.with_random_inputs(workload, is_strict)
-        return Expected(ordinary, hard_inputs(workload, ordinary))
+        ordinary = Checker.with_random_inputs(workload.fixed, is_strict)
+        elsewhere = [(sizes, fixed, Checker.with_random_inputs(fixed)) for sizes, fixed in other_sizes(workload)]
+        return Expected(ordinary, hard_inputs(workload.fixed, ordinary), elsewhere)
 
     def write(self) -> Path:
         """Into a temporary file: a pipe would take the arrays through the process that searches."""
@@ -56,7 +59,7 @@ class Device(ABC):
     baseline_name: str
 
     def __init__(self, workload: Workload, expected: Expected, allocate: Callable[[int], Any]) -> None:
-        self.workload, self.checker, self.hard_inputs = workload, *expected
+        self.workload, self.checker, self.hard_inputs = workload, expected.ordinary, expected.hard
         self.inputs = [allocate(tensor.nbytes) for tensor in workload.inputs]
         self.fill(self.checker.inputs)
         # Each output has margins, in which a stray write shows.
@@ -64,7 +67,8 @@ class Device(ABC):
         self.outputs = [block[_MARGIN_BYTES:-_MARGIN_BYTES] for block in self.blocks]
 
     @abstractmethod
-    def load(self, binary: Binary) -> Contender: ...
+    def load(self, binary: Binary, sizes: Sizes | None = None) -> Contender:
+        """`sizes` are the values of its symbols that the arrays are of, if not their samples."""
 
     @abstractmethod
     def baseline(self) -> Contender | None:

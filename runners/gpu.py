@@ -13,6 +13,7 @@ from metasched.codegen.source import Binary
 from metasched.compute.workload import Workload
 from metasched.hardware.target import Target
 from metasched.runners.device import POISON, Contender, Device, Expected
+from metasched.runners.other_sizes import Sizes
 from metasched.runners.screen import Screen, screen_module
 from metasched.runtime.cuda import CudaExecutable
 from metasched.schedule.schedule import Schedule
@@ -35,14 +36,14 @@ def start() -> Any:
 class Gpu(Device):
     baseline_name = "cuBLAS"
 
-    def __init__(self, workload: Workload, target: Target, expected: Expected) -> None:
+    def __init__(self, workload: Workload, target: Target, expected: Expected, is_timed: bool = True) -> None:
         self._target, self._stream = target, start()
         if (pool := cupy.get_default_memory_pool()).free_bytes() > _MOST_IDLE_BYTES:
             pool.free_all_blocks()
         super().__init__(workload, expected, _allocate)
         self._screen = Screen(workload, self.checker)
         first = [*self.inputs, *self.outputs]
-        count = min(_MOST_SETS, int(-(-_SETS_BYTES // workload.nbytes)))
+        count = min(_MOST_SETS, int(-(-_SETS_BYTES // workload.nbytes))) if is_timed else 1
         self._sets = [first, *([_copy(array) for array in first] for _ in range(count - 1))]
         self._events = cupy.cuda.Event(), cupy.cuda.Event()
         self._stream.synchronize()  # so that its copies are not part of another workload's deadline
@@ -59,11 +60,11 @@ class Gpu(Device):
     def is_surely_right(self) -> bool:
         return self._screen.passes(self.outputs)
 
-    def load(self, binary: Binary) -> Contender:
-        executable = CudaExecutable(binary)
-        scratch = [_allocate(size) for size in binary.source.scratch_bytes]
+    def load(self, binary: Binary, sizes: Sizes | None = None) -> Contender:
+        executable, (values, scratch_bytes) = CudaExecutable(binary), binary.source.numbers_at(sizes)
+        scratch = list(map(_allocate, scratch_bytes))
         _poison(scratch)  # or a kernel could pass on what the last one left there
-        return self._contender(lambda at: executable([*at, *(a.data.ptr for a in scratch)], self._stream.ptr))
+        return self._contender(lambda at: executable([*values, *at, *(a.data.ptr for a in scratch)], self._stream.ptr))
 
     def baseline(self) -> Contender | None:
         (sch := Schedule(self.workload)).offload(sch.stages(), CUBLAS)

@@ -83,7 +83,7 @@ class LocalRunner(Runner):
     def __init__(self, workload: Workload, target: Target, timeout: float | None = None) -> None:
         work = workload.flops + 10 * workload.nbytes
         self._timeout = timeout or _LEAST_RUN_SECONDS + work / _SLOWEST_FLOPS[target.is_gpu]
-        self._check_seconds = reference_work(workload) * _REFERENCE_SECONDS
+        self._check_seconds = reference_work(workload.fixed) * _REFERENCE_SECONDS
         self._worker, self._measurer = DeviceWorker.join(workload, target)
 
     def prepare(self) -> Failure | None:

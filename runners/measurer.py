@@ -13,6 +13,7 @@ from metasched.compute.workload import Workload
 from metasched.errors import LibraryUnavailable, ScheduleError
 from metasched.hardware.target import Target
 from metasched.runners.device import Contender, Device, Expected
+from metasched.runners.other_sizes import Sizes
 from metasched.search.interfaces import Failure, FailureKind, Race
 
 _HOPELESS = 2.0  # a kernel this many times slower than the best is timed only once
@@ -20,14 +21,18 @@ _SAMPLES = 5
 
 
 def make_measurer(workload: Workload, target: Target, expected: Expected | None = None) -> "Measurer":
+    def device(fixed: Workload, expected: Expected, is_timed: bool) -> Device:
+        if target.is_gpu:
+            from metasched.runners.gpu import Gpu
+
+            return Gpu(fixed, target, expected, is_timed)
+        from metasched.runners.cpu import Cpu
+
+        return Cpu(fixed, expected)
+
     expected = expected or Expected.of(workload)
-    if target.is_gpu:
-        from metasched.runners.gpu import Gpu
-
-        return Measurer(Gpu(workload, target, expected))
-    from metasched.runners.cpu import Cpu
-
-    return Measurer(Cpu(workload, expected))
+    elsewhere = [(sizes, device(fixed, Expected(checker, []), False)) for sizes, fixed, checker in expected.elsewhere]
+    return Measurer(device(workload.fixed, expected, True), elsewhere)
 
 
 class Measurers:
@@ -50,8 +55,9 @@ class Measurers:
 
 
 class Measurer:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, elsewhere: Sequence[tuple[Sizes, Device]] = ()) -> None:
+        """`elsewhere` has arrays at other values of the dynamic sizes."""
+        self._device, self._elsewhere = device, elsewhere
 
     @cached_property
     def _baseline(self) -> Contender | None:
@@ -83,7 +89,7 @@ class Measurer:
             return failure
         latency = statistics.median(times)
         # Only a kernel that takes the lead can be stored as a winner before the race.
-        return (self._fault_on_hard_inputs(contender) if best_us is None or latency <= best_us else None) or latency
+        return (self._fault_of_leader(binary, contender) if best_us is None or latency <= best_us else None) or latency
 
     def race(self, binaries: Sequence[Binary], seconds: float) -> Race | Failure:
         kernels = [self._device.load(binary) for binary in binaries]
@@ -93,8 +99,8 @@ class Measurer:
             if isinstance(failure := self._checked_run(kernel), Failure):
                 return failure
         slowest_first = sorted(zip(times, binaries, kernels), key=lambda entry: -entry[0])
-        for champion in {binary.source.origin: kernel for _, binary, kernel in slowest_first}.values():
-            if fault := self._fault_on_hard_inputs(champion):
+        for champion in {binary.source.origin: (binary, kernel) for _, binary, kernel in slowest_first}.values():
+            if fault := self._fault_of_leader(*champion):
                 return fault
         return Race(times[:-1], times[-1], self._device.baseline_name) if self._baseline else Race(times)
 
@@ -102,6 +108,14 @@ class Measurer:
         self._device.poison()
         rough = contender.once()
         return self._fault() or rough
+
+    def _fault_of_leader(self, binary: Binary, contender: Contender) -> Failure | None:
+        for sizes, device in self._elsewhere:
+            device.poison()
+            device.load(binary, sizes).once()
+            if fault := device.fault():
+                return Failure(FailureKind.WRONG, f"on inputs of {[x.shape for x in device.workload.inputs]}, {fault}")
+        return self._fault_on_hard_inputs(contender)
 
     def _fault_on_hard_inputs(self, contender: Contender) -> Failure | None:
         device = self._device

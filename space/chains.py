@@ -8,6 +8,7 @@ from typing import NamedTuple
 from metasched.compute.definition import Axis
 from metasched.errors import Mismatch, ScheduleError
 from metasched.ir.expr import Buffer
+from metasched.ir.extent import at_most
 from metasched.schedule.algebra import picked_dims
 from metasched.schedule.schedule import Schedule
 from metasched.space.fusion import absorb_producers, cache_result, epilogue_of, is_worth_keeping
@@ -44,7 +45,7 @@ def chains(sch: Schedule, stage: Stage, product: MatrixProduct) -> list[tuple[st
     """The ways to finish a product, each with the start of its name and its own schedule. The longest are first."""
     matrix, found = Matrix.of(stage, product), list[tuple[str, Schedule, Chain]]()
     if sch.descendants([stage]) not in ([], [epilogue_of(sch, stage)]):
-        for piece in _PIECES if matrix.columns.extent > _LONGEST_ROW else ():
+        for piece in _PIECES if not at_most(matrix.columns.extent, _LONGEST_ROW) else ():
             if chain := _in_pieces(cut := sch.copy(), matrix, piece):
                 found.append((f"cut by {piece}, chained ", cut, chain))
         chain = longest_chain(fused := sch.copy(), matrix, "fragment", _LONGEST_ROW)
@@ -57,7 +58,7 @@ def chains(sch: Schedule, stage: Stage, product: MatrixProduct) -> list[tuple[st
 def longest_chain(sch: Schedule, matrix: Matrix, scope: str, longest_row: float, but: Collection[Stage] = ()) -> Chain:
     """Makes the stage compute into `scope`, and tidies the stages that can follow it there."""
     copy = sch.cache_write(matrix.stage, scope)
-    if matrix.columns.extent <= longest_row:
+    if at_most(matrix.columns.extent, longest_row):
         _reduce_picks(sch, matrix, but)
     members = _joinable(sch, matrix, longest_row, but)
     held = {buffer for member in members for buffer in sch.definition(member).buffers}
@@ -142,7 +143,7 @@ def _fits(sch: Schedule, matrix: Matrix, members: list[Stage], longest_row: floa
         return False
     dropped = {axis for axis in root.spatial_axes if axis.extent > 1 and axis not in last.axes}
     are_rows = root.axes.index(matrix.rows) < root.axes.index(matrix.columns)
-    is_short = last.piece if longest_row is None else matrix.columns.extent <= longest_row and not last.piece
+    is_short = last.piece if longest_row is None else at_most(matrix.columns.extent, longest_row) and not last.piece
     return not dropped or (dropped == {matrix.columns} and are_rows and bool(is_short))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 from metasched.compute.definition import Axis, Definition
 from metasched.errors import Mismatch, ScheduleError
@@ -10,11 +10,12 @@ from metasched.hardware.atoms import WARPGROUP_ATOMS, WGMMA
 from metasched.hardware.target import MAX_REGISTERS, REGISTERS_PER_SM, Target
 from metasched.hardware.tma import Box, Patches, tma_source
 from metasched.ir.expr import Access, Expr
+from metasched.ir.extent import is_fixed
 from metasched.ir.stmt import BLOCK, WARPGROUP
 from metasched.schedule.schedule import Schedule
 from metasched.space.chains import WIDEST_TILE, Chain, Matrix, chains
 from metasched.space.fusion import cache_operands
-from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, tile_size
+from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, group_sizes, tile_size
 from metasched.space.structure import Contraction
 from metasched.stages.state import Stage
 
@@ -93,14 +94,15 @@ def _tiled(
     sch.constrain([teams, team_size, height, width], 1, REGISTERS_PER_SM // atom.m, "a block's accumulators")
     products = tile(k, _PRODUCTS_PER_STEP, atom.k)
     m0, below, consumers, m1, m2 = sch.split(m, [None, sides[0], team_size, height, atom.m])
-    # Blocks that run together cover a few rows of tiles and many columns, so their operands stay in L2.
-    grouping, depth = sch.sample_perfect_tile(m0, 2, max_innermost=MAX_GROUP), sch.sample_categorical(_DEPTHS)
+    columns = cache(lambda: sch.split(n, [None, sides[1], *([halves] if halves > 1 else []), width]))
+    grouped = m0 if is_fixed(m.extent) else columns()[0]
+    grouping, depth = group_sizes(sch, grouped, MAX_GROUP), sch.sample_categorical(_DEPTHS)
     for rows in [team_size, height, atom.m], [width]:
         sch.constrain([depth, products, _PRODUCT_BYTES, *rows], 1, target.shared_bytes, "an operand's ring")
-    groups, in_group = sch.split(m0, grouping)
-    n0, beside, *half, n1 = sch.split(n, [None, sides[1], *([halves] if halves > 1 else []), width])
+    groups, in_group = sch.split(grouped, grouping)
+    n0, beside, *half, n1 = columns()
     steps, k1, k2 = sch.split(k, [None, products, atom.k])
-    outer = [*batch, groups, n0, in_group, below, beside]
+    outer = [*batch, groups, n0 if grouped is m0 else m0, in_group, below, beside]
     sch.reorder([*outer, consumers, *half, steps, *((m1, k1) if atom.is_coarse else (k1, m1)), m2, n1, k2])
     sch.bind(tiles := sch.fuse(outer), BLOCK)
     sch.bind(consumers := sch.fuse([consumers, *half]) if half else consumers, WARPGROUP)
@@ -110,12 +112,12 @@ def _tiled(
     for epilogue in chain.stages:
         sch.reverse_compute_at(epilogue, consumers)
 
-    for cache, read in zip(caches, reads):
-        sch.compute_at(cache, steps)
-        if loads_by_tma(sch.definition(cache), read, product):
-            sch.copy_with(cache, "tma")
+    for copy, read in zip(caches, reads):
+        sch.compute_at(copy, steps)
+        if loads_by_tma(sch.definition(copy), read, product):
+            sch.copy_with(copy, "tma")
         else:
-            sch.vector_width(cache, gather_width(sch.definition(cache)))
+            sch.vector_width(copy, gather_width(sch.definition(copy)))
     sch.pipeline(steps, depth)
     sch.specialize(steps, teams)
     if is_paired:

@@ -9,6 +9,7 @@ from metasched.hardware.atoms import ATOMS, WGMMA, Atom
 from metasched.hardware.target import MAX_REGISTERS, Target
 from metasched.hardware.tma import tma_source
 from metasched.ir.expr import Access, Expr, Var
+from metasched.ir.extent import at_most, is_fixed
 from metasched.ir.stmt import BLOCK, THREAD_ROW, WARPGROUP
 from metasched.schedule.schedule import Schedule
 from metasched.space.chains import WIDEST_TILE, Matrix
@@ -16,7 +17,7 @@ from metasched.space.fusion import absorb_producers
 from metasched.space.guests import Guest, Nesting
 from metasched.space.hopper import MAX_GROUP, TILE_WIDTHS, stage_stores, suits_tma
 from metasched.space.nesting import nestings
-from metasched.space.products import Sides, as_matrix_product, gather_width, left_operand, tile_size
+from metasched.space.products import Sides, as_matrix_product, gather_width, group_sizes, left_operand, tile_size
 from metasched.stages.state import Choice, Loop, Stage
 from metasched.stages.structure import check_structure
 
@@ -92,8 +93,7 @@ class _Tiler:
         may_pair = atom.is_warpgroup and m.extent > 2 * atom.m and rows > 2 * atom.m * self.target.cores
         cluster = sch.sample_categorical([1, 2]) if may_pair else 1
         m0, below, own_group, m1, m2 = sch.split(m, [None, cluster, groups, height, atom.m])
-        longest_group = MAX_GROUP if n.extent > WIDEST_TILE else 1
-        outer, in_group = sch.split(m0, sch.sample_perfect_tile(m0, 2, max_innermost=longest_group))
+        outer, in_group = sch.split(m0, group_sizes(sch, m0, MAX_GROUP if n.extent > WIDEST_TILE else 1))
         (n0, n1), (once, steps, k1, k2) = sch.split(n, [None, width]), sch.split(k, [1, None, products, atom.k])
         batch, sorted_together = self.grouped(batch) if nesting.is_masked and batch else (batch, [])
         blocks = [*batch, outer, n0, in_group, *sorted_together, below]
@@ -129,6 +129,8 @@ class _Tiler:
         sizes, inside = {1}, 1
         for extent in (loop.extent for loop in reversed(batch)):
             sizes |= {inside * part for part in range(2, min(extent, _LARGEST_GROUP) + 1) if extent % part == 0}
+            if not is_fixed(extent):
+                break
             inside *= extent
         self.sch.reorder([*batch, *(loop for loop in self.sch.loops(batch[0].stage) if loop not in batch)])
         outer, inner = self.sch.split(self.sch.fuse(batch), [None, self.sch.sample_categorical(sorted(sizes))])
@@ -180,7 +182,7 @@ class _Tiler:
         left, *right = caches = self.caches[guest.matrix.stage]
         if not along_sum:
             self.fill(caches, own_steps, steps, self.nesting.takes_one_step)
-        elif along_sum.extent <= WIDEST_TILE:
+        elif at_most(along_sum.extent, WIDEST_TILE):
             inner = self.multiply(rows, columns, along_sum, None)
             self.fill([left], own_once, once, is_one_step=True)
             loop, ring = (inner, inner) if self.atom.is_warpgroup else (own_steps, steps)

@@ -13,6 +13,7 @@ from metasched.compute.definition import Axis
 from metasched.compute.separation import written_out
 from metasched.errors import Mismatch, ScheduleError
 from metasched.ir.expr import Access, Buffer, Var, accesses, variables
+from metasched.ir.extent import at_most
 from metasched.ir.simplify import simplify
 from metasched.schedule.algebra import picked_dims
 from metasched.schedule.loops import vector_and_matrix
@@ -132,7 +133,7 @@ class _Chooser:
         repeated = sum(map(self._work, sources)) * (-(-product.n.extent // WIDEST_TILE) - 1)
         if repeated > sum(map(self._work, [self.root, *sources, *(each.matrix.stage for each in partners)])):
             raise Mismatch("its tiles of columns would repeat more work than there is")
-        is_short, can_run = product.k.extent <= WIDEST_TILE, self._can_run(feeders, online)
+        is_short, can_run = at_most(product.k.extent, WIDEST_TILE), self._can_run(feeders, online)
         riders = [rider for x in feeders if len(partners) == 1 and (rider := self._rider(x, partners[0]))]
         if is_short and len(riders) == len(feeders):
             return Nesting(self.root, product, chain, [partners[0]._replace(riders=tuple(riders))], [], True)

@@ -1,6 +1,5 @@
 """What the tensor-core rules share: seeing a stage as a batch of matrix products that some atom computes."""
 
-import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from metasched.hardware.atoms import CP_ASYNC_BYTES, VECTOR_BYTES, Atom
 from metasched.hardware.target import Target
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Access, Var, accesses, flattened, uncast, variables
+from metasched.ir.extent import common_divisor, is_fixed
 from metasched.schedule.schedule import Schedule
 from metasched.space.structure import Contraction, covering, merged
 from metasched.stages.state import Choice, Loop, Stage
@@ -95,8 +95,16 @@ def gather_width(copy: Definition) -> int:
     """A whole vector or, for a plain copy of shorter rows, the most that cp.async can take of them at once."""
     itemsize, reads = copy.buffer.dtype.itemsize, copy.operands
     widest = VECTOR_BYTES // itemsize
-    run = math.gcd(widest, *reads[0].buffer.shape[-1:]) if len(reads) == 1 and not copy.instructions else widest
+    run = common_divisor(widest, *reads[0].buffer.shape[-1:]) if len(reads) == 1 and not copy.instructions else widest
     return run if run * itemsize in CP_ASYNC_BYTES else widest
+
+
+def group_sizes(sch: Schedule, tiles: Loop, most: int) -> list[Choice]:
+    """Blocks that run together take a group of the tiles along one side, so that their operands stay in L2.
+
+    A dynamic side would be padded to whole groups, so it is better to group the other.
+    """
+    return sch.sample_perfect_tile(tiles, 2, max_innermost=most if is_fixed(tiles.extent) else 1)
 
 
 def tile_size(sch: Schedule, loop: Loop, counts: Sequence[int], unit: int = 1) -> Choice:

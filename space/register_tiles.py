@@ -7,6 +7,7 @@ from metasched.compute.definition import Definition
 from metasched.hardware.atoms import CP_ASYNC_BYTES, VECTOR_BYTES
 from metasched.hardware.target import WARP, Target
 from metasched.ir.expr import Buffer
+from metasched.ir.extent import common_divisor
 from metasched.ir.stmt import BLOCK, THREAD, VTHREAD
 from metasched.schedule.schedule import Schedule
 from metasched.space.fusion import cache_operands, cache_result
@@ -67,7 +68,7 @@ def _tiled(sch: Schedule, stage: Stage, is_outer: bool) -> Schedule:
             sch.store_along(cache, across)
             sch.pad_rows(cache, lanes)  # or a warp would store a whole column in one bank
             continue
-        sch.vector_width(cache, sch.sample_categorical(sorted({1, math.gcd(lanes, row)})))
+        sch.vector_width(cache, sch.sample_categorical(sorted({1, common_divisor(lanes, row)})))
         if row > lanes:
             sch.pad_rows(cache, sch.sample_categorical([0, lanes]))
     sch.pipeline(steps, sch.sample_categorical(depths))

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 
 from metasched.hardware.target import MAX_THREADS, WARP, Target
+from metasched.ir.extent import common_divisor, is_fixed
 from metasched.ir.stmt import BLOCK, THREAD, THREAD_ROW
 from metasched.schedule.schedule import Schedule
 from metasched.space.crossings import SECTOR_BYTES, alignment, crossing, interleaved_run, largest_first, size
@@ -72,7 +73,7 @@ def _side_by_side(sch: Schedule, group: Group, target: Target) -> bool:
     run = alignment(first.definition, read, first.rows[::-1])
     most = min(_MOST_BESIDE // max(each.width for each in group.values()), size(first.rows) // (_BUSY * target.cores))
     choices = [n for n in lane_counts([each.definition for each in group.values()], run, target) if 1 < n <= most]
-    if not choices:
+    if not choices or not is_fixed(*_kept_widths(sch, group)):
         return False
     lanes, threads = sch.sample_categorical(choices[-2:]), sch.sample_categorical(_POWERS[7:9])
     shared = []
@@ -98,24 +99,28 @@ def _gathered(sch: Schedule, stage: Stage, with_columns: bool, keeps: bool) -> G
             if sch.is_untouched(member) and sch.definition(member).reducer:
                 absorb_producers(sch, member)
     group = row_group(sch, stage, with_columns)
-    kept = [member for member in group if keeps and is_worth_keeping(sch, member)]
+    kept = [member for member in group if keeps and is_fixed(group[member].width) and is_worth_keeping(sch, member)]
     for member in group:
         if sch.is_untouched(member):
             absorb_producers(sch, member, but=kept)
     return row_group(sch, stage, with_columns)
 
 
+def _kept_widths(sch: Schedule, group: Group) -> list[int]:
+    """Of the elementwise members whose rows wait in registers for the others."""
+    return [x.width for stage, x in group.items() if not x.definition.reducer and group.keys() & sch.consumers(stage)]
+
+
 def schedule_rows(sch: Schedule, group: Group, target: Target) -> bool:
     """Gives False, and leaves `sch` unusable, if the rows are too long for one block or core."""
     (first_stage, first), *_ = group.items()
     count, longest = math.prod(axis.extent for axis in first.rows), max(each.width for each in group.values())
+    if not is_fixed(*(kept := _kept_widths(sch, group))):
+        return False
     loops = {stage: _row_and_column(sch, stage, member) for stage, member in group.items()}
     if target.is_gpu:
         widths = [member.width for member in group.values() if member.columns]
-        choices = lane_counts([member.definition for member in group.values()], math.gcd(*widths) or 1, target)
-        kept = [
-            m.width for stage, m in group.items() if not m.definition.reducer and {*sch.consumers(stage)} & {*group}
-        ]
+        choices = lane_counts([member.definition for member in group.values()], common_divisor(*widths) or 1, target)
         across, down = covering(_POWERS, longest), covering(_POWERS[:8], count)
         if run := interleaved_run(first.definition):  # then a warp needs several rows, or it would waste its sectors
             choices = [n for n in choices if size(run) % n == 0][-1:]

@@ -6,11 +6,12 @@ from functools import partial
 from metasched.hardware.atoms import VECTOR_BYTES, WARP_ATOMS
 from metasched.hardware.resources import round_up
 from metasched.hardware.target import Target
+from metasched.ir.extent import is_fixed
 from metasched.ir.stmt import BLOCK, THREAD_ROW, THREADS
 from metasched.schedule.schedule import Schedule
 from metasched.space.chains import Chain, chains
 from metasched.space.fusion import absorb_producers, cache_operands, cache_result
-from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, tile_size
+from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, group_sizes, tile_size
 from metasched.space.structure import runs_along_memory
 from metasched.stages.state import Stage
 
@@ -37,9 +38,11 @@ def _tile(sch: Schedule, stage: Stage, product: MatrixProduct, chain: Chain) -> 
     else:
         n0, n1, n2 = sch.split(n, [None, tile(n, (1, 2, 4), atom.min_n), tile(n, (8, 16, 32, 64))])
     steps, k1, k2 = sch.split(k, [None, tile(k, (1, 2, 4, 8), atom.k), atom.k])
-    groups, in_group = sch.split(m0, sch.sample_perfect_tile(m0, 2, max_innermost=_MAX_GROUP))
-    sch.reorder([*batch, groups, n0, in_group, m1, n1, steps, k1, m2, n2, k2])
-    sch.bind(sch.fuse([*batch, groups, n0, in_group]), BLOCK)
+    grouped, other = (m0, n0) if is_fixed(m.extent) else (n0, m0)
+    groups, in_group = sch.split(grouped, group_sizes(sch, grouped, _MAX_GROUP))
+    blocks = [*batch, groups, other, in_group]
+    sch.reorder([*blocks, m1, n1, steps, k1, m2, n2, k2])
+    sch.bind(sch.fuse(blocks), BLOCK)
     if sharers > 1:
         sch.bind(m1, THREADS[0])
     sch.bind(warps := n1 if sharers > 1 else sch.fuse([m1, n1]), THREAD_ROW)
@@ -77,13 +80,17 @@ def _stream(sch: Schedule, stage: Stage, product: MatrixProduct, short_scope: st
     warps = tile(long, range(1, 9) if short_scope == "shared" else (1, 2, 4), atom.m)
     team = tile(k, (1, 2, 4, 8, 16), 8 * atom.k)
     sch.constrain([warps, team], 1, _MAX_WARPS, "warps")
-    height, columns = tile(long, (16, 32, 64)), sch.pad_axis(short, atom.min_n)
+    height = tile(long, (16, 32, 64))
+    if is_fixed(short.extent):
+        repeats, columns = [], sch.pad_axis(short, atom.min_n)
+    else:  # beyond its sample, further blocks stream the long side again
+        *repeats, columns = sch.split(short, [None, round_up(int(short.extent), atom.min_n)])
     unrolled, depth = tile(k, (1, 2, 4, 8), 8 * atom.k), tile(k, [atom.k * count for count in (2, 4, 8)])
     sch.constrain([height, columns.extent, unrolled, depth], 1, _MOST_UNROLLED, "unrolled products")
     long0, long1, rows = sch.split(long, [None, warps, height])
     steps, turns, k1, k2 = sch.split(k, [None, unrolled, team, depth])
-    sch.reorder([*batch, long0, long1, k1, steps, turns, rows, columns, k2])
-    sch.bind(sch.fuse([*batch, long0]), BLOCK)
+    sch.reorder([*batch, long0, *repeats, long1, k1, steps, turns, rows, columns, k2])
+    sch.bind(sch.fuse([*batch, long0, *repeats]), BLOCK)
     sch.bind(long1, THREADS[0])
     sch.bind(k1, THREAD_ROW)
     sch.unroll(turns)

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from metasched.compute.functions import where
 from metasched.compute.reductions import sum
+from metasched.compute.size import Size
 from metasched.compute.tensor import Tensor, compute, placeholder, reduce_axis
 from metasched.compute.value import Value
 from metasched.compute.workload import Workload
@@ -99,7 +100,7 @@ def check_window(image: Sequence[int], kernel: Sequence[int], padding: Sequence[
     reach = [(taps - 1) * gap + 1 for taps, gap in zip(kernel, dilation)]
     if any(margin > span + _MOST_IDLE_PADDING for margin, span in zip(padding, reach)):
         raise BadValue("padding", f"padding is too large: it may exceed the filter's span by {_MOST_IDLE_PADDING:,}")
-    sizes = [size + 2 * margin for size, margin in zip(image, padding)]
+    sizes = [(size.samples[0] if isinstance(size, Size) else size) + 2 * margin for size, margin in zip(image, padding)]
     if any(span > size for span, size in zip(reach, sizes)):
         raise BadValue(
             "kernel",

@@ -10,6 +10,7 @@ from metasched.compute.size import PREFIX, Size
 from metasched.compute.workload import Workload
 from metasched.errors import DefinitionError, unknown
 from metasched.ir.dtype import DType, as_dtype
+from metasched.ir.extent import Extent
 
 _MOST_DIGITS = 30
 # Far above what any model has, so that only a slip meets them.
@@ -39,6 +40,8 @@ def integer(key: str, given: object, least: int = 1, most: int = _MOST_SIZE) -> 
     if type(given) is str and given.isascii() and given.isdigit() and len(given) <= _MOST_DIGITS:
         given = int(given)
     if type(given) is int and least <= given <= most:  # the usual cases first, since a table may have a million
+        return given
+    if isinstance(given, Extent):  # the backend's
         return given
     if isinstance(given, str) and given.startswith(PREFIX):
         given = Size(key, [integer(f"a sample of {key}", part) for part in given.removeprefix(PREFIX).split(",")])

@@ -6,7 +6,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +34,7 @@ from metasched.runners import LocalFarm, LocalRunner
 from metasched.runtime import saved
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
+from metasched.runtime.untuned import generalised
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
 from metasched.search.interfaces import CostModel, Mutator, Pick, Race, Runner
@@ -123,10 +124,21 @@ def load(
     if isinstance(workload, str | os.PathLike):
         return _saved(checked_path(workload), architecture_name(target))
     check_workload(workload, may_be_dynamic=True)
-    if workload.sizes:
-        return DynamicKernel(workload, [load(each, target, db, origins=origins) for each in workload.instances])
     hardware = resolve_target(target, present=True)
-    return _loaded(workload, *stored(workload, hardware, db, origins))
+    return assembled(workload, lambda each: _loaded(each, *stored(each, hardware, db, origins)))
+
+
+def assembled(workload: Workload, kernel_of: Callable[[Workload], Kernel]) -> Kernel:
+    """From the stored kernel of each instance. A database of format 1 has those of fixed workloads in their place."""
+    if not workload.sizes:
+        return kernel_of(workload)
+    try:
+        return DynamicKernel(workload, list(map(kernel_of, workload.instances)))
+    except DatabaseError:
+        with suppress(DatabaseError):
+            at_samples = [kernel_of(workload.at(**sample)) for sample in workload.samples]
+            return DynamicKernel(workload, generalised(workload, at_samples))
+        raise
 
 
 def _loaded(workload: Workload, target: Target, winners: list[Winner]) -> Kernel:
@@ -239,7 +251,7 @@ def _together(workload: Workload, results: list[Result | BaseException]) -> Resu
     if len(found) < len(results) or not workload.sizes:
         return next((result for result in results if result not in found), results[0])
     kernel = DynamicKernel(workload, [result.kernel for result in found])
-    return Result(kernel, Progress.total([result.progress for result in found]), found[-1].race)
+    return Result(kernel, Progress.total([result.progress for result in found]), found[len(workload.samples) - 1].race)
 
 
 def _checked_counts(workloads: Sequence[Workload], counts: Sequence[float] | None) -> list[float]:
@@ -301,9 +313,9 @@ def _check_memory(workload: Workload, sketch: Callable[[], Sketch], target: Targ
     stage_bytes = sum(buffer.nbytes for stage in workload.stages for buffer in stage.buffers)
     if workload.nbytes + stage_bytes > target.memory_bytes * _SURELY_FITS:  # only then is it worth making a sketch
         sketch().trace.apply(example := Schedule(workload))
-        scratch = sum(alloc.buffer.nbytes for alloc in allocations(example.program().body, "global"))
+        scratch = sum(int(alloc.buffer.nbytes) for alloc in allocations(example.program().body, "global"))
     # The reference is computed on the host, from a copy of the inputs.
-    needs = [(target, workload.nbytes + scratch), (local_cpu(), sum(tensor.nbytes for tensor in workload.inputs))]
+    needs = [(target, workload.nbytes + scratch), (local_cpu(), sum(int(x.nbytes) for x in workload.inputs))]
     for place, needed in needs[: 1 if request.ray else 2]:
         if needed > place.memory_bytes * 0.9:
             raise DefinitionError(

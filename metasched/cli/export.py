@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from metasched.api.tuning import stored
+from metasched.api.tuning import assembled, stored
 from metasched.cli.display import out, print_message
 from metasched.cli.options import ALL_ORIGINS, Origins, TargetName, Words, WorkloadsDatabase, names
 from metasched.cli.spec import CUSTOM, database_of, names_database, read_workloads
@@ -13,7 +13,6 @@ from metasched.errors import ArgumentError, DatabaseError
 from metasched.export import Export, write_exports
 from metasched.export.clashes import first_clash, free_name
 from metasched.hardware.target import Target, resolve_target
-from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
 from metasched.vendor import CUBLAS
 from metasched.workloads import Description
@@ -35,10 +34,10 @@ def export(
         raise ArgumentError("--name is for one workload; a file can name each of its rows, in the column name")
     if all(map(names_database, words)):
         descriptions = _exportable(descriptions, hardware, db, names(origins))
-    kernels = [_stored(each.workload, hardware, db, names(origins)) for each in descriptions]
-    exports = _named(kernels, descriptions) if name is None else kernels[0]._exports(name)
+    kernels = [assembled(each.workload, lambda x: _stored(x, hardware, db, names(origins))) for each in descriptions]
+    exports = _named(kernels, descriptions) if name is None else [kernels[0]._export(name)]
     for (texts, _), paths in zip(exports, write_exports(exports, output)):
-        out.print(f"{texts.workload} ({texts.source.origin}) as {texts.name}:")
+        out.print(f"{texts.workload} ({texts.origin}) as {texts.name}:")
         for path in paths:
             out.print(f"  {path}")
 
@@ -60,8 +59,6 @@ def _exportable(descriptions: list[Description], target: Target, db: str, origin
 
 
 def _stored(workload: Workload, target: Target, db: str, origins: list[str]) -> Kernel:
-    if workload.sizes:
-        return DynamicKernel(workload, [_stored(each, target, db, origins) for each in workload.instances])
     tuned_for, winners = stored(workload, target, db, origins)
     trace, latency_us, source, origin = next((each for each in winners if each.origin != CUBLAS), winners[0])
     if origin != winners[0].origin:
@@ -74,7 +71,7 @@ def _named(kernels: list[Kernel], descriptions: list[Description]) -> list[Expor
     """If the names of two would clash, all get their rows' numbers."""
 
     def exports(functions: list[str]) -> list[Export]:
-        return [export for kernel, function in zip(kernels, functions) for export in kernel._exports(function)]
+        return [kernel._export(function) for kernel, function in zip(kernels, functions)]
 
     plain = [free_name(x.label or (str(x.parameters["name"]) if x.op == CUSTOM else x.op)) for x in descriptions]
     if first_clash([each.texts for each in exports(plain)]):

@@ -7,7 +7,8 @@ from metasched.codegen.source import HOST, Launch, Source
 from metasched.errors import BuildError
 from metasched.hardware.target import Target
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Expr, Op, accesses, variables
+from metasched.ir.expr import Access, Expr, Op, accesses, as_expr, variables
+from metasched.ir.extent import extent_of, larger
 from metasched.ir.stmt import PARALLEL, UNROLLED, Alloc, Block, Body, For, If, KernelCall, Program, Stmt, Store
 
 _CHUNKS_PER_CORE = 16
@@ -26,7 +27,8 @@ def with_routines(source: Source) -> str:
         return source.text
     routines = []
     for launch in source.launches:
-        arrays = ", ".join(f"arrays[{number}]" for number in range(len(launch.buffers)))
+        kinds = [*("" for _ in launch.buffers), *("(long long)" for _ in launch.arguments)]
+        arrays = ", ".join(f"{kind}arrays[{number}]" for number, kind in enumerate(kinds))
         routines.append(
             f"\nconst char* {routine_name(launch)}(void* const* arrays, const long long* threads, void* stream) {{\n"
             f"  ms_most_threads = *threads;\n  {launch.function}({arrays});\n  return 0;\n}}\n"
@@ -50,12 +52,13 @@ class _CPrinter(Printer):
         return "".join([header("prelude.h"), "\n", *vectors])
 
     def kernel(self, call: KernelCall, launch: Launch) -> tuple[list[str], Launch]:
-        parameters = ", ".join(f"{element}* restrict {name}" for element, name in self.parameters(call.kernel))
-        return [f"void {launch.function}({parameters}) {{", *self.body(call.kernel.body), "}"], launch
+        parameters = [f"{element}* restrict {name}" for element, name in self.parameters(call.kernel)]
+        parameters += (f"long long {self.names.declare(symbol)}" for symbol in self.arguments)
+        return [f"void {launch.function}({', '.join(parameters)}) {{", *self.body(call.kernel.body), "}"], launch
 
     def loop_hint(self, loop: For) -> list[str]:
         if loop.kind == PARALLEL:
-            chunk = max(1, loop.count // (self.target.cores * _CHUNKS_PER_CORE))
+            chunk = self.expr(as_expr(larger(1, extent_of(loop.extent) // (self.target.cores * _CHUNKS_PER_CORE))))
             return [f"#pragma omp parallel for num_threads({self.target.cores}) schedule(dynamic, {chunk})"]
         return [f"#pragma GCC unroll {min(loop.count, 1024)}"] if loop.kind == UNROLLED else []
 

@@ -5,13 +5,14 @@ from collections.abc import Collection
 
 from metasched.codegen.branches import is_better_unbranched, repeated_functions
 from metasched.codegen.printer import ATOM, Printer, header
-from metasched.codegen.source import Launch, Source, TensorMap
+from metasched.codegen.source import NARROW_INDICES, Launch, Source, TensorMap
 from metasched.compute.definition import COSTLY
 from metasched.errors import BuildError
 from metasched.hardware.atoms import WARPGROUP_INSTRUCTIONS, WGMMA_FROM_REGISTERS
 from metasched.hardware.target import Target
 from metasched.ir.dtype import BOOL, FLOAT32, DType
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, constant, is_zero, uncast
+from metasched.ir.extent import extent_of, larger
 from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.stmt import (
     UNROLLED,
@@ -61,7 +62,8 @@ class _CudaPrinter(Printer):
         calls = (call for kernel in kernels_of(self.program) for call in _calls(kernel.body, *WARPGROUP_INSTRUCTIONS))
         wgmmas = dict.fromkeys(map(_wgmma_wrapper, calls))
         # With MS_TWIN, an emulator supplies the same names and runs the kernels on a CPU.
-        return "\n".join(["#ifndef MS_TWIN", header("scalars.cuh"), header("ptx.cuh"), *wgmmas, "#endif  // MS_TWIN"])
+        lines = ["#ifndef MS_TWIN", header("scalars.cuh"), header("ptx.cuh"), *wgmmas, "#endif  // MS_TWIN"]
+        return "\n".join([*lines, NARROW_INDICES] if self.largest_index else lines)
 
     def kernel(self, call: KernelCall, launch: Launch) -> tuple[list[str], Launch]:
         body, self.read_only = call.kernel.body, call.kernel.inputs
@@ -72,6 +74,8 @@ class _CudaPrinter(Printer):
         (blocks, threads), self.sums_of_exp = launch_loops(body), _made_by_exp2(body)
         self.tensor_maps = {self.tensor_map(x): Var(f"{_tensor(x).name}_map") for x in _calls(body, *_TMA_TENSOR)}
         parameters = [f"MS_GLOBAL({element}) {name}" for element, name in self.parameters(call.kernel)]
+        sizes = {symbol: self.names.declare(Var(f"{symbol.name}_given")) for symbol in self.arguments}
+        parameters += (f"const long long {name}" for name in sizes.values())
         parameters += [
             f"const __grid_constant__ ms::TensorMap {self.names.declare(v)}" for v in self.tensor_maps.values()
         ]
@@ -88,17 +92,26 @@ class _CudaPrinter(Printer):
                 for x in (blocks, threads)
                 if uses(body, x.var)
             ),
+            *(f"  const {self.index_type} {self.names.declare(x)} = {name};" for x, name in sizes.items()),
             *(f"  ms::prefetch({self.names[var]});" for var in self.tensor_maps.values()),
             *self.body(threads.body),
             "}",
         ]
-        shape = blocks.count, threads.count, int_attr(call.attrs, "shared_bytes")
+        shape = extent_of(blocks.extent), threads.count, int_attr(call.attrs, "shared_bytes")
         overlaps = any(isinstance(stmt, Call) and stmt.name == "await_earlier_kernels" for stmt in threads.body)
         maps = tuple(self.tensor_maps)
-        return lines, Launch(launch.function, launch.buffers, maps, *shape, cluster=cluster, overlaps=overlaps)
+        return lines, Launch(
+            launch.function,
+            launch.buffers,
+            maps,
+            *shape,
+            cluster=cluster,
+            overlaps=overlaps,
+            arguments=launch.arguments,
+        )
 
     def library(self, call: LibraryCall) -> Launch:
-        workspace, function = list[int](), ""
+        workspace, function, self.largest_index = list[int](), "", larger(self.largest_index, call.largest_index)
         if call.workspace_bytes:
             workspace.append(len(self.program.inputs + self.program.outputs) + len(self.scratch))
             self.scratch.append(Buffer("workspace", (call.workspace_bytes,), DType.UINT8))

@@ -25,11 +25,15 @@ typedef struct {
   size_t base, offset;
 } ms_operand;
 
+// A count or, if it is negative, the one that a call gives in the place of its base -1 - x: it depends on dynamic sizes.
+typedef long long ms_number;
+static long long ms_value(ms_number x, char* const* bases) { return x < 0 ? (long long)bases[-1 - x] : x; }
+
 // Each list starts with the fastest dimension.
 typedef struct {
   int operand, data_type, swizzle;
   uint32_t rank;
-  uint64_t extents[5], byte_strides[4];
+  ms_number extents[5], byte_strides[4];
   uint32_t steps[5], box[5];
   bool is_patches;
   int lower[3], upper[3];
@@ -39,13 +43,14 @@ typedef struct {
 // A CPU's kernel or the call of a library. It gives why it failed, or NULL.
 typedef const char* (*ms_routine)(char* const* arrays, const long long* sizes, void* stream);
 
-// A GPU's kernel or, if it has no blocks, a routine.
+// A GPU's kernel or, if it has no blocks, a routine. Dynamic sizes are its last operands.
 typedef struct {
   void* function;
   const ms_operand* operands;
   const ms_tensor_map* maps;
   const long long* sizes;
-  unsigned operand_count, map_count, blocks, threads, shared_bytes, overlaps;
+  ms_number blocks;
+  unsigned operand_count, map_count, dynamic_count, threads, shared_bytes, overlaps;  // so many of `sizes` are numbers
 } ms_launch;
 
 #ifdef MS_GPU
@@ -109,33 +114,37 @@ static int ms_explained(int result, const char* call) {
   return ms_fail(METASCHED_FAILED, "%s failed with CUDA error %d: %s", call, result, text ? text : "unknown");
 }
 
-static int ms_encode(void* encoded, const ms_tensor_map* map, void* data) {
+static int ms_encode(void* encoded, const ms_tensor_map* map, void* data, char* const* bases) {
+  uint64_t extents[5], byte_strides[4];
+  for (int i = 0; i < 5; ++i) extents[i] = ms_value(map->extents[i], bases);
+  for (int i = 0; i < 4; ++i) byte_strides[i] = ms_value(map->byte_strides[i], bases);
   if (map->is_patches)
-    MS_CUDA(cuTensorMapEncodeIm2col, encoded, map->data_type, map->rank, data, map->extents, map->byte_strides,
+    MS_CUDA(cuTensorMapEncodeIm2col, encoded, map->data_type, map->rank, data, extents, byte_strides,
             map->lower, map->upper, map->box[0], map->box[1], map->steps, MS_INTERLEAVE_NONE, map->swizzle,
             map->l2_promotion, MS_OOB_FILL_NONE);
   else
-    MS_CUDA(cuTensorMapEncodeTiled, encoded, map->data_type, map->rank, data, map->extents, map->byte_strides,
+    MS_CUDA(cuTensorMapEncodeTiled, encoded, map->data_type, map->rank, data, extents, byte_strides,
             map->box, map->steps, MS_INTERLEAVE_NONE, map->swizzle, map->l2_promotion, MS_OOB_FILL_NONE);
   return METASCHED_OK;
 }
 
-static int ms_launch_kernel(const ms_launch* launch, char** arrays, void* stream) {
+static int ms_launch_kernel(const ms_launch* launch, char** arrays, char* const* bases, void* stream) {
   static const uint64_t may_overlap[9] = {MS_PROGRAMMATIC_STREAM_SERIALIZATION, 1};  // a CUlaunchAttribute
   _Alignas(128) char maps[launch->map_count + 1][128];
   void* arguments[launch->operand_count + launch->map_count];
   for (unsigned i = 0; i < launch->operand_count; ++i) arguments[i] = &arrays[i];
   for (unsigned i = 0; i < launch->map_count; ++i) {
-    MS_TRY(ms_encode(maps[i], &launch->maps[i], arrays[launch->maps[i].operand]));
+    MS_TRY(ms_encode(maps[i], &launch->maps[i], arrays[launch->maps[i].operand], bases));
     arguments[launch->operand_count + i] = maps[i];
   }
+  const unsigned blocks = ms_value(launch->blocks, bases);
   const ms_launch_config config = {
-      {launch->blocks, 1, 1}, {launch->threads, 1, 1}, launch->shared_bytes, stream, may_overlap, launch->overlaps};
+      {blocks, 1, 1}, {launch->threads, 1, 1}, launch->shared_bytes, stream, may_overlap, launch->overlaps};
   MS_CUDA(cuLaunchKernelEx, &config, launch->function, arguments, NULL);
   return METASCHED_OK;
 }
 #else
-#define ms_launch_kernel(launch, arrays, stream) METASCHED_WRONG_MACHINE
+#define ms_launch_kernel(launch, arrays, bases, stream) METASCHED_WRONG_MACHINE
 #endif
 
 // It changes nothing in the table, so any number of threads may launch one at once.
@@ -146,9 +155,11 @@ static int ms_launch_all(const ms_launch* launches, int count, char* const* base
     for (unsigned i = 0; i < launch->operand_count + LIBRARY_ARRAYS; ++i)
       arrays[i] = i < launch->operand_count ? bases[launch->operands[i].base] + launch->operands[i].offset : NULL;
     if (launch->blocks) {
-      MS_TRY(ms_launch_kernel(launch, arrays, stream));
+      MS_TRY(ms_launch_kernel(launch, arrays, bases, stream));
     } else {
-      const char* refusal = ((ms_routine)launch->function)(arrays, launch->sizes, stream);
+      long long sizes[launch->dynamic_count + 1];
+      for (unsigned i = 0; i < launch->dynamic_count; ++i) sizes[i] = ms_value(launch->sizes[i], bases);
+      const char* refusal = ((ms_routine)launch->function)(arrays, launch->dynamic_count ? sizes : launch->sizes, stream);
       if (refusal) return ms_fail(METASCHED_FAILED, "a library refused: %s", refusal);
     }
   }

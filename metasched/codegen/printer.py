@@ -7,15 +7,18 @@ from importlib.resources import files
 
 import numpy as np
 
-from metasched.codegen.source import Launch, Source
+from metasched.codegen.growth import largest_index
+from metasched.codegen.source import DYNAMIC_INDEX, Launch, Source
 from metasched.errors import BuildError
 from metasched.hardware.target import Target
 from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
-from metasched.ir.expr import MATH_FUNCTIONS, Access, Const, Expr, Op, Var, first_lane
+from metasched.ir.expr import MATH_FUNCTIONS, Access, Const, Expr, Op, Symbol, Var, as_expr, first_lane
+from metasched.ir.extent import Extent, larger
 from metasched.ir.names import Names, identifier
 from metasched.ir.ranges import Ranges, guarded_nodes, with_ranges
 from metasched.ir.stmt import Alloc, Block, Body, Call, For, If, KernelCall, Let, Program, Stmt, Store, While
-from metasched.ir.trees import added_term, own_exprs
+from metasched.ir.symbols import symbols_in
+from metasched.ir.trees import added_term, all_exprs, kernels_of, own_exprs
 
 # Each operator's symbol and C's precedence for it.
 _INFIX = {
@@ -73,6 +76,8 @@ class Printer(ABC):
         self.program, self.target = program, target
         self.names = Names(lambda name: name in _RESERVED or bool(_RESERVED_PATTERN.fullmatch(name)))
         self.index_type = "long long"
+        self.symbols, self.largest_index = _symbols_of(program), 0
+        self.arguments: list[Symbol] = []  # those that the current kernel takes
         self.signed_divisions: set[Expr] = set()
         self.scratch = [stmt.buffer for stmt in program.body if isinstance(stmt, Alloc)]
 
@@ -82,13 +87,17 @@ class Printer(ABC):
         for call in (stmt for stmt in host.body if isinstance(stmt, KernelCall)):
             self.analyse_indices(call.kernel.body)
             function = identifier(f"kernel {len(launches)} {label}", _LONGEST_FUNCTION_NAME)
-            launch = Launch(function, tuple(numbers[buffer] for buffer in call.arguments))
+            used = symbols_in(all_exprs(call.kernel.body)) if self.symbols else []
+            self.arguments = [symbol for symbol in self.symbols if symbol in used]
+            buffers, sizes = tuple(numbers[buffer] for buffer in call.arguments), tuple(map(Extent.of, self.arguments))
+            launch = Launch(function, buffers, arguments=sizes)
             with self.names.scope():
                 lines, launch = self.kernel(call, launch)
             texts += ["\n".join(lines)] * bool(lines)
             launches.append(launch)
         text = "\n\n".join([self.prelude().rstrip(), *texts]) + "\n" if texts or not launches else ""
-        return Source(self.target.arch, text, tuple(launches), tuple(buffer.nbytes for buffer in self.scratch))
+        scratch_bytes = tuple(buffer.nbytes for buffer in self.scratch)
+        return Source(self.target.arch, text, tuple(launches), scratch_bytes, self.symbols, self.largest_index)
 
     @abstractmethod
     def prelude(self) -> str: ...
@@ -127,6 +136,8 @@ class Printer(ABC):
                 if is_division and (ranges.of(node.children[0])[0] < 0 or ranges.of(node.children[1])[0] < 1):
                     self.signed_divisions.add(node)
         self.index_type = "int" if self.target.is_gpu and largest < 2**31 else "long long"
+        if self.target.is_gpu and self.symbols and self.index_type != "int" and (bound := largest_index(body)) < 2**31:
+            self.index_type, self.largest_index = DYNAMIC_INDEX, larger(self.largest_index, bound)
 
     def parameters(self, kernel: Program) -> list[tuple[str, str]]:
         """The element type and the name of each."""
@@ -195,7 +206,7 @@ class Printer(ABC):
         return name if first == Const(0) else f"{name} + {self.expr(first, SUM + 1)}"
 
     def unbracketed(self, expr: Expr) -> tuple[str, int]:
-        if isinstance(expr, Var):
+        if isinstance(expr, Var | Symbol):
             return self.names[expr], ATOM
         if isinstance(expr, Const):
             return _literal(expr), UNARY
@@ -248,6 +259,12 @@ class Printer(ABC):
         if expr.name == "shl":  # only an unsigned shift may lose bits
             return f"(({self.type(expr.dtype)})((unsigned {self.type(expr.dtype)}){left} << {right}))"
         return f"({left} {_ON_BITS[expr.name]} {right})"
+
+
+def _symbols_of(program: Program) -> tuple[Symbol, ...]:
+    buffers = *program.inputs, *program.outputs, *(stmt.buffer for stmt in program.body if isinstance(stmt, Alloc))
+    used = (expr for kernel in kernels_of(program) for expr in all_exprs(kernel.body))
+    return tuple(symbols_in([*(as_expr(extent) for buffer in buffers for extent in buffer.shape), *used]))
 
 
 def _function(expr: Op) -> str | None:

@@ -1,10 +1,10 @@
 """A tensor map in the terms of the driver's cuTensorMapEncodeTiled and cuTensorMapEncodeIm2col."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from metasched.codegen.source import TensorMap
 from metasched.hardware.tma import last_corner
-from metasched.ir.expr import row_major_strides
 
 # The values of CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion, by size in bytes.
 _UNSIGNED_TYPES, _SWIZZLES, _L2_PROMOTIONS = {1: 0, 2: 1, 4: 2}, {32: 1, 64: 2, 128: 3}, {128: 2, 256: 3}
@@ -26,13 +26,14 @@ class Encoding(NamedTuple):
     l2_promotion: int
 
 
-def encoding_of(spec: TensorMap) -> Encoding:
+def encoding_of(spec: TensorMap, coded: Callable[[int], int]) -> Encoding:
+    """`coded` gives what stands in a table of launches for a number that may be dynamic."""
     return Encoding(
         data_type=_UNSIGNED_TYPES[spec.itemsize],
         swizzle=_SWIZZLES[spec.swizzle],
         rank=len(spec.shape),
-        extents=(spec.width or spec.shape[-1], *spec.shape[-2::-1]),
-        byte_strides=tuple(stride * spec.itemsize for stride in row_major_strides(spec.shape)[-2::-1]),
+        extents=tuple(map(coded, spec.extents)),
+        byte_strides=tuple(map(coded, spec.byte_strides)),
         steps=(1, *spec.stride[::-1], 1) if spec.pixels else (1,) * len(spec.shape),
         box=spec.box[::-1],
         is_patches=bool(spec.pixels),

@@ -10,15 +10,15 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from metasched.compute.definition import Definition
-from metasched.ir.dtype import FLOAT32
+from metasched.ir.dtype import FLOAT32, INDEX
 from metasched.ir.expr import (
     ZERO,
     Access,
     Buffer,
-    Const,
     Expr,
     Op,
     Var,
+    as_expr,
     constant,
     op,
     rewrite,
@@ -26,6 +26,8 @@ from metasched.ir.expr import (
     uncast,
     walk,
 )
+from metasched.ir.extent import Extent, extent_of
+from metasched.ir.symbols import is_uniform
 
 
 def with_pivots(stages: Sequence[Definition], outputs: Collection[Buffer]) -> tuple[Definition, ...]:
@@ -61,7 +63,10 @@ def _differences(nodes: Sequence[Expr]) -> Iterator[tuple[Expr, Expr]]:
 def _is_mean(expr: Expr, total: Definition) -> bool:
     match expr:
         case Op("div", (Access(buffer), count)) if buffer is total.buffer:
-            return count == constant(math.prod(axis.extent for axis in total.reduce_axes), FLOAT32)
+            terms = math.prod(axis.extent for axis in total.reduce_axes)
+            if isinstance(terms, Extent):
+                return (size := uncast(count)).dtype is INDEX and is_uniform(size) and extent_of(size) == terms
+            return count == constant(terms, FLOAT32)
     return False
 
 
@@ -77,7 +82,7 @@ def _is_alike(left: Expr, right: Expr) -> bool:
 
 def _shifted(total: Definition, stages: Sequence[Definition]) -> tuple[Definition, ...]:
     first = substitute(total.body, dict.fromkeys(total.reduce_axes, ZERO))
-    last = substitute(total.body, {axis: Const(axis.extent - 1) for axis in total.reduce_axes})
+    last = substitute(total.body, {axis: as_expr(axis.extent - 1) for axis in total.reduce_axes})
     pivot = op("pivot", first, last)
 
     def restored(node: Expr) -> Expr | None:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from metasched.compute.size import largest
+from metasched.compute.size import as_extent
 from metasched.ir.affine import Affine, affine
 from metasched.ir.caching import Caching
 from metasched.ir.dtype import BOOL, INDEX
@@ -29,8 +29,10 @@ from metasched.ir.expr import (
     variables,
     walk,
 )
+from metasched.ir.extent import is_fixed
 from metasched.ir.ranges import Ranges
 from metasched.ir.reducer import Reducer
+from metasched.ir.symbols import at_samples
 
 COSTLY = ("exp", "log", "tanh", "erf", "sin", "cos", "pow")
 
@@ -75,8 +77,12 @@ class Definition(Caching):
         return tuple(axis for axis in self.axes if axis.reduces)
 
     @cached_property
+    def is_dynamic(self) -> bool:
+        return not is_fixed(*(axis.extent for axis in self.axes))
+
+    @cached_property
     def ranges(self) -> Ranges:
-        return Ranges.of_extents({axis: largest(axis.extent) for axis in self.axes})
+        return Ranges.of_extents({axis: as_extent(axis.extent) for axis in self.axes})
 
     @cached_property
     def operands(self) -> tuple[Access, ...]:
@@ -166,7 +172,7 @@ def _steps(access: Access) -> dict[Expr, int]:
         for term, scale in affine(index).terms.items():
             axes = variables(term)
             # At the origin, and then one step from it along each axis.
-            values = evaluate(term, dict(zip(axes, np.eye(len(axes), len(axes) + 1, 1, np.int64))))
+            values = evaluate(at_samples(term), dict(zip(axes, np.eye(len(axes), len(axes) + 1, 1, np.int64))))
             if values is None:
                 scattered += axes
             else:

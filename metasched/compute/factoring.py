@@ -6,7 +6,7 @@ and a definition that is full of reshapes hides that. All tensors start flat her
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, reduce
 
 from metasched.compute.definition import Axis, Definition
 from metasched.compute.tensor import Tensor, placeholder, stage
@@ -17,7 +17,6 @@ from metasched.ir.dtype import BOOL, INDEX
 from metasched.ir.expr import (
     Access,
     Buffer,
-    Const,
     Expr,
     Op,
     Var,
@@ -29,8 +28,10 @@ from metasched.ir.expr import (
     unravel,
     variables,
 )
+from metasched.ir.extent import extent_of
 from metasched.ir.ranges import Ranges, guarded_nodes
-from metasched.ir.simplify import canonical, simplify
+from metasched.ir.simplify import simplify
+from metasched.ir.symbols import is_uniform, split_term
 
 Space = Buffer | Definition  # a tensor's elements, or the terms that a stage reduces
 Cut = tuple[Space, int]  # where a dimension should end, as a stride
@@ -153,22 +154,31 @@ def _cuts(old: Definition, axes: list[Axis], values: list[Expr], originals: dict
         starts |= {axis: (space, stride) for axis, stride in zip(own, row_major_strides(_extents(own)))}
     for node, ranges in (each for value in values for each in guarded_nodes(value, _ranges(axes))):
         match node:
-            case Op("floordiv" | "mod", (dividend, Const(divisor))):
-                for term, scale in affine(dividend).terms.items():
-                    if term in starts and divisor % scale == 0:
-                        yield starts[term][0], starts[term][1] * abs(int(divisor) // scale)
+            case Op("floordiv" | "mod", (dividend, by)) if is_uniform(by):
+                for term, scale in _scales(dividend).items():
+                    if term in starts and (divisor := extent_of(by)) % scale == 0:
+                        yield (
+                            starts[term][0],
+                            starts[term][1] * (divisor // scale if divisor > 0 else -divisor // scale),
+                        )
             case Access(buffer, indices):
                 for index, stride in zip(indices, row_major_strides(buffer.shape)):
-                    terms = affine(index).terms
-                    for scale in sorted(set(map(abs, terms.values())) - {1}):
-                        if canonical(index // scale, ranges).terms.keys() <= terms.keys():
+                    scales = _scales(index)
+                    for scale in sorted(set(scales.values()) - {1}):
+                        if _scales(simplify(index // scale, ranges)).keys() <= scales.keys():
                             yield originals[buffer], stride * scale
+
+
+def _scales(index: Expr) -> dict[Expr, int]:
+    """By how much, up or down, each varying term of it counts."""
+    split = ((*split_term(term), abs(scale)) for term, scale in affine(index).terms.items())
+    return {reduce(Expr.__mul__, rest): extent_of(sizes.form.expr()) * scale for rest, sizes, scale in split if rest}
 
 
 def _cut(shape: tuple[int, ...], stride: int) -> tuple[int, ...]:
     """The same shape, unless some dimension can be split evenly at this stride."""
     for dim, (extent, step) in enumerate(zip(shape, row_major_strides(shape))):
-        if step < stride < step * extent and stride % step == 0 and step * extent % stride == 0:
+        if stride not in (step, step * extent) and stride and stride % step == 0 and step * extent % stride == 0:
             return (*shape[:dim], step * extent // stride, stride // step, *shape[dim + 1 :])
     return shape
 

@@ -7,11 +7,13 @@ from typing import Any
 
 from metasched.compute.functions import cast, where
 from metasched.compute.laws import check_reducer
+from metasched.compute.size import Size, as_extent
 from metasched.compute.tensor import Axes, reduce_axes, reduction
 from metasched.compute.value import Operand, Value, arithmetic_dtype, as_value, converted
 from metasched.errors import DefinitionError
 from metasched.ir.dtype import BOOL, INDEX, DType
 from metasched.ir.expr import Const, Var, constant, ravel
+from metasched.ir.extent import at_most
 from metasched.ir.reducer import Reducer, built_in_reducer
 
 
@@ -104,7 +106,7 @@ def _built_in(name: str, operand: Operand, axis: Axes) -> Value:
 
 def _position(name: str, operand: Operand, axis: Axes) -> Value:
     over, value = reduce_axes(axis, name), _widened(as_value(operand))
-    extents = [each.extent for each in over]
+    extents = [as_extent(each.extent) for each in over]
     position = Value(over[0] if len(over) == 1 else ravel(over, extents))
 
     def combine(a: tuple[Value, Value], b: tuple[Value, Value]) -> tuple[Value, Value]:
@@ -115,5 +117,6 @@ def _position(name: str, operand: Operand, axis: Axes) -> Value:
         return where(wins, a[0], b[0]), where(wins, a[1], b[1])
 
     worst = -math.inf if name == "argmax" else math.inf
-    narrow = cast(position, DType.INT32 if math.prod(extents) < 2**31 else DType.INT64)
+    is_short = (len(over) == 1 and isinstance(over[0].extent, Size)) or at_most(math.prod(extents), 2**31 - 1)
+    narrow = cast(position, DType.INT32 if is_short else DType.INT64)
     return cast(reducer(combine, (worst, math.inf), name)((value, narrow), list(map(Value, over)))[1], DType.INT64)

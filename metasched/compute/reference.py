@@ -14,11 +14,14 @@ from numpy.typing import NDArray
 
 from metasched.compute.classes import classes_of, within_class
 from metasched.compute.definition import COSTLY, Axis, Definition
-from metasched.compute.separable import sizes_of_arrays
+from metasched.compute.dimensions import symbol_values
+from metasched.compute.emptiness import without_empty_tensors
+from metasched.compute.size import as_extent
 from metasched.compute.workload import Workload, check_workload
 from metasched.errors import ArgumentError
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, flattened, uncast, variables, walk
+from metasched.ir.extent import shape_at
 from metasched.ir.reducer import Reducer
 
 Array = NDArray[Any]
@@ -66,18 +69,28 @@ _REDUCERS: dict[str | None, np.ufunc] = {"sum": np.add, "max": np.maximum, "min"
 def reference(workload: Workload, *arrays: Array) -> Array | tuple[Array, ...]:
     """The workload's outputs for NumPy inputs. Floats are float64, rounded only where a definition casts."""
     check_workload(workload, may_be_dynamic=True)
-    if workload.sizes:
-        workload = workload.at(**sizes_of_arrays(workload.inputs, list(map(np.shape, arrays))))
-    evaluation = Reference(workload, arrays)
-    results = tuple(evaluation.values(output) for output in workload.outputs)
+    values = symbol_values(workload.inputs, list(map(np.shape, arrays))) if workload.symbols else {}
+    _check_shapes(workload, [shape_at(map(as_extent, x.shape), values) for x in workload.inputs], arrays)
+    everything = workload, range(len(workload.inputs)), range(len(workload.outputs))
+    fixed, inputs, outputs = without_empty_tensors(workload, values) if values else everything
+    found = {}
+    if fixed:
+        found = dict(zip(outputs, map(Reference(fixed, [arrays[n] for n in inputs]).values, fixed.outputs)))
+    results = tuple(
+        found[n] if n in found else np.empty(shape_at(map(as_extent, x.shape), values), working_dtype(x.dtype))
+        for n, x in enumerate(workload.outputs)
+    )
     return results[0] if len(results) == 1 else results
+
+
+def _check_shapes(workload: Workload, expected: list[tuple[int, ...]], arrays: Sequence[Array]) -> None:
+    if expected != (found := [np.shape(array) for array in arrays]):
+        raise ArgumentError(f"{workload} takes arrays of shapes {expected}, not {found}")
 
 
 class Reference:
     def __init__(self, workload: Workload, arrays: Sequence[Array]) -> None:
-        expected, found = [tensor.shape for tensor in workload.inputs], [np.shape(array) for array in arrays]
-        if expected != found:
-            raise ArgumentError(f"{workload} takes arrays of shapes {expected}, not {found}")
+        _check_shapes(workload, [tensor.shape for tensor in workload.inputs], arrays)
         self._start(workload.stages, dict(zip(workload.inputs, map(np.asarray, arrays))), {})
 
     def _start(self, stages: Sequence[Definition], inputs: dict[Buffer, Array], boxes: Mapping[Buffer, Box]) -> None:

@@ -10,14 +10,17 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, overload
 
 from metasched.compute.definition import Axis, Definition, joined
-from metasched.compute.size import Size, largest
+from metasched.compute.size import Size, as_extent
 from metasched.compute.value import Operand, Value, as_value, converted
 from metasched.errors import DefinitionError
+from metasched.ir.affine import affine
 from metasched.ir.dtype import BOOL, INDEX, DType, as_dtype
-from metasched.ir.expr import MAX_ELEMENTS, MAX_RANK, Access, Buffer, Expr, substitute, variables
+from metasched.ir.expr import MAX_ELEMENTS, MAX_RANK, MAX_SYMBOL, Access, Buffer, Expr, as_expr, substitute, variables
+from metasched.ir.extent import Extent
 from metasched.ir.printer import print_expr
 from metasched.ir.ranges import Ranges, guarded_nodes
 from metasched.ir.reducer import Reducer
+from metasched.ir.symbols import symbols_in
 
 Shape = int | Size | Sequence[int | Size]
 Axes = Value | Iterable[Value]
@@ -50,7 +53,7 @@ class Tensor(Buffer):
 
     @property
     def size(self) -> int:
-        return math.prod(map(largest, self.shape))
+        return math.prod(map(as_extent, self.shape))
 
     @property
     def definition(self) -> Definition:
@@ -63,7 +66,7 @@ def placeholder(shape: Shape, dtype: object = "float32", name: str = "input") ->
     return Tensor(str(name), checked_shape(shape, name), as_dtype(dtype))
 
 
-def reduce_axis(extent: int, name: str = "r") -> Value:
+def reduce_axis(extent: int | Size, name: str = "r") -> Value:
     """An axis from 0 to `extent - 1` for a reduction to run over."""
     return Value(Axis(str(name), extent=checked_shape((extent,), name)[0], reduces=True))
 
@@ -153,11 +156,11 @@ def _whole_reduction(names: list[str], axes: tuple[Axis, ...], bodies: list[Expr
 
 def checked_shape(shape: object, name: str) -> tuple[int, ...]:
     extents: list[Any] = list(shape) if isinstance(shape, Iterable) else [shape]
-    for extent in map(largest, extents):
+    for extent in map(as_extent, extents):
         if isinstance(extent, bool) or not isinstance(extent, numbers.Integral) or int(extent) < 1:
             raise DefinitionError(f"the sizes of {name} must be positive integers, but one is {extent!r}")
-    result: tuple[Any, ...] = tuple(extent if isinstance(extent, Size) else int(extent) for extent in extents)
-    if math.prod(map(largest, result)) > MAX_ELEMENTS or len(result) > MAX_RANK:
+    result: tuple[Any, ...] = tuple(x if isinstance(x, Size | Extent) else int(x) for x in extents)
+    if math.prod(map(as_extent, result)) > MAX_ELEMENTS or len(result) > MAX_RANK:
         raise DefinitionError(
             f"{name} of shape {result} is too large for any memory:"
             f" the limits are 2**48 elements and {MAX_RANK} dimensions"
@@ -188,11 +191,13 @@ def check_definition(definition: Definition, label: str) -> None:
 
 
 def _check_bounds(access: Access, ranges: Ranges, label: str) -> None:
-    for dim, (index, extent) in enumerate(zip(access.indices, map(largest, access.buffer.shape))):
-        low, high = ranges.of(index)
-        if low < 0 or high >= extent:
+    for dim, (index, extent) in enumerate(zip(access.indices, map(as_extent, access.buffer.shape))):
+        (low, high), excess = ranges.of_difference(affine(index)), ranges.of_difference(affine(index - extent))[1]
+        if low < 0 or excess >= 0:
+            is_known = max(-low, high) < MAX_SYMBOL // 2 or not symbols_in([index, as_expr(extent)])
+            reach = f"runs from {low} to {high}" if is_known else "may be " + ("negative" if low < 0 else "too large")
             raise DefinitionError(
-                f"{label} may read {print_expr(access)} out of bounds: index {dim} runs from {low} to {high},"
+                f"{label} may read {print_expr(access)} out of bounds: index {dim} {reach},"
                 f" and the size is {extent}; guard it with ms.where,"
                 " or clamp it with ms.minimum and ms.maximum"
             )

@@ -1,7 +1,7 @@
 """The text form of a workload: its stages, in the expression syntax of programs."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from metasched.compute.definition import Axis, Definition
@@ -11,7 +11,7 @@ from metasched.compute.tensor import Tensor, stage
 from metasched.compute.value import MAX_DEPTH, MAX_NODES
 from metasched.compute.workload import Workload, check_workload
 from metasched.errors import DefinitionError
-from metasched.ir.expr import Buffer, Expr, depth, walk
+from metasched.ir.expr import Buffer, Expr, Symbol, depth, walk
 from metasched.ir.expr_parser import ExprParser, buffer_type, elements, fail, lambda_names, positive, target_names, text
 from metasched.ir.printer import TextPrinter, call_text, literal_text, tuple_text, type_text
 from metasched.ir.reducer import BUILT_IN_REDUCERS, built_in_reducer
@@ -32,9 +32,13 @@ def print_workload(workload: Workload) -> str:
     check_workload(workload)
     printer = TextPrinter()
     liberties = {"math": "+".join(workload.math)} if workload.math else {}
+    sizes = [
+        f"{printer.names.declare(x)}: {call_text('size', [str(x.sample)], {'least': x.least, 'unit': x.unit})}"
+        for x in workload.symbols
+    ]
     lines = [
         f"@{call_text('workload', [literal_text(workload.name)], liberties)}",
-        f"def main({', '.join(printer.parameters(workload.inputs))}):",
+        f"def main({', '.join([*sizes, *printer.parameters(workload.inputs)])}):",
     ]
     lines += [f"    {_stage_text(printer, each)}" for each in workload.stages]
     return "\n".join([*lines, f"    return {', '.join(map(printer.name, workload.outputs))}", ""])
@@ -78,7 +82,7 @@ class _Parser(ExprParser):
                 fail(
                     node.decorator_list[0], 'expected only @workload, @workload("name") or @workload("name", math="…")'
                 )
-        inputs = [self.placeholder(arg) for arg in given.args]
+        inputs = [self.placeholder(arg) for arg in given.args if not self.declares_size(arg)]
         if not node.body or not isinstance(last := node.body[-1], ast.Return) or last.value is None:
             fail(node.body[-1] if node.body else node, "a workload ends by returning its outputs")
         place: ast.stmt = last
@@ -90,6 +94,15 @@ class _Parser(ExprParser):
         except DefinitionError as error:
             fail(place, str(error))
 
+    def declares_size(self, node: ast.arg) -> bool:
+        match node.annotation:
+            case ast.Call(ast.Name(id="size"), [sample], [ast.keyword("least", least), ast.keyword("unit", unit)]):
+                if node.arg in self.names:
+                    fail(node, f"{node.arg} needs a name of its own")
+                self.names[node.arg] = Symbol(node.arg, (positive(sample),), positive(least), positive(unit))
+                return True
+        return False
+
     def placeholder(self, node: ast.arg) -> Tensor:
         buffer = self.parameter(node)
         self.names[node.arg] = tensor = Tensor(buffer.name, buffer.shape, buffer.dtype)
@@ -98,7 +111,7 @@ class _Parser(ExprParser):
     def stage(self, node: ast.stmt) -> None:
         match node:
             case ast.Assign([target], ast.Call(ast.Name(id="compute"), [_, *_, ast.Lambda() as function] as args, [])):
-                types = [buffer_type(each) for each in args[:-1]]
+                types = [buffer_type(each, self.extent) for each in args[:-1]]
             case _:
                 fail(node, "expected a stage, such as B = compute(float32[4], lambda i: A[i] + 1.0)")
         names, labels, shape = target_names(target, len(types), "tensor"), lambda_names(function), types[0][0]
@@ -114,7 +127,7 @@ class _Parser(ExprParser):
             case ast.Call(ast.Name(id="reduce"), [ast.GeneratorExp() as terms], [ast.keyword("by", by)]):
                 reducer = self.reducer(by, dtypes)
         if reducer:
-            axes, body = [*axes, *_reduce_axes(terms)], terms.elt
+            axes, body = [*axes, *_reduce_axes(terms, self.extent)], terms.elt
         if len(elements(body)) != len(dtypes) or (len(dtypes) > 1 and not reducer):
             fail(body, "a stage has one value, or a reduction with as many as it has results")
         with self.scope():
@@ -126,14 +139,14 @@ class _Parser(ExprParser):
         self.names.update(zip(names, stage(names, axes, values, reducer)))
 
 
-def _reduce_axes(terms: ast.GeneratorExp) -> Iterator[Axis]:
+def _reduce_axes(terms: ast.GeneratorExp, extent_of: Callable[[ast.expr], int]) -> Iterator[Axis]:
     for each in terms.generators:
         match each:
             case ast.comprehension(target, ast.Call(ast.Name(id=function), [_, *more] as extents, []), []) if (
                 function == "grid" or (function == "range" and not more)
             ):
                 for name, extent in zip(target_names(target, len(extents), "axis"), extents):
-                    yield Axis(name, extent=positive(extent), reduces=True)
+                    yield Axis(name, extent=extent_of(extent), reduces=True)
             case _:
                 fail(each.iter, "expected range(n) or grid(n, ...), with no condition")
 

@@ -9,10 +9,10 @@ from typing import NoReturn
 
 import numpy as np
 
-from metasched.compute.size import Size, refuse_arithmetic
+from metasched.compute.size import Size, as_extent
 from metasched.errors import DefinitionError
 from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
-from metasched.ir.expr import Const, Expr, cast, constant, op
+from metasched.ir.expr import Const, Expr, Formula, as_expr, cast, constant, op
 
 # The compiler walks trees, recursively, so a value that is used twice counts twice.
 MAX_NODES, MAX_DEPTH = 20_000, 100
@@ -153,14 +153,14 @@ class Value:
         return _shifted("shr", as_value(other), self)
 
 
-Operand = Value | float
+Operand = Value | Size | float
 
 
 def as_value(operand: object) -> Value:
     if isinstance(operand, Value):
         return operand
-    if isinstance(operand, Size):
-        refuse_arithmetic(operand)
+    if isinstance(operand, Size | Formula):
+        return Value(as_expr(as_extent(operand)))
     if isinstance(operand, bool | np.bool_):
         return Value(Const(bool(operand), BOOL))
     if isinstance(operand, numbers.Integral):

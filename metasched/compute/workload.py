@@ -5,24 +5,28 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
 from typing import Any
 
 from metasched.compute.centring import with_pivots
-from metasched.compute.definition import Definition
-from metasched.compute.separable import dynamic_sizes
-from metasched.compute.size import largest, shape_at
-from metasched.compute.tensor import Tensor, placeholder
+from metasched.compute.definition import Axis, Definition
+from metasched.compute.dimensions import checked_symbols
+from metasched.compute.size import Size, as_extent, as_size
+from metasched.compute.tensor import Tensor, checked_shape, placeholder
 from metasched.compute.tensor import stage as new_stage
 from metasched.errors import ArgumentError, DefinitionError, unknown
 from metasched.ir.caching import Caching
-from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, rewrite, substitute, walk
+from metasched.ir.dtype import INDEX
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Symbol, Var, as_expr, constant, map_children, walk
+from metasched.ir.extent import Extent, ceil_div, common_divisor, evaluated, shape_at
 from metasched.ir.reducer import Reducer
+from metasched.ir.symbols import ARITHMETIC, symbols_in
 
 LIBERTIES = ("tf32", "3xtf32", "fast")
+_ALIGNED_BYTES, _MOST_LEAST = 16, 1024
 
 
 class Workload(Caching):
@@ -46,7 +50,7 @@ class Workload(Caching):
         # Set first, so that pickle meets producers before consumers and does not recurse along the chain.
         self.stages: tuple[Definition, ...] = _producers_first(given, wanted)
         self.inputs, self.outputs, self.math = given, wanted, liberties(math)
-        self.sizes = dynamic_sizes(given, self.stages)
+        self.symbols = checked_symbols(given, self.stages)
         self.name = "+".join(tensor.name for tensor in wanted) if name is None else str(name)
 
     def __repr__(self) -> str:
@@ -56,6 +60,11 @@ class Workload(Caching):
         return self.name
 
     @property
+    def sizes(self) -> tuple[Size, ...]:
+        """Its dynamic sizes. An instance has only symbols."""
+        return tuple(as_size(Extent.of(symbol)) for symbol in self.symbols if not symbol.unit)
+
+    @property
     def samples(self) -> list[dict[str, int]]:
         """Each combination of the samples of its dynamic sizes, the largest last."""
         names = [size.name for size in self.sizes]
@@ -63,38 +72,70 @@ class Workload(Caching):
 
     @property
     def instances(self) -> list[Workload]:
-        """The workload at each of its samples."""
-        return [self.at(**sample) for sample in self.samples] if self.sizes else [self]
+        """What is tuned: for each sample, a workload whose kernels are made for those sizes, and take others.
+
+        Where a size is the length of rows, an instance takes only multiples that keep those as aligned as at its
+        sample. If every one does so, a last one takes all sizes.
+        """
+        return list(self._instances) if self.sizes else [self]
+
+    @cached_property
+    def _instances(self) -> tuple[Workload, ...]:
+        rows = [as_extent(x.shape[-1]) * x.dtype.itemsize for x in (*self.inputs, *self.outputs) if x.shape]
+        lacking = [(symbols_in([as_expr(row)]), _ALIGNED_BYTES // common_divisor(_ALIGNED_BYTES, row)) for row in rows]
+        vectors = [max((factor for used, factor in lacking if symbol in used), default=1) for symbol in self.symbols]
+        cases = [(sample, list(map(math.gcd, sample.values(), vectors))) for sample in self.samples]
+        if all(max(units) > 1 for _, units in cases):
+            cases.append((self.samples[-1], [1] * len(vectors)))
+        return tuple(self._instance(*case) for case in cases)
+
+    def _instance(self, sample: dict[str, int], units: list[int]) -> Workload:
+        formulas = [as_expr(as_extent(x)) for x in {x for each in self.extents for x in each}]
+        extents: dict[Symbol, int] = {}
+        for number, (symbol, unit) in enumerate(zip(self.symbols, units)):
+            own, value = [x for x in formulas if symbols_in([x]) == [symbol]], sample[symbol.name] // unit
+            counts = range(first := ceil_div(symbol.least, unit), min(value, first + _MOST_LEAST) + 1)
+            least = next((n for n in counts if all(evaluated(x, {symbol: n * unit}) > 0 for x in own)), counts[-1])
+            extents[symbol] = unit * Extent.of(Symbol(f"size{number}", (value,), least, unit))
+        return self.with_symbols(extents, self._name_at({name: f"~{value}" for name, value in sample.items()}))
+
+    @cached_property
+    def fixed(self) -> Workload:
+        """An instance at its sample alone. A workload with no symbols is itself."""
+        return self.with_symbols({x: x.sample for x in self.symbols}, self.name) if self.symbols else self
 
     def at(self, /, **sizes: int) -> Workload:
         """The workload with a value for each of its dynamic sizes."""
         if sizes.keys() != {size.name for size in self.sizes}:
             raise ArgumentError(f"{self} has the dynamic sizes {list(self.sizes)}, not {list(sizes)}")
+        values = {x: checked_shape((sizes[x.name],), x.name)[0] for x in self.symbols if not x.unit}
+        return self.with_symbols(values, self._name_at(sizes)) if values else self
+
+    def _name_at(self, values: Mapping[str, object]) -> str:
         name = self.name
         for size in self.sizes:
-            declared, given = f"{size.name}={size}", f"{size.name}={sizes[size.name]}"
+            declared, given = f"{size.name}={size}", f"{size.name}={values[size.name]}"
             name = name.replace(declared, given) if declared in name else f"{name} {given}"
-        return self.resized([shape_at(each, sizes) for each in self.extents], name)
+        return name
 
     @property
     def extents(self) -> list[tuple[int, ...]]:
         """The shape of each input, and then the extents of each stage's axes."""
         return [x.shape for x in self.inputs] + [tuple(axis.extent for axis in x.axes) for x in self.stages]
 
-    def resized(self, extents: Sequence[Sequence[Any]], name: str) -> Workload:
+    def with_symbols(self, values: Mapping[Symbol, Any], name: str) -> Workload:
+        """Each is replaced by an integer, an `Extent` or a `Size`."""
+        extents = [shape_at(map(as_extent, each), values) for each in self.extents]
+        return self.resized(extents, name, {symbol: as_expr(as_extent(x)) for symbol, x in values.items()})
+
+    def resized(self, extents: Sequence[Sequence[Any]], name: str, symbols: Mapping[Symbol, Expr] = {}) -> Workload:
         """The same expressions over other `extents`."""
         inputs = [placeholder(shape, x.dtype, x.name) for x, shape in zip(self.inputs, extents)]
         tensors = dict[Buffer, Tensor](zip(self.inputs, inputs))
-
-        def moved(node: Expr) -> Expr | None:
-            return tensors[node.buffer].at(*node.indices) if isinstance(node, Access) else None
-
         for old, new in zip(self.stages, extents[len(inputs) :], strict=True):
             axes = [replace(axis, extent=extent) for axis, extent in zip(old.axes, new, strict=True)]
-            values = [rewrite(substitute(value, dict(zip(old.axes, axes))), moved) for value in old.values]
-            tensors.update(
-                zip(old.buffers, new_stage([buffer.name for buffer in old.buffers], axes, values, old.reducer))
-            )
+            names, values = [buffer.name for buffer in old.buffers], moved(old, axes, tensors, symbols)
+            tensors.update(zip(old.buffers, new_stage(names, axes, values, old.reducer)))
         return Workload(inputs, map(tensors.__getitem__, self.outputs), name, math="+".join(self.math) or "ieee")
 
     @cached_property
@@ -114,6 +155,8 @@ class Workload(Caching):
                     return ["axis", names.index(expr)]
                 case Const():
                     return ["const", expr.dtype, repr(expr.value)]
+                case Symbol():
+                    return ["size", self.symbols.index(expr), expr.samples, expr.least, expr.unit]
                 case Access():
                     return ["read", numbers[expr.buffer]]
             assert isinstance(expr, Op)
@@ -124,12 +167,15 @@ class Workload(Caching):
                 return of and of.name
             return [[node(x, of.left + of.right) for x in walk(expr)] for expr in (*of.identity, *of.results)]
 
+        def extents(shape: Iterable[int]) -> list[object]:
+            return [n if type(n) is int else [node(x, ()) for x in walk(as_expr(as_extent(n)))] for n in shape]
+
         structure = [
-            [[tensor.shape, tensor.dtype] for tensor in self.inputs],
+            [[extents(tensor.shape), tensor.dtype] for tensor in self.inputs],
             [
                 [
-                    s.buffer.shape,
-                    [axis.extent for axis in s.axes],
+                    extents(s.buffer.shape),
+                    extents(axis.extent for axis in s.axes),
                     reducer(s.reducer),
                     [node(x, s.axes) for x in walk(s.body)],
                 ]
@@ -138,22 +184,41 @@ class Workload(Caching):
             [numbers[tensor] for tensor in self.outputs],
             *self.math,
         ]
-        return hashlib.sha256(
-            json.dumps(structure, default=lambda size: [size.name, size.samples]).encode()
-        ).hexdigest()
+        return hashlib.sha256(json.dumps(structure).encode()).hexdigest()
 
     @cached_property
     def flops(self) -> int:
         """The arithmetic of the reductions (2·m·n·k for a GEMM), or of all stages if none reduces."""
         counted = [stage for stage in self.stages if stage.reducer] or self.stages
         return sum(
-            math.prod(largest(axis.extent) for axis in stage.axes) * (_arithmetic(stage.body) + bool(stage.reducer))
+            int(math.prod(as_extent(x.extent) for x in stage.axes)) * (_arithmetic(stage.body) + bool(stage.reducer))
             for stage in counted
         )
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.inputs, *self.outputs))
+        return sum(int(tensor.nbytes) for tensor in (*self.inputs, *self.outputs))
+
+
+def moved(
+    stage: Definition, axes: Sequence[Axis], tensors: Mapping[Buffer, Buffer], symbols: Mapping[Symbol, Expr]
+) -> list[Expr]:
+    """Its values over other axes, tensors and sizes. Sizes that become constants fold as Python would have done."""
+    renamed = {**dict[Expr, Expr](zip(stage.axes, axes)), **dict[Expr, Expr](symbols.items())}
+
+    def visit(node: Expr) -> Expr:
+        if isinstance(node, Var | Symbol):
+            return renamed.get(node, node)
+        new = map_children(node, visit)
+        if isinstance(new, Access):
+            return tensors.get(new.buffer, new.buffer).at(*new.indices)
+        if isinstance(new, Op) and new != node and all(isinstance(x, Const) and x.dtype is INDEX for x in new.args):
+            if new.name == "cast":
+                return constant(evaluated(new.args[0], {}), new.dtype)
+            return Const(evaluated(new, {})) if new.name in ARITHMETIC else new
+        return new
+
+    return list(map(visit, stage.values))
 
 
 def check_workload(given: object, may_be_dynamic: bool = False) -> None:

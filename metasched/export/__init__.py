@@ -16,14 +16,14 @@ from metasched.vendor import CUBLAS
 
 class Export(NamedTuple):
     texts: Texts
-    binary: Callable[[], Binary]  # it may have to be compiled, which waits until nothing can be refused
+    binaries: Callable[[], Sequence[Binary]]  # they may have to be compiled, which waits until nothing can be refused
 
 
 def write_exports(exports: Sequence[Export], folder: FilePath) -> list[list[Path]]:
     """The files of each, the header first and the library last. Nothing is written unless all can be built."""
     place = checked_path(folder)
     for texts, _ in exports:
-        if texts.source.origin == CUBLAS:
+        if any(each.source.origin == CUBLAS for each in texts.variants):
             raise ArgumentError(
                 f"the kernel of {texts.workload} is a call of cuBLAS, which you can make yourself;"
                 " to export one, tune or load with the origins generated and cutlass"
@@ -47,9 +47,9 @@ def write_exports(exports: Sequence[Export], folder: FilePath) -> list[list[Path
 def _built(export: Export) -> dict[str, bytes]:
     texts = export.texts
     files = texts.sources()
-    if texts.source.is_cuda:
-        binary = export.binary()
-        files |= zip(texts.image_names, (*binary.libraries, binary.image))
+    if texts.is_cuda:
+        images = (image for each in export.binaries() for image in (*each.libraries, each.image) if image)
+        files |= zip(texts.image_names, images)
     with tempfile.TemporaryDirectory(prefix="metasched-") as folder:
         for file, data in files.items():
             Path(folder, file).write_bytes(data)

@@ -16,7 +16,7 @@ from metasched.ir.names import identifier
 
 _ELF = b"\x7fELF"
 # An export named a has the file a_kernels.c and the function a_error, and so would one of either name.
-_SUFFIXES = "", "_kernels", "_error", "_with_workspace"
+_SUFFIXES = "", "_kernels", "_error", "_with_workspace", "_workspace_bytes"
 _REMEDY = "choose another folder or name"
 
 
@@ -78,7 +78,7 @@ def check_folder(exports: Sequence[Texts], folder: Path) -> None:
                 raise ArgumentError(f"{path} is not an export, and would be lost; {_REMEDY}")
         if found and not _is_earlier_export(texts, found):
             raise ArgumentError(
-                f"{found[0]} is not from an export of {texts.workload} for {texts.source.arch}, and would be lost;"
+                f"{found[0]} is not from an export of {texts.workload} for {texts.arch}, and would be lost;"
                 f" {_REMEDY}, or delete {', '.join(path.name for path in found)}"
             )
 

@@ -60,6 +60,7 @@ static int ms_check_places(const ms_array* arrays, char* const* given, int count
   MS_CUDA(cuStreamIsCapturing, stream, &is_capturing);
   for (int i = 0; i < count && !is_capturing; ++i) {  // memory that a graph allocates does not exist yet
     ms_place place;
+    if (!arrays[i].bytes) continue;
     MS_TRY(ms_locate(&place, given[i]));
     if (place.kind != MS_MEMORYTYPE_DEVICE || place.device != device)
       return ms_fail(METASCHED_BAD_ARGUMENT, "%s is not in the memory of the current GPU, %d", arrays[i].name, device);
@@ -92,7 +93,8 @@ static int ms_load_routine(const ms_code* code, void** function) {
 }
 
 static int ms_load(ms_launch* launches, const ms_code* codes, int count, int device) {
-  static void* cubin;
+  void* cubin = NULL;
+  const char* image = NULL;  // that it is of
   int major, minor;
   MS_CUDA(cuDeviceGetAttribute, &major, MS_COMPUTE_CAPABILITY_MAJOR, device);
   MS_CUDA(cuDeviceGetAttribute, &minor, MS_COMPUTE_CAPABILITY_MINOR, device);
@@ -105,7 +107,8 @@ static int ms_load(ms_launch* launches, const ms_code* codes, int count, int dev
       if (!*function) MS_TRY(ms_load_routine(&codes[i], function));
       continue;
     }
-    if (!cubin) MS_CUDA(cuLibraryLoadData, &cubin, codes[i].image, NULL, NULL, 0, NULL, NULL, 0);
+    if (!*function && image != codes[i].image)
+      MS_CUDA(cuLibraryLoadData, &cubin, image = codes[i].image, NULL, NULL, 0, NULL, NULL, 0);
     if (!*function) MS_CUDA(cuLibraryGetKernel, function, cubin, codes[i].name);
     MS_CUDA(cuKernelSetAttribute, MS_MAX_DYNAMIC_SHARED_SIZE_BYTES, launches[i].shared_bytes, *function, device);
   }

@@ -15,6 +15,7 @@ from metasched.hardware.target import (
 )
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Const, Expr, op
+from metasched.ir.extent import ceil_div
 
 MBARRIER = DType.INT64
 _REGISTER_STEP = 8  # registers are handed out in eights
@@ -22,7 +23,7 @@ _MAX_RESIDENT_BLOCKS = 32
 
 
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return ceil_div(value, multiple) * multiple
 
 
 class Room(NamedTuple):

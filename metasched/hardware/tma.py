@@ -23,6 +23,7 @@ from metasched.ir.expr import (
     unravel,
     variables,
 )
+from metasched.ir.extent import at_most
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import canonical
 from metasched.ir.stmt import Attrs
@@ -73,7 +74,7 @@ class Box(NamedTuple):
         shape = joined_shape(tensor.shape, joined)
         _check_layout(shape, tensor.dtype.itemsize)
         ends = [axis.extent if isinstance(axis := form.only_atom, Axis) else None for form in coordinates]
-        width = ends[-1] if may_end_early and ends[-1] and ends[-1] < shape[-1] else 0
+        width = ends[-1] if may_end_early and ends[-1] and at_most(ends[-1] - shape[-1], -1) else 0
         pairs = zip(coordinates, ends, (*shape[:-1], width or shape[-1]))
         unbounded = frozenset(axis for form, end, size in pairs if end != size for axis in form.terms)
         _check_aligned(coordinates[-1], tensor.dtype.itemsize)
@@ -233,7 +234,9 @@ def _open_tests(condition: Expr, ranges: Ranges) -> set[object]:
     for test in flattened(condition, "and"):
         if isinstance(test, Op) and test.name in ("lt", "le") and not accesses(test):
             excess = affine(test.args[0] - test.args[1] + int(test.name == "lt"))
-            tests |= {(frozenset(excess.terms.items()), excess.constant)} if ranges.of_form(excess)[1] > 0 else set()
+            tests |= (
+                {(frozenset(excess.terms.items()), excess.constant)} if ranges.of_difference(excess)[1] > 0 else set()
+            )
         elif test != TRUE:
             tests.add(test)
     return tests

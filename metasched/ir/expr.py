@@ -13,7 +13,7 @@ import numpy as np
 from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
 
 SCOPES = ("global", "shared", "local", "fragment")
-MAX_ELEMENTS, MAX_RANK = 2**48, 16
+MAX_ELEMENTS, MAX_RANK, MAX_SYMBOL = 2**48, 16, 2**31 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,12 +81,36 @@ class Var(Expr):
     lanes: int = 1
 
 
+@dataclass(frozen=True)
+class Symbol(Expr):
+    """A size that a kernel gets as an argument. It is from `least` to `MAX_SYMBOL`, and is tuned at `samples`."""
+
+    name: str
+    samples: tuple[int, ...]
+    least: int = 1
+    unit: int = 0  # in an instance of a workload, the size is so many times the symbol
+    dtype: DType = field(default=INDEX, init=False, repr=False)
+
+    @property
+    def sample(self) -> int:
+        return self.samples[-1]
+
+
+class Formula(int):
+    """An integer that stands for an expression of symbols. `ir/extent.py` gives it its arithmetic."""
+
+    expr: Expr
+
+
 @dataclass(frozen=True, eq=False)
 class Const(Expr):
     """Two are equal if they are the same value of one dtype: NaN equals NaN, and -0.0 is not 0.0."""
 
     value: float
     dtype: DType = INDEX
+
+    def __post_init__(self) -> None:
+        assert not isinstance(self.value, Formula), "a dynamic extent is no constant"
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Const) or self.dtype is not other.dtype:
@@ -133,6 +157,15 @@ class Op(Expr):
     dtype: DType = INDEX
     lanes: int = 1
 
+    def __hash__(self) -> int:
+        """Kept, since analyses look up every part of a tree. It is not pickled: it holds only in this process."""
+        if (known := self.__dict__.get("_hash")) is None:
+            known = self.__dict__["_hash"] = hash((self.name, self.args))
+        return known
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Op, (self.name, self.args, self.dtype, self.lanes)
+
     @property
     def children(self) -> tuple[Expr, ...]:
         return self.args
@@ -178,7 +211,7 @@ TRUE, FALSE, ZERO = Const(True, BOOL), Const(False, BOOL), Const(0)
 
 
 def as_expr(value: Expr | int) -> Expr:
-    return value if isinstance(value, Expr) else Const(value)
+    return value if isinstance(value, Expr) else value.expr if isinstance(value, Formula) else Const(value)
 
 
 def as_int(expr: Expr) -> int:

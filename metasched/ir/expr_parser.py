@@ -2,16 +2,31 @@
 
 import ast
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
 from metasched.errors import ParseError
 from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
-from metasched.ir.expr import MAX_ELEMENTS, MAX_RANK, OPERATIONS, Access, Buffer, Const, Expr, Var, cast, constant, op
+from metasched.ir.expr import (
+    MAX_ELEMENTS,
+    MAX_RANK,
+    OPERATIONS,
+    Access,
+    Buffer,
+    Const,
+    Expr,
+    Symbol,
+    Var,
+    cast,
+    constant,
+    op,
+)
+from metasched.ir.extent import extent_of
 from metasched.ir.reducer import Reducer
 from metasched.ir.signatures import CALLABLE, operands_fault, takes_alike, type_fault, type_name
 from metasched.ir.stmt import Attr, Attrs
+from metasched.ir.symbols import is_uniform
 
 OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add",
@@ -46,7 +61,7 @@ def fail(node: Node, message: str) -> NoReturn:
 
 class ExprParser:
     def __init__(self) -> None:
-        self.names: ChainMap[str, Var | Buffer] = ChainMap()
+        self.names: ChainMap[str, Var | Symbol | Buffer] = ChainMap()
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -57,8 +72,15 @@ class ExprParser:
     def parameter(self, node: ast.arg) -> Buffer:
         if node.annotation is None or node.arg in self.names:
             fail(node, f"{node.arg} needs a name of its own and a type such as float32[4, 8]")
-        self.names[node.arg] = buffer = Buffer(node.arg, *buffer_type(node.annotation))
+        self.names[node.arg] = buffer = Buffer(node.arg, *buffer_type(node.annotation, self.extent))
         return buffer
+
+    def extent(self, node: ast.expr) -> int:
+        """A positive integer, or a formula of the sizes that are declared."""
+        if not any(isinstance(self.names.get(getattr(part, "id", "")), Symbol) for part in ast.walk(node)):
+            return positive(node)
+        formula = self.typed(node, INDEX)
+        return extent_of(formula) if is_uniform(formula) else fail(node, "expected arithmetic on sizes")
 
     def typed(self, node: ast.expr, dtype: DType, lanes: int = 1) -> Expr:
         expr = self.expr(node, dtype)
@@ -77,7 +99,7 @@ class ExprParser:
                 return Const(value, BOOL)
             case ast.Name():
                 var = self.names.get(node.id)
-                return var if isinstance(var, Var) else fail(node, f"{node.id} is not a variable here")
+                return var if isinstance(var, Var | Symbol) else fail(node, f"{node.id} is not a variable here")
             case ast.Subscript():
                 return self.access(node)
             case ast.IfExp():
@@ -137,7 +159,7 @@ class ExprParser:
                 if not len(names) == 2 * len(starts) == 2 * len(results) == 2 * len(dtypes):
                     fail(node, f"expected {2 * len(dtypes)} arguments, {len(dtypes)} results and as many identities")
                 operands, outer = tuple(map(Var, names, [*dtypes, *dtypes])), self.names
-                self.names = ChainMap(dict[str, Var | Buffer](zip(names, operands)))  # it sees nothing else
+                self.names = ChainMap(dict[str, Var | Symbol | Buffer](zip(names, operands)))  # it sees nothing else
                 identity = [self.typed(each, dtype) for each, dtype in zip(starts, dtypes)]
                 constants = tuple(x if isinstance(x, Const) else fail(start, "expected constants") for x in identity)
                 combined, self.names = tuple(map(self.typed, results, dtypes)), outer
@@ -170,12 +192,12 @@ def lambda_names(node: ast.Lambda) -> list[str]:
     return names
 
 
-def buffer_type(node: ast.expr) -> tuple[tuple[int, ...], DType]:
+def buffer_type(node: ast.expr, extent: Callable[[ast.expr], int] | None = None) -> tuple[tuple[int, ...], DType]:
     match node:
         case ast.Subscript(value=ast.Name(id=dtype)) if dtype in _DTYPES:
             if _DTYPES[dtype] is INDEX:
                 fail(node, "an index has no fixed width, so no buffer holds one; use int32 or int64")
-            shape = tuple(map(positive, elements(node.slice)))
+            shape = tuple(map(extent or positive, elements(node.slice)))
             if len(shape) > MAX_RANK or Buffer("", shape, BOOL).size > MAX_ELEMENTS:
                 fail(node, f"the limits of a buffer are 2**48 elements and {MAX_RANK} dimensions")
             return shape, _DTYPES[dtype]

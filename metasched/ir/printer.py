@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from metasched.ir.dtype import BOOL, FLOAT32, INDEX, DType
-from metasched.ir.expr import OPERATIONS, TRUE, Access, Buffer, Const, Expr, Op, Var
+from metasched.ir.expr import OPERATIONS, TRUE, Access, Buffer, Const, Expr, Op, Symbol, Var
 from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.names import Names
 from metasched.ir.reducer import Reducer
@@ -174,7 +174,7 @@ class TextPrinter:
         return text if precedence >= at_least else f"({text})"
 
     def unbracketed(self, expr: Expr) -> tuple[str, int]:
-        if isinstance(expr, Var):
+        if isinstance(expr, Var | Symbol):
             return self.name(expr), _ATOM
         if isinstance(expr, Const):
             return _constant(expr), _NEGATION
@@ -194,7 +194,7 @@ class TextPrinter:
             return f"-{self.expr(args[0], _ATOM)}", _NEGATION
         return call_text(name, [*map(self.expr, args), *([expr.dtype] if name == "cast" else [])]), _ATOM
 
-    def name(self, thing: Var | Buffer) -> str:
+    def name(self, thing: Var | Symbol | Buffer) -> str:
         return self.names[thing] if thing in self.names else self.names.declare(thing)
 
     def function(self, program: Program) -> str:
@@ -206,7 +206,7 @@ def _is_plain(loop: For) -> bool:
 
 
 def type_text(buffer: Buffer) -> str:
-    return f"{buffer.dtype}[{', '.join(map(str, buffer.shape)) or '()'}]"
+    return f"{buffer.dtype}[{', '.join(map(repr, buffer.shape)) or '()'}]"
 
 
 def _constant(const: Const) -> str:

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 
 from metasched.ir.affine import Affine, affine
 from metasched.ir.dtype import INDEX
-from metasched.ir.expr import Const, Expr, Op, Var, accesses, cast, op, uncast
+from metasched.ir.expr import MAX_SYMBOL, Const, Expr, Formula, Op, Symbol, Var, accesses, cast, op, uncast, walk
 from metasched.ir.stmt import Block, Body, For, If, Init, Let, Stmt, While
+from metasched.ir.symbols import Product, is_uniform, split_term
 from metasched.ir.trees import written
 
 Interval = tuple[int, int]  # both ends included
@@ -18,19 +19,31 @@ _Terms = frozenset[tuple[Expr, int]]
 class Ranges:
     """Known bounds of sums of atoms. Immutable: learning a fact gives a new object."""
 
-    def __init__(self, facts: Mapping[_Terms, Interval] | None = None, reachable: bool = True) -> None:
-        self._facts = facts or {}
+    def __init__(
+        self,
+        facts: Mapping[_Terms, Interval] | None = None,
+        reachable: bool = True,
+        ends: Mapping[Expr, Expr] | None = None,
+    ) -> None:
+        self._facts, self._ends = facts or {}, ends or {}  # the latter has each dynamic extent, by its variable
         self.reachable = reachable  # false once the conditions contradict each other
+        self._intervals: dict[Expr, Interval] = {}
+        self.simplified: dict[Expr, Affine] = {}  # what `simplify` has made of atoms, which come again and again
 
     @staticmethod
     def of_extents(extents: Mapping[Var, int]) -> Ranges:
-        return Ranges({_key(var): (0, extent - 1) for var, extent in extents.items()})
+        ends: dict[Expr, Expr] = {var: extent.expr for var, extent in extents.items() if isinstance(extent, Formula)}
+        counts = {var: Ranges().of(ends[var])[1] if var in ends else extent for var, extent in extents.items()}
+        return Ranges({_key(var): (0, count - 1) for var, count in counts.items()}, ends=ends)
 
     def with_var(self, var: Var, interval: Interval) -> Ranges:
-        return Ranges({**self._facts, _key(var): interval}, self.reachable)
+        return Ranges({**self._facts, _key(var): interval}, self.reachable, self._ends)
 
     def inside(self, loop: For) -> Ranges:
-        return self.with_var(loop.var, (0, max(self.of(loop.extent)[1] - 1, 0)))
+        inside = self.with_var(loop.var, (0, max(self.of(loop.extent)[1] - 1, 0)))
+        if not isinstance(loop.extent, Const) and is_uniform(loop.extent):
+            inside._ends = {**self._ends, loop.var: loop.extent}
+        return inside
 
     def in_branch(self, stmt: If, taken: bool) -> Ranges:
         """A condition says nothing for long about memory that its branch writes."""
@@ -46,7 +59,7 @@ class Ranges:
 
     def assuming(self, condition: Expr, holds: bool = True) -> Ranges:
         if isinstance(condition, Const):
-            return Ranges(self._facts, self.reachable and bool(condition.value) == holds)
+            return Ranges(self._facts, self.reachable and bool(condition.value) == holds, self._ends)
         if not isinstance(condition, Op):
             return self
         name, args = condition.name, condition.args
@@ -70,6 +83,12 @@ class Ranges:
             return self.of_form(affine(expr))
         return self._of_atom(expr)
 
+    def is_dynamic(self, expr: Expr) -> bool:
+        return any(isinstance(node, Symbol) or node in self._ends for node in walk(expr))
+
+    def closely(self, expr: Expr) -> Interval:
+        return self.of_difference(affine(expr)) if expr.dtype is INDEX else self._of_atom(expr)
+
     def of_form(self, form: Affine) -> Interval:
         low = high = 0
         for atom, coefficient in form.terms.items():
@@ -82,9 +101,65 @@ class Ranges:
                 low, high = max(low, min(ends)), min(high, max(ends))
         return low + form.constant, high + form.constant
 
+    def of_difference(self, form: Affine) -> Interval:
+        """`of_form`, but it also sees what cancels between an index and the dynamic extent that bounds it."""
+        low, high = self.of_form(form)
+        if any(map(is_uniform, form.terms)):
+            low = max(low, -self.of_form(self._highest(form.times(-1)))[1])
+            high = min(high, self.of_form(self._highest(form))[1])
+        return low, high
+
+    def _highest(self, form: Affine) -> Affine:
+        """A form that is never less, with bounds in the place of the atoms that vary."""
+        result = Affine({}, form.constant)
+        for atom, scale in form.terms.items():
+            if is_uniform(atom):
+                result = result.plus(Affine({atom: scale}))
+            else:
+                result = result.plus(self._top(atom) if scale > 0 else Affine({}, self._of_atom(atom)[0]), scale)
+        for atom, scale in list(result.terms.items()):
+            match atom:  # n · (x // n) is from x - n + 1 to x
+                case Op("floordiv", (inner, Const(by))) if by > 0 and scale % by == 0 and len(result.terms) > 1:
+                    whole = affine(inner).plus(Affine({}, int(1 - by) if scale < 0 else 0))
+                    loosened = result.plus(Affine({atom: scale}), -1).plus(whole, scale // int(by))
+                    result = loosened if len(loosened.terms) < len(result.terms) else result
+        return result
+
+    def _top(self, atom: Expr) -> Affine:
+        """A uniform bound of an atom."""
+        one = Affine({}, 1)
+        match atom:
+            case Var() if atom in self._ends:
+                return affine(self._ends[atom]).plus(one, -1)
+            case Op("mod", (_, by)) if is_uniform(by) and self.of(by)[0] > 0:
+                return affine(by).plus(one, -1)
+            case Op("floordiv", (inner, by)) if is_uniform(by) and self.of(by)[0] > 0:
+                top = self._highest(affine(inner))
+                if whole := Product.of(top.plus(one)).over(Product.of(affine(by))):
+                    return whole.form.plus(one, -1)
+                if top.terms and isinstance(by, Const):
+                    quotient, rest = top.divmod(int(by.value))
+                    return quotient.plus(Affine({rest.expr() // by: 1})) if rest.terms else quotient
+            case Op("min", sides) if ends := [side for side in sides if is_uniform(side) and affine(side).terms]:
+                return affine(ends[0])
+            case Op("max", sides):
+                lower, upper = sorted(sides, key=lambda side: self.of(side)[1])
+                if self.of(lower)[1] <= self.of_form(top := self._highest(affine(upper)))[0]:
+                    return top
+            case Op("select", (_, *sides)) if atom.dtype is INDEX:
+                first, second = (self._highest(affine(side)) for side in sides)
+                if first.terms == second.terms:
+                    return first if first.constant > second.constant else second
+            case Op("cast", (inner,)) if self._of_atom(atom) == self.of(inner):
+                return self._highest(affine(inner)) if inner.dtype is INDEX else self._top(inner)
+            case Op("mul") if len((parts := split_term(atom))[0]) == 1 and self.of_form(parts[1].form)[0] >= 0:
+                (digit,), stride = parts  # as a whole extent, which a product of sizes has for a factor
+                return stride.times(self._highest(affine(digit)).plus(one)).plus(stride.form, -1)
+        return Affine({}, self._of_atom(atom)[1])
+
     def _at_most_zero(self, form: Affine) -> Ranges:
         if self.of_form(form)[0] > 0:
-            return Ranges(self._facts, reachable=False)
+            return Ranges(self._facts, False, self._ends)
         if not form.terms:
             return self
         key, scale = _normalised(form)
@@ -93,7 +168,7 @@ class Ranges:
             high = min(high, -form.constant // scale)
         else:
             low = max(low, -(form.constant // scale))
-        return Ranges({**self._facts, key: (low, high)}, self.reachable)
+        return Ranges({**self._facts, key: (low, high)}, self.reachable, self._ends)
 
     def _unequal(self, form: Affine) -> Ranges:
         low, high = self.of_form(form)
@@ -102,6 +177,11 @@ class Ranges:
         return self._at_most_zero(form.times(-1 if low == 0 else 1).plus(Affine({}, 1)))
 
     def _of_atom(self, atom: Expr) -> Interval:
+        if (interval := self._intervals.get(atom)) is None:
+            interval = self._intervals[atom] = self._worked_out(atom)
+        return interval
+
+    def _worked_out(self, atom: Expr) -> Interval:
         if known := self._facts.get(_key(atom)):
             return known
         if atom.dtype.is_float:
@@ -109,6 +189,8 @@ class Ranges:
         found = self._of_operation(atom) if isinstance(atom, Op) else None
         if isinstance(atom, Const):
             found = int(atom.value), int(atom.value)
+        elif isinstance(atom, Symbol):
+            found = atom.least, MAX_SYMBOL
         if atom.dtype is INDEX:
             return found or _UNBOUNDED
         low, high = map(int, atom.dtype.limits)
@@ -124,7 +206,7 @@ class Ranges:
         if name == "thread_slot":
             return 0, 2**16
         if name == "select":
-            taken, other = self.assuming(args[0]).of(args[1]), self.assuming(args[0], False).of(args[2])
+            taken, other = self.assuming(args[0]).closely(args[1]), self.assuming(args[0], False).closely(args[2])
             return min(taken[0], other[0]), max(taken[1], other[1])
         if name in ("truncdiv", "truncmod"):
             largest = max(map(abs, self.of(args[0])))
@@ -154,6 +236,9 @@ class Ranges:
         if name == "mod":
             return 0, min(most - 1, high) if low >= 0 else most - 1
         ends = [a * b if name == "mul" else a // b for a in (low, high) for b in (least, most)]
+        if name == "floordiv" and least < most and is_uniform(args[1]) and not is_uniform(args[0]):
+            whole = Product.of(self._highest(affine(args[0] + 1))).over(Product.of(affine(args[1])))
+            return min(ends), min(max(ends), self.of_form(whole.form)[1] - 1) if whole else max(ends)
         return min(ends), max(ends)
 
 

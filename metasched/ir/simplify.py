@@ -6,9 +6,10 @@ from functools import partial
 
 from metasched.ir.affine import NOTHING, Affine, affine, atom
 from metasched.ir.dtype import BOOL, INDEX
-from metasched.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Op, Var, all_of, as_int, flattened, map_children, op
+from metasched.ir.expr import FALSE, TRUE, ZERO, Access, Const, Expr, Op, all_of, as_int, flattened, map_children, op
 from metasched.ir.ranges import Interval, Ranges
 from metasched.ir.stmt import Body, For, If, Let, Stmt
+from metasched.ir.symbols import Product, is_uniform, split_term
 from metasched.ir.trees import map_bodies, map_own_exprs
 
 _NARROW = 2**30  # the difference of two such values needs no 64-bit indices
@@ -95,7 +96,8 @@ def _as_index(integer: Expr, ranges: Ranges) -> Expr | None:
         case _:
             return None
     (low, high), (least, most) = ranges.of(found or ZERO), integer.dtype.limits
-    return found if max(least, -_NARROW) <= low and high <= min(most, _NARROW) else None
+    reach = math.inf if found and ranges.is_dynamic(found) else _NARROW  # then a call's sizes decide the width
+    return found if max(least, -reach) <= low and high <= min(most, reach) else None
 
 
 def _select(expr: Op, ranges: Ranges) -> Expr:
@@ -114,13 +116,13 @@ def _select(expr: Op, ranges: Ranges) -> Expr:
 
 
 def _reads_memory(expr: Expr) -> bool:
-    return not isinstance(expr, Op | Var | Const) or any(map(_reads_memory, expr.children))
+    return isinstance(expr, Access) or any(map(_reads_memory, expr.children))
 
 
 def _comparison(expr: Op, ranges: Ranges) -> Expr:
     """Decides a comparison of indices, or writes it as `sum < n`, `n <= sum`, `sum == n` or `sum != n`."""
     difference = canonical(expr.args[0] - expr.args[1] - int(expr.name == "le"), ranges)
-    low, high = ranges.of_form(difference)
+    low, high = ranges.of_difference(difference)
     terms, bound = Affine(difference.terms), -difference.constant
     if expr.name in ("eq", "ne"):
         if low == high or not low <= 0 <= high:
@@ -134,15 +136,27 @@ def _comparison(expr: Op, ranges: Ranges) -> Expr:
 
 
 def _of_atom(expr: Expr, ranges: Ranges) -> Affine:
+    if (form := ranges.simplified.get(expr)) is None:
+        form = ranges.simplified[expr] = _simplified_atom(expr, ranges)
+    return form
+
+
+def _simplified_atom(expr: Expr, ranges: Ranges) -> Affine:
     if isinstance(expr, Op):
         if expr.name in ("floordiv", "mod"):
             divisor = canonical(expr.args[1], ranges)
             if not divisor.terms and divisor.constant > 0:
                 divide = _floordiv if expr.name == "floordiv" else _mod
                 return divide(canonical(expr.args[0], ranges), divisor.constant, ranges)
+            if all(map(is_uniform, divisor.terms)) and ranges.of_form(divisor)[0] > 0:
+                divide_by_size = _quotient if expr.name == "floordiv" else _remainder
+                return divide_by_size(canonical(expr.args[0], ranges), Product.of(divisor), ranges)
+        if expr.name == "mul" and any(map(is_uniform, expr.args)):
+            other, size = (canonical(arg, ranges) for arg in sorted(expr.args, key=is_uniform))
+            return Product.of(size).times(other)
         expr = _simplify_node(expr, ranges)
         if isinstance(expr, Op) and expr.name in ("min", "max"):
-            low, high = ranges.of(expr.args[0] - expr.args[1])
+            low, high = ranges.closely(expr.args[0] - expr.args[1])
             if low >= 0 or high <= 0:
                 return affine(expr.args[(high <= 0) == (expr.name == "max")])
         if isinstance(expr, Op) and expr.name == "xor" and Const(0) in expr.args:
@@ -204,6 +218,77 @@ def _mod(form: Affine, divisor: int, ranges: Ranges) -> Affine:
     return atom(rest.expr() % divisor)
 
 
+def _quotient(form: Affine, by: Product, ranges: Ranges) -> Affine:
+    """By a positive product of sizes. Its constant goes first, which takes a vector's lanes out of the division."""
+    whole, rest = _multiples(form, sizes := by._replace(scale=1))
+    if _is_below(rest, sizes, ranges):
+        return _floordiv(whole, by.scale, ranges)
+    whole, rest = _multiples(_floordiv(form, by.scale, ranges), sizes)
+    if _is_below(rest, sizes, ranges):
+        return whole
+    if inner := _by_sizes(rest.only_atom, "floordiv"):
+        return whole.plus(_quotient(inner[0], Product.of(sizes.times(inner[1].form)), ranges))
+    return whole.plus(atom(rest.expr() // sizes.form.expr()))
+
+
+def _remainder(form: Affine, by: Product, ranges: Ranges) -> Affine:
+    whole, rest = _multiples(form, sizes := by._replace(scale=1))
+    if whole.terms and _is_below(rest, sizes, ranges):
+        return sizes.times(_mod(whole, by.scale, ranges)).plus(rest)
+    _, upper = _multiples(_floordiv(form, by.scale, ranges), sizes)
+    if not _is_below(upper, sizes, ranges):
+        upper = atom(upper.expr() % sizes.form.expr())
+    return upper.times(by.scale).plus(_mod(form, by.scale, ranges))
+
+
+def _multiples(form: Affine, sizes: Product) -> tuple[Affine, Affine]:
+    """(q, r) with form = sizes * q + r. A term of the sizes alone stays in r, which it may be keeping positive."""
+    if all(map(is_uniform, form.terms)) and (exact := Product.of(form).over(sizes)):
+        return exact.form, NOTHING
+    whole = NOTHING
+    for term, scale in list(form.terms.items()):
+        varying, own = split_term(term)
+        if len(varying) == 1 and (part := own.over(sizes)):
+            whole, form = whole.plus(part.times(atom(varying[0])), scale), form.plus(atom(term), -scale)
+    return whole, form
+
+
+def _is_below(form: Affine, end: Product, ranges: Ranges) -> bool:
+    return ranges.of_difference(form)[0] >= 0 and ranges.of_difference(form.plus(end.form, -1))[1] < 0
+
+
+def _by_sizes(expr: Expr | None, name: str) -> tuple[Affine, Product] | None:
+    """`_by_constant`, for a divisor that is made of sizes."""
+    if isinstance(expr, Op) and expr.name == name and is_uniform(by := expr.args[1]) and not isinstance(by, Const):
+        return (affine(expr.args[0]), Product.of(affine(by))) if Ranges().of(by)[0] > 0 else None
+    return None
+
+
+def _recombined_sizes(form: Affine, ranges: Ranges) -> Affine:
+    """`_recombined`, where a digit's extent or its stride is dynamic."""
+    for part, scale in form.terms.items():
+        if not isinstance(part, Op) or len((split := split_term(part))[0]) != 1:
+            continue
+        (digit,), stride = split
+        fixed = _by_constant(digit, "mod") if stride.factors else None
+        if not (remainder := (fixed[0], Product(fixed[1])) if fixed else _by_sizes(digit, "mod")):
+            continue
+        value, base = remainder
+        quotient = canonical(value.expr() // base.form.expr(), ranges)
+        for other in form.terms:
+            for upper in split_term(other)[0][:1]:
+                both = stride.times(base.times(atom(upper))).plus(atom(part)).times(scale)
+                if both.terms != {part: scale, other: form.terms[other]}:
+                    continue
+                joined = value if atom(upper) == quotient else None
+                if isinstance(upper, Op) and upper.name == "mod" and ranges.of(wrap := upper.args[1])[0] > 0:
+                    is_next = is_uniform(wrap) and atom(upper) == canonical(quotient.expr() % wrap, ranges)
+                    joined = canonical(value.expr() % (wrap * base.form.expr()), ranges) if is_next else joined
+                if joined and (shorter := form.plus(both, -1).plus(stride.times(joined), scale)) != form:
+                    return _recombined(shorter, ranges)
+    return form
+
+
 def _recombined(form: Affine, ranges: Ranges) -> Affine:
     """Joins adjacent digits: x // n * n + x % n is x, and x // n % m * n + x % n is x % (n * m)."""
     for part, scale in form.terms.items():
@@ -220,4 +305,5 @@ def _recombined(form: Affine, ranges: Ranges) -> Affine:
             else:
                 continue
             return _recombined(form.plus(Affine({part: 1, upper: n}), -scale).plus(joined, scale), ranges)
-    return form
+    has_products = any(isinstance(term, Op) and term.name == "mul" for term in form.terms)
+    return _recombined_sizes(form, ranges) if has_products else form

@@ -182,7 +182,7 @@ def int_attr(attrs: Attrs, key: str, default: int = 0) -> int:
 def sizes_attr(attrs: Attrs, key: str) -> tuple[int, ...]:
     value = attrs.get(key, ())
     assert isinstance(value, tuple), (key, value)
-    return tuple(map(int, value))
+    return tuple(size if isinstance(size, int) else int(size) for size in value)
 
 
 def without(attrs: Attrs, *keys: str) -> Attrs:

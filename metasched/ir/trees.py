@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, accesses, rewrite, substitute, variables, walk
+from metasched.ir.expr import Access, Buffer, Expr, Op, Var, accesses, as_expr, rewrite, substitute, variables, walk
 from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.reducer import Reducer
 from metasched.ir.stmt import (
@@ -29,7 +29,7 @@ from metasched.ir.stmt import (
 
 def loop_nest(loops: Sequence[tuple[Var, int]], body: Body, kind: str = SERIAL) -> Body:
     for var, extent in reversed(loops):
-        body = (For(var, Const(extent), body, kind),)
+        body = (For(var, as_expr(extent), body, kind),)
     return body
 
 

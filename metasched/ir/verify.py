@@ -1,5 +1,6 @@
 """Checks what every program must satisfy, on any target and after any pass."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -8,6 +9,7 @@ from metasched.ir.divergence import divergent
 from metasched.ir.dtype import BOOL, INDEX, DType
 from metasched.ir.evaluate import evaluate
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, first_lane, walk
+from metasched.ir.extent import is_fixed
 from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.parser import POSITIONS
 from metasched.ir.printer import print_expr, print_head
@@ -15,6 +17,8 @@ from metasched.ir.sampling import Visit, evaluated_nodes, visits
 from metasched.ir.signatures import MAX_LANES, type_fault, type_name
 from metasched.ir.stmt import (
     BINDINGS,
+    BLOCKS,
+    PARALLEL,
     SERIAL,
     THREADS,
     VECTORIZED,
@@ -39,6 +43,7 @@ from metasched.ir.stmt import (
     While,
     sizes_attr,
 )
+from metasched.ir.symbols import symbols_in
 from metasched.ir.trees import kernels_of, own_exprs, written
 
 
@@ -117,7 +122,8 @@ def _check_accesses(body: Body) -> None:
 def _check_bounds(stmt: Stmt, access: Access, lengths: Sequence[int], visit: Visit) -> None:
     for index, length, size in zip(access.indices, lengths, access.buffer.shape):
         first = evaluate(first_lane(index), visit.known)
-        if first is not None and (case := visit.example((first < 0) | (first + length > size), index)) is not None:
+        end = size if is_fixed(size) else math.inf
+        if first is not None and (case := visit.example((first < 0) | (first + length > end), index)) is not None:
             refuse(stmt, f"{print_expr(access):.120} is outside the shape {list(access.buffer.shape)}{case}")
 
 
@@ -173,7 +179,8 @@ class _Verifier:
             case For():
                 self.expect(stmt, [stmt.extent], INDEX)
                 most = MAX_LANES if stmt.kind == VECTORIZED else 2**63
-                if stmt.kind != SERIAL and not (isinstance(stmt.extent, Const) and 0 < stmt.count <= most):
+                is_free = stmt.kind == SERIAL or (stmt.kind in (*BLOCKS, PARALLEL) and symbols_in([stmt.extent]))
+                if not is_free and not (isinstance(stmt.extent, Const) and 0 < stmt.count <= most):
                     refuse(stmt, f"only a serial loop can have an extent that is not a constant from 1 to {most:,}")
                 self.declare(stmt, stmt.var)
                 self.body(stmt.body, inside)

@@ -7,7 +7,8 @@ from functools import partial
 from metasched.errors import BuildError
 from metasched.hardware.target import Target
 from metasched.ir.evaluate import are_distinct
-from metasched.ir.expr import Const, Var, accesses, all_of, op, unravel
+from metasched.ir.expr import Const, Var, accesses, all_of, as_expr, op, unravel
+from metasched.ir.extent import extent_of
 from metasched.ir.stmt import (
     BLOCK,
     BLOCKS,
@@ -73,10 +74,10 @@ def fuse_bound_loops(kernel: Body, target: Target) -> Body:
         if [loop.kind for loop in group] in ([kind], [WARPGROUP]):
             body = (replace(group[0], body=body),)
             continue
-        var, extents = Var(name), [loop.count for loop in group]
+        var, extents = Var(name), [extent_of(loop.extent) for loop in group]
         body = substitute_body(body, {loop.var: part for loop, part in zip(group, unravel(var, extents))})
         attrs = {key: value for loop in group for key, value in loop.attrs.items()}
-        body = (For(var, Const(math.prod(extents)), body, kind, attrs),)
+        body = (For(var, as_expr(math.prod(extents)), body, kind, attrs),)
     return body
 
 

@@ -20,6 +20,7 @@ from metasched.ir.expr import (
     Var,
     accesses,
     all_of,
+    as_expr,
     flattened,
     in_bounds,
     op,
@@ -27,7 +28,9 @@ from metasched.ir.expr import (
     variables,
     zero,
 )
+from metasched.ir.extent import ceil_div, extent_of, is_fixed
 from metasched.ir.stmt import SERIAL, UNROLLED, Alloc, Block, Body, Call, For, If, Let, Stmt, Store
+from metasched.ir.symbols import is_uniform
 from metasched.ir.trees import (
     added_term,
     all_accesses,
@@ -41,6 +44,7 @@ from metasched.ir.trees import (
 # The terms in a run. Four levels of float32 stay within 1e-5, and one of half precision well within 1e-3.
 FIRST_RUN, HALF_PRECISION_RUN = 256, 16384
 _LATER_RUN = 64
+_DYNAMIC_TERMS = 2**20  # that a dynamic loop has levels for. Past those, only the last level's run grows
 _MOST_HELD = 16  # totals in a thread's registers, beside their runs; more would cost a GPU its occupancy
 _SHEDDING_RUN = 16384  # by then it keeps 2⁻⁹ of its sum, which is as much as 32 more terms
 
@@ -124,12 +128,16 @@ def cascade_sums(kernel: Body, target: Target) -> Body:
     def longest(total: _Sum) -> int:
         return HALF_PRECISION_RUN if is_coarse else _LATER_RUN if total.adds_runs else FIRST_RUN
 
-    def cascaded(loop: Stmt, every: int = 1) -> Body | None:
-        """Its sums are added to at only one step in `every`."""
-        if not isinstance(loop, For) or loop.kind not in (SERIAL, UNROLLED) or not isinstance(loop.extent, Const):
+    def cascaded(loop: Stmt, every: int = 1, count: int = 0) -> Body | None:
+        """Its sums are added to at only one step in `every`. `count` stands for an extent that is dynamic."""
+        if not isinstance(loop, For) or loop.kind not in (SERIAL, UNROLLED) or not is_uniform(loop.extent):
             return None
-        steps = -(-loop.count // every)
-        sums = [total for total in _sums(loop) if steps > 1 and steps * total.terms > longest(total)]
+        sums = list(_sums(loop))
+        if isinstance(loop.extent, Const):
+            count = loop.count
+        count = count or max(_DYNAMIC_TERMS // max((total.terms for total in sums), default=1), _LATER_RUN)
+        steps = -(-count // every)
+        sums = [total for total in sums if steps > 1 and steps * total.terms > longest(total)]
         if every > 1:
             sums = [total for total in sums if total.adds_runs]
         if target.is_gpu:
@@ -147,19 +155,20 @@ def cascade_sums(kernel: Body, target: Target) -> Body:
         allocs = tuple(stmt for run in runs for stmt in run.allocs())
         start = tuple(stmt for run in runs for stmt in run.start())
         end = tuple(stmt for run in runs for stmt in run.end())
+        last = extent_of(loop.extent) - 1
         if shedding:
-            is_full = op("and", op("eq", (loop.var + 1) % period, 0), op("lt", loop.var, loop.count - 1))
+            is_full = op("and", op("eq", (loop.var + 1) % period, 0), op("lt", loop.var, last))
             body = (*body, If(is_full, tuple(map(_SheddingRun.shed, shedding))))
-            if (period := period * (_SHEDDING_RUN // FIRST_RUN)) >= loop.count:
+            if (period := period * (_SHEDDING_RUN // FIRST_RUN)) >= count:
                 return *allocs, *start, replace(loop, body=body), *end
         if stays_whole:
             waiting.update(total.target.buffer for total in sums if total.target.buffer.size > _MOST_HELD)
-            is_due = op("or", op("eq", (loop.var + 1) % period, 0), op("eq", loop.var, loop.count - 1))
+            is_due = op("or", op("eq", (loop.var + 1) % period, 0), op("eq", loop.var, last))
             whole = replace(loop, body=(*body, If(is_due, (*end, *start))))
-            return *allocs, *start, *(cascaded(whole, period) or (whole,))
+            return *allocs, *start, *(cascaded(whole, period, count) or (whole,))
         outer, inner = _strips(replace(loop, body=body), period)
         outer = replace(outer, body=(*allocs, *start, inner, *end))
-        return cascaded(outer) or (outer,)
+        return cascaded(outer, count=-(-count // period)) or (outer,)
 
     def spilled(stmt: Stmt) -> Body | None:
         if isinstance(stmt, Alloc) and stmt.buffer in waiting:
@@ -172,11 +181,12 @@ def cascade_sums(kernel: Body, target: Target) -> Body:
 
 def _strips(loop: For, longest: int) -> tuple[For, For]:
     """An empty loop over strips of the iterations, and the loop through one strip."""
-    length = next((n for n in range(longest, longest // 2, -1) if loop.count % n == 0), longest)
+    count = extent_of(loop.extent)
+    length = next((n for n in range(longest, longest // 2, -1) if is_fixed(count) and count % n == 0), longest)
     strip, step = Var(f"{loop.var.name}_run"), Var(loop.var.name)
-    extent = op("min", length, loop.extent - strip * length) if loop.count % length else Const(length)
+    extent = op("min", length, loop.extent - strip * length) if count % length else Const(length)
     inner = For(step, extent, substitute_body(loop.body, {loop.var: strip * length + step}))
-    return For(strip, Const(-(-loop.count // length)), ()), inner
+    return For(strip, as_expr(ceil_div(count, length)), ()), inner
 
 
 def _sums(loop: For) -> Iterator[_Sum]:
@@ -191,6 +201,8 @@ def _sums(loop: For) -> Iterator[_Sum]:
         if uses > 2 or not declared.isdisjoint([target.buffer, *moving]):
             continue
         tile, repeats = [x for x in loops if x.var in moving], [x for x in loops if x.var not in moving]
+        if not all(isinstance(x.extent, Const) for x in tile):
+            continue
         passing = {loop.var, *(x.var for x in repeats), *declared}
         lasting = [test for test in conditions if passing.isdisjoint(variables(test)) and not accesses(test)]
         if dropped := [test for test in conditions if test not in lasting]:
@@ -199,15 +211,20 @@ def _sums(loop: For) -> Iterator[_Sum]:
                 continue
             lasting.append(in_bounds(target.indices, target.buffer.shape))
         adds_runs = isinstance(term, Access) and term.buffer.scope == "local"
-        yield _Sum(target, tile, all_of(lasting), math.prod(x.count for x in repeats), adds_runs)
+        yield _Sum(target, tile, all_of(lasting), math.prod(map(_assumed_count, repeats)), adds_runs)
+
+
+def _assumed_count(loop: For) -> int:
+    """A dynamic loop of the last level has few steps, unless its sum is longer than there are levels for."""
+    return loop.count if isinstance(loop.extent, Const) else _LATER_RUN
 
 
 def _stores(body: Body, loops: list[For], conditions: list[Expr]) -> Iterator[tuple[Store, list[For], list[Expr]]]:
-    """Those under nothing but loops of constant extent and conditions, which come with them."""
+    """Those under nothing but loops of one extent and conditions, which come with them."""
     for stmt in body:
         if isinstance(stmt, Store):
             yield stmt, loops, conditions
-        elif isinstance(stmt, For) and isinstance(stmt.extent, Const):
+        elif isinstance(stmt, For) and is_uniform(stmt.extent):
             yield from _stores(stmt.body, [*loops, stmt], conditions)
         elif isinstance(stmt, If):
             yield from _stores(stmt.body, loops, conditions + flattened(stmt.condition, "and"))

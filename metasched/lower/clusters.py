@@ -6,6 +6,7 @@ from metasched.errors import BuildError
 from metasched.hardware.atoms import SWIZZLE_ROWS
 from metasched.hardware.target import MAX_CLUSTER, Target
 from metasched.ir.expr import Var, variables
+from metasched.ir.extent import extent_of
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify_body
 from metasched.ir.stmt import WARPGROUP, Block, Body, Let, Stmt, int_attr
@@ -19,12 +20,11 @@ def mark_multicasts(kernel: Body, target: Target) -> Body:
     blocks, groups = launch_loops(kernel)
     if (size := int_attr(blocks.attrs, "cluster", 1)) == 1:
         return kernel
-    if size > MAX_CLUSTER or blocks.count % size or groups.kind != WARPGROUP:
-        raise BuildError(
-            f"a cluster has up to {MAX_CLUSTER} blocks, which use wgmma, and divides the {blocks.count:,} in all"
-        )
+    count = extent_of(blocks.extent)
+    if size > MAX_CLUSTER or count % size or groups.kind != WARPGROUP:
+        raise BuildError(f"a cluster has up to {MAX_CLUSTER} blocks, which use wgmma, and divides the {count:,} in all")
     cluster, rank = Var("cluster"), Var("rank")
-    ranges = Ranges.of_extents({cluster: blocks.count // size, rank: size})
+    ranges = Ranges.of_extents({cluster: count // size, rank: size})
     differing = {rank, *(stmt.var for stmt in statements(kernel) if isinstance(stmt, Let))}
 
     def change(stmt: Stmt) -> Body | None:

@@ -8,6 +8,7 @@ from metasched.hardware.atoms import VECTOR_BYTES
 from metasched.hardware.resources import round_up
 from metasched.hardware.target import MAX_BLOCKS, MAX_THREADS, Target
 from metasched.ir.expr import Buffer, accesses, variables
+from metasched.ir.extent import extent_of
 from metasched.ir.stmt import Alloc, Attrs, Block, Body, Check, KernelCall, Let, Program, Stmt, int_attr
 from metasched.ir.trees import all_accesses, all_exprs, allocations, kernels_of, replace_buffers, written
 from metasched.lower.launch import launch_loops
@@ -67,7 +68,7 @@ def launch_shape(kernel: Program, target: Target) -> Attrs:
     blocks, threads = launch_loops(kernel.body)
     ends = (int_attr(alloc.attrs, "offset") + alloc.buffer.nbytes for alloc in allocations(kernel.body, "shared"))
     shape = {
-        "blocks": blocks.count,
+        "blocks": extent_of(blocks.extent),
         "threads": threads.count,
         "shared_bytes": round_up(max(ends, default=0), VECTOR_BYTES),
     }

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+from metasched.errors import BuildError
 from metasched.hardware.atoms import VECTOR_BYTES
 from metasched.hardware.resources import Room, round_up, shared_layout
 from metasched.hardware.target import Target
 from metasched.ir.expr import ZERO, Access, Buffer, Expr, op, ravel
+from metasched.ir.extent import is_fixed
 from metasched.ir.stmt import PARALLEL, Alloc, Body, For, KernelCall, Program, Stmt, int_attr
 from metasched.ir.trees import allocations, replace_buffers, statements, transform
 from metasched.lower.host import map_kernels
@@ -22,6 +24,8 @@ def flatten(program: Program, target: Target) -> Program:
 
 def _flattened(kernel: Program) -> Program:
     allocs = [stmt for stmt in statements(kernel.body) if isinstance(stmt, Alloc)]
+    for alloc in (alloc for alloc in allocs if not is_fixed(alloc.buffer.size)):
+        raise BuildError(f"{alloc.buffer.name} is on the chip, so its size cannot be dynamic")
     swizzles = {alloc.buffer: int_attr(alloc.attrs, "swizzle") for alloc in allocs}
     flat = {buffer: buffer.reshaped((buffer.size,)) for buffer in (*kernel.inputs, *kernel.outputs, *swizzles)}
 
@@ -74,7 +78,7 @@ def _with_scratch(kernel: Program, target: Target) -> Program:
             tile.name, (target.cores if tile in private else 1, round_up(tile.size, _CACHE_LINE_BYTES)), tile.dtype
         )
         for tile in (alloc.buffer for alloc in allocations(kernel.body, "local"))
-        if tile.nbytes > _MAX_STACK_BYTES
+        if is_fixed(tile.size) and tile.nbytes > _MAX_STACK_BYTES
     }
 
     def reindex(access: Access) -> list[Expr]:

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from metasched.hardware.resources import dealt_place
 from metasched.hardware.target import Target
-from metasched.ir.expr import Const, Expr, Var
+from metasched.ir.expr import Expr, Var, as_expr
+from metasched.ir.extent import at_most, extent_of, smaller
 from metasched.ir.stmt import Body, Call, For, Let, int_attr
 from metasched.ir.trees import transform, written
 from metasched.lower.launch import launch_loops
@@ -15,18 +16,20 @@ def expand_persistence(kernel: Body, target: Target) -> Body:
     tiles, threads = launch_loops(kernel)
     room, cluster = int_attr(tiles.attrs, "blocks_per_sm") * target.cores, int_attr(tiles.attrs, "cluster", 1)
     grid = max(room // cluster, bool(room)) * cluster
-    if not 0 < grid < tiles.count:
+    count = extent_of(tiles.extent)
+    if not grid or at_most(count, grid):
         return kernel
     block, turn = Var("block"), Var("turn")
 
     def place(in_turn: Expr) -> Expr:
         return dealt_place(block, in_turn, grid, cluster) if tiles.attrs.get("longest_first") else block
 
-    turns = (Const(tiles.count + grid - 1) - place(Const(tiles.count // grid))) // grid
+    turns = (as_expr(count + grid - 1) - place(as_expr(count // grid))) // grid
     # Fills have barriers of their own. What threads write to shared memory may still be read for the last tile.
     others = transform(threads.body, lambda stmt: () if fills_shared(stmt) else None)
     wait = [Call("barrier")] if any(buffer.scope == "shared" for buffer in written(others)) else []
     own_tiles = For(
         turn, turns, (Let(tiles.var, turn * grid + place(turn)), *threads.body, *wait), attrs={"rolled": True}
     )
-    return (replace(tiles, var=block, extent=Const(grid), body=(replace(threads, body=(own_tiles,)),)),)
+    blocks = as_expr(smaller(count, grid))
+    return (replace(tiles, var=block, extent=blocks, body=(replace(threads, body=(own_tiles,)),)),)

@@ -30,6 +30,7 @@ from metasched.ir.expr import (
     variables,
 )
 from metasched.ir.stmt import Attrs, Block, Call, For, If, Store, int_attr, sizes_attr
+from metasched.ir.symbols import at_samples
 from metasched.ir.trees import perfect_nest
 
 _NO_COPY = "TMA can only copy a tile, with zeros outside its tensor"
@@ -129,7 +130,7 @@ class BoxTransfer(TmaTransfer):
         """The dimension along which the first tile's rows go. Under its mask, the index of a single row is 0."""
         known = {var: np.zeros((), np.int64) for var in variables(*self.indices, self.row)}
         known |= dict(zip((loop.var for loop in self.loops), np.indices([loop.count for loop in self.loops])))
-        rows, *values = (evaluate(expr, known) for expr in (self.row, *self.indices[:-1]))
+        rows, *values = (evaluate(at_samples(expr), known) for expr in (self.row, *self.indices[:-1]))
         for dim, each in enumerate(values):
             if rows is not None and each is not None and np.ptp(np.broadcast_to(each, rows.shape)[rows < 2]) == 1:
                 return dim

@@ -7,9 +7,10 @@ import numpy as np
 
 from metasched.hardware.resources import dealt_place
 from metasched.ir.evaluate import Points, evaluate
-from metasched.ir.expr import Const, Expr, Var, op, ravel, unravel
+from metasched.ir.expr import Expr, Var, as_expr, op, ravel, unravel
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify
+from metasched.ir.symbols import at_samples
 from metasched.plan.bounds import bounds_of
 from metasched.stages.masks import Mask, Masks
 
@@ -24,7 +25,7 @@ def step_counts(masks: tuple[Mask, ...]) -> Points:
     own = [Var("digit") for _ in counts]
     first, last = bounds_of((mask, dict(zip(mask.tasks, own))) for mask in masks)
     steps = simplify(last - first + 1, Ranges.of_extents(dict(zip(own, counts))))
-    found = evaluate(steps, dict(zip(own, np.ix_(*map(np.arange, counts)))))
+    found = evaluate(at_samples(steps), dict(zip(own, np.ix_(*map(np.arange, counts)))))
     assert found is not None
     return found.reshape(found.shape or [1] * len(counts))
 
@@ -47,20 +48,20 @@ def longest_first(task: Expr, masks: tuple[Mask, ...]) -> Expr:
     start = next((dim for dim, sign in enumerate(growth) if sign), 0)
     falls = op("eq", ravel(digits[:start], counts[:start]) % 2, (math.prod(counts[:start]) - 1) % 2)
     for dim in (dim for dim, sign in enumerate(growth) if sign):
-        digits[dim] = op("select", falls, *(Const(counts[dim] - 1) - digits[dim], digits[dim])[:: growth[dim]])
+        digits[dim] = op("select", falls, *(as_expr(counts[dim] - 1) - digits[dim], digits[dim])[:: growth[dim]])
     return ravel(digits, counts)
 
 
 @lru_cache(maxsize=1024)
 def imbalance(masks: tuple[Mask, ...], blocks: int, cluster: int, is_sorted: bool) -> float:
     """The time of the busiest of so many persistent blocks, over that of as many average tasks as it has."""
-    counts = [digit.extent for digit in masks[0].tasks]
+    counts = [int(digit.extent) for digit in masks[0].tasks]
     tasks, block, turn = math.prod(counts), Var("block"), Var("turn")
     blocks = min(blocks // cluster * cluster or cluster, tasks)
     if (turns := -(-tasks // blocks)) > _MOST_TURNS:
         return 1
     place = turn * blocks + (dealt_place(block, turn, blocks, cluster) if is_sorted else block)
     places = evaluate(place, dict(zip((turn, block), np.indices((turns, blocks)))))
-    order = evaluate(longest_first(block, masks) if is_sorted else block, {block: np.arange(tasks)})
+    order = evaluate(at_samples(longest_first(block, masks)) if is_sorted else block, {block: np.arange(tasks)})
     times = np.broadcast_to(step_counts(masks), counts).reshape(-1)[order] + _STEPS_TO_FINISH
     return float(np.append(times, np.zeros(blocks))[places].sum(axis=0).max() / (times.mean() * turns))

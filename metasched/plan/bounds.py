@@ -6,7 +6,8 @@ from typing import NamedTuple
 from metasched.compute.definition import Axis
 from metasched.ir.affine import Affine, affine
 from metasched.ir.dtype import INDEX
-from metasched.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Op, Var, all_of, op, variables
+from metasched.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Op, Var, all_of, as_expr, op, variables
+from metasched.ir.symbols import is_uniform
 from metasched.plan.counters import Counters, axis_value
 from metasched.stages.masks import Mask
 from metasched.stages.tiles import spans
@@ -80,6 +81,8 @@ class _Tile:
 
     def ends_of(self, term: Expr) -> _Ends:
         match term:
+            case _ if is_uniform(term):
+                return term, term
             case Var():
                 return self._ends[term]
             case Op("floordiv", (inner, Const(by))) if by > 0:
@@ -106,7 +109,7 @@ class _Tile:
 
     def reach(self, condition: Expr, axis: Axis) -> _Ends:
         """Outside these values of the axis, the condition fails in the whole tile."""
-        low, high = ZERO, Const(axis.extent - 1)
+        low, high = ZERO, as_expr(axis.extent - 1)
         match condition:
             case Op("and" | "or" as name, parts):
                 lows, highs = zip(*(self.reach(part, axis) for part in parts))

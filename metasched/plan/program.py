@@ -1,7 +1,7 @@
 """Builds the loop program that a schedule describes. Tiles are compact, and indexed from their corner."""
 
 from metasched.compute.definition import Axis
-from metasched.ir.expr import Const, Expr, Var
+from metasched.ir.expr import Expr, Var, as_expr
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify_body
 from metasched.ir.stmt import Alloc, Body, For, Program, Stmt
@@ -69,7 +69,7 @@ class _KernelBuilder:
             self._shared.last_steps[level.loop] = first
             return last - first + 1, last - var
         ordering = ordering_masks(self._shared.masks) if level.options.longest_first else ()
-        return Const(level.loop.extent), longest_first(var, ordering) if ordering else var
+        return as_expr(level.loop.extent), longest_first(var, ordering) if ordering else var
 
 
 def _name_of(level: Level) -> str:

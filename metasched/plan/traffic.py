@@ -14,6 +14,7 @@ from metasched.ir.affine import Affine
 from metasched.ir.evaluate import evaluate
 from metasched.ir.expr import Access, Buffer, Expr, ravel, row_major_strides, variables
 from metasched.ir.stmt import BLOCKS, PARALLEL, THREAD, THREADS, UNROLLED, VECTORIZED, VTHREAD
+from metasched.ir.symbols import at_samples
 from metasched.stages.state import Digit, Loop, Nest
 from metasched.stages.tiles import Tile, bounding_box, digits_of, loops_inside, read_tile, volume
 from metasched.stages.tree import KernelTree
@@ -203,7 +204,7 @@ def _evaluated(index: Expr, digits: Sequence[Digit], count: int = WARP) -> list[
         if axis in axes:
             axes[axis] += rest % extent * stride
         rest = rest // extent
-    values = evaluate(index, axes)
+    values = evaluate(at_samples(index), axes)
     return None if values is None else list(np.broadcast_to(values, rest.shape).tolist())
 
 

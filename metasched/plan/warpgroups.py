@@ -8,6 +8,7 @@ from metasched.hardware.resources import register_cap, shared_layout, split_regi
 from metasched.hardware.target import MAX_CLUSTER, WARPGROUP_THREADS, Target
 from metasched.hardware.tma import Box, residual, tma_source
 from metasched.ir.expr import Expr, variables
+from metasched.ir.extent import at_most
 from metasched.plan.buffers import Staging, posts_of_rows, rings, shared_table, tile_elements
 from metasched.plan.occupancy import OVERHEAD_REGISTERS, Occupancy, check_plain_matrices, fitted
 from metasched.plan.traffic import MemberTraffic, Traffic
@@ -70,7 +71,8 @@ def _check_lag(member: KernelTree, depths: Mapping[Loop, int], consumers: int) -
             raise ScheduleError("lag: the loop needs its stage's tiles, and products as guests with tiles elsewhere")
         # One consumer would keep the turn while it waits for a slot that the others free only in theirs.
         inside = (level.loop for x in guests for level in x.levels[x.inherited :] if level.loop in depths)
-        if member.root.options_of(loop).ping_pong and consumers > 1 and any(x.extent > depths[x] for x in inside):
+        fits = all(at_most(x.extent, depths[x]) for x in inside)
+        if member.root.options_of(loop).ping_pong and consumers > 1 and not fits:
             raise Rejection("a turn of more steps than its ring holds")
 
 

@@ -18,6 +18,7 @@ from metasched.compute.value import Value
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import BOOL, DType
 from metasched.ir.expr import Buffer, unravel
+from metasched.ir.extent import is_fixed, larger
 from metasched.pytorch.aten.anchors import ANCHORS
 from metasched.pytorch.aten.calls import AtenCall, dtype_for
 from metasched.pytorch.aten.interpreter import Interpreter
@@ -48,7 +49,10 @@ class WorkloadStep(NamedTuple):
 
 
 class Translation:
-    """`results` has an array for each output. If indices may be out of range, a last one says that none was."""
+    """`results` has an array for each output. If indices may be out of range, a last one says that none was.
+
+    With dynamic sizes, it holds where each of its `assumptions` is positive.
+    """
 
     def __init__(self, excerpt: Subgraph, sizes: Sizes) -> None:
         self.steps: list[WorkloadStep] = []
@@ -61,6 +65,7 @@ class Translation:
             for number, (node, order) in enumerate(excerpt.inputs.items())
         }
         (interpreter := Interpreter(values, sizes, self._anchored)).run(excerpt.nodes)
+        self.assumptions = [x for x in dict.fromkeys(interpreter.assumptions) if not is_fixed(x)]
         terms: list[Term] = [interpreter.values[node] for node in excerpt.outputs]
         self.orders = [x.order if wanted is None else wanted for x, wanted in zip(terms, excerpt.outputs.values())]
         # An epilogue stores its elements where its product has them.
@@ -116,7 +121,8 @@ class Translation:
         workload = factored(Workload(inputs, outputs, title, math=math), fixed)
         if not fixed:
             largest = max((*workload.outputs, *workload.inputs), key=lambda tensor: tensor.size)
-            workload.name += f" shape={'x'.join(map(str, largest.shape))} dtype={outputs[0].dtype}"
+            shape = "x".join(str(n) if is_fixed(n) else f"({n})" for n in largest.shape)
+            workload.name += f" shape={shape} dtype={outputs[0].dtype}"
         writes = range(self._count, self._count + len(outputs))
         self.steps.append(WorkloadStep(workload, tuple(self._arrays[tensor] for tensor in inputs), tuple(writes)))
         self._count += len(outputs)
@@ -137,4 +143,6 @@ def _all_hold(checks: list[Term]) -> Term:
     def element(place: Value) -> Value:
         return reduce(operator.and_, (x[list(map(Value, unravel((place % x.size).expr, x.shape)))] for x in checks))
 
-    return reduced("in_range", BOOL, reductions.min, Term.of([max(x.size for x in checks)], BOOL, element), [0])
+    return reduced(
+        "in_range", BOOL, reductions.min, Term.of([reduce(larger, (x.size for x in checks))], BOOL, element), [0]
+    )

@@ -1,72 +1,58 @@
-"""Finds steps that serve all values of a piece's dynamic sizes, by translating it at two sets of values."""
+"""Translates a piece with its dynamic sizes as symbols, so that its steps serve all their values."""
 
-import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import sympy
 
-from metasched.compute.size import Size
-from metasched.compute.workload import Workload
-from metasched.pytorch.definition import Subgraph, Translation, WorkloadStep
-from metasched.pytorch.flow import is_view
-from metasched.pytorch.nodes import Extent, Sizes, Unsupported, evaluated, extent_of, is_tensor, shape_of, traced
+from metasched.errors import DefinitionError
+from metasched.ir.expr import Symbol
+from metasched.ir.extent import Extent
+from metasched.pytorch.definition import Subgraph, Translation
+from metasched.pytorch.nodes import Sizes, Unsupported, extent_of, is_tensor, shape_of, traced
 
-NAME = "batch"
-# Large primes: no dimension of one element is dropped, and an extent shows which sizes it is the product of.
-_PRIMES = list(map(int, sympy.primerange(1000, 1400)))
-
-
-def extents_of(excerpt: Subgraph) -> list[Extent]:
-    shapes = (shape_of(node) for node in (*excerpt.inputs, *excerpt.nodes) if is_tensor(node))
-    return [extent for shape in shapes for extent in shape] + [extent_of(traced(node)) for node in excerpt.settings]
+_LEAST = 2  # PyTorch traces a graph of its own for a size of 0 or 1
+_GENERIC = list(map(int, sympy.primerange(1000, 1400)))
 
 
 def symbols_of(excerpt: Subgraph) -> list[Any]:
-    return sorted({x for extent in extents_of(excerpt) for x in getattr(extent, "free_symbols", ())}, key=str)
+    """In the order of their appearance, which unlike their names is the same in every trace."""
+    shapes = (shape_of(node) for node in (*excerpt.inputs, *excerpt.nodes) if is_tensor(node))
+    extents = [*(x for shape in shapes for x in shape), *(extent_of(traced(node)) for node in excerpt.settings)]
+    return list(dict.fromkeys(x for each in extents for x in sorted(getattr(each, "free_symbols", ()), key=str)))
 
 
-def generalised(excerpt: Subgraph, tuned_at: Sequence[Sizes]) -> tuple[Translation, list[Extent | None]]:
-    """Each step has at most one dynamic axis, whose extent is given too. Raises an error if there are no such steps.
+def generalised(excerpt: Subgraph, tuned_at: Sequence[Sizes]) -> tuple[Translation, list[Symbol]]:
+    """With a symbol for each of `symbols_of`. Raises an error if no steps serve all sizes.
 
-    Two sets of values speak for all only where sizes enter as products, and as nothing but shapes.
+    PyTorch may have two symbols for sizes that must be equal, as for the lengths of keys and of values. If no steps
+    serve while they differ, those that have been equal so far get the same symbol.
     """
-    uses = (user for node in excerpt.settings for user in node.users if user in excerpt.nodes)
-    if not all(map(_is_product, extents_of(excerpt))) or not all(map(is_view, uses)):
-        raise Unsupported("it computes with a size")
-    symbols = symbols_of(excerpt)
-    probes = dict(zip(symbols, _PRIMES[::2])), dict(zip(symbols, _PRIMES[1::2]))
-    one, other = (Translation(excerpt, sizes) for sizes in probes)
-    found = [_generalised(a, b, probes, tuned_at) for a, b in zip(one.steps, other.steps, strict=True)]
-    one.steps = [step for step, _ in found]
-    return one, [extent for _, extent in found]
+    wanted = [tuple(sizes[symbol] for sizes in tuned_at) for symbol in symbols_of(excerpt)]
+    try:
+        return _general(excerpt, wanted, range(len(wanted)))
+    except (DefinitionError, Unsupported):
+        return _general(excerpt, wanted, list(map(wanted.index, wanted)))
 
 
-def _generalised(
-    one: WorkloadStep, other: WorkloadStep, probes: Sequence[Sizes], tuned_at: Sequence[Sizes]
-) -> tuple[WorkloadStep, Extent]:
-    first, second = one.workload, other.workload
-    pairs = [list(zip(a, b, strict=True)) for a, b in zip(first.extents, second.extents, strict=True)]
-    if one.reads != other.reads or first.resized(second.extents, "").key != second.key:
+def _general(
+    excerpt: Subgraph, wanted: Sequence[Sequence[int]], numbers: Sequence[int]
+) -> tuple[Translation, list[Symbol]]:
+    """An extent passes for its sample, which could find its way into a definition.
+
+    So the piece is also translated at unrelated samples, and must come out the same.
+    """
+
+    def translated(samples: Sequence[Sequence[int]]) -> tuple[Translation, list[Symbol]]:
+        symbols = [Symbol(f"s{n}", tuple(sorted(set(samples[n]))), min(_LEAST, *samples[n])) for n in numbers]
+        return Translation(excerpt, dict(zip(symbols_of(excerpt), map(Extent.of, symbols), strict=True))), symbols
+
+    # Multiples keep whatever divides a sample, and so whatever PyTorch has assumed of its factors.
+    unrelated = [[*each, max(each) * prime] for each, prime in zip(wanted, _GENERIC)]
+    (found, symbols), (other, others) = translated(wanted), translated(unrelated)
+    renamed = dict(zip(others, map(Extent.of, symbols)))
+    steps = [(step.workload.with_symbols(renamed, "").key, step.reads) for step in other.steps]
+    same = {symbol: Extent.of(symbol) for symbol in symbols}
+    if steps != [(step.workload.with_symbols(same, "").key, step.reads) for step in found.steps]:
         raise Unsupported("its definition changes with a size")
-    if not (changing := {pair for each in pairs for pair in each if pair[0] != pair[1]}):
-        return one, None
-    ((value, other_value),) = changing
-    extent = math.prod(symbol ** sympy.multiplicity(prime, value) for symbol, prime in probes[0].items())
-    extent *= value // evaluated(sympy.sympify(extent), probes[0])
-    if evaluated(extent, probes[1]) != other_value:
-        raise Unsupported("an extent is no product of sizes")
-    size = Size(NAME, [evaluated(extent, sizes) for sizes in tuned_at])
-    extents = [[a if a == b else size for a, b in each] for each in pairs]
-    return one._replace(workload=first.resized(extents, _name(first, second))), extent
-
-
-def _name(one: Workload, other: Workload) -> str:
-    words = zip(*(re.split(r"(\d+)", each.name) for each in (one, other)))
-    return "".join(a if a == b else NAME for a, b in words)
-
-
-def _is_product(extent: Extent) -> bool:
-    factors = () if isinstance(extent, int) else sympy.Mul.make_args(extent)
-    return all(factor.is_Integer or factor.is_Symbol for factor in factors)
+    return found, symbols

@@ -10,12 +10,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from metasched.errors import Error
+from metasched.ir.extent import is_fixed
+from metasched.pytorch.symbolic import as_extent
 
 aten = torch.ops.aten
 
 Extent = Any  # an int, or a SymPy expression of dynamic sizes
 Shape = tuple[Extent, ...]
-Sizes = Mapping[Any, int]  # a value for each symbol
+Sizes = Mapping[Any, int]  # a value for each symbol: an integer, or an extent of definitions
 
 _GUESS = 1024
 _FLOATS = torch.float32, torch.float16, torch.bfloat16
@@ -77,7 +79,7 @@ def evaluated(extent: Extent, sizes: Sizes) -> int:
         return extent
     if not extent.free_symbols <= sizes.keys():
         raise Unsupported("a size depends on data")
-    return int(extent.subs(sizes))
+    return int(extent.subs(sizes)) if is_fixed(*sizes.values()) else as_extent(extent, sizes)
 
 
 def shape_at(node: Node, sizes: Sizes) -> tuple[int, ...]:

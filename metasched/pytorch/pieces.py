@@ -9,19 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from metasched.compute.size import shape_at
 from metasched.compute.workload import Workload
 from metasched.errors import TuningWarning
 from metasched.hardware.atoms import VECTOR_BYTES
-from metasched.ir.expr import Buffer
+from metasched.ir.expr import Buffer, Symbol
+from metasched.ir.extent import shape_at
 from metasched.pytorch import trials
 from metasched.pytorch.aten.calls import torch_dtype
 from metasched.pytorch.aten.terms import Order
 from metasched.pytorch.definition import Subgraph, Translation, WorkloadStep
-from metasched.pytorch.dynamic import NAME, generalised, symbols_of
+from metasched.pytorch.dynamic import generalised, symbols_of
 from metasched.pytorch.layouts import for_any_strides, laid_out
 from metasched.pytorch.nodes import (
-    Extent,
     Sizes,
     evaluated,
     extracted,
@@ -31,11 +30,11 @@ from metasched.pytorch.nodes import (
     traced,
     traced_order,
 )
-from metasched.runtime.dynamic import DynamicKernel
+from metasched.runtime.arguments import Signature
+from metasched.runtime.dynamic import Call, DynamicKernel
 from metasched.runtime.kernel import Kernel
 
-_REACH = 2  # a sample's kernel covers sizes up to this many times larger or smaller, which bounds the waste
-_MOST_KNOWN_SIZES = 256
+_MOST_KNOWN_SIZES = 4096
 
 Values = tuple[int, ...]  # of a piece's symbols
 
@@ -60,6 +59,7 @@ class SizedStep(NamedTuple):
     """A step at known sizes."""
 
     kernel: Kernel
+    call: Call
     reads: Sequence[int]  # the array for each of the kernel's inputs
     inputs: Sequence[Buffer]
     outputs: dict[int, Buffer]  # by array
@@ -100,7 +100,7 @@ class Piece:
         self.arguments: list[tuple[int, Arrangement]] = []
         # By the values at which they serve, or by None for all.
         self._translations: dict[Values | None, Translation] = {}
-        self._extents: list[Extent | None] = []
+        self._own_symbols: list[Symbol] = []  # what the translation for all values has for each of `symbols`
         self._kernels: dict[str, Kernel] = {}
         try:
             self._translate(excerpt, first, samples)
@@ -111,7 +111,9 @@ class Piece:
 
     def __getstate__(self) -> dict[str, Any]:
         """Its kernels stay in their database."""
-        return {key: value for key, value in vars(self).items() if key != "program"} | {"_kernels": {}}
+        return {key: value for key, value in vars(self).items() if key not in ("program", "_dynamic")} | {
+            "_kernels": {}
+        }
 
     @cached_property
     def program(self) -> Callable[[Values], SizedPiece | None]:
@@ -129,7 +131,7 @@ class Piece:
         tuned_at = {values: dict(zip(self.symbols, values)) for values in (own, *others)}
         with suppress(Exception):  # it then serves at the tuned sizes alone
             if self.symbols:
-                self._translations[None], self._extents = generalised(excerpt, list(tuned_at.values()))
+                self._translations[None], self._own_symbols = generalised(excerpt, list(tuned_at.values()))
         if not self._translations:
             self._translations = {own: at_first}
             for values in others:
@@ -158,27 +160,29 @@ class Piece:
         sizes = dict(zip(self.symbols, values))
         if not (translation := self._translations.get(values) or self._translations.get(None)):
             return None
-        extents = self._extents or [None] * len(translation.steps)
-        launches = [
-            self._launch(step, extent and evaluated(extent, sizes)) for step, extent in zip(translation.steps, extents)
-        ]
+        own = dict(zip(self._own_symbols, values))
+        if any(value < symbol.least or value != own[symbol] for symbol, value in zip(self._own_symbols, values)):
+            return None
+        if min(shape_at(translation.assumptions, own), default=1) < 1:
+            return None
         layouts = [
             (tuple(evaluated(shape[dim], sizes) for dim in order), inverse(order))
             for shape, order in zip(self._shapes, self.orders)
         ]
         results = [(number, *layout) for number, layout in zip(translation.results, [*layouts, ((), ())])]
-        return SizedPiece(list(filter(None, launches)), results) if all(launches) else None
+        return SizedPiece([self._launch(step, own) for step in translation.steps], results)
 
-    def _launch(self, step: WorkloadStep, size: int | None) -> SizedStep | None:
-        workload, kernels = step.workload, [self._kernels[each.key] for each in step.workload.instances]
-        if size is not None and not any(x / _REACH <= size <= x * _REACH for x in workload.sizes[0].samples):
-            return None
-        inputs, outputs = (
-            [x.reshaped(shape_at(x.shape, {NAME: size or 0})) for x in side]
-            for side in (workload.inputs, workload.outputs)
-        )
-        kernel = kernels[0] if size is None else DynamicKernel(workload, kernels)
-        return SizedStep(kernel, step.reads, inputs, dict(zip(step.writes, outputs)))
+    def _launch(self, step: WorkloadStep, values: Mapping[Symbol, int]) -> SizedStep:
+        workload = step.workload
+        inputs, outputs, _ = Signature(workload.inputs, workload.outputs).at(values)
+        kernel = self._dynamic[workload] if workload.sizes else self._kernels[workload.key]
+        call = kernel._call_at(values) if isinstance(kernel, DynamicKernel) else kernel._call
+        return SizedStep(kernel, call, step.reads, inputs, dict(zip(step.writes, outputs)))
+
+    @cached_property
+    def _dynamic(self) -> dict[Workload, Kernel]:
+        workloads = (step.workload for step in self._translations[None].steps if step.workload.sizes)
+        return {x: DynamicKernel(x, [self._kernels[each.key] for each in x.instances]) for x in workloads}
 
     def run(self, *arguments: Any) -> Sequence[torch.Tensor | None]:
         inputs = arguments[: self._count]
@@ -211,9 +215,9 @@ class Piece:
     def _launched(self, program: SizedPiece, *inputs: Any) -> list[torch.Tensor]:
         arrays = {number: how.arranged(inputs[number]) for number, how in self.arguments}
         arrays |= program.empty_arrays(self.place)
-        for kernel, reads, tensors, outputs in program.launches:
+        for _, call, reads, tensors, outputs in program.launches:
             operands = [arrays[number].view(tensor.shape) for number, tensor in zip(reads, tensors)]
-            kernel._call(operands, [arrays[number] for number in outputs])
+            call(operands, [arrays[number] for number in outputs])
         return program.restored(arrays)
 
     def _replaced(self, *inputs: Any) -> list[torch.Tensor]:

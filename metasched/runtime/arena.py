@@ -7,7 +7,7 @@ from typing import NamedTuple
 from metasched.hardware.resources import round_up
 from metasched.runtime.arrays import BLOCK_ALIGNMENT
 from metasched.runtime.function import Function
-from metasched.runtime.launcher import Launches, Operand
+from metasched.runtime.launcher import Call, Launches, Operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ def planned(calls: Sequence[tuple[Function, Sequence[Place]]], arena: int, devic
     def operand(memory: Temporary | int, offset: int) -> Operand:
         return Operand(memory, offset) if isinstance(memory, int) else Operand(arena, offsets[memory] + offset)
 
-    launches = Launches([(x.entries, [operand(*place) for place in own]) for x, own in zip(loaded, places)], device)
+    launches = Launches([Call(x.entries, [operand(*place) for place in own]) for x, own in zip(loaded, places)], device)
     size = max((offset + temporary.nbytes for temporary, offset in offsets.items()), default=0)
     return Planned(loaded[0].launcher(launches), size)
 

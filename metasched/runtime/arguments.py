@@ -1,12 +1,14 @@
 """Checks the arrays of a call against what the code expects, and keeps their owners' streams in order."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from metasched.compute.size import as_extent
 from metasched.errors import ArgumentError
 from metasched.hardware.target import Target
-from metasched.ir.expr import Buffer
+from metasched.ir.expr import Buffer, Symbol
+from metasched.ir.extent import shape_at
 from metasched.runtime.arrays import NUMPY, Argument, Library
 from metasched.runtime.driver import is_capturing, wait_for
 
@@ -15,6 +17,14 @@ class Signature(NamedTuple):
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     updates_outputs: bool = False  # it may read them, or leave some elements as they were
+
+    def at(self, values: Mapping[Symbol, Any]) -> "Signature":
+        """With a value for each dynamic size."""
+
+        def fixed(tensors: Sequence[Buffer]) -> tuple[Buffer, ...]:
+            return tuple(x.reshaped(shape_at(map(as_extent, x.shape), values)) for x in tensors)
+
+        return self._replace(inputs=fixed(self.inputs), outputs=fixed(self.outputs))
 
 
 def given_outputs(out: Any) -> Sequence[Any] | None:
@@ -86,10 +96,10 @@ def _check_writable(signature: Signature, inputs: list[Argument], outputs: list[
     for tensor, (array, library, _) in zip(signature.outputs, outputs):
         if library is NUMPY and not array.flags.writeable:
             raise ArgumentError(f"the output {tensor.name} is read-only")
-        if any(extent > 1 and stride == 0 for extent, stride in zip(array.shape, library.byte_strides(array))):
+        if tensor.size and any(n > 1 and not stride for n, stride in zip(array.shape, library.byte_strides(array))):
             raise ArgumentError(f"the output {tensor.name} is a broadcast view, whose elements overlap each other")
         own = library.byte_range(array)
         for other, theirs in earlier:
-            if own.start < theirs.stop and theirs.start < own.stop:
+            if tensor.size and other.size and own.start < theirs.stop and theirs.start < own.stop:
                 raise ArgumentError(f"the output {tensor.name} overlaps {other.name}; pass separate memory as out")
         earlier.append((tensor, own))

@@ -4,11 +4,12 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import le
 
 import numpy as np
 
 from metasched.codegen.c import routine_name
-from metasched.codegen.source import Binary
+from metasched.codegen.source import Binary, Numbers
 from metasched.runtime.launcher import Entry, Launches, address_of, alone, load_library
 from metasched.runtime.threads import has_lost_its_pool, most_threads, on_fresh_thread
 
@@ -20,12 +21,13 @@ class CpuExecutable:
     def __init__(self, binary: Binary) -> None:
         self.source, library = binary.source, load_library(binary.image)
         self.entries = [Entry(x, address_of(library[routine_name(x)]), _thread_limit) for x in self.source.launches]
-        self.launches, self._openmp_limit = alone(self.entries, None), library.ms_openmp_limit
-        self._own = threading.local()
+        self.launches, self._openmp_limit = alone(self.source, self.entries, None), library.ms_openmp_limit
+        self._own, self._at_sample = threading.local(), self.source.numbers_at()
 
-    def __call__(self, pointers: Sequence[int]) -> None:
-        """`pointers` are the addresses of the inputs and the outputs."""
-        self._run(self.launches, [*pointers, *self._scratch()])
+    def __call__(self, pointers: Sequence[int], numbers: Numbers | None = None) -> None:
+        """`pointers` are the addresses of the inputs and the outputs. The sizes are by default those of the sample."""
+        values, scratch_bytes = numbers or self._at_sample
+        self._run(self.launches, [*values, *pointers, *self._scratch(scratch_bytes)])
 
     def launcher(self, launches: Launches) -> Callable[[Sequence[int], int], None]:
         """What runs any table of this device's launches."""
@@ -39,10 +41,10 @@ class CpuExecutable:
         else:
             launches(bases)
 
-    def _scratch(self) -> list[int]:
+    def _scratch(self, sizes: tuple[int, ...]) -> list[int]:
         """Each calling thread keeps its own: fresh pages would cost more than a small kernel."""
-        if not hasattr(self._own, "addresses"):
-            self._own.memory = [np.empty(size + _CACHE_LINE_BYTES, np.uint8) for size in self.source.scratch_bytes]
+        if (kept := getattr(self._own, "sizes", None)) != sizes and not (kept and all(map(le, sizes, kept))):
+            self._own.sizes, self._own.memory = sizes, [np.empty(size + _CACHE_LINE_BYTES, np.uint8) for size in sizes]
             self._own.addresses = [a.ctypes.data + -a.ctypes.data % _CACHE_LINE_BYTES for a in self._own.memory]
         addresses: list[int] = self._own.addresses
         return addresses

@@ -31,11 +31,11 @@ class CudaExecutable:
             return cublas_entry(launch, device) if launch.library == CUBLAS else cutlass_entry(launch, next(images))
 
         self.entries = list(map(entry, self.source.launches))
-        self.launches = alone(self.entries, device)
+        self.launches = alone(self.source, self.entries, device)
 
-    def __call__(self, pointers: Sequence[int], stream: int) -> None:
-        """`pointers` are the 16-byte aligned addresses of the inputs, outputs and scratch buffers."""
-        self.launches(pointers, stream)
+    def __call__(self, bases: Sequence[int], stream: int) -> None:
+        """The values of its formulas, and then the 16-byte aligned addresses of inputs, outputs and scratch buffers."""
+        self.launches(bases, stream)
 
     def launcher(self, launches: Launches) -> Callable[[Sequence[int], int], None]:
         return launches

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
+from metasched.codegen.source import Numbers
 from metasched.hardware.atoms import VECTOR_BYTES
 from metasched.hardware.resources import round_up
 from metasched.ir.dtype import DType
@@ -15,13 +16,13 @@ DirectCall = Callable[[Sequence[Any], Sequence[Any] | None], Any]
 
 
 def direct_call(
-    signature: Signature, library: Library, launch: Callable[[Sequence[int], int], None], scratch_bytes: Sequence[int]
+    signature: Signature, library: Library, launch: Callable[[Sequence[int], int], None], numbers: Numbers
 ) -> DirectCall:
     """It takes dense, aligned, separate arrays of one library on the current device.
 
     For anything else it does nothing and gives None, which leaves copies and errors to the general way.
     """
-    address, stream = library.address, library.stream
+    address, stream, (values, scratch_bytes) = library.address, library.stream, numbers
     tensors, inputs = (*signature.inputs, *signature.outputs), len(signature.inputs)
     readers, sizes = [library.reader(x.shape, x.dtype) for x in tensors], [x.nbytes for x in tensors]
     makers = [library.maker(x.shape, x.dtype) for x in signature.outputs]
@@ -48,7 +49,7 @@ def direct_call(
         if offsets:
             library.keep_for_graph([scratch := make_scratch()])
             pointers += map(address(scratch).__add__, offsets)
-        launch(pointers, stream())
+        launch([*values, *pointers] if values else pointers, stream())
         for array in given or ():
             library.mark_written(array)
         return results[0] if len(results) == 1 else tuple(results)

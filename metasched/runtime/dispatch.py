@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch.autograd import forward_ad
 
-from metasched.compute.size import Size
+from metasched.compute.dimensions import dimensions_of
 from metasched.errors import ArgumentError, NoDerivative
 from metasched.runtime.arguments import Signature
 
@@ -41,10 +41,8 @@ def dispatched(function: "Function", arrays: Sequence[Any], given: Sequence[Any]
 
 def empty_results(signature: Signature, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """What a tracer takes for the results."""
-    pairs = (pair for tensor, array in zip(signature.inputs, inputs) for pair in zip(tensor.shape, array.shape))
-    sizes = {extent: size for extent, size in pairs if isinstance(extent, Size)}
-    shapes = ([sizes[x] if isinstance(x, Size) else x for x in tensor.shape] for tensor in signature.outputs)
-    return [inputs[0].new_empty(shape, dtype=getattr(torch, x.dtype)) for x, shape in zip(signature.outputs, shapes)]
+    sizes = {symbol: inputs[number].shape[dim] for symbol, (number, dim) in dimensions_of(signature.inputs).items()}
+    return [inputs[0].new_empty(x.shape, dtype=getattr(torch, x.dtype)) for x in signature.at(sizes).outputs]
 
 
 def _register(function: "Function") -> str:

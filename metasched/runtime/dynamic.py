@@ -1,118 +1,128 @@
-"""A kernel for dynamic sizes. The kernel of one sample covers each call, so none needs code that was not checked."""
+"""A kernel for dynamic sizes. A call picks the tuned kernel that should be fastest at its sizes, and launches that."""
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import product
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
-from metasched.compute.separable import sizes_of_arrays
-from metasched.compute.size import Size, shape_at
+from metasched.codegen.source import Binary
+from metasched.compute.dimensions import symbol_values
+from metasched.compute.emptiness import without_empty_tensors
+from metasched.compute.size import as_extent
 from metasched.compute.workload import Workload
+from metasched.errors import ArgumentError
 from metasched.export import Export
-from metasched.ir.expr import Buffer
-from metasched.runtime.arguments import Signature, checked_arguments, in_order, returned
-from metasched.runtime.arrays import Argument, Library
+from metasched.export.texts import Texts
+from metasched.export.variants import Variant
+from metasched.ir.expr import MAX_SYMBOL, Symbol
+from metasched.ir.extent import is_fixed, shape_at
+from metasched.runtime.arguments import Signature, checked_arguments, returned
+from metasched.runtime.arrays import Argument
+from metasched.runtime.cpu import CpuExecutable
+from metasched.runtime.cuda import CudaExecutable
+from metasched.runtime.function import Function
 from metasched.runtime.kernel import Kernel
+from metasched.runtime.untuned import plain_source
 
-Sizes = Mapping[str, int]
-_CALL_US = 20.0  # roughly what a further launch or copy costs the host
+Call = Callable[[Sequence[Any], Sequence[Any] | None], Any]
+_MOST_KNOWN_SHAPES = 4096
 
 
 class DynamicKernel(Kernel):
-    """`kernels` has one for each of `workload.samples`. Its other attributes are those of the last, the largest."""
+    """`kernels` has one for each of `workload.instances`. Its other attributes are those of the largest sample's."""
 
     def __init__(self, workload: Workload, kernels: Sequence[Kernel]) -> None:
-        last, not_ready = kernels[-1], sorted({library for kernel in kernels for library in kernel.not_ready})
+        last, not_ready = kernels[len(workload.samples) - 1], sorted({x for each in kernels for x in each.not_ready})
         super().__init__(
             workload, last.target, last._code, last.trace, last.latency_us, last.origin, last.best_us, not_ready
         )
-        self.kernels, self._samples = tuple(kernels), workload.samples
+        self._signature, self.kernels = Signature(workload.inputs, workload.outputs), tuple(kernels)
 
     def _identity(self) -> object:
-        return super()._identity(), [kernel._digest for kernel in self.kernels]
+        return self.workload.key, [kernel._digest for kernel in self.kernels]
 
     def _call(self, arrays: Sequence[Any], given: Sequence[Any] | None) -> Any:
-        tensors, results = self.workload.inputs, self.workload.outputs
-        sizes = sizes_of_arrays(tensors, [Argument.of(array, "an input").array.shape for array in arrays])
-        if sizes in self._samples:
-            return self.kernels[self._samples.index(sizes)]._call(arrays, given)
-        taken, made = (tuple(x.reshaped(shape_at(x.shape, sizes)) for x in side) for side in (tensors, results))
-        inputs, outputs = checked_arguments(Signature(taken, made), self.target, arrays, given)
-        sample, kernel = min(zip(self._samples, self.kernels), key=lambda pair: _cost(sizes, *pair))
-        with inputs[0].library.selected(), in_order(inputs[0].library, inputs + outputs):
-            filled = _Cover(sizes, sample).run(kernel, tensors, results, inputs, outputs)
-        return returned(given, inputs[0], filled)
+        try:
+            call = self._call_for(*[array.shape for array in arrays])
+        except (AttributeError, TypeError):  # it may yet be an array, by DLPack
+            call = self._call_for(*(tuple(Argument.of(array, "an input").array.shape) for array in arrays))
+        return call(arrays, given)
 
-    def _exports(self, name: str) -> list[Export]:
-        """A function for each sample, whose sizes follow `name`, as in `gemm_16`."""
-        names = ("_".join(map(str, [name, *sample.values()])) for sample in self._samples)
-        return [export for kernel, each in zip(self.kernels, names) for export in kernel._exports(each)]
+    @cached_property
+    def _call_for(self) -> Callable[..., Call]:
+        def call_for(*shapes: Sequence[int]) -> Call:
+            return self._call_at(symbol_values(self.workload.inputs, shapes))
 
+        return lru_cache(_MOST_KNOWN_SHAPES)(call_for)
 
-def _cost(sizes: Sizes, sample: Sizes, kernel: Kernel) -> float:
-    calls = math.prod(-(-sizes[name] // size) for name, size in sample.items())
-    is_padded = any(sizes[name] < size for name, size in sample.items())
-    return calls * (kernel.latency_us + _CALL_US) + is_padded * _CALL_US
+    @cached_property
+    def _variants(self) -> list[Variant]:
+        return [Variant(each._source, each.workload.symbols, each.latency_us) for each in self.kernels]
 
+    @cached_property
+    def _extents(self) -> list[int]:
+        return [x for x in {as_extent(x) for each in self.workload.extents for x in each} if not is_fixed(x)]
 
-class _Cover:
-    """A size under the sample's is padded. A larger one is done in pieces, the last of which overlaps its neighbour."""
+    @cached_property
+    def _widened(self) -> list[Function]:
+        return [Function(each._signature, self.target, each._source.widened()) for each in self.kernels]
 
-    def __init__(self, sizes: Sizes, sample: Sizes) -> None:
-        self.sizes, self.sample = sizes, sample
-        self.room = {name: max(sizes[name], size) for name, size in sample.items()}
-        self.temporaries: list[Any] = []
+    def _call_at(self, values: Mapping[Symbol, int]) -> Call:
+        """What takes the inputs and the outputs, or None for those, at these values of the workload's symbols."""
+        sizes, signature = [int(values[symbol]) for symbol in self.workload.symbols], self._signature.at(values)
+        if max(sizes) > MAX_SYMBOL:
+            raise ArgumentError(f"a dynamic size of {self.workload} must be under 2**31, not {max(sizes):,}")
+        is_empty = min(shape_at(self._extents, values), default=1) < 1
+        times = [math.inf if is_empty else variant.expected_us(sizes) for variant in self._variants]
+        if min(times) == math.inf:
+            return _Untuned(self, signature, values)
+        variant = self._variants[number := times.index(min(times))]
+        code = self.kernels[number] if variant.has_room(sizes) else self._widened[number]
+        return _AtSizes(code, signature, variant.symbol_values(sizes))._call
 
-    def run(
-        self,
-        kernel: Kernel,
-        tensors: Sequence[Buffer],
-        results: Sequence[Buffer],
-        inputs: list[Argument],
-        outputs: list[Argument],
-    ) -> list[Any]:
-        library = inputs[0].library
-        given: Sequence[Argument | None] = outputs if outputs else [None] * len(results)
-        sources = [self.roomy(tensor, each, library, read=True) for tensor, each in zip(tensors, inputs)]
-        places = [self.roomy(tensor, each, library, read=False) for tensor, each in zip(results, given)]
-        starts = ([*range(0, self.room[name] - n, n), self.room[name] - n] for name, n in self.sample.items())
-        for corner in product(*starts):
-            piece = {name: slice(start, start + n) for (name, n), start in zip(self.sample.items(), corner)}
-            parts = [_part(array, tensor, piece) for array, tensor in zip(sources + places, (*tensors, *results))]
-            kernel._call(parts[: len(sources)], parts[len(sources) :])
-        filled = [self.cropped(*each, library) for each in zip(results, places, given)]
-        library.keep_for_graph(self.temporaries)
-        return filled
-
-    def roomy(self, tensor: Buffer, argument: Argument | None, library: Library, read: bool) -> Any:
-        """The argument itself if it has room for the sample."""
-        shape = shape_at(tensor.shape, self.room)
-        if argument and tuple(argument.array.shape) == shape:
-            return argument.array
-        library = argument.library if argument else library
-        array = library.empty(shape, tensor.dtype)
-        if argument:
-            self.temporaries.append(array)
-        if argument and read:
-            if library.device is None:  # leftovers in the padding change no result, but a CPU is slow on some
-                library.clear(array)
-            library.assign(self.exact(array, tensor), argument.array)
-        return array
-
-    def cropped(self, tensor: Buffer, place: Any, argument: Argument | None, library: Library) -> Any:
-        if argument and argument.array is place:
-            return place
-        part = self.exact(place, tensor)
-        if argument is None and library.is_contiguous(part):
-            return part
-        self.temporaries.append(place)
-        result = argument or Argument(library.empty(tuple(part.shape), tensor.dtype), library)
-        result.library.assign(result.array, part)
-        return result.array
-
-    def exact(self, array: Any, tensor: Buffer) -> Any:
-        return _part(array, tensor, {name: slice(size) for name, size in self.sizes.items()})
+    def _export(self, name: str) -> Export:
+        texts = Texts(self.workload, self.target, self._variants, name)
+        return Export(texts, lambda: [kernel._binary for kernel in self.kernels])
 
 
-def _part(array: Any, tensor: Buffer, slices: Mapping[str, slice]) -> Any:
-    return array[*(slices[extent.name] if isinstance(extent, Size) else slice(None) for extent in tensor.shape), ...]
+class _AtSizes(Function):
+    """Another function's code, for arrays of other sizes than its sample's."""
+
+    def __init__(self, code: Function, signature: Signature, values: Mapping[Symbol, int]) -> None:
+        self._shared, self._signature, self.target = code, signature, code.target
+        self._direct = self._direct_library = None
+        self._numbers = code._source.numbers_at(values)
+
+    @property
+    def _binary(self) -> Binary:
+        return self._shared._binary
+
+    @property
+    def _cpu(self) -> CpuExecutable | None:
+        return self._shared._cpu
+
+    def _executable(self, device: int) -> CudaExecutable:
+        return self._shared._executable(device)
+
+
+class _Untuned:
+    """For sizes that no tuned kernel takes: those that leave an axis empty, and those too large for CUTLASS.
+
+    With an empty axis, only a reduction over it leaves anything to compile.
+    """
+
+    def __init__(self, kernel: DynamicKernel, signature: Signature, values: Mapping[Symbol, int]) -> None:
+        self._signature, self._target = signature, kernel.target
+        rest, self._inputs, self._outputs = without_empty_tensors(kernel.workload, values)
+        self._rest = rest and Function(
+            Signature(rest.inputs, rest.outputs), kernel.target, plain_source(rest, kernel.target)
+        )
+
+    def __call__(self, arrays: Sequence[Any], given: Sequence[Any] | None) -> Any:
+        inputs, outputs = checked_arguments(self._signature, self._target, arrays, given)
+        library = (*inputs, *outputs)[0].library
+        with library.selected():
+            results = [x.array for x in outputs] or [library.empty(x.shape, x.dtype) for x in self._signature.outputs]
+        if self._rest:
+            self._rest._call([arrays[n] for n in self._inputs], [(given or results)[n] for n in self._outputs])
+        return returned(given, (*inputs, *outputs)[0], results)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from metasched.codegen.compilers import compile_source
-from metasched.codegen.source import Binary, Source
+from metasched.codegen.source import Binary, Numbers, Source
 from metasched.errors import ArgumentError
 from metasched.hardware.atoms import VECTOR_BYTES
 from metasched.hardware.target import Target, local_gpus, resolve_target
@@ -44,6 +44,10 @@ class Function(Caching):
     @property
     def _source(self) -> Source:
         return self._code.source if isinstance(self._code, Binary) else self._code
+
+    @cached_property
+    def _numbers(self) -> Numbers:
+        return self._source.numbers_at()
 
     @cached_property
     def _digest(self) -> str:
@@ -86,9 +90,8 @@ class Function(Caching):
                 run = self._run_with_copies if first.library.device is None else self._run
                 results = run(first.library, inputs, outputs)
             if (device := first.library.device) is not None and first.library is not self._direct_library:
-                scratch_bytes, self._direct_library = self._binary.source.scratch_bytes, first.library
-                launches = self._executable(device).launches
-                self._direct = direct_call(self._signature, first.library, launches, scratch_bytes)
+                launches, self._direct_library = self._executable(device).launches, first.library
+                self._direct = direct_call(self._signature, first.library, launches, self._numbers)
         return returned(given, first, results)
 
     def _run(self, library: Library, inputs: list[Argument], outputs: list[Argument]) -> list[Any]:
@@ -99,13 +102,13 @@ class Function(Caching):
         results = results or [Argument(self._fresh(library, tensor), library) for tensor in self._signature.outputs]
         pointers = [each.library.address(each.array) for each in sources + results]
         if self._cpu:
-            self._cpu(pointers)
+            self._cpu(pointers, self._numbers)
         else:
             # The library's allocator is ordered by stream, so no other stream gets this memory meanwhile.
-            scratch = [library.empty((size,), DType.UINT8) for size in self._binary.source.scratch_bytes]
+            scratch = [library.empty((size,), DType.UINT8) for size in self._numbers.scratch_bytes]
             launch, stream = self._executable(library.device or 0), library.stream()
             with in_order(library, inputs + outputs):
-                launch([*pointers, *map(library.address, scratch)], stream)
+                launch([*self._numbers.values, *pointers, *map(library.address, scratch)], stream)
             copies = [used.array for used, given in zip(sources + results, inputs + outputs) if used is not given]
             if copies or scratch:
                 library.keep_for_graph(copies + scratch)

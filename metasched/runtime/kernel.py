@@ -8,6 +8,7 @@ from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError
 from metasched.export import Export, write_exports
 from metasched.export.texts import Texts
+from metasched.export.variants import Variant
 from metasched.files import FilePath, checked_output
 from metasched.hardware.target import Target
 from metasched.runtime.arguments import Signature
@@ -32,7 +33,8 @@ class Kernel(Function):
         best_us: Mapping[str, float] | None = None,
         not_ready: Sequence[str] = (),
     ) -> None:
-        super().__init__(Signature(workload.inputs, workload.outputs), target, binary)
+        at_sample = Signature(workload.inputs, workload.outputs).at({x: x.sample for x in workload.symbols})
+        super().__init__(at_sample, target, binary)
         self.workload, self.trace, self.latency_us, self.origin = workload, trace, latency_us, origin
         self.best_us, self.not_ready = dict(best_us or {origin: latency_us}), tuple(not_ready)
 
@@ -46,10 +48,10 @@ class Kernel(Function):
         """Writes its source, a C header and a shared library with the function `name`, and gives their paths."""
         if not isinstance(name, str):
             raise ArgumentError(f"{name!r} cannot name a C function: give a string")
-        return [path for paths in write_exports(self._exports(name), folder) for path in paths]
+        return write_exports([self._export(name)], folder)[0]
 
-    def _exports(self, name: str) -> list[Export]:
-        return [Export(Texts(self.workload, self.target, self._source, name), lambda: self._binary)]
+    def _export(self, name: str) -> Export:
+        return Export(Texts(self.workload, self.target, [Variant(self._source)], name), lambda: [self._binary])
 
     def __repr__(self) -> str:
         return f"<Kernel {self.workload} on {self.target}: {self.latency_us:.4g} µs, {self.origin}>"

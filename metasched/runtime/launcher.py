@@ -3,8 +3,8 @@
 import ctypes
 import tempfile
 from array import array
-from collections.abc import Sequence
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_longlong, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
+from collections.abc import Mapping, Sequence
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_longlong, c_size_t, c_uint, c_uint32, c_void_p
 from functools import cache, partial
 from importlib.resources import files
 from itertools import count
@@ -15,6 +15,7 @@ from metasched.codegen.printer import header
 from metasched.codegen.source import HOST, Launch, Source
 from metasched.codegen.tensor_maps import encoding_of
 from metasched.errors import BuildError, LibraryUnavailable, TargetError
+from metasched.ir.extent import is_fixed
 from metasched.runtime.driver import primary_context
 
 _STATUSES = "enum { METASCHED_OK, METASCHED_BAD_ARGUMENT, METASCHED_WRONG_MACHINE, METASCHED_FAILED };\n"
@@ -33,7 +34,15 @@ class Entry(NamedTuple):
 
     launch: Launch
     function: int  # the address of a routine, or a CUfunction
-    sizes: "ctypes.Array[c_longlong] | None" = None  # what a routine is given; a GPU's kernel has none
+    sizes: "Sequence[int] | ctypes.Array[c_longlong] | None" = None  # what a routine is given; a GPU's kernel has none
+
+
+class Call(NamedTuple):
+    """One binary's part of a table."""
+
+    entries: Sequence[Entry]
+    operands: Sequence[Operand]  # for each of its buffers
+    formulas: Mapping[int, int] = {}  # the number of the base that is the value of each
 
 
 class _Operand(ctypes.Structure):
@@ -44,8 +53,8 @@ class _TensorMap(ctypes.Structure):
     _fields_ = (
         *((name, c_int) for name in ("operand", "data_type", "swizzle")),
         ("rank", c_uint32),
-        ("extents", c_uint64 * 5),
-        ("byte_strides", c_uint64 * 4),
+        ("extents", c_longlong * 5),
+        ("byte_strides", c_longlong * 4),
         *((name, c_uint32 * 5) for name in ("steps", "box")),
         ("is_patches", c_bool),
         *((name, c_int * 3) for name in ("lower", "upper")),
@@ -59,15 +68,16 @@ class _Launch(ctypes.Structure):
         ("operands", POINTER(_Operand)),
         ("maps", POINTER(_TensorMap)),
         ("sizes", POINTER(c_longlong)),
-        *((name, c_uint) for name in ("operand_count", "map_count", "blocks", "threads", "shared_bytes", "overlaps")),
+        ("blocks", c_longlong),
+        *((x, c_uint) for x in ("operand_count", "map_count", "dynamic_count", "threads", "shared_bytes", "overlaps")),
     )
 
 
 class Launches:
-    """Each of `calls` has a binary's entries, and an operand for each of its buffers. `device` is None for the CPU."""
+    """`device` is None for the CPU."""
 
-    def __init__(self, calls: Sequence[tuple[Sequence[Entry], Sequence[Operand]]], device: int | None) -> None:
-        table = _array(_Launch, [_launch(entry, operands) for entries, operands in calls for entry in entries])
+    def __init__(self, calls: Sequence[Call], device: int | None) -> None:
+        table = _array(_Launch, [_launch(entry, call) for call in calls for entry in call.entries])
         context = None if device is None else primary_context(device)
         self._run = partial(native().ms_run, table, len(table), context)
 
@@ -77,18 +87,26 @@ class Launches:
             raise (LibraryUnavailable if "cuBLAS" in message else BuildError)(message)
 
 
-def alone(entries: Sequence[Entry], device: int | None) -> Launches:
-    """One binary's. A call gives the addresses of its inputs, outputs and scratch buffers."""
-    last = max((buffer for entry in entries for buffer in entry.launch.buffers), default=-1)
-    return Launches([(entries, list(map(Operand, range(last + 1))))], device)
+def alone(source: Source, entries: Sequence[Entry], device: int | None) -> Launches:
+    """A call gives the values of the source's formulas, then the addresses of inputs, outputs and scratch."""
+    count = max((buffer + 1 for entry in entries for buffer in entry.launch.buffers), default=0)
+    formulas: dict[int, int] = {formula: number for number, formula in enumerate(source.formulas)}
+    return Launches([Call(entries, [Operand(len(formulas) + n) for n in range(count)], formulas)], device)
 
 
-def _launch(entry: Entry, operands: Sequence[Operand]) -> _Launch:
-    launch = entry.launch
-    own = _array(_Operand, [operands[buffer] for buffer in launch.buffers])
-    maps = _array(_TensorMap, [(launch.buffers.index(x.buffer), *encoding_of(x)) for x in launch.tensor_maps])
-    shape = (launch.blocks, launch.threads, launch.shared_bytes, launch.overlaps) if entry.sizes is None else ()
-    return _Launch(entry.function, own, maps, entry.sizes, len(own), len(maps), *shape)
+def _launch(entry: Entry, call: Call) -> _Launch:
+    def coded(number: int) -> int:
+        return -1 - call.formulas[number] if number in call.formulas else number
+
+    launch, sizes = entry.launch, entry.sizes
+    operands = [*(call.operands[x] for x in launch.buffers), *(Operand(call.formulas[x]) for x in launch.arguments)]
+    maps = _array(_TensorMap, [(launch.buffers.index(x.buffer), *encoding_of(x, coded)) for x in launch.tensor_maps])
+    given = _array(c_longlong, list(map(coded, sizes))) if isinstance(sizes, Sequence) else sizes
+    blocks, dynamic_count = (
+        (coded(launch.blocks), 0) if given is None else (0, 0 if is_fixed(*launch.sizes) else len(given))
+    )
+    counts = len(operands), len(maps), dynamic_count, launch.threads, launch.shared_bytes, launch.overlaps
+    return _Launch(entry.function, _array(_Operand, operands), maps, given, blocks, *counts)
 
 
 def _array(kind: Any, values: Sequence[Any]) -> Any:

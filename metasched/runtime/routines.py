@@ -1,7 +1,7 @@
 """CUTLASS and cuBLAS as routines of the launcher."""
 
 import ctypes
-from ctypes import c_longlong, c_void_p
+from ctypes import c_void_p
 from functools import cache
 
 from metasched.codegen.source import Launch
@@ -15,13 +15,13 @@ _loaded = cache(load_library)  # each has a CUDA runtime of its own, which canno
 
 
 def cutlass_entry(launch: Launch, image: bytes) -> Entry:
-    return Entry(launch, address_of(_loaded(image).run), (c_longlong * len(launch.sizes))(*launch.sizes))
+    return Entry(launch, address_of(_loaded(image).run), launch.sizes)
 
 
 def cublas_entry(launch: Launch, device: int) -> Entry:
     """Its sizes are an `ms_cublas_call` of `launcher.c`."""
     sizes = *_cublas(device), CUBLAS_WORKSPACE_BYTES, launch.sizes[-1] == CUBLAS_32I, *launch.sizes
-    return Entry(launch, address_of(native().ms_cublas), (c_longlong * len(sizes))(*sizes))
+    return Entry(launch, address_of(native().ms_cublas), sizes)
 
 
 @cache

@@ -20,19 +20,30 @@ from metasched.hardware.target import Target
 from metasched.ir.parser import functions_in
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
+from metasched.runtime.untuned import generalised
 from metasched.schedule.trace import Trace
 from metasched.version import VERSION
 
-FORMAT = 1  # tests/data keeps a file of each
+FORMAT = 2  # tests/data keeps a file of each
 _INDEX = "kernel.json"
-_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, LookupError, ValueError, TypeError, AttributeError
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    StopIteration,
+    RuntimeError,
+    LookupError,
+    ValueError,
+    TypeError,
+    AttributeError,
+)
 
 
 def save(kernel: Kernel, path: Path) -> None:
     parts, archive = kernel.kernels if isinstance(kernel, DynamicKernel) else [kernel], io.BytesIO()
     index = {"metasched": "kernel", "format": FORMAT, "version": VERSION, "host": platform.machine()}
     index |= {"target": asdict(kernel.target) | {"selector": ""}, "kernels": list(map(_described, parts))}
-    index |= {"dynamic": _dynamic_extents(kernel.workload)}
+    index |= {"dynamic": _dynamic(kernel.workload)}
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as files:
         files.writestr(_INDEX, json.dumps(index, indent=1))
         # C is built for the very processor at hand, so it is compiled again where it is loaded.
@@ -54,7 +65,7 @@ def read(path: Path) -> Kernel:
             index = json.loads(files.read(_INDEX))
             if index["format"] <= FORMAT:
                 kernels = [_kernel(index, number, files) for number in range(len(index["kernels"]))]
-                return _together(kernels, index["dynamic"])
+                return _together(kernels, index)
     except (Error, OSError, *_DAMAGE) as error:
         raise ArgumentError(f"{path} is no saved kernel, or is damaged: {error}") from None
     raise ArgumentError(f"{path} has the format {index['format']}, and this metasched reads up to {FORMAT}; upgrade it")
@@ -86,21 +97,24 @@ def _kernel(index: dict[str, Any], number: int, files: zipfile.ZipFile) -> Kerne
     return Kernel(workload, target, code, trace, float(part["latency_us"]), source.origin, part["best_us"])
 
 
-def _dynamic_extents(workload: Workload) -> dict[str, Any] | None:
-    """The text of a workload has fixed sizes. This names the dynamic ones among its extents."""
-    if not workload.sizes:
-        return None
-    named = [[extent.name if isinstance(extent, Size) else extent for extent in each] for each in workload.extents]
-    return {"name": workload.name, "samples": {size.name: size.samples for size in workload.sizes}, "extents": named}
+def _dynamic(workload: Workload) -> dict[str, Any] | None:
+    """What the instances of a workload do not tell of it."""
+    return {"name": workload.name, "samples": {x.name: x.samples for x in workload.sizes}} if workload.sizes else None
 
 
-def _together(kernels: Sequence[Kernel], dynamic: dict[str, Any] | None) -> Kernel:
-    if not dynamic:
+def _together(kernels: Sequence[Kernel], index: dict[str, Any]) -> Kernel:
+    if not (dynamic := index["dynamic"]):
         (kernel,) = kernels
         return kernel
     sizes = {name: Size(name, samples) for name, samples in dynamic["samples"].items()}
-    extents = [[sizes.get(extent, extent) for extent in each] for each in dynamic["extents"]]
-    workload = kernels[-1].workload.resized(extents, dynamic["name"])
-    if [each.key for each in workload.instances] != [kernel.workload.key for kernel in kernels]:
+    if index["format"] == 1:  # it has kernels of fixed sizes, and names the dynamic ones among their extents
+        extents = [[sizes.get(extent, extent) for extent in each] for each in dynamic["extents"]]
+        workload = kernels[-1].workload.resized(extents, dynamic["name"])
+        expected = [workload.at(**sample) for sample in workload.samples]
+    else:
+        general = next(x.workload for x in kernels if all(symbol.unit == 1 for symbol in x.workload.symbols))
+        workload = general.with_symbols(dict(zip(general.symbols, sizes.values(), strict=True)), dynamic["name"])
+        expected = workload.instances
+    if [each.key for each in expected] != [kernel.workload.key for kernel in kernels]:
         raise ValueError("its kernels are not those of its samples")
-    return DynamicKernel(workload, kernels)
+    return DynamicKernel(workload, generalised(workload, kernels) if index["format"] == 1 else kernels)

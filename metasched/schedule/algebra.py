@@ -37,6 +37,7 @@ from metasched.ir.expr import (
     variables,
     zero,
 )
+from metasched.ir.extent import ceil_div, is_fixed
 from metasched.ir.ranges import Ranges
 from metasched.ir.reducer import built_in_reducer
 from metasched.ir.simplify import simplify
@@ -86,7 +87,10 @@ class AlgebraPrimitives(Recorder):
         cut = (over.digits[0].axis,) if over else whole.reduce_axes
         extents = [axis.extent for axis in cut]
         length = math.prod(extents)
-        part, step = Axis("part", extent=count), Axis("step", extent=round_up(-(-length // count), unit), reduces=True)
+        steps_in_piece = round_up(ceil_div(length if interleave else int(length), count), unit)
+        if not (is_fixed(length) or interleave):  # pieces keep their length, so that their positions stay linear
+            count = ceil_div(length, steps_in_piece)
+        part, step = Axis("part", extent=count), Axis("step", extent=steps_in_piece, reduces=True)
         position = step * count + part if interleave else part * step.extent + step
         places = [position] if unit > 1 and len(cut) == 1 else unravel(position, extents)  # TMA needs it linear
         values = [substitute(value, dict(zip(cut, places))) for value in whole.values]

@@ -9,7 +9,6 @@ from metasched.compute.definition import Axis, Definition
 from metasched.hardware.resources import round_up
 from metasched.ir.expr import (
     Access,
-    Const,
     Expr,
     Op,
     Var,
@@ -22,9 +21,11 @@ from metasched.ir.expr import (
     variables,
     zero,
 )
+from metasched.ir.extent import at_most, ceil_div, extent_of, is_fixed
 from metasched.ir.signatures import MAX_LANES
 from metasched.ir.simplify import simplify
 from metasched.ir.stmt import BINDINGS, PARALLEL, THREADS, UNROLLED, VECTORIZED
+from metasched.ir.symbols import is_uniform
 from metasched.schedule.recorder import Recorder, primitive, remembered
 from metasched.stages.state import Choice, Digit, Illegal, Loop, Nest, Stage, positive, value_of, whole_loops
 
@@ -40,11 +41,13 @@ class LoopPrimitives(Recorder):
         """Splits a loop into one for each factor, the outermost first.
 
         One factor may be None, which stands for as many as cover the loop; the tail is then masked.
+        Of a dynamic extent, the factors are those at its sample, and the outermost then gets a run-time count.
         """
         nest = self._free(loop)
         sizes = [0 if factor is None else positive(factor, "a factor") for factor in factors]
+        sizes = sizes if is_fixed(loop.extent) else _stretching(sizes, factors, int(loop.extent))
         if sizes.count(0) == 1:
-            sizes[sizes.index(0)] = -(-loop.extent // math.prod(filter(None, sizes)))
+            sizes[sizes.index(0)] = ceil_div(loop.extent, math.prod(filter(None, sizes)))
             digits = _padded(nest, loop, math.prod(sizes))
         elif sizes and math.prod(sizes) == loop.extent:
             digits = loop.digits
@@ -143,7 +146,9 @@ class LoopPrimitives(Recorder):
         def extended(value: Expr) -> Expr:
             if not isinstance(value, Access):  # a product, or a cast
                 return map_children(value, extended)
-            has_zeros = value.buffer in aligned and value.buffer.shape[-1] >= new.extent and value.indices[-1] is old
+            has_zeros = (
+                value.buffer in aligned and at_most(new.extent - value.buffer.shape[-1], 0) and value.indices[-1] is old
+            )
             if has_zeros and old not in variables(*value.indices[:-1]):
                 return value
             return op("select", op("lt", old, old.extent), value, zero(value.dtype))
@@ -210,7 +215,7 @@ class LoopPrimitives(Recorder):
             raise Illegal(f"the loop is already {nest.kinds[loop]}")
         if loop.reduces and kind not in (UNROLLED, VECTORIZED, *THREADS):
             raise Illegal("the iterations of a reduce loop depend on each other; use rfactor, or bind it to threads")
-        if kind == VECTORIZED and loop.extent > MAX_LANES:
+        if kind == VECTORIZED and not at_most(loop.extent, MAX_LANES):
             raise Illegal(f"a vector has at most {MAX_LANES} lanes; split the loop first")
         nest.kinds[loop] = kind
         return nest
@@ -252,8 +257,10 @@ def vector_and_matrix(definition: Definition) -> list[Access]:
 def _zeros_from(producer: Definition) -> int | None:
     """The place in each of its rows from which there are only zeros."""
     match producer.body:
-        case Op("select", (Op("lt", (axis, Const(end))), _, other)) if is_zero(other) and not producer.reducer:
-            return int(end) if producer.indices and axis is producer.indices[-1] else None
+        case Op("select", (Op("lt", (axis, end)), _, other)) if is_zero(other) and is_uniform(end):
+            return (
+                extent_of(end) if not producer.reducer and producer.indices and axis is producer.indices[-1] else None
+            )
     return None
 
 
@@ -294,6 +301,14 @@ def _replace_axes(nest: Nest, loops: Sequence[Loop], definition: Definition, new
     return made
 
 
+def _stretching(sizes: list[int], factors: Sequence[object], sample: int) -> list[int]:
+    """Only the outermost is left open. One that is 1 whatever is decided only wraps the others, and stays so."""
+    known, first = math.prod(filter(None, sizes)), next((n for n, x in enumerate(factors) if x != 1), len(sizes) - 1)
+    if sizes.count(0) > 1 or (0 not in sizes and known != sample):
+        return sizes
+    return [0 if n == first else size or ceil_div(sample, known) for n, size in enumerate(sizes)]
+
+
 def _padded(nest: Nest, loop: Loop, extent: int) -> tuple[Digit, ...]:
     """The digits of `loop`, stretched to `extent` iterations."""
     if extent == loop.extent:
@@ -313,11 +328,11 @@ def _deal(digits: tuple[Digit, ...], sizes: tuple[int, ...]) -> tuple[tuple[Digi
         part: tuple[Digit, ...] = ()
         while size > 1 or not part:
             axis, extent, stride = remaining.pop()
-            taken = min(size, extent)
-            if max(size, extent) % taken:
+            taken, larger = sorted((size, extent), key=lambda each: (not is_fixed(each), each))
+            if larger % taken:
                 raise Illegal("the factors cut across the axes of a fused loop; use merge_axes, not fuse")
             part, size = (Digit(axis, taken, stride), *part), size // taken
-            if taken < extent or not remaining:
+            if taken != extent or not remaining:
                 remaining.append(Digit(axis, extent // taken, stride * taken))
         parts.append(part)
     return tuple(remaining), *reversed(parts)

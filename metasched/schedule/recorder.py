@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from metasched.compute.workload import Workload, check_workload
 from metasched.errors import ScheduleError
+from metasched.ir.extent import Extent
 from metasched.stages.state import Illegal, State
 
 Decision = tuple[str, Any]  # ("SamplePerfectTile", factors) or ("SampleCategorical", position)
@@ -53,6 +54,13 @@ _Result = TypeVar("_Result")
 remembered = functools.lru_cache(maxsize=1024)
 
 
+def _literal(argument: Any) -> Any:
+    """What a rule works out from a dynamic extent is a choice, which is made at the sample."""
+    if type(argument) in (list, tuple):
+        return tuple(map(_literal, argument))
+    return int(argument) if isinstance(argument, Extent) else argument
+
+
 def primitive(
     method: Callable[Concatenate[_Schedule, _Params], _Result],
 ) -> Callable[Concatenate[_Schedule, _Params], _Result]:
@@ -62,7 +70,7 @@ def primitive(
     @functools.wraps(method)
     def recorded(self: _Schedule, /, *args: _Params.args, **kwargs: _Params.kwargs) -> _Result:
         # Callers go on using their lists, so they share none with the record.
-        result = self._apply(method.__name__, tuple(tuple(x) if isinstance(x, list) else x for x in args), kwargs)
+        result = self._apply(method.__name__, _literal(args), {key: _literal(value) for key, value in kwargs.items()})
         return cast(_Result, result[:] if isinstance(result, list) else result)
 
     return recorded

@@ -40,19 +40,20 @@ class SamplingPrimitives(Recorder):
         Each prime factor goes to a level at random, in proportion to `shares` if they are given.
         """
         self._state.owner(loop)
+        extent = int(loop.extent)
         if levels < 1 or (shares is not None and (len(shares) != levels or min(shares) <= 0)):
             raise Illegal("it needs one level or more, and a positive share for each")
-        limit = loop.extent if max_innermost is None or levels == 1 else max_innermost
+        limit = extent if max_innermost is None or levels == 1 else max_innermost
         if self._searching and isinstance(decision, tuple) and decision[:1] == (None,):
-            decision = _fitted(decision[1:], loop.extent)
-        if decision is not None and not _is_tiling(decision, levels, loop.extent, limit):
+            decision = _fitted(decision[1:], extent)
+        if decision is not None and not _is_tiling(decision, levels, extent, limit):
             if not self._searching:
                 raise Illegal(
-                    f"the decision {decision!r} is not {levels} factors of {loop.extent}, the last at most {limit}"
+                    f"the decision {decision!r} is not {levels} factors of {extent}, the last at most {limit}"
                 )
             decision = None
         if decision is None:
-            decision, primes = [1] * levels, prime_factors(loop.extent)
+            decision, primes = [1] * levels, prime_factors(extent)
             for prime, level in zip(primes, self._random.choices(range(levels), shares, k=len(primes))):
                 decision[0 if level == levels - 1 and decision[-1] * prime > limit else level] *= prime
         self._decisions.append((PERFECT_TILE, tuple(decision)))

@@ -29,6 +29,7 @@ from metasched.ir.expr import (
     walk,
     zero,
 )
+from metasched.ir.extent import ceil_div
 from metasched.ir.ranges import Ranges
 from metasched.ir.reducer import sums_reducer
 from metasched.ir.simplify import simplify
@@ -223,7 +224,7 @@ class StagePrimitives(Recorder):
         old = before.indices[dim] if 0 <= dim < len(before.indices) else None
         if not isinstance(old, Axis) or not self._state.is_untouched(nest):
             raise Illegal(f"{stage.name} must be unscheduled, and have an axis for its dimension {dim}")
-        part, place = Axis("part", extent=-(-old.extent // size)), Axis(old.name, extent=size)
+        part, place = Axis("part", extent=ceil_div(old.extent, size)), Axis(old.name, extent=size)
         axes = tuple(new for axis in before.axes for new in ((part, place) if axis is old else (axis,)))
         ranges, body = replace(before, axes=axes).ranges, substitute(before.body, {old: part * size + place})
         shape = *before.buffer.shape[:dim], part.extent, size, *before.buffer.shape[dim + 1 :]

@@ -13,6 +13,7 @@ from metasched.compute.definition import Axis, Definition
 from metasched.errors import Mismatch
 from metasched.ir.affine import affine
 from metasched.ir.expr import ZERO, Access, Buffer, Expr, Var, accesses, rewrite, substitute, variables
+from metasched.ir.extent import ceil_div
 
 
 class PlacedEpilogue(NamedTuple):
@@ -100,7 +101,7 @@ def _along(index: Expr, dim: int | _Pieces, size: int) -> dict[Expr, int | _Piec
     form = affine(index)
     match sorted(form.terms.items(), key=lambda term: term[1]):
         case [(Axis(reduces=True) as step, 1), (Axis(reduces=False) as part, length)] if isinstance(dim, int):
-            if not form.constant and step.extent == length and part.extent == -(-size // length):
+            if not form.constant and step.extent == length and part.extent == ceil_div(size, length):
                 return {step: dim, part: _Pieces(dim, length)}
     return {}
 

@@ -26,6 +26,7 @@ from metasched.ir.expr import (
     variables,
     zero,
 )
+from metasched.ir.extent import common_divisor
 from metasched.stages.epilogues import PlacedEpilogue
 from metasched.stages.state import Digit, Loop, Nest
 from metasched.stages.steps import Step
@@ -88,7 +89,7 @@ def _digits(member: KernelTree, loop: Loop) -> tuple[Digit, tuple[Digit, ...], t
     blocks = first.options.cluster
     for digit in reversed(tasks):
         tile += [digit] if blocks > 1 else []
-        blocks //= math.gcd(blocks, digit.extent)
+        blocks //= common_divisor(blocks, digit.extent)
     return step, tuple(tile), tuple(tasks)
 
 

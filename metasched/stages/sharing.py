@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from metasched.compute.definition import Axis, Definition
 from metasched.ir.expr import Access, Buffer, Expr, Var, substitute, variables
+from metasched.ir.extent import is_fixed
 from metasched.ir.simplify import simplify
 from metasched.ir.stmt import THREADS
 from metasched.stages.state import Illegal, Nest
@@ -81,6 +82,10 @@ def _check_loops(kernel: KernelTree, member: KernelTree) -> None:
         is_running = member.epilogues and not level.is_spread
         if level.own and level.own.reduces and level.kind not in THREADS and not is_running:
             raise Illegal(f"a reduce loop of {name} is shared, so its result would not be finished")
+    held = (x.own for x in member.levels[holding_depth(kernel, member) :] if x.own and not x.own.reduces)
+    is_kept = any(not x.root.definition.reads.isdisjoint(nest.definition.buffers) for x in kernel.members)
+    if is_kept and not is_fixed(*(loop.extent for loop in held)):
+        raise Illegal(f"registers cannot keep a dynamic number of the results of {name}")
     shared = min(filter(None, [len(inherited), *(guest.inherited for guest in member.guests)]), default=0)
     if any(level.is_spread for level in member.levels[shared:]):
         raise Illegal(f"every bound or parallel loop of {name} must be shared")

@@ -1,12 +1,13 @@
 """Checks what no single primitive can, since a later one may move the loops."""
 
-from metasched.errors import ScheduleError
-from metasched.ir.stmt import BLOCKS, PARALLEL, VECTORIZED
+from metasched.errors import Rejection, ScheduleError
+from metasched.ir.extent import is_fixed
+from metasched.ir.stmt import BLOCKS, PARALLEL, SERIAL, VECTORIZED
 from metasched.stages.epilogues import PlacedEpilogue
 from metasched.stages.sharing import check_sharing
 from metasched.stages.state import SPREAD, Illegal
 from metasched.stages.steps import Step, steps_of
-from metasched.stages.tiles import digits_of, first_serial_reduce, loops_inside, volume
+from metasched.stages.tiles import digits_of, first_serial_reduce, loops_inside, read_tile, volume
 from metasched.stages.tree import KernelTree, Level
 
 
@@ -38,6 +39,8 @@ def _check_nest(kernel: KernelTree) -> None:
         raise ScheduleError(f"{name} is {root.buffer.scope}, so it needs compute_at or reverse_compute_at")
     if kinds[: len(spread)] != spread:
         raise ScheduleError(f"the bound and parallel loops of {name} must be its outermost")
+    if root.definition.is_dynamic:
+        _check_dynamic_loops(kernel)
     if VECTORIZED in kinds[:-1]:
         raise ScheduleError(f"only the innermost loop of {name} can be vectorized")
     if root.tensorized and root.loops[-3:] != root.tensorized.loops:
@@ -59,6 +62,19 @@ def _check_nest(kernel: KernelTree) -> None:
             raise ScheduleError(f"{nest.stage.name} must be attached outside the reduce loops of {name}")
         if nest.buffer.scope == "shared" and not set(spread) & set(BLOCKS):
             raise ScheduleError(f"{nest.stage.name} is shared, so a loop of {name} must be bound to blocks")
+
+
+def _check_dynamic_loops(member: KernelTree) -> None:
+    """Threads, registers and tiles are counted when a kernel is compiled."""
+    root = member.root
+    counted = [loop for loop in root.loops if root.kind(loop) not in (SERIAL, PARALLEL, *BLOCKS)]
+    counted += root.tensorized.loops if root.tensorized else ()
+    if member.epilogues or (root.definition.reducer and len(root.definition.buffers) > 1):
+        held = loops_inside(root, member.finish) if member.epilogues else root.loops[first_serial_reduce(root) :]
+        counted += (loop for loop in held if not loop.reduces)
+    sizes = [size for cache in member.tiles.values() for size in read_tile(root, cache).shape]
+    if not is_fixed(*sizes, *(loop.extent for loop in counted)):
+        raise Rejection("a dynamic size within a tile or among threads", root.stage.name)
 
 
 def exchanges(kernel: KernelTree, epilogue: PlacedEpilogue) -> list[Level]:

@@ -9,6 +9,7 @@ from metasched.compute.definition import Axis, Definition
 from metasched.errors import ScheduleError
 from metasched.ir.affine import Affine
 from metasched.ir.expr import Buffer, Const, Expr, Op, ravel
+from metasched.ir.extent import at_most
 from metasched.ir.simplify import canonical
 from metasched.ir.stmt import BLOCKS
 from metasched.stages.state import SPREAD, Digit, Loop, Nest
@@ -132,7 +133,7 @@ def spatial_digits(root: Nest, loops: Iterable[Loop]) -> list[list[Digit]]:
 
 def padded_axes(root: Nest) -> list[Axis]:
     reach = spans(digits_of(root.loops))
-    return [axis for axis in root.definition.axes if reach.get(axis, 0) >= axis.extent]
+    return [axis for axis in root.definition.axes if not at_most(reach.get(axis, 0) - axis.extent, -1)]
 
 
 def masked_axes(kernel: KernelTree) -> list[Axis]:

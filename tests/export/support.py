@@ -26,14 +26,16 @@ def run(*command, folder, **environment):
     return done.stdout
 
 
-def assert_program_is_right(workload, folder, name, *compiler):
+def assert_program_is_right(workload, folder, name, *compiler, **dynamic):
     """user.c reads the inputs from files, calls the kernel rightly and wrongly, and writes the result."""
+    given, workload = [str(dynamic[size.name]) for size in workload.sizes], workload.at(**dynamic)
     inputs, (result,) = random_inputs(workload), workload.outputs
     for number, array in enumerate(inputs):
         array.tofile(folder / f"input{number}")
     sizes = ", ".join(str(tensor.nbytes) for tensor in (*workload.inputs, result))
-    arguments = ", ".join(f"(a)[{number}]" for number in range(len(inputs) + 1))
-    macros = f"NAME {name}", f"SIZES {sizes}", f"EACH(a) {arguments}", f"WORKSPACE {name.upper()}_WORKSPACE_BYTES"
+    arguments = ", ".join([*(f"(a)[{number}]" for number in range(len(inputs) + 1)), *given])
+    workspace = f"{name}_workspace_bytes({', '.join(given)})" if given else f"{name.upper()}_WORKSPACE_BYTES"
+    macros = f"NAME {name}", f"SIZES {sizes}", f"EACH(a) {arguments}", f"WORKSPACE {workspace}"
     lines = f'#include "{name}.h"', *(f"#define {macro}" for macro in macros), (HERE / "user.c").read_text()
     (folder / "user.c").write_text("\n".join(lines))
     run(*compiler, "user.c", "-L.", f"-l{name}", "-o", "user", folder=folder)

@@ -49,7 +49,7 @@ def folder(earlier, tmp_path):
     [
         (scaled(3), CPU, "f_4", "f_4.h is not from an export of scaled"),
         (scaled(2), HOPPER, "f_4", "is not from an export of scaled for sm_90"),
-        (scaled(3, ms.Size("n", [2, 4])), CPU, "f", "f_4.h is not from an export"),
+        (scaled(2, ms.Size("n", [2, 4])), CPU, "f_4", "f_4.h is not from an export"),
         (scaled(3), CPU, "F_4", "F_4 clashes with the export f_4"),
         (scaled(3), CPU, "f_4_kernels", "clashes with the export f_4"),
         (scaled(3), CPU, "f_4_error", "clashes with the export f_4"),
@@ -88,13 +88,13 @@ def test_an_export_without_a_stamp_is_known_by_its_header(tmp_path):
 
 
 def export_rows(folder, rows):
-    """Each has a name, and one or more numbers of rows of a softmax."""
+    """Each has a name, and the number of rows of a softmax."""
     lines = ["name,op,m,n"]
     with Database(folder / "db") as database:
-        for name, sizes in rows.items():
-            lines.append(f'{name},softmax,"{"dynamic:" if len(sizes) > 1 else ""}{",".join(map(str, sizes))}",2')
-            for kernel in (kernel_for(ms.workload("softmax", m=m, n=2)) for m in sizes):
-                database.offer_winner(kernel.workload, CPU, Winner(kernel.trace, 1.0, kernel._code))
+        for name, m in rows.items():
+            lines.append(f"{name},softmax,{m},2")
+            kernel = kernel_for(ms.workload("softmax", m=m, n=2))
+            database.offer_winner(kernel.workload, CPU, Winner(kernel.trace, 1.0, kernel._code))
     (folder / "rows.csv").write_text("\n".join(lines))
     words = "export", folder / "rows.csv", "--target", "cpu", "--db", folder / "db", "-o", folder / "out"
     CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
@@ -103,9 +103,8 @@ def export_rows(folder, rows):
 @pytest.mark.parametrize(
     ("rows", "functions"),
     [
-        ({"p": [1, 2], "p_2": [3]}, {"p_1_1": 1, "p_1_2": 2, "p_2_2": 3}),
-        ({"a.b": [1], "A-B": [2]}, {"a_b_1": 1, "A_B_2": 2}),
-        ({"p": [1], "p kernels": [2]}, {"p_1": 1, "p_kernels_2": 2}),
+        ({"a.b": 1, "A-B": 2}, {"a_b_1": 1, "A_B_2": 2}),
+        ({"p": 1, "p kernels": 2}, {"p_1": 1, "p_kernels_2": 2}),
     ],
 )
 def test_rows_whose_names_clash_are_numbered(tmp_path, rows, functions):
@@ -115,9 +114,3 @@ def test_rows_whose_names_clash_are_numbered(tmp_path, rows, functions):
         x, y = np.zeros((2, 4, 2), "f")
         assert ctypes.CDLL(str(tmp_path / f"out/lib{name}.so"))[name](x.ctypes, y.ctypes, None) == 0
         assert y.sum() == count
-
-
-def test_rows_that_clash_even_with_numbers_are_refused(tmp_path):
-    with pytest.raises(ms.ArgumentError, match=r"exports p_1_2 .* and p_1_2 .* clash"):
-        export_rows(tmp_path, {"p": [1, 2], "p_1": [3]})
-    assert not (tmp_path / "out").exists()

@@ -10,6 +10,7 @@ import pytest
 import metasched as ms
 from metasched.api.vendor_candidates import vendor_candidates
 from metasched.hardware.target import resolve_target
+from metasched.runtime.dynamic import DynamicKernel
 from tests.export.support import assert_program_is_right, kernel_of, run
 from tests.support import CPU, command, sketch_named, valid_sample
 
@@ -77,11 +78,24 @@ def test_kernels_with_a_workspace_and_odd_names_are_built_again_from_their_sourc
     ]
 
 
-def test_each_row_of_a_file_and_each_sample_gets_a_function(tmp_path):
+def test_each_row_of_a_file_gets_a_function(tmp_path):
     (tmp_path / "shapes.csv").write_text('name,m,n,k\nup proj,"dynamic:2,4",8,8\nexp,3,8,8\n')
     subprocess.run(command("tune", "shapes.csv", "--target", "cpu", "--trials", 0), cwd=tmp_path, check=True)
     subprocess.run(command("export", "shapes.csv", "--target", "cpu"), cwd=tmp_path, check=True)
-    assert {path.name for path in tmp_path.glob("exported/*.h")} == {"up_proj_2.h", "up_proj_4.h", "op_exp.h"}
+    assert {path.name for path in tmp_path.glob("exported/*.h")} == {"up_proj.h", "op_exp.h"}
+
+
+def test_one_function_takes_all_sizes(tmp_path):
+    workload = ms.workload("gemm", m="dynamic:4,32", n=24, k="dynamic:64", epilogue="bias")
+    ms.tune(workload, "cpu", trials=0, db=None).export(tmp_path, "linear")
+    rebuild(tmp_path, "linear")
+    for m, k in (32, 64), (1, 16), (101, 7):
+        assert_program_is_right(workload, tmp_path, "linear", *STRICT, m=m, k=k)
+    library = ctypes.CDLL(str(tmp_path / "liblinear.so"))
+    library.linear.argtypes = [*[ctypes.c_void_p] * 4, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p]
+    library.linear_error.restype = ctypes.c_char_p
+    for m, k, cause in (-1, 4, b"size_m must be at least 0"), (4, 2**31, b"under 2^31"), (4, 0, b"may be 0 only"):
+        assert library.linear(*[None] * 4, m, k, None) == 1 and cause in library.linear_error()
 
 
 def test_a_bad_name_or_a_file_in_the_way_changes_nothing(tmp_path):
@@ -107,6 +121,34 @@ def test_a_hopper_kernel_is_exported_and_built_again_with_no_gpu(tmp_path, sketc
     library.ours_error.restype = ctypes.c_char_p
     assert library.ours_with_workspace(*[None] * (len(ON_HOPPER[sketch].inputs) + 2), ctypes.c_size_t(2**40), None) == 1
     assert re.fullmatch(rb"in_\w+ is NULL", library.ours_error())
+
+
+def with_dynamic_sizes(target, sketch):
+    workload = ms.workload("gemm", m="dynamic:512", n=384, k="dynamic:256", dtype="float16", layout="nt")
+    aligned, general = workload.instances
+    if sketch == "cutlass":
+        first = kernel_of(next(vendor_candidates(ms.sketches(aligned, target, "cutlass"), target)), target)
+    else:
+        first = sampled(aligned, target, sketch)
+    return DynamicKernel(workload, [first, kernel_of(valid_sample(ms.sketches(general, target)[0], target), target)])
+
+
+@needs_nvcc
+def test_so_is_one_with_dynamic_sizes(tmp_path):
+    with_dynamic_sizes(resolve_target("sm_90"), "wgmma").export(tmp_path, "ours")
+    rebuild(tmp_path, "ours")
+    assert "int64_t size_m, int64_t size_k, void* stream" in (tmp_path / "ours.h").read_text()
+
+
+@pytest.mark.gpu
+@needs_nvcc
+@pytest.mark.parametrize("sketch", ["wgmma", "cutlass"])
+def test_a_c_program_gives_sizes_to_a_hopper_kernel(tmp_path, sketch):
+    if (target := resolve_target("cuda")).arch != "sm_90":
+        pytest.skip("needs Hopper")
+    (kernel := with_dynamic_sizes(target, sketch)).export(tmp_path, "ours")
+    for m, k in (777, 320), (70, 33):
+        assert_program_is_right(kernel.workload, tmp_path, "ours", "nvcc", "-DON_GPU", m=m, k=k)
 
 
 @pytest.mark.gpu

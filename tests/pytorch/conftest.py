@@ -35,7 +35,7 @@ def calls(monkeypatch):
     names, call, launch = [], ms.Function._call, Plan.__call__
 
     def counted(self, *args, **kwargs):
-        names.append(self.workload.name)
+        names.append(getattr(self, "_shared", self).workload.name)
         return call(self, *args, **kwargs)
 
     def counted_plan(self, inputs):

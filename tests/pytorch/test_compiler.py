@@ -78,12 +78,12 @@ def test_a_dynamic_batch_is_tuned_once(name, untuned, calls):
     kind, (_, *shape) = MODELS[name]
     model = kind().eval()
     ours, reports = compiled(model, samples=[12])
-    for batch, is_near_a_sample in (2, True), (3, True), (5, False), (7, True), (12, True), (15, True):
+    for batch in 2, 3, 5, 12, 15:  # from 16, PyTorch traces a convolution on a CPU again
         torch._dynamo.mark_dynamic(x := torch.randn(batch, *shape), 0)
         calls.clear()
         with torch.no_grad():
             assert_agree(ours(x), model(x))
-        assert any(not name.startswith("scales_and_shifts") for name in calls) == is_near_a_sample
+        assert sum(not name.startswith("scales_and_shifts") for name in calls) >= 3
     assert len(reports) == 1 and reports[0].tuned == len(reports[0].taken) >= 6
 
 
@@ -95,10 +95,26 @@ def test_gradients_with_every_size_dynamic(name, untuned, calls):
     others = [(5, length, *rest), (batch, 3, 9, 9) if kind is ConvNet else (3, 7, 16)]
     for shape in (batch, length, *rest), *others:
         inputs = [torch.randn(shape, requires_grad=True)]
+        calls.clear()
         assert_agree(*(with_gradients(each, inputs, model.parameters()) for each in (ours, model)), 1e-4)
-        assert len(calls) >= len(steps(reports)) >= 7
+        assert len(calls) >= 7
         # An older PyTorch may compile again for the smaller images, whatever the backend.
         assert len(reports) == 2 or torch.__version__ < "2.13"
+
+
+def test_attention_over_a_growing_cache_runs_its_kernel_at_every_length(untuned, calls):
+    def attend(q, k, v, old_k, old_v):
+        k, v = torch.cat([old_k, k], 2), torch.cat([old_v, v], 2)
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True), k, v
+
+    ours, reports = compiled(attend)
+    for new, old in (5, 9), (2, 3), (40, 77):
+        inputs = [torch.randn(1, heads, n, 16) for heads, n in ((4, new), (2, new), (2, new), (2, old), (2, old))]
+        for each in inputs:
+            torch._dynamo.mark_dynamic(each, 2)
+        calls.clear()
+        assert_agree(ours(*inputs), attend(*inputs))
+        assert len(reports) == 1 and any("attention" in name for name in calls)
 
 
 DYNAMIC = {

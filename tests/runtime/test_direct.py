@@ -27,7 +27,9 @@ def test_a_result_is_made_only_on_the_device_of_the_inputs(torch, monkeypatch, p
             return 0
 
     tensors, launches = (Buffer("x", (4,), FLOAT32),), []
-    call = direct_call(Signature(tensors, tensors), SecondGpu(1), lambda pointers, _: launches.append(pointers), ())
+    call = direct_call(
+        Signature(tensors, tensors), SecondGpu(1), lambda pointers, _: launches.append(pointers), ((), ())
+    )
     result = call([object()], None)
     if pytorchs == 1:
         assert result.device == 1 and launches == [[256, 512]]

@@ -9,6 +9,7 @@ import pytest
 import metasched as ms
 from metasched.hardware.target import resolve_target
 from metasched.runners.check import random_inputs
+from metasched.runtime.saved import FORMAT
 from tests.export.support import kernel_of
 from tests.support import fault_of, sketch_named, valid_sample
 
@@ -47,10 +48,20 @@ def test_a_gpu_kernel_needs_no_compiler_where_it_is_loaded(tmp_path, monkeypatch
         ms.load(tmp_path / "k", "cpu")
 
 
-def test_the_first_format_still_loads():
-    kernel = ms.load(FORMAT_1)
-    assert kernel.workload.key == DYNAMIC.key
-    assert_right(kernel, DYNAMIC.at(m=5))
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_every_format_still_loads(number, tmp_path):
+    kernel = ms.load(FORMAT_1.with_stem(f"format-{number}"))
+    kernel.save(tmp_path / "again")
+    for each in kernel, ms.load(tmp_path / "again"):
+        assert each.workload.key == DYNAMIC.key
+        for rows in 1, 4, 5, 8, 77:
+            assert_right(each, DYNAMIC.at(m=rows))
+
+
+def test_the_first_format_keeps_its_schedules():
+    with zipfile.ZipFile(FORMAT_1) as files:
+        traces = [each["trace"] for each in json.loads(files.read("kernel.json"))["kernels"]]
+    assert [json.loads(each.trace.to_json()) for each in ms.load(FORMAT_1).kernels] == traces
 
 
 def test_a_file_that_cannot_be_used_is_named(tmp_path):
@@ -60,7 +71,7 @@ def test_a_file_that_cannot_be_used_is_named(tmp_path):
         with pytest.raises(ms.ArgumentError, match="no saved kernel, or is damaged"):
             ms.load(path)
     with zipfile.ZipFile(path, "w") as files:
-        files.writestr("kernel.json", json.dumps({"format": 2}))
+        files.writestr("kernel.json", json.dumps({"format": FORMAT + 1}))
     for given, cause in (
         (path, "upgrade"),
         (tmp_path / "absent", "cannot be read"),

@@ -5,12 +5,15 @@ import hashlib
 import os
 import subprocess
 import tempfile
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from metasched.compute.dimensions import symbol_values
 from metasched.hardware.tma import last_corner
+from metasched.ir.extent import shape_at
 from tests.twin.libraries import stand_in
 
 HERE = Path(__file__).parent
@@ -85,7 +88,7 @@ class Twin:
         self.source, self.workload = source, workload
         parts = ['#include "twin.h"', text or source.text, _ENTRY_SUPPORT]
         for launch in (launch for launch in source.launches if not launch.library):
-            count = len(launch.buffers) + len(launch.tensor_maps)
+            count = len(launch.buffers) + len(launch.arguments) + len(launch.tensor_maps)
             arguments = ", ".join(f"Argument{{arguments[{n}]}}" for n in range(count))
             parts.append(
                 f'extern "C" void {launch.function}_entry(void** arguments) {{ {launch.function}({arguments}); }}'
@@ -94,8 +97,13 @@ class Twin:
         self.routines = {launch: _loaded(stand_in(launch)).run for launch in source.launches if launch.library}
 
     def __call__(self, inputs, order=ORDERS[0], zeroed=False):
-        tensors = (*self.workload.inputs, *self.workload.outputs)
-        memory = [_aligned(size) for size in (*(t.nbytes for t in tensors), *self.source.scratch_bytes)]
+        sizes = symbol_values(self.workload.inputs, list(map(np.shape, inputs))) if self.source.symbols else {}
+
+        def at(numbers):
+            return shape_at(numbers, sizes)
+
+        tensors = [t.reshaped(at(t.shape)) for t in (*self.workload.inputs, *self.workload.outputs)]
+        memory = [_aligned(size) for size in (*(t.nbytes for t in tensors), *at(self.source.scratch_bytes))]
         for place, array in zip(memory, inputs):
             place[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         for place in memory[len(inputs) : len(tensors)] if zeroed else ():
@@ -103,16 +111,18 @@ class Twin:
         for launch in self.source.launches:
             if launch.library:
                 arrays = (ctypes.c_void_p * 6)(*(memory[n].ctypes.data for n in launch.buffers))
-                self.routines[launch](arrays, (ctypes.c_longlong * 16)(*launch.sizes))
+                self.routines[launch](arrays, (ctypes.c_longlong * 16)(*at(launch.sizes)))
                 continue
             values = [_Pointer(memory[n].ctypes.data, memory[n].size, 0) for n in launch.buffers]
-            values += [_tensor_map(spec, memory[spec.buffer]) for spec in launch.tensor_maps]
+            values += map(ctypes.c_longlong, at(launch.arguments))
+            maps = (replace(x, shape=at(x.shape), width=at([x.width])[0]) for x in launch.tensor_maps)
+            values += [_tensor_map(spec, memory[spec.buffer]) for spec in maps]
             arguments = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
             entry = getattr(self.library, f"{launch.function}_entry")
-            shape = launch.blocks, launch.threads, launch.shared_bytes, launch.cluster, launch.overlaps
+            shape = *at([launch.blocks]), launch.threads, launch.shared_bytes, launch.cluster, launch.overlaps
             if failure := _runtime()[0].twin_launch(entry, arguments, *shape, *order):
                 raise TwinFailure(failure.decode())
-        results = zip(memory[len(inputs) :], self.workload.outputs)
+        results = zip(memory[len(inputs) :], tensors[len(inputs) :])
         return [place.view(tensor.dtype.numpy).reshape(tensor.shape) for place, tensor in results]
 
 
@@ -129,6 +139,7 @@ def _tensor_map(spec, memory):
 _ENTRY_SUPPORT = """
 struct Argument {
   void* value;
+  operator long long() const { return *(long long*)value; }
   operator ms::TensorMap() const { return *(ms::TensorMap*)value; }
   template <class T> operator ms::Pointer<T>() const {
     auto pointer = *(ms::Pointer<T>*)value;

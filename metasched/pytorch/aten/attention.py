@@ -48,8 +48,9 @@ def attention(call: AtenCall) -> Term:
     (_, heads, queries, width), (_, key_heads, keys, _) = query.shape, key.shape
     bias, scale = call.given.get("attn_bias") or call.given.get("attn_mask"), call.given["scale"]
     shift = keys - queries if ATTENTIONS[call.target] else 0
-    if key.shape[:2] != value.shape[:2] or key.shape[0] != query.shape[0] or (call.given["is_causal"] and shift < 0):
+    if key.shape[:3] != value.shape[:3] or key.shape[0] != query.shape[0] or (call.given["is_causal"] and shift < 0):
         raise Unsupported("its operands broadcast, or some query sees no key")
+    call.assumptions.extend([shift + 1] if call.given["is_causal"] else [])
 
     def for_each_head(shared: Term, transposed: bool) -> Term:
         shape = *query.shape[:2], *shared.shape[2:][:: -1 if transposed else 1]

@@ -25,6 +25,7 @@ class AtenCall:
     used: tuple[int, ...] = ()  # which of several results
     # Conditions that eager would raise an error for, if they did not hold. A translation adds to them.
     checks: list[Term] = field(default_factory=list)
+    assumptions: list[int] = field(default_factory=list)  # formulas of dynamic sizes, which must be positive
 
     @cached_property
     def given(self) -> dict[str, Any]:
@@ -72,7 +73,3 @@ def dtype_for(tensor: torch.Tensor) -> DType:
 
 def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.value)
-
-
-def like(term: Term, device: torch.device | str = "meta") -> torch.Tensor:
-    return torch.empty(term.shape, dtype=torch_dtype(term.dtype), device=device)

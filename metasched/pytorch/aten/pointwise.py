@@ -11,7 +11,7 @@ import torch
 from metasched.compute import functions as f
 from metasched.compute.value import Value, as_value
 from metasched.ir.dtype import FLOAT32, DType, as_dtype
-from metasched.pytorch.aten.calls import AtenCall, Meaning, like, table
+from metasched.pytorch.aten.calls import AtenCall, Meaning, table, torch_dtype
 from metasched.pytorch.aten.terms import Term, computed
 from metasched.pytorch.nodes import Unsupported
 from metasched.workloads.epilogue import ACTIVATIONS
@@ -41,9 +41,16 @@ def _exact(function: Function, call: AtenCall) -> Term:
 
 
 def _comparison(function: Function, call: AtenCall) -> Term:
-    dtype = as_dtype(torch.result_type(*(like(x) if isinstance(x, Term) else x for x in call.args)))
+    dtype = as_dtype(torch.result_type(*map(_stand_in, call.args)))
     _check_constants(call, dtype)
     return _exact(lambda *values: function(*(f.cast(value, dtype) for value in values)), call)
+
+
+def _stand_in(operand: Any) -> Any:
+    """For PyTorch's rules of promotion."""
+    if not isinstance(operand, Term):
+        return operand
+    return torch.empty([1] * len(operand.shape), dtype=torch_dtype(operand.dtype), device="meta")
 
 
 def _check_constants(call: AtenCall, dtype: DType) -> None:

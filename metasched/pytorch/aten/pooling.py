@@ -9,6 +9,7 @@ from metasched.compute import reductions
 from metasched.compute.functions import cast, maximum, minimum, where
 from metasched.compute.value import Operand, Value, as_value
 from metasched.ir.dtype import FLOAT32, DType
+from metasched.ir.extent import larger
 from metasched.pytorch.aten.calls import AtenCall, Meaning, table
 from metasched.pytorch.aten.terms import Term, reduced
 from metasched.pytorch.nodes import Unsupported
@@ -50,7 +51,9 @@ def _adaptive(call: AtenCall, rank: int) -> list[_Side]:
         def end(i: Any) -> Any:
             return ((i + 1) * size + results - 1) // results
 
-        return _Side(max(end(i) - start(i) for i in range(results)), start, end, lambda i: end(i) - start(i))
+        return _Side(
+            reduce(larger, (end(i) - start(i) for i in range(results))), start, end, lambda i: end(i) - start(i)
+        )
 
     return list(map(side, call.args[0].shape[-rank:], call.shape[-rank:]))
 

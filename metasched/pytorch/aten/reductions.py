@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 from metasched.compute import reductions
-from metasched.compute.functions import cast, exp, log, where
+from metasched.compute.functions import cast, exp, log, maximum, where
 from metasched.compute.tensor import Tensor
-from metasched.compute.value import Value
+from metasched.compute.value import Value, as_value
 from metasched.ir.dtype import BOOL, FLOAT32, DType
 from metasched.ir.expr import accesses
+from metasched.ir.extent import is_fixed
 from metasched.pytorch.aten.calls import AtenCall, Meaning, table
 from metasched.pytorch.aten.terms import Term, mapped, reduced
 
@@ -37,7 +38,8 @@ def _plain(reduction: Reduction, call: AtenCall) -> Term:
 
 
 def _mean(source: Term, dims: list[int], fewer: float = 0) -> Term:
-    count = max(math.prod(source.shape[dim] for dim in dims) - fewer, 0)
+    terms = math.prod(source.shape[dim] for dim in dims)
+    count = max(terms - fewer, 0) if is_fixed(terms) else maximum(as_value(terms) - fewer, 0) if fewer else terms
     return mapped("mean", source.dtype, lambda x: x / count, reduced("total", FLOAT32, reductions.sum, source, dims))
 
 

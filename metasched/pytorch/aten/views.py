@@ -1,27 +1,35 @@
 """Views. PyTorch makes each of a contiguous meta tensor, and the strides of that say which elements it shows."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from metasched.compute.value import Value
 from metasched.ir.expr import total, unravel
-from metasched.pytorch.aten.calls import AtenCall, Meaning, like, table
+from metasched.pytorch.aten.calls import AtenCall, Meaning, table, torch_dtype
 from metasched.pytorch.aten.terms import Term
+from metasched.pytorch.symbolic import Scratchpad
 
 
 def _viewed(call: AtenCall) -> Term | list[Term]:
     source, *others = call.args
-    found = call.target(like(source), *others, **call.kwargs)
-    return _shown(source, found) if isinstance(found, torch.Tensor) else [_shown(source, each) for each in found]
+    pad = Scratchpad(arguments := (source.shape, others, dict(call.kwargs)))
+    shape, others, kwargs = pad.given(arguments)
+    with pad.mode if pad.values else nullcontext():
+        found = call.target(torch.empty(shape, dtype=torch_dtype(source.dtype), device="meta"), *others, **kwargs)
+    call.assumptions.extend(pad.assumptions())
+    return _shown(source, found, pad) if isinstance(found, torch.Tensor) else [_shown(source, x, pad) for x in found]
 
 
-def _shown(source: Term, view: torch.Tensor) -> Term:
+def _shown(source: Term, view: torch.Tensor, pad: Scratchpad) -> Term:
+    shape, strides = (list(map(pad.taken, each)) for each in (view.shape, view.stride()))
+
     def element(*index: Value) -> Any:
-        place = total(each.expr * stride for each, stride in zip(index, view.stride())) + view.storage_offset()
+        place = total(each.expr * stride for each, stride in zip(index, strides)) + pad.taken(view.storage_offset())
         return source[list(map(Value, unravel(place, source.shape)))]
 
-    return Term.of(view.shape, source.dtype, element) if view.numel() else Term.empty(view.shape, source.dtype)
+    return Term.empty(shape, source.dtype) if 0 in shape else Term.of(shape, source.dtype, element)
 
 
 _NAMES = """
