@@ -13,7 +13,9 @@ from metasched.compute.excerpt import Boxes, Excerpt, thinned
 from metasched.compute.reference import WHOLE, Array, Box, Reference
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Buffer, Op, row_major_strides, uncast, walk
+from metasched.ir.expr import Access, Buffer, Op, accesses, row_major_strides, uncast, walk
+from metasched.ir.loads import loaded_indices
+from metasched.ir.ranges import Ranges
 
 # Limits on ‖out − ref‖ / ‖ref‖, by the coarsest float type in the workload, or by its `math`.
 ERROR_LIMITS = {DType.FLOAT32: 1e-5, DType.FLOAT16: 1e-3, DType.BFLOAT16: 5e-3, "tf32": 1e-3, "fast": 1e-3}
@@ -26,22 +28,35 @@ _WINDOW_ELEMENTS, _DRAW_CHUNK, _GAP_CHUNK = 2**22, 2**18, 2**16
 
 
 def random_inputs(workload: Workload, seed: int = 0) -> list[Array]:
-    """Floats uniform in [-1, 1), and integers over the range of a byte, or with any bits if they hold bit fields."""
-    rng, arrays, packed = np.random.default_rng(seed), [], _read_only_in_fields(workload)
+    """Floats are uniform in [-1, 1). Indices take their domain, bit fields any bits, and other integers a byte's."""
+    rng, arrays = np.random.default_rng(seed), []
+    wide = {tensor: tensor.dtype.limits for tensor in _read_only_in_fields(workload)} | domains_of(workload)
     for tensor in workload.inputs:
         flat = np.empty(tensor.size, tensor.dtype.numpy)
-        low, high = tensor.dtype.limits
+        low, high = wide.get(tensor, tensor.dtype.limits)
         for start in range(0, tensor.size, _DRAW_CHUNK):
             part = flat[start : start + _DRAW_CHUNK]
             if tensor.dtype.is_float:
                 part[:] = rng.random(part.size, np.float32) * 2 - 1
-            elif tensor in packed:
+            elif tensor in wide:
                 part[:] = rng.integers(int(low), int(high), part.size, part.dtype, endpoint=True)
             else:
                 least = int(max(low, -128))
                 part[:] = rng.integers(least, int(min(high, least + 255)), part.size, np.int16, endpoint=True)
         arrays.append(flat.reshape(tensor.shape))
     return arrays
+
+
+def domains_of(workload: Workload) -> dict[Buffer, tuple[float, float]]:
+    """The least and the greatest value that make a difference, of each input that is clamped to give an index."""
+    found: dict[Buffer, tuple[float, float]] = {}
+    for index in (x for stage in workload.stages for x in loaded_indices(stage.body)):
+        tensor, (low, high) = accesses(index)[0].buffer, Ranges().of(index)
+        least, most = tensor.dtype.limits
+        if tensor in workload.inputs and not tensor.dtype.is_float and least <= low <= high < most:
+            known = found.get(tensor, (low, high))
+            found[tensor] = min(low, known[0]), max(high, known[1])
+    return found
 
 
 def _read_only_in_fields(workload: Workload) -> set[Buffer]:

@@ -35,8 +35,12 @@ class Expected(NamedTuple):
     elsewhere: Sequence[tuple[Sizes, Workload, Checker]] = ()  # at other values of its dynamic sizes
 
     @staticmethod
-    def of(workload: Workload, is_strict: bool = False) -> "Expected":
-        ordinary = Checker.with_random_inputs(workload.fixed, is_strict)
+    def of(workload: Workload, is_strict: bool = False, inputs: Sequence[Array] = ()) -> "Expected":
+        """The user's `inputs` take the place of the random ones, if they are of its sizes."""
+        if inputs and [x.shape for x in inputs] == [x.shape for x in workload.fixed.inputs]:
+            ordinary = Checker(workload.fixed, list(inputs), is_strict)
+        else:
+            ordinary = Checker.with_random_inputs(workload.fixed, is_strict)
         elsewhere = [(sizes, fixed, Checker.with_random_inputs(fixed)) for sizes, fixed in other_sizes(workload)]
         return Expected(ordinary, hard_inputs(workload.fixed, ordinary), elsewhere)
 

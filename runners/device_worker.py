@@ -2,14 +2,14 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from metasched.compute.reference import is_touchy
+from metasched.compute.reference import Array, is_touchy
 from metasched.compute.workload import Workload
 from metasched.errors import TuningError
 from metasched.hardware.target import Target
@@ -32,6 +32,7 @@ class MeasurerHandle:
     """All that it takes to open a workload's measurer, and to open it again in a new process."""
 
     workload: Workload
+    inputs: Sequence[Array] = ()  # the user's
     number: int = field(default_factory=_NUMBERS.__next__)
     expected: Path | None = None  # the file of its reference, on a GPU
     is_strict: bool = False  # that of its `Checker`
@@ -41,13 +42,13 @@ class DeviceWorker:
     """Any thread may call it, and one call runs at a time. It ends when its last workload leaves."""
 
     @staticmethod
-    def join(workload: Workload, target: Target) -> tuple["DeviceWorker", MeasurerHandle]:
+    def join(workload: Workload, target: Target, inputs: Sequence[Array] = ()) -> tuple["DeviceWorker", MeasurerHandle]:
         key = os.getpid(), target, target.selector  # a forked child gets its own
         with _JOINING:
             if key not in _WORKERS:
                 _WORKERS[key] = DeviceWorker(key, target)
             is_strict = target.is_gpu and workload.nbytes >= _STRICT_BYTES and is_touchy(workload)
-            _WORKERS[key]._joined.add(measurer := MeasurerHandle(workload, is_strict=is_strict))
+            _WORKERS[key]._joined.add(measurer := MeasurerHandle(workload, inputs, is_strict=is_strict))
             return _WORKERS[key], measurer
 
     def __init__(self, key: object, target: Target) -> None:
@@ -126,7 +127,7 @@ class DeviceWorker:
         if is_known or not self._target.is_gpu:
             return None
         self._slot.start()  # CUDA starts meanwhile
-        result = self._references.compute(measurer.workload, measurer.is_strict)
+        result = self._references.compute(measurer.workload, measurer.is_strict, measurer.inputs)
         if isinstance(result, Failure):
             return _unless_fatal(result, measurer.workload)
         measurer.expected = result
@@ -138,7 +139,8 @@ class DeviceWorker:
         if measurer in self._opened:
             return None
         self._opened &= self._joined
-        arguments = measurer.number, measurer.workload, measurer.expected, [each.number for each in self._opened]
+        others = [each.number for each in self._opened]
+        arguments = measurer.number, measurer.workload, measurer.expected or measurer.inputs, others
         failure = self._slot.call("open", *arguments, timeout=START_SECONDS, kinds=_KINDS)
         if not failure:
             self._opened.add(measurer)

@@ -10,6 +10,7 @@ from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from metasched.compute.excerpt import DRAWS, Boxes, Excerpt, RoundedExcerpt, boxes_behind, volume
 from metasched.compute.reference import Array, Box
@@ -17,14 +18,15 @@ from metasched.compute.workload import Workload
 from metasched.ir.dtype import FLOAT32, DType
 from metasched.ir.expr import Buffer, Op, walk
 from metasched.lower.cascade import FIRST_RUN, HALF_PRECISION_RUN
-from metasched.runners.check import Checker, Window, error_limit, fault_in, gap, places_in
+from metasched.runners.check import Checker, Window, domains_of, error_limit, fault_in, gap, places_in
 
 Draw = Callable[[np.random.Generator, Buffer], Array]
 
 _PERIOD = 8191  # a prime, so that rows differ
+_LONG_ROW = 64  # which is quicker to copy whole
 _ROWS = 7  # in a pattern that is made of whole rows
 _MOST_WORK = 2**20  # elements that the reference computes, if a smaller corner can keep it to that
-_BLAS_SPEED, _FEW_TIMES = 32, 4
+_BLAS_SPEED, _FEW_TIMES, _STRAYS = 32, 4, 0.3
 _SENSITIVE = 0.05  # rounding that can move an element by this share of its size may do anything to it
 
 
@@ -77,6 +79,15 @@ def _rows(tensor: Buffer) -> tuple[int, int]:
 KINDS: dict[str, Draw] = {"large": _large, "positive": _positive, "flat": _flat, "masked": _masked, "growing": _growing}
 
 
+def _straying(rng: np.random.Generator, indices: Array, dtype: DType) -> Array:
+    ends = np.array([*dtype.limits, max(dtype.limits[0], -1)], indices.dtype)
+    return np.where(rng.random(indices.size) < _STRAYS, rng.choice(ends, indices.size), indices)
+
+
+# Some are out of range; or all are the same, so that one expert gets every token.
+_OF_INDICES: dict[str, Callable[..., Array]] = {"large": _straying, "flat": lambda _rng, indices, _: indices[:1]}
+
+
 def _scored(workload: Workload) -> set[Buffer]:
     """If a maximum is taken after a product, the tensors that products read, directly or through elementwise stages."""
     products = [stage for stage in workload.stages if stage.reducer_name == "sum" and len(set(stage.operand_axes)) > 1]
@@ -89,15 +100,17 @@ def _scored(workload: Workload) -> set[Buffer]:
 
 
 class HardInputs:
-    """`patterns` has one for each input. Integers keep their ordinary values, since their sums must not overflow."""
+    """`patterns` has one for each input. Integers other than indices keep their values, or sums might overflow."""
 
     def __init__(self, workload: Workload, kind: str, ordinary: Checker, boxes: Boxes) -> None:
         self.kind, self._workload, self._boxes = kind, workload, boxes
-        rng, self.patterns = np.random.default_rng(0), list[Array]()
+        rng, self.patterns, domains = np.random.default_rng(0), list[Array](), domains_of(workload)
         for tensor, array in zip(workload.inputs, ordinary.inputs):
             # -∞ in a factor makes nearly all scores NaN. Beside factors that grow, a mask can show what it does.
             draw = _masked if kind == "growing" and tensor not in _scored(workload) else KINDS[kind]
             values = draw(rng, tensor) if tensor.dtype.is_float else array.reshape(-1)[:_PERIOD]
+            if tensor in domains and kind in _OF_INDICES:
+                values = _OF_INDICES[kind](rng, values, tensor.dtype)
             self.patterns.append(values[: tensor.size].astype(tensor.dtype.numpy))
         self._windows = self._expected()
 
@@ -114,7 +127,10 @@ class HardInputs:
 
     def _elements(self, tensor: Buffer, box: Box) -> Array:
         pattern = self.patterns[self._workload.inputs.index(tensor)]
-        return np.asarray(pattern.take(places_in(box, tensor) % pattern.size))
+        if not box or len(box[-1]) < _LONG_ROW or box[-1].step > 1:
+            return np.asarray(pattern.take(places_in(box, tensor) % pattern.size))
+        rows = sliding_window_view(np.resize(pattern, pattern.size + len(box[-1])), len(box[-1]))
+        return np.asarray(rows[places_in((*box[:-1], box[-1][:1]), tensor)[..., 0] % pattern.size])
 
     @np.errstate(all="ignore")
     def _expected(self) -> list[Window]:

@@ -6,6 +6,7 @@ from typing import Any
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.codegen.source import Binary, Source
+from metasched.compute.reference import Array
 from metasched.compute.workload import Workload
 from metasched.errors import BuildError, LibraryUnavailable, TargetError
 from metasched.hardware.target import Target
@@ -80,11 +81,13 @@ class LocalBuilder:
 class LocalRunner(Runner):
     """Checks and times kernels in a worker that sees only the target's own GPU. All runners of a device share it."""
 
-    def __init__(self, workload: Workload, target: Target, timeout: float | None = None) -> None:
+    def __init__(
+        self, workload: Workload, target: Target, timeout: float | None = None, inputs: Sequence[Array] = ()
+    ) -> None:
         work = workload.flops + 10 * workload.nbytes
         self._timeout = timeout or _LEAST_RUN_SECONDS + work / _SLOWEST_FLOPS[target.is_gpu]
         self._check_seconds = reference_work(workload.fixed) * _REFERENCE_SECONDS
-        self._worker, self._measurer = DeviceWorker.join(workload, target)
+        self._worker, self._measurer = DeviceWorker.join(workload, target, inputs)
 
     def prepare(self) -> Failure | None:
         return self._worker.prepare(self._measurer)

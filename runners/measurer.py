@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from metasched.codegen.source import Binary
+from metasched.compute.reference import Array
 from metasched.compute.workload import Workload
 from metasched.errors import LibraryUnavailable, ScheduleError
 from metasched.hardware.target import Target
@@ -45,10 +46,11 @@ class Measurers:
 
             start()
 
-    def open(self, number: int, workload: Workload, expected: Path | None, others: Collection[int]) -> None:
-        """All but `others` make room for it. `expected` is the file of a reference that was computed ahead."""
+    def open(self, number: int, workload: Workload, source: Path | Sequence[Array], others: Collection[int]) -> None:
+        """All but `others` make room for it. `source` is the file of its reference, or else the user's inputs."""
         self._measurers = {key: measurer for key, measurer in self._measurers.items() if key in others}
-        self._measurers[number] = make_measurer(workload, self._target, Expected.read(expected) if expected else None)
+        expected = Expected.read(source) if isinstance(source, Path) else Expected.of(workload, inputs=source)
+        self._measurers[number] = make_measurer(workload, self._target, expected)
 
     def call(self, number: int, method: str, *args: object) -> Any:
         return getattr(self._measurers[number], method)(*args)

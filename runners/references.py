@@ -1,9 +1,10 @@
 """Computes the references of a GPU's workloads side by side, in processes where they cannot disturb a timing."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from metasched.compute.reference import Array
 from metasched.compute.workload import Workload
 from metasched.hardware.usable import usable_cores, usable_memory
 from metasched.runners.device import Expected
@@ -20,7 +21,7 @@ class References:
         self._pool = Pool(_worker)
         self._room, self._most_bytes, self._used_bytes = threading.Condition(), usable_memory() // 2, 0
 
-    def compute(self, workload: Workload, is_strict: bool) -> Path | Failure:
+    def compute(self, workload: Workload, is_strict: bool, inputs: Sequence[Array] = ()) -> Path | Failure:
         """A file for `Expected.read`, which ends with its worker at the latest. It waits until there is memory."""
         needed = min(_PEAK_COPIES * workload.nbytes, self._most_bytes)
         with self._room:
@@ -28,7 +29,8 @@ class References:
             self._used_bytes += needed
         try:
             kinds = FailureKind.CRASH, FailureKind.TIMEOUT
-            result: Path | Failure = self._pool.call("compute", workload, is_strict, timeout=START_SECONDS, kinds=kinds)
+            arguments = workload, is_strict, inputs
+            result: Path | Failure = self._pool.call("compute", *arguments, timeout=START_SECONDS, kinds=kinds)
             return result
         finally:
             with self._room:
@@ -42,10 +44,10 @@ class References:
 class _Evaluator:
     """What a worker holds."""
 
-    def compute(self, workload: Workload, is_strict: bool) -> Path:
-        expected = Expected.of(workload, is_strict)
-        for inputs in expected.hard:
-            inputs.work_ahead()
+    def compute(self, workload: Workload, is_strict: bool, inputs: Sequence[Array]) -> Path:
+        expected = Expected.of(workload, is_strict, inputs)
+        for hard in expected.hard:
+            hard.work_ahead()
         return expected.write()
 
 

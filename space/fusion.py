@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from metasched.compute.definition import COSTLY, follows_elementwise
 from metasched.ir.affine import affine
-from metasched.ir.expr import Access, Buffer, Const, Expr, Op, as_int, depth, walk
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, accesses, as_int, depth, variables, walk
 from metasched.schedule.schedule import Schedule
 from metasched.space.structure import is_streaming, streamed_operands
 from metasched.stages.state import Stage
@@ -17,8 +17,16 @@ def inline_elementwise(sch: Schedule, stages: Sequence[Stage]) -> None:
     """Inlines into elementwise consumers. A reduction's rule decides how to take in its own producers."""
     for stage in stages:
         for consumer in () if is_worth_keeping(sch, stage) else sch.consumers(stage):
-            if not sch.definition(consumer).reducer and _is_worth_inlining(sch, stage, consumer):
+            is_elementwise = not sch.definition(consumer).reducer
+            if is_elementwise and _is_worth_inlining(sch, stage, consumer) and not _is_gathered(sch, stage, consumer):
                 sch.inline(stage, consumer)
+
+
+def _is_gathered(sch: Schedule, stage: Stage, consumer: Stage) -> bool:
+    """Whether it can be a reduction's epilogue, and a consumer that looks its elements up cannot."""
+    reads = (read for read in sch.definition(consumer).operands if read.buffer is sch.definition(stage).buffer)
+    is_looked_up = any(accesses(index) for read in reads for index in read.indices)
+    return is_looked_up and any(epilogue_of(sch, x) is stage for x in sch.producers(stage) if sch.definition(x).reducer)
 
 
 def is_worth_keeping(sch: Schedule, stage: Stage) -> bool:
@@ -37,14 +45,19 @@ def absorb_producers(sch: Schedule, stage: Stage, but: Collection[Stage] = ()) -
 
 
 def split_divided_axes(sch: Schedule, stage: Stage, of: Collection[Buffer] | None = None) -> None:
-    """Splits each spatial axis that a read divides by one of its factors, which leaves plainer reads."""
+    """Splits each spatial axis that a read divides by one of its factors, which leaves plainer reads.
+
+    One that is looked up in a table of pages stays whole, so that a tile can take several of those.
+    """
     if not sch.is_untouched(stage):
         return
     definition, divisors = sch.definition(stage), dict[Expr, int]()
     for node in (node for read in definition.operands if of is None or read.buffer in of for node in walk(read)):
         if isinstance(node, Op) and node.name in ("floordiv", "mod") and isinstance(by := node.args[1], Const):
             divisors |= {axis: as_int(by) for axis, scale in affine(node.args[0]).terms.items() if abs(scale) == 1}
-    longer = (axis for axis in definition.spatial_axes if axis.extent > 1)
+    loads = (load for read in definition.operands for index in read.indices for load in accesses(index))
+    paged = variables(*(index for load in loads for index in load.indices if isinstance(index, Op)))
+    longer = (axis for axis in definition.spatial_axes if axis.extent > 1 and axis not in paged)
     fitting = {axis: n for axis in longer if (n := divisors.get(axis, 0)) > 0 and axis.extent % n == 0}
     for axis, loop in zip(definition.axes, sch.loops(stage) if fitting else ()):
         if axis in fitting:

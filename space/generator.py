@@ -16,9 +16,11 @@ from metasched.space.fusion import inline_elementwise, split_divided_axes
 from metasched.space.hopper import hopper_tiling
 from metasched.space.nested_registers import nested_register_tiling
 from metasched.space.nested_tiles import nested_products
+from metasched.space.products import outline_lookups
 from metasched.space.register_tiles import register_tiling
 from metasched.space.repacking import repacked_operands, widened_channels
 from metasched.space.rows import shared_rows
+from metasched.space.sorted_rows import row_orders
 from metasched.space.split_nesting import split_nested_products
 from metasched.space.split_reduction import split_reduction
 from metasched.space.transposes import transposed_or_plain
@@ -50,7 +52,7 @@ RULE_SETS: dict[str, Sequence[Rule]] = {
     CUTLASS: (cutlass,),
     CUBLAS: (cublas,),
 }
-_MAX_SKETCHES, _WASTEFUL, _MOST_WASTEFUL = 32, 4, 4
+_MAX_SKETCHES, _LEAST_PER_ORDER, _WASTEFUL, _MOST_WASTEFUL = 32, 8, 4, 4
 
 
 class _Variant(NamedTuple):
@@ -68,7 +70,8 @@ class _Variant(NamedTuple):
         if not self.schedule.is_untouched(stage):
             return [self]
         options = _options(self.schedule, stage, target, rules)
-        usual = next((name for name, _ in options if name in self.names), options[0][0])
+        earlier = [name.removeprefix("joined ") for name in self.names]
+        usual = next((name for name, _ in options if name in (*self.names, *earlier)), options[0][0])
         return [
             _Variant(each, (*self.names, name), self.is_mixed or (bool(self.names) and name != usual), self.rank + rank)
             for rank, (name, each) in enumerate(options)
@@ -81,21 +84,31 @@ def sketches(workload: Workload, target: str | Target = "auto", rules: Rules = "
     A stage that no rule takes gets the fallback.
     """
     chosen, hardware, start = _listed(rules), resolve_target(target), Schedule(workload)
-    stages = start.stages()
-    inline_elementwise(start, stages)
+    inline_elementwise(start, start.stages())
+    orders = list(row_orders(start, hardware))
+    most = max(_MAX_SKETCHES // len(orders), _LEAST_PER_ORDER)
+    return [
+        Sketch(workload, each.schedule.trace, ", ".join(filter(None, (order, *each.names))), hardware)
+        for order, ordered in orders
+        for each in _frugal(_variants(ordered, hardware, chosen, most))
+    ]
+
+
+def _variants(start: Schedule, target: Target, rules: Sequence[Rule], most: int) -> list[_Variant]:
     # Reductions go first, since they take the elementwise stages around them along.
-    remaining = [stage for stage in stages if start.is_untouched(stage)]
+    remaining = [stage for stage in start.known_stages if start.is_untouched(stage)]
     reductions = [stage for stage in remaining if start.definition(stage).reducer]
     for stage in reductions:
         split_divided_axes(start, stage)
+        outline_lookups(start, stage)
     variants = [_Variant(start)]
     for stage in reductions + [stage for stage in reversed(remaining) if stage not in reductions]:
-        variants = [longer for variant in variants for longer in variant.extended(stage, hardware, chosen)]
-        kept = heapq.nsmallest(_MAX_SKETCHES, variants, key=lambda variant: (variant.is_mixed, variant.rank))
+        variants = [longer for variant in variants for longer in variant.extended(stage, target, rules)]
+        kept = heapq.nsmallest(most, variants, key=lambda variant: (variant.is_mixed, variant.rank))
         variants = [variant for variant in variants if variant in kept]
     for variant in variants:
-        complete(variant.schedule, hardware)
-    return [Sketch(workload, each.schedule.trace, ", ".join(each.names), hardware) for each in _frugal(variants)]
+        complete(variant.schedule, target)
+    return variants
 
 
 def _frugal(variants: list[_Variant]) -> list[_Variant]:

@@ -9,20 +9,21 @@ from metasched.errors import Mismatch, ScheduleError
 from metasched.hardware.atoms import WARPGROUP_ATOMS, WGMMA
 from metasched.hardware.target import MAX_REGISTERS, REGISTERS_PER_SM, Target
 from metasched.hardware.tma import Box, Patches, tma_source
-from metasched.ir.expr import Access, Expr
+from metasched.ir.expr import Access, Expr, variables
 from metasched.ir.extent import is_fixed
+from metasched.ir.loads import loaded_indices
 from metasched.ir.stmt import BLOCK, WARPGROUP
 from metasched.schedule.schedule import Schedule
 from metasched.space.chains import WIDEST_TILE, Chain, Matrix, chains
 from metasched.space.fusion import cache_operands
 from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, group_sizes, tile_size
 from metasched.space.structure import Contraction
-from metasched.stages.state import Stage
+from metasched.stages.state import Loop, Stage
 
 # Sides that are no power of two can fill the last wave of blocks better.
 TILE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
 _TEAM_SIZES, _TILES_PER_CONSUMER, _PRODUCTS_PER_STEP = (1, 2, 3), (1, 2, 3, 4), (2, 4, 8)
-_DEPTHS, _PARTS = (2, 3, 4, 5, 6, 8, 10), (1, 2, 4)
+_DEPTHS, _PARTS, _NEIGHBOURS = (2, 3, 4, 5, 6, 8, 10), (1, 2, 4), (1, 4, 8, 16)
 _CLUSTER_SIDES = (1, 2)  # larger clusters leave some of an H100's SMs idle
 MAX_GROUP, _PRODUCT_BYTES = 16, 32  # one wgmma takes so many bytes of each row
 
@@ -103,6 +104,10 @@ def _tiled(
     n0, beside, *half, n1 = columns()
     steps, k1, k2 = sch.split(k, [None, products, atom.k])
     outer = [*batch, groups, n0 if grouped is m0 else m0, in_group, below, beside]
+    if batch and any(looks_up(sch.definition(copy), read, batch[-1]) for copy, read in zip(caches, reads)):
+        # Neighbours in the batch may look up the same matrix, so they too run together.
+        outer[len(batch) - 1], neighbours = sch.split(batch[-1], [None, tile(batch[-1], _NEIGHBOURS)])
+        outer.insert(-2, neighbours)
     sch.reorder([*outer, consumers, *half, steps, *((m1, k1) if atom.is_coarse else (k1, m1)), m2, n1, k2])
     sch.bind(tiles := sch.fuse(outer), BLOCK)
     sch.bind(consumers := sch.fuse([consumers, *half]) if half else consumers, WARPGROUP)
@@ -128,6 +133,12 @@ def _tiled(
     yield name, sch.copy()
     if stores := stage_stores(sch, Matrix.of(stage, product), chain, in_parts=is_paired):
         yield f"{name} with {stores}", sch
+
+
+def looks_up(copy: Definition, read: Access, loop: Loop) -> bool:
+    """Whether the loop alone decides which part of its tensor a copy is of, through a load."""
+    own = [axis for axis, index in zip(copy.axes, read.indices) if index is loop.digits[0].axis]
+    return any(variables(index) == own for index in loaded_indices(copy.body))
 
 
 def stage_stores(sch: Schedule, matrix: Matrix, chain: Chain, in_parts: bool) -> str | None:

@@ -192,7 +192,7 @@ class _Chooser:
         root = self.sch.definition(self.root)
         with suppress(Mismatch):
             left = written_out(left_operand(root), map(self.sch.definition, self.upstream))
-            used = (set(variables(simplify(test, root.ranges))) for test in index_tests(left))
+            used = (set(variables(simplify(test, root.ranges))) for test in index_tests(left, root.reduce_axes))
             return any({axis in root.reduce_axes for axis in axes} == {True, False} for axes in used)
         return False
 

@@ -69,6 +69,12 @@ def outline_factors(sch: Schedule, stage: Stage, whole: bool = False) -> bool:
     return True
 
 
+def outline_lookups(sch: Schedule, stage: Stage) -> None:
+    """A product of what is looked up in tables gets plain operands at once, so that every rule knows it for one."""
+    if any(accesses(index) for read in sch.definition(stage).operands for index in read.indices):
+        outline_factors(sch, stage)
+
+
 def left_operand(product: Definition) -> Access:
     """The one that has its rows. Raises `Mismatch` if it is no product of matrices."""
     if not (roles := Contraction.of(product)):

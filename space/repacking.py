@@ -56,7 +56,7 @@ def widened_channels(sch: Schedule, stage: Stage, target: Target) -> Iterator[tu
         absorb_producers(sch, image := sch.cache_read(stage, position, "global"))
         sch.align_rows(image, lanes)
         sch.extend_axis(loops[channel], lanes)
-        _copy_in_vectors(sch, image, lanes)
+        copy_in_vectors(sch, image, lanes)
         as_matrix_product(sch, stage, WARP_ATOMS, target)  # merges the axes
         _as_aligned_matrix(sch, stage, 1 - position)
         product = as_matrix_product(sch, stage, WARPGROUP_ATOMS, target)
@@ -75,10 +75,10 @@ def _as_aligned_matrix(sch: Schedule, stage: Stage, position: int) -> None:
     buffer = sch.definition(packed).buffer
     is_long = buffer.shape[-1] * buffer.dtype.itemsize >= _LONG_ROW_BYTES
     sch.align_rows(packed, (_LINE_BYTES if is_long else VECTOR_BYTES) // buffer.dtype.itemsize)
-    _copy_in_vectors(sch, packed, VECTOR_BYTES // buffer.dtype.itemsize)
+    copy_in_vectors(sch, packed, VECTOR_BYTES // buffer.dtype.itemsize)
 
 
-def _copy_in_vectors(sch: Schedule, stage: Stage, lanes: int) -> None:
+def copy_in_vectors(sch: Schedule, stage: Stage, lanes: int) -> None:
     """With no decisions, which would only multiply those of the product."""
     blocks, threads, lane = sch.split(merged(sch, sch.loops(stage)), [None, _THREADS, lanes])
     sch.bind(blocks, BLOCK)

@@ -16,6 +16,7 @@ from metasched.space.row_groups import Group, Member, row_group
 from metasched.space.structure import (
     LONGEST_RUN,
     covering,
+    is_blend,
     is_streaming,
     lane_counts,
     merged,
@@ -38,6 +39,8 @@ def shared_rows(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[s
     definition = sch.definition(stage)
     if not definition.reducer or not is_streaming(definition):
         return
+    if definition.is_product and is_blend(definition) and not runs_along_memory(definition):
+        return  # a thread is better off with a vector of results
     wants_alone, seen = definition.buffer.size < _FEW_ROWS * target.cores, list[set[Stage]]()
     for suffix, with_columns, keeps in ("", True, True), (", recomputed", True, False), (" alone", False, False):
         if not (with_columns or wants_alone):

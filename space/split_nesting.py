@@ -8,7 +8,7 @@ from metasched.errors import Mismatch, ScheduleError
 from metasched.hardware.atoms import WGMMA
 from metasched.hardware.resources import round_up
 from metasched.hardware.target import Target
-from metasched.ir.expr import variables
+from metasched.ir.expr import accesses, variables
 from metasched.ir.stmt import BLOCK, THREAD
 from metasched.schedule.schedule import Schedule
 from metasched.space.fusion import absorb_producers
@@ -16,31 +16,37 @@ from metasched.space.nested_tiles import nested_products
 from metasched.space.nesting import hosts_near, online_softmax
 from metasched.space.products import outline_factors
 from metasched.space.structure import Contraction, by_kind, covering, merged
+from metasched.stages.masks import index_tests
 from metasched.stages.state import Stage
 from metasched.stages.structure import check_structure
 
 _STEP, _SHORTEST_PIECE = 128, 256  # TMA would read on into the next piece, so each is a whole number of steps
-_BLOCKS_PER_SM, _FULL_ENOUGH = (1, 2), 0.8
+_BLOCKS_PER_SM, _RAGGED_TASKS_PER_SM, _FULL_ENOUGH = (1, 2), (4, 16, 32), 0.8
 _THREADS, _UNROLL_LIMIT = (32, 64, 128, 256), 256
 
 
 def split_nested_products(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
     for root in hosts_near(sch, stage) if target.is_gpu and len(sch.definition(stage).factors) == 2 else ():
-        for parts in _piece_counts(sch, root, target):
+        for parts in _piece_counts(sch, root, target, _is_ragged(sch, stage)):
             with suppress(Mismatch, ScheduleError):
                 combining = _cut(cut := sch.copy(), root, parts)
                 for name, variant in nested_products(cut, stage, target):
                     yield f"split by {parts}, {name}", _combined(variant, combining)
 
 
-def _piece_counts(sch: Schedule, root: Stage, target: Target) -> list[int]:
+def _is_ragged(sch: Schedule, source: Stage) -> bool:
+    """Whether lengths come from memory. Then only many short pieces share the work out evenly."""
+    tests = (x for stage in sch.descendants([source]) for x in index_tests(sch.definition(stage).body, ()))
+    return any(map(accesses, tests))
+
+
+def _piece_counts(sch: Schedule, root: Stage, target: Target, is_ragged: bool) -> list[int]:
     if not (roles := Contraction.of(sch.definition(root))) or len(roles.k) != 1:
         return []
-    batch, rows, _, length = (math.prod(axis.extent for axis in axes) for axes in roles)
+    batch, rows, _, length = (math.prod(int(axis.extent) for axis in axes) for axes in roles)
     tiles = batch * -(-rows // WGMMA.m)
-    wanted = (
-        max(blocks * target.cores // tiles, 1) for blocks in _BLOCKS_PER_SM if tiles < _FULL_ENOUGH * target.cores
-    )
+    per_sm = _RAGGED_TASKS_PER_SM if is_ragged else _BLOCKS_PER_SM if tiles < _FULL_ENOUGH * target.cores else ()
+    wanted = (max(tasks * target.cores // tiles, 1) for tasks in per_sm)
     lengths = (max(round_up(-(-length // count), _STEP), _SHORTEST_PIECE) for count in wanted)
     return sorted({-(-length // each) for each in lengths} - {1})
 

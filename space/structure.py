@@ -8,11 +8,12 @@ from metasched.compute.definition import Axis, Definition
 from metasched.hardware.resources import round_up
 from metasched.hardware.target import Target
 from metasched.ir.expr import Access, accesses, variables
+from metasched.ir.extent import at_most
 from metasched.schedule.schedule import Schedule
 from metasched.stages.state import Loop
 
 LONGEST_RUN = 2**14  # terms for one thread or lane; a longer reduction is shared out
-_MAX_OPERANDS = 4
+_MAX_OPERANDS, _MOST_BLENDED = 4, 16
 MOST_STREAMING_READS = 8
 
 
@@ -21,7 +22,14 @@ def has_reuse(definition: Definition) -> bool:
     spatial = {axis for axis in definition.spatial_axes if axis.extent > 1}
     streamed = streamed_operands(definition)
     is_small = len(streamed) <= _MAX_OPERANDS and len(definition.buffers) == 1
-    return is_small and any(not spatial <= set(variables(read)) for read in streamed)
+    return is_small and any(not spatial <= set(variables(read)) for read in streamed) and not is_blend(definition)
+
+
+def is_blend(definition: Definition) -> bool:
+    """Whether it adds up a few elements that no other result reads, with whatever weights."""
+    axes = {axis for axis in definition.axes if axis.extent > 1}
+    is_short = at_most(math.prod(axis.extent for axis in definition.reduce_axes), _MOST_BLENDED)
+    return is_short and any(axes <= set(read.indices) for read in definition.operands)
 
 
 def is_streaming(definition: Definition) -> bool:

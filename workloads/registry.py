@@ -15,8 +15,10 @@ from metasched.workloads.classic import FAMILIES, Family
 from metasched.workloads.conv import conv2d
 from metasched.workloads.conv3d import conv3d
 from metasched.workloads.conv_gradients import conv2d_backward_weight, conv2d_transpose
+from metasched.workloads.experts import experts
 from metasched.workloads.gemm import gemm, scaled_gemm
 from metasched.workloads.norms import layer_norm, rms_norm, softmax
+from metasched.workloads.paged_attention import paged_attention
 from metasched.workloads.parameters import BadValue, Reading, dtypes, integer
 from metasched.workloads.pooling import pool2d
 from metasched.workloads.quantized import quantized_gemm
@@ -59,6 +61,8 @@ OPERATORS: dict[str, Callable[..., Reading]] = {
     "conv2d_backward_weight": conv2d_backward_weight,
     "conv3d": conv3d,
     "attention": attention,
+    "paged_attention": paged_attention,
+    "experts": experts,
     "softmax": softmax,
     "layer_norm": layer_norm,
     "rms_norm": rms_norm,

@@ -11,6 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from metasched.api.examples import with_examples
 from metasched.api.request import DatabasePath, Request, checked_origins
 from metasched.codegen.compilers import c_compiler, has_openmp, keep_compiled, nvrtc
 from metasched.codegen.source import Source
@@ -70,6 +71,7 @@ def tune(
     ray: str | None = None,
     origins: Sequence[str] = ORIGINS,
     *,
+    inputs: Sequence[Any] | None = None,
     strategy: str = "evolution",
     rules: Rules = "default",
     space: Space | None = None,
@@ -82,8 +84,11 @@ def tune(
 
     The first of `seconds` (this run's) and `trials` (in all, with those in `db`) to run out ends the search.
     With neither, it ends when the best stops improving, or after 20 seconds. `trials=0` builds and checks the
-    predicted best. `space` replaces the sketches that `rules` would make with your own.
+    predicted best. `space` replaces the sketches that `rules` would make with your own. `inputs` are arrays to
+    check and time on, in place of random ones. They are copied, and never changed.
     """
+    if inputs is not None:
+        runner = with_examples(runner, workload, inputs)
     parts = strategy, rules, space, mutators, cost_model, runner, device
     return search(workload, Request(target, seconds, trials, db, seed, ray, origins, *parts)).kernel
 

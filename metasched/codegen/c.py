@@ -8,7 +8,8 @@ from metasched.errors import BuildError
 from metasched.hardware.target import Target
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Access, Expr, Op, accesses, as_expr, variables
-from metasched.ir.extent import extent_of, larger
+from metasched.ir.extent import larger
+from metasched.ir.loads import most_of
 from metasched.ir.stmt import PARALLEL, UNROLLED, Alloc, Block, Body, For, If, KernelCall, Program, Stmt, Store
 
 _CHUNKS_PER_CORE = 16
@@ -58,7 +59,7 @@ class _CPrinter(Printer):
 
     def loop_hint(self, loop: For) -> list[str]:
         if loop.kind == PARALLEL:
-            chunk = self.expr(as_expr(larger(1, extent_of(loop.extent) // (self.target.cores * _CHUNKS_PER_CORE))))
+            chunk = self.expr(as_expr(larger(1, most_of(loop.extent) // (self.target.cores * _CHUNKS_PER_CORE))))
             return [f"#pragma omp parallel for num_threads({self.target.cores}) schedule(dynamic, {chunk})"]
         return [f"#pragma GCC unroll {min(loop.count, 1024)}"] if loop.kind == UNROLLED else []
 

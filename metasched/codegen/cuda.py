@@ -11,7 +11,7 @@ from metasched.errors import BuildError
 from metasched.hardware.atoms import WARPGROUP_INSTRUCTIONS, WGMMA_FROM_REGISTERS
 from metasched.hardware.target import Target
 from metasched.ir.dtype import BOOL, FLOAT32, DType
-from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, constant, is_zero, uncast
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, accesses, constant, first_lane, is_zero, op, uncast
 from metasched.ir.extent import extent_of, larger
 from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.stmt import (
@@ -177,6 +177,8 @@ class _CudaPrinter(Printer):
         template = f"{run.lanes}, true" if run in self.streamed else run.lanes
         if condition is None:
             return f"ms::load<{template}>({self.pointer(run)})"
+        if accesses(run.indices[0]):  # the address is worked out in any case
+            run = run.buffer.at(op("select", condition, first_lane(run.indices[0]), 0))
         return f"ms::load_if<{template}>({self.expr(condition)}, {self.pointer(run)})"
 
     def unbracketed(self, expr: Expr) -> tuple[str, int]:

@@ -4,8 +4,9 @@ from metasched.hardware.resources import round_up
 from metasched.hardware.target import Target
 from metasched.ir.affine import Affine, affine
 from metasched.ir.dtype import INDEX
-from metasched.ir.expr import Const, Expr, Op, Symbol, Var, as_expr, substitute
+from metasched.ir.expr import Const, Expr, Op, Symbol, Var, as_expr, substitute, variables
 from metasched.ir.extent import extent_of, larger
+from metasched.ir.loads import most_of
 from metasched.ir.ranges import Ranges
 from metasched.ir.stmt import BLOCKS, PARALLEL, Alloc, Block, Body, For, If, Let, int_attr
 from metasched.ir.symbols import is_uniform
@@ -18,7 +19,7 @@ def work_of(body: Body, target: Target, typical: dict[Var, Expr] | None = None) 
     for stmt in body:
         if isinstance(stmt, For):
             extent = substitute(stmt.extent, typical)
-            count = extent_of(extent) if is_uniform(extent) else 1
+            count = 1 if variables(extent) else most_of(extent)
             inner = work_of(stmt.body, target, typical | {stmt.var: as_expr(count // 2)})
             wave = target.cores * max(int_attr(stmt.attrs, "blocks_per_sm"), 1)
             total += inner * (round_up(count, wave) if stmt.kind in (*BLOCKS, PARALLEL) else count)

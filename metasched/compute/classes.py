@@ -4,12 +4,14 @@ A grouped or a transposed convolution is then a few plain matrix products, which
 """
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from metasched.compute.definition import Axis
+from metasched.compute.definition import Axis, Definition
+from metasched.ir.dtype import INDEX, DType
 from metasched.ir.evaluate import Points, evaluate
-from metasched.ir.expr import Const, Expr, Op, rewrite, variables, walk
+from metasched.ir.expr import Buffer, Const, Expr, Op, Var, cast, rewrite, substitute, variables, walk
 
 Spans = Mapping[Axis, range]
 _LEAST_CLASS = 4  # smaller ones would take longer to go through than they save
@@ -34,6 +36,14 @@ def within_class(factor: Expr, spans: Spans) -> Expr:
         return Const(int(found[1][0])) if found and np.ptp(found[1]) == 0 else None
 
     return rewrite(factor, settled)
+
+
+def for_members(stage: Definition, key: Expr, value: int, count: int) -> tuple[Definition, dict[Var, Buffer]]:
+    """The stage for so many rows that have one value of its key, and the tables that list them along each axis."""
+    member, tables = Axis("member", extent=count), {x: Buffer(x.name, (count,), DType.INT64) for x in variables(key)}
+    body = rewrite(stage.body, lambda node: Const(value) if node == key else None)
+    body = substitute(body, {axis: cast(table.at(member), INDEX) for axis, table in tables.items()})
+    return replace(stage, axes=(member, *(axis for axis in stage.axes if axis not in tables)), body=body), tables
 
 
 def _division(node: Expr, spans: Spans) -> tuple[Axis, Points] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,7 @@ from metasched.ir.caching import Caching
 from metasched.ir.dtype import BOOL, INDEX
 from metasched.ir.evaluate import evaluate
 from metasched.ir.expr import (
+    ZERO,
     Access,
     Buffer,
     Expr,
@@ -23,6 +25,7 @@ from metasched.ir.expr import (
     accesses,
     flattened,
     op,
+    rewrite,
     row_major_strides,
     substitute,
     uncast,
@@ -30,11 +33,13 @@ from metasched.ir.expr import (
     walk,
 )
 from metasched.ir.extent import is_fixed
+from metasched.ir.loads import loaded_indices
 from metasched.ir.ranges import Ranges
 from metasched.ir.reducer import Reducer
 from metasched.ir.symbols import at_samples
 
 COSTLY = ("exp", "log", "tanh", "erf", "sin", "cos", "pow")
+_FEW_ROWS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +143,19 @@ class Definition(Caching):
     def factors(self) -> tuple[Access, ...]:
         """Those of its product, if it has just one."""
         return self.products[0] if len(self.products) == 1 else ()
+
+    @cached_property
+    def key_of_rows(self) -> Expr | None:
+        """In a product, the loaded index that picks a matrix for each row or few rows, as an expert's number does."""
+        factors = flattened(self.body, "mul") if self.reducer_name == "sum" else []
+        for matrix, other in (factors, factors[::-1]) if len(factors) == 2 else ():
+            for key in loaded_indices(matrix):
+                rest = set(variables(rewrite(matrix, {key: ZERO}.get)))
+                rows, columns = set(variables(key)), rest.difference(variables(other))
+                sharers = math.prod(axis.extent for axis in self.spatial_axes if axis not in rows | rest)
+                if rows and columns and rows.isdisjoint({*rest, *self.reduce_axes}) and sharers <= _FEW_ROWS:
+                    return key
+        return None
 
     @cached_property
     def nodes(self) -> int:

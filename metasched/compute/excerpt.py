@@ -88,10 +88,15 @@ class Excerpt(Reference):
     """`boxes` come from `boxes_behind`."""
 
     def __init__(self, workload: Workload, elements: Elements, boxes: Boxes) -> None:
-        inputs: dict[Buffer, Array] = {
-            tensor: elements(tensor, boxes[tensor]) for tensor in workload.inputs if tensor in boxes
-        }
-        self._start(workload.stable_stages, inputs, boxes)
+        reads = ((x, stage.key_of_rows) for stage in workload.stages for x in stage.operands)
+        self._looked_up = {x.buffer for x, key in reads if x.buffer in workload.inputs and key in x.indices}
+        self._elements = elements
+        needed = (tensor for tensor in workload.inputs if tensor in boxes and tensor not in self._looked_up)
+        self._start(workload.stable_stages, {tensor: elements(tensor, boxes[tensor]) for tensor in needed}, boxes)
+
+    def _stored(self, buffer: Buffer, box: Box) -> Array | None:
+        """Only the data tells which few of the matrices that rows pick are needed."""
+        return self._elements(buffer, box) if buffer in self._looked_up else super()._stored(buffer, box)
 
 
 class RoundedExcerpt(Excerpt):

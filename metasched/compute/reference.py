@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from metasched.compute.classes import classes_of, within_class
+from metasched.compute.classes import classes_of, for_members, within_class
 from metasched.compute.definition import COSTLY, Axis, Definition
 from metasched.compute.dimensions import symbol_values
 from metasched.compute.emptiness import without_empty_tensors
@@ -125,12 +125,7 @@ class Reference:
     def values(self, buffer: Buffer, box: Box | None = None, threads: int = 1) -> Array:
         """The elements of a tensor in `box`, or all of them."""
         box = self._box(buffer) if box is None else box
-        if buffer in self._known:
-            within = (
-                slice(own.index(x[0]), own.index(x[-1]) + 1, max(x.step // own.step, 1))
-                for x, own in zip(box, self._box(buffer))
-            )
-            part = np.asarray(self._known[buffer][tuple(within)])
+        if (part := self._stored(buffer, box)) is not None:
             return part.astype(working_dtype(buffer.dtype), copy=False)
         stage = self._stages[buffer]
         spans = dict(zip(stage.axes, (*box, *(range(axis.extent) for axis in stage.reduce_axes))))
@@ -138,9 +133,37 @@ class Reference:
         self._in_chunks(stage, spans, results, threads)
         return results[stage.buffers.index(buffer)]
 
+    def _stored(self, buffer: Buffer, box: Box) -> Array | None:
+        """In the dtype that it is kept in, if it is an input or has been evaluated."""
+        if buffer not in self._known:
+            return None
+        within = (
+            slice(own.index(x[0]), own.index(x[-1]) + 1, max(x.step // own.step, 1))
+            for x, own in zip(box, self._box(buffer))
+        )
+        return np.asarray(self._known[buffer][tuple(within)])
+
+    def _by_key(self, stage: Definition, key: Expr, spans: dict[Axis, range], results: list[Array]) -> None:
+        """Takes together the rows for which a load picks the same matrix."""
+        rows = [axis for axis in stage.axes if axis in variables(key)]
+        keys = self._expr(key, dict(zip(rows, np.ix_(*(np.array(spans[axis]) for axis in rows)))))
+        keys, dims = np.broadcast_to(keys, [len(spans[axis]) for axis in rows]), list(map(stage.axes.index, rows))
+        for value in np.unique(keys):
+            members = np.nonzero(keys == value)
+            listed, tables = for_members(stage, key, int(value), len(members[0]))
+            own = copy.copy(self)
+            own._known = self._known | {tables[x]: np.array(spans[x])[at] for x, at in zip(rows, members)}
+            others = {axis: spans.get(axis) or range(axis.extent) for axis in listed.axes}
+            found = np.empty([len(others[axis]) for axis in listed.spatial_axes], results[0].dtype)
+            own._in_chunks(listed, others, [found], 1)
+            np.moveaxis(results[0], dims, range(len(dims)))[members] = found
+
     @np.errstate(all="ignore")
     def _in_chunks(self, stage: Definition, spans: dict[Axis, range], results: list[Array], threads: int) -> None:
         """Halves an axis of the largest temporary until all temporaries are small."""
+        if key := stage.key_of_rows:
+            self._by_key(stage, key, spans, results)
+            return
         factors = flattened(stage.body, "mul") if stage.reducer and stage.reducer.name == "sum" else [stage.body]
         if len(factors) > 2:
             factors = list(stage.body.children)
@@ -230,13 +253,14 @@ class Reference:
         # An index is out of bounds only in the branch of a `where` that is not taken.
         indices = [np.clip(index, span[0], span[-1]) for index, span in zip(indices, self._box(buffer))]
         box = tuple(map(_span_of, indices))
-        values = self.values(buffer, box)
+        values = self.values(buffer, box) if (stored := self._stored(buffer, box)) is None else stored
         indices = [(index - span.start) // span.step for index, span in zip(indices, box)]
         shape = np.broadcast_shapes(*(index.shape for index in indices))
         steps = [own for index in indices if (own := _steps(index, len(shape))) is not None]
         if len(steps) < len(indices):
-            return _gathered(values, indices)
+            return _gathered(values, indices).astype(working_dtype(buffer.dtype), copy=False)
         # Affine indices, as of windows, only view the box in another way.
+        values = values.astype(working_dtype(buffer.dtype), copy=False)
         corner = values[tuple(slice(index.flat[0], None) for index in indices)]
         strides = [sum(own[dim] * stride for own, stride in zip(steps, values.strides)) for dim in range(len(shape))]
         return as_strided(corner, shape, strides, writeable=False)

@@ -17,6 +17,7 @@ from metasched.ir.affine import affine
 from metasched.ir.dtype import BOOL, INDEX, DType, as_dtype
 from metasched.ir.expr import MAX_ELEMENTS, MAX_RANK, MAX_SYMBOL, Access, Buffer, Expr, as_expr, substitute, variables
 from metasched.ir.extent import Extent
+from metasched.ir.loads import clamped
 from metasched.ir.printer import print_expr
 from metasched.ir.ranges import Ranges, guarded_nodes
 from metasched.ir.reducer import Reducer
@@ -35,6 +36,7 @@ class Tensor(Buffer):
     reducer: Reducer | None = field(default=None, compare=False)
     results: Sequence[Tensor] = field(default=(), compare=False)  # all those of its stage
     is_implicit: bool = field(default=False, compare=False)  # a reduction inside an expression
+    domain: tuple[int, int] | None = field(default=None, compare=False)  # the least and the greatest of its indices
 
     def __getitem__(self, key: Operand | tuple[Operand, ...]) -> Value:
         indices = [as_value(index) for index in (key if isinstance(key, tuple) else (key,))]
@@ -43,7 +45,8 @@ class Tensor(Buffer):
         if wrong := [index.dtype for index in indices if index.dtype.is_float or index.dtype is BOOL]:
             raise DefinitionError(f"an index of {self.name} is {wrong[0]}, not an integer; divide with //")
         indices = [converted(index, INDEX) for index in indices]
-        return Value(self.at(*(index.expr for index in indices)), *indices)
+        element = self.at(*(index.expr for index in indices))
+        return Value(clamped(element, *self.domain) if self.domain else element, *indices)
 
     def __iter__(self) -> NoReturn:
         raise DefinitionError(f"{self.name} is one tensor, not a sequence")
@@ -61,9 +64,23 @@ class Tensor(Buffer):
         return Definition(tuple(self.results), self.axes, self.axes[: len(self.shape)], self.body, self.reducer)
 
 
-def placeholder(shape: Shape, dtype: object = "float32", name: str = "input") -> Tensor:
-    """An input of a workload."""
-    return Tensor(str(name), checked_shape(shape, name), as_dtype(dtype))
+def placeholder(
+    shape: Shape, dtype: object = "float32", name: str = "input", *, domain: int | Size | range | None = None
+) -> Tensor:
+    """An input of a workload. One with a `domain` holds indices, and any outside that are read as its nearest end."""
+    kind = as_dtype(dtype)
+    ends = None if domain is None else _ends_of(domain, kind, name)
+    return Tensor(str(name), checked_shape(shape, name), kind, domain=ends)
+
+
+def _ends_of(domain: int | Size | range, dtype: DType, name: str) -> tuple[int, int]:
+    if dtype.is_float or dtype is BOOL:
+        raise DefinitionError(f"{name} is {dtype}, and only integers have a domain")
+    if isinstance(domain, range) and domain.step == 1 and -MAX_SYMBOL <= domain.start < domain.stop <= MAX_ELEMENTS:
+        return domain.start, domain.stop - 1
+    if isinstance(domain, Iterable):
+        raise DefinitionError(f"the domain of {name} must be a size, or a range of step 1 that is not empty")
+    return 0, as_extent(checked_shape((domain,), f"the domain of {name}")[0]) - 1
 
 
 def reduce_axis(extent: int | Size, name: str = "r") -> Value:

@@ -7,25 +7,29 @@ from typing import NamedTuple
 
 from metasched.compute.definition import Axis, Definition
 from metasched.errors import Mismatch
-from metasched.hardware.atoms import VECTOR_BYTES
-from metasched.ir.affine import Affine, affine
+from metasched.hardware.atoms import SWIZZLE_ROWS, VECTOR_BYTES
+from metasched.ir.affine import Affine, affine, atom
+from metasched.ir.dtype import INDEX
 from metasched.ir.expr import (
     TRUE,
     Access,
     Buffer,
+    Const,
     Expr,
     Op,
     accesses,
     flattened,
     in_bounds,
     is_zero,
+    op,
     ravel,
     unravel,
     variables,
 )
-from metasched.ir.extent import at_most
+from metasched.ir.extent import at_most, common_divisor
+from metasched.ir.loads import constant_run
 from metasched.ir.ranges import Ranges
-from metasched.ir.simplify import canonical
+from metasched.ir.simplify import canonical, simplify
 from metasched.ir.stmt import Attrs
 
 TMA_MAX_RANK, TMA_MAX_BOX = 5, 256
@@ -41,6 +45,9 @@ class Box(NamedTuple):
     coordinates: tuple[Affine, ...]
     width: int  # where rows end, if a gap follows them; otherwise 0
     unbounded: frozenset[Expr]  # the axes past whose end TMA would still be inside the tensor
+    pinned: frozenset[Expr] = frozenset()  # those on which a loaded coordinate depends, so no box runs along them
+    paged: Expr | None = None  # an axis along which only each `page` of rows follow each other in memory
+    page: int = 0
 
     @staticmethod
     def of_copy(copy: Definition) -> "Box":
@@ -48,12 +55,40 @@ class Box(NamedTuple):
         mask, read = unmasked(copy.body)
         if not isinstance(read, Access):
             raise Mismatch("it is not a plain copy")
+        if len(accesses(copy.body)) > 1:
+            return Box._looked_up(copy)
         box, inside = Box._of(read, copy, may_end_early=True), in_bounds(read.indices, read.buffer.shape)
         runs_forwards = all(min([form.constant, *form.terms.values()]) >= 0 for form in box.coordinates)
         is_bounded = _open_tests(mask, copy.ranges) == _open_tests(inside, copy.ranges)
         if mask != TRUE and (box.joined or not runs_forwards or not is_bounded):
             raise Mismatch("it is not a plain copy")
         return box
+
+    @staticmethod
+    def _looked_up(copy: Definition) -> "Box":
+        """Coordinates and tests may come from loads, as long as each box has one value of them."""
+        mask, read = unmasked(simplify(copy.body, copy.ranges))
+        if not isinstance(read, Access):
+            raise Mismatch("it is not a plain copy")
+        forms, shape = list(map(affine, read.indices)), read.buffer.shape
+        inside = _open_tests(in_bounds(read.indices, shape), copy.ranges)
+        tests = [x for x in flattened(mask, "and") if not _open_tests(x, copy.ranges) <= inside]
+        places = ((dim, *place) for dim, form in enumerate(forms[:-1]) if (place := _place_in_page(form)))
+        dim, paged_axis, page = next(places, (0, None, 0))
+        forms[dim] = atom(paged_axis) if paged_axis else forms[dim]
+        looked_up = [*tests, *(term for form in forms for term in form.terms if not isinstance(term, Axis))]
+        coordinates = [Affine({x: n for x, n in f.terms.items() if x not in looked_up}, f.constant) for f in forms]
+        used, pinned = [axis for form in coordinates for axis in form.terms], set[Expr](variables(*looked_up))
+        ends = zip(forms, shape)
+        bounded = {x for form, size in ends if isinstance(x := form.only_atom, Axis) and x.extent == size}
+        if paged_axis:  # each page is masked on its own
+            page = common_divisor(page, paged_axis.extent, *(constant_run(each, paged_axis) for each in looked_up))
+            pinned, bounded = pinned - {paged_axis}, bounded | {paged_axis}
+        if len(set(used)) < len(used) or page % SWIZZLE_ROWS or not forms[-1].is_linear:
+            raise Mismatch(f"it is not a box, nor made of pages of a multiple of {SWIZZLE_ROWS} rows")
+        _check_layout(shape, read.dtype.itemsize)
+        _check_aligned(forms[-1], read.dtype.itemsize)
+        return Box((), tuple(coordinates), 0, frozenset(used) - bounded, frozenset(pinned), paged_axis, page)
 
     @staticmethod
     @lru_cache(maxsize=_REMEMBERED)
@@ -82,12 +117,15 @@ class Box(NamedTuple):
 
     @property
     def attrs(self) -> Attrs:
-        return {key: value for key, value in (("joined", self.joined), ("width", self.width)) if value}
+        return {
+            key: value for key, value in (("joined", self.joined), ("width", self.width), ("page", self.page)) if value
+        }
 
     def has_tiles(self, rows: Expr, columns: Expr, panel: int) -> bool:
         """Whether the columns follow each other in memory, and the rows along another dimension."""
         *outer, last = self.coordinates
-        return last.terms.get(columns) == 1 and any(form.terms.get(rows) == 1 for form in outer)
+        is_matrix = last.terms.get(columns) == 1 and any(form.terms.get(rows) == 1 for form in outer)
+        return is_matrix and self.pinned.isdisjoint((rows, columns)) and (not self.page or rows is self.paged)
 
 
 class Patches(NamedTuple):
@@ -170,7 +208,8 @@ def tma_source(copy: Definition) -> Box | Patches:
 def unmasked(value: Expr) -> tuple[Expr, Expr]:
     """The condition without which it is zero, and what it is otherwise."""
     if isinstance(value, Op) and value.name == "select" and is_zero(value.args[2]):
-        return value.args[0], value.args[1]
+        inner, rest = unmasked(value.args[1])
+        return value.args[0] if inner == TRUE else op("and", value.args[0], inner), rest
     return TRUE, value
 
 
@@ -221,6 +260,15 @@ def _linear_run(indices: Sequence[Expr], shape: Sequence[int], ranges: Ranges) -
     raise Mismatch("it is not a box")
 
 
+def _place_in_page(index: Affine) -> tuple[Axis, int] | None:
+    """If it is a remainder: the axis that it counts with, and for how many steps it does so at a time."""
+    match index.only_atom:
+        case Op("mod", (position, Const() as size)) if (form := affine(position)).is_linear:
+            rows = [axis for axis, scale in form.terms.items() if scale == 1 and isinstance(axis, Axis)]
+            return (rows[0], constant_run(position // size, rows[0])) if len(rows) == 1 else None
+    return None
+
+
 def _undivided(digit: Expr | None) -> Expr | None:
     """x, given `x // n` or `x // n % m`."""
     for name in "mod", "floordiv":
@@ -232,7 +280,7 @@ def _open_tests(condition: Expr, ranges: Ranges) -> set[object]:
     """The parts of a condition that do not always hold, in a form that can be compared."""
     tests: set[object] = set()
     for test in flattened(condition, "and"):
-        if isinstance(test, Op) and test.name in ("lt", "le") and not accesses(test):
+        if isinstance(test, Op) and test.name in ("lt", "le") and test.args[0].dtype is INDEX:
             excess = affine(test.args[0] - test.args[1] + int(test.name == "lt"))
             tests |= (
                 {(frozenset(excess.terms.items()), excess.constant)} if ranges.of_difference(excess)[1] > 0 else set()

@@ -105,11 +105,11 @@ class Ranges:
         """`of_form`, but it also sees what cancels between an index and the dynamic extent that bounds it."""
         low, high = self.of_form(form)
         if any(map(is_uniform, form.terms)):
-            low = max(low, -self.of_form(self._highest(form.times(-1)))[1])
-            high = min(high, self.of_form(self._highest(form))[1])
+            low = max(low, -self.of_form(self.highest(form.times(-1)))[1])
+            high = min(high, self.of_form(self.highest(form))[1])
         return low, high
 
-    def _highest(self, form: Affine) -> Affine:
+    def highest(self, form: Affine) -> Affine:
         """A form that is never less, with bounds in the place of the atoms that vary."""
         result = Affine({}, form.constant)
         for atom, scale in form.terms.items():
@@ -134,7 +134,7 @@ class Ranges:
             case Op("mod", (_, by)) if is_uniform(by) and self.of(by)[0] > 0:
                 return affine(by).plus(one, -1)
             case Op("floordiv", (inner, by)) if is_uniform(by) and self.of(by)[0] > 0:
-                top = self._highest(affine(inner))
+                top = self.highest(affine(inner))
                 if whole := Product.of(top.plus(one)).over(Product.of(affine(by))):
                     return whole.form.plus(one, -1)
                 if top.terms and isinstance(by, Const):
@@ -144,17 +144,17 @@ class Ranges:
                 return affine(ends[0])
             case Op("max", sides):
                 lower, upper = sorted(sides, key=lambda side: self.of(side)[1])
-                if self.of(lower)[1] <= self.of_form(top := self._highest(affine(upper)))[0]:
+                if self.of(lower)[1] <= self.of_form(top := self.highest(affine(upper)))[0]:
                     return top
             case Op("select", (_, *sides)) if atom.dtype is INDEX:
-                first, second = (self._highest(affine(side)) for side in sides)
+                first, second = (self.highest(affine(side)) for side in sides)
                 if first.terms == second.terms:
                     return first if first.constant > second.constant else second
             case Op("cast", (inner,)) if self._of_atom(atom) == self.of(inner):
-                return self._highest(affine(inner)) if inner.dtype is INDEX else self._top(inner)
+                return self.highest(affine(inner)) if inner.dtype is INDEX else self._top(inner)
             case Op("mul") if len((parts := split_term(atom))[0]) == 1 and self.of_form(parts[1].form)[0] >= 0:
                 (digit,), stride = parts  # as a whole extent, which a product of sizes has for a factor
-                return stride.times(self._highest(affine(digit)).plus(one)).plus(stride.form, -1)
+                return stride.times(self.highest(affine(digit)).plus(one)).plus(stride.form, -1)
         return Affine({}, self._of_atom(atom)[1])
 
     def _at_most_zero(self, form: Affine) -> Ranges:
@@ -237,7 +237,7 @@ class Ranges:
             return 0, min(most - 1, high) if low >= 0 else most - 1
         ends = [a * b if name == "mul" else a // b for a in (low, high) for b in (least, most)]
         if name == "floordiv" and least < most and is_uniform(args[1]) and not is_uniform(args[0]):
-            whole = Product.of(self._highest(affine(args[0] + 1))).over(Product.of(affine(args[1])))
+            whole = Product.of(self.highest(affine(args[0] + 1))).over(Product.of(affine(args[1])))
             return min(ends), min(max(ends), self.of_form(whole.form)[1] - 1) if whole else max(ends)
         return min(ends), max(ends)
 

@@ -8,7 +8,7 @@ from metasched.errors import ProgramError
 from metasched.ir.divergence import divergent
 from metasched.ir.dtype import BOOL, INDEX, DType
 from metasched.ir.evaluate import evaluate
-from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, first_lane, walk
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, first_lane, variables, walk
 from metasched.ir.extent import is_fixed
 from metasched.ir.intrinsics import INTRINSICS
 from metasched.ir.parser import POSITIONS
@@ -43,7 +43,6 @@ from metasched.ir.stmt import (
     While,
     sizes_attr,
 )
-from metasched.ir.symbols import symbols_in
 from metasched.ir.trees import kernels_of, own_exprs, written
 
 
@@ -82,7 +81,7 @@ _LOOP_ATTRIBUTES = {
     **dict.fromkeys(("lag", "ping_pong", "longest_first"), _among(True, False)),
 }
 _COPY_ATTRIBUTES = {
-    **dict.fromkeys(("width", "channels", "parts"), _at_least(1)),
+    **dict.fromkeys(("width", "channels", "parts", "page"), _at_least(1)),
     **dict.fromkeys(("joined", "pixels", "stride", "taps", "dilation"), _SIZES),
     "multicast": _among(*range(1, 9)),
     "start": ("a tuple of integers", _each_at_least(-(2**31))),
@@ -179,7 +178,8 @@ class _Verifier:
             case For():
                 self.expect(stmt, [stmt.extent], INDEX)
                 most = MAX_LANES if stmt.kind == VECTORIZED else 2**63
-                is_free = stmt.kind == SERIAL or (stmt.kind in (*BLOCKS, PARALLEL) and symbols_in([stmt.extent]))
+                is_given = not isinstance(stmt.extent, Const) and not variables(stmt.extent)  # by sizes or by loads
+                is_free = stmt.kind == SERIAL or (stmt.kind in (*BLOCKS, PARALLEL) and is_given)
                 if not is_free and not (isinstance(stmt.extent, Const) and 0 < stmt.count <= most):
                     refuse(stmt, f"only a serial loop can have an extent that is not a constant from 1 to {most:,}")
                 self.declare(stmt, stmt.var)

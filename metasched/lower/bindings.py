@@ -38,6 +38,7 @@ from metasched.ir.trees import (
     substitute_body,
     transform,
     varies,
+    written,
 )
 
 _THREAD_KINDS = (*THREADS, WARPGROUP)
@@ -136,7 +137,13 @@ def _inside_thread_loops(outermost: For, threads: dict[str, For]) -> Body:
 
 def _without_idle_barriers(body: Body) -> Body:
     """Drops added barriers that have no work before them, or none after."""
-    busy = [n for n, stmt in enumerate(body) if stmt is not _BARRIER and not isinstance(stmt, Alloc)]
+    changed = written(body)
+
+    def is_idle(stmt: Stmt) -> bool:
+        is_constant = isinstance(stmt, Let) and changed.isdisjoint(read.buffer for read in accesses(stmt.value))
+        return is_constant or stmt is _BARRIER or isinstance(stmt, Alloc)
+
+    busy = [n for n, stmt in enumerate(body) if not is_idle(stmt)]
     return tuple(stmt for n, stmt in enumerate(body) if stmt is not _BARRIER or (busy and busy[0] < n < busy[-1]))
 
 

@@ -11,7 +11,8 @@ from itertools import groupby
 from metasched.errors import BuildError
 from metasched.hardware.resources import split_registers
 from metasched.hardware.target import WARP, WARPGROUP_THREADS, Target
-from metasched.ir.expr import ZERO, Const, Expr, Var, op, substitute, variables
+from metasched.ir.dtype import INDEX
+from metasched.ir.expr import ZERO, Const, Expr, Var, accesses, op, substitute, variables
 from metasched.ir.stmt import UNROLLED, Alloc, Block, Body, Call, For, If, Let, Stmt, int_attr
 from metasched.ir.trees import loop_nest, map_bodies, statements, stores, substitute_body, touches
 from metasched.lower import channels
@@ -51,6 +52,14 @@ def specialize_roles(kernel: Body, target: Target) -> Body:
 
 def _is_specialized(stmt: Stmt) -> bool:
     return isinstance(stmt, For) and bool(stmt.attrs.get("specialize"))
+
+
+def _with_lookups(loads: list[Call]) -> tuple[Body, Body]:
+    """Coordinates that come from memory are all read first, so that their latencies overlap."""
+    coordinates = (x for load in loads for x in load.args if x.dtype is INDEX and accesses(x))
+    names: dict[Expr, Var] = {x: Var("coordinate") for x in coordinates}
+    renamed = (replace(load, args=tuple(names.get(x, x) for x in load.args)) for load in loads)
+    return tuple(Let(var, value) for value, var in names.items()), tuple(renamed)
 
 
 class _Roles:
@@ -152,8 +161,8 @@ class _SpecializedLoop:
         fills: list[Stmt] = []
         if self.bulk:
             nbytes = sum(stores(copy.body)[0].target.buffer.nbytes // self.ring.depth for copy in self.bulk)
-            loads = (load for copy in self.bulk for load in self._loads(copy))
-            fills.append(If(self.roles.is_leader, (self.full.expect(self.ring.slot, nbytes), *loads)))
+            looked_up, loads = _with_lookups([load for copy in self.bulk for load in self._loads(copy)])
+            fills.append(If(self.roles.is_leader, (*looked_up, self.full.expect(self.ring.slot, nbytes), *loads)))
         shared_out = {"threads": WARPGROUP_THREADS, "asynchronous": True}
         fills += [replace(copy, attrs={**copy.attrs, **shared_out}) for copy in self.gathers]
         return (self._each_step(*before, *self.channel.filled(*fills), *after),)

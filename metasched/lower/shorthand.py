@@ -21,6 +21,7 @@ from metasched.ir.expr import (
     substitute,
 )
 from metasched.ir.stmt import (
+    BLOCKS,
     PARALLEL,
     SERIAL,
     VECTORIZED,
@@ -80,7 +81,8 @@ class _Expander:
                 return (If(all_of(op("eq", counter, 0) for counter in stmt.counters), stmt.body),)
             case Block() if stmt.predicate != TRUE:
                 return (If(stmt.predicate, (replace(stmt, predicate=TRUE),)),)
-            case For() if accesses(stmt.extent):  # it is read once, though the body may change that memory
+            # It is read once, though the body may change that memory. Blocks or cores could not agree on a change.
+            case For() if accesses(stmt.extent) and stmt.kind not in (*BLOCKS, PARALLEL):
                 return (count := Let(Var("count"), stmt.extent)), replace(stmt, extent=count.var)
             case For() if stmt.kind == PARALLEL:  # it has taken all the cores
                 return (replace(stmt, body=transform(stmt.body, _serial)),)

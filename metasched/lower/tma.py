@@ -20,6 +20,7 @@ from metasched.ir.expr import (
     Buffer,
     Expr,
     Op,
+    accesses,
     all_of,
     in_bounds,
     is_zero,
@@ -29,8 +30,8 @@ from metasched.ir.expr import (
     unravel,
     variables,
 )
+from metasched.ir.loads import typical
 from metasched.ir.stmt import Attrs, Block, Call, For, If, Store, int_attr, sizes_attr
-from metasched.ir.symbols import at_samples
 from metasched.ir.trees import perfect_nest
 
 _NO_COPY = "TMA can only copy a tile, with zeros outside its tensor"
@@ -43,6 +44,7 @@ class TmaTransfer(ABC):
     tensor: Buffer
     attrs: Attrs
     is_streamed = False
+    page = 0  # if only so many rows follow each other in memory
 
     def __init__(self, loops: list[For], place: Sequence[Expr], shape: Sequence[int]) -> None:
         """`place` is an element's place in a tile of `shape`, whose last two long dimensions are the matrix."""
@@ -95,9 +97,10 @@ class TmaTransfer(ABC):
         return [Call("tma_store", *box) for box in self._boxes(tile, slot, self.rows, ZERO)]
 
     def _boxes(self, tile: Buffer, slot: Expr, rows: int, rank: Expr) -> list[tuple[tuple[Expr, ...], Attrs]]:
-        """An instruction's operands for each panel of the tile, or for each part of one that is too tall."""
-        heights = (n for n in range(TMA_MAX_BOX, 0, -SWIZZLE_ROWS) if rows % n == 0)
-        if not (height := rows if rows <= TMA_MAX_BOX else next(heights, 0)):
+        """An instruction's operands for each panel of the tile, or for each part of one that is too tall or paged."""
+        run = math.gcd(rows, self.page)
+        heights = (n for n in range(TMA_MAX_BOX, 0, -SWIZZLE_ROWS) if run % n == 0)
+        if not (height := run if run <= TMA_MAX_BOX else next(heights, 0)):
             raise BuildError(f"the {rows} rows of {tile.name} are too many for TMA, and no multiple of {SWIZZLE_ROWS}")
         panel = tile_swizzle(tile) // tile.dtype.itemsize
         attrs = {**self.attrs, "box": self.box(height, panel), "swizzle": tile_swizzle(tile)}
@@ -121,16 +124,23 @@ class BoxTransfer(TmaTransfer):
         self.attrs = {"shape": view, **{key: attrs[key] for key in attrs.keys() & {"width"}}}
         self.bounds = *view[:-1], int_attr(attrs, "width", view[-1])
         self.indices = [ravel(element.indices[dims], self.tensor.shape[dims]) for dims in runs(joined)]
-        first, *others = map(self.at_corner, self.indices)
-        # Indices were simplified under their mask, so those of a tile that is wholly outside may point anywhere.
-        self.corner = [op("select", self.at_corner(mask), first, view[0]), *others]
-        self.row_dim = self._row_dim()
+        self.page, self.row_dim = int_attr(attrs, "page"), self._row_dim()
+        if self.page and [loop.count for loop in loops] != [self.rows * self.columns]:
+            raise Mismatch("a copy of pages must be one loop over its tile")
+
+    def _corner(self, row: Expr) -> list[Expr]:
+        """Where the tile starts or, if it is paged, where this row does."""
+        at = {loop.var: row * self.columns if self.page else ZERO for loop in self.loops}
+        mask, first, *others = (substitute(expr, at) for expr in (self.mask, *self.indices))
+        # Indices were simplified under their mask, so those of a box that is wholly outside may point anywhere.
+        others = [op("select", mask, index, 0) if accesses(index) else index for index in others]
+        return [op("select", mask, first, self.bounds[0]), *others]
 
     def _row_dim(self) -> int:
         """The dimension along which the first tile's rows go. Under its mask, the index of a single row is 0."""
         known = {var: np.zeros((), np.int64) for var in variables(*self.indices, self.row)}
         known |= dict(zip((loop.var for loop in self.loops), np.indices([loop.count for loop in self.loops])))
-        rows, *values = (evaluate(at_samples(expr), known) for expr in (self.row, *self.indices[:-1]))
+        rows, *values = (evaluate(typical(expr), known) for expr in (self.row, *self.indices[:-1]))
         for dim, each in enumerate(values):
             if rows is not None and each is not None and np.ptp(np.broadcast_to(each, rows.shape)[rows < 2]) == 1:
                 return dim
@@ -148,11 +158,11 @@ class BoxTransfer(TmaTransfer):
         return op("select", self.mask, all_of([is_inside, is_same, is_aligned]), op("not", is_inside))
 
     def coordinates(self, row: Expr, column: int) -> list[Expr]:
-        offsets = {self.row_dim: row, len(self.corner) - 1: ZERO + column}
-        return [start + offsets.get(dim, ZERO) for dim, start in enumerate(self.corner)]
+        offsets = {self.row_dim: ZERO if self.page else row, len(self.indices) - 1: ZERO + column}
+        return [start + offsets.get(dim, ZERO) for dim, start in enumerate(self._corner(row))]
 
     def box(self, rows: int, columns: int) -> tuple[int, ...]:
-        return *(rows if dim == self.row_dim else 1 for dim in range(len(self.corner) - 1)), columns
+        return *(rows if dim == self.row_dim else 1 for dim in range(len(self.indices) - 1)), columns
 
 
 class _PatchTransfer(TmaTransfer):

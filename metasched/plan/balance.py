@@ -8,6 +8,7 @@ import numpy as np
 from metasched.hardware.resources import dealt_place
 from metasched.ir.evaluate import Points, evaluate
 from metasched.ir.expr import Expr, Var, as_expr, op, ravel, unravel
+from metasched.ir.loads import typical
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify
 from metasched.ir.symbols import at_samples
@@ -25,7 +26,7 @@ def step_counts(masks: tuple[Mask, ...]) -> Points:
     own = [Var("digit") for _ in counts]
     first, last = bounds_of((mask, dict(zip(mask.tasks, own))) for mask in masks)
     steps = simplify(last - first + 1, Ranges.of_extents(dict(zip(own, counts))))
-    found = evaluate(at_samples(steps), dict(zip(own, np.ix_(*map(np.arange, counts)))))
+    found = evaluate(typical(steps), dict(zip(own, np.ix_(*map(np.arange, counts)))))
     assert found is not None
     return found.reshape(found.shape or [1] * len(counts))
 

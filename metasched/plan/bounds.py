@@ -6,7 +6,21 @@ from typing import NamedTuple
 from metasched.compute.definition import Axis
 from metasched.ir.affine import Affine, affine
 from metasched.ir.dtype import INDEX
-from metasched.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Op, Var, all_of, as_expr, op, variables
+from metasched.ir.expr import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Const,
+    Expr,
+    Op,
+    Var,
+    accesses,
+    all_of,
+    as_expr,
+    op,
+    substitute,
+    variables,
+)
 from metasched.ir.symbols import is_uniform
 from metasched.plan.counters import Counters, axis_value
 from metasched.stages.masks import Mask
@@ -78,6 +92,9 @@ class _Tile:
         corners = {axis: axis_value(axis, outer, counters) for axis in definition.axes}
         self._ends: Mapping[Expr, _Ends] = {axis: (low, low + reach.get(axis, 0)) for axis, low in corners.items()}
         self._ranges = definition.ranges
+        # A load is a bound if the whole tile has the same, and if no padding leads it outside its tensor.
+        self._moving = {axis for axis in definition.axes if reach.get(axis) and axis.extent > 1}
+        self._corners: dict[Var, Expr] = {axis: op("min", low, axis.extent - 1) for axis, low in corners.items()}
 
     def ends_of(self, term: Expr) -> _Ends:
         match term:
@@ -88,6 +105,8 @@ class _Tile:
             case Op("floordiv", (inner, Const(by))) if by > 0:
                 low, high = self._ends_of_sum(affine(inner))
                 return low // int(by), high // int(by)
+            case _ if accesses(term) and self._moving.isdisjoint(variables(term)):
+                return (bound := substitute(term, self._corners)), bound
         least, greatest = self._ranges.of(term)
         return Const(least), Const(greatest)
 

@@ -83,7 +83,8 @@ class RowReduction:
     def _each_term(self, point: Point, totals: list[Access]) -> Body:
         """With a vector width, each lane of a thread has a total of its own at first."""
         loops, width = point.loops(point.epilogue.reduce_axes), self._step.nest.transfer.vector_width or 1
-        if width == 1 or not self._reducer.name or totals[0].buffer.scope != "local" or loops[-1][1] % width:
+        has_lanes = width > 1 and loops and loops[-1][1] % width == 0
+        if not has_lanes or not self._reducer.name or totals[0].buffer.scope != "local":
             return loop_nest(loops, self._term(point, totals))
         (along, length), turn, lane = loops.pop(), Var("turn"), Var("v")
         own = Buffer(f"{self._name}_lanes", (width,), totals[0].dtype, "local").at(lane)

@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from metasched.hardware.atoms import VECTOR_BYTES
 from metasched.pytorch.aten.anchors import ANCHORS, channels_last, factors_of
 from metasched.pytorch.aten.attention import ATTENTIONS
+from metasched.pytorch.aten.grouped import GROUPED
 from metasched.pytorch.aten.interpreter import MEANINGS
 from metasched.pytorch.aten.terms import Order
 from metasched.pytorch.definition import Subgraph
@@ -35,8 +36,9 @@ class Layouts:
 
     def __init__(self, partition: Partition, sizes: Sizes, saved: Collection[Node]) -> None:
         self._traits, self._sizes, self._saved = partition.traits, sizes, saved
-        # PyTorch's attention, against which its piece is raced, takes only some strides.
-        self._particular = {x for each in partition.regions if each.seed.target in ATTENTIONS for x in each.calls}
+        # PyTorch's attention and grouped products, against which their pieces are raced, take only some strides.
+        particular = (each for each in partition.regions if each.seed.target in ATTENTIONS | GROUPED)
+        self._particular = {call for each in particular for call in each.calls}
         self.orders: dict[Node, Order] = {}  # of the tensors that do not come from PyTorch's calls
 
     def receive(self, graph: Graph, orders: Mapping[str, Order]) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from metasched.pytorch.aten.anchors import factors_of
+from metasched.pytorch.aten.grouped import GROUPED
 from metasched.pytorch.aten.interpreter import UnknownCall, is_known
 from metasched.pytorch.chains import chain_into, source_of
 from metasched.pytorch.flow import (
@@ -27,6 +28,7 @@ from metasched.pytorch.flow import (
     viewed,
 )
 from metasched.pytorch.nodes import Sizes, aten, reason_of, shape_at, traced, traced_order
+from metasched.pytorch.routing import beside, gathers_before, goes_on
 from metasched.pytorch.traits import Traits, check_in_graph, signature_of, traits_of
 
 _MOST_CALLS = 32
@@ -51,6 +53,8 @@ class Partition:
         self._read_traits([node for node in graph.nodes if is_known(node) and not is_view(node)])
         self._free, self._places = set(self.traits), dict[Node, list[Collection[Node]]]()
         anchors = [node for node, traits in self.traits.items() if traits.anchor]
+        for node in self._unclaimed(x for x in anchors if x.target in GROUPED):
+            self._claim(node, self._with_routing(node), is_chain=True)
         for node in self._unclaimed(anchors):
             if chain := self._with_chain(node):
                 self._claim(node, chain, is_chain=True)
@@ -119,6 +123,16 @@ class Partition:
         chain = chain_into(seed, self.traits, self._free)
         choices = (list({*chain, *self._with_epilogue(seed)}), chain) if chain else ()
         return next((calls for calls in choices if all(self._waits(call, calls) for call in calls)), [])
+
+    def _with_routing(self, seed: Node) -> list[Node]:
+        """The largest layer of experts that has one result."""
+        for seeds in beside(seed, self._free), [seed]:
+            for calls in self._prefixes(seeds, partial(goes_on, seed, self.traits)):
+                if all(set(readers_of(call)) <= set(calls) for call in calls[:-1]):
+                    before = gathers_before(seed, self._free)
+                    is_own = all(set(readers_of(call)) <= {*calls, *before} for call in before)
+                    return [*before, *calls] if is_own else calls
+        raise AssertionError("a product alone is a region")
 
     def _is_better_read(self, node: Node) -> bool:
         """Whether it is a cast to a wider type, which its readers can take at no cost."""

@@ -41,8 +41,8 @@ def checked_arguments(
     signature: Signature, target: Target, arrays: Sequence[Any], out: Sequence[Any] | None
 ) -> tuple[list[Argument], list[Argument]]:
     """The inputs, and the outputs if the caller gave any."""
-    inputs = _matching(arrays, signature.inputs, "input")
-    outputs = [] if out is None else _matching(out, signature.outputs, "output")
+    inputs = matching(arrays, signature.inputs, "input")
+    outputs = [] if out is None else matching(out, signature.outputs, "output")
     devices = [argument.library.device for argument in inputs + outputs]
     if not target.is_gpu and any(device is not None for device in devices):
         raise ArgumentError("an array is on a GPU device, but the kernel was tuned for the CPU; move it")
@@ -75,7 +75,7 @@ def in_order(library: Library, arguments: Sequence[Argument]) -> Iterator[None]:
             wait_for(library.device, stream)
 
 
-def _matching(arrays: Sequence[Any], tensors: Sequence[Buffer], role: str) -> list[Argument]:
+def matching(arrays: Sequence[Any], tensors: Sequence[Buffer], role: str) -> list[Argument]:
     if len(arrays) != len(tensors):
         names = ", ".join(tensor.name for tensor in tensors)
         raise ArgumentError(f"the kernel takes {len(tensors)} {role} arrays ({names}), but got {len(arrays)}")

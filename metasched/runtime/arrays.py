@@ -38,6 +38,10 @@ class Library(ABC):
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any: ...
 
+    @abstractmethod
+    def copy_on_host(self, array: Any, dtype: DType) -> Any:
+        """A dense array of NumPy's."""
+
     def reader(self, shape: tuple[int, ...], dtype: DType) -> Callable[[Any], int]:
         """A quick function that gives the address of a dense array like this, and 0 for anything else."""
         return lambda _: 0
@@ -94,6 +98,9 @@ class _NumPy(Library):
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         return np.empty(shape, dtype.numpy)
 
+    def copy_on_host(self, array: Any, dtype: DType) -> Any:
+        return np.array(array, order="C")
+
 
 class _CuPy(_NumPy):
     def __init__(self, device: int) -> None:
@@ -105,6 +112,9 @@ class _CuPy(_NumPy):
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         return self._cupy.empty(shape, dtype.numpy)
+
+    def copy_on_host(self, array: Any, dtype: DType) -> Any:
+        return array.get()
 
     def reader(self, shape: tuple[int, ...], dtype: DType) -> Callable[[Any], int]:
         kind, wanted = self._cupy.ndarray, (shape, dtype.numpy, self.device, True)
@@ -151,6 +161,10 @@ class _PyTorch(Library):
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         return self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=self._place)
+
+    def copy_on_host(self, array: Any, dtype: DType) -> Any:
+        dense = self._torch.empty(array.shape, dtype=array.dtype, device="cpu").copy_(array.detach())
+        return dense.view(-1).view(self._torch.uint8).numpy().view(dtype.numpy).reshape(array.shape)
 
     def maker(self, shape: tuple[int, ...], dtype: DType, strides: Sequence[int] | None = None) -> Callable[[], Any]:
         # What torch.compile's own code calls, in a third of the time.

@@ -16,6 +16,7 @@ from metasched.schedule.loops import LoopPrimitives
 from metasched.schedule.offload import LibraryPrimitives
 from metasched.schedule.placement import PlacementPrimitives
 from metasched.schedule.recorder import Decision
+from metasched.schedule.rows import RowPrimitives
 from metasched.schedule.sampling import SamplingPrimitives
 from metasched.schedule.stages import StagePrimitives
 from metasched.schedule.trace import Trace
@@ -28,6 +29,7 @@ class Schedule(
     LoopPrimitives,
     StagePrimitives,
     AlgebraPrimitives,
+    RowPrimitives,
     PlacementPrimitives,
     HardwarePrimitives,
     LibraryPrimitives,
@@ -76,6 +78,11 @@ class Schedule(
         """The one that a stage is in."""
         return kernel_of(self._state, self._state.root_of(self._state.nest(stage, looking=True)))
 
+    @property
+    def known_stages(self) -> list[Stage]:
+        """As `stages`, but a primitive takes only those that some primitive has given."""
+        return list(self._state.nests)
+
     def in_order(self, stages: Iterable[Stage]) -> list[Stage]:
         """Producers first."""
         return list(filter(set(stages).__contains__, self._state.nests))
@@ -111,6 +118,9 @@ class Schedule(
         """Whether the stage still exists, and nothing has been decided about its loops."""
         nest = self._state.nests.get(stage)
         return nest is not None and self._state.is_untouched(nest)
+
+    def has_sorted_rows(self, stage: Stage) -> bool:
+        return self.definition(stage).buffer in self._state.in_use
 
     def is_online(self, stage: Stage) -> bool:
         return self._state.nest(stage, looking=True).is_online

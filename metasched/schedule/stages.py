@@ -96,6 +96,26 @@ class StagePrimitives(Recorder):
         return producer.stage
 
     @primitive
+    def compute_per_read(self, stage: Stage) -> list[Stage]:
+        """Replaces a stage by one for each place at which its one reader, an elementwise stage, reads it.
+
+        Each has the reader's axes. This is how the halves of a product become two that a kernel can compute together.
+        """
+        nest, readers = self._state.nest(stage), self._state.consumers(self._state.nest(stage))
+        source = nest.definition
+        if len(readers) != 1 or readers[0].definition.reducer or source.buffer in self.workload.outputs:
+            raise Illegal(f"{stage.name} must be read by just one stage, which is elementwise")
+        is_plain = source.indices == source.spatial_axes and len(source.buffers) == 1
+        if not is_plain or not all(map(self._state.is_untouched, (nest, *readers))):
+            raise Illegal(f"{stage.name} must have one result, and neither it nor its reader be scheduled")
+        readers[0].definition, parts = _per_read(source, readers[0].definition)
+        nests = list(map(Nest.of, parts))
+        for each in nests:
+            self._state.insert(each, readers[0], after=False)
+        del self._state.nests[stage]
+        return [each.stage for each in nests]
+
+    @primitive
     def cache_read(
         self, stage: Stage, operand: int, scope: str, *, gather: bool = False, widen: bool = False, whole: bool = False
     ) -> Stage:
@@ -260,6 +280,22 @@ class StagePrimitives(Recorder):
 @remembered
 def _inlined(source: Definition, consumer: Definition) -> Definition:
     return replace(consumer, body=rewrite(consumer.body, source.value_at))
+
+
+@remembered
+def _per_read(source: Definition, reader: Definition) -> tuple[Definition, list[Definition]]:
+    """The reader, and a stage for each of its reads."""
+    parts: dict[Expr, Definition] = {}
+    for read in (read for read in reader.operands if read.buffer is source.buffer):
+        if guarded(read, reader.ranges) or any(map(accesses, read.indices)):
+            raise Illegal(f"a read of {source.buffer.name} is masked, or looked up")
+        own = {x: Axis(x.name, extent=x.extent, reduces=x.reduces) for x in (*reader.axes, *source.reduce_axes)}
+        renamed, axes = dict[Var, Expr](own.items()), tuple(own.values())
+        body = substitute(substitute(source.body, dict(zip(source.spatial_axes, read.indices))), renamed)
+        buffer = Buffer(f"{source.buffer.name}_{len(parts)}", tuple(x.extent for x in reader.axes), read.dtype)
+        parts[read] = Definition((buffer,), axes, axes[: len(reader.axes)], body, source.reducer)
+    body = rewrite(reader.body, lambda node: parts[node].buffer.at(*reader.axes) if node in parts else None)
+    return replace(reader, body=body), list(parts.values())
 
 
 @remembered

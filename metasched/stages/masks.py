@@ -1,8 +1,8 @@
-"""Conditions on indices outside which a step of a loop adds nothing to any reduction, such as a causal mask."""
+"""Conditions on indices outside which a step of a loop adds nothing to any reduction: a causal mask, or a length."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from metasched.compute.definition import Axis, Definition
 from metasched.compute.reference import FUNCTIONS
 from metasched.errors import ScheduleError
-from metasched.ir.dtype import BOOL, INDEX
+from metasched.ir.dtype import BOOL
 from metasched.ir.expr import (
     FALSE,
     TRUE,
@@ -19,14 +19,17 @@ from metasched.ir.expr import (
     Const,
     Expr,
     Op,
+    Var,
     accesses,
     all_of,
     is_zero,
     op,
+    rewrite,
     variables,
     zero,
 )
 from metasched.ir.extent import common_divisor
+from metasched.ir.loads import on_indices
 from metasched.stages.epilogues import PlacedEpilogue
 from metasched.stages.state import Digit, Loop, Nest
 from metasched.stages.steps import Step
@@ -47,7 +50,8 @@ class Mask(NamedTuple):
     @property
     def condition(self) -> Expr:
         """Under which an element may count, padding aside."""
-        return all_of(test if value.value else op("not", test) for test, value in self.tests)
+        tests = ((rewrite(test, partial(on_indices, ranges=self.definition.ranges)), x) for test, x in self.tests)
+        return all_of(test if value.value else op("not", test) for test, value in tests)
 
 
 Masks = Mapping[Loop, Mapping[Nest, Mask]]  # by their loops, and the roots of their members
@@ -98,26 +102,28 @@ def _hiding_tests(
     work: tuple[tuple[PlacedEpilogue | Definition, bool], ...], epilogues: tuple[PlacedEpilogue, ...], along: Axis
 ) -> tuple[tuple[Expr, Const], ...]:
     """`work` has what each stage in the loop computes, and whether it reduces along that."""
-    tests = (test for each in epilogues for value in each.values for test in index_tests(value))
+    tests = (test for each in epilogues for value in each.values for test in index_tests(value, [along]))
     trials = ((test, value) for test in dict.fromkeys(tests) if along in variables(test) for value in (FALSE, TRUE))
     return tuple((x, Const(not value.value, BOOL)) for x, value in trials if _adds_nothing(work, x, value))
 
 
-def index_tests(expr: Expr) -> Iterator[Expr]:
-    """The largest conditions in it that only compare indices."""
-    if _compares_indices(expr):
+def index_tests(expr: Expr, along: Collection[Var]) -> Iterator[Expr]:
+    """The largest conditions in it that only compare indices, and loads that do not change `along` these axes."""
+    if _compares_indices(expr, along):
         yield expr
     else:
         for child in expr.children:
-            yield from index_tests(child)
+            yield from index_tests(child, along)
 
 
-def _compares_indices(expr: Expr) -> bool:
+def _compares_indices(expr: Expr, along: Collection[Var]) -> bool:
     match expr:
         case Op("and" | "or" | "not", parts):
-            return all(map(_compares_indices, parts))
-        case Op("lt" | "le" | "eq" | "ne", (left, _)):
-            return left.dtype is INDEX and not accesses(expr)
+            return all(_compares_indices(part, along) for part in parts)
+        case Op("lt" | "le" | "eq" | "ne"):
+            loads = accesses(expr)
+            are_bounds = all(x.buffer.scope == "global" for x in loads) and set(variables(*loads)).isdisjoint(along)
+            return are_bounds and on_indices(expr) is not None
     return False
 
 

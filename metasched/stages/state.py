@@ -13,7 +13,7 @@ from metasched.compute.definition import Axis, Definition
 from metasched.compute.workload import Workload
 from metasched.errors import ScheduleError
 from metasched.hardware.atoms import Atom
-from metasched.ir.expr import MAX_ELEMENTS, Buffer
+from metasched.ir.expr import MAX_ELEMENTS, Buffer, Expr
 from metasched.ir.stmt import BINDINGS, PARALLEL, SERIAL, Block
 from metasched.stages.options import LoopOptions, TileLayout, Transfer
 
@@ -167,13 +167,14 @@ class Nest:
 class State:
     workload: Workload
     nests: dict[Stage, Nest]  # producers before consumers
+    in_use: dict[Buffer, Expr] = field(default_factory=dict)  # how many tiles of each tensor of sorted rows are read
 
     @staticmethod
     def of(workload: Workload) -> State:
         return State(workload, {nest.stage: nest for nest in map(Nest.of, workload.stable_stages)})
 
     def copy(self) -> State:
-        return State(self.workload, {stage: nest.copy() for stage, nest in self.nests.items()})
+        return State(self.workload, {stage: nest.copy() for stage, nest in self.nests.items()}, dict(self.in_use))
 
     def nest(self, stage: Stage, looking: bool = False) -> Nest:
         if not isinstance(stage, Stage):

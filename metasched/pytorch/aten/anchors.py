@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from metasched.compute.value import Value
+from metasched.ir.extent import is_fixed
 from metasched.pytorch.aten.attention import ATTENTIONS, attention, product
 from metasched.pytorch.aten.calls import AtenCall, table
+from metasched.pytorch.aten.grouped import GROUPED, group_of_each, grouped_product
 from metasched.pytorch.aten.terms import Order, Term
 from metasched.pytorch.nodes import Unsupported
 
@@ -39,9 +41,7 @@ def channels_last(rank: int) -> Order:
 def factors_of(node: Node) -> Sequence[Node]:
     """The operands of an anchor other than its bias."""
     how: Any = ANCHORS[node.target]
-    return tuple(
-        node.args[{_product: slice(-2, None), _convolution: slice(2), _gradient: slice(3), _attention: slice(3)}[how]]
-    )
+    return tuple(node.args[{_product: slice(-2, None), _convolution: slice(2), _grouped: slice(2)}.get(how, slice(3))])
 
 
 def _product(call: AtenCall) -> Anchor:
@@ -56,6 +56,19 @@ def _product(call: AtenCall) -> Anchor:
     if scales[0] == 0:  # PyTorch then reads no factor, and so passes on no NaN
         raise Unsupported("its alpha is 0")
     return Anchor("gemm", keys, operands, plain, bias[0] if bias else None, scales, partial(product, left, right))
+
+
+def _grouped(call: AtenCall) -> Anchor:
+    """It is always a chain."""
+    left, matrices, ends = *call.args[:2], call.given["offs"]
+    if (len(left.shape), len(matrices.shape)) != (2, 3) or call.given["bias"] or not is_fixed(matrices.shape[0]):
+        raise Unsupported("its groups are not a fixed number of runs of rows")
+    keys = {"m": left.shape[0], "n": matrices.shape[2], "k": left.shape[1]}
+
+    def in_chain() -> Term:
+        return grouped_product(left, matrices, group_of_each(left.shape[0], ends))
+
+    return Anchor("gemm", keys, [], (0, 1), in_chain=in_chain)
 
 
 def _attention(call: AtenCall) -> Anchor:
@@ -124,4 +137,4 @@ def _over_images(op: str, keys: dict[str, Any], *operands: Term) -> Anchor:
 
 ANCHORS: dict[Any, Callable[[AtenCall], Anchor]] = table(
     {"mm addmm bmm baddbmm": _product, "convolution": _convolution, "convolution_backward": _gradient}
-) | dict.fromkeys(ATTENTIONS, _attention)
+) | {**dict.fromkeys(ATTENTIONS, _attention), **dict.fromkeys(GROUPED, _grouped)}

@@ -22,7 +22,7 @@ ATTENTIONS: dict[object, bool] = table({_FLASH: True, _OTHERS: False})
 
 def product(left: Term, right: Term) -> Term:
     """Of matrices, or of batches of them. It is kept in float32."""
-    (first, scale), (second, other) = _factor(left), _factor(right)
+    (first, scale), (second, other) = plain_factor(left), plain_factor(right)
     shape, k = (*left.shape[:-1], right.shape[-1]), reduce_axis(left.shape[-1])
 
     def element(*index: Value) -> Value:
@@ -33,14 +33,12 @@ def product(left: Term, right: Term) -> Term:
     return plain if scale * other == 1 else mapped("scaled", left.dtype, lambda x: x * (scale * other), plain)
 
 
-def _factor(term: Term) -> tuple[Term, float]:
+def plain_factor(term: Term) -> tuple[Term, float]:
     """What is in memory is taken as it is, and its scale put after the product. Anything else is rounded first."""
     rest, scale = without_scale(term.value)
     if isinstance(read := uncast(rest), Access) and (read.dtype is term.dtype or read.dtype.is_half):
         return Term(term.axes, read, read.dtype), scale
-    rounded = Term.of(term.shape, term.dtype, lambda *index: cast(term[index], term.dtype))
-    order = tuple(range(len(term.shape)))
-    return Term.in_memory(rounded.stored(order, "factor"), term.shape, order, term.dtype), 1
+    return term.rounded("factor"), 1
 
 
 def attention(call: AtenCall) -> Term:

@@ -5,12 +5,13 @@ from functools import partial, reduce
 from itertools import accumulate
 from typing import Any
 
-from metasched.compute.functions import cast, maximum, minimum, where
+from metasched.compute.functions import cast, where
 from metasched.compute.value import Operand, Value, as_value, converted
 from metasched.ir.dtype import BOOL, INDEX, DType
 from metasched.ir.expr import TRUE, uncast
+from metasched.ir.loads import clamped
 from metasched.pytorch.aten.calls import AtenCall, Meaning, table
-from metasched.pytorch.aten.terms import Term, computed
+from metasched.pytorch.aten.terms import Term, computed, tensors_under
 from metasched.pytorch.nodes import Unsupported
 
 _MEAN = 1  # among the reductions of a loss
@@ -88,22 +89,29 @@ def _places(call: AtenCall, indices: Term, extent: int, wraps: bool = False) -> 
 
     def read(index: Sequence[Operand]) -> Value:
         value = indices[index]
-        place = Value(inner) if (inner := uncast(value.expr)).dtype is INDEX else converted(value, INDEX)
+        place = Value(inner) if (inner := uncast(value.expr)).dtype is INDEX else value
         return where(place < 0, place + extent, place) if wraps else place
 
     valid = Term.of(indices.shape, BOOL, lambda *index: inside([read(index)], [extent]))
     if valid.value == TRUE:
-        return read
+        return lambda index: converted(read(index), INDEX)
     if "unsafe" not in call.name:
         call.checks.append(valid)
-    return lambda index: minimum(maximum(read(index), 0), extent - 1)
+    return lambda index: Value(clamped(read(index).expr, 0, extent - 1))
+
+
+def _in_its_dtype(source: Term) -> Term:
+    """A product is stored before it is gathered, and had better be so in PyTorch's dtype than in float32."""
+    stages = (tensor.definition for tensor in tensors_under(source.value) if tensor.reducer)
+    is_wide = source.dtype.is_half and source.value.dtype is not source.dtype
+    return source.rounded() if is_wide and any(stage.key_of_rows for stage in stages) else source
 
 
 def _taken(call: AtenCall, source: Term, dim: int, indices: Term) -> Term:
     """The dimensions of `indices` take the place of `dim`."""
     if not source.shape:
         raise Unsupported("it indexes a scalar")
-    dim %= len(source.shape)
+    source, dim = _in_its_dtype(source), dim % len(source.shape)
     places, end = _places(call, indices, source.shape[dim]), dim + len(call.shape) - len(source.shape) + 1
     return computed(call.name, call.shape, call.dtype, lambda *i: source[[*i[:dim], places(i[dim:end]), *i[end:]]])
 
@@ -118,7 +126,7 @@ def _gathered(call: AtenCall) -> Term:
 
 def _indexed(call: AtenCall) -> Term:
     """The dimensions of the indices stand where they index, or first if those are not neighbours."""
-    source, given = call.args
+    source, given = _in_its_dtype(call.args[0]), call.args[1]
     places = {dim: _places(call, x, source.shape[dim], wraps=True) for dim, x in enumerate(given) if x is not None}
     start = min(places) if max(places) - min(places) < len(places) else 0
     end = start + len(call.shape) - len(source.shape) + len(places)

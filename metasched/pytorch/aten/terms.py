@@ -97,6 +97,12 @@ class Term:
 
         return compute([self.shape[dim] for dim in order], element, name)
 
+    def rounded(self, name: str = "rounded") -> "Term":
+        """As a row-major stage of its dtype."""
+        order = tuple(range(len(self.shape)))
+        rounded = Term.of(self.shape, self.dtype, lambda *index: cast(self[index], self.dtype))
+        return Term.in_memory(rounded.stored(order, name), self.shape, order, self.dtype)
+
     def as_stage(self, name: str) -> "Term":
         return Term.in_memory(self.stored(order := self.order, name, self.value.dtype), self.shape, order, self.dtype)
 

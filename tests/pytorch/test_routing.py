@@ -1,0 +1,55 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+import metasched as ms
+from tests.pytorch.support import assert_agree, compiled
+from tests.support import HOPPER
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch has no grouped product on a CPU")
+
+
+def sorted_by_expert(chosen, count):
+    experts, order = chosen.flatten().sort(stable=True)
+    return order, (experts[None] <= torch.arange(count)[:, None]).sum(1, dtype=torch.int32)
+
+
+def fused(x, chosen, weights, gate_up, down):
+    order, ends = sorted_by_expert(chosen, len(down))
+    gate, up = torch._grouped_mm(x[order // chosen.shape[1]], gate_up.mT, ends).chunk(2, -1)
+    results = torch._grouped_mm(F.silu(gate) * up, down.mT, ends)
+    return (results[order.argsort()].view(*chosen.shape, -1) * weights[..., None]).sum(1)
+
+
+def apart(x, chosen, weights, gate_up, down):
+    order, ends = sorted_by_expert(chosen, len(down))
+    rows = x.index_select(0, order // chosen.shape[1])
+    gate, up = (torch._grouped_mm(rows, each.mT, ends) for each in gate_up.chunk(2, 1))
+    results = torch._grouped_mm(F.silu(gate) * up, down.mT, ends) * weights.flatten()[order, None]
+    return results[order.argsort()].view(*chosen.shape, -1).sum(1)
+
+
+def layer_inputs(tokens):
+    x, weights, gate_up, down = (
+        torch.randn(x).bfloat16() / 4 for x in ((tokens, 32), (tokens, 2), (5, 640, 32), (5, 32, 320))
+    )
+    return x, torch.randint(4, (tokens, 2)), weights, gate_up, down
+
+
+@pytest.mark.parametrize("layer", [fused, apart])
+def test_a_layer_of_experts_is_one_piece_whose_rows_are_sorted_once(layer, untuned):
+    ours, reports = compiled(layer)
+    assert_agree(ours(*(inputs := layer_inputs(50))), layer(*inputs), 1e-2)
+    (workload,) = (kernel.workload for kernel, _ in reports[0].taken if "grouped_mm" in kernel.workload.name)
+    assert reports[0].left == {"sort": 2} and workload.outputs[0].shape == (50, 32)
+    assert "rows sorted into 32s, joined wgmma, wgmma, plain" in [x.name for x in ms.sketches(workload, HOPPER)]
+
+
+def test_it_takes_any_number_of_tokens(untuned, calls):
+    ours, reports = compiled(fused)
+    for tokens in 50, 3, 201:
+        for each in (inputs := layer_inputs(tokens))[:3]:
+            torch._dynamo.mark_dynamic(each, 0)
+        calls.clear()
+        assert_agree(ours(*inputs), fused(*inputs), 1e-2)
+        assert len(reports) == 1 and any("grouped_mm" in name for name in calls)
