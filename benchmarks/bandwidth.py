@@ -32,7 +32,20 @@ def paged(page_size, batch=32, longest=8192):
     )
 
 
-CASES = {"paged": lambda: paged(16), "large_pages": lambda: paged(256)}
+def scan(shape, dim):
+    x = ms.placeholder(shape, name="x")
+    sums = ms.compute(shape, lambda *at: ms.scan(lambda r: x[*at[:dim], r, *at[dim + 1 :]], at[dim]))
+    workload = ms.Workload([x], [sums])
+    return workload, input_sets(workload)[0], 2 * x.nbytes
+
+
+CASES = {
+    "paged": lambda: paged(16),
+    "large_pages": lambda: paged(256),
+    "scan_rows": lambda: scan((8192, 8192), 1),
+    "scan_columns": lambda: scan((8192, 8192), 0),
+    "scan_vector": lambda: scan((2**26,), 0),
+}
 
 
 def main():

@@ -30,8 +30,9 @@ from metasched.compute.functions import (
     tanh,
     where,
 )
-from metasched.compute.reductions import argmax, argmin, max, min, reducer, sum
+from metasched.compute.reductions import argmax, argmin, max, min, reducer, scan, sum
 from metasched.compute.reference import reference
+from metasched.compute.scatters import scatter
 from metasched.compute.size import Size
 from metasched.compute.tensor import Tensor, compute, placeholder, reduce_axis
 from metasched.compute.workload import Workload
@@ -149,6 +150,8 @@ __all__ = [
     "report",
     "round",
     "rsqrt",
+    "scan",
+    "scatter",
     "sigmoid",
     "sin",
     "sketches",

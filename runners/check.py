@@ -19,6 +19,7 @@ from metasched.ir.ranges import Ranges
 
 # Limits on ‖out − ref‖ / ‖ref‖, by the coarsest float type in the workload, or by its `math`.
 ERROR_LIMITS = {DType.FLOAT32: 1e-5, DType.FLOAT16: 1e-3, DType.BFLOAT16: 5e-3, "tf32": 1e-3, "fast": 1e-3}
+_ROUNDED_LIMITS = {DType.E4M3: 2e-2, DType.E5M2: 4e-2}  # float8 is read exactly, so these count only for casts to it
 _ELEMENT_SLACK = 8  # one element may be this many times further off than the norm
 _LONG_REDUCTION = 2**15  # past this length, float32's limit grows as rounding does: with the square root
 _LEAST_FINITE = 0.75
@@ -68,11 +69,13 @@ def _read_only_in_fields(workload: Workload) -> set[Buffer]:
 
 def error_limit(workload: Workload, longest: int | None = None) -> float:
     """`longest` is the most terms that one accumulator takes: by default, those of the longest reduction."""
-    dtypes = {node.dtype for stage in workload.stages for node in walk(stage.body)}
+    nodes = [node for stage in workload.stages for node in walk(stage.body)]
+    dtypes, casts = {node.dtype for node in nodes}, {x.dtype for x in nodes if isinstance(x, Op) and x.name == "cast"}
     if longest is None:
         longest = max(math.prod(axis.extent for axis in stage.reduce_axes) for stage in workload.stages)
     accumulation = ERROR_LIMITS[DType.FLOAT32] * max(1, math.sqrt(longest / _LONG_REDUCTION))
-    return max([accumulation, *(limit for cause, limit in ERROR_LIMITS.items() if cause in (*dtypes, *workload.math))])
+    limits = [limit for cause, limit in ERROR_LIMITS.items() if cause in (*dtypes, *workload.math)]
+    return max([accumulation, *limits, *(limit for dtype, limit in _ROUNDED_LIMITS.items() if dtype in casts)])
 
 
 class Window(NamedTuple):

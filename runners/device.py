@@ -82,6 +82,12 @@ class Device(ABC):
     def poison(self) -> None:
         """Fills the blocks with `POISON`."""
 
+    def reset(self) -> None:
+        """Makes the outputs ready for a checked run."""
+        self.poison()
+        for output, number in self.workload.updates:
+            self.copy(self.outputs[output], self.inputs[number])
+
     @abstractmethod
     def copy(self, destination: Any, source: Any) -> None:
         """From an array of its own, or from NumPy's."""

@@ -54,7 +54,7 @@ def _masked(rng: np.random.Generator, tensor: Buffer) -> Array:
     least = float(ml_dtypes.finfo(tensor.dtype.numpy).min) / 2  # type: ignore[no-untyped-call]
     # Two tensors that are added have their masks in different rows.
     masks = [np.s_[-(width // 2) :], np.s_[:], np.s_[: width // 2], np.s_[:]]
-    fills = [least if tensor.dtype is DType.FLOAT8 else -np.inf, least, 0, 0]
+    fills = [least if tensor.dtype is DType.E4M3 else -np.inf, least, 0, 0]
     for row, mask, fill in zip(rng.permutation(_ROWS) if rows > 1 else (), masks, fills):
         values[row : row + 1, mask] = fill
     return values.reshape(-1)
@@ -129,8 +129,11 @@ class HardInputs:
         pattern = self.patterns[self._workload.inputs.index(tensor)]
         if not box or len(box[-1]) < _LONG_ROW or box[-1].step > 1:
             return np.asarray(pattern.take(places_in(box, tensor) % pattern.size))
-        rows = sliding_window_view(np.resize(pattern, pattern.size + len(box[-1])), len(box[-1]))
-        return np.asarray(rows[places_in((*box[:-1], box[-1][:1]), tensor)[..., 0] % pattern.size])
+        bits = np.resize(pattern, pattern.size + len(box[-1])).view(
+            f"u{pattern.itemsize}"
+        )  # windows need NumPy's types
+        rows = sliding_window_view(bits, len(box[-1]))
+        return np.asarray(rows[places_in((*box[:-1], box[-1][:1]), tensor)[..., 0] % pattern.size]).view(pattern.dtype)
 
     @np.errstate(all="ignore")
     def _expected(self) -> list[Window]:
@@ -205,5 +208,8 @@ def _work(workload: Workload, boxes: Boxes) -> float:
     work: float = sum(volume(boxes[tensor]) for tensor in workload.inputs if tensor in boxes)
     for stage in workload.stable_stages:
         points = volume(boxes[stage.buffer]) * math.prod(axis.extent for axis in stage.reduce_axes)
+        if stage.scan or stage.scatter:  # neighbours share their terms
+            shared = [stage.scan.axis] if stage.scan else stage.scatter.places if stage.scatter else ()
+            points //= math.prod(len(x) for axis, x in zip(stage.axes, boxes[stage.buffer]) if axis in shared)
         work += points / _BLAS_SPEED if stage.is_product else points
     return work

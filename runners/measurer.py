@@ -87,7 +87,8 @@ class Measurer:
         if best_us is None or times[0] < _HOPELESS * best_us:
             times = [sample() for _ in range(_SAMPLES)]
         # A race, or state left over from the first call, may show only now.
-        if failure := self._fault():
+        failure = self._checked_run(contender) if self._device.workload.updates else self._fault()
+        if isinstance(failure, Failure):
             return failure
         latency = statistics.median(times)
         # Only a kernel that takes the lead can be stored as a winner before the race.
@@ -107,13 +108,13 @@ class Measurer:
         return Race(times[:-1], times[-1], self._device.baseline_name) if self._baseline else Race(times)
 
     def _checked_run(self, contender: Contender) -> float | Failure:
-        self._device.poison()
+        self._device.reset()
         rough = contender.once()
         return self._fault() or rough
 
     def _fault_of_leader(self, binary: Binary, contender: Contender) -> Failure | None:
         for sizes, device in self._elsewhere:
-            device.poison()
+            device.reset()
             device.load(binary, sizes).once()
             if fault := device.fault():
                 return Failure(FailureKind.WRONG, f"on inputs of {[x.shape for x in device.workload.inputs]}, {fault}")
@@ -124,7 +125,7 @@ class Measurer:
         try:
             for inputs in device.hard_inputs:
                 device.fill(inputs.patterns)
-                device.poison()
+                device.reset()
                 contender.once()
                 if fault := inputs.fault(device.outputs):
                     return Failure(FailureKind.WRONG, fault)

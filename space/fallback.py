@@ -9,6 +9,8 @@ from metasched.ir.stmt import BLOCK, THREAD
 from metasched.schedule.schedule import Schedule
 from metasched.space.crossings import LONGEST_STEP, largest_first, steps_of
 from metasched.space.fusion import absorb_producers, cache_result
+from metasched.space.scans import scans
+from metasched.space.scatters import scatters
 from metasched.space.structure import LONGEST_RUN, by_kind, covering, is_streaming, lane_counts, merged, task_counts
 from metasched.stages.state import Stage
 
@@ -17,6 +19,9 @@ _STRIDED_BYTES = 8  # between the loads of neighbouring threads
 
 
 def fallback(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
+    if sparse := next(sparse_variants(sch, stage, target), None):
+        yield sparse
+        return
     absorb_producers(sch, stage)
     length = math.prod(axis.extent for axis in sch.definition(stage).reduce_axes)
     if length > LONGEST_RUN:
@@ -25,10 +30,18 @@ def fallback(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str,
     yield "plain", sch
 
 
-def complete(sch: Schedule, target: Target) -> None:
+def sparse_variants(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
+    """Those of a scan or a scatter, under any rules. As they are written, they would take quadratic time."""
+    definition = sch.definition(stage)
+    if definition.scan or definition.scatter:
+        yield from (scans if definition.scan else scatters)(sch, stage, target)
+
+
+def complete(sch: Schedule, target: Target) -> Schedule:
     """Gives the fallback to each stage about which nothing has been decided."""
     while positions := sch.untouched():
-        next(fallback(sch, sch.stage(positions[-1]), target))
+        _, sch = next(fallback(sch, sch.stage(positions[-1]), target))
+    return sch
 
 
 def _most_lanes(definition: Definition) -> float:

@@ -44,6 +44,13 @@ def absorb_producers(sch: Schedule, stage: Stage, but: Collection[Stage] = ()) -
         sch.inline(found[-1], stage)
 
 
+def absorb_before(sch: Schedule, stage: Stage) -> None:
+    """`absorb_producers`, for a stage whose turn comes early. The reductions before it keep their epilogues."""
+    sources = (x for x in sch.known_stages if sch.definition(x).reducer and sch.is_untouched(x))
+    epilogues = (epilogue_of(sch, x) for x in sources if not sch.definition(x).scatter)
+    absorb_producers(sch, stage, but=list(filter(None, epilogues)))
+
+
 def split_divided_axes(sch: Schedule, stage: Stage, of: Collection[Buffer] | None = None) -> None:
     """Splits each spatial axis that a read divides by one of its factors, which leaves plainer reads.
 
@@ -102,6 +109,8 @@ def cache_result(sch: Schedule, stage: Stage, scope: str) -> Stage:
 def _is_worth_inlining(sch: Schedule, stage: Stage, consumer: Stage) -> bool:
     source, sink = sch.definition(stage), sch.definition(consumer)
     if source.reducer or source.buffer.scope != "global" or sch.is_output(stage) or not sch.is_untouched(stage):
+        return False
+    if sch.is_start(stage):
         return False
     reads = sum(isinstance(node, Access) and node.buffer is source.buffer for node in walk(sink.body))
     is_plain = all(index in source.axes for index in source.indices)

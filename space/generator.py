@@ -11,7 +11,7 @@ from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
 from metasched.space.classic import classic_tiling
 from metasched.space.cpu import cpu_tiling, nested_cpu_tiling
-from metasched.space.fallback import complete, fallback
+from metasched.space.fallback import complete, fallback, sparse_variants
 from metasched.space.fusion import inline_elementwise, split_divided_axes
 from metasched.space.hopper import hopper_tiling
 from metasched.space.nested_registers import nested_register_tiling
@@ -98,17 +98,17 @@ def _variants(start: Schedule, target: Target, rules: Sequence[Rule], most: int)
     # Reductions go first, since they take the elementwise stages around them along.
     remaining = [stage for stage in start.known_stages if start.is_untouched(stage)]
     reductions = [stage for stage in remaining if start.definition(stage).reducer]
+    sparse = [stage for stage in reductions if start.definition(stage).scan or start.definition(stage).scatter]
+    reductions = [stage for stage in reductions if stage not in sparse]
     for stage in reductions:
         split_divided_axes(start, stage)
         outline_lookups(start, stage)
     variants = [_Variant(start)]
-    for stage in reductions + [stage for stage in reversed(remaining) if stage not in reductions]:
+    for stage in dict.fromkeys([*sparse, *reductions, *reversed(remaining)]):
         variants = [longer for variant in variants for longer in variant.extended(stage, target, rules)]
         kept = heapq.nsmallest(most, variants, key=lambda variant: (variant.is_mixed, variant.rank))
         variants = [variant for variant in variants if variant in kept]
-    for variant in variants:
-        complete(variant.schedule, target)
-    return variants
+    return [variant._replace(schedule=complete(variant.schedule, target)) for variant in variants]
 
 
 def _frugal(variants: list[_Variant]) -> list[_Variant]:
@@ -143,6 +143,8 @@ def _listed(rules: Rules) -> list[Rule]:
 
 
 def _options(schedule: Schedule, stage: Stage, target: Target, rules: Sequence[Rule]) -> list[tuple[str, Schedule]]:
+    if sparse := list(sparse_variants(schedule.copy(), stage, target)):
+        return sparse
     found = [variant for rule in rules for variant in _applied(rule, schedule.copy(), stage, target)]
     return [each for each in found if _has_order(each[1])] or list(fallback(schedule.copy(), stage, target))
 

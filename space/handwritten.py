@@ -35,8 +35,7 @@ def _sketches(source: object, workload: Workload, target: Target) -> Iterator[Sk
         raise ArgumentError(f"a space is a function of a Schedule, a Schedule or a Sketch, not {source!r:.80}")
     traces: dict[Trace, None] = {}
     for schedule in [source.copy()] if isinstance(source, Schedule) else _runs(source, workload):
-        complete(schedule, target)
-        traces[schedule.trace.undecided()] = None
+        traces[complete(schedule, target).trace.undecided()] = None
     for trace in list(traces)[:_MAX_SKETCHES]:
         yield Sketch(workload, trace, getattr(source, "__name__", "by hand"))
 

@@ -13,6 +13,7 @@ from metasched.ir.expr import Access, Expr, variables
 from metasched.ir.extent import is_fixed
 from metasched.ir.loads import loaded_indices
 from metasched.ir.stmt import BLOCK, WARPGROUP
+from metasched.schedule.algebra import block_scaled
 from metasched.schedule.schedule import Schedule
 from metasched.space.chains import WIDEST_TILE, Chain, Matrix, chains
 from metasched.space.fusion import cache_operands
@@ -31,7 +32,11 @@ Variants = Iterator[tuple[str, Schedule]]
 
 
 def hopper_tiling(sch: Schedule, stage: Stage, target: Target) -> Variants:
-    if not (product := as_matrix_product(sch, stage, WARPGROUP_ATOMS, target)):
+    if is_scaled := bool(block_scaled(sch.definition(stage))):
+        with suppress(ScheduleError):
+            sch.scale_runs(stage)
+    atoms = [atom for atom in WARPGROUP_ATOMS if atom.is_coarse or not is_scaled]
+    if not (product := as_matrix_product(sch, stage, atoms, target)):
         return
     joined = sch.copy()
     if epilogue := _join_sibling(joined, stage, target):

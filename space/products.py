@@ -39,7 +39,7 @@ def as_matrix_product(
     if not outline_factors(sch, stage):
         return None
     usable = [x for x in atoms if target.capability in x.capabilities and not x.objection(sch.workload)]
-    if not _atom_for(sch.definition(stage), usable):
+    if not _atom_for(sch.definition(stage), usable) and any(atom.dtypes[0].is_half for atom in usable):
         _widen_float8(sch, stage)
     atom = _atom_for(sch.definition(stage), usable)
     return MatrixProduct(atom, *sides) if atom and (sides := merged_sides(sch, stage, apart)) else None
@@ -93,7 +93,7 @@ def _widen_float8(sch: Schedule, stage: Stage) -> None:
     """Where no atom takes it as it is, it is decoded into the other factor's half precision, or else float16."""
     dtypes = [factor.dtype for factor in sch.definition(stage).factors]
     half = next((dtype for dtype in dtypes if dtype.is_half), DType.FLOAT16)
-    for position in (n for n, dtype in enumerate(dtypes) if dtype is DType.FLOAT8):
+    for position in (n for n, dtype in enumerate(dtypes) if dtype.is_float8):
         sch.outline(stage, position, dtype=half.value)
 
 

@@ -6,18 +6,17 @@ from contextlib import suppress
 
 from metasched.errors import Mismatch, ScheduleError
 from metasched.hardware.atoms import VECTOR_BYTES
-from metasched.hardware.target import WARP, Target
-from metasched.ir.stmt import BLOCK, THREAD, THREAD_ROW
+from metasched.hardware.target import Target
 from metasched.schedule.rows import Rows
 from metasched.schedule.schedule import Schedule
 from metasched.space.fusion import absorb_producers
 from metasched.space.repacking import copy_in_vectors
-from metasched.space.structure import by_kind, covering, merged
+from metasched.space.scatters import schedule_table
+from metasched.space.structure import covering
 from metasched.stages.state import Stage
 
 _TILES, _WIDEST_ON_A_CPU = (16, 32, 64, 128, 256), 64
 _FEW_SHARERS = 0.5  # with fewer rows for each matrix, it may be quicker to read a matrix for each row
-_THREADS, _TERMS_PER_LANE, _UNROLL_LIMIT = 256, 8, 16
 
 
 def row_orders(sch: Schedule, target: Target) -> Iterator[tuple[str, Schedule]]:
@@ -33,8 +32,8 @@ def row_orders(sch: Schedule, target: Target) -> Iterator[tuple[str, Schedule]]:
         yield "", sch
         return
     for tile in _tiles(sharers, target):
-        for table in (variant := sch.copy()).sort_rows(stages, tile):  # producers come first
-            _plainly(variant, table, target)
+        for table in (variant := sch.copy()).sort_rows(stages, tile):
+            variant = _with_table(variant, table, target)
         variant.stages()  # gives handles on the others that it has added
         name, gathers = f"rows sorted into {tile}s", _gathers(variant, stages)
         yield from _renamed(name, row_orders(variant.copy(), target))
@@ -97,20 +96,10 @@ def _gathers(sch: Schedule, stages: list[Stage]) -> list[Stage]:
     return [x for x in producers if sch.has_sorted_rows(x)]
 
 
-def _plainly(sch: Schedule, table: Stage, target: Target) -> None:
-    """The tables take little time, so they get no decisions, which would only multiply those of the products."""
+def _with_table(sch: Schedule, table: Stage, target: Target) -> Schedule:
+    """The stage that counts offsets to give a row's key, if there is one, counts as a table too."""
     absorb_producers(sch, table)
-    for source in filter(sch.is_untouched, sch.producers(table)):  # as when offsets are counted to give a row's key
-        if sch.definition(source).reducer_name == "sum" and len(sch.definition(source).reduce_axes) == 1:
-            _plainly(sch, source, target)
-    spatial, (terms,) = by_kind(sch.loops(table))
-    results = merged(sch, spatial)
-    if not target.is_gpu:
-        sch.parallel(results)
-        return
-    lanes = covering((1, 2, 4, 8, 16, WARP), -(-terms.extent // _TERMS_PER_LANE))[-1]
-    (blocks, own), (steps, lane) = sch.split(results, [None, _THREADS // lanes]), sch.split(terms, [None, lanes])
-    sch.reorder([lane, steps])
-    for loop, binding in (blocks, BLOCK), (own, THREAD_ROW), (lane, THREAD):
-        sch.bind(loop, binding)
-    sch.auto_unroll(blocks, _UNROLL_LIMIT)
+    for source in filter(sch.is_untouched, sch.producers(table)):
+        if sch.definition(source).reducer_name == "sum" and not sch.definition(source).buffer.dtype.is_float:
+            sch = _with_table(sch, source, target)
+    return schedule_table(sch, table, target) if sch.is_untouched(table) else sch

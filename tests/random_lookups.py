@@ -105,6 +105,6 @@ def assert_right_on_any_indices(schedule, target, seed=0, count=2):
         if is_emulated:
             outputs = code(inputs, rng.choice(ORDERS))
         else:
-            outputs = _AtSizes(code, Signature(fixed.inputs, fixed.outputs), values)._call(inputs, None)
+            outputs = _AtSizes(code, Signature.of(fixed), values)._call(list(map(np.array, inputs)), None)
         fault = fault_of(fixed, inputs, outputs if isinstance(outputs, list | tuple) else [outputs])
         assert fault is None, f"{instance} at {values} on {target}: {fault}\n{schedule.trace}"

@@ -103,6 +103,6 @@ def assert_right_at_many_sizes(schedule, target, seed=0, count=3):
             outputs = code(inputs, rng.choice(ORDERS))
         else:
             kernel = ms.Kernel(instance, target, code, schedule.trace, 1, "generated")
-            outputs = _AtSizes(kernel, Signature(fixed.inputs, fixed.outputs), values)._call(inputs, None)
+            outputs = _AtSizes(kernel, Signature.of(fixed), values)._call(inputs, None)
         fault = fault_of(fixed, inputs, outputs if isinstance(outputs, list | tuple) else [outputs])
         assert fault is None, f"{instance} at {values} on {target}: {fault}\n{schedule.trace}"

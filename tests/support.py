@@ -57,6 +57,8 @@ def fault_of(workload, inputs, outputs):
 
 def run_on_cpu(source, workload, inputs):
     outputs = [np.full(t.nbytes, 0xFF, np.uint8).view(t.dtype.numpy).reshape(t.shape) for t in workload.outputs]
+    for output, number in getattr(workload, "updates", ()):
+        outputs[output][...] = inputs[number]
     CpuExecutable(compile_source(source))([array.ctypes.data for array in (*inputs, *outputs)])
     return outputs
 
@@ -113,8 +115,8 @@ def runner_of(schedule, target):
     workload, source = schedule.workload, generate(schedule.program(), target)
     if target.is_gpu and not target.device:
         return Twin(source, workload)
-    function = ms.Function(Signature(workload.inputs, workload.outputs), target, source)
-    return lambda inputs: [result] if isinstance(result := function(*inputs), np.ndarray) else result
+    function = ms.Function(Signature.of(workload), target, source)
+    return lambda inputs: [result] if isinstance(result := function(*map(np.array, inputs)), np.ndarray) else result
 
 
 def assert_right(schedule, target, orders=ORDERS[:2]):

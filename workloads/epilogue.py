@@ -47,7 +47,7 @@ class Epilogue(NamedTuple):
 
         A vector runs along the dimension `channel`, and so does a row, which has `row_rank` dimensions.
         """
-        inputs = list(operands)
+        inputs, given = list(operands), DType.BFLOAT16 if dtype.is_float8 else dtype
         for step in self.steps:
             if step in ACTIVATIONS:
                 result = _activated(result, step)
@@ -56,7 +56,7 @@ class Epilogue(NamedTuple):
             row = [dim if dim == channel % rank else None for dim in range(rank - row_rank, rank)]
             dims = [channel] if form == "vector" else row if form == "row" else list(range(rank))
             shape = [1 if dim is None else result.shape[dim] for dim in dims]
-            inputs.append(placeholder(shape, dtype, "bias" if step == "bias" else "residual"))
+            inputs.append(placeholder(shape, given, "bias" if step == "bias" else "residual"))
             result = _combined(result, step, inputs[-1], dims)
         return stored_as(inputs, result, dtype)
 

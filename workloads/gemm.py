@@ -9,6 +9,7 @@ from metasched.workloads.parameters import BadValue, Reading, batch_shape, choic
 
 _ORDERS = {"n": 1, "t": -1}  # slicing by -1 swaps the two dimensions of a transposed operand
 _LAYOUTS = ("nn", "nt", "tn", "tt")
+BLOCK = 128  # elements along the sum that share a scale
 
 
 def gemm(
@@ -55,23 +56,44 @@ def scaled_gemm(
     epilogue: object = None,
     bias_shape: object = "vector",
     residual_shape: object = "full",
+    weight_dtype: object = None,
 ) -> Reading:
-    """A · B, times a float32 scale for each operand or, with `scales=row`, for each row of A and each column of B."""
+    """A · B, with float32 scales: one for each operand, for each row of A and column of B, or for each block of them.
+
+    A block of A is 128 elements of one row, and one of B has 128 × 128.
+    """
     m, n, k, (dtype, out_dtype) = integer("m", m), integer("n", n), integer("k", k), dtypes(dtype, out_dtype)
     if not out_dtype.is_float:
         raise BadValue("out_dtype", f"out_dtype cannot be {out_dtype}: scales give floats")
-    layout, scales = choice("layout", layout, _LAYOUTS), choice("scales", scales, ("tensor", "row"))
+    layout, scales = choice("layout", layout, _LAYOUTS), choice("scales", scales, ("tensor", "row", "block"))
     steps, by_row = Epilogue.of(epilogue, bias_shape, residual_shape, out_dtype), scales == "row"
+    weight_dtype = weights_dtype(dtype, weight_dtype)
 
     def define() -> Workload:
-        A, B = (placeholder(shape, dtype, name) for shape, name in zip(_shapes(m, n, k, layout), "AB"))
+        A, B = map(placeholder, _shapes(m, n, k, layout), (dtype, weight_dtype), "AB")
+        if scales == "block":
+            return steps.after(*_in_blocks(A, B, layout), out_dtype, channel=-1, row_rank=2)
         of_a, of_b = placeholder((m, 1) * by_row, name="scale_a"), placeholder((1, n) * by_row, name="scale_b")
         product = matmul(A, B, layout)
         scaled = compute((m, n), lambda i, j: product[i, j] * (of_a[(i, 0) * by_row] * of_b[(0, j) * by_row]), "scaled")
         return steps.after([A, B, of_a, of_b], scaled, out_dtype, channel=-1, row_rank=2)
 
     keys = {"m": m, "n": n, "k": k, "dtype": dtype, "out_dtype": out_dtype, "layout": layout, "scales": scales}
-    return Reading(keys | steps.keys, define)
+    return Reading(keys | steps.keys | {"weight_dtype": weight_dtype}, define)
+
+
+def _in_blocks(A: Tensor, B: Tensor, layout: str) -> tuple[list[Tensor], Tensor]:
+    """The inputs, and the product. Each operand's scales lie as it does."""
+    a_order, b_order = (_ORDERS[letter] for letter in layout)
+    (m, k), (_, n) = A.shape[::a_order], B.shape[::b_order]
+    shapes = _shapes(m, -(-n // BLOCK), -(-k // BLOCK), layout)
+    (of_a, of_b), r = map(placeholder, shapes, ["float32"] * 2, ("scale_a", "scale_b")), reduce_axis(k, "k")
+
+    def element(i: Value, j: Value) -> Value:
+        left = A[(i, r)[::a_order]] * of_a[(i, r // BLOCK)[::a_order]]
+        return sum(left * (B[(r, j)[::b_order]] * of_b[(r // BLOCK, j // BLOCK)[::b_order]]), r)
+
+    return [A, B, of_a, of_b], compute((m, n), element, "C")
 
 
 def _shapes(m: int, n: int, k: int, layout: str) -> list[tuple[int, ...]]:

@@ -9,13 +9,13 @@ from typing import NamedTuple, cast
 from metasched.compute.size import PREFIX, Size
 from metasched.compute.workload import Workload
 from metasched.errors import DefinitionError, unknown
-from metasched.ir.dtype import DType, as_dtype
+from metasched.ir.dtype import LARGEST_FLOAT8, DType, as_dtype
 from metasched.ir.extent import Extent
 
 _MOST_DIGITS = 30
 # Far above what any model has, so that only a slip meets them.
 _MOST_SIZE, _MOST_STEP, _MOST_SAMPLES, _MOST_NUMBER = 2**32, 2**16, 256, 1000
-_OPERAND_DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT8, DType.INT8, DType.UINT8)
+_OPERAND_DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, *LARGEST_FLOAT8, DType.INT8, DType.UINT8)
 
 
 class Reading(NamedTuple):
@@ -117,20 +117,19 @@ def dtypes(dtype: object, out_dtype: object) -> tuple[DType, DType]:
     if operand not in _OPERAND_DTYPES:
         raise BadValue("dtype", f"operands cannot be {operand}; choose from {', '.join(_OPERAND_DTYPES)}")
     if out_dtype is None:
-        return operand, DType.BFLOAT16 if operand is DType.FLOAT8 else operand if operand.is_float else DType.INT32
+        return operand, DType.BFLOAT16 if operand.is_float8 else operand if operand.is_float else DType.INT32
     result = _dtype("out_dtype", out_dtype)
-    if result is DType.FLOAT8:
-        raise BadValue("out_dtype", f"out_dtype cannot be {result}, which is only read; choose float16 or bfloat16")
     if not result.is_float and (operand.is_float or result is not DType.INT32):
         raise BadValue("out_dtype", f"out_dtype cannot be {result}: it is a float type, or int32 for integer operands")
     return operand, result
 
 
 def weights_dtype(dtype: DType, given: object) -> DType:
-    """That of a product's second operand: the first one's, a byte of the other sign, or float8 beside halves."""
+    """That of a second operand: the first one's, a byte of the other sign, or float8 beside narrow floats."""
     if given is None:
         return dtype
-    allowed = [dtype, *[DType.FLOAT8] * dtype.is_half] if dtype.is_float else [DType.INT8, DType.UINT8]
+    floats = dict.fromkeys([dtype, *(LARGEST_FLOAT8 if dtype.is_narrow else ())])
+    allowed = list(floats) if dtype.is_float else [DType.INT8, DType.UINT8]
     if str(given) == "int4" or _dtype("weight_dtype", given) not in allowed:
         hint = "; quantized_gemm takes floats with int8 or int4 weights" * dtype.is_float
         raise BadValue("weight_dtype", f"with dtype={dtype}, weight_dtype must be {' or '.join(allowed)}{hint}")
@@ -138,6 +137,6 @@ def weights_dtype(dtype: DType, given: object) -> DType:
 
 
 def float_dtypes(dtype: object, out_dtype: object) -> tuple[DType, DType]:
-    if not (operand := _dtype("dtype", dtype)).is_float or operand is DType.FLOAT8:
+    if not (operand := _dtype("dtype", dtype)).is_float or operand.is_float8:
         raise BadValue("dtype", f"this operator takes float32, float16 or bfloat16, not {operand}")
     return dtypes(dtype, out_dtype)

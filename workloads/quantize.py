@@ -74,7 +74,7 @@ def quantize(
         zero_points = flag("zero_points", zero_points)
     except DefinitionError as error:
         raise ArgumentError(f"quantize: {error}") from None
-    if not scale_type.is_float or scale_type is DType.FLOAT8:
+    if not scale_type.is_float or scale_type.is_float8:
         raise ArgumentError(f"quantize: the scales cannot be {scale_type}; dtype is that of the activations")
     groups = exact.astype(np.float32).reshape(len(exact), -1, size or exact.shape[1])
     least, most = np.minimum(groups.min(-1, keepdims=True), 0), np.maximum(groups.max(-1, keepdims=True), 0)

@@ -42,7 +42,10 @@ def build(what: Buildable, target: str | Target | None = None) -> Function:
     with _deep_stack():
         program, hardware = _prepared(what, target)
         binary = compile_source(generate(_lowered(program, hardware), hardware))
-    signature = Signature(program.inputs, program.outputs, updates_outputs=isinstance(what, Program | Module))
+    if isinstance(what, Program | Module):
+        signature = Signature(program.inputs, program.outputs, updates_outputs=True)
+    else:
+        signature = Signature.of(what if isinstance(what, Workload) else what.workload)
     return Function(signature, hardware, binary)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from metasched.compute.workload import Workload, check_workload
 from metasched.errors import ArgumentError
 from metasched.hardware.target import Target
-from metasched.runtime.arguments import matching
+from metasched.runtime.arguments import Signature, matching, with_numbers_as_arrays
 from metasched.search.interfaces import Runner
 
 MakeRunner = Callable[[Workload, Target], Runner]
@@ -21,6 +21,7 @@ def with_examples(runner: MakeRunner, workload: Workload, arrays: Sequence[Any])
         raise ArgumentError(f"inputs must be a list with an array for each input, not {arrays!r:.80}")
     if not callable(runner) or "inputs" not in inspect.signature(runner).parameters:
         raise ArgumentError("with inputs, a runner of your own must take them by the keyword inputs")
+    arrays = with_numbers_as_arrays(Signature.of(workload), arrays)
     shapes = [tuple(getattr(array, "shape", ())) for array in arrays]
     at_samples = [workload.at(**sample).inputs for sample in workload.samples]
     tensors = next((each for each in at_samples if [x.shape for x in each] == shapes), at_samples[-1])

@@ -38,7 +38,7 @@ def structural_equal(left: Tree, right: Tree) -> bool:
 def first_difference(left: Tree, right: Tree) -> str | None:
     """The path to the first place where the two differ, and how; None if they are structurally equal."""
     trees = (
-        Graph(x.inputs, x.stages, x.outputs, "+".join(x.math)) if isinstance(x, Workload) else x
+        Graph(x.inputs, x.stages, x.outputs, "+".join(x.math), x.updates) if isinstance(x, Workload) else x
         for x in map(_checked, (left, right))
     )
     root = type(left).__name__.lower()

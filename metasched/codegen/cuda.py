@@ -291,7 +291,7 @@ def _tensor(call: Call) -> Buffer:
 
 def _template(call: Call) -> str:
     required = () if call.name in _TMA_TENSOR else INTRINSICS[call.name].attrs
-    keys = *required, *(call.attrs.keys() & {"multicast", "cached"})
+    keys = *required, *(call.attrs.keys() & {"multicast", "cached", "e5m2"})
     arguments = [str(int_attr(call.attrs, key)).lower() for key in keys]
     return f"<{', '.join(arguments)}>" if arguments else ""
 
@@ -312,7 +312,8 @@ def _wgmma_wrapper(call: Call) -> str:
             ]
         )
     elif adds:
-        form, options = "k32.f32.e4m3.e4m3", "adds, 1, 1"
+        formats = "".join(".e5m2" if int_attr(attrs, "e5m2") & operand else ".e4m3" for operand in (1, 2))
+        form, options = f"k32.f32{formats}", "adds, 1, 1"
     else:
         signs = "".join(".s8" if attrs[key] else ".u8" for key in ("signed_a", "signed_b"))
         element, constraint, form, options = "int", "r", f"k32.s32{signs}", "1"

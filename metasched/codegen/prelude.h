@@ -100,10 +100,23 @@ static inline float ms_from_float16(ms_float16 half) {
 }
 
 // Its bits, moved up, are those of a half that is 256 times smaller. It has one NaN, and no infinity.
-typedef unsigned char ms_float8_e4m3fn;
+typedef unsigned char ms_float8_e4m3fn, ms_float8_e5m2;
 static inline float ms_from_float8_e4m3fn(ms_float8_e4m3fn byte) {
   return 256 * ms_from_float16(ms_pick((byte & 0x7f) == 0x7f, 0x7e00, (byte & 0x80) << 8 | (byte & 0x7f) << 7));
 }
+
+static inline float ms_from_float8_e5m2(ms_float8_e5m2 byte) { return ms_from_float16(byte << 8); }
+
+// Rounds to the nearest of so many bits of fraction, and saturates. `least` is the exponent field of the least normal value.
+static inline unsigned char ms_to_float8(float value, int bits, unsigned least, float largest) {
+  const float size = fabsf(value) < largest ? fabsf(value) : largest, unit = ms_value((least + 23 - bits) << 23);
+  const unsigned magnitude = ms_bits(size), dropped = 23 - bits;
+  const unsigned normal = (magnitude - ((least - 1) << 23) + (1u << (dropped - 1)) - 1 + (magnitude >> dropped & 1)) >> dropped;
+  const unsigned subnormal = ms_bits(size + unit) - ms_bits(unit);  // the addition does the rounding
+  return value != value ? 0x7f : (magnitude < least << 23 ? subnormal : normal) | (ms_bits(value) >> 24 & 0x80);
+}
+static inline ms_float8_e4m3fn ms_to_float8_e4m3fn(float value) { return ms_to_float8(value, 3, 121, 448); }
+static inline ms_float8_e5m2 ms_to_float8_e5m2(float value) { return ms_to_float8(value, 2, 113, 57344); }
 
 static inline ms_float16 ms_to_float16(float value) {
   unsigned magnitude = ms_bits(value) & 0x7fffffff;

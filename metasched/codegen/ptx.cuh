@@ -40,7 +40,7 @@ MS_INLINE float ms_near_erf(float x) {
 // The compiler keeps this product, and with it the freedom to place `x` anywhere.
 MS_INLINE float ms_unpinned(float x) { return __fmul_rn(x, 1.0f); }
 
-typedef unsigned char ms_float8_e4m3fn;
+typedef unsigned char ms_float8_e4m3fn, ms_float8_e5m2;
 MS_INLINE float ms_from_float8_e4m3fn(ms_float8_e4m3fn byte) {
 #if __CUDA_ARCH__ >= 890
   unsigned pair;
@@ -50,6 +50,29 @@ MS_INLINE float ms_from_float8_e4m3fn(ms_float8_e4m3fn byte) {
   return (byte & 0x7f) == 0x7f ? MS_NAN : 256 * ms_from_float16((byte & 0x80) << 8 | (byte & 0x7f) << 7);
 #endif
 }
+MS_INLINE float ms_from_float8_e5m2(ms_float8_e5m2 byte) { return ms_from_float16(byte << 8); }
+
+#if __CUDA_ARCH__ >= 890
+#define MS_TO_FLOAT8(name, format)                                                         \
+  MS_INLINE unsigned char name(float value) {                                              \
+    unsigned short pair;                                                                   \
+    asm("cvt.rn.satfinite." format "x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));        \
+    return pair;                                                                           \
+  }
+MS_TO_FLOAT8(ms_to_float8_e4m3fn, "e4m3")
+MS_TO_FLOAT8(ms_to_float8_e5m2, "e5m2")
+#else
+// Rounds to the nearest of so many bits of fraction, and saturates. `least` is the exponent field of the least normal value.
+MS_INLINE unsigned char ms_to_float8(float value, int bits, unsigned least, float largest) {
+  const float size = fabsf(value) < largest ? fabsf(value) : largest, unit = __uint_as_float((least + 23 - bits) << 23);
+  const unsigned magnitude = __float_as_uint(size), dropped = 23 - bits;
+  const unsigned normal = (magnitude - ((least - 1) << 23) + (1u << (dropped - 1)) - 1 + (magnitude >> dropped & 1)) >> dropped;
+  const unsigned subnormal = __float_as_uint(size + unit) - __float_as_uint(unit);  // the addition does the rounding
+  return value != value ? 0x7f : (magnitude < least << 23 ? subnormal : normal) | (__float_as_uint(value) >> 24 & 0x80);
+}
+MS_INLINE ms_float8_e4m3fn ms_to_float8_e4m3fn(float value) { return ms_to_float8(value, 3, 121, 448); }
+MS_INLINE ms_float8_e5m2 ms_to_float8_e5m2(float value) { return ms_to_float8(value, 2, 113, 57344); }
+#endif
 
 namespace ms {
 
@@ -277,6 +300,12 @@ template <bool, bool Compensated> MS_INLINE void mma(float* d, const float* left
 }
 #endif
 
+MS_INLINE void atomic_sum(float* place, float term) { atomicAdd(place, term); }
+MS_INLINE void atomic_sum(int* place, int term) { atomicAdd(place, term); }
+MS_INLINE void atomic_sum(long long* place, long long term) { atomicAdd((unsigned long long*)place, term); }
+template <class T, class Term> MS_INLINE void atomic_max(T* place, Term term) { atomicMax(place, (T)term); }
+template <class T, class Term> MS_INLINE void atomic_min(T* place, Term term) { atomicMin(place, (T)term); }
+
 #if __CUDA_ARCH__ >= 900
 // Waits until the stream's earlier kernels are complete, and then lets the next one start and come as far as this.
 MS_INLINE void await_earlier_kernels() {
@@ -400,7 +429,7 @@ MS_INLINE void wgmma_starting(float* d, long long a, long long b, bool adds);
 template <int N, bool Bfloat16, bool TransposeB>
 MS_INLINE void wgmma_from_registers(float* d, const unsigned short* halves, long long b);
 template <int N, bool SignedA, bool SignedB> MS_INLINE void wgmma_int8(int* d, long long a, long long b);
-template <int N> MS_INLINE void wgmma_fp8(float* d, long long a, long long b, bool adds);
+template <int N, int E5M2 = 0> MS_INLINE void wgmma_fp8(float* d, long long a, long long b, bool adds);
 MS_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 MS_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending> MS_INLINE void wgmma_wait() {

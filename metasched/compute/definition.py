@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from metasched.compute.forms import Scan, Scatter
 from metasched.compute.size import as_extent
 from metasched.ir.affine import Affine, affine
 from metasched.ir.caching import Caching
@@ -143,6 +144,25 @@ class Definition(Caching):
     def factors(self) -> tuple[Access, ...]:
         """Those of its product, if it has just one."""
         return self.products[0] if len(self.products) == 1 else ()
+
+    @cached_property
+    def scan(self) -> Scan | None:
+        return Scan.of(self)
+
+    @cached_property
+    def scatter(self) -> Scatter | None:
+        return Scatter.of(self)
+
+    @property
+    def terms_per_result(self) -> int:
+        """As it is written."""
+        return math.prod(as_extent(axis.extent) for axis in self.reduce_axes)
+
+    @cached_property
+    def points(self) -> int:
+        """How often its body must be evaluated."""
+        spared = self.reduce_axes if self.scan else self.scatter.places if self.scatter else ()
+        return math.prod(as_extent(axis.extent) for axis in self.axes if axis not in spared)
 
     @cached_property
     def key_of_rows(self) -> Expr | None:

@@ -11,6 +11,7 @@ from metasched.errors import ArgumentError
 from metasched.ir.expr import Access, Buffer, Const, Expr, Symbol, rewrite, zero
 from metasched.ir.extent import shape_at
 from metasched.ir.ranges import Ranges, guarded_nodes
+from metasched.ir.simplify import simplify
 
 
 class Remainder(NamedTuple):
@@ -30,6 +31,11 @@ def without_empty_tensors(workload: Workload, values: Mapping[Symbol, int]) -> R
     tensors: dict[Buffer, Tensor] = {x: placeholder(shape, x.dtype, x.name) for x, shape in given if all(shape)}
     constants: dict[Symbol, Expr] = {symbol: Const(value) for symbol, value in values.items()}
 
+    identities: dict[Buffer, Expr] = {}
+
+    def identity_if_empty(node: Expr) -> Expr | None:
+        return identities.get(node.buffer) if isinstance(node, Access) else None
+
     def zero_if_empty(node: Expr) -> Expr | None:
         return zero(node.dtype) if isinstance(node, Access) and node.buffer not in tensors.values() else None
 
@@ -40,13 +46,13 @@ def without_empty_tensors(workload: Workload, values: Mapping[Symbol, int]) -> R
         if old.reducer and not all(new):
             for buffer, identity in zip(old.buffers, old.reducer.identity):
                 (tensors[buffer],) = stage([buffer.name], axes[: len(old.spatial_axes)], [identity])
+                identities[tensors[buffer]] = identity
             continue
-        terms = moved(old, axes, tensors, constants)
         known = Ranges.of_extents({axis: axis.extent for axis in axes})
+        terms = [simplify(rewrite(x, identity_if_empty), known) for x in moved(old, axes, tensors, constants)]
         for node, ranges in (pair for term in terms for pair in guarded_nodes(term, known)):
             if isinstance(node, Access) and zero_if_empty(node) and ranges.reachable:
                 raise ArgumentError(f"{names[0]} needs an element of {node.buffer.name}, which has none")
         tensors.update(zip(old.buffers, stage(names, axes, [rewrite(x, zero_if_empty) for x in terms], old.reducer)))
     inputs, outputs = ([n for n, x in enumerate(side) if x in tensors] for side in (workload.inputs, workload.outputs))
-    taken, made = [tensors[workload.inputs[n]] for n in inputs], [tensors[workload.outputs[n]] for n in outputs]
-    return Remainder(Workload(taken, made, workload.name) if made else None, inputs, outputs)
+    return Remainder(workload.with_tensors(tensors, workload.name) if outputs else None, inputs, outputs)

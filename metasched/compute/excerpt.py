@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from metasched.compute.definition import COSTLY, Axis, Definition
-from metasched.compute.reference import Array, Box, Reference
+from metasched.compute.reference import Array, Box, Change, Reference
 from metasched.compute.workload import Workload
-from metasched.ir.dtype import FLOAT32, DType
+from metasched.ir.dtype import FLOAT32
 from metasched.ir.expr import Buffer, Expr, Op, op
 from metasched.ir.ranges import Ranges
 
@@ -109,7 +109,9 @@ class RoundedExcerpt(Excerpt):
     def __init__(self, workload: Workload, elements: Elements, boxes: Boxes, run: int, draw: int) -> None:
         self._run, (self._sign, self._overflow), self._rng = run, DRAWS[draw], np.random.default_rng(draw)
         self._is_fast = "fast" in workload.math
-        self._has_coarse_products = "tf32" in workload.math or any(x.dtype is DType.FLOAT8 for x in workload.inputs)
+        self._has_coarse_products = "tf32" in workload.math or any(
+            x.buffer.dtype.is_float8 for stage in workload.stages for x in stage.operands
+        )
         super().__init__(workload, elements, boxes)
 
     def _evaluated(self, expr: Expr, grids: dict[Expr, Array]) -> Array:
@@ -128,8 +130,21 @@ class RoundedExcerpt(Excerpt):
             return results
         (sizes,) = super()._stage(stage, [op("abs", factor) for factor in factors], spans)
         sizes = np.broadcast_to(sizes, [len(spans[axis]) for axis in stage.spatial_axes])
-        disturbed = _rounded(results[0] + self._noise(self._error_of(stage, len(factors) == 2) * sizes))
-        return [disturbed if self._overflow is None else np.where(sizes < _MAY_OVERFLOW, disturbed, self._overflow)]
+        return [self._disturbed(results[0], self._error_of(stage, len(factors) == 2), sizes)]
+
+    def _sparse(self, stage: Definition, spans: dict[Axis, range], change: Change = np.asarray) -> list[Array]:
+        results = super()._sparse(stage, spans)
+        if stage.reducer_name != "sum" or stage.buffer.dtype is not FLOAT32:
+            return results
+        # A scatter adds its terms to an element one by one.
+        length = (
+            min(stage.terms_per_result, self._run) if stage.scan else super()._sparse(stage, spans, np.ones_like)[0]
+        )
+        return [self._disturbed(results[0], _TERM_ERROR * (1 + length), super()._sparse(stage, spans, np.abs)[0])]
+
+    def _disturbed(self, sums: Array, error: float | Array, sizes: Array) -> Array:
+        disturbed = _rounded(sums + self._noise(error * sizes))
+        return disturbed if self._overflow is None else np.where(sizes < _MAY_OVERFLOW, disturbed, self._overflow)
 
     def _error_of(self, stage: Definition, has_factors: bool) -> float:
         """Tensor cores and libraries add up a whole matrix product in one accumulator."""

@@ -93,8 +93,7 @@ class _Shapes:
             if key not in known:
                 known[key] = stage([buffer.name for buffer in each.buffers], axes, values, each.reducer)
             made |= zip(each.buffers, known[key])
-        inputs, outputs = ([made[x] for x in side] for side in (old.inputs, old.outputs))
-        return Workload(inputs, outputs, old.name, math="+".join(old.math) or "ieee")
+        return old.with_tensors(made, old.name)
 
     def _to_cut_for(self, value: Expr) -> Expr:
         """A product's axes stay whole under a mask with a pattern, or its tiles would be as small as the pattern."""

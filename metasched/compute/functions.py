@@ -44,10 +44,8 @@ def _holds(branch: Value, other: Value) -> bool:
 
 
 def cast(value: Operand, dtype: object) -> Value:
-    """`value` as `dtype`. Floats round to the nearest float, and towards zero to an integer, which saturates."""
+    """`value` as `dtype`. Floats round to the nearest, and towards zero to an integer. That and float8 saturate."""
     source, target = as_value(value), as_dtype(dtype)
-    if source.dtype is not target and target is DType.FLOAT8:
-        raise DefinitionError(f"{target} can be read, but nothing can be cast to it; store float16 or bfloat16")
     if source.dtype is not target and (source.dtype.is_narrow or target.is_narrow):
         source = converted(source, FLOAT32)
     if target is DType.BOOL and source.dtype is not target:

@@ -1,6 +1,7 @@
 """Tries the laws that schedules rely on a reducer for, with a few small operands, among which ties are common."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -15,17 +16,18 @@ _Partial = list[Array]  # an array for each result of a reducer
 _Law = tuple[str, list[_Partial], _Partial, _Partial]  # its wording, its operands and the sides that must agree
 
 
-def check_reducer(reducer: Reducer, values: Sequence[Expr], name: str) -> None:
-    """Raises `DefinitionError` unless it can reduce `values` in any order, with identities among them."""
+def check_reducer(reducer: Reducer, values: Sequence[Expr], name: str, is_ordered: bool = False) -> None:
+    """Raises `DefinitionError` unless it can reduce `values` in any order or grouping, with identities among them."""
     if any(accesses(x) or not {*variables(x)} <= {*reducer.left, *reducer.right} for x in reducer.results):
         raise DefinitionError(f"the function of {name} may use only its two arguments")
     a, b, c = _operands(values, may_be_negative=True)
     with np.errstate(all="ignore"):
-        broken = _first_broken([*_identity_laws(reducer, a), *_order_laws(reducer, a, b, c)])
+        broken = _first_broken([*_identity_laws(reducer, a), *list(_order_laws(reducer, a, b, c))[is_ordered:]])
     if broken:
-        raise DefinitionError(f"{name} may run in any order, so {broken}")
+        raise DefinitionError(f"{name} may run in any {'grouping' if is_ordered else 'order'}, so {broken}")
 
 
+@lru_cache(maxsize=256)
 def order_fault(reducer: Reducer) -> str | None:
     """Why the order of its operands matters, if trials show that. Their range is unknown, so all are positive."""
     if foreign_operations(*reducer.results):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from metasched.compute.definition import Axis
 from metasched.compute.functions import cast, where
 from metasched.compute.laws import check_reducer
 from metasched.compute.size import Size, as_extent
@@ -12,7 +13,7 @@ from metasched.compute.tensor import Axes, reduce_axes, reduction
 from metasched.compute.value import Operand, Value, arithmetic_dtype, as_value, converted
 from metasched.errors import DefinitionError
 from metasched.ir.dtype import BOOL, INDEX, DType
-from metasched.ir.expr import Const, Var, constant, ravel
+from metasched.ir.expr import Const, Var, constant, op, ravel, variables
 from metasched.ir.extent import at_most
 from metasched.ir.reducer import Reducer, built_in_reducer
 
@@ -54,15 +55,19 @@ class reducer:
     name: str = "reducer"
 
     def __call__(self, value: Operand | Sequence[Operand], axis: Axes) -> Any:
+        made, values = self._checked(value, is_ordered=False)
+        results = reduction(str(self.name), made, values, reduce_axes(axis, str(self.name)))
+        return tuple(results) if isinstance(self.identity, Sequence) else results[0]
+
+    def _checked(self, value: Operand | Sequence[Operand], is_ordered: bool) -> tuple[Reducer, list[Value]]:
         name, identity = str(self.name), _parts(self.identity)
         values = [as_value(part) for part in _parts(value)]
         if not values or len(values) != len(identity):
             raise DefinitionError(f"{name} has an identity of {len(identity)} values, but got {len(values)} to reduce")
         values = [value if value.dtype is BOOL else _widened(value) for value in values]
         made = self._for_dtypes([value.dtype for value in values])
-        check_reducer(made, [value.expr for value in values], name)
-        results = reduction(name, made, values, reduce_axes(axis, name))
-        return tuple(results) if isinstance(self.identity, Sequence) else results[0]
+        check_reducer(made, [value.expr for value in values], name, is_ordered)
+        return made, values
 
     def _for_dtypes(self, dtypes: list[DType]) -> Reducer:
         left, right = (tuple(Var(f"{side}{n}", dtype) for n, dtype in enumerate(dtypes)) for side in "ab")
@@ -88,6 +93,30 @@ class reducer:
         if not isinstance(number, Const) or not (dtype.is_float or constant(number.value, dtype).value == number.value):
             raise DefinitionError(f"the identity of {self.name} must be a number of the dtype {dtype}")
         return constant(number.value, dtype)
+
+
+def scan(function: Callable[[Value], Any], axis: Value, by: Callable[..., Any] = sum) -> Any:
+    """The reduction of `function(r)` for r from 0 up to and including `axis`, which is an index of the stage.
+
+    `by` is `sum`, `max`, `min` or a `reducer`, which takes the terms in order and so need not be commutative.
+    """
+    if not (isinstance(axis, Value) and isinstance(axis.expr, Axis) and not axis.expr.reduces):
+        raise DefinitionError("ms.scan runs up to one of the indices that ms.compute gives its function")
+    along = Axis("r", extent=axis.expr.extent, reduces=True)
+    if isinstance(by, reducer):
+        made, values = by._checked(function(Value(along)), is_ordered=True)
+    elif by in (sum, max, min):
+        values = [_widened(as_value(function(Value(along))))]
+        made = built_in_reducer(by.__name__, values[0].dtype)
+    else:
+        raise DefinitionError(f"ms.scan reduces by ms.sum, ms.max, ms.min or an ms.reducer, not by {by!r:.80}")
+    if axis.expr in variables(*(value.expr for value in values)):
+        raise DefinitionError(f"the terms of a scan cannot depend on {axis.expr.name}, up to which it runs")
+    terms = [
+        Value(op("select", op("le", along, axis.expr), x.expr, start), x) for x, start in zip(values, made.identity)
+    ]
+    results = reduction("scan", made, terms, [along])
+    return tuple(results) if isinstance(by, reducer) and isinstance(by.identity, Sequence) else results[0]
 
 
 def _parts(given: object) -> list[Any]:

@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,12 +21,13 @@ from metasched.compute.size import as_extent
 from metasched.compute.workload import Workload, check_workload
 from metasched.errors import ArgumentError
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, flattened, uncast, variables, walk
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, flattened, substitute, uncast, variables, walk
 from metasched.ir.extent import shape_at
 from metasched.ir.reducer import Reducer
 
 Array = NDArray[Any]
 Box = tuple[range, ...]
+Change = Callable[[Array], Array]
 
 CHUNK = 2**25  # the most elements in one temporary array
 _CACHED_CHUNK = 2**19  # without BLAS, temporaries are best kept in the cache
@@ -130,8 +132,43 @@ class Reference:
         stage = self._stages[buffer]
         spans = dict(zip(stage.axes, (*box, *(range(axis.extent) for axis in stage.reduce_axes))))
         results = [np.empty(tuple(map(len, box)), working_dtype(each.dtype)) for each in stage.buffers]
-        self._in_chunks(stage, spans, results, threads)
+        if stage.scan or stage.scatter:
+            results = self._sparse(stage, spans)
+        else:
+            self._in_chunks(stage, spans, results, threads)
         return results[stage.buffers.index(buffer)]
+
+    @np.errstate(all="ignore")
+    def _sparse(self, stage: Definition, spans: dict[Axis, range], change: Change = np.asarray) -> list[Array]:
+        """A scan or a scatter, from each of its terms once, after a `change`."""
+        reducer, own = stage.reducer, {axis: spans[axis] for axis in stage.spatial_axes}
+        assert reducer
+        if scan := stage.scan:
+            wanted, dim = own[scan.axis], stage.axes.index(scan.axis)
+            terms = [change(self._at_all(x, own | {scan.axis: range(wanted[-1] + 1)})) for x in scan.terms]
+            return [
+                x[(*[slice(None)] * dim, slice(wanted[0], None, wanted.step))] for x in _scanned(reducer, terms, dim)
+            ]
+        assert stage.scatter
+        places, condition, term = stage.scatter
+        sources = {axis: span for axis, span in spans.items() if axis not in places}
+        counts, position = self._at_all(condition, sources), np.zeros((), np.int64)
+        for axis, span in own.items():
+            index, rest = np.divmod(self._at_all(places.get(axis, axis), sources, sparse=True) - span.start, span.step)
+            counts, position = counts & (rest == 0) & (index >= 0) & (index < len(span)), position * len(span) + index
+        result = np.full(list(map(len, own.values())), reducer.identity[0].value, working_dtype(term.dtype))
+        where = np.broadcast_to(position, counts.shape)[counts]
+        _REDUCERS[reducer.name].at(result.reshape(-1), where, change(self._at_all(term, sources))[counts])
+        return [result]
+
+    def _at_all(self, expr: Expr, spans: dict[Axis, range], sparse: bool = False) -> Array:
+        """With a dimension for each axis. If it is `sparse`, those that make no difference have one element."""
+        used = {axis: span if axis in variables(expr) or not sparse else span[:1] for axis, span in spans.items()}
+        result, axes = np.empty(list(map(len, used.values())), working_dtype(expr.dtype)), tuple(used)
+        plain = {axis: replace(axis, reduces=False) for axis in axes}
+        each = Definition((), tuple(plain.values()), axes, substitute(expr, dict(plain.items())))
+        self._in_chunks(each, {plain[axis]: span for axis, span in used.items()}, [result], _THREADS)
+        return result
 
     def _stored(self, buffer: Buffer, box: Box) -> Array | None:
         """In the dtype that it is kept in, if it is an input or has been evaluated."""
@@ -276,6 +313,17 @@ def combined(reducer: Reducer, left: Sequence[Array], right: Sequence[Array]) ->
         return np.asarray(expr.value, working_dtype(expr.dtype)) if isinstance(expr, Const) else operands[expr]
 
     return [np.array(np.broadcast_to(value(result), left[0].shape)) for result in reducer.results]
+
+
+def _scanned(reducer: Reducer, arrays: list[Array], dim: int) -> list[Array]:
+    """For a user's reducer, each element takes in what lies 1, 2, 4 and so on before it."""
+    if reducer.name:
+        return [_REDUCERS[reducer.name].accumulate(arrays[0], dim, arrays[0].dtype)]
+    views = [np.moveaxis(array, dim, 0) for array in arrays]
+    for gap in (1 << n for n in range((len(views[0]) - 1).bit_length())):
+        for view, values in zip(views, combined(reducer, [x[:-gap] for x in views], [x[gap:] for x in views])):
+            view[gap:] = values
+    return arrays
 
 
 def _folded(reducer: Reducer, arrays: list[Array]) -> list[Array]:

@@ -15,6 +15,7 @@ from metasched.ir.expr import Buffer, Expr, Symbol, depth, walk
 from metasched.ir.expr_parser import ExprParser, buffer_type, elements, fail, lambda_names, positive, target_names, text
 from metasched.ir.printer import TextPrinter, call_text, literal_text, tuple_text, type_text
 from metasched.ir.reducer import BUILT_IN_REDUCERS, built_in_reducer
+from metasched.ir.stmt import Attr
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,15 @@ class Graph:
     stages: tuple[Definition, ...]
     outputs: tuple[Buffer, ...]
     math: str
+    updates: tuple[tuple[int, int], ...]
     DECLARES = ("inputs",)
 
 
 def print_workload(workload: Workload) -> str:
     check_workload(workload)
     printer = TextPrinter()
-    liberties = {"math": "+".join(workload.math)} if workload.math else {}
+    liberties: dict[str, Attr] = {"math": "+".join(workload.math)} if workload.math else {}
+    liberties |= {"updates": sum(workload.updates, ())} if workload.updates else {}
     sizes = [
         f"{printer.names.declare(x)}: {call_text('size', [str(x.sample)], {'least': x.least, 'unit': x.unit})}"
         for x in workload.symbols
@@ -75,9 +78,9 @@ class _Parser(ExprParser):
             fail(node, "a workload takes only its inputs, and returns its outputs")
         match node.decorator_list:
             case [ast.Name()]:
-                name, math = node.name, "ieee"
-            case [ast.Call(args=[label], keywords=[] | [ast.keyword("math")] as keywords)]:
-                name, math = text(label), text(keywords[0].value) if keywords else "ieee"
+                name, keys = node.name, {}
+            case [ast.Call(args=[label], keywords=keywords)] if {x.arg for x in keywords} <= {"math", "updates"}:
+                name, keys = text(label), {x.arg: x.value for x in keywords}
             case _:
                 fail(
                     node.decorator_list[0], 'expected only @workload, @workload("name") or @workload("name", math="…")'
@@ -89,8 +92,11 @@ class _Parser(ExprParser):
         try:
             for place in node.body[:-1]:
                 self.stage(place)
-            place, outputs = last, map(self.buffer, elements(last.value))
-            return Workload(inputs, [output for output in outputs if isinstance(output, Tensor)], name, math=math)
+            place, outputs = last, [x for x in map(self.buffer, elements(last.value)) if isinstance(x, Tensor)]
+            math, updates = text(keys["math"]) if "math" in keys else "ieee", keys.get("updates")
+            return Workload(
+                inputs, outputs, name, math=math, updates=_updates(updates, inputs, outputs) if updates else None
+            )
         except DefinitionError as error:
             fail(place, str(error))
 
@@ -134,9 +140,20 @@ class _Parser(ExprParser):
             self.names.update({axis.name: axis for axis in axes})
             values = list(map(self.typed, elements(body), dtypes))
         _check_expressions([*values, *(reducer.results if reducer else ())])
+        results = stage(names, axes, values, reducer)
         if reducer:
-            check_reducer(reducer, values, names[0])
-        self.names.update(zip(names, stage(names, axes, values, reducer)))
+            scan = results[0].definition.scan
+            check_reducer(reducer, scan.terms if scan else values, names[0], is_ordered=bool(scan))
+        self.names.update(zip(names, results))
+
+
+def _updates(node: ast.expr, inputs: list[Tensor], outputs: list[Tensor]) -> dict[Tensor, Tensor]:
+    """From the position of an output, that of its input, and so on."""
+    numbers = [x.value if isinstance(x, ast.Constant) else None for x in elements(node)]
+    pairs = list(zip(numbers[::2], numbers[1::2]))
+    if len(numbers) % 2 or not all(new in range(len(outputs)) and old in range(len(inputs)) for new, old in pairs):
+        fail(node, "expected the position of an output, that of the input which it updates, and so on")
+    return {dict(enumerate(outputs))[new]: dict(enumerate(inputs))[old] for new, old in pairs}  # type: ignore[index]
 
 
 def _reduce_axes(terms: ast.GeneratorExp, extent_of: Callable[[ast.expr], int]) -> Iterator[Axis]:

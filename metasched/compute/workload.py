@@ -25,7 +25,7 @@ from metasched.ir.extent import Extent, ceil_div, common_divisor, evaluated, sha
 from metasched.ir.reducer import Reducer
 from metasched.ir.symbols import ARITHMETIC, symbols_in
 
-LIBERTIES = ("tf32", "3xtf32", "fast")
+LIBERTIES = ("tf32", "3xtf32", "fast", "atomic")
 _ALIGNED_BYTES, _MOST_LEAST = 16, 1024
 
 
@@ -33,10 +33,18 @@ class Workload(Caching):
     """A kernel's job: to compute `outputs` from `inputs`, which it takes in this order.
 
     `math` lets it trade precision for speed: `tf32` or `3xtf32` in products of float32, and `fast` in functions.
+    With `atomic`, a scatter may add floats in an order that changes from call to call.
+    `updates` has the outputs that are written over an input, each with that input.
     """
 
     def __init__(
-        self, inputs: Iterable[Tensor], outputs: Iterable[Tensor], name: str | None = None, *, math: str = "ieee"
+        self,
+        inputs: Iterable[Tensor],
+        outputs: Iterable[Tensor],
+        name: str | None = None,
+        *,
+        math: str = "ieee",
+        updates: Mapping[Tensor, Tensor] | None = None,
     ) -> None:
         given, wanted = _tensors(inputs, "inputs"), _tensors(outputs, "outputs")
         if not wanted:
@@ -50,6 +58,7 @@ class Workload(Caching):
         # Set first, so that pickle meets producers before consumers and does not recurse along the chain.
         self.stages: tuple[Definition, ...] = _producers_first(given, wanted)
         self.inputs, self.outputs, self.math = given, wanted, liberties(math)
+        self.updates = _positions(updates or {}, given, wanted)  # of each such output, and of its input
         self.symbols = checked_symbols(given, self.stages)
         self.name = "+".join(tensor.name for tensor in wanted) if name is None else str(name)
 
@@ -58,6 +67,16 @@ class Workload(Caching):
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def updated(self) -> dict[Buffer, Buffer]:
+        return {self.outputs[output]: self.inputs[given] for output, given in self.updates}
+
+    def with_tensors(self, tensors: Mapping[Buffer, Tensor], name: str) -> Workload:
+        """The same job on other inputs and outputs. Those that have no counterpart are left out."""
+        inputs, outputs = ([tensors[x] for x in side if x in tensors] for side in (self.inputs, self.outputs))
+        updates = {tensors[new]: tensors[old] for new, old in self.updated.items() if new in tensors}
+        return Workload(inputs, outputs, name, math="+".join(self.math) or "ieee", updates=updates)
 
     @property
     def sizes(self) -> tuple[Size, ...]:
@@ -136,7 +155,7 @@ class Workload(Caching):
             axes = [replace(axis, extent=extent) for axis, extent in zip(old.axes, new, strict=True)]
             names, values = [buffer.name for buffer in old.buffers], moved(old, axes, tensors, symbols)
             tensors.update(zip(old.buffers, new_stage(names, axes, values, old.reducer)))
-        return Workload(inputs, map(tensors.__getitem__, self.outputs), name, math="+".join(self.math) or "ieee")
+        return self.with_tensors(tensors, name)
 
     @cached_property
     def stable_stages(self) -> tuple[Definition, ...]:
@@ -183,6 +202,7 @@ class Workload(Caching):
             ],
             [numbers[tensor] for tensor in self.outputs],
             *self.math,
+            *self.updates,
         ]
         return hashlib.sha256(json.dumps(structure).encode()).hexdigest()
 
@@ -190,10 +210,7 @@ class Workload(Caching):
     def flops(self) -> int:
         """The arithmetic of the reductions (2·m·n·k for a GEMM), or of all stages if none reduces."""
         counted = [stage for stage in self.stages if stage.reducer] or self.stages
-        return sum(
-            int(math.prod(as_extent(x.extent) for x in stage.axes)) * (_arithmetic(stage.body) + bool(stage.reducer))
-            for stage in counted
-        )
+        return sum(int(stage.points) * (_arithmetic(stage.body) + bool(stage.reducer)) for stage in counted)
 
     @property
     def nbytes(self) -> int:
@@ -241,7 +258,7 @@ def liberties(given: object) -> tuple[str, ...]:
     for word in sorted(words.difference(("ieee", *LIBERTIES))):
         raise DefinitionError(unknown("math", word, ("ieee", *LIBERTIES)))
     if len(words & {"tf32", "3xtf32"}) > 1 or ("ieee" in words and len(words) > 1):
-        raise DefinitionError(f"math={given} contradicts itself; only fast can be joined with tf32 or 3xtf32")
+        raise DefinitionError(f"math={given} contradicts itself; ieee stands alone, and tf32 excludes 3xtf32")
     return tuple(liberty for liberty in LIBERTIES if liberty in words)
 
 
@@ -259,6 +276,16 @@ def _tensors(given: object, role: str) -> tuple[Tensor, ...]:
     if len(set(tensors)) != len(listed):
         raise DefinitionError(f"a workload's {role} must be distinct tensors from ms.placeholder or ms.compute")
     return tensors
+
+
+def _positions(updates: object, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[tuple[int, int], ...]:
+    pairs: list[tuple[Any, Any]] = list(updates.items()) if isinstance(updates, Mapping) else [(None, None)]
+    if not all(new in outputs and old in inputs for new, old in pairs) or len({old for _, old in pairs}) < len(pairs):
+        raise DefinitionError("updates must give for some outputs, each an input of its own, as in {new_cache: cache}")
+    for new, old in pairs:
+        if (list(map(as_extent, new.shape)), new.dtype) != (list(map(as_extent, old.shape)), old.dtype):
+            raise DefinitionError(f"{new!r} cannot be written over {old!r}: their shapes or dtypes differ")
+    return tuple(sorted((outputs.index(new), inputs.index(old)) for new, old in pairs))
 
 
 def _producers_first(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> tuple[Definition, ...]:

@@ -43,6 +43,10 @@ class Texts:
         self.stamp, self.library = f"{STAMP}{workload.key} for {self.arch}", f"lib{name}.so"
         self._tensors, names = (*workload.inputs, *workload.outputs), Names(lambda _: False)
         self._parameters = [f"{'in' if x in workload.inputs else 'out'}_{names.declare(x)}" for x in self._tensors]
+        for output, number in workload.updates:  # one parameter stands for both
+            both = f"inout_{self._parameters[number].removeprefix('in_')}"
+            self._parameters[number] = self._parameters[len(workload.inputs) + output] = both
+        self._repeats = {len(workload.inputs) + output for output, _ in workload.updates}
         self._sizes = [f"size_{names.declare(size)}" for size in workload.sizes]
         self._parts = {f"{name}_{n}" if self._sizes else name: each.source for n, each in enumerate(variants)}
 
@@ -98,12 +102,12 @@ class Texts:
         def declared(number: int) -> str:
             dtype = self._tensors[number].dtype
             element = _TYPES.get(dtype, "void" if dtype.is_float else f"{dtype}_t")
-            return f"{'const ' * (number < len(self.workload.inputs))}{element}* {self._parameters[number]}"
+            return f"{'const ' * self._parameters[number].startswith('in_')}{element}* {self._parameters[number]}"
 
         return {
             "name": self.name,
-            "parameters": ", ".join(map(declared, range(len(self._tensors)))),
-            "names": ", ".join(self._parameters),
+            "parameters": ", ".join(declared(n) for n in range(len(self._tensors)) if n not in self._repeats),
+            "names": ", ".join(dict.fromkeys(self._parameters)),
             "size_parameters": "".join(f", int64_t {size}" for size in self._sizes),
             "size_names": "".join(f", {size}" for size in self._sizes),
             "arrays": ", ".join(f"(char*){name}" for name in self._parameters),
@@ -114,7 +118,7 @@ class Texts:
         values: dict[Symbol, int] = {symbol: symbol.sample for symbol in self.workload.symbols}
         values |= {x: Extent.of(replace(x, name=name)) for x, name in zip(self.workload.symbols, self._sizes)}
         shapes = (f"{x.dtype}{list(shape_at(map(as_extent, x.shape), values))}" for x in self._tensors)
-        return "\n".join(f"//   {name}: {shape}" for name, shape in zip(self._parameters, shapes))
+        return "\n".join(f"//   {name}: {shape}" for name, shape in dict(zip(self._parameters, shapes)).items())
 
     @property
     def _workspace_function(self) -> str:
@@ -141,7 +145,8 @@ class Texts:
         def array(number: int) -> str:
             alignment = VECTOR_BYTES if self.is_cuda else self._tensors[number].dtype.itemsize
             name, is_written = json.dumps(self._parameters[number]), number >= len(self.workload.inputs)
-            return _braced([name, f"call.array_bytes[{number}]", alignment, is_written])
+            is_checked = number not in dict(self.workload.updates).values()  # it is, as an output
+            return _braced([name, f"call.array_bytes[{number}]" if is_checked else 0, alignment, is_written])
 
         worked_out = f"ms_work_out(&call{self._values['size_names']}) ? 0 : call.workspace_bytes"
         workspace_function = f"\n{self._workspace_function} {{\n  ms_call call = {{0}};\n  return {worked_out};\n}}\n"

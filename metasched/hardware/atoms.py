@@ -63,14 +63,14 @@ class Atom:
         """Why it is not precise enough, if it is not."""
         if self.math and self.math not in workload.math:
             return f"{self.name} rounds its operands, so the workload must have math={self.math}"
-        if self.is_coarse and "fast" not in workload.math and not all(x.dtype.is_half for x in workload.outputs):
+        if self.is_coarse and "fast" not in workload.math and not all(x.dtype.is_narrow for x in workload.outputs):
             return f"{self.name} keeps 14 bits of a sum, so the outputs must be halves, or the workload have math=fast"
         return None
 
     def multiplies(self, operands: Sequence[Access], result: DType) -> bool:
-        """Floats must be alike, but bytes may differ in sign."""
+        """Halves must be alike, but bytes may differ in sign or format."""
         dtypes = {operand.dtype for operand in operands}
-        are_alike = len(dtypes) == 1 or not result.is_float
+        are_alike = len(dtypes) == 1 or self.dtypes[0].itemsize == 1
         return len(operands) == 2 and dtypes <= set(self.dtypes) and are_alike and result is self.accumulator
 
     def covers(self, m: int, n: int, k: int) -> bool:
@@ -91,7 +91,7 @@ WGMMA, WGMMA_MAX_N = Atom("wgmma", _HOPPER, _HALVES, 16, _GROUP_ROWS, _COLUMNS),
 WARPGROUP_ATOMS = (
     WGMMA,
     Atom("wgmma_int8", _HOPPER, _BYTES, 32, _GROUP_ROWS, _COLUMNS),
-    Atom("wgmma_fp8", _HOPPER, (DType.FLOAT8,), 32, _GROUP_ROWS, _COLUMNS, is_coarse=True),
+    Atom("wgmma_fp8", _HOPPER, (DType.E4M3, DType.E5M2), 32, _GROUP_ROWS, _COLUMNS, is_coarse=True),
 )
 # With halves, the left operand may also be in registers, where it lies as accumulators do.
 WGMMA_FROM_REGISTERS = "wgmma_from_registers"

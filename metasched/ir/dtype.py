@@ -19,7 +19,8 @@ class DType(StrEnum):
     INT16 = "int16"
     INT32 = "int32"
     INT64 = "int64"
-    FLOAT8 = "float8_e4m3fn"  # only ever read: no value is rounded to it
+    E4M3 = "float8_e4m3fn"
+    E5M2 = "float8_e5m2"
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
@@ -37,7 +38,11 @@ class DType(StrEnum):
     @property
     def is_narrow(self) -> bool:
         """Whether it is a float that is kept as its bits, and widened to float32 for any arithmetic."""
-        return self.is_half or self is DType.FLOAT8
+        return self.is_half or self.is_float8
+
+    @property
+    def is_float8(self) -> bool:
+        return self in LARGEST_FLOAT8
 
     @property
     def is_half(self) -> bool:
@@ -60,8 +65,10 @@ class DType(StrEnum):
         return info.min, info.max
 
     def converted(self, values: NDArray[Any]) -> NDArray[Any]:
-        """What a cast makes of them. A float that does not fit an integer saturates, and NaN gives 0."""
+        """What a cast makes of them. It saturates to float8, and from floats to integers, where NaN gives 0."""
         with np.errstate(all="ignore"):
+            if self.is_float8:
+                return np.asarray(np.clip(values, -LARGEST_FLOAT8[self], LARGEST_FLOAT8[self])).astype(self.numpy)
             if self.is_float or self is BOOL or values.dtype.kind != "f":
                 return values.astype(self.numpy)
             low, high = (self.numpy.type(end) for end in self.limits)
@@ -70,13 +77,15 @@ class DType(StrEnum):
 
 
 BOOL, INDEX, FLOAT32 = DType.BOOL, DType.INDEX, DType.FLOAT32
-_NOT_IN_NUMPY = {DType.BFLOAT16: 2, DType.FLOAT8: 1}
+_NOT_IN_NUMPY = {DType.BFLOAT16: 2, DType.E4M3: 1, DType.E5M2: 1}
+LARGEST_FLOAT8 = {DType.E4M3: 448.0, DType.E5M2: 57344.0}
 _ITEMSIZES = {dtype: _NOT_IN_NUMPY.get(dtype) or dtype.numpy.itemsize for dtype in DType}
 _OTHER_NAMES = {
     DType.FLOAT32: "fp32 f32 float single",
     DType.FLOAT16: "fp16 f16 half",
     DType.BFLOAT16: "bf16",
-    DType.FLOAT8: "fp8 e4m3 float8_e4m3",
+    DType.E4M3: "fp8 e4m3 float8_e4m3",
+    DType.E5M2: "e5m2",
     DType.INT8: "i8 s8",
     DType.UINT8: "u8",
     DType.INT32: "i32 s32",

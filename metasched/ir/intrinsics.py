@@ -9,7 +9,7 @@ _BOX, _OF_HALVES = ("shape", "box", "swizzle"), ("n", "bfloat16", "transpose_a",
 
 
 class Intrinsic(NamedTuple):
-    args: tuple[DType, ...] = ()
+    args: tuple[DType | None, ...] = ()  # None stands for the dtype that the first one points to
     attrs: tuple[str, ...] = ()  # the compile-time operands, in the order of its wrapper's template
     takes_coordinates: bool = False  # an index for each dimension of a tensor follows the arguments
     only_reads: tuple[int, ...] = ()  # the addresses through which it does not write
@@ -23,6 +23,7 @@ INTRINSICS = {
     "consumer_barrier": Intrinsic((), ("threads",)),
     "cluster_barrier": Intrinsic(),
     "await_earlier_kernels": Intrinsic(),
+    **dict.fromkeys(("atomic_sum", "atomic_max", "atomic_min"), Intrinsic((_ADDRESS, None))),
     "cp_async": Intrinsic((_ADDRESS, _ADDRESS, BOOL), ("bytes",), only_reads=(1,), optional=("cached",)),
     "cp_async_commit": Intrinsic(),
     "cp_async_wait": Intrinsic((), ("pending",)),
@@ -52,7 +53,7 @@ INTRINSICS = {
     "wgmma_int8": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR), ("n", "signed_a", "signed_b")),
     # If their last argument is false, these two start from zero.
     "wgmma_starting": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR, BOOL), _OF_HALVES),
-    "wgmma_fp8": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR, BOOL), ("n",)),
+    "wgmma_fp8": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR, BOOL), ("n",), optional=("e5m2",)),  # 1: a is; 2: b is
     "wgmma_fence": Intrinsic(),
     "wgmma_commit": Intrinsic(),
     "wgmma_wait": Intrinsic((), ("pending",)),

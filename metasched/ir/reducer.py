@@ -13,7 +13,7 @@ BUILT_IN_REDUCERS = {"sum": "add", "max": "max", "min": "min"}
 
 @dataclass(frozen=True, eq=False)
 class Reducer(Caching):
-    """`results` combine `left` and `right`. It is commutative and associative, so any order will do."""
+    """`results` combine `left` and `right`. It is associative and, unless it is a scan's, commutative."""
 
     left: tuple[Var, ...]
     right: tuple[Var, ...]

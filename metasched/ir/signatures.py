@@ -48,8 +48,6 @@ def type_fault(node: Expr) -> str | None:
         return None
     if node.name == "cast":
         pair = {node.dtype, node.args[0].dtype}
-        if node.dtype is DType.FLOAT8:
-            return f"{node.dtype} can be read, but nothing can be cast to it"
         if DType.POINTER in pair or (any(dtype.is_narrow for dtype in pair) and FLOAT32 not in pair):
             return f"{node.args[0].dtype} cannot be cast to {node.dtype}; half precision goes by way of float32"
         return None

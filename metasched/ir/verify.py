@@ -69,6 +69,7 @@ _ATTRIBUTES = {
     **dict.fromkeys(("transpose", "compensated", "fast_math", "signed_a", "signed_b"), _among(True, False)),
     **dict.fromkeys(("shape", "box"), _SIZES),
     **dict.fromkeys(("target", "after"), ("a string", lambda value: isinstance(value, str))),
+    "e5m2": _among(1, 2, 3),
     "swizzle": _among(32, 64, 128),
     "bytes": _among(4, 8, 16),
     "engine": _among("tma", "threads", "stream", "staged"),
@@ -228,7 +229,7 @@ class _Verifier:
         if len(call.args) != len(dtypes):
             refuse(call, f"{call.name} takes {len(dtypes)} arguments, not {len(call.args)}")
         for arg, dtype in zip(call.args, dtypes):
-            self.expect(call, [arg], dtype)
+            self.expect(call, [arg], dtype or call.args[0].children[0].dtype)
 
     def launch(self, call: KernelCall) -> None:
         kernel, parameters = call.kernel, call.kernel.inputs + call.kernel.outputs

@@ -45,7 +45,7 @@ def _starting(stmt: Stmt, sums: Buffer, around: list[For], instruction: Instruct
         return replace(stmt, body=tuple(new if x is users[0] else x for x in stmt.body)) if new else None
     if not isinstance(stmt, Block) or stmt.attrs.get("atom") != WGMMA.name:
         return None
-    _, own, element, operands, _ = AtomProduct.of(stmt)
+    _, own, element, operands, *_ = AtomProduct.of(stmt)
     moving = [loop for loop in around + own if loop.var in variables(element)]
     is_whole = math.prod(loop.count for loop in moving) == sums.size and are_distinct(element, moving)
     if not is_whole or any(x.buffer.scope != "shared" for x in operands) or any(loop.count < 1 for loop in around):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from metasched.errors import BuildError
 from metasched.hardware.atoms import ATOMS, Atom, FragmentPlace
 from metasched.ir.affine import affine
-from metasched.ir.expr import ZERO, Access, Buffer, Const, Expr, Var, accesses, cast, op, ravel, total, variables
+from metasched.ir.expr import ZERO, Access, Buffer, Const, Expr, Op, Var, accesses, cast, op, ravel, total, variables
 from metasched.ir.stmt import UNROLLED, VECTORIZED, Alloc, AllReduce, Block, Body, Call, For, If, Let, Stmt, Store
 from metasched.ir.trees import (
     accumulate,
@@ -27,6 +27,7 @@ class AtomProduct(NamedTuple):
     accumulator: Access
     operands: list[Access]  # A, then B
     is_swapped: bool  # the accumulator's rows are the instruction's columns
+    scale: Expr | None  # of each product, for an atom whose runs threads add up
 
     @staticmethod
     def of(block: Block) -> "AtomProduct":
@@ -34,16 +35,23 @@ class AtomProduct(NamedTuple):
         atom, (loops, body) = ATOMS[str(block.attrs["atom"])], perfect_nest(block.body)
         if len(loops) == 3 and len(body) == 1 and isinstance(store := body[0], Store):
             m, n, k = loops
-            operands = sorted(accesses(store.value)[1:], key=lambda access: n.var in variables(access))
+            value, scale = store.value, None
+            match value:
+                case Op("add", (total, Op("mul", (Op("mul") as term, by)))) if (
+                    atom.is_coarse and k.var not in variables(by)
+                ):
+                    value, scale = total + term, by
+            operands = sorted(accesses(value)[1:], key=lambda access: n.var in variables(access))
             terms = [[cast(x, atom.accumulator) for x in order] for order in (operands, operands[::-1])]
             if (
                 atom.multiplies(operands, store.target.dtype)
-                and store.value in [store.target + left * right for left, right in terms]
+                and value in [store.target + left * right for left, right in terms]
                 and atom.covers(m.count, n.count, k.count)
                 and store.target.buffer.scope == "fragment"
                 and all(map(_is_matrix, (store.target, *operands), ((m, n), (m, k), (n, k))))
             ):
-                return AtomProduct(atom, loops, store.target, operands, m.var in variables(store.target.indices[1]))
+                is_swapped = m.var in variables(store.target.indices[1])
+                return AtomProduct(atom, loops, store.target, operands, is_swapped, scale)
         raise BuildError(
             f"{block.name} is not the product of two shared tiles, or fragments, that {atom.name} computes"
         )

@@ -60,7 +60,7 @@ def lower_tensor_cores(kernel: Body, target: Target) -> Body:
 
 
 def _instruction(block: Block, into: Access | None = None, *adds: Expr) -> Call:
-    atom, (m, n, k), accumulator, (a, b), is_swapped = AtomProduct.of(block)
+    atom, (m, n, k), accumulator, (a, b), is_swapped, _ = AtomProduct.of(block)
     transposed = [k.var not in variables(operand.indices[-1]) for operand in (a, b)]
     is_held = a.buffer.scope == "fragment" and atom is WGMMA and not transposed[0]
     are_there = (is_held or a.buffer.scope == "shared") and b.buffer.scope == "shared"
@@ -76,6 +76,8 @@ def _instruction(block: Block, into: Access | None = None, *adds: Expr) -> Call:
     attrs: Attrs = {} if a.dtype.is_float else {"signed_a": a.dtype is DType.INT8, "signed_b": b.dtype is DType.INT8}
     if atom is WGMMA:
         attrs = {"bfloat16": a.dtype is DType.BFLOAT16, "transpose_a": transposed[0], "transpose_b": transposed[1]}
+    if e5m2 := (a.dtype is DType.E5M2) + 2 * (b.dtype is DType.E5M2):
+        attrs = {"e5m2": e5m2}
     if is_held:
         left = op("address", substitute(a, corner))
         return Call(WGMMA_FROM_REGISTERS, (sums, left, right), {"n": n.count, **without(attrs, "transpose_a")})

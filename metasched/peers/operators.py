@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from metasched.peers.attention import attention_calls
 from metasched.peers.racing import Call
 from metasched.workloads.conv import LAYOUTS
+from metasched.workloads.gemm import BLOCK
 from metasched.workloads.parameters import pair
 
 Keys = Mapping[str, Any]
@@ -31,8 +32,8 @@ class Peer(NamedTuple):
 def peers_of(op: str, keys: Keys) -> dict[str, Peer]:
     """The first is eager, and takes float64 too. There are none if PyTorch has no call for these dtypes."""
     family, dtype = op.partition(":")[0], keys.get("dtype")
-    if dtype == "float8_e4m3fn":
-        return _scaled_gemm(keys) if op == "scaled_gemm" else {}
+    if str(dtype).startswith("float8"):
+        return _scaled_gemm(keys) if op == "scaled_gemm" and not keys["out_dtype"].startswith("float8") else {}
     is_int8 = (op, dtype, keys.get("out_dtype"), keys.get("batch")) == ("gemm", "int8", "int32", 1)
     if keys.get("weight_dtype", dtype) != dtype or not (is_int8 or keys.get("out_dtype", dtype) == dtype):
         return {}
@@ -80,16 +81,30 @@ def _as_matrices(layout: str, a: torch.Tensor, b: torch.Tensor, *rest: torch.Ten
     return [*(x.mT if letter == "t" else x for x, letter in zip((a, b), layout)), *rest]
 
 
+def _scaled(matrix: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    for dim, (count, size) in enumerate(zip(scales.shape, matrix.shape)):
+        if 1 < count < size:
+            scales = scales.repeat_interleave(BLOCK, dim).narrow(dim, 0, size)
+    return matrix * scales
+
+
 def _scaled_gemm(keys: Keys) -> dict[str, Peer]:
     def call(a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, scale_b: torch.Tensor, *rest: Any) -> Any:
         def product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
             if a.dtype is torch.float64:
-                return a @ b * scale_a * scale_b + (0 if bias is None else bias)
+                return _scaled(a, scale_a) @ _scaled(b, scale_b) + (0 if bias is None else bias)
             return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=getattr(torch, keys["out_dtype"]))
 
-        return _with_epilogue(product, keys, takes_bias=keys["out_dtype"] != "float32")(a, b, *rest)
+        return _with_epilogue(product, keys, not in_blocks and keys["out_dtype"] != "float32")(a, b, *rest)
 
-    return {"eager": Peer(call, partial(_as_matrices, keys["layout"]))}
+    def operands(*arrays: torch.Tensor) -> list[torch.Tensor]:
+        a, b, scale_a, scale_b, *rest = _as_matrices(keys["layout"], *arrays)
+        if in_blocks:  # cuBLAS reads both by columns
+            scale_a, scale_b = (x.mT.contiguous().mT for x in _as_matrices(keys["layout"], scale_a, scale_b))
+        return [a, b, scale_a, scale_b, *rest]
+
+    in_blocks = keys["scales"] == "block"
+    return {"eager": Peer(call, operands)}
 
 
 def _gemm(keys: Keys) -> dict[str, Peer]:

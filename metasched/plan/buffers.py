@@ -11,6 +11,7 @@ from metasched.hardware.resources import Room, shuffle_group
 from metasched.ir.expr import Buffer
 from metasched.ir.stmt import THREADS
 from metasched.plan.traffic import Traffic
+from metasched.stages.effects import scan_posts
 from metasched.stages.state import Loop
 from metasched.stages.steps import Step
 from metasched.stages.structure import exchanges
@@ -84,6 +85,8 @@ def shared_table(
     """`groups` counts what computes: the consumer warpgroups, the warps on tensor cores, or else the threads."""
     root, atom, teams = kernel.root, kernel.root.atom, kernel.root.options.teams
     table = [Room(x.stored_bytes * x.depth, bool(atom and x.swizzle)) for x in operands if x.scope == "shared"]
+    if root.running and (posts := scan_posts(root))[1] > 1:
+        table += (Room(math.prod(posts) * buffer.dtype.itemsize) for buffer in root.definition.buffers)
     if not atom:
         return table + [room for member in kernel.members for room in _posts_of_threads(member, groups)]
     table += posts_of_rows(kernel, groups)

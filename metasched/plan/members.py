@@ -4,17 +4,20 @@ from collections.abc import Iterable, Sequence
 
 from metasched.compute.definition import Axis
 from metasched.ir.expr import ZERO, Access, Buffer, Expr, Var, all_of, map_children, op, substitute, variables
-from metasched.ir.stmt import VECTORIZED, Alloc, AllReduce, Block, Body, If, Stmt, Store
+from metasched.ir.reducer import BUILT_IN_REDUCERS
+from metasched.ir.stmt import VECTORIZED, Alloc, AllReduce, Block, Body, Call, If, Stmt, Store
 from metasched.ir.trees import accumulate, loop_nest, perfect_nest, substitute_body, transform
 from metasched.plan.counters import Cache, Counters, axis_value, counted, places
 from metasched.plan.epilogues import FinishedTile
 from metasched.plan.kept import Kept, Shared
 from metasched.plan.points import LoopVars, Place
+from metasched.plan.scans import RunningScan
+from metasched.stages.effects import is_contended
 from metasched.stages.epilogues import root_registers
 from metasched.stages.sharing import holding_depth
-from metasched.stages.state import Digit
+from metasched.stages.state import REPLACE, Digit
 from metasched.stages.steps import Step
-from metasched.stages.tiles import masked_axes, padded_axes, spatial_digits, volume
+from metasched.stages.tiles import masked_axes, padded_axes, run_of, spatial_digits, volume
 from metasched.stages.tree import KernelTree
 
 
@@ -29,6 +32,7 @@ class MemberBuilder:
         self.holding_depth = holding_depth(kernel, member)
         self.finished = FinishedTile(member, steps, shared) if member.epilogues else None
         self.result_tiles = self.offer_results(step, steps)
+        self.scan = RunningScan(root, list(self.result_tiles.values())) if root.running else None
         serial = (n for n, level in enumerate(levels) if level.own and level.own.reduces and not level.is_spread)
         self.first_reduce = next(serial, len(levels)) if self.definition.reducer else None
         # A reduction that cannot just add into its result goes through partial results of its own.
@@ -84,7 +88,7 @@ class MemberBuilder:
     def closing(self, depth: int, loop_vars: LoopVars) -> Body:
         if not self.finished or depth != self.holding_depth:
             return ()
-        return self.finished.epilogues(self.place(loop_vars))
+        return *([self.scan.step(loop_vars)] if self.scan else []), *self.finished.epilogues(self.place(loop_vars))
 
     def work(self, depth: int, body: Body, loop_vars: LoopVars) -> Body:
         """`body` is its next loop inside so many, or its work. This adds what comes before that."""
@@ -95,6 +99,8 @@ class MemberBuilder:
             body = self.rescale(self.counters(loop_vars)), *body
         if self.finished and depth < self.holding_depth:
             body = *self.finished.before(self.member.levels[depth].loop), *body
+        if self.scan and depth == self.holding_depth - 1:
+            body = *self.scan.start(), *body
         if depth != self.first_reduce:
             return body
         return (
@@ -163,7 +169,13 @@ class MemberBuilder:
             return axes[node] if isinstance(node, Var) else map_children(node, read)
 
         values = list(map(read, self.definition.values))
-        if reducer is None:
+        if self.root.scale:  # that of the run's first product, and of the last row or column for any padding
+            outer = [digit for digit in counters if digit not in run_of(self.root)]
+            corners = ((axis, axis_value(axis, outer, counters)) for axis in self.definition.axes)
+            values = [values[0] * substitute(self.root.scale, {x: op("min", at, x.extent - 1) for x, at in corners})]
+        if self.root.update:
+            body = self.scattered(*values[0].children)
+        elif reducer is None:
             body = self.deliver(values, loop_vars, counters)
         elif self.partials:
             digits = self.lanes.digits if self.lanes else ()
@@ -171,6 +183,14 @@ class MemberBuilder:
         else:
             body = accumulate(reducer, [self.result(buffer, counters) for buffer in self.definition.buffers], values)
         return self.masked(masked_axes(self.member), counters, body)
+
+    def scattered(self, condition: Expr, old: Expr, term: Expr) -> Body:
+        target, how = self.root.buffer.at(*old.children), self.root.update
+        if is_contended(self.root):
+            return (If(condition, (Call(f"atomic_{how}", (op("address", target), term)),)),)
+        return (
+            If(condition, (Store(target, term if how == REPLACE else op(BUILT_IN_REDUCERS[str(how)], target, term)),)),
+        )
 
     def deliver(self, values: Sequence[Expr], loop_vars: LoopVars, counters: Counters) -> Body:
         """Puts finished values wherever they are wanted."""

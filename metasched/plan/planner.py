@@ -34,6 +34,7 @@ from metasched.plan.traffic import (
     store_pattern,
 )
 from metasched.plan.warpgroups import warpgroup_launch, warpgroup_roles
+from metasched.stages.effects import is_contended
 from metasched.stages.epilogues import placed_on
 from metasched.stages.masks import Masks, skipping_masks
 from metasched.stages.sharing import holding_depth
@@ -99,6 +100,13 @@ def plan(state: State, target: Target) -> Plan:
     for offload in (kernel.root.offload for kernel in kernels):
         if offload and not (target.is_gpu and target.capability in offload.capabilities):
             raise ScheduleError(f"offload: this kernel of {offload.block.attrs['library']} cannot run on {target.name}")
+    for root in (kernel.root for kernel in kernels if kernel.root.update and is_contended(kernel.root)):
+        is_exact = not root.buffer.dtype.is_float
+        if not target.is_gpu or not (is_exact or (root.update == "sum" and "atomic" in state.workload.math)):
+            raise ScheduleError(
+                f"scatter: threads of {root.stage.name} may meet at an element, which needs a GPU,"
+                ' and integers or a sum with math="atomic"'
+            )
     return tuple(_plan_kernel(kernel, target) for kernel in kernels if not kernel.root.offload)
 
 
@@ -109,7 +117,7 @@ def _plan_kernel(kernel: KernelTree, target: Target) -> KernelPlan:
     spread = {kind: loop.extent for loop, kind in root.kinds.items() if kind in SPREAD}
     if root.atom:
         return _on_tensor_cores(kernel, steps, spread, target)
-    plans, masks = [], skipping_masks(kernel, steps) if kernel.guests else {}
+    plans, masks = [], skipping_masks(kernel, steps) if kernel.guests or root.options.skip_masked else {}
     for tree in members:
         member, launch = _member(tree), Occupancy()
         if target.is_gpu:

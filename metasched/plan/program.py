@@ -9,10 +9,12 @@ from metasched.ir.simplify import simplify_body
 from metasched.ir.stmt import Alloc, Body, For, Let, Program, Stmt
 from metasched.plan.balance import longest_first, ordering_masks
 from metasched.plan.bounds import bounds_of
+from metasched.plan.in_place import renamed, updating
 from metasched.plan.kept import Shared
 from metasched.plan.members import MemberBuilder
 from metasched.plan.points import LoopVars
 from metasched.plan.unused import used_tasks
+from metasched.stages.effects import parts_of_update
 from metasched.stages.masks import skipping_masks
 from metasched.stages.options import as_attrs
 from metasched.stages.state import State
@@ -23,14 +25,20 @@ from metasched.stages.tree import KernelTree, Level, branches, kernels_of
 
 def build_program(state: State) -> Program:
     workload, kernels = state.workload, kernels_of(state)
-    body: list[Stmt] = [Alloc(b) for kernel in kernels for b in kernel.results if b not in workload.outputs]
+    # A scatter goes on in the memory of the tensor that it starts from.
+    starts = ((parts_of_update(x.root)[1].buffer, x.root.buffer) for x in kernels if x.root.update)
+    homes = {start: result for start, result in starts if start not in workload.inputs}
+    body: list[Stmt] = [Alloc(b) for x in kernels for b in x.results if b not in workload.outputs and b not in homes]
     stored = set[Buffer]()
     for kernel in kernels:
         in_use = {x: count for x, count in state.in_use.items() if accesses(count)[0].buffer in stored}
         body += [kernel.root.offload.block] if kernel.root.offload else _KernelBuilder(kernel, in_use).body()
         stored.update(kernel.results)
     attrs = {"fast_math": True} if "fast" in workload.math else {}
-    return Program(workload.inputs, workload.outputs, simplify_body(tuple(body), Ranges()), attrs)
+    whole = simplify_body(renamed(tuple(body), homes) if homes else tuple(body), Ranges())
+    for output, old in workload.updated.items():
+        whole = updating(whole, output, old)
+    return Program(workload.inputs, workload.outputs, whole, attrs)
 
 
 class _KernelBuilder:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 
 from metasched.compute import reductions
@@ -38,6 +39,7 @@ class Subgraph(NamedTuple):
     settings: list[Node]  # the inputs that are sizes
     outputs: dict[Node, Order | None]  # None: in whatever order suits the kernel
     is_chain: bool = False  # whether products among them feed another, so that none has its operands copied
+    updated: Node | None = None  # the input that its one output is written over
 
 
 class WorkloadStep(NamedTuple):
@@ -71,7 +73,9 @@ class Translation:
         # An epilogue stores its elements where its product has them.
         own = [term.order for term in terms] if self._products else self.orders
         rounds = any(allows and allows() for allows in map(tf32_setting, excerpt.nodes))
-        made = self._step(list(zip(terms, own)), self._title(excerpt.nodes), "tf32" if rounds else "ieee")
+        old = values[excerpt.updated] if excerpt.updated else None
+        updated = old.lies_in(own[0]) if isinstance(old, Term) else None
+        made = self._step(list(zip(terms, own)), self._title(excerpt.nodes), ["tf32"] * rounds, updated)
         stored = (self._term(array, term.shape, order, term.dtype) for array, term, order in zip(made, terms, own))
         self.results = list(map(self._dense, stored, self.orders))
         if interpreter.checks:
@@ -90,8 +94,9 @@ class Translation:
 
     def _anchored(self, call: AtenCall) -> Term:
         anchor = ANCHORS[call.target](call)
-        if anchor.in_chain and self._is_chain:
+        if anchor.in_chain and (self._is_chain or not anchor.operands):
             chained = anchor.in_chain()
+            self._products += [] if self._is_chain else tensors_under(chained.value)[:1]
             return Term.of(call.shape, call.dtype, lambda *index: anchor.finished(chained[index], index))
         arrays = [self._dense(term, order) for term, order in anchor.operands]
         keys = anchor.keys | {"dtype": anchor.operands[0][0].dtype}
@@ -109,17 +114,27 @@ class Translation:
         product = Term.in_memory(result, call.shape, anchor.order, call.dtype)
         return Term.of(call.shape, call.dtype, lambda *index: anchor.finished(product[index], index))
 
-    def _step(self, results: list[tuple[Term, Order]], title: str, math: str = "ieee") -> list[int]:
+    def _step(
+        self, results: list[tuple[Term, Order]], title: str, math: Sequence[str] = (), updated: Buffer | None = None
+    ) -> list[int]:
         outputs: list[Tensor] = []
         for term, order in results:
             tensor = term.lies_in(order)
             is_own = isinstance(tensor, Tensor) and tensor.body is not None and tensor not in outputs
             outputs.append(tensor if is_own and isinstance(tensor, Tensor) else term.stored(order, "out"))
         tensors = tensors_under(*(tensor.at() for tensor in outputs))
-        fixed = tensors_under(*(tensor.at() for tensor in self._products if tensor in tensors))
+        products, stages = [x for x in self._products if x in tensors], [x for x in tensors if x.body is not None]
+        # Rules know scans and scatters by their form, which other shapes would hide.
+        sparse = [x for x in stages if x.definition.scan or x.definition.scatter]
+        scatters = [x for x in sparse if x.definition.scatter]
+        whole = [*products, *sparse, *(x for x in stages if not x.definition.reads.isdisjoint(scatters))]
+        fixed = tensors_under(*(tensor.at() for tensor in (*whole, *(outputs if updated else ()))))
+        if any(x.dtype.is_float for x in scatters) and not torch.are_deterministic_algorithms_enabled():
+            math = [*math, "atomic"]
         inputs = [tensor for tensor in dict.fromkeys([*fixed, *tensors]) if tensor.body is None]
-        workload = factored(Workload(inputs, outputs, title, math=math), fixed)
-        if not fixed:
+        updates = dict(zip(outputs, (x for x in inputs if x is updated)))
+        workload = factored(Workload(inputs, outputs, title, math="+".join(math) or "ieee", updates=updates), fixed)
+        if not products:
             largest = max((*workload.outputs, *workload.inputs), key=lambda tensor: tensor.size)
             shape = "x".join(str(n) if is_fixed(n) else f"({n})" for n in largest.shape)
             workload.name += f" shape={shape} dtype={outputs[0].dtype}"
@@ -132,7 +147,8 @@ class Translation:
         calls = [node for node in nodes if node.target is not operator.getitem and not is_view(node)]
         anchors = [node for node in calls if node.target in ANCHORS]
         names = "+".join(
-            ["bias"] * self._has_bias + [name_of(node) for node in calls if self._is_chain or node not in anchors[:1]]
+            ["bias"] * self._has_bias
+            + [name_of(node) for node in calls if not self._heading or node not in anchors[:1]]
         )
         return " then ".join(filter(None, (self._heading, names)))
 

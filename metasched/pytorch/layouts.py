@@ -29,6 +29,7 @@ from metasched.pytorch.nodes import (
     traced_order,
 )
 from metasched.pytorch.regions import Partition, Region
+from metasched.pytorch.repeats import is_mutation
 
 
 class Layouts:
@@ -126,7 +127,11 @@ def for_any_strides(module: GraphModule) -> GraphModule:
 
 def _is_indifferent(node: Node) -> bool:
     is_elementwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_elementwise or any(node.target in calls for calls in (MEANINGS, ANCHORS, [operator.getitem]))
+    return (
+        is_elementwise
+        or is_mutation(node)
+        or any(node.target in calls for calls in (MEANINGS, ANCHORS, [operator.getitem]))
+    )
 
 
 def laid_out(tensor: torch.Tensor, order: Order) -> torch.Tensor:

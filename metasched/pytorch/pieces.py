@@ -20,6 +20,7 @@ from metasched.pytorch.aten.terms import Order
 from metasched.pytorch.definition import Subgraph, Translation, WorkloadStep
 from metasched.pytorch.dynamic import generalised, symbols_of
 from metasched.pytorch.layouts import for_any_strides, laid_out
+from metasched.pytorch.mutations import in_place_version
 from metasched.pytorch.nodes import (
     Sizes,
     evaluated,
@@ -71,9 +72,15 @@ class SizedPiece(NamedTuple):
     launches: list[SizedStep]
     results: list[tuple[int, tuple[int, ...], Order]]  # an array, its shape, and how that gives PyTorch's dimensions
 
-    def empty_arrays(self, device: torch.device | str) -> dict[int, torch.Tensor]:
-        made = (pair for launch in self.launches for pair in launch.outputs.items())
-        return {number: torch.empty(x.shape, dtype=torch_dtype(x.dtype), device=device) for number, x in made}
+    def empty_arrays(self, device: torch.device | str, updated: torch.Tensor | None = None) -> dict[int, torch.Tensor]:
+        """The first result is the input that is `updated`, as its kernel takes that."""
+        made, own = (pair for launch in self.launches for pair in launch.outputs.items()), self.results[0][0]
+        return {
+            number: updated.view(x.shape)
+            if updated is not None and number == own
+            else torch.empty(x.shape, dtype=torch_dtype(x.dtype), device=device)
+            for number, x in made
+        }
 
     def restored(self, arrays: Mapping[int, torch.Tensor]) -> list[torch.Tensor]:
         """They are detached, since autograd would not let users write to what it knows to be a view."""
@@ -91,7 +98,10 @@ class Piece:
         self.symbols, self.place = symbols_of(excerpt), traced(next(iter(excerpt.outputs))).device
         self.device, self._count = self.place.type, len(excerpt.inputs) + len(excerpt.settings)
         self._shapes = list(map(shape_of, excerpt.outputs))
-        original, _ = extracted(excerpt.nodes, [*excerpt.inputs, *excerpt.settings], excerpt.outputs)
+        original, copies = extracted(excerpt.nodes, [*excerpt.inputs, *excerpt.settings], excerpt.outputs)
+        self.updated = excerpt.updated and list(excerpt.inputs).index(excerpt.updated)  # among its arguments
+        for scatter in excerpt.outputs if excerpt.updated else ():
+            copies[scatter].target = in_place_version(scatter)
         self._original, self._dtypes = for_any_strides(original), [traced(x).dtype for x in excerpt.inputs]
         self._may_redraw = trials.takes_any_floats(excerpt.nodes)
         self.orders = list(map(traced_order, excerpt.outputs))
@@ -174,7 +184,7 @@ class Piece:
 
     def _launch(self, step: WorkloadStep, values: Mapping[Symbol, int]) -> SizedStep:
         workload = step.workload
-        inputs, outputs, _ = Signature(workload.inputs, workload.outputs).at(values)
+        inputs, outputs, *_ = Signature.of(workload).at(values)
         kernel = self._dynamic[workload] if workload.sizes else self._kernels[workload.key]
         call = kernel._call_at(values) if isinstance(kernel, DynamicKernel) else kernel._call
         return SizedStep(kernel, call, step.reads, inputs, dict(zip(step.writes, outputs)))
@@ -206,19 +216,31 @@ class Piece:
     def _try(self, program: SizedPiece, inputs: Sequence[Any]) -> None:
         """Checks the kernels against the calls that they replace, and races them. Some calls cannot decide that."""
         trials.check_dtypes(inputs, self._dtypes)
-        trial = trials.Trial(partial(self._launched, program), self._replaced, self.place, self.is_checked)
+        ours, theirs = partial(self._launched, program), self._replaced
+        trial = trials.Trial(self._sparing(ours), self._sparing(theirs), self.place, self.is_checked)
         limit = max(trials.limit_of(workload) for workload in self.workloads)
         if trial.checked(inputs, limit, self._may_redraw):
-            self.failure = trial.lost(inputs)
+            self.failure = trial._replace(ours=ours, theirs=theirs).lost(self._with_copy(inputs))
             self.has_won = self.failure is None
 
     def _launched(self, program: SizedPiece, *inputs: Any) -> list[torch.Tensor]:
         arrays = {number: how.arranged(inputs[number]) for number, how in self.arguments}
-        arrays |= program.empty_arrays(self.place)
+        updated = None if self.updated is None else arrays[self.updated]
+        arrays |= program.empty_arrays(self.place, updated)
         for _, call, reads, tensors, outputs in program.launches:
             operands = [arrays[number].view(tensor.shape) for number, tensor in zip(reads, tensors)]
             call(operands, [arrays[number] for number in outputs])
-        return program.restored(arrays)
+        results = program.restored(arrays)
+        if self.updated is not None and not dict(self.arguments)[self.updated].fits(inputs[self.updated]):
+            inputs[self.updated].copy_(results[0])
+        return results
+
+    def _sparing(self, function: trials.Function) -> trials.Function:
+        return lambda *inputs: function(*self._with_copy(inputs))
+
+    def _with_copy(self, inputs: Sequence[Any]) -> list[Any]:
+        """A trial must not change what the piece updates."""
+        return [each.clone() if number == self.updated else each for number, each in enumerate(inputs)]
 
     def _replaced(self, *inputs: Any) -> list[torch.Tensor]:
         return list(map(laid_out, self._original.forward(*inputs), self.orders))
@@ -229,9 +251,13 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return bool(torch._C._has_storage(tensor) and not tensor._is_zerotensor())
 
 
-def require_in_range(holds: torch.Tensor | None) -> None:
+def require_in_range(*flags: torch.Tensor | None) -> None:
     """Fails as eager would have: at once on the CPU, and without waiting for a GPU."""
-    if holds is not None and holds.is_cuda:
-        torch._assert_async(holds, "index out of range")
-    elif holds is not None and not holds:
-        raise IndexError("index out of range in self")
+    given = [flag for flag in flags if flag is not None]
+    for device in {flag.device for flag in given}:
+        first, *others = own = [flag for flag in given if flag.device == device]
+        holds = torch.stack(own).all() if others else first
+        if holds.is_cuda:
+            torch._assert_async(holds, "index out of range")
+        elif not holds:
+            raise IndexError("index out of range in self")

@@ -13,7 +13,7 @@ from metasched.errors import Error
 from metasched.hardware.atoms import VECTOR_BYTES
 from metasched.ir.dtype import DType
 from metasched.pytorch.flow import shares_memory
-from metasched.pytorch.nodes import extracted
+from metasched.pytorch.nodes import Unsupported, extracted
 from metasched.pytorch.pieces import Arrangement, Piece, has_memory
 from metasched.runtime.arena import Place, Temporary, planned
 from metasched.runtime.arrays import torch_library
@@ -36,10 +36,14 @@ class _Layout:
 
     def __init__(self, graph: Graph, pieces: Mapping[Node, Piece], inputs: Sequence[torch.Tensor]) -> None:
         self.inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in inputs]
-        self.results = {call: piece.fixed.empty_arrays("meta") for call, piece in pieces.items()}
+        self.results: dict[Node, dict[int, torch.Tensor]] = {}
+        self.updated: list[torch.Tensor] = []
         self.values: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), self.inputs))
         for node in (node for node in graph.nodes if node.op == "call_function"):
-            piece = pieces.get(node)
+            if piece := pieces.get(node):
+                own = [how.arranged(self.values[node.args[at]]) for at, how in piece.arguments if at == piece.updated]
+                self.results[node] = piece.fixed.empty_arrays("meta", *own)
+                self.updated += own
             self.values[node] = piece.fixed.restored(self.results[node]) if piece else simulated(node, self.values)
         self.outputs = [self.values[node] for node in graph.output_node().args[0]]
 
@@ -51,7 +55,9 @@ class Plan:
         layout, place = _Layout(graph, pieces, inputs), next(iter(pieces.values())).place
         self._library = torch_library(place.index if place.type == "cuda" else None)
         self.kernels = [launch.kernel for piece in pieces.values() for launch in piece.fixed.launches]
-        results = [result for own in layout.results.values() for result in own.values()]
+        updated = set(map(_memory, layout.updated))
+        self._updated = [number for number, x in enumerate(layout.inputs) if _memory(x) in updated]
+        results = [x for own in layout.results.values() for x in own.values() if _memory(x) not in updated]
         leaving = [x for x in results if any(shares_memory(x, output) for output in layout.outputs)]
         memories: dict[int, Temporary | int] = {_memory(x): Temporary(x.nbytes) for x in results}
         # An input that is misaligned now, as a part of a larger tensor, will be so again. It is copied.
@@ -64,6 +70,10 @@ class Plan:
 
         reads = {call: {at: (call.args[at], how) for at, how in piece.arguments} for call, piece in pieces.items()}
         copied = list(dict.fromkeys(x for own in reads.values() for x in own.values() if not is_in_place(*x)))
+        changed = {_memory(inputs[number]) for number in self._updated}  # which other inputs may be views of
+        changing = {_memory(meta) for meta, given in zip(layout.inputs, inputs) if _memory(given) in changed}
+        if len(self._updated) < len(updated) or any(_memory(layout.values[node]) in changing for node, _ in copied):
+            raise Unsupported("a copy would miss an update in place")
         self._copy = _copier(graph, copied) if copied else None
         memories |= {_memory(x): number for number, x in enumerate(leaving, len(inputs) + len(copied))}
 
@@ -114,7 +124,11 @@ class Plan:
         try:
             self._launch(addresses, library.stream())
         except Error:
+            if self._updated:  # which must not be done twice
+                raise
             return None
+        for number in self._updated:
+            library.mark_written(inputs[number])
         # Autograd would not let users write to what it knows to be a view.
         return [made[home].as_strided(*view).detach() if view else made[home] for home, view in self._views]
 

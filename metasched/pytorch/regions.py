@@ -46,13 +46,16 @@ class Region(NamedTuple):
 class Partition:
     """`refused` says why a call is in no region, unless no call of its kind ever is."""
 
-    def __init__(self, graph: Graph, sizes: Sizes) -> None:
+    def __init__(self, graph: Graph, sizes: Sizes, in_place: Collection[Node] = ()) -> None:
+        """Each call that may be done `in_place` is the last of its region."""
         self.regions, self.refused, self.traits = list[Region](), dict[Node, str](), dict[Node, Traits]()
         self._sizes, self._place = sizes, {node: place for place, node in enumerate(graph.nodes)}
         self._constants: set[Node] = set()  # what is made of nothing is made again by each region that reads it
         self._read_traits([node for node in graph.nodes if is_known(node) and not is_view(node)])
         self._free, self._places = set(self.traits), dict[Node, list[Collection[Node]]]()
         anchors = [node for node, traits in self.traits.items() if traits.anchor]
+        self._in_place = in_place
+        self._free -= set(in_place)
         for node in self._unclaimed(x for x in anchors if x.target in GROUPED):
             self._claim(node, self._with_routing(node), is_chain=True)
         for node in self._unclaimed(anchors):
@@ -60,6 +63,8 @@ class Partition:
                 self._claim(node, chain, is_chain=True)
         for node in self._unclaimed(anchors):
             self._claim(node, self._with_epilogue(node))
+        for node in filter(self.traits.__contains__, in_place):
+            self._claim(node, [node])
         for node in self._unclaimed(node for node, traits in self.traits.items() if traits.rows):
             self._claim(node, self._with_consumers(node))
         for node in self._unclaimed(reversed(self.traits)):
@@ -142,9 +147,9 @@ class Partition:
     def _siblings(self, seed: Node) -> Iterator[Node]:
         """Products like this one of the same left factor, as in a gated MLP."""
         anchor = self.traits[seed].anchor
-        for other in seed.args[-2].users if anchor and anchor.op == "gemm" else ():
+        for other in factors_of(seed)[0].users if anchor and anchor.op == "gemm" else ():
             theirs = self.traits[other].anchor if other in self._free and other is not seed else None
-            if anchor and theirs and theirs.keys == anchor.keys and other.args[-2] is seed.args[-2]:
+            if anchor and theirs and theirs.keys == anchor.keys and factors_of(other)[0] is factors_of(seed)[0]:
                 yield other
 
     def _in_memory(self, value: Node, maker: Node) -> torch.Tensor:
@@ -204,6 +209,8 @@ class Partition:
         traits, readers, rows = self.traits[node], readers_of(node), self._rows(calls)
         must_be_light = is_epilogue or any(self.traits[call].centres for call in calls)
         if traits.anchor or (must_be_light and not traits.rows and (traits.is_costly or not traits.is_elementwise)):
+            return False
+        if traits.is_checked and calls[0] in self._in_place:  # what comes of a bad index must not reach an input
             return False
         if is_epilogue and len(values_of(node)) > 1:  # it would repeat for each what they have in common
             return False

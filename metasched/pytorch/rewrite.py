@@ -14,7 +14,7 @@ from metasched.pytorch.aten.terms import Order
 from metasched.pytorch.definition import Subgraph
 from metasched.pytorch.flow import is_view, maker_of
 from metasched.pytorch.layouts import Layouts
-from metasched.pytorch.mutations import copy_back_together, update_in_place, widen_row_copies
+from metasched.pytorch.mutations import aliases_of, copy_back_together, scatters_into_inputs, update_in_place
 from metasched.pytorch.nodes import extent_of, first_sizes, inserted, is_tensor, name_of, shape_of, traced
 from metasched.pytorch.pieces import Piece, require_in_range
 from metasched.pytorch.prepare import prepare
@@ -46,18 +46,29 @@ class Rewrite:
         self._root, self._graph = original, copy.deepcopy(original.graph)
         prepare(graph := self._graph)
         self._calls, sizes = list(filter(_computes, graph.nodes)), first_sizes(graph)
-        self._partition, results = Partition(graph, sizes), graph.output_node().args[0]
+        self._writes = scatters_into_inputs(graph)
+        self._partition, results = Partition(graph, sizes, self._writes), graph.output_node().args[0]
         layouts = Layouts(self._partition, sizes, set(results) - set(results[:visible]))
         layouts.receive(graph, received or {})
         self._uses, pieces = list[_Use](), dict[str, Piece]()
         for region in self._partition.regions:
             excerpt = layouts.excerpt(region, self._partition.outputs_of(region))
+            if self._may_update(region, excerpt):
+                excerpt = excerpt._replace(updated=region.seed.args[0])
             if (signature := _signature(excerpt)) not in pieces:
                 pieces[signature] = Piece(excerpt, sizes, samples)
             self._uses.append(_Use(region, excerpt, pieces[signature]))
             layouts.orders |= zip(excerpt.outputs, pieces[signature].orders)
         named = zip(original.graph.output_node().args[0], results)
         self.saved = {old.name: layouts.orders[new] for old, new in named if new in layouts.orders}
+
+    def _may_update(self, region: Region, excerpt: Subgraph) -> bool:
+        """A region runs in the place of its last call, which for no reader of the old values may be later."""
+        if (new := region.seed) not in self._writes or excerpt.outputs != {new: excerpt.inputs.get(new.args[0], ())}:
+            return False
+        readers = {user for alias in aliases_of(new.args[0]) for user in alias.users if not may_alias(user)}
+        others = (each for each in self._partition.regions if each is not region and readers.intersection(each.calls))
+        return readers.intersection(region.calls) == {new} and all(each.calls[-1] < new for each in others)
 
     @property
     def pieces(self) -> list[Piece]:
@@ -69,14 +80,15 @@ class Rewrite:
         failed = [use for use in self._uses if use.piece.failure]
         reasons = self._partition.refused | {use.region.seed: use.piece.failure for use in failed}
         lost = {call for use in failed for call in use.region.calls}
-        calls = [node for node in self._calls if node in lost or node not in self._partition.traits]
+        done = {self._writes[use.region.seed] for use in self._uses if use.excerpt.updated}
+        calls = [x for x in self._calls if x in lost or not (x in self._partition.traits or x in done)]
         return Counter(f"{name_of(x)} ({reasons[x]})" if x in reasons else name_of(x) for x in calls)
 
     def module(self) -> GraphModule:
         """Pieces that have won their trials are joined into runs. So there is a better module after the first call."""
         graph, copies = Graph(), dict[Node, Node]()
         uses, calls = {use.region.calls[-1]: use for use in self._uses}, dict[Node, Piece]()
-        flags: list[Node] = []
+        flags, late_flags, done = list[Node](), list[Node](), set[Node]()
 
         def copied(node: Node) -> Node:
             if node not in copies:
@@ -88,23 +100,31 @@ class Rewrite:
                 _, excerpt, piece = uses[node]
                 arguments = [*map(copied, (*excerpt.inputs, *excerpt.settings))]
                 call = inserted(graph, None, piece.run, *arguments, *(_value_of(x, graph) for x in piece.symbols))
-                copies |= {
-                    x: inserted(graph, traced(x), operator.getitem, call, n) for n, x in enumerate(excerpt.outputs)
-                }
-                flags += (
-                    [inserted(graph, None, operator.getitem, call, len(excerpt.outputs))] if piece.is_checked else []
-                )
+                if excerpt.updated:
+                    copies[node] = copies[self._writes[node]] = copied(excerpt.updated)
+                    done.add(self._writes[node])
+                else:
+                    outputs = enumerate(excerpt.outputs)
+                    copies |= {x: inserted(graph, traced(x), operator.getitem, call, n) for n, x in outputs}
+                if piece.is_checked:
+                    flag = inserted(graph, None, operator.getitem, call, len(excerpt.outputs))
+                    (late_flags if excerpt.updated else flags).append(flag)
                 calls[call] = piece
-            elif not (is_view(node) or maker_of(node) in self._partition.traits):  # a view is made when it is needed
+            elif node not in done and not (
+                is_view(node) or maker_of(node) in self._partition.traits
+            ):  # a view is made when it is needed
                 copied(node)
         update_in_place(graph)
         copy_back_together(graph, calls)
-        exits = [node for node in graph.nodes if is_mutation(node) or node.op == "output"]
+        updates = [call for call, piece in calls.items() if piece.updated is not None]
+        exits = [node for node in graph.nodes if is_mutation(node) or node in updates or node.op == "output"]
         for flag in flags:  # what comes of a bad index must not reach an input
             with graph.inserting_before(next(node for node in exits if node > flag)):
                 inserted(graph, None, require_in_range, flag)
-        join_runs(graph, {call: x for call, x in calls.items() if x.has_won and not x.failure and not x.symbols})
-        widen_row_copies(graph)
+        if late_flags:  # a scatter passes over its own bad indices, so those can wait
+            with graph.inserting_before(exits[-1]):
+                inserted(graph, None, require_in_range, *late_flags)
+        join_runs(graph, calls)
         graph.lint()
         return GraphModule(self._root, graph)
 
@@ -125,7 +145,9 @@ def _signature(excerpt: Subgraph) -> str:
     inputs = [(shape_of(x), traced(x).dtype, traced(x).device, order) for x, order in excerpt.inputs.items()]
     calls = [(node.target, map_arg((node.args, node.kwargs), numbers.__getitem__)) for node in excerpt.nodes]
     outputs = [(numbers[node], traced(node).stride(), order) for node, order in excerpt.outputs.items()]
-    return repr((inputs, [extent_of(traced(node)) for node in excerpt.settings], calls, outputs))
+    return repr(
+        (inputs, [extent_of(traced(node)) for node in excerpt.settings], calls, outputs, numbers.get(excerpt.updated))
+    )
 
 
 def _computes(node: Node) -> bool:

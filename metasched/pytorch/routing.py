@@ -10,6 +10,7 @@ from metasched.pytorch.flow import chain_of, maker_of, producers_of, readers_of
 from metasched.pytorch.traits import Traits
 
 _GATHERS = table({"index.Tensor index_select clone": None})
+_ADDING = table({"index_add index_put": None})
 _MOST_ADDED = 16  # rows into one
 
 
@@ -35,6 +36,8 @@ def goes_on(first: Node, traits: Mapping[Node, Traits], node: Node, calls: Colle
     if traits[node].anchor:
         is_fed = [maker_of(chain_of(x)[0]) in calls for x in node.args[:2]] == [True, False]
         return _has_groups_of(first, node) and is_fed
+    if node.target in _ADDING:
+        return _source(node) not in calls and not any(traits[call].rows for call in calls)
     if rows := traits[node].rows:
         is_gathered = any(call.target in _GATHERS for call in calls)
         return is_gathered and rows[0] <= _MOST_ADDED * rows[1] and not any(traits[x].rows for x in calls)

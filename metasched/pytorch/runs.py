@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from metasched.pytorch.flow import is_view, shares_memory
+from metasched.pytorch.mutations import aliases_of
 from metasched.pytorch.nodes import extracted, inserted, is_tensor, results_of, traced
 from metasched.pytorch.pieces import Piece
 from metasched.pytorch.plans import Plan, is_usable, simulated
@@ -36,7 +37,8 @@ class Run:
                 break
         else:
             plan = self._new_plan(inputs)
-        return (plan and plan(inputs)) or self._plain(*inputs)
+        results = plan(inputs) if plan else None
+        return self._plain(*inputs) if results is None else results
 
     def _new_plan(self, inputs: tuple[torch.Tensor, ...]) -> Plan | None:
         """It serves all tensors of these kinds, devices and strides."""
@@ -53,14 +55,17 @@ class Run:
         return plan
 
 
-def join_runs(graph: Graph, pieces: Mapping[Node, Piece]) -> None:
-    """`pieces` are those of fixed sizes, by their calls."""
+def join_runs(graph: Graph, calls: Mapping[Node, Piece]) -> None:
+    """`calls` has all pieces. Those join that have fixed sizes, and have won their trials."""
+    pieces = {call: piece for call, piece in calls.items() if piece.has_won and not piece.failure and not piece.symbols}
+    changing = set[Node]()  # what the open run updates
     members: dict[Node, Any] = {}  # of the open run, with their meta values
 
     def close(before: Node) -> None:
         if members:
             _replace(graph, list(members), pieces, before)
             members.clear()
+            changing.clear()
 
     for node in list(graph.nodes):
         if node in members or node._erased:
@@ -70,8 +75,12 @@ def join_runs(graph: Graph, pieces: Mapping[Node, Piece]) -> None:
             if not _can_follow(node, piece, members, pieces):
                 close(node)
             value = piece.fixed.restored(piece.fixed.empty_arrays("meta"))
+            changing.update(() if piece.updated is None else aliases_of(node.args[piece.updated]))
         elif not (reads_run and _may_be_view(node) and (value := _view_of_member(node, members)) is not None):
-            if reads_run or is_mutation(node):  # an open run would be launched after the write
+            # An open run would be launched after a write, or after the read of what it is to change.
+            writes = is_mutation(node) or (node in calls and calls[node].updated is not None)
+            is_early = node not in changing and not changing.isdisjoint(node.all_input_nodes)
+            if reads_run or writes or is_early or node.op == "output":
                 close(node)
             continue
         members[node] = value

@@ -1,6 +1,5 @@
 """What the partition needs to know of a call. It is read off the call's own translation, so no table says it twice."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -43,6 +42,7 @@ class Traits(NamedTuple):
     is_elementwise: bool
     is_costly: bool
     centres: bool  # whether it subtracts a mean, for which it reads its operand many times
+    is_checked: bool  # for indices that are out of range
 
 
 def _plain_term(shape: tuple[int, ...], dtype: DType) -> Term:
@@ -73,7 +73,7 @@ def traits_of(node: Node, sizes: Sizes) -> Traits:
 
     def anchored(call: AtenCall) -> Term:
         anchors.append(anchor := ANCHORS[call.target](call))
-        describe(anchor.op, anchor.keys)
+        describe(anchor.op, anchor.keys | ({"dtype": anchor.operands[0][0].dtype} if anchor.factors else {}))
         return _plain_term(call.shape, call.dtype)
 
     values = {
@@ -86,7 +86,7 @@ def traits_of(node: Node, sizes: Sizes) -> Traits:
     terms = [interpreter.values[value] for value in values_of(node)]
     stages = [x.definition for x in tensors_under(*(term.value for term in terms)) if x.body is not None]
     stages += [Definition((Buffer("", x.shape, x.dtype),), x.axes, x.axes, x.value) for x in terms]
-    rows = [(math.prod(axis.extent for axis in each.axes), each.buffer.size) for each in stages if each.reducer]
+    rows = [(each.points, each.buffer.size) for each in stages if each.reducer]
     indices = (index for each in stages for read in each.operands for index in read.indices)
     return Traits(
         max(term.size for term in terms),
@@ -95,6 +95,7 @@ def traits_of(node: Node, sizes: Sizes) -> Traits:
         not rows and all(isinstance(index, Var) or index == Const(0) for index in indices),
         any(isinstance(x, Op) and x.name in COSTLY for each in stages for x in walk(each.body)),
         with_pivots(stages, ()) != tuple(stages),
+        bool(interpreter.checks),
     )
 
 
@@ -109,6 +110,11 @@ def _check_tensors(node: Node) -> None:
         raise Unsupported("it is of integers")
 
 
+def _is_clamped_to_fit(node: Node, dtype: torch.dtype) -> bool:
+    ends = node.args[1:] if node.target is aten.clamp.default else ()
+    return len(ends) == 2 and all(isinstance(x, int | float) and abs(x) <= torch.finfo(dtype).max for x in ends)
+
+
 def check_in_graph(node: Node, has_data: bool) -> None:
     """Raises an error that says why, if it must be left for something that its signature does not show."""
     for result in filter(is_tensor, values_of(node)):
@@ -119,3 +125,6 @@ def check_in_graph(node: Node, has_data: bool) -> None:
         source, dtype = traced(operands_of(node)[-1]), traced(node).dtype
         if source.is_floating_point() and not dtype.is_floating_point and dtype is not torch.bool:
             raise Unsupported("it casts to integers")  # what is out of range then gives what it does in eager
+        is_rounded = dtype.is_floating_point and dtype.itemsize == 1 and source.dtype is not dtype
+        if is_rounded and not _is_clamped_to_fit(operands_of(node)[-1], dtype):
+            raise Unsupported("it casts to float8 what may not fit")

@@ -82,7 +82,12 @@ class Trial(NamedTuple):
 
     def _drawing(self, low: float, high: float) -> Callable[[torch.Tensor], torch.Tensor]:
         generator = torch.Generator(self.device).manual_seed(0)
-        return lambda x: torch.empty_like(x).uniform_(low, high, generator=generator)
+
+        def drawn(like: torch.Tensor) -> torch.Tensor:
+            wide = torch.empty_like(like, dtype=like.dtype if like.itemsize > 1 else torch.float16)
+            return wide.uniform_(low, high, generator=generator).to(like.dtype)
+
+        return drawn
 
     def _in_range(self, inputs: Sequence[Any]) -> Results | None:
         """Our results, or None if PyTorch's calls would fail on an index."""
@@ -101,7 +106,7 @@ class Trial(NamedTuple):
             references.append(self.theirs(*_with_floats(inputs, torch.Tensor.double)))
         # A sum whose terms cancel, as the gradient of a bias before a norm does, is nothing but rounding.
         factors = self._drawing(1 - limit, 1)
-        nudged = _with_floats(inputs, lambda x: x * factors(x))
+        nudged = _with_floats(inputs, lambda x: x * factors(x) if x.itemsize > 1 else x)
         moved = self.theirs(*nudged) if self._in_range(nudged) else references[0]
         if not _agree(found, references, limit, list(map(_usual_change, references[0], moved))):
             raise Unsupported("its results differ from PyTorch's")

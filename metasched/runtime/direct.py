@@ -29,13 +29,23 @@ def direct_call(
     *offsets, room = accumulate((round_up(size, BLOCK_ALIGNMENT) for size in scratch_bytes), initial=0)
     make_scratch = library.maker((room,), DType.UINT8)
 
+    updated = dict(signature.in_place)
+    for number in updated.values():  # only its output counts
+        sizes[number] = 0
+
     def overlap(pointers: list[int]) -> bool:
         spans = list(zip(pointers, sizes))
-        return any(a < b + m and b < a + n for end, (a, n) in enumerate(spans[inputs:], inputs) for b, m in spans[:end])
+        return any(
+            m and a < b + m and b < a + n for end, (a, n) in enumerate(spans[inputs:], inputs) for b, m in spans[:end]
+        )
 
     def call(arrays: Sequence[Any], given: Sequence[Any] | None) -> Any:
         if len(arrays) != inputs or (signature.updates_outputs if given is None else len(given) != len(makers)):
             return None
+        if updated:
+            if given:
+                return None
+            given = [arrays[updated[n]] if n in updated else make() for n, make in enumerate(makers)]
         pointers = []
         for read, array in zip(readers, (*arrays, *given) if given else arrays):
             if not (pointer := read(array)) or pointer % VECTOR_BYTES:

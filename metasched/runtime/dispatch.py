@@ -28,6 +28,8 @@ def dispatched(function: "Function", arrays: Sequence[Any], given: Sequence[Any]
     if given is not None and not (len(given) == len(signature.outputs) and all(map(torch.is_tensor, given))):
         raise ArgumentError(f"where PyTorch traces or differentiates, out must be {len(signature.outputs)} tensors")
     results = _call(_registered(function), tensors, list(given) if given and signature.updates_outputs else [])
+    updated = dict(signature.in_place)
+    results = [tensors[updated[n]].copy_(result) if n in updated else result for n, result in enumerate(results)]
     for tensor, place, result in zip(signature.outputs, given or (), results):
         if (place.shape, place.dtype, place.device) != (result.shape, result.dtype, result.device):
             raise ArgumentError(
@@ -60,6 +62,8 @@ def _function(key: str) -> "Function":
 
 
 def _run(key: str, inputs: list[torch.Tensor], updated: list[torch.Tensor]) -> list[torch.Tensor]:
+    in_place = dict(_function(key)._signature.in_place).values()
+    inputs = [each.clone() if number in in_place else each for number, each in enumerate(inputs)]
     results = _function(key)._call(inputs, [each.clone() for each in updated] or None)
     return list(results) if isinstance(results, tuple) else [results]
 

@@ -36,7 +36,7 @@ class DynamicKernel(Kernel):
         super().__init__(
             workload, last.target, last._code, last.trace, last.latency_us, last.origin, last.best_us, not_ready
         )
-        self._signature, self.kernels = Signature(workload.inputs, workload.outputs), tuple(kernels)
+        self._signature, self.kernels = Signature.of(workload), tuple(kernels)
 
     def _identity(self) -> object:
         return self.workload.key, [kernel._digest for kernel in self.kernels]
@@ -114,9 +114,7 @@ class _Untuned:
     def __init__(self, kernel: DynamicKernel, signature: Signature, values: Mapping[Symbol, int]) -> None:
         self._signature, self._target = signature, kernel.target
         rest, self._inputs, self._outputs = without_empty_tensors(kernel.workload, values)
-        self._rest = rest and Function(
-            Signature(rest.inputs, rest.outputs), kernel.target, plain_source(rest, kernel.target)
-        )
+        self._rest = rest and Function(Signature.of(rest), kernel.target, plain_source(rest, kernel.target))
 
     def __call__(self, arrays: Sequence[Any], given: Sequence[Any] | None) -> Any:
         inputs, outputs = checked_arguments(self._signature, self._target, arrays, given)

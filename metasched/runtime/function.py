@@ -13,7 +13,14 @@ from metasched.hardware.target import Target, local_gpus, resolve_target
 from metasched.ir.caching import Caching
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Buffer
-from metasched.runtime.arguments import Signature, checked_arguments, given_outputs, in_order, returned
+from metasched.runtime.arguments import (
+    Signature,
+    checked_arguments,
+    given_outputs,
+    in_order,
+    returned,
+    with_numbers_as_arrays,
+)
 from metasched.runtime.arrays import NUMPY, Argument, Library, cupy_library, is_watched
 from metasched.runtime.cpu import CpuExecutable
 from metasched.runtime.cuda import CudaExecutable, loaded
@@ -28,7 +35,7 @@ class Function(Caching):
     def __init__(self, signature: Signature, target: Target, code: Binary | Source) -> None:
         """Nothing is compiled or loaded before the first call."""
         self._signature: Signature = signature
-        self._code = code
+        self._code, self._has_scalars = code, not all(tensor.shape for tensor in signature.inputs)
         self.target, self.source = target, self._source.listing
         self._on_gpu: dict[int, CudaExecutable] = {}
         self._direct: DirectCall | None = None  # for arrays like those of the last call
@@ -55,8 +62,14 @@ class Function(Caching):
 
     def _identity(self) -> object:
         """All that decides what a call gives."""
-        inputs, outputs, updates = self._signature
-        return self._source, [(x.shape, x.dtype) for x in inputs], [(x.shape, x.dtype) for x in outputs], updates
+        inputs, outputs, updates, in_place = self._signature
+        return (
+            self._source,
+            [(x.shape, x.dtype) for x in inputs],
+            [(x.shape, x.dtype) for x in outputs],
+            updates,
+            *in_place,
+        )
 
     @cached_property
     def _binary(self) -> Binary:
@@ -71,6 +84,8 @@ class Function(Caching):
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         given = given_outputs(out)
+        if self._has_scalars:
+            arrays = tuple(with_numbers_as_arrays(self._signature, arrays))
         if is_watched((*arrays, *given) if given else arrays):
             from metasched.runtime.dispatch import dispatched
 
@@ -92,12 +107,12 @@ class Function(Caching):
             if (device := first.library.device) is not None and first.library is not self._direct_library:
                 launches, self._direct_library = self._executable(device).launches, first.library
                 self._direct = direct_call(self._signature, first.library, launches, self._numbers)
-        return returned(given, first, results)
+        return returned(given, first, [each.array for each in outputs] or results)
 
     def _run(self, library: Library, inputs: list[Argument], outputs: list[Argument]) -> list[Any]:
         """Runs where the arrays are. A view that the kernel cannot use as it is goes through a copy."""
         sources = [self._dense(each, tensor, read=True) for each, tensor in zip(inputs, self._signature.inputs)]
-        updates = self._signature.updates_outputs
+        updates = self._signature.reads_outputs
         results = [self._dense(each, tensor, read=updates) for each, tensor in zip(outputs, self._signature.outputs)]
         results = results or [Argument(self._fresh(library, tensor), library) for tensor in self._signature.outputs]
         pointers = [each.library.address(each.array) for each in sources + results]
@@ -141,7 +156,7 @@ class Function(Caching):
         import cupy
 
         gpu, stream, uploaded = cupy_library(0), cupy.cuda.get_current_stream(), []
-        read = inputs + outputs if self._signature.updates_outputs else inputs
+        read = inputs + outputs if self._signature.reads_outputs else inputs
         for argument, tensor in zip(read, self._signature.inputs + self._signature.outputs):
             array, owner, _ = self._dense(argument, tensor, read=True)
             uploaded.append(Argument(gpu.empty((tensor.nbytes,), DType.UINT8), gpu))  # CuPy lacks some dtypes

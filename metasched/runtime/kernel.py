@@ -33,7 +33,7 @@ class Kernel(Function):
         best_us: Mapping[str, float] | None = None,
         not_ready: Sequence[str] = (),
     ) -> None:
-        at_sample = Signature(workload.inputs, workload.outputs).at({x: x.sample for x in workload.symbols})
+        at_sample = Signature.of(workload).at({x: x.sample for x in workload.symbols})
         super().__init__(at_sample, target, binary)
         self.workload, self.trace, self.latency_us, self.origin = workload, trace, latency_us, origin
         self.best_us, self.not_ready = dict(best_us or {origin: latency_us}), tuple(not_ready)

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 from typing import TypeVar
 
 from metasched.compute.definition import Axis, Definition, joined
+from metasched.compute.laws import order_fault
 from metasched.compute.separation import (
     Rescaling,
     distributed,
@@ -70,6 +72,8 @@ class AlgebraPrimitives(Recorder):
         nest = self._reduction(stage)
         if over is not None and (self._state.owner(over) is not nest or not over.reduces):
             raise Illegal(f"`over` must be a reduce loop of {stage.name}")
+        if nest.definition.reducer and not nest.definition.reducer_name and order_fault(nest.definition.reducer):
+            raise Illegal(f"the order of the terms of {stage.name} matters")
         count, unit = positive(parts, "parts"), positive(multiple, "the multiple")
         readers = self._state.consumers(nest) if nest.definition.reducer_name == "max" else ()
         sums = {each: self._rescaling(each, nest, directly=True) for each in readers if each.is_online}
@@ -128,6 +132,19 @@ class AlgebraPrimitives(Recorder):
         nest.definition = replace(before, buffers=(total,), body=terms)
         self._state.insert(scaled := _elementwise(before, applied(total.at(*before.indices))), nest, after=True)
         return scaled.stage
+
+    @primitive
+    def scale_runs(self, stage: Stage) -> None:
+        """Takes a sum's block scales out of its terms, which leaves a plain product of float8.
+
+        It must then be tensorized: threads apply the scales as they add up each run of the tensor cores' products.
+        """
+        nest = self._reduction(stage)
+        if not (parts := block_scaled(nest.definition)) or not {x.buffer for x in accesses(parts[1])} <= {
+            *self.workload.inputs
+        }:
+            raise Illegal(f"{stage.name} must sum products of two float8 operands, and of scales that are inputs")
+        nest.definition, nest.scale = replace(nest.definition, body=parts[0]), parts[1]
 
     @primitive
     def distribute(self, stage: Stage) -> list[Stage]:
@@ -247,6 +264,16 @@ def _elementwise(total: Definition, value: Expr) -> Nest:
     places: dict[Var, Expr] = {x: place % x.extent for x, place in digits if isinstance(x, Axis)}
     value = simplify(substitute(value, places), Ranges.of_extents({axis: axis.extent for axis in axes}))
     return Nest.of(Definition(total.buffers, axes, axes, value))
+
+
+def block_scaled(total: Definition) -> tuple[Expr, Expr] | None:
+    """The product of its float8 operands and that of its other factors, if those change along the sum."""
+    factors = flattened(total.body, "mul") if total.reducer_name == "sum" else []
+    operands = [x for x in factors if isinstance(uncast(x), Access) and uncast(x).dtype.is_float8]
+    scales = [x for x in factors if x not in operands]
+    if len(operands) != 2 or set(variables(*scales)).isdisjoint(total.reduce_axes):
+        return None
+    return op("mul", *operands), reduce(Expr.__mul__, scales)
 
 
 def picked_dims(read: Access) -> list[int]:

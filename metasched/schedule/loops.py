@@ -99,7 +99,10 @@ class LoopPrimitives(Recorder):
         old = self._whole_axes(loops)
         if len(loops) == 1:
             return loops[0]
-        return _replace_axes(nest, loops, *_merged(nest.definition, tuple(old)))[0]
+        (loop,) = _replace_axes(nest, loops, *_merged(nest.definition, tuple(old)))
+        places = unravel(loop.digits[0].axis, [axis.extent for axis in old])
+        nest.scale = nest.scale and substitute(nest.scale, dict(zip(old, places)))
+        return loop
 
     @primitive
     def split_axis(self, loop: Loop, inner: int | Choice) -> list[Loop]:

@@ -11,6 +11,7 @@ from metasched.ir.stmt import Program
 from metasched.plan.planner import Plan, plan
 from metasched.plan.program import build_program
 from metasched.schedule.algebra import AlgebraPrimitives
+from metasched.schedule.effects import EffectPrimitives
 from metasched.schedule.hardware import HardwarePrimitives
 from metasched.schedule.loops import LoopPrimitives
 from metasched.schedule.offload import LibraryPrimitives
@@ -20,6 +21,7 @@ from metasched.schedule.rows import RowPrimitives
 from metasched.schedule.sampling import SamplingPrimitives
 from metasched.schedule.stages import StagePrimitives
 from metasched.schedule.trace import Trace
+from metasched.stages.effects import is_start_of
 from metasched.stages.state import Stage
 from metasched.stages.tree import KernelTree, kernel_of, kernels_of, member_of
 
@@ -30,6 +32,7 @@ class Schedule(
     StagePrimitives,
     AlgebraPrimitives,
     RowPrimitives,
+    EffectPrimitives,
     PlacementPrimitives,
     HardwarePrimitives,
     LibraryPrimitives,
@@ -121,6 +124,11 @@ class Schedule(
 
     def has_sorted_rows(self, stage: Stage) -> bool:
         return self.definition(stage).buffer in self._state.in_use
+
+    def is_start(self, stage: Stage) -> bool:
+        """Whether a scatter goes on in its memory."""
+        nest = self._state.nest(stage, looking=True)
+        return any(is_start_of(nest.buffer, each) for each in self._state.consumers(nest))
 
     def is_online(self, stage: Stage) -> bool:
         return self._state.nest(stage, looking=True).is_online

@@ -34,6 +34,7 @@ from metasched.ir.ranges import Ranges
 from metasched.ir.reducer import sums_reducer
 from metasched.ir.simplify import simplify
 from metasched.schedule.recorder import Recorder, primitive, remembered
+from metasched.stages.effects import is_start_of
 from metasched.stages.sharing import same_places
 from metasched.stages.state import Choice, Illegal, Nest, Stage, positive, value_of, whole_loops
 
@@ -57,8 +58,8 @@ class StagePrimitives(Recorder):
             raise Illegal(f"{stage.name} is not an elementwise stage over its own axes")
         if nest.attach or self._state.attached(nest) or self._state.is_sharing(nest):
             raise Illegal(f"{stage.name} is attached, has stages attached, or shares loops")
-        if source.buffer.scope != "global":
-            raise Illegal(f"{stage.name} is a cache")
+        if source.buffer.scope != "global" or nest.update or is_start_of(source.buffer, consumer):
+            raise Illegal(f"{stage.name} is a cache, a scatter or the start of one")
         if source.buffer not in consumer.definition.reads:
             raise Illegal(f"{into.name} does not read {stage.name}")
         consumer.definition = _inlined(source, consumer.definition)
@@ -79,8 +80,8 @@ class StagePrimitives(Recorder):
         if not self._state.is_untouched(nest) or len(before.buffers) > 1:
             raise Illegal(f"{stage.name} must have one result, and loops that are not yet scheduled")
         if dtype is not None:
-            if value.dtype is not DType.FLOAT8 or dtype not in (DType.FLOAT16, DType.BFLOAT16):
-                raise Illegal(f"only {DType.FLOAT8} can change its dtype, to float16 or bfloat16")
+            if not value.dtype.is_float8 or dtype not in (DType.FLOAT16, DType.BFLOAT16):
+                raise Illegal("only float8 can change its dtype, to float16 or bfloat16")
             value = cast(cast(value, FLOAT32), DType(dtype))
         dims = zip(before.indices, before.buffer.shape) if whole else ()
         joins: dict[Var, Expr] = {Axis(variables(x)[0].name, extent=n): x for x, n in dims if isinstance(x, Op)}
@@ -125,7 +126,7 @@ class StagePrimitives(Recorder):
         one for each axis that the read uses. With `widen` it holds values as the stage casts them.
         """
         nest = self._state.nest(stage)
-        if nest.attach or operand_at(nest, operand).buffer.scope != "global":
+        if nest.attach or nest.update or operand_at(nest, operand).buffer.scope != "global":
             raise Illegal("only a stage that is not attached can cache, and only from global memory")
         nest.definition, made = _with_cached_read(nest.definition, operand, _scope(scope), gather, widen, whole)
         copy = Nest.of(made)
@@ -161,8 +162,8 @@ class StagePrimitives(Recorder):
     def cache_write(self, stage: Stage, scope: str) -> Stage:
         """Makes a stage compute into `scope`, and adds the stage that writes the result back."""
         nest = self._state.nest(stage)
-        if nest.attach or nest.buffer.scope != "global":
-            raise Illegal(f"{stage.name} is attached, or does not write to global memory")
+        if nest.attach or nest.buffer.scope != "global" or nest.update:
+            raise Illegal(f"{stage.name} is attached, is a scatter, or does not write to global memory")
         if len(nest.definition.buffers) > 1:
             raise Illegal(f"{stage.name} has several results, which it always accumulates locally")
         nest.definition, made = _with_cached_write(nest.definition, _scope(scope))
@@ -270,6 +271,8 @@ class StagePrimitives(Recorder):
                 return moved[node.buffer].at(*reindex(node.indices, ranges))
             return None
 
+        if nest.update or any(is_start_of(nest.buffer, consumer) for consumer in self._state.consumers(nest)):
+            raise Illegal(f"{nest.stage.name} shares its memory with a scatter")
         if any(consumer.offload for consumer in self._state.consumers(nest)):
             raise Illegal(f"a library reads {nest.stage.name}; change its layout before offload")
         for consumer in self._state.consumers(nest):

@@ -22,6 +22,7 @@ from metasched.ir.expr import (
     Var,
     accesses,
     all_of,
+    flattened,
     is_zero,
     op,
     rewrite,
@@ -30,10 +31,11 @@ from metasched.ir.expr import (
 )
 from metasched.ir.extent import common_divisor
 from metasched.ir.loads import on_indices
+from metasched.ir.reducer import Reducer
 from metasched.stages.epilogues import PlacedEpilogue
 from metasched.stages.state import Digit, Loop, Nest
 from metasched.stages.steps import Step
-from metasched.stages.tiles import digits_of, padded_axes
+from metasched.stages.tiles import digits_of, loops_inside, padded_axes, volume
 from metasched.stages.tree import KernelTree
 
 
@@ -77,7 +79,20 @@ def _masks_of(steps: Sequence[Step], loop: Loop) -> dict[Nest, Mask]:
 def skipping_masks(kernel: KernelTree, steps: Sequence[Step]) -> Masks:
     """Those of each loop that skips masked steps."""
     options = (pair for member in kernel.members for pair in member.root.loop_options.items())
-    return {loop: masks for loop, each in options if each.skip_masked and (masks := _masks_of(steps, loop))}
+    masks_of = partial(_masks_of, steps) if kernel.guests else partial(_own_mask, kernel)
+    return {loop: masks for loop, each in options if each.skip_masked and (masks := masks_of(loop))}
+
+
+def _own_mask(kernel: KernelTree, loop: Loop) -> dict[Nest, Mask]:
+    """Of a reduction that chooses its identity itself. Its threads wait for no other, so each has bounds of its own."""
+    root, (step, *more) = kernel.root, loop.digits
+    match root.definition.body, root.definition.reducer:
+        case Op("select", (test, _, other)), Reducer(identity=[identity]) if other == identity and not kernel.tiles:
+            tests = tuple((x, TRUE) for x in flattened(test, "and") if _compares_indices(x, [step.axis]))
+            is_whole = not more and volume(x for x in root.loops if x.reduces) == loop.extent
+            tile = tuple(digits_of(loops_inside(root, loop)))
+            return {root: Mask(root.definition, tests, (), step, tile, ())} if tests and is_whole else {}
+    return {}
 
 
 def _digits(member: KernelTree, loop: Loop) -> tuple[Digit, tuple[Digit, ...], tuple[Digit, ...]]:

@@ -14,12 +14,14 @@ from metasched.compute.workload import Workload
 from metasched.errors import ScheduleError
 from metasched.hardware.atoms import Atom
 from metasched.ir.expr import MAX_ELEMENTS, Buffer, Expr
+from metasched.ir.reducer import Reducer
 from metasched.ir.stmt import BINDINGS, PARALLEL, SERIAL, Block
 from metasched.stages.options import LoopOptions, TileLayout, Transfer
 
 PLAIN_LAYOUT, _PLAIN_TRANSFER, _PLAIN_LOOP = TileLayout(), Transfer(), LoopOptions()
 _together = lru_cache(maxsize=1024)(LoopOptions.together)
 SPREAD = frozenset((*BINDINGS, PARALLEL))
+REPLACE = "replace"
 
 
 class Illegal(ScheduleError):
@@ -98,6 +100,14 @@ class Tensorized(NamedTuple):
         return [loop.digits[0].axis for loop in self.loops]
 
 
+class Running(NamedTuple):
+    """How a stage's elements, which are then the terms of a scan, are combined before its epilogues see them."""
+
+    axis: Axis
+    reducer: Reducer
+    piece: int  # after so many it starts again; or 0
+
+
 class Offload(NamedTuple):
     """A call of a library, which the nests of all its stages hold."""
 
@@ -123,6 +133,9 @@ class Nest:
     shared_loop: Loop | None = None  # the last of another stage's outer loops, which this one's stand for
     offload: Offload | None = None
     is_online: bool = False  # a sum that may read a maximum while that still grows
+    running: Running | None = None
+    update: str | None = None  # how a scatter combines a term with its element: by a built-in reducer, or `REPLACE`
+    scale: Expr | None = None  # of its products, which is applied to each run of them
 
     @staticmethod
     def of(definition: Definition) -> Nest:
@@ -160,7 +173,17 @@ class Nest:
     def copy(self) -> Nest:
         own = list(self.loops), dict(self.kinds), dict(self.loop_options), self.tensorized, self.transfer, self.layout
         place = self.attach, self.is_epilogue, self.shared_loop
-        return Nest(self.stage, self.definition, *own, *place, self.offload, self.is_online)
+        return Nest(
+            self.stage,
+            self.definition,
+            *own,
+            *place,
+            self.offload,
+            self.is_online,
+            self.running,
+            self.update,
+            self.scale,
+        )
 
 
 @dataclass(slots=True)
@@ -217,7 +240,7 @@ class State:
 
     def is_untouched(self, nest: Nest) -> bool:
         """Whether the stage still has a plain loop for each axis, in order, and stands alone."""
-        if nest.offload:
+        if nest.offload or nest.running or nest.update or nest.scale:
             return False
         if nest.attach or nest.kinds or nest.loop_options or self.attached(nest) or self.is_sharing(nest):
             return False

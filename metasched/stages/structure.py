@@ -1,13 +1,16 @@
 """Checks what no single primitive can, since a later one may move the loops."""
 
 from metasched.errors import Rejection, ScheduleError
+from metasched.ir.expr import Expr, variables
 from metasched.ir.extent import is_fixed
+from metasched.ir.loads import constant_run
 from metasched.ir.stmt import BLOCKS, PARALLEL, SERIAL, VECTORIZED
+from metasched.stages.effects import check_order, check_scan
 from metasched.stages.epilogues import PlacedEpilogue
 from metasched.stages.sharing import check_sharing
-from metasched.stages.state import SPREAD, Illegal
+from metasched.stages.state import SPREAD, Illegal, Nest
 from metasched.stages.steps import Step, steps_of
-from metasched.stages.tiles import digits_of, first_serial_reduce, loops_inside, read_tile, volume
+from metasched.stages.tiles import digits_of, first_serial_reduce, loops_inside, read_tile, run_of, volume
 from metasched.stages.tree import KernelTree, Level
 
 
@@ -39,6 +42,13 @@ def _check_nest(kernel: KernelTree) -> None:
         raise ScheduleError(f"{name} is {root.buffer.scope}, so it needs compute_at or reverse_compute_at")
     if kinds[: len(spread)] != spread:
         raise ScheduleError(f"the bound and parallel loops of {name} must be its outermost")
+    if root.running:
+        check_scan(kernel)
+    if root.update and (kernel.tiles or kernel.epilogues or kernel.guests or kernel.inherited):
+        raise ScheduleError(f"scatter: {name} needs a kernel of its own, with nothing attached")
+    if root.scale:
+        _check_runs(root, root.scale)
+    check_order(root)
     if root.definition.is_dynamic:
         _check_dynamic_loops(kernel)
     if VECTORIZED in kinds[:-1]:
@@ -62,6 +72,14 @@ def _check_nest(kernel: KernelTree) -> None:
             raise ScheduleError(f"{nest.stage.name} must be attached outside the reduce loops of {name}")
         if nest.buffer.scope == "shared" and not set(spread) & set(BLOCKS):
             raise ScheduleError(f"{nest.stage.name} is shared, so a loop of {name} must be bound to blocks")
+
+
+def _check_runs(root: Nest, scale: Expr) -> None:
+    if not (root.tensorized and root.tensorized.atom.is_coarse and set(variables(scale)) <= set(root.definition.axes)):
+        raise ScheduleError(f"scale_runs: {root.stage.name} must be tensorized for float8, with no axis split")
+    run, k = run_of(root), root.tensorized.axes[-1]
+    if any(digit.axis is not k or digit.stride >= volume(run) for digit in run) or constant_run(scale, k) % volume(run):
+        raise Rejection("a run of products with several scales")
 
 
 def _check_dynamic_loops(member: KernelTree) -> None:

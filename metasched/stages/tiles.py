@@ -159,5 +159,10 @@ def first_serial_reduce(root: Nest) -> int:
     return next((n for n, loop in enumerate(root.loops) if loop.reduces and not root.is_spread(loop)), len(root.loops))
 
 
+def run_of(root: Nest) -> list[Digit]:
+    """The digits of the products that tensor cores add up alone: their own, and those of a loop right around."""
+    return digits_of(loop for loop in root.loops[-4:] if loop.reduces)
+
+
 def volume(digits: Iterable[Digit] | Iterable[Loop]) -> int:
     return math.prod(map(_EXTENT, digits))

@@ -39,7 +39,7 @@ def calls(monkeypatch):
         return call(self, *args, **kwargs)
 
     def counted_plan(self, inputs):
-        if results := launch(self, inputs):
+        if (results := launch(self, inputs)) is not None:
             names.extend(kernel.workload.name for kernel in self.kernels)
         return results
 

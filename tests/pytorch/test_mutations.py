@@ -3,7 +3,7 @@
 import pytest
 
 torch = pytest.importorskip("torch")
-from metasched.pytorch.mutations import _copy_rows  # noqa: E402
+from metasched.pytorch import trials  # noqa: E402
 from tests.pytorch.support import assert_agree, compiled  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("untuned")
@@ -71,32 +71,70 @@ def test_a_bad_index_raises_before_an_input_is_written(write):
     assert torch.equal(state, before)
 
 
-@pytest.mark.parametrize(
-    ("width", "offset", "dim", "is_wide"), [(16, 0, 1, True), (16, 1, 1, False), (12, 0, -2, False), (16, 0, -1, False)]
-)
-def test_whole_aligned_rows_are_scattered_as_wide_elements_with_their_bits_unchanged(width, offset, dim, is_wide):
-    def bits(*shape):  # NaNs among them
-        return torch.randint(-(2**15), 2**15, shape, dtype=torch.int16).view(torch.bfloat16)
-
-    ours, _ = compiled(lambda cache, rows: cache.index_copy_(dim, PLACES, rows).float().isnan())
-    cache, shape = bits(3 * 4 * width + offset)[offset:].view(3, 4, width), [3, 4, width]
-    shape[dim] = len(PLACES)
-    ours(cache, bits(*shape))
-    expected = cache.clone().index_copy_(dim, PLACES, rows := bits(*shape))
-    with torch.profiler.profile(record_shapes=True) as profile:
-        ours(cache, rows)
-    assert torch.equal(cache.view(torch.int16), expected.view(torch.int16))
-    (scatter,) = (event for event in profile.events() if event.name == "aten::index_copy_")
-    assert scatter.input_shapes[0][-1] == (width // 8 if is_wide else width)
+SCATTERS = {
+    "index_copy": lambda cache, places, rows: cache.index_copy_(1, places, rows),
+    "index_add": lambda cache, places, rows: cache.index_add_(1, places, rows, alpha=2),
+    "index_put": lambda cache, places, rows: cache.permute(1, 0, 2).index_put((places - 4,), rows.transpose(0, 1)),
+    "setitem": lambda cache, places, rows: cache.__setitem__((slice(None), places), rows),
+    "accumulate": lambda cache, places, rows: cache.index_put_(
+        (places[:, None] % 3, places), rows[:2], accumulate=True
+    ),
+    "scatter": lambda cache, places, rows: cache.scatter_(1, places[:, None].expand(rows.shape), rows),
+    "scatter a number": lambda cache, places, rows: cache.scatter_(1, places.view(1, 2, 1), 0.5),
+    "scatter_add": lambda cache, places, rows: cache.scatter_add_(2, rows.gt(0).long(), rows),
+}
 
 
-def test_a_wide_scatter_tells_autograd_by_itself():
-    cache = torch.zeros(4, 8)
-    loss = (torch.ones(8, requires_grad=True) * cache).sum()
-    with torch.inference_mode():
-        _copy_rows(cache, 0, PLACES, torch.ones(2, 8))
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize("name", SCATTERS)
+def test_a_scatter_is_a_kernel_of_a_run_and_is_done_once(name, offset, calls):
+    def step(cache, places, rows):
+        before = cache.sum(1)
+        result = SCATTERS[name](cache, places, rows.tanh())
+        return before, (cache if result is None else result).sum((0, 1))
+
+    (ours, reports), cache = compiled(step), torch.randn(3 * 4 * 16 + offset)[offset:].view(3, 4, 16)
+    theirs = cache.clone()
+    for _ in range(3):
+        calls.clear()
+        assert_agree(
+            [*ours(cache, PLACES, rows := torch.randn(3, 2, 16)), cache], [*step(theirs, PLACES, rows), theirs]
+        )
+    updates = [kernel for kernel, _ in reports[0].taken if kernel.workload.updates]
+    assert not reports[0].left and len(updates) == (name != "index_put")
+    assert all(calls.count(kernel.workload.name) == 1 for kernel in updates)
+
+
+def test_pytorch_reads_a_cache_only_after_its_update(monkeypatch):
+    def step(cache, places, rows):
+        cache.index_copy_(0, places, rows * 2)
+        return cache[1:].sort(0).values
+
+    for is_slower in False, True:
+        torch.compiler.reset()
+        monkeypatch.setattr(trials.Trial, "lost", lambda *_, is_slower=is_slower: trials.SLOWER if is_slower else None)
+        (ours, _), cache, theirs = compiled(step), torch.zeros(4, 3), torch.zeros(4, 3)
+        for rows in torch.randn(3, 2, 3):
+            assert_agree([ours(cache, PLACES, rows), cache], [step(theirs, PLACES, rows), theirs])
+
+
+def test_a_scatter_passes_over_a_bad_index_and_then_raises():
+    ours, _ = compiled(lambda cache, places, rows: cache.index_copy_(0, places, rows).sum())
+    for _ in range(2):
+        ours(cache := torch.zeros(4, 3), PLACES, torch.zeros(2, 3))
+    with pytest.raises(IndexError):
+        ours(cache, torch.tensor([4, 1]), torch.ones(2, 3))
+    assert cache.sum(1).tolist() == [0, 3, 0, 0]
+
+
+def test_an_update_tells_autograd():
+    ours, _ = compiled(lambda cache, rows: cache.index_copy_(0, PLACES, rows).sum())
+    for _ in range(3):
+        loss = (torch.ones(8, requires_grad=True) * (cache := torch.zeros(4, 8))).sum()
+        with torch.no_grad():
+            ours(cache, torch.ones(2, 8))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
 
 
 def test_each_dtype_is_copied_back_by_one_call():

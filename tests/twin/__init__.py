@@ -108,6 +108,8 @@ class Twin:
             place[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         for place in memory[len(inputs) : len(tensors)] if zeroed else ():
             place[:] = 0
+        for output, number in getattr(self.workload, "updates", ()):
+            memory[len(inputs) + output][:], memory[number][:] = memory[number], 0xFF
         for launch in self.source.launches:
             if launch.library:
                 arrays = (ctypes.c_void_p * 6)(*(memory[n].ctypes.data for n in launch.buffers))

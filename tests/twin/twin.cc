@@ -160,6 +160,7 @@ float element(const ms::Matrix& matrix, int i, int k) {
   unsigned short bits = 0;
   memcpy(&bits, ms::shared_bytes(swizzled(address, width), size), size);
   if (matrix.element == ms::kFloat8) return ms_from_float8_e4m3fn(bits);
+  if (matrix.element == ms::kE5M2) return ms_from_float8_e5m2(bits);
   if (size == 1) return matrix.element == ms::kInt8 ? (signed char)bits : bits;
   return matrix.element == ms::kBfloat16 ? ms_from_bfloat16(bits) : ms_from_float16(bits);
 }
@@ -224,6 +225,20 @@ float ms_from_float8_e4m3fn(ms_float8_e4m3fn byte) {
   const float size = std::ldexp((float)(exponent ? 8 + fraction : fraction), std::max(exponent, 1) - 10);
   return exponent == 15 && fraction == 7 ? NAN : byte >> 7 ? -size : size;
 }
+
+float ms_from_float8_e5m2(ms_float8_e5m2 byte) { return ms_from_float16(byte << 8); }
+
+// Goes up through the finite values, for as long as the next is nearer, or as near and even.
+static unsigned char nearest_float8(float value, float (*decoded)(unsigned char), int last) {
+  int byte = 0;
+  for (; byte < last; ++byte) {
+    const float middle = (decoded(byte) + decoded(byte + 1)) / 2;
+    if (std::fabs(value) < middle || (std::fabs(value) == middle && byte % 2 == 0)) break;
+  }
+  return value != value ? 0x7f : byte | std::signbit(value) << 7;
+}
+unsigned char ms_to_float8_e4m3fn(float value) { return nearest_float8(value, ms_from_float8_e4m3fn, 0x7e); }
+unsigned char ms_to_float8_e5m2(float value) { return nearest_float8(value, ms_from_float8_e5m2, 0x7b); }
 
 float ms_from_bfloat16(ms_bfloat16 half) {
   const unsigned bits = (unsigned)half << 16;
@@ -396,7 +411,7 @@ void start_product(Product product) {
   if (self().needs_proxy_fence) fail("wgmma reads what threads wrote, without a proxy fence");
   const auto operation = [product, thread = threadIdx.x % 128] {
     if (!product.adds) memset(product.d, 0, product.n / 2 * sizeof(float));
-    if (product.a.element == kFloat8) return multiply_float8(product, thread);
+    if (product.a.element >= kFloat8) return multiply_float8(product, thread);
     product.a.element < kUint8 ? multiply<float, 16>(product, thread) : multiply<int, 32>(product, thread);
   };
   run.late_copies ? operation() : self().products.open.push_back(operation);

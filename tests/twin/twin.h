@@ -20,7 +20,9 @@ struct Index { int x; };
 extern Index blockIdx, threadIdx;
 
 typedef unsigned short ms_float16, ms_bfloat16;
-typedef unsigned char ms_float8_e4m3fn;
+typedef unsigned char ms_float8_e4m3fn, ms_float8_e5m2;
+float ms_from_float8_e5m2(ms_float8_e5m2);
+unsigned char ms_to_float8_e4m3fn(float), ms_to_float8_e5m2(float);
 float ms_from_float8_e4m3fn(ms_float8_e4m3fn), ms_from_float16(ms_float16), ms_from_bfloat16(ms_bfloat16);
 ms_float16 ms_to_float16(float);
 ms_bfloat16 ms_to_bfloat16(float);
@@ -121,6 +123,9 @@ void meet_consumers(int threads);
 template <int Threads> void consumer_barrier() { meet_consumers(Threads); }
 inline int warp_uniform(int value) { return value; }
 void exchange(void* value, int bytes, int bits);
+template <class T, class Term> void atomic_sum(Pointer<T> place, Term term) { place[0] += term; }
+template <class T, class Term> void atomic_max(Pointer<T> place, Term term) { place[0] = ms_max(place[0], term); }
+template <class T, class Term> void atomic_min(Pointer<T> place, Term term) { place[0] = ms_min(place[0], term); }
 template <class T> T shuffle_xor(T value, int bits) { return exchange(&value, sizeof value, bits), value; }
 
 inline float bit_field(int word, int shift, int mask, int flip, int offset) {
@@ -215,7 +220,7 @@ long long describe_matrix(const void* corner, int leading_bytes, int stride_byte
 template <class T> long long matrix_descriptor(Pointer<T> corner, int leading_bytes, int stride_bytes, int swizzle) {
   return describe_matrix(corner.aligned(1, 16), leading_bytes, stride_bytes, swizzle);
 }
-enum Element { kFloat16, kBfloat16, kUint8, kInt8, kFloat8 };
+enum Element { kFloat16, kBfloat16, kUint8, kInt8, kFloat8, kE5M2 };
 struct Matrix {
   long long descriptor;
   Element element;
@@ -242,8 +247,8 @@ template <int N, bool Bfloat16, bool TransposeB> void wgmma_from_registers(float
 template <int N, bool SignedA, bool SignedB> void wgmma_int8(int* d, long long a, long long b) {
   start_product({d, {a, SignedA ? kInt8 : kUint8}, {b, SignedB ? kInt8 : kUint8}, N});
 }
-template <int N> void wgmma_fp8(float* d, long long a, long long b, bool adds) {
-  start_product({d, {a, kFloat8}, {b, kFloat8}, N, adds});
+template <int N, int E5M2 = 0> void wgmma_fp8(float* d, long long a, long long b, bool adds) {
+  start_product({d, {a, E5M2 & 1 ? kE5M2 : kFloat8}, {b, E5M2 & 2 ? kE5M2 : kFloat8}, N, adds});
 }
 template <int Pending> void wgmma_wait() { wait_for_products(Pending); }
 template <int Count> void pin_registers(void*) {}

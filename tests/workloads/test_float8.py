@@ -1,4 +1,4 @@
-"""float8 is decoded exactly everywhere, and tensor cores take it only where their short sums do no harm."""
+"""float8 is decoded and rounded exactly everywhere, and tensor cores take it only where their short sums do no harm."""
 
 import numpy as np
 import pytest
@@ -10,6 +10,8 @@ from metasched.runners.check import random_inputs
 from metasched.space.generator import library_sketches
 from tests.support import AMPERE, CPU, HOPPER, assert_right, fault_of, sketch_named, valid_sample
 from tests.twin import Twin
+
+FORMATS = ["float8_e4m3fn", "float8_e5m2"]
 
 
 def scaled(**keys):
@@ -46,6 +48,9 @@ def test_scales_multiply_the_product_before_the_epilogue(scales, dtype):
         (scaled(scales="row", epilogue="bias+add_residual"), "wgmma_fp8<"),
         (scaled(out_dtype="float32", math="fast"), "wgmma_fp8<"),
         (ms.workload("conv2d", n=1, h=9, w=9, c=64, k=32, kernel=3, padding=1, dtype="fp8"), "wgmma_fp8<"),
+        (scaled(dtype="float8_e5m2", out_dtype="fp8", epilogue="bias"), "wgmma_fp8<"),
+        (scaled(weight_dtype="float8_e5m2"), "wgmma_fp8<"),
+        (scaled(scales="block", n=256, k=256), "wgmma_fp8<"),
         (scaled(out_dtype="float32"), "wgmma<"),
         (scaled(layout="nn"), "wgmma<"),
         (ms.workload("gemm", m=70, n=48, k=160, dtype="bfloat16", weight_dtype="fp8"), "wgmma<"),
@@ -85,13 +90,79 @@ def test_a_float32_result_may_not_take_the_coarse_atom():
         sch.outline(sch.stage(0), 0, dtype="int8")
 
 
-def test_nothing_is_rounded_to_float8():
-    x = ms.placeholder(4)
-    for attempt in lambda: ms.compute(4, lambda i: ms.cast(x[i], "fp8")), lambda: scaled(out_dtype="fp8"):
-        with pytest.raises(ms.DefinitionError, match="read"):
-            attempt()
-    with pytest.raises(ms.Error, match="nothing can be cast"):
-        ms.parse("def f(A: float32[1], *, B: float8_e4m3fn[1]):\n    B[0] = cast(A[0], float8_e4m3fn)")
+def rounding(dtype):
+    """A workload that casts, values at and beside every tie and past the range, and what they must become."""
+    finite = np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
+    finite = np.unique(finite[np.isfinite(finite)])
+    ties = (finite[1:] + finite[:-1]) / 2
+    beside = [np.nextafter(ties, np.float32(end)) for end in (-np.inf, np.inf)]
+    values = np.concatenate([finite, ties, *beside, np.float32([-0.0, 1e-30, 1e30, -np.inf, np.inf, np.nan])])
+    x = ms.placeholder(len(values))
+    workload = ms.Workload([x], [ms.compute(x.shape, lambda i: ms.cast(x[i], dtype))])
+    return workload, values, np.clip(values, finite[0], finite[-1]).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("target", ["cpu", "twin", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_cast_rounds_to_the_nearest_even_and_saturates(target, dtype):
+    workload, values, expected = rounding(dtype)
+    if target == "twin":
+        for gpu, arch in (AMPERE, "sm_86"), (HOPPER, "sm_90"):
+            source = generate(valid_sample(ms.sketches(workload, gpu)[0], gpu).program(), gpu)
+            compile_cuda(source.text, arch)
+        (found,) = Twin(source, workload)([values])
+    else:
+        found = ms.build(workload, target)(values)
+    np.testing.assert_array_equal(found.view(np.uint8)[:-1], expected.view(np.uint8)[:-1])
+    assert np.isnan(found[-1].astype(np.float32))
+
+
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn"])
+def test_block_scales_multiply_their_blocks(layout):
+    workload = scaled(n=200, k=300, scales="block", layout=layout, out_dtype="float32")
+    inputs = random_inputs(workload)
+    a, b, of_a, of_b = (
+        x.astype(np.float64).T if t == "t" else x.astype(np.float64) for x, t in zip(inputs, layout * 2)
+    )
+    expected = (a * of_a.repeat(128, 1)[:, :300]) @ (b * of_b.repeat(128, 0).repeat(128, 1)[:300, :200])
+    np.testing.assert_allclose(ms.build(workload, CPU)(*inputs), expected, rtol=1e-4, atol=1e-4)
+
+
+BLOCKS = [
+    scaled(m=130, n=256, k=512, scales="block"),
+    scaled(m=70, n=200, k=304, scales="block", epilogue="bias", out_dtype="fp8"),
+]
+
+
+@pytest.mark.parametrize("workload", BLOCKS, ids=str)
+def test_every_sketch_with_block_scales_is_right(workload):
+    for seed, sketch in enumerate(ms.sketches(workload, HOPPER)):
+        source = assert_right(valid_sample(sketch, HOPPER, seed), HOPPER)
+        assert ("wgmma" in sketch.name) <= ("ms::wgmma_fp8<" in source.text.partition("// MS_TWIN")[2])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workload", [*BLOCKS, scaled(dtype="float8_e5m2", weight_dtype="fp8")], ids=str)
+def test_the_gpu_agrees(workload):
+    inputs = random_inputs(workload)
+    assert fault_of(workload, inputs, [ms.build(workload, "cuda")(*inputs)]) is None
+
+
+def test_scales_leave_the_terms_only_for_tensor_cores():
+    sch = ms.Schedule(scaled())
+    with pytest.raises(ms.ScheduleError, match="scale_runs: C must sum products of two float8 operands"):
+        sch.scale_runs(sch.stage(0))
+    sch = ms.Schedule(scaled(scales="block"))
+    sch.scale_runs(sch.stage(0))
+    with pytest.raises(ms.ScheduleError, match="must be tensorized"):
+        sch.program()
+
+
+def test_e5m2_is_the_upper_byte_of_a_half():
+    x = ms.placeholder(256, "float8_e5m2")
+    kernel = ms.build(ms.Workload([x], [ms.compute(256, lambda i: ms.cast(x[i], "float32"))]), CPU)
+    expected = (np.arange(256, dtype=np.uint16) << 8).view(np.float16)
+    np.testing.assert_array_equal(kernel(np.arange(256, dtype=np.uint8).view("float8_e5m2")), expected)
 
 
 def test_libraries_leave_it_alone_and_its_text_reads_back():

@@ -1,7 +1,7 @@
 """Products and convolutions, and the gradients of those, as built-in operators, whose operands must be dense."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -9,6 +9,7 @@ from torch.fx import Node
 from metasched.compute.value import Value
 from metasched.ir.extent import is_fixed
 from metasched.pytorch.aten.attention import ATTENTIONS, attention, product
+from metasched.pytorch.aten.block_scales import block_scaled_product
 from metasched.pytorch.aten.calls import AtenCall, table
 from metasched.pytorch.aten.grouped import GROUPED, group_of_each, grouped_product
 from metasched.pytorch.aten.terms import Order, Term
@@ -25,10 +26,12 @@ class Anchor(NamedTuple):
     bias: Term | None = None
     scales: tuple[float, float] = 1, 1  # of the product and of the bias
     in_chain: Callable[[], Term] | None = None  # its result from operands that may lie anyhow, or be in no memory
+    factors: Sequence[Term] = ()  # by which its elements are multiplied
 
     def finished(self, product: Value, index: Sequence[Value]) -> Value:
         alpha, beta = self.scales
         value = product if alpha == 1 else product * alpha
+        value = value * reduce(Value.__mul__, (x[index] for x in self.factors)) if self.factors else value
         if self.bias is None or beta == 0:
             return value
         return value + (self.bias[index] if beta == 1 else self.bias[index] * beta)
@@ -41,11 +44,30 @@ def channels_last(rank: int) -> Order:
 def factors_of(node: Node) -> Sequence[Node]:
     """The operands of an anchor other than its bias."""
     how: Any = ANCHORS[node.target]
-    return tuple(node.args[{_product: slice(-2, None), _convolution: slice(2), _grouped: slice(2)}.get(how, slice(3))])
+    return tuple(
+        node.args[-2:] if how is _product else node.args[: 2 if how in (_convolution, _grouped, _scaled) else 3]
+    )
 
 
 def _product(call: AtenCall) -> Anchor:
     *bias, left, right = call.args[:3]
+    return _of_matrices(call, left, right, bias[0] if bias else None)
+
+
+def _scaled(call: AtenCall) -> Anchor:
+    """Of float8, with a scale for each operand, for each row and column, or for blocks along the sum."""
+    left, right, *scales = call.args[:4]
+    if call.dtype.is_float8:
+        raise Unsupported("it rounds its result to float8")
+    anchor = _of_matrices(call, left, right, call.given["bias"])
+    if all(x.size == 1 for x in scales):
+        scales = [Term.of((), x.dtype, partial(x.__getitem__, [0] * len(x.shape))) for x in scales]
+    elif [x.shape for x in scales] != [(left.shape[0], 1), (1, right.shape[1])]:
+        return anchor._replace(operands=[], in_chain=block_scaled_product(left, right, *scales))
+    return anchor._replace(keys=anchor.keys | {"weight_dtype": right.dtype}, factors=scales, in_chain=None)
+
+
+def _of_matrices(call: AtenCall, left: Term, right: Term, bias: Term | None) -> Anchor:
     plain = tuple(range(len(call.shape)))
     orders = {"n": plain, "t": (*plain[:-2], plain[-1], plain[-2])}
     letters = ["t" if x.order.index(plain[-1]) < x.order.index(plain[-2]) else "n" for x in (left, right)]
@@ -55,7 +77,7 @@ def _product(call: AtenCall) -> Anchor:
     scales = call.given.get("alpha", 1), call.given.get("beta", 1)
     if scales[0] == 0:  # PyTorch then reads no factor, and so passes on no NaN
         raise Unsupported("its alpha is 0")
-    return Anchor("gemm", keys, operands, plain, bias[0] if bias else None, scales, partial(product, left, right))
+    return Anchor("gemm", keys, operands, plain, bias, scales, partial(product, left, right))
 
 
 def _grouped(call: AtenCall) -> Anchor:
@@ -136,5 +158,10 @@ def _over_images(op: str, keys: dict[str, Any], *operands: Term) -> Anchor:
 
 
 ANCHORS: dict[Any, Callable[[AtenCall], Anchor]] = table(
-    {"mm addmm bmm baddbmm": _product, "convolution": _convolution, "convolution_backward": _gradient}
+    {
+        "mm addmm bmm baddbmm": _product,
+        "convolution": _convolution,
+        "convolution_backward": _gradient,
+        "_scaled_mm": _scaled,
+    }
 ) | {**dict.fromkeys(ATTENTIONS, _attention), **dict.fromkeys(GROUPED, _grouped)}

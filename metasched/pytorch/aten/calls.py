@@ -13,6 +13,7 @@ from metasched.pytorch.aten.terms import Term
 from metasched.pytorch.nodes import Unsupported, aten, named_arguments
 
 _DTYPES = ["bool", "int8", "uint8", "int16", "int32", "int64", "float16", "bfloat16", "float32"]
+_DTYPES += ["float8_e4m3fn", "float8_e5m2"]
 
 
 @dataclass(frozen=True)

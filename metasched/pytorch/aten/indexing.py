@@ -1,12 +1,12 @@
 """Calls that make or move elements and compute nothing: constants, joins, padding and gathers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from itertools import accumulate
 from typing import Any
 
 from metasched.compute.functions import cast, where
-from metasched.compute.value import Operand, Value, as_value, converted
+from metasched.compute.value import Operand, Value, as_value
 from metasched.ir.dtype import BOOL, INDEX, DType
 from metasched.ir.expr import TRUE, uncast
 from metasched.ir.loads import clamped
@@ -14,6 +14,7 @@ from metasched.pytorch.aten.calls import AtenCall, Meaning, table
 from metasched.pytorch.aten.terms import Term, computed, tensors_under
 from metasched.pytorch.nodes import Unsupported
 
+Places = Callable[[Sequence[Operand]], Value]
 _MEAN = 1  # among the reductions of a loss
 
 
@@ -25,7 +26,7 @@ def _counted(call: AtenCall) -> Term:
     return Term.of(call.shape, call.dtype, lambda i: i * call.given["step"] + call.given["start"])
 
 
-def _replaced(index: Sequence[Operand], dim: int, new: Operand) -> list[Operand]:
+def with_index(index: Sequence[Operand], dim: int, new: Operand) -> list[Operand]:
     return [new if place == dim % len(index) else old for place, old in enumerate(index)]
 
 
@@ -36,7 +37,7 @@ def _joined(call: AtenCall) -> Term:
     def chosen(index: Sequence[Value], first: int, end: int) -> Value:
         """By bisection, so that an element of many parts costs few tests."""
         if end - first == 1:
-            value = parts[first][_replaced(index, dim, index[dim] - starts[first])]
+            value = parts[first][with_index(index, dim, index[dim] - starts[first])]
             return value if parts[first].dtype is call.dtype else cast(value, call.dtype)
         middle = (first + end) // 2
         return where(index[dim] < starts[middle], chosen(index, first, middle), chosen(index, middle, end))
@@ -82,8 +83,8 @@ def _rolled(call: AtenCall) -> Term:
     return Term.of(call.shape, call.dtype, element)
 
 
-def _places(call: AtenCall, indices: Term, extent: int, wraps: bool = False) -> Callable[[Sequence[Operand]], Value]:
-    """Reads of `indices` that stay within the extent. The call is checked for those that would not."""
+def checked_places(call: AtenCall, indices: Term, extent: int, wraps: bool = False) -> Places:
+    """Reads of `indices`. The call is checked for those that are outside the extent."""
     if indices.dtype.is_float or indices.dtype.itemsize < 4:
         raise Unsupported("it has a mask")
 
@@ -93,14 +94,18 @@ def _places(call: AtenCall, indices: Term, extent: int, wraps: bool = False) -> 
         return where(place < 0, place + extent, place) if wraps else place
 
     valid = Term.of(indices.shape, BOOL, lambda *index: inside([read(index)], [extent]))
-    if valid.value == TRUE:
-        return lambda index: converted(read(index), INDEX)
-    if "unsafe" not in call.name:
+    if valid.value != TRUE and "unsafe" not in call.name:
         call.checks.append(valid)
+    return read
+
+
+def _places(call: AtenCall, indices: Term, extent: int, wraps: bool = False) -> Places:
+    """They stay within the extent."""
+    read = checked_places(call, indices, extent, wraps)
     return lambda index: Value(clamped(read(index).expr, 0, extent - 1))
 
 
-def _in_its_dtype(source: Term) -> Term:
+def in_its_dtype(source: Term) -> Term:
     """A product is stored before it is gathered, and had better be so in PyTorch's dtype than in float32."""
     stages = (tensor.definition for tensor in tensors_under(source.value) if tensor.reducer)
     is_wide = source.dtype.is_half and source.value.dtype is not source.dtype
@@ -111,7 +116,7 @@ def _taken(call: AtenCall, source: Term, dim: int, indices: Term) -> Term:
     """The dimensions of `indices` take the place of `dim`."""
     if not source.shape:
         raise Unsupported("it indexes a scalar")
-    source, dim = _in_its_dtype(source), dim % len(source.shape)
+    source, dim = in_its_dtype(source), dim % len(source.shape)
     places, end = _places(call, indices, source.shape[dim]), dim + len(call.shape) - len(source.shape) + 1
     return computed(call.name, call.shape, call.dtype, lambda *i: source[[*i[:dim], places(i[dim:end]), *i[end:]]])
 
@@ -121,21 +126,30 @@ def _gathered(call: AtenCall) -> Term:
     if not source.shape or not indices.shape:
         raise Unsupported("it indexes a scalar")
     places = _places(call, indices, source.shape[dim])
-    return computed("gather", call.shape, call.dtype, lambda *index: source[_replaced(index, dim, places(index))])
+    return computed("gather", call.shape, call.dtype, lambda *index: source[with_index(index, dim, places(index))])
+
+
+def indexed_dims(
+    places: Mapping[int, Places], rank: int, index_rank: int
+) -> tuple[int, Callable[[Sequence[Value]], list[Value]]]:
+    """Where the dimensions of the indices start, and the place in the indexed tensor of each element.
+
+    They stand where they index, or first if those dimensions are not neighbours.
+    """
+    start = min(places) if max(places) - min(places) < len(places) else 0
+
+    def place_of(index: Sequence[Value]) -> list[Value]:
+        own, others = index[start : start + index_rank], iter([*index[:start], *index[start + index_rank :]])
+        return [places[dim](own) if dim in places else next(others) for dim in range(rank)]
+
+    return start, place_of
 
 
 def _indexed(call: AtenCall) -> Term:
-    """The dimensions of the indices stand where they index, or first if those are not neighbours."""
-    source, given = _in_its_dtype(call.args[0]), call.args[1]
+    source, given = in_its_dtype(call.args[0]), call.args[1]
     places = {dim: _places(call, x, source.shape[dim], wraps=True) for dim, x in enumerate(given) if x is not None}
-    start = min(places) if max(places) - min(places) < len(places) else 0
-    end = start + len(call.shape) - len(source.shape) + len(places)
-
-    def element(*index: Value) -> Any:
-        others = iter([*index[:start], *index[end:]])
-        return source[[places[d](index[start:end]) if d in places else next(others) for d in range(len(source.shape))]]
-
-    return computed("index", call.shape, call.dtype, element)
+    _, place_of = indexed_dims(places, len(source.shape), len(call.shape) - len(source.shape) + len(places))
+    return computed("index", call.shape, call.dtype, lambda *index: source[place_of(index)])
 
 
 def _loss_gradient(call: AtenCall) -> Term:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from metasched.compute.functions import rsqrt
 from metasched.ir.extent import Extent
-from metasched.pytorch.aten import indexing, pointwise, pooling, reductions, views
+from metasched.pytorch.aten import indexing, pointwise, pooling, reductions, scatters, views
 from metasched.pytorch.aten.anchors import ANCHORS
 from metasched.pytorch.aten.calls import AtenCall, Meaning, dtype_for, torch_dtype
 from metasched.pytorch.aten.terms import Term, mapped
@@ -54,6 +54,7 @@ MEANINGS: dict[Any, Meaning] = {
     **pointwise.MEANINGS,
     **reductions.MEANINGS,
     **indexing.MEANINGS,
+    **scatters.MEANINGS,
     **pooling.MEANINGS,
     scale_and_shift: lambda call: mapped("scaled", call.dtype, lambda x, scale, shift: x * scale + shift, *call.args),
     scales_and_shifts: _scale_and_shift_of_one,

@@ -8,13 +8,13 @@ from typing import Any
 
 from metasched.compute import reductions
 from metasched.compute.functions import cast, exp, log, maximum, where
-from metasched.compute.tensor import Tensor
+from metasched.compute.tensor import Tensor, compute
 from metasched.compute.value import Value, as_value
 from metasched.ir.dtype import BOOL, FLOAT32, DType
 from metasched.ir.expr import accesses
 from metasched.ir.extent import is_fixed
 from metasched.pytorch.aten.calls import AtenCall, Meaning, table
-from metasched.pytorch.aten.terms import Term, mapped, reduced
+from metasched.pytorch.aten.terms import Term, mapped, placed, reduced
 
 Reduction = Callable[..., Value]
 _product = reductions.reducer(operator.mul, 1, "prod")
@@ -35,6 +35,23 @@ def _as(source: Term, dtype: DType) -> Term:
 def _plain(reduction: Reduction, call: AtenCall) -> Term:
     source = _as(call.args[0], BOOL if call.name in ("any", "all") else call.dtype)
     return call.shaped(reduced(call.name, call.dtype, reduction, source, _dims(call)))
+
+
+def _running(reduction: Reduction, call: AtenCall) -> Term:
+    source = _as(call.args[0], call.dtype)
+    if not source.shape:
+        return source
+    order = source.order
+    along = order.index(call.args[1] % len(order))
+
+    def element(*index: Value) -> Any:
+        return reductions.scan(
+            lambda r: source[placed([*index[:along], r, *index[along + 1 :]], order)], index[along], reduction
+        )
+
+    return Term.in_memory(
+        compute([source.shape[dim] for dim in order], element, call.name), call.shape, order, call.dtype
+    )
 
 
 def _mean(source: Term, dims: list[int], fewer: float = 0) -> Term:
@@ -100,6 +117,8 @@ def _softmax(call: AtenCall) -> Term:
 
 MEANINGS: dict[Any, Meaning] = table(
     {
+        "cumsum": partial(_running, reductions.sum),
+        "cumprod": partial(_running, _product),
         "sum sum.dim_IntList prims::sum": partial(_plain, reductions.sum),
         "prod prod.dim_int prims::prod": partial(_plain, _product),
         "amax max any any.dim any.dims prims::amax": partial(_plain, reductions.max),

@@ -32,7 +32,7 @@ class Term:
     def of(shape: Sequence[int], dtype: DType, element: Callable[..., Operand]) -> "Term":
         axes = tuple(Axis(f"i{dim}", extent=extent) for dim, extent in enumerate(shape))
         value = as_value(element(*map(Value, axes)))
-        if not (dtype.is_float and value.dtype is DType.FLOAT32):
+        if not (dtype.is_half and value.dtype is DType.FLOAT32):
             value = cast(value, dtype)
         return Term(axes, simplify(value.expr, Ranges.of_extents({axis: axis.extent for axis in axes})), dtype)
 

@@ -1,0 +1,106 @@
+"""The space for a scan: threads take neighbouring terms of a row, or rows that lie side by side."""
+
+from collections.abc import Iterator, Sequence
+
+from metasched.compute.definition import Definition
+from metasched.hardware.atoms import VECTOR_BYTES
+from metasched.hardware.target import WARP, Target
+from metasched.ir.stmt import BLOCK, THREAD, THREAD_ROW
+from metasched.schedule.schedule import Schedule
+from metasched.space.fusion import absorb_before, epilogue_of
+from metasched.space.plain import each_in_order, without_decisions
+from metasched.space.structure import covering, lane_counts, merged
+from metasched.stages.state import Choice, Loop, Stage
+
+_THREADS, _VECTORS, _STEP_LENGTHS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), (1, 2, 4), (2, 4, 8)
+_BUSY, _BLOCK, _UNROLL_LIMIT = 512, 128, 256  # with fewer threads on an SM, too few loads are in flight
+_PIECES = {True: 8192, False: 128}  # by whether threads share a row
+
+
+def scans(sch: Schedule, stage: Stage, target: Target, decides: bool = True) -> Iterator[tuple[str, Schedule]]:
+    """With few rows, each is cut into pieces, which reads its terms twice."""
+    absorb_before(sch, stage)
+    definition = sch.definition(stage)
+    assert definition.scan
+    axis = definition.scan.axis
+    is_along = all(other.extent == 1 for other in definition.spatial_axes[definition.axes.index(axis) + 1 :])
+    rows, piece = int(definition.buffer.size) // int(axis.extent), _PIECES[is_along]
+    threads = rows * (_THREADS[-1] if is_along else 1)
+    fill = threads / (_BUSY * target.cores) if target.is_gpu else rows / target.cores
+    is_short = axis.extent <= 2 * piece
+    for length in [0] * (is_short or fill > 1 / 8) + [piece] * (not is_short and fill < 4):
+        _Scanner(variant := sch.copy(), stage, target, decides).schedule(length, is_along)
+        yield "scan in pieces" if length else "scan", variant
+
+
+class _Scanner:
+    def __init__(self, sch: Schedule, stage: Stage, target: Target, decides: bool) -> None:
+        self.sch, self.stage, self.target, self.decides = sch, stage, target, decides
+
+    def pick(self, candidates: Sequence[int]) -> int | Choice:
+        return self.sch.sample_categorical(candidates) if self.decides else candidates[len(candidates) // 2]
+
+    def schedule(self, piece: int, is_along: bool) -> None:
+        sch, whole = self.sch, self.sch.definition(self.stage)
+        assert whole.scan
+        stores = sch.run_scan(self.stage, piece)
+        if piece:
+            totals, before, *stores = stores
+            is_ordered = not (whole.reducer_name and is_along)
+            (each_in_order if is_ordered else without_decisions)(sch, totals, self.target)
+            _Scanner(sch, before, self.target, decides=False).schedule(0, is_along)
+        stores = list(map(self.with_epilogue, stores))
+        touched = [sch.definition(each) for each in (self.stage, *stores)]
+        rows = sch.loops(self.stage)
+        along = rows.pop(whole.axes.index(whole.scan.axis))
+        steps, lanes = (self.along_rows if is_along else self.across_rows)(rows, along, piece, touched)
+        for store in stores:
+            sch.reverse_compute_at(store, steps)
+            sch.vector_width(store, lanes)
+
+    def with_epilogue(self, store: Stage) -> Stage:
+        if not (epilogue := epilogue_of(self.sch, store)):
+            return store
+        self.sch.inline(store, epilogue)
+        return epilogue
+
+    def along_rows(self, rows: list[Loop], along: Loop, piece: int, touched: list[Definition]) -> tuple[Loop, int]:
+        sch, is_gpu = self.sch, self.target.is_gpu
+        lanes = min(lane_counts(touched, along.extent if rows else VECTOR_BYTES, self.target)[-1], 8)
+        vectors, length = self.pick(_VECTORS[: 2 if piece else None]), piece or along.extent
+        counts = covering(_THREADS[: -1 if piece else None], -(-length // lanes))[-4:] if is_gpu else [1]
+        threads = self.pick(counts)
+        pieces, along = sch.split(along, [None, piece] if piece else [1, None])
+        steps, thread, vector, lane = sch.split(along, [None, threads, vectors, lanes])
+        if is_gpu and rows and counts[0] < WARP:
+            row, beside = sch.split(merged(sch, rows), [None, WARP // counts[0]])
+            sch.reorder([row, pieces, beside, thread, steps, vector, lane])
+            sch.bind(beside, THREAD_ROW)
+            outer = [row, pieces]
+        else:
+            sch.reorder([*(outer := [*rows, pieces]), thread, steps, vector, lane])
+        self.spread(sch.fuse(outer), thread)
+        sch.vectorize(lane)
+        return steps, lanes
+
+    def across_rows(
+        self, rows: list[Loop], along: Loop, piece: int, touched: list[Definition]
+    ) -> tuple[Loop, int | Choice]:
+        sch, (*others, columns) = self.sch, rows
+        lanes = self.pick(lane_counts(touched, columns.extent, self.target)[:4])
+        count = covering(_THREADS[5:8], columns.extent)[-1] if self.target.is_gpu else 1
+        column, thread, lane = sch.split(columns, [None, count, lanes])
+        pieces, along = sch.split(along, [None, piece] if piece else [1, None])
+        steps, place = sch.split(along, [None, self.pick(_STEP_LENGTHS)])
+        sch.reorder([*others, pieces, column, thread, steps, place, lane])
+        self.spread(sch.fuse([*others, pieces, column]), thread)
+        sch.vectorize(lane)
+        return steps, lanes
+
+    def spread(self, tasks: Loop, thread: Loop) -> None:
+        if self.target.is_gpu:
+            self.sch.bind(tasks, BLOCK)
+            self.sch.bind(thread, THREAD)
+            self.sch.auto_unroll(tasks, _UNROLL_LIMIT)
+        else:
+            self.sch.parallel(tasks)

@@ -1,0 +1,47 @@
+"""Candidates of scans, scatters and updates in place."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+
+import metasched as ms
+from metasched.hardware.target import resolve_target
+from tests.random_effects import KINDS
+from tests.random_lookups import assert_right_on_any_indices, drawn_inputs
+from tests.support import CPU, HOPPER, SCALE, generators, valid_sample
+
+H100 = replace(HOPPER, cores=132)
+
+
+def random_candidate(rng, target, kinds=KINDS):
+    workload, _ = rng.choice(kinds)(rng)
+    return valid_sample(rng.choice(ms.sketches(rng.choice(workload.instances), target)), target, rng.random())
+
+
+@settings(max_examples=30 * SCALE)
+@given(generators)
+def test_the_reference_is_what_plain_loops_give(rng):
+    workload, expected = rng.choice(KINDS)(rng)
+    fixed = workload.at(**workload.samples[0])
+    inputs = drawn_inputs(rng, fixed)
+    np.testing.assert_allclose(ms.reference(workload, *inputs), expected(*inputs), rtol=2e-3, atol=1e-6)
+    assert ms.structural_equal(ms.parse(ms.unparse(fixed)), fixed)
+
+
+@pytest.mark.parametrize("target", [CPU, HOPPER, H100], ids=["cpu", "few SMs", "many SMs"])
+@settings(max_examples=10 * SCALE)
+@given(generators)
+def test_random_candidates(target, rng):
+    assume(schedule := random_candidate(rng, target))
+    assert_right_on_any_indices(schedule, target, rng.random())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(24 * SCALE))
+def test_random_candidates_on_a_gpu(seed):
+    rng, gpu = random.Random(seed), resolve_target("cuda")
+    schedule = next(filter(None, (random_candidate(rng, gpu) for _ in range(20))))
+    assert_right_on_any_indices(schedule, gpu, seed, count=4)
