@@ -23,6 +23,7 @@ from metasched.runners.check import Checker, Window, domains_of, error_limit, fa
 Draw = Callable[[np.random.Generator, Buffer], Array]
 
 _PERIOD = 8191  # a prime, so that rows differ
+_LONGEST_PATTERN = 2**22  # or it takes seconds to make
 _LONG_ROW = 64  # which is quicker to copy whole
 _ROWS = 7  # in a pattern that is made of whole rows
 _MOST_WORK = 2**20  # elements that the reference computes, if a smaller corner can keep it to that
@@ -65,6 +66,7 @@ def _growing(rng: np.random.Generator, tensor: Buffer) -> Array:
     *outer, _ = shape = tensor.shape or (1,)
     count = max(outer, default=1)
     width = math.prod(shape[len(outer) - outer[::-1].index(count) :]) if outer else tensor.size
+    count = min(count, max(_LONGEST_PATTERN // width, _ROWS))
     heights = 1 + 3 * np.minimum(np.arange(count), np.arange(count)[::-1]).astype(np.float32) / (count / 2)
     return np.asarray(
         np.resize(rng.uniform(0.5, 1, _PERIOD).astype(np.float32), (count, width)) * heights[:, None]
@@ -73,6 +75,7 @@ def _growing(rng: np.random.Generator, tensor: Buffer) -> Array:
 
 def _rows(tensor: Buffer) -> tuple[int, int]:
     width = next((extent for extent in reversed(tensor.shape) if extent > 1), 1)
+    width = min(width, _LONGEST_PATTERN)
     return min(_ROWS, tensor.size // width), width
 
 
@@ -129,10 +132,8 @@ class HardInputs:
         pattern = self.patterns[self._workload.inputs.index(tensor)]
         if not box or len(box[-1]) < _LONG_ROW or box[-1].step > 1:
             return np.asarray(pattern.take(places_in(box, tensor) % pattern.size))
-        bits = np.resize(pattern, pattern.size + len(box[-1])).view(
-            f"u{pattern.itemsize}"
-        )  # windows need NumPy's types
-        rows = sliding_window_view(bits, len(box[-1]))
+        bits = pattern.view(f"u{pattern.itemsize}")  # windows take only NumPy's own types
+        rows = sliding_window_view(np.resize(bits, bits.size + len(box[-1])), len(box[-1]))
         return np.asarray(rows[places_in((*box[:-1], box[-1][:1]), tensor)[..., 0] % pattern.size]).view(pattern.dtype)
 
     @np.errstate(all="ignore")
@@ -185,8 +186,13 @@ def _affordable_boxes(workload: Workload) -> Boxes:
     """The last corner of each output, where a tile is most likely to stick out.
 
     Where one element takes much of the work allowed, those stay that share most of that work with it.
+    The end of a long scan needs all of its terms, so only its start is checked.
     """
-    corners: Boxes = {tensor: tuple(map(range, tensor.shape)) for tensor in workload.outputs}
+    scans = {x.scan.axis.extent for x in workload.stages if x.scan}
+    corners: Boxes = {
+        tensor: tuple(range(min(n, _MOST_WORK // 4) if n in scans else n) for n in tensor.shape)
+        for tensor in workload.outputs
+    }
 
     def work(outputs: Boxes) -> float:
         return _work(workload, boxes_behind(workload, outputs))

@@ -84,7 +84,7 @@ def _prepared(what: Buildable, asked: str | Target | None) -> tuple[Program, Tar
 
 
 def _plainest(workload: Workload, target: Target) -> Schedule:
-    (sketch,) = sketches(workload, target, [fallback])
+    sketch = sketches(workload, target, [fallback])[0]
     # The last candidates are the widest vectors, the largest blocks and the most tasks.
     lasts = [len(each.argument(0, "candidates")) - 1 for each in sketch.trace.sampling]
     return sketch.replay([("SampleCategorical", last) for last in lasts])

@@ -3,7 +3,7 @@
 A grouped or a transposed convolution is then a few plain matrix products, which the reference hands to BLAS.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,10 +17,11 @@ Spans = Mapping[Axis, range]
 _LEAST_CLASS = 4  # smaller ones would take longer to go through than they save
 
 
-def classes_of(factors: Iterable[Expr], spans: Spans) -> tuple[Axis, list[slice]] | None:
-    """An axis, and the parts into which one division cuts its span."""
+def classes_of(factors: Sequence[Expr], spans: Spans) -> tuple[Axis, list[slice]] | None:
+    """An axis that both factors have, and the parts into which one division cuts its span."""
+    shared = set.intersection(*(set(variables(factor)) for factor in factors))
     for axis, values in filter(None, (_division(node, spans) for factor in factors for node in walk(factor))):
-        if len(distinct := np.unique(values)) * _LEAST_CLASS <= len(values):
+        if axis in shared and len(distinct := np.unique(values)) * _LEAST_CLASS <= len(values):
             members = [np.flatnonzero(values == value) for value in distinct]
             parts = [slice(x[0], x[-1] + 1, x[1] - x[0] if len(x) > 1 else 1) for x in members]
             if all(np.array_equal(np.arange(len(values))[part], x) for part, x in zip(parts, members)):
@@ -48,8 +49,8 @@ def for_members(stage: Definition, key: Expr, value: int, count: int) -> tuple[D
 
 def _division(node: Expr, spans: Spans) -> tuple[Axis, Points] | None:
     """If it divides what depends on one spatial axis alone: that axis, and its results."""
-    match node, variables(node):
-        case Op("floordiv" | "mod", (_, Const(size))), [Axis(reduces=False) as axis] if size > 0:
+    match node, variables(node) if isinstance(node, Op) and node.name in ("floordiv", "mod") else ():
+        case Op(args=(_, Const(size))), [Axis(reduces=False) as axis] if size > 0:
             values = evaluate(node, {axis: np.array(spans[axis])})
             return None if values is None else (axis, values)
     return None

@@ -399,9 +399,10 @@ def _span_of(index: Array) -> range:
 def _gathered(values: Array, indices: list[Array]) -> Array:
     """Whole rows are copied many times faster than their elements."""
     *outer, last = indices
-    is_row = last.shape[-1:] == (last.size,) and np.array_equal(last.ravel(), np.arange(values.shape[-1]))
-    if is_row and outer and all(index.shape[-1:] == (1,) for index in outer):
-        return np.asarray(values[tuple(index[..., 0] for index in outer)])
+    if outer and last.size in last.shape and np.array_equal(last.ravel(), np.arange(values.shape[-1])):
+        dim = last.shape.index(last.size)
+        if all(index.ndim == last.ndim and index.shape[dim] == 1 for index in outer):
+            return np.moveaxis(values[tuple(index.squeeze(dim) for index in outer)], -1, dim)
     return np.asarray(values[tuple(indices)])
 
 

@@ -79,8 +79,11 @@ def issue_async_copies(kernel: Body, target: Target) -> Body:
             return None
         condition: Expr = TRUE
         source = stmt.value
-        if isinstance(source, Op) and source.name == "select" and _is_all_zero(source.args[2]):
-            condition, source = source.args[:2]
+        while isinstance(source, Op) and source.name == "select" and _is_all_zero(source.args[2]):
+            condition, source = (
+                source.args[0] if condition is TRUE else op("and", condition, source.args[0]),
+                source.args[1],
+            )
         nbytes = source.lanes * source.dtype.itemsize
         if not isinstance(source, Access) or source.buffer.scope != "global" or nbytes not in CP_ASYNC_BYTES:
             return None

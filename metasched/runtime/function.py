@@ -155,19 +155,20 @@ class Function(Caching):
         """Runs a GPU kernel on arrays in the host's memory."""
         import cupy
 
-        gpu, stream, uploaded = cupy_library(0), cupy.cuda.get_current_stream(), []
-        read = inputs + outputs if self._signature.reads_outputs else inputs
-        for argument, tensor in zip(read, self._signature.inputs + self._signature.outputs):
+        gpu, stream = cupy_library(0), cupy.cuda.get_current_stream()
+        tensors = self._signature.inputs + self._signature.outputs
+        uploaded = [Argument(gpu.empty((x.nbytes,), DType.UINT8), gpu) for x in tensors]  # CuPy lacks some dtypes
+        for argument, tensor, on_gpu in zip(inputs + outputs * self._signature.reads_outputs, tensors, uploaded):
             array, owner, _ = self._dense(argument, tensor, read=True)
-            uploaded.append(Argument(gpu.empty((tensor.nbytes,), DType.UINT8), gpu))  # CuPy lacks some dtypes
-            uploaded[-1].array.data.copy_from_host_async(owner.address(array), tensor.nbytes)
+            on_gpu.array.data.copy_from_host_async(owner.address(array), tensor.nbytes)
             stream.synchronize()
+        for fresh in uploaded[len(inputs) :] if self._signature.updates_outputs and not outputs else ():
+            gpu.clear(fresh.array)
         owners = [output.library for output in outputs] or [library] * len(self._signature.outputs)
         results = [owner.empty(tensor.shape, tensor.dtype) for owner, tensor in zip(owners, self._signature.outputs)]
-        for on_gpu, owner, result in zip(
-            self._run(gpu, uploaded[: len(inputs)], uploaded[len(inputs) :]), owners, results
-        ):
-            on_gpu.data.copy_to_host_async(owner.address(result), on_gpu.nbytes)
+        written = self._run(gpu, uploaded[: len(inputs)], uploaded[len(inputs) :])
+        for made, owner, result in zip(written, owners, results):
+            made.data.copy_to_host_async(owner.address(result), made.nbytes)
         stream.synchronize()
         for output, result in zip(outputs, results):
             output.library.assign(output.array, result)

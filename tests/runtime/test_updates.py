@@ -50,6 +50,10 @@ def test_so_do_later_calls_on_a_gpu(torch):
         assert new is inputs[0] and np.array_equal(new.cpu(), expected) and np.array_equal(sums.cpu(), expected.sum(1))
 
 
+def test_it_is_built_for_a_gpu_without_tuning():
+    assert "cache" in ms.build(appending(), "sm_90").source
+
+
 def test_a_strided_view_is_updated(kernel):
     (cache, *rest), expected = arrays()
     wide = np.repeat(cache, 2, axis=1)
