@@ -3,6 +3,7 @@
 python benchmarks/bandwidth.py --only paged --seconds 20    # needs a GPU
 
 A kernel's bytes are those that it must read and write. For paged attention, that is the keys and values in use.
+The copy is the faster of `torch.clone` and `torch.neg`, which moves as much.
 """
 
 import argparse
@@ -59,8 +60,8 @@ def main():
         torch.manual_seed(0)
         workload, inputs, nbytes = CASES[name]()
         kernel = ms.tune(workload, seconds=options.seconds, db=options.db, inputs=inputs)
-        times = race({"ours": (kernel, [inputs]), "copy": (torch.clone, [[source]])})
-        own, copy = nbytes / times["ours"] / 1e6, 2 * COPIED_BYTES / times["copy"] / 1e6
+        times = race({"ours": (kernel, [inputs]), "clone": (torch.clone, [[source]]), "neg": (torch.neg, [[source]])})
+        own, copy = nbytes / times["ours"] / 1e6, 2 * COPIED_BYTES / min(times["clone"], times["neg"]) / 1e6
         print(f"{name}: {times['ours']:.1f} µs, {own:.2f} TB/s; a copy {copy:.2f} TB/s ({own / copy:.3f}×)", flush=True)
 
 

@@ -1,5 +1,6 @@
 """The space for a scan: threads take neighbouring terms of a row, or rows that lie side by side."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from metasched.compute.definition import Definition
@@ -12,7 +13,8 @@ from metasched.space.plain import each_in_order, without_decisions
 from metasched.space.structure import covering, lane_counts, merged
 from metasched.stages.state import Choice, Loop, Stage
 
-_THREADS, _VECTORS, _STEP_LENGTHS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), (1, 2, 4), (2, 4, 8)
+_THREADS, _VECTORS, _STEP_LENGTHS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), (1, 2, 4), (2, 4, 8, 16)
+_SHARERS, _BESIDE = (4, 8, 16, 32), (4, 8, 16)  # where columns are few: threads along each, and across them
 _BUSY, _BLOCK, _UNROLL_LIMIT = 512, 128, 256  # with fewer threads on an SM, too few loads are in flight
 _PIECES = {True: 8192, False: 128}  # by whether threads share a row
 
@@ -25,7 +27,7 @@ def scans(sch: Schedule, stage: Stage, target: Target, decides: bool = True) -> 
     axis = definition.scan.axis
     is_along = all(other.extent == 1 for other in definition.spatial_axes[definition.axes.index(axis) + 1 :])
     rows, piece = int(definition.buffer.size) // int(axis.extent), _PIECES[is_along]
-    threads = rows * (_THREADS[-1] if is_along else 1)
+    threads = rows * (_THREADS[-1] if is_along else _SHARERS[0])
     fill = threads / (_BUSY * target.cores) if target.is_gpu else rows / target.cores
     is_short = axis.extent <= 2 * piece
     for length in [0] * (is_short or fill > 1 / 8) + [piece] * (not is_short and fill < 4):
@@ -88,12 +90,18 @@ class _Scanner:
     ) -> tuple[Loop, int | Choice]:
         sch, (*others, columns) = self.sch, rows
         lanes = self.pick(lane_counts(touched, columns.extent, self.target)[:4])
-        count = covering(_THREADS[5:8], columns.extent)[-1] if self.target.is_gpu else 1
+        is_gpu, is_thin = self.target.is_gpu, math.prod(int(x.extent) for x in rows) < _BUSY * self.target.cores
+        are_shared = is_gpu and is_thin and self.decides and not piece and along.extent > WARP
+        count = self.pick(_BESIDE) if are_shared else covering(_THREADS[5:8], columns.extent)[-1] if is_gpu else 1
         column, thread, lane = sch.split(columns, [None, count, lanes])
         pieces, along = sch.split(along, [None, piece] if piece else [1, None])
-        steps, place = sch.split(along, [None, self.pick(_STEP_LENGTHS)])
-        sch.reorder([*others, pieces, column, thread, steps, place, lane])
-        self.spread(sch.fuse([*others, pieces, column]), thread)
+        steps, sharer, place = sch.split(
+            along, [None, self.pick(_SHARERS) if are_shared else 1, self.pick(_STEP_LENGTHS)]
+        )
+        sch.reorder([*others, pieces, column, thread, sharer, steps, place, lane])
+        self.spread(sch.fuse([*others, pieces, column]), sharer if are_shared else thread)
+        if are_shared:
+            sch.bind(thread, THREAD_ROW)
         sch.vectorize(lane)
         return steps, lanes
 

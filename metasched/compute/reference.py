@@ -401,8 +401,9 @@ def _gathered(values: Array, indices: list[Array]) -> Array:
     *outer, last = indices
     if outer and last.size in last.shape and np.array_equal(last.ravel(), np.arange(values.shape[-1])):
         dim = last.shape.index(last.size)
-        if all(index.ndim == last.ndim and index.shape[dim] == 1 for index in outer):
-            return np.moveaxis(values[tuple(index.squeeze(dim) for index in outer)], -1, dim)
+        rows = [np.array(index, ndmin=last.ndim) for index in outer]
+        if all(index.ndim == last.ndim and index.shape[dim] == 1 for index in rows):
+            return np.moveaxis(values[tuple(index.squeeze(dim) for index in rows)], -1, dim)
     return np.asarray(values[tuple(indices)])
 
 

@@ -42,8 +42,8 @@ def check_scan(kernel: KernelTree) -> None:
         raise ScheduleError(f"run_scan: the steps must cover {'a piece' if piece else 'all'} of {axis.name}")
     if threads:
         block = volume(loop for loop in root.loops if root.kind(loop) in THREADS)
-        if threads.extent.bit_count() > 1 or block % WARP or len(own) < len(inner):
-            raise Rejection("threads of a scan that are not whole warps, or take several rows each")
+        if threads.extent.bit_count() > 1 or block % WARP or (threads.extent > WARP and len(own) < len(inner)):
+            raise Rejection("threads of a scan that are not whole warps, or several warps that share several rows")
 
 
 def check_order(root: Nest) -> None:
