@@ -25,7 +25,7 @@ def paged_attention(
     dtype: object = "float32",
     out_dtype: object = None,
 ) -> Reading:
-    """The queries are each sequence's last, and see no later key. Pages past its length are not read."""
+    """The queries are each sequence's last, and see no later key. What lies past its length does not count."""
     batch, heads, q_len = integer("batch", batch), integer("heads", heads), integer("q_len", q_len)
     kv_heads = heads if kv_heads is None else integer("kv_heads", kv_heads)
     head_dim, page_size = integer("head_dim", head_dim), integer("page_size", page_size)
@@ -45,7 +45,8 @@ def paged_attention(
 
         def cached(cache: Tensor, b: Value, h: Value, j: Value, d: Value) -> Value:
             page, place = j // page_size, (j % page_size, h // sharers)[::order]
-            return where(page * page_size < lengths[b], cache[table[b, page], *place, d], 0)
+            # Keys may be read in whole pages. A stale value must not be: its weight is 0, but it may be NaN.
+            return where((page * page_size if cache is k else j) < lengths[b], cache[table[b, page], *place, d], 0)
 
         def score(b: Value, h: Value, i: Value, j: Value) -> Value:
             return where(j <= lengths[b] - q_len + i, products[b, h, i, j] * scale, -math.inf)

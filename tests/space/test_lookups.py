@@ -45,7 +45,7 @@ def test_tma_loads_pages_and_a_length_bounds_the_loop(page_size, engine):
     keys = {"batch": 2, "heads": 4, "kv_heads": 1, "head_dim": 64, "page_size": page_size, "pages": 7}
     workload = ms.workload("paged_attention", **keys, max_pages=512 // page_size, dtype="float16")
     schedule = sketch_named(workload, H100, "split by 2, nested wgmma").sample(0)
-    assert engines(schedule.plan(H100)[0]).count(engine) >= 2
+    assert engines(schedule.plan(H100)[0]) == ["async", "tma", engine]  # values, queries and keys
     assert any("last = " in line and "lengths[" in line for line in str(schedule.program()).splitlines())
     assert_right_on_any_indices(schedule, H100)
 
