@@ -19,6 +19,7 @@ from metasched.lower.clusters import mark_multicasts
 from metasched.lower.copies import distribute_copies, issue_async_copies
 from metasched.lower.host import map_kernels, size_launches, split_host
 from metasched.lower.invariants import hoist_invariants
+from metasched.lower.lookups import load_indices_ahead
 from metasched.lower.memory import allocate_shared, flatten, move_large_tiles_to_scratch
 from metasched.lower.overlap import overlap_launches
 from metasched.lower.persistence import expand_persistence
@@ -73,6 +74,7 @@ GPU_PASSES: tuple[Pass, ...] = (
     _each_kernel(vectorize),
     _each_kernel(walk_back_and_forth),
     _each_kernel(issue_async_copies),
+    _each_kernel(load_indices_ahead),
     _each_kernel(decode_bit_fields),
     _each_kernel(unroll),
     _each_kernel(allocate_shared),
