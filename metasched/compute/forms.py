@@ -50,7 +50,8 @@ class Scatter(NamedTuple):
                 places[solved[0]] = solved[1]
             else:
                 others.append(test)
-        if not any(accesses(x) and set(variables(x)).intersection(stage.reduce_axes) for x in places.values()):
+        is_single = stage.terms_per_result == 1  # as for one token, whose axis has been simplified away
+        if not any(accesses(x) and (is_single or {*variables(x)} & {*stage.reduce_axes}) for x in places.values()):
             return None
         return Scatter(places, substitute(all_of(others), places), substitute(masked[1][0], places))
 

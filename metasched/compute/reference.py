@@ -403,7 +403,7 @@ def _gathered(values: Array, indices: list[Array]) -> Array:
         dim = last.shape.index(last.size)
         rows = [np.array(index, ndmin=last.ndim) for index in outer]
         if all(index.ndim == last.ndim and index.shape[dim] == 1 for index in rows):
-            return np.moveaxis(values[tuple(index.squeeze(dim) for index in rows)], -1, dim)
+            return np.moveaxis(np.asarray(values[tuple(index.squeeze(dim) for index in rows)]), -1, dim)
     return np.asarray(values[tuple(indices)])
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from metasched.compute.definition import Axis, Definition, joined
 from metasched.compute.forms import Scatter
 from metasched.compute.sorting import Sorting
+from metasched.ir.evaluate import evaluate
 from metasched.ir.expr import (
-    FALSE,
     Access,
     Buffer,
     Expr,
@@ -166,11 +166,11 @@ def changes_of(stage: Definition, maxima: Definition) -> tuple[Access, Expr, Exp
     match stage.body, [read for read in stage.operands if read.buffer is maxima.buffer]:
         case Op("select", (test, new, old)), [read] if maxima.reducer and maxima.reducer_name == "max":
             least = maxima.reducer.identity[0]
-            unreached = simplify(rewrite(test, lambda x: least if x == read else None), stage.ranges)
+            unreached = evaluate(rewrite(test, lambda x: least if x == read else None), {})
             extents = [(axis, axis.extent) for axis in stage.axes]
             is_plain = len(set(read.indices)) == len(read.indices) and not stage.reducer and not read.dtype.is_float
             is_plain = is_plain and all(pair in extents for pair in zip(read.indices, read.buffer.shape))
-            if is_plain and unreached == FALSE and maxima.buffer not in replace(stage, body=old).reads:
+            if is_plain and unreached == 0 and maxima.buffer not in replace(stage, body=old).reads:
                 return read, test, new, old
     return None
 

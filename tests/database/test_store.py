@@ -29,6 +29,21 @@ def difference_of_softmaxes():
     return ms.Workload([q, k1, k2, v], [linear(shares, v, "out")])
 
 
+def scan_and_scatters():
+    x, rows, places = ms.placeholder((8, 4)), ms.placeholder((70, 4)), ms.placeholder(70, "int32")
+    for add in False, True:
+        new = ms.scatter(x, rows.shape, lambda i, j: ((places[i], j), rows[i, j]), add=add)
+        yield ms.Workload([x, rows, places], [new], updates={new: x})
+    yield ms.Workload([rows], [ms.compute(rows.shape, lambda i, j: ms.scan(lambda r: rows[r, j], i))])
+
+
+def gated_experts():
+    x, w, chosen = ms.placeholder((8, 4)), ms.placeholder((2, 8, 4)), ms.placeholder(8, "int32", domain=2)
+    r = ms.reduce_axis(4)
+    both = ms.compute((8, 8), lambda i, j: ms.sum(x[i, r] * w[chosen[i], j, r], r))
+    return ms.Workload([x, w, chosen], [ms.compute((8, 4), lambda i, j: both[i, j] * both[i, j + 4])])
+
+
 WORKLOAD = ms.workload("gemm", m=8, n=8, k=8, dtype="float16")
 VARIED = [
     ms.workload("conv2d", n=1, h=17, w=17, c=112, k=64, kernel=3, groups=2, dtype="float16", epilogue="relu"),
@@ -43,6 +58,9 @@ VARIED = [
     linear_layer_norm((16,), 16, 16),
     linear_cross_entropy((16,), 16, 600),
     transpose(2, 72, 136),
+    *scan_and_scatters(),
+    gated_experts(),
+    ms.workload("scaled_gemm", m=8, n=16, k=256, scales="block"),
     ms.workload("gemm", m=8, n=8, k=8, layout="nt"),
     WORKLOAD,
     ms.parse("""

@@ -22,7 +22,8 @@ def indices_loaded_beside_copies(workload, name, is_step):
 
     target = replace(HOPPER, cores=132)
     kernels = kernels_of(ms.lowered(sketch_named(workload, target, name).sample(0), target))
-    assert (innermost := [loop for kernel in kernels for loop in loops(kernel.body) if not loops(loop.body)])
+    innermost = [loop for kernel in kernels for loop in loops(kernel.body) if not loops(loop.body)]
+    assert innermost
     buffers = {x.buffer for loop in innermost for x in all_accesses(loop.body)}
     return [x.name for x in buffers if x.scope == "global" and not x.dtype.is_float]
 

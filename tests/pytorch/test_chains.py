@@ -151,7 +151,7 @@ def test_parts_of_the_keys_are_merged_by_their_second_results(untuned):
 
 def test_a_second_result_that_is_needed_before_the_last_product_keeps_them_apart(untuned):
     def function(q, k, v):
-        early = (scores := q @ k.mT).logsumexp(-1).cumsum(-1)
+        early = (scores := q @ k.mT).logsumexp(-1).logcumsumexp(-1)
         return scores.softmax(-1) @ v, early
 
     (ours, reports), inputs = compiled(function), [heads().float() for _ in range(3)]

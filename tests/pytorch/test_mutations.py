@@ -1,10 +1,15 @@
 """Writes to inputs give what eager's do, and a scatter into one copies nothing."""
 
+from itertools import product
+
 import pytest
 
 torch = pytest.importorskip("torch")
+import metasched as ms  # noqa: E402
 from metasched.pytorch import trials  # noqa: E402
 from tests.pytorch.support import assert_agree, compiled  # noqa: E402
+from tests.random_lookups import assert_right_on_any_indices  # noqa: E402
+from tests.support import HOPPER  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("untuned")
 PLACES = torch.tensor([3, 1])
@@ -83,6 +88,33 @@ SCATTERS = {
     "scatter a number": lambda cache, places, rows: cache.scatter_(1, places.view(1, 2, 1), 0.5),
     "scatter_add": lambda cache, places, rows: cache.scatter_add_(2, rows.gt(0).long(), rows),
 }
+
+
+@pytest.mark.parametrize(("name", "batch"), [*product(["index_copy", "setitem", "scatter"], [1, 3]), ("index_add", 3)])
+def test_one_token_touches_only_its_own_row_of_a_cache(name, batch):
+    def step(*inputs):
+        SCATTERS[name](*inputs)
+
+    (ours, reports), cache, rows = compiled(step), torch.randn(batch, 50_000, 16), torch.randn(batch, 1, 16)
+    theirs = cache.clone()
+    ours(cache, PLACES[:1], rows), step(theirs, PLACES[:1], rows)
+    assert_agree(cache, theirs)
+    (workload,) = (kernel.workload for kernel, _ in reports[0].taken if kernel.workload.updates)
+    schedule = ms.sketches(workload, HOPPER)[-1].sample(0)
+    assert all(kernel.root.definition.points <= rows.numel() for kernel in schedule.kernels())
+    assert_right_on_any_indices(schedule, HOPPER)
+
+
+def test_floats_are_added_in_a_fixed_order_once_pytorch_asks_for_that():
+    ours, reports = compiled(lambda x, rows: x.index_add(0, PLACES, rows))
+    try:
+        for is_deterministic in False, True:
+            torch.use_deterministic_algorithms(is_deterministic)
+            ours(torch.zeros(4, 8), torch.ones(2, 8))
+            assert any("atomic" in kernel.workload.math for kernel, _ in reports[-1].taken) != is_deterministic
+            assert reports[-1].taken
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize("offset", [0, 1])

@@ -23,12 +23,12 @@ def layer_norm_by_hand(x):
 
 def needed_twice(x, w):
     product = x @ w
-    return product.relu(), product.cumsum(0)
+    return product.relu(), product.logcumsumexp(0)
 
 
 def needed_early(x, w):
     product = x @ w
-    return product + product.cumsum(0)
+    return product + product.logcumsumexp(0)
 
 
 def attention(x, w):

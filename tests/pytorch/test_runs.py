@@ -57,7 +57,7 @@ def test_layers_are_one_call_whose_results_stay_and_whose_weights_count(launched
 def test_a_run_ends_where_pytorch_reads(launched, device):
     def function(x, w):
         kept = (x @ w).relu()
-        scanned = (kept @ w).cumsum(0)
+        scanned = (kept @ w).logcumsumexp(0)
         return kept, (scanned @ w).t().reshape(8, 8)[:4, :4] @ w[4:]
 
     x, w = torch.randn(2, 8, 8, device=device).unbind()

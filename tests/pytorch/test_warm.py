@@ -37,7 +37,7 @@ def start(monkeypatch, db):
 
 
 def layer(x, w):
-    return (x @ w).relu().cumsum(0).softmax(1)
+    return (x @ w).relu().logcumsumexp(0).softmax(1)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -86,7 +86,7 @@ def test_whatever_changes_the_trace_is_traced_again(start, untuned):
         (layer, (x.T, w)),
         (layer, (x.half(), w.half())),
         (layer, (x[:4], w)),
-        (lambda x, w: (x @ w).relu().cumsum(1).softmax(1), (x, w)),
+        (lambda x, w: (x @ w).relu().logcumsumexp(1).softmax(1), (x, w)),
     ):
         result, _, done = start(function, *inputs)
         assert_agree(result, function(*inputs), 1e-2)

@@ -39,6 +39,18 @@ def test_random_candidates(target, rng):
     assert_right_on_any_indices(schedule, target, rng.random())
 
 
+@pytest.mark.parametrize("target", [CPU, H100], ids=["cpu", "gpu"])
+@pytest.mark.parametrize(("count", "size", "kernels"), [(1, 5000, 1), (70, 5000, 2), (3000, 50, 3)])
+def test_a_scatter_in_place_goes_through_its_rows_and_not_the_whole_tensor(count, size, kernels, target):
+    cache, rows, places = ms.placeholder((size, 8)), ms.placeholder((count, 8)), ms.placeholder(count, "int64")
+    new = ms.scatter(cache, rows.shape, lambda i, j: ((places[i], j), rows[i, j]))
+    (sketch,) = ms.sketches(ms.Workload([cache, places, rows], [new], updates={new: cache}), target)
+    schedule = sketch.sample(0)
+    assert sketch.name == "changes" and len(schedule.kernels()) <= kernels
+    assert schedule.kernels()[-1].root.definition.points == rows.size
+    assert_right_on_any_indices(schedule, target)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(24 * SCALE))
 def test_random_candidates_on_a_gpu(seed):

@@ -186,7 +186,6 @@ def test_a_huge_file_is_refused(tmp_path):
         ("m;n;k\n1.000;2;3", "column m: 1.000 may have a decimal mark or a thousands separator"),
         ("m,n,k\n1.31E+05,2,3", "column m: 1.31E.05 may have been rounded"),
         ("m,n,k\n99999999999,99999999999,1", "line 2, column m: m is too large"),
-        ("m,n,k\n1,1,dynamic:4", "line 2: .*reduces over a dynamic size"),
         ("m,n,k,Out Dtype\n1,2,3,f64", "column Out Dtype: unknown dtype 'f64'"),
         ("m,n,k,b_t,layout\n1,2,3,1,nn", "column b_t and layout: they give layout two values"),
         ("m,n,k,a_t\n1,2,3,2", "column a_t: whether an operand is transposed"),

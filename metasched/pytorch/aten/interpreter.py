@@ -64,7 +64,7 @@ _DECOMPOSITIONS = {
     for call, function in decomposition_table.items()
     if is_repeatable(call) and call not in MEANINGS and call not in ANCHORS
 }
-_MOST_CALLS, _MOST_GROWTH = 128, 4  # of a decomposition; some, as that of a scan, do far more work than eager
+_MOST_CALLS, _MOST_GROWTH = 128, 4  # of a decomposition; some do far more work than eager
 
 
 class _Decomposition(NamedTuple):

@@ -5,6 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 from torch.nn import functional as F  # noqa: E402
 
+from metasched.pytorch.aten import interpreter  # noqa: E402
 from tests.pytorch.support import assert_agree, compiled, used, with_gradients  # noqa: E402
 
 pytestmark = [pytest.mark.usefixtures("untuned"), pytest.mark.filterwarnings("error::metasched.TuningWarning")]
@@ -87,10 +88,16 @@ def test_norms_of_equal_values_are_zero():
     assert torch.equal(found, bias[:, None].expand_as(x))
 
 
-def test_a_decomposition_that_does_far_more_work_is_not_taken():
-    ours, reports = compiled(lambda x: x.cumsum(0))
-    ours(torch.ones(100))
-    assert reports[0].left == {"cumsum": 1}
+@pytest.mark.parametrize(("length", "left"), [(3, {}), (100, {"logcumsumexp": 1})])
+def test_a_decomposition_that_does_far_more_work_is_not_taken(monkeypatch, length, left):
+    def by_all_pairs(x, dim):
+        places = torch.arange(len(x))
+        return (x.exp() * (places <= places[:, None])).sum(1).log()
+
+    monkeypatch.setitem(interpreter._DECOMPOSITIONS, torch.ops.aten.logcumsumexp.default, by_all_pairs)
+    ours, reports = compiled(lambda x: x.logcumsumexp(0))
+    ours(torch.ones(length))
+    assert reports[0].left == left
 
 
 def test_a_divisor_wraps_to_the_dtype_as_in_eager():
