@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from metasched.compute.arrays import Array
 from metasched.compute.excerpt import Boxes, Excerpt, thinned
-from metasched.compute.reference import WHOLE, Array, Box, Reference
+from metasched.compute.reference import WHOLE, Box, Reference
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Access, Buffer, Op, accesses, row_major_strides, uncast, walk

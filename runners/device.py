@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metasched.codegen.source import Binary
-from metasched.compute.reference import Array
+from metasched.compute.arrays import Array
 from metasched.compute.workload import Workload
 from metasched.runners.check import Checker, to_host
 from metasched.runners.hard_inputs import HardInputs, hard_inputs

@@ -9,7 +9,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from metasched.compute.reference import Array, is_touchy
+from metasched.compute.arrays import Array
+from metasched.compute.reference import is_touchy
 from metasched.compute.workload import Workload
 from metasched.errors import TuningError
 from metasched.hardware.target import Target

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from metasched.compute.arrays import Array
 from metasched.compute.excerpt import DRAWS, Boxes, Excerpt, RoundedExcerpt, boxes_behind, volume
-from metasched.compute.reference import Array, Box
+from metasched.compute.reference import Box
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import FLOAT32, DType
 from metasched.ir.expr import Buffer, Op, walk

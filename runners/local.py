@@ -6,7 +6,7 @@ from typing import Any
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.codegen.source import Binary, Source
-from metasched.compute.reference import Array
+from metasched.compute.arrays import Array
 from metasched.compute.workload import Workload
 from metasched.errors import BuildError, LibraryUnavailable, TargetError
 from metasched.hardware.target import Target

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from metasched.codegen.source import Binary
-from metasched.compute.reference import Array
+from metasched.compute.arrays import Array
 from metasched.compute.workload import Workload
 from metasched.errors import LibraryUnavailable, ScheduleError
 from metasched.hardware.target import Target

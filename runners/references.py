@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from metasched.compute.reference import Array
+from metasched.compute.arrays import Array
 from metasched.compute.workload import Workload
 from metasched.hardware.usable import usable_cores, usable_memory
 from metasched.runners.device import Expected

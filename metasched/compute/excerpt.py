@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from metasched.compute.arrays import Array
 from metasched.compute.definition import COSTLY, Axis, Definition
-from metasched.compute.reference import Array, Box, Change, Reference
+from metasched.compute.reference import Box, Change, Reference
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import FLOAT32
 from metasched.ir.expr import Buffer, Expr, Op, op

@@ -5,7 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from metasched.compute.reference import Array, combined, foreign_operations, working_dtype
+from metasched.compute.arrays import Array
+from metasched.compute.reference import combined, foreign_operations, working_dtype
 from metasched.errors import DefinitionError
 from metasched.ir.dtype import BOOL, INDEX, DType
 from metasched.ir.expr import Const, Expr, Op, accesses, uncast, variables

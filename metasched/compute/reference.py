@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
-from numpy.typing import NDArray
 
+from metasched.compute.arrays import Array, even_steps, gathered, span_of, sum_of_products
 from metasched.compute.classes import classes_of, for_members, within_class
 from metasched.compute.definition import COSTLY, Axis, Definition
 from metasched.compute.dimensions import symbol_values
@@ -25,7 +25,6 @@ from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, flattened, s
 from metasched.ir.extent import shape_at
 from metasched.ir.reducer import Reducer
 
-Array = NDArray[Any]
 Box = tuple[range, ...]
 Change = Callable[[Array], Array]
 
@@ -249,7 +248,7 @@ class Reference:
         arrays = [self._expr(factor, grids) for factor in factors]
         arrays = [array.reshape(array.shape or (1,) * len(shape)) for array in arrays]
         if len(arrays) == 2:
-            result = _sum_of_products(arrays[0], arrays[1], shape, rank)
+            result = sum_of_products(arrays[0], arrays[1], shape, rank)
         elif stage.reducer:
             full = np.broadcast_to(arrays[0], arrays[0].shape[:rank] + shape[rank:])
             result = _REDUCERS[stage.reducer.name].reduce(full, axis=tuple(range(rank, len(shape))))
@@ -289,13 +288,13 @@ class Reference:
     def _read(self, buffer: Buffer, indices: list[Array]) -> Array:
         # An index is out of bounds only in the branch of a `where` that is not taken.
         indices = [np.clip(index, span[0], span[-1]) for index, span in zip(indices, self._box(buffer))]
-        box = tuple(map(_span_of, indices))
+        box = tuple(map(span_of, indices))
         values = self.values(buffer, box) if (stored := self._stored(buffer, box)) is None else stored
         indices = [(index - span.start) // span.step for index, span in zip(indices, box)]
         shape = np.broadcast_shapes(*(index.shape for index in indices))
-        steps = [own for index in indices if (own := _steps(index, len(shape))) is not None]
+        steps = [own for index in indices if (own := even_steps(index, len(shape))) is not None]
         if len(steps) < len(indices):
-            return _gathered(values, indices).astype(working_dtype(buffer.dtype), copy=False)
+            return gathered(values, indices).astype(working_dtype(buffer.dtype), copy=False)
         # Affine indices, as of windows, only view the box in another way.
         values = values.astype(working_dtype(buffer.dtype), copy=False)
         corner = values[tuple(slice(index.flat[0], None) for index in indices)]
@@ -388,58 +387,6 @@ def _size(array: Array) -> Array:
 
 def working_dtype(dtype: DType) -> np.dtype[Any]:
     return np.dtype(np.float64) if dtype.is_float else dtype.numpy
-
-
-def _span_of(index: Array) -> range:
-    """The shortest that has all of its values."""
-    least = int(index.min())
-    return range(least, int(index.max()) + 1, int(np.gcd.reduce(index - least, axis=None)) or 1)
-
-
-def _gathered(values: Array, indices: list[Array]) -> Array:
-    """Whole rows are copied many times faster than their elements."""
-    *outer, last = indices
-    if outer and last.size in last.shape and np.array_equal(last.ravel(), np.arange(values.shape[-1])):
-        dim = last.shape.index(last.size)
-        rows = [np.array(index, ndmin=last.ndim) for index in outer]
-        if all(index.ndim == last.ndim and index.shape[dim] == 1 for index in rows):
-            return np.moveaxis(np.asarray(values[tuple(index.squeeze(dim) for index in rows)]), -1, dim)
-    return np.asarray(values[tuple(indices)])
-
-
-def _steps(index: Array, rank: int) -> list[int] | None:
-    """By how much it grows along each dimension, if it does so evenly."""
-    differences = [np.diff(index, axis=dim) for dim in range(index.ndim)]
-    steps = [int(each.flat[0]) if each.size else 0 for each in differences]
-    is_even = all((each == step).all() for each, step in zip(differences, steps))
-    return [0] * (rank - index.ndim) + steps if is_even else None
-
-
-def _sum_of_products(left: Array, right: Array, shape: tuple[int, ...], rank: int) -> Array:
-    """Sums `left * right` over the dimensions from `rank` on, as a batched matrix product."""
-    dims = range(len(shape))
-    inner = list(dims[rank:])
-    rows = [d for d in dims[:rank] if right.shape[d] == 1]
-    columns = [d for d in dims[:rank] if left.shape[d] == 1 and d not in rows]
-    batch = [d for d in dims[:rank] if d not in rows + columns]
-    sizes = np.broadcast_shapes(left.shape, right.shape)[:rank] + shape[rank:]
-
-    def matrices(array: Array, unused: list[int], first: list[int], second: list[int]) -> Array:
-        full = np.broadcast_to(array, array.shape[:rank] + shape[rank:])
-        merged = [math.prod(sizes[d] for d in group) for group in (batch, first, second)]
-        return full.transpose(unused + batch + first + second).reshape(merged)
-
-    a, b = matrices(left, columns, rows, inner), matrices(right, rows, inner, columns)
-    # BLAS has no integers, but float64 is exact while every partial sum stays under 2**53.
-    exact = a.dtype.kind == "f" or _magnitude(a) * _magnitude(b) * a.shape[2] < 2**53
-    product = a.astype(float, copy=False) @ b.astype(float, copy=False) if exact else a @ b
-    order = batch + rows + columns
-    product = product if a.dtype.kind == "f" else product.astype(np.int64)
-    return np.asarray(product).reshape([sizes[d] for d in order]).transpose(np.argsort(np.array(order, int)))
-
-
-def _magnitude(array: Array) -> int:
-    return max(-int(array.min()), int(array.max()))
 
 
 def _did_together(first: Callable[[], None], second: Callable[[], None]) -> bool:

@@ -111,6 +111,8 @@ class _CuPy(_NumPy):
         return int(array.data.ptr)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        if dtype.is_float8:
+            raise ArgumentError(f"CuPy has no {dtype} for a result; pass PyTorch's or NumPy's arrays")
         return self._cupy.empty(shape, dtype.numpy)
 
     def copy_on_host(self, array: Any, dtype: DType) -> Any:

@@ -17,6 +17,7 @@ IMAGE = "conv2d n=2 h=7 w=6 c=4 k=6 kernel=3x2"
         "gemm m=5 n=6 k=7 dtype=int8 epilogue=bias+relu",
         "scaled_gemm m=5 n=6 k=7 out_dtype=float32 epilogue=bias+relu",
         "scaled_gemm m=5 n=6 k=7 out_dtype=float32 scales=row layout=tn",
+        "scaled_gemm m=5 n=200 k=300 out_dtype=float32 scales=block dtype=float8_e5m2 epilogue=bias",
         f"{IMAGE} stride=2x1 padding=1x0 groups=2 epilogue=bias+add_residual+relu",
         f"{IMAGE} layout=nchw dilation=2 epilogue=relu+bias+mul_residual residual_shape=row",
         f"{IMAGE} layout=nhwc_hwio epilogue=bias bias_shape=row",
