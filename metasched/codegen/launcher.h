@@ -33,8 +33,8 @@ static long long ms_value(ms_number x, char* const* bases) { return x < 0 ? (lon
 typedef struct {
   int operand, data_type, swizzle;
   uint32_t rank;
-  ms_number extents[5], byte_strides[4];
-  uint32_t steps[5], box[5];
+  ms_number extents[5], byte_strides[4], box[5];
+  uint32_t steps[5];
   bool is_patches;
   int lower[3], upper[3];
   int l2_promotion;
@@ -116,15 +116,16 @@ static int ms_explained(int result, const char* call) {
 
 static int ms_encode(void* encoded, const ms_tensor_map* map, void* data, char* const* bases) {
   uint64_t extents[5], byte_strides[4];
-  for (int i = 0; i < 5; ++i) extents[i] = ms_value(map->extents[i], bases);
+  uint32_t box[5];
+  for (int i = 0; i < 5; ++i) extents[i] = ms_value(map->extents[i], bases), box[i] = ms_value(map->box[i], bases);
   for (int i = 0; i < 4; ++i) byte_strides[i] = ms_value(map->byte_strides[i], bases);
   if (map->is_patches)
     MS_CUDA(cuTensorMapEncodeIm2col, encoded, map->data_type, map->rank, data, extents, byte_strides,
-            map->lower, map->upper, map->box[0], map->box[1], map->steps, MS_INTERLEAVE_NONE, map->swizzle,
+            map->lower, map->upper, box[0], box[1], map->steps, MS_INTERLEAVE_NONE, map->swizzle,
             map->l2_promotion, MS_OOB_FILL_NONE);
   else
     MS_CUDA(cuTensorMapEncodeTiled, encoded, map->data_type, map->rank, data, extents, byte_strides,
-            map->box, map->steps, MS_INTERLEAVE_NONE, map->swizzle, map->l2_promotion, MS_OOB_FILL_NONE);
+            box, map->steps, MS_INTERLEAVE_NONE, map->swizzle, map->l2_promotion, MS_OOB_FILL_NONE);
   return METASCHED_OK;
 }
 

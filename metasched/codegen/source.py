@@ -74,7 +74,7 @@ class Launch:
     @property
     def numbers(self) -> list[int]:
         """All that may depend on dynamic sizes."""
-        of_maps = (number for each in self.tensor_maps for number in (*each.extents, *each.byte_strides))
+        of_maps = (number for each in self.tensor_maps for number in (*each.extents, *each.byte_strides, *each.box))
         return [*self.arguments, self.blocks, *self.sizes, *of_maps]
 
 

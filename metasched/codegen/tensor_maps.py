@@ -18,8 +18,8 @@ class Encoding(NamedTuple):
     rank: int
     extents: tuple[int, ...]
     byte_strides: tuple[int, ...]
-    steps: tuple[int, ...]
     box: tuple[int, ...]  # of patches: the channels and the pixels
+    steps: tuple[int, ...]
     is_patches: bool
     lower: tuple[int, ...]  # the corners of patches
     upper: tuple[int, ...]
@@ -34,8 +34,8 @@ def encoding_of(spec: TensorMap, coded: Callable[[int], int]) -> Encoding:
         rank=len(spec.shape),
         extents=tuple(map(coded, spec.extents)),
         byte_strides=tuple(map(coded, spec.byte_strides)),
+        box=tuple(map(coded, spec.box[::-1])),
         steps=(1, *spec.stride[::-1], 1) if spec.pixels else (1,) * len(spec.shape),
-        box=spec.box[::-1],
         is_patches=bool(spec.pixels),
         lower=spec.start[::-1],
         upper=tuple(last_corner(spec.shape, spec.pixels, spec.stride, spec.start))[::-1],

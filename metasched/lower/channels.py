@@ -67,9 +67,9 @@ class Mbarriers(NamedTuple):
             return If(op("eq", lane, 0), (Call("mbarrier_arrive", (self.at(slot),)),))
         return If(op("lt", lane, blocks), (Call("mbarrier_arrive_in", (self.at(slot), lane)),))
 
-    def expect(self, slot: Expr, nbytes: int) -> Call:
+    def expect(self, slot: Expr, nbytes: Expr) -> Call:
         """Arrives, and keeps the phase open until TMA has brought so much."""
-        return Call("mbarrier_arrive_expect", (self.at(slot), Const(nbytes)))
+        return Call("mbarrier_arrive_expect", (self.at(slot), nbytes))
 
 
 def ring(full: Mbarriers, empty: Mbarriers, slot: Expr, lap: Expr, thread: Expr, blocks: int, gathers: bool) -> Channel:
@@ -103,7 +103,7 @@ def prefetch(landed: Mbarriers, group: Expr, thread: Expr, nbytes: int) -> tuple
     phase = Buffer("phase", (), BOOL, "local")
     init = by_leader(thread, landed.init(group), PROXY_FENCE), Call("warpgroup_barrier", (group,))
     wait = landed.wait(group, op("select", phase.at(), 1, 0)), Store(phase.at(), op("not", phase.at()))
-    channel = Channel(acquire=(Call("tma_store_wait"), landed.expect(group, nbytes)), wait=wait)
+    channel = Channel(acquire=(Call("tma_store_wait"), landed.expect(group, Const(nbytes))), wait=wait)
     return (Alloc(landed.buffer), *init, Alloc(phase), Store(phase.at(), zero(BOOL))), channel
 
 

@@ -12,16 +12,16 @@ from metasched.errors import BuildError
 from metasched.hardware.resources import split_registers
 from metasched.hardware.target import WARP, WARPGROUP_THREADS, Target
 from metasched.ir.dtype import INDEX
-from metasched.ir.expr import ZERO, Const, Expr, Var, accesses, op, substitute, variables
+from metasched.ir.expr import ZERO, Const, Expr, Var, accesses, op, substitute, total, variables
 from metasched.ir.stmt import UNROLLED, Alloc, Block, Body, Call, For, If, Let, Stmt, int_attr
-from metasched.ir.trees import loop_nest, map_bodies, statements, stores, substitute_body, touches
+from metasched.ir.trees import loop_nest, map_bodies, statements, stores, substitute_body, touches, transform
 from metasched.lower import channels
 from metasched.lower.channels import PROXY_FENCE, Channel, Mbarriers
 from metasched.lower.laps import Counter, Passes
 from metasched.lower.launch import launch_loops, with_thread_loop
 from metasched.lower.pipelines import Ring
 from metasched.lower.products import are_products, awaited, before_first_use, is_wait, pins, registers_of
-from metasched.lower.tma import transfer
+from metasched.lower.tma import TmaTransfer, transfer
 
 _CANNOT_LAG = "a loop that lags must end in the products that read its tiles, after a ring of products that feeds them"
 
@@ -54,12 +54,15 @@ def _is_specialized(stmt: Stmt) -> bool:
     return isinstance(stmt, For) and bool(stmt.attrs.get("specialize"))
 
 
-def _with_lookups(loads: list[Call]) -> tuple[Body, Body]:
+def _with_lookups(loads: Body) -> tuple[Body, Body]:
     """Coordinates that come from memory are all read first, so that their latencies overlap."""
-    coordinates = (x for load in loads for x in load.args if x.dtype is INDEX and accesses(x))
-    names: dict[Expr, Var] = {x: Var("coordinate") for x in coordinates}
-    renamed = (replace(load, args=tuple(names.get(x, x) for x in load.args)) for load in loads)
-    return tuple(Let(var, value) for value, var in names.items()), tuple(renamed)
+    calls = (x for x in statements(loads) if isinstance(x, Call))
+    names = {x: Var("coordinate") for call in calls for x in call.args if x.dtype is INDEX and accesses(x)}
+
+    def renamed(stmt: Stmt) -> Body | None:
+        return (replace(stmt, args=tuple(names.get(x, x) for x in stmt.args)),) if isinstance(stmt, Call) else None
+
+    return tuple(Let(var, value) for value, var in names.items()), transform(loads, renamed)
 
 
 class _Roles:
@@ -160,17 +163,18 @@ class _SpecializedLoop:
     def filled(self, before: Body = (), after: Body = ()) -> Body:
         fills: list[Stmt] = []
         if self.bulk:
-            nbytes = sum(stores(copy.body)[0].target.buffer.nbytes // self.ring.depth for copy in self.bulk)
-            looked_up, loads = _with_lookups([load for copy in self.bulk for load in self._loads(copy)])
+            transfers = [(copy, transfer(copy)) for copy in self.bulk]
+            nbytes = total(each.loaded_bytes() for _, each in transfers)
+            looked_up, loads = _with_lookups(tuple(load for pair in transfers for load in self._loads(*pair)))
             fills.append(If(self.roles.is_leader, (*looked_up, self.full.expect(self.ring.slot, nbytes), *loads)))
         shared_out = {"threads": WARPGROUP_THREADS, "asynchronous": True}
         fills += [replace(copy, attrs={**copy.attrs, **shared_out}) for copy in self.gathers]
         return (self._each_step(*before, *self.channel.filled(*fills), *after),)
 
-    def _loads(self, copy: Block) -> list[Call]:
+    def _loads(self, copy: Block, bulk: TmaTransfer) -> list[Stmt]:
         tile, sharers = stores(copy.body)[0].target.buffer, int_attr(copy.attrs, "multicast", 1)
         slot = self.ring.slot
-        return transfer(copy).loads(tile, slot, self.full.at(slot), sharers, self.roles.rank % sharers)
+        return bulk.loads(tile, slot, self.full.at(slot), sharers, self.roles.rank % sharers)
 
     def outlast_peers(self) -> Body:
         """A block must not end while others of its cluster may still arrive at its barriers."""

@@ -1,6 +1,7 @@
 """Turns the copy of a tile into instructions for the tensor memory accelerator.
 
 TMA reads zeros outside a tensor and writes nothing there, so the masks of a copy are dropped.
+Those zeros cost several times as much as data, so rows that nothing needs are left out, by a shorter box.
 """
 
 import math
@@ -12,6 +13,8 @@ import numpy as np
 from metasched.errors import BuildError, Mismatch
 from metasched.hardware.atoms import SWIZZLE_ROWS, VECTOR_BYTES, swizzle_bytes
 from metasched.hardware.tma import PATCH_ATTRS, TMA_MAX_BOX, check_patches, joined_shape, runs
+from metasched.ir.affine import affine
+from metasched.ir.dtype import INDEX
 from metasched.ir.evaluate import evaluate
 from metasched.ir.expr import (
     TRUE,
@@ -22,6 +25,7 @@ from metasched.ir.expr import (
     Op,
     accesses,
     all_of,
+    flattened,
     in_bounds,
     is_zero,
     op,
@@ -30,8 +34,12 @@ from metasched.ir.expr import (
     unravel,
     variables,
 )
+from metasched.ir.extent import extent_of
 from metasched.ir.loads import typical
-from metasched.ir.stmt import Attrs, Block, Call, For, If, Store, int_attr, sizes_attr
+from metasched.ir.ranges import Ranges
+from metasched.ir.simplify import canonical
+from metasched.ir.stmt import Attrs, Block, Body, Call, For, If, Stmt, Store, int_attr, sizes_attr
+from metasched.ir.symbols import is_uniform
 from metasched.ir.trees import perfect_nest
 
 _NO_COPY = "TMA can only copy a tile, with zeros outside its tensor"
@@ -45,6 +53,7 @@ class TmaTransfer(ABC):
     attrs: Attrs
     is_streamed = False
     page = 0  # if only so many rows follow each other in memory
+    rows_to_end: Expr | None = None  # from the first row to the tensor's end, if those past it may be left out
 
     def __init__(self, loops: list[For], place: Sequence[Expr], shape: Sequence[int]) -> None:
         """`place` is an element's place in a tile of `shape`, whose last two long dimensions are the matrix."""
@@ -86,27 +95,46 @@ class TmaTransfer(ABC):
     def at_corner(self, expr: Expr) -> Expr:
         return substitute(expr, {loop.var: ZERO for loop in self.loops})
 
-    def loads(self, tile: Buffer, slot: Expr, barrier: Expr, sharers: int = 1, rank: Expr = ZERO) -> list[Call]:
+    def loaded_bytes(self) -> Expr:
+        rows = ZERO + self.rows if self.rows_to_end is None else op("min", op("max", self.rows_to_end, 0), self.rows)
+        return rows * (self.columns * self.tensor.dtype.itemsize)
+
+    def loads(self, tile: Buffer, slot: Expr, barrier: Expr, sharers: int = 1, rank: Expr = ZERO) -> list[Stmt]:
         """With several `sharers`, the block of this `rank` loads its slice for all."""
         multicast: Attrs = {"multicast": sharers} if sharers > 1 else {}
-        boxes = self._boxes(tile, slot, self.rows // sharers, rank)
         name = "tma_stream" if self.is_streamed and sharers == 1 else self.load
-        return [Call(name, (barrier, *args), {**attrs, **multicast}) for args, attrs in boxes]
+        height, result = self._height(tile, rows := self.rows // sharers), list[Stmt]()
+
+        def calls(top: Expr, count: int) -> Body:
+            boxes = self._panels(tile, slot, top, count)
+            return tuple(Call(name, (barrier, *args), {**attrs, **multicast}) for args, attrs in boxes)
+
+        for top in (rank * rows + y for y in range(0, rows, height)):
+            if (end := self.rows_to_end) is None:
+                result += calls(top, height)
+                continue
+            last = calls(top, extent_of((affine(end).divmod(height)[1].expr() - 1) % height + 1))
+            result.append(If(op("le", top + height, end), calls(top, height), (If(op("lt", top, end), last),)))
+        return result
 
     def stores(self, tile: Buffer, slot: Expr) -> list[Call]:
-        return [Call("tma_store", *box) for box in self._boxes(tile, slot, self.rows, ZERO)]
+        tops = range(0, self.rows, height := self._height(tile, self.rows))
+        return [Call("tma_store", *box) for top in tops for box in self._panels(tile, slot, ZERO + top, height)]
 
-    def _boxes(self, tile: Buffer, slot: Expr, rows: int, rank: Expr) -> list[tuple[tuple[Expr, ...], Attrs]]:
-        """An instruction's operands for each panel of the tile, or for each part of one that is too tall or paged."""
+    def _height(self, tile: Buffer, rows: int) -> int:
+        """Of a box. So many rows take several, if they are too many or paged."""
         run = math.gcd(rows, self.page)
         heights = (n for n in range(TMA_MAX_BOX, 0, -SWIZZLE_ROWS) if run % n == 0)
         if not (height := run if run <= TMA_MAX_BOX else next(heights, 0)):
             raise BuildError(f"the {rows} rows of {tile.name} are too many for TMA, and no multiple of {SWIZZLE_ROWS}")
+        return height
+
+    def _panels(self, tile: Buffer, slot: Expr, top: Expr, height: int) -> list[tuple[tuple[Expr, ...], Attrs]]:
+        """An instruction's operands for each panel of some rows."""
         panel = tile_swizzle(tile) // tile.dtype.itemsize
         attrs = {**self.attrs, "box": self.box(height, panel), "swizzle": tile_swizzle(tile)}
-        origin = op("address", self.tensor.at(*(ZERO for _ in self.tensor.shape)))
-        corners = [(rank * rows + y, x) for y in range(0, rows, height) for x in range(0, self.columns, panel)]
-        return [((op("address", tile.at(slot, y, x)), origin, *self.coordinates(y, x)), attrs) for y, x in corners]
+        origin, lefts = op("address", self.tensor.at(*(ZERO for _ in self.tensor.shape))), range(0, self.columns, panel)
+        return [((op("address", tile.at(slot, top, x)), origin, *self.coordinates(top, x)), attrs) for x in lefts]
 
 
 class BoxTransfer(TmaTransfer):
@@ -127,6 +155,18 @@ class BoxTransfer(TmaTransfer):
         self.page, self.row_dim = int_attr(attrs, "page"), self._row_dim()
         if self.page and [loop.count for loop in loops] != [self.rows * self.columns]:
             raise Mismatch("a copy of pages must be one loop over its tile")
+        self.rows_to_end = self._rows_to_end() if attrs.get("spare_rows") else None
+
+    def _rows_to_end(self) -> Expr | None:
+        """By the mask's test of rows. Tiles must follow each other, so that the host knows the last one's height."""
+        ranges = Ranges.of_extents({loop.var: loop.count for loop in self.loops})
+        for test in flattened(self.mask, "and"):
+            if isinstance(test, Op) and test.name in ("lt", "le") and test.args[0].dtype is INDEX:
+                form = canonical(test.args[1] - test.args[0] + self.row + int(test.name == "le"), ranges)
+                is_of_rows = all(loop.var not in variables(form.expr()) for loop in self.loops)
+                if is_of_rows and is_uniform(form.divmod(self.rows)[1].expr()):
+                    return form.expr()
+        return None
 
     def _corner(self, row: Expr) -> list[Expr]:
         """Where the tile starts or, if it is paged, where this row does."""

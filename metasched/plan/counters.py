@@ -1,11 +1,11 @@
 """From the digits of loops to indices: into tensors, into tiles, and for the copies that fill those."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from metasched.compute.definition import Definition
-from metasched.hardware.tma import Patches, tma_source, unmasked
+from metasched.compute.definition import Axis, Definition
+from metasched.hardware.tma import Box, Patches, tma_source, unmasked
 from metasched.ir.affine import Affine
 from metasched.ir.expr import (
     Access,
@@ -65,8 +65,11 @@ class Cache(NamedTuple):
         point = [_offset(form, tile.digits, counters) + _backward_reach(form, tile.digits) for form in tile.forms]
         return storage.at(*tile.place(point))
 
-    def fill(self, counters: Counters) -> Block:
-        """Copies a tile in. What lies outside the tensor becomes zero."""
+    def fill(self, counters: Counters, unused_past_end: Collection[Axis] = ()) -> Block:
+        """Copies a tile in. What lies outside the tensor becomes zero.
+
+        TMA may instead leave rows as they are, if they lie past the end of one of the root's axes that is so named.
+        """
         nest, tile, storage = self
         outer = [digit for digit in counters if digit not in tile.digits]
         corner = [_offset(f, outer, counters) + f.constant - _backward_reach(f, tile.digits) for f in tile.forms]
@@ -92,9 +95,16 @@ class Cache(NamedTuple):
             value = op("select", inside, value, zero(value.dtype))
         transfer = nest.transfer if tile.along is None else nest.transfer._replace(vector_width=None)
         attrs = {**as_attrs(transfer), **(source.attrs if source else {})}
+        if isinstance(source, Box) and not source.page and self._has_rows_along(unused_past_end):
+            attrs["spare_rows"] = True
         if not source and nest.buffer.scope != "local" and _is_read_again(nest.definition):
             attrs["cached"] = True
         return Block(nest.stage.name, loop_nest(loops, (Store(storage.at(*tile.place(local)), value),)), attrs)
+
+    def _has_rows_along(self, axes: Collection[Axis]) -> bool:
+        """Zeros that the copy's own definition puts into some rows are needed."""
+        copy, rows = self.nest.definition, next(dim for dim, extent in enumerate(self.tile.shape) if extent > 1)
+        return self.tile.forms[rows].only_atom in axes and copy.axes[rows] not in variables(unmasked(copy.body)[0])
 
 
 def _is_read_again(copy: Definition) -> bool:

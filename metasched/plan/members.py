@@ -1,6 +1,7 @@
 """The statements of one member of a kernel: its tiles, its own work, and how its reduction starts and ends."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from metasched.compute.definition import Axis
 from metasched.ir.expr import ZERO, Access, Buffer, Expr, Var, all_of, map_children, op, substitute, variables
@@ -71,6 +72,15 @@ class MemberBuilder:
         spread = (n for n, level in enumerate(member.levels, 1) if level.is_spread)
         return max(member.inherited, *attached, *spread, *(guest.inherited for guest in member.guests), 0)
 
+    @cached_property
+    def unused_past_end(self) -> list[Axis]:
+        """The padded axes past whose end the results of a lone product reach nothing, whatever they are."""
+        member = self.member
+        if not self.root.atom or member.guests or member.inherited:
+            return []
+        reduced = {axis for epilogue in member.placed for axis in epilogue.reduce_axes}
+        return [axis for axis in padded_axes(self.root) if not axis.reduces and axis not in reduced]
+
     def counters(self, loop_vars: LoopVars) -> Counters:
         entered = ((x.own, loop_vars[x.loop]) for x in self.member.levels if x.own and x.loop in loop_vars)
         return {digit: value for loop, var in entered for digit, value in counted(loop.digits, var).items()}
@@ -83,7 +93,7 @@ class MemberBuilder:
         own = (cache for buffer, cache in self.tiles.items() if buffer not in self.member.borrowed)
         caches, counters = [x for x in own if self.member.depth(x.nest.attach) == depth], self.counters(loop_vars)
         buffers = *(self.result_tiles.values() if depth == self.holding_depth else ()), *(x.storage for x in caches)
-        return *map(Alloc, buffers), *(cache.fill(counters) for cache in caches)
+        return *map(Alloc, buffers), *(cache.fill(counters, self.unused_past_end) for cache in caches)
 
     def closing(self, depth: int, loop_vars: LoopVars) -> Body:
         if not self.finished or depth != self.holding_depth:

@@ -117,7 +117,7 @@ class Twin:
                 continue
             values = [_Pointer(memory[n].ctypes.data, memory[n].size, 0) for n in launch.buffers]
             values += map(ctypes.c_longlong, at(launch.arguments))
-            maps = (replace(x, shape=at(x.shape), width=at([x.width])[0]) for x in launch.tensor_maps)
+            maps = (replace(x, shape=at(x.shape), box=at(x.box), width=at([x.width])[0]) for x in launch.tensor_maps)
             values += [_tensor_map(spec, memory[spec.buffer]) for spec in maps]
             arguments = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
             entry = getattr(self.library, f"{launch.function}_entry")
@@ -130,7 +130,8 @@ class Twin:
 
 def _tensor_map(spec, memory):
     # What the driver insists on.
-    assert spec.shape[-1] * spec.itemsize % 16 == 0 and max(spec.box) <= 256 and len(spec.shape) <= 5
+    assert spec.shape[-1] * spec.itemsize % 16 == 0 and len(spec.shape) <= 5
+    assert all(0 < side <= 256 for side in spec.box)
     sizes = spec.shape, spec.box, spec.start, last_corner(spec.shape, spec.pixels, spec.stride, spec.start), spec.stride
     shape, box, *patches = ((ctypes.c_longlong * 5)(*reversed(each)) for each in sizes)
     mode = spec.width or spec.shape[-1], bool(spec.pixels)
