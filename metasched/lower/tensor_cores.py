@@ -50,7 +50,8 @@ def lower_tensor_cores(kernel: Body, target: Target) -> Body:
                 result.append(map_bodies(stmt, with_staging))
         return tuple(result)
 
-    body = with_staging(transform(without_clearing(promote_runs(team.body, _instruction), _instruction), change))
+    body = without_clearing(promote_runs(team.body, _instruction, thread), _instruction)
+    body = with_staging(transform(body, change))
     body = *(x for each in staged for x in each.first), *body, *(x for each in staged for x in each.last)
     body = in_registers(body, [alloc.buffer for alloc in allocations(body, "fragment")], WGMMA)
     # Known to be uniform, the group's number stays in the uniform registers that descriptors are read from.

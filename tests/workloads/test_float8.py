@@ -130,6 +130,7 @@ def test_block_scales_multiply_their_blocks(layout):
 
 BLOCKS = [
     scaled(m=130, n=256, k=512, scales="block"),
+    scaled(m=64, n=128, k=1152, scales="block"),  # its scales are loaded in several rounds, of which the last is short
     scaled(m=70, n=200, k=304, scales="block", epilogue="bias", out_dtype="fp8"),
 ]
 
