@@ -138,12 +138,16 @@ def assembled(workload: Workload, kernel_of: Callable[[Workload], Kernel]) -> Ke
     if not workload.sizes:
         return kernel_of(workload)
     try:
-        return DynamicKernel(workload, list(map(kernel_of, workload.instances)))
+        kernels = list(map(kernel_of, workload.at_samples))
     except DatabaseError:
         with suppress(DatabaseError):
             at_samples = [kernel_of(workload.at(**sample)) for sample in workload.samples]
             return DynamicKernel(workload, generalised(workload, at_samples))
         raise
+    for instance in workload.between_samples:
+        with suppress(DatabaseError):  # the others take its sizes too
+            kernels.append(kernel_of(instance))
+    return DynamicKernel(workload, kernels)
 
 
 def _loaded(workload: Workload, target: Target, winners: list[Winner]) -> Kernel:

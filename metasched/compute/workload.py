@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 from metasched.compute.centring import with_pivots
@@ -27,6 +27,7 @@ from metasched.ir.symbols import ARITHMETIC, symbols_in
 
 LIBERTIES = ("tf32", "3xtf32", "fast", "atomic")
 _ALIGNED_BYTES, _MOST_LEAST = 16, 1024
+_APART, _FLOPS_PER_BYTE, _FEW_RESULTS = 1.2, 128, 2**24  # those are four waves of the largest tiles
 
 
 class Workload(Caching):
@@ -91,22 +92,36 @@ class Workload(Caching):
 
     @property
     def instances(self) -> list[Workload]:
-        """What is tuned: for each sample, a workload whose kernels are made for those sizes, and take others.
-
-        Where a size is the length of rows, an instance takes only multiples that keep those as aligned as at its
-        sample. If every one does so, a last one takes all sizes.
-        """
-        return list(self._instances) if self.sizes else [self]
+        """What is tuned: workloads whose kernels are made for some sizes, and take others."""
+        return [*self.at_samples, *self.between_samples] if self.sizes else [self]
 
     @cached_property
-    def _instances(self) -> tuple[Workload, ...]:
+    def at_samples(self) -> tuple[Workload, ...]:
+        """An instance for each sample. If none of those takes all sizes, a last one does."""
+        cases = [(sample, self._units(sample)) for sample in self.samples]
+        if all(max(units) > 1 for _, units in cases):
+            cases.append((self.samples[-1], [1] * len(self.symbols)))
+        return tuple(self._instance(*case) for case in cases)
+
+    @cached_property
+    def between_samples(self) -> tuple[Workload, ...]:
+        """Instances at 2ⁿ and 3 · 2ⁿ, where the tiles that suit a sample would leave much of a GPU idle."""
+        if len(self.sizes) != 1:
+            return ()
+        name, samples = self.sizes[0].name, self.sizes[0].samples
+        steps = sorted(factor << shift for factor in (2, 3) for shift in range(samples[-1].bit_length()))
+        apart = (x for x in steps if any(_APART * low < x < high / _APART for low, high in pairwise(samples)))
+        return tuple(self.instance_at({name: x}) for x in apart if _has_few_tiles(self.at(**{name: x})))
+
+    def instance_at(self, sample: dict[str, int]) -> Workload:
+        return self._instance(sample, self._units(sample))
+
+    def _units(self, sample: dict[str, int]) -> list[int]:
+        """Where a size is the length of rows, an instance takes only multiples that keep those as aligned."""
         rows = [as_extent(x.shape[-1]) * x.dtype.itemsize for x in (*self.inputs, *self.outputs) if x.shape]
         lacking = [(symbols_in([as_expr(row)]), _ALIGNED_BYTES // common_divisor(_ALIGNED_BYTES, row)) for row in rows]
         vectors = [max((factor for used, factor in lacking if symbol in used), default=1) for symbol in self.symbols]
-        cases = [(sample, list(map(math.gcd, sample.values(), vectors))) for sample in self.samples]
-        if all(max(units) > 1 for _, units in cases):
-            cases.append((self.samples[-1], [1] * len(vectors)))
-        return tuple(self._instance(*case) for case in cases)
+        return list(map(math.gcd, sample.values(), vectors))
 
     def _instance(self, sample: dict[str, int], units: list[int]) -> Workload:
         formulas = [as_expr(as_extent(x)) for x in {x for each in self.extents for x in each}]
@@ -215,6 +230,13 @@ class Workload(Caching):
     @property
     def nbytes(self) -> int:
         return sum(int(tensor.nbytes) for tensor in (*self.inputs, *self.outputs))
+
+
+def _has_few_tiles(workload: Workload) -> bool:
+    """Whether products on tensor cores bound its time, and take only a few waves of blocks."""
+    products = [x for x in workload.stages if x.is_product and all(each.dtype.itemsize < 4 for each in x.factors)]
+    results = max((x.buffer.size for x in products), default=0)
+    return 0 < results <= _FEW_RESULTS and workload.flops >= _FLOPS_PER_BYTE * workload.nbytes
 
 
 def moved(

@@ -29,7 +29,10 @@ _MOST_KNOWN_SHAPES = 4096
 
 
 class DynamicKernel(Kernel):
-    """`kernels` has one for each of `workload.instances`. Its other attributes are those of the largest sample's."""
+    """`kernels` has one for each of `workload.at_samples`, and then any for sizes between those.
+
+    Its other attributes are those of the largest sample's.
+    """
 
     def __init__(self, workload: Workload, kernels: Sequence[Kernel]) -> None:
         last, not_ready = kernels[len(workload.samples) - 1], sorted({x for each in kernels for x in each.not_ready})

@@ -114,7 +114,10 @@ def _together(kernels: Sequence[Kernel], index: dict[str, Any]) -> Kernel:
     else:
         general = next(x.workload for x in kernels if all(symbol.unit == 1 for symbol in x.workload.symbols))
         workload = general.with_symbols(dict(zip(general.symbols, sizes.values(), strict=True)), dynamic["name"])
-        expected = workload.instances
+        # Which sizes between the samples are tuned is no part of the format.
+        others = (x.workload.symbols for x in kernels[len(workload.at_samples) :])
+        values = ({name: x.sample * x.unit for name, x in zip(sizes, symbols)} for symbols in others)
+        expected = [*workload.at_samples, *map(workload.instance_at, values)]
     if [each.key for each in expected] != [kernel.workload.key for kernel in kernels]:
         raise ValueError("its kernels are not those of its samples")
     return DynamicKernel(workload, generalised(workload, kernels) if index["format"] == 1 else kernels)

@@ -43,4 +43,4 @@ def generalised(workload: Workload, at_samples: Sequence[Kernel]) -> list[Kernel
         source, trace = plain_source(instance, old.target), _plain(instance, old.target).trace
         return Kernel(instance, old.target, source, trace, old.latency_us * _PLAIN_SLOWDOWN, GENERATED)
 
-    return list(map(kernel, workload.instances, [*at_samples, at_samples[-1]]))
+    return list(map(kernel, workload.at_samples, [*at_samples, at_samples[-1]]))

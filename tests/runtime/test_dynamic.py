@@ -1,3 +1,4 @@
+import inspect
 import json
 import math
 import subprocess
@@ -190,3 +191,33 @@ def test_what_does_not_hold_at_every_size_is_refused(define, message):
 def test_what_takes_fixed_sizes_says_how_to_fix_them(function):
     with pytest.raises(ms.ArgumentError, match=r"\.at\(m=128\)"):
         function(ms.workload("softmax", m=M, n=8))
+
+
+def linear(rows, dtype="bfloat16", width=4096):
+    return ms.workload("gemm", m=f"dynamic:{rows}", n=width, k=width, dtype=dtype, layout="nt")
+
+
+def between(workload):
+    return [each.symbols[0].sample for each in workload.between_samples]
+
+
+def test_products_with_few_tiles_are_tuned_between_their_samples_too():
+    assert between(linear("16,128,1024,8192")) == [192, 256, 384, 512, 768, 1536, 2048, 3072, 4096]
+    assert between(linear("200,500")) == [256, 384]
+    assert not between(linear("4096")) and not between(linear("16,4096", "float32"))
+    assert not between(ms.workload("rms_norm", m="dynamic:16,4096", n=4096, dtype="bfloat16"))
+
+
+def test_kernels_between_the_samples_are_saved_and_picked_but_not_needed(db, tmp_path, monkeypatch):
+    monkeypatch.setattr(inspect.getmodule(ms.Workload), "_FLOPS_PER_BYTE", 0)
+    tuned = ms.tune(linear("4,8", width=16), "cpu", trials=0, db=db)
+    tuned.save(tmp_path / "kernel")
+    assert len(ms.load(linear("4,8", width=16), "cpu", db=db).kernels) == 3
+    monkeypatch.undo()
+    loaded, inputs = ms.load(tmp_path / "kernel"), random_inputs(fixed := tuned.workload.at(m=6))
+    assert [each.workload.key for each in loaded.kernels] == [each.workload.key for each in tuned.kernels]
+    assert loaded._call_for((6, 16), (16, 16)).__self__._shared is loaded.kernels[2]
+    assert fault_of(fixed, inputs, [loaded(*inputs)]) is None
+    ms.tune(linear("4,8", width=16), "cpu", trials=0, db=tmp_path / "few.db")
+    monkeypatch.setattr(inspect.getmodule(ms.Workload), "_FLOPS_PER_BYTE", 0)
+    assert len(ms.load(linear("4,8", width=16), "cpu", db=tmp_path / "few.db").kernels) == 2
