@@ -27,6 +27,7 @@ _LEAST_FINITE = 0.75
 _LEAST_SCALE = 1e-30  # near the end of float32's range, digits are lost
 _FEW_ELEMENTS, _OTHER_DRAWS = 64, 4
 _WINDOW_ELEMENTS, _DRAW_CHUNK, _GAP_CHUNK = 2**22, 2**18, 2**16
+_MOST_DRAWN = 2**25 + 35  # a larger input repeats these. It is a prime, so no stride meets the same values again
 
 
 def random_inputs(workload: Workload, seed: int = 0) -> list[Array]:
@@ -36,8 +37,9 @@ def random_inputs(workload: Workload, seed: int = 0) -> list[Array]:
     for tensor in workload.inputs:
         flat = np.empty(tensor.size, tensor.dtype.numpy)
         low, high = wide.get(tensor, tensor.dtype.limits)
-        for start in range(0, tensor.size, _DRAW_CHUNK):
-            part = flat[start : start + _DRAW_CHUNK]
+        drawn = flat[:_MOST_DRAWN]
+        for start in range(0, drawn.size, _DRAW_CHUNK):
+            part = drawn[start : start + _DRAW_CHUNK]
             if tensor.dtype.is_float:
                 part[:] = rng.random(part.size, np.float32) * 2 - 1
             elif tensor in wide:
@@ -45,6 +47,8 @@ def random_inputs(workload: Workload, seed: int = 0) -> list[Array]:
             else:
                 least = int(max(low, -128))
                 part[:] = rng.integers(least, int(min(high, least + 255)), part.size, np.int16, endpoint=True)
+        for start in range(drawn.size, flat.size, _MOST_DRAWN):
+            flat[start : start + _MOST_DRAWN] = drawn[: flat.size - start]
         arrays.append(flat.reshape(tensor.shape))
     return arrays
 

@@ -14,6 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from metasched.compute.arrays import Array
 from metasched.compute.excerpt import DRAWS, Boxes, Excerpt, RoundedExcerpt, boxes_behind, volume
+from metasched.compute.gathers import gathered_first
 from metasched.compute.reference import Box
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import FLOAT32, DType
@@ -213,7 +214,7 @@ def _affordable_boxes(workload: Workload) -> Boxes:
 
 def _work(workload: Workload, boxes: Boxes) -> float:
     work: float = sum(volume(boxes[tensor]) for tensor in workload.inputs if tensor in boxes)
-    for stage in workload.stable_stages:
+    for stage in gathered_first(workload):
         points = volume(boxes[stage.buffer]) * math.prod(axis.extent for axis in stage.reduce_axes)
         if stage.scan or stage.scatter:  # neighbours share their terms
             shared = [stage.scan.axis] if stage.scan else stage.scatter.places if stage.scatter else ()

@@ -7,6 +7,7 @@ import numpy as np
 
 from metasched.compute.arrays import Array
 from metasched.compute.definition import COSTLY, Axis, Definition
+from metasched.compute.gathers import gathered_first
 from metasched.compute.reference import Box, Change, Reference
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import FLOAT32
@@ -23,13 +24,14 @@ _FUNCTION_ERROR, _FAST_ERROR, _COARSE_PRODUCT_ERROR = 1e-6, 1e-3, 2e-3
 _NEAR_ONE = ("log", "tanh", "erf", "sin", "cos")  # the error of their fast forms does not shrink with the result
 # A prime step meets every place in a tile, and one of 61 or less every tile of tensor cores.
 _MOST_HIDDEN, _PRIMES, _FEWEST_ROWS = 150_000_000, (3, 7, 13, 31, 61, 127, 251, 509, 1021), 4
+_TERMS_PER_ELEMENT = 128  # of a product, which take as long as an element of another stage
 _MAY_OVERFLOW = float(np.finfo(np.float32).max) / 2
 
 
 def boxes_behind(workload: Workload, wanted: Boxes) -> Boxes:
     """Those of the outputs, and a box around all that they need of every other tensor."""
     boxes = dict(wanted)
-    for stage in reversed(workload.stable_stages):
+    for stage in reversed(gathered_first(workload)):
         box = _around(*(boxes[buffer] for buffer in stage.buffers if buffer in boxes))
         boxes |= dict.fromkeys(stage.buffers, box)
         ranges = Ranges.of_extents({axis: axis.extent for axis in stage.reduce_axes})
@@ -64,9 +66,13 @@ def volume(box: Box) -> int:
 
 
 def thinned(workload: Workload) -> Boxes | None:
-    """Every so manyth row, if the stages between the inputs and the outputs are far larger than those, and huge."""
-    largest = max(tensor.size for tensor in (*workload.inputs, *workload.outputs))
-    hidden = [stage.buffer for stage in workload.stable_stages if stage.buffer.size > largest]
+    """Every so manyth row, if the stages between the inputs and the outputs are far larger than those, and huge.
+
+    So it is with huge products in which each row picks its matrix, which BLAS must take a few rows at a time.
+    """
+    largest, stages = max(tensor.size for tensor in (*workload.inputs, *workload.outputs)), gathered_first(workload)
+    hidden = {stage.buffer: 1 for stage in stages if stage.buffer.size > largest}  # with the work of an element
+    hidden |= {x.buffer: 1 + x.terms_per_result // _TERMS_PER_ELEMENT for x in stages if x.key_of_rows}
 
     def every(step: int, extent: int) -> Boxes:
         def span(size: int) -> range:
@@ -75,9 +81,9 @@ def thinned(workload: Workload) -> Boxes | None:
         return boxes_behind(workload, {tensor: tuple(map(span, tensor.shape)) for tensor in workload.outputs})
 
     def work(boxes: Boxes) -> int:
-        return sum(volume(boxes[buffer]) for buffer in hidden)
+        return sum(volume(boxes[buffer]) * each for buffer, each in hidden.items())
 
-    if (whole := sum(buffer.size for buffer in hidden)) <= _MOST_HIDDEN:
+    if (whole := sum(buffer.size * each for buffer, each in hidden.items())) <= _MOST_HIDDEN:
         return None
     step = next((prime for prime in _PRIMES if whole <= prime * _MOST_HIDDEN), _PRIMES[-1])
     extents = sorted({size for tensor in workload.outputs for size in tensor.shape if size >= _FEWEST_ROWS * step})
@@ -89,11 +95,11 @@ class Excerpt(Reference):
     """`boxes` come from `boxes_behind`."""
 
     def __init__(self, workload: Workload, elements: Elements, boxes: Boxes) -> None:
-        reads = ((x, stage.key_of_rows) for stage in workload.stages for x in stage.operands)
+        reads = ((x, stage.key_of_rows) for stage in gathered_first(workload) for x in stage.operands)
         self._looked_up = {x.buffer for x, key in reads if x.buffer in workload.inputs and key in x.indices}
         self._elements = elements
         needed = (tensor for tensor in workload.inputs if tensor in boxes and tensor not in self._looked_up)
-        self._start(workload.stable_stages, {tensor: elements(tensor, boxes[tensor]) for tensor in needed}, boxes)
+        self._start(gathered_first(workload), {tensor: elements(tensor, boxes[tensor]) for tensor in needed}, boxes)
 
     def _stored(self, buffer: Buffer, box: Box) -> Array | None:
         """Only the data tells which few of the matrices that rows pick are needed."""

@@ -27,7 +27,7 @@ from metasched.search.searcher import Batch
 _ATTEMPTS = 4
 # So that a station never waits for a message, it is sent two calls, and as many as it has answered in the last moment.
 _LEAST_AHEAD, _MOST_AHEAD, _MOMENT_SECONDS = 2, 8, 0.25
-_MOST_RUNNERS, _RUNNER_BYTES, _COPIES = 64, 2**28, 8  # a runner holds copies of its arrays, many if they are small
+_MOST_RUNNERS, _RUNNER_BYTES, _COPIES = 64, 2**29, 4  # a runner holds copies of its arrays, many if they are small
 _LEAST_PREPARING, _MOST_PREPARING = 2, 12  # runners that one station starts at once
 _PATIENCE_SECONDS = 60.0  # for a machine to come, when there is none
 _STRAGGLER_SECONDS = 2.0

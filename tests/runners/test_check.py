@@ -129,3 +129,9 @@ def test_a_mask_does_not_excuse_errors_in_what_it_leaves(hidden):
     workload = ms.Workload([x], [ms.compute(40, lambda i: ms.sum(ms.exp(scores[i, r]), r))])
     out = ms.reference(workload, *(inputs := random_inputs(workload))).astype(np.float32)
     assert fault_of(workload, inputs, [out]) is None and fault_of(workload, inputs, [out * np.float32(1.01)])
+
+
+def test_a_huge_input_repeats_its_values_without_a_gap(monkeypatch):
+    monkeypatch.setattr(check, "_MOST_DRAWN", 13)
+    (x, _) = check.random_inputs(ms.workload("rms_norm", m=5, n=8))
+    assert len(np.unique(x)) == 13 and np.array_equal(x.ravel(), np.resize(x.ravel()[:13], 40))
