@@ -89,7 +89,7 @@ def reread_bytes(kernel: KernelPlan, target: Target) -> float:
         distinct = [count * (taken if axis in tile.axes else 1) for count, tile in zip(distinct, kernel.operands)]
     waves, again = max(1, kernel.tasks / target.cores), 0.0
     for count, tile in zip(distinct, kernel.operands):
-        fetched = count * tile.stored_bytes * tile.fills * waves
+        fetched = count * tile.stored_bytes * tile.fills * waves / tile.lookups  # neighbours pick the same matrix
         again += max(0, fetched - tile.tensor_bytes) * min(1, tile.tensor_bytes / _L2_BYTES)
     return _REREAD_SHARE * again
 

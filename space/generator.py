@@ -8,7 +8,7 @@ from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, ScheduleError, unknown
 from metasched.hardware.target import Target, resolve_target
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.sketch import Sketch
+from metasched.schedule.sketch import Part, Sketch
 from metasched.space.classic import classic_tiling
 from metasched.space.cpu import cpu_tiling, nested_cpu_tiling
 from metasched.space.fallback import complete, fallback, sparse_variants
@@ -62,9 +62,13 @@ class _Variant(NamedTuple):
     """
 
     schedule: Schedule
-    names: tuple[str, ...] = ()
+    parts: tuple[Part, ...] = ()
     is_mixed: bool = False  # some later kernel has neither its first variant, nor that of an earlier one
     rank: int = 0
+
+    @property
+    def names(self) -> list[str]:
+        return [part.name for part in self.parts]
 
     def extended(self, stage: Stage, target: Target, rules: Sequence[Rule]) -> list["_Variant"]:
         if not self.schedule.is_untouched(stage):
@@ -72,10 +76,12 @@ class _Variant(NamedTuple):
         options = _options(self.schedule, stage, target, rules)
         earlier = [name.removeprefix("joined ") for name in self.names]
         usual = next((name for name, _ in options if name in (*self.names, *earlier)), options[0][0])
-        return [
-            _Variant(each, (*self.names, name), self.is_mixed or (bool(self.names) and name != usual), self.rank + rank)
-            for rank, (name, each) in enumerate(options)
-        ]
+        decided, variants = len(self.schedule.decisions), []
+        for rank, (name, each) in enumerate(options):
+            parts = *self.parts, Part(name, range(decided, len(each.decisions)))
+            is_mixed = self.is_mixed or (bool(self.parts) and name != usual)
+            variants.append(_Variant(each, parts, is_mixed, self.rank + rank))
+        return variants
 
 
 def sketches(workload: Workload, target: str | Target = "auto", rules: Rules = "default") -> list[Sketch]:
@@ -88,7 +94,7 @@ def sketches(workload: Workload, target: str | Target = "auto", rules: Rules = "
     orders = list(row_orders(start, hardware))
     most = max(_MAX_SKETCHES // len(orders), _LEAST_PER_ORDER)
     return [
-        Sketch(workload, each.schedule.trace, ", ".join(filter(None, (order, *each.names))), hardware)
+        Sketch(workload, each.schedule.trace, ", ".join(filter(None, (order, *each.names))), hardware, each.parts)
         for order, ordered in orders
         for each in _frugal(_variants(ordered, hardware, chosen, most))
     ]

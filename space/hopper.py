@@ -24,7 +24,7 @@ from metasched.stages.state import Loop, Stage
 # Sides that are no power of two can fill the last wave of blocks better.
 TILE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
 _TEAM_SIZES, _TILES_PER_CONSUMER, _PRODUCTS_PER_STEP = (1, 2, 3), (1, 2, 3, 4), (2, 4, 8)
-_DEPTHS, _PARTS, _NEIGHBOURS = (2, 3, 4, 5, 6, 8, 10), (1, 2, 4), (1, 4, 8, 16)
+_DEPTHS, _PARTS, _NEIGHBOURS = (2, 3, 4, 5, 6, 8, 10), (1, 2, 4), 8
 _CLUSTER_SIDES = (1, 2)  # larger clusters leave some of an H100's SMs idle
 MAX_GROUP, _PRODUCT_BYTES = 16, 32  # one wgmma takes so many bytes of each row
 
@@ -111,7 +111,7 @@ def _tiled(
     outer = [*batch, groups, n0 if grouped is m0 else m0, in_group, below, beside]
     if batch and any(looks_up(sch.definition(copy), read, batch[-1]) for copy, read in zip(caches, reads)):
         # Neighbours in the batch may look up the same matrix, so they too run together.
-        outer[len(batch) - 1], neighbours = sch.split(batch[-1], [None, tile(batch[-1], _NEIGHBOURS)])
+        outer[len(batch) - 1], neighbours = sch.split(batch[-1], [None, min(int(batch[-1].extent), _NEIGHBOURS)])
         outer.insert(-2, neighbours)
     sch.reorder([*outer, consumers, *half, steps, *((m1, k1) if atom.is_coarse else (k1, m1)), m2, n1, k2])
     sch.bind(tiles := sch.fuse(outer), BLOCK)

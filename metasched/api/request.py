@@ -23,7 +23,7 @@ from metasched.search.interfaces import CostModel, Farm, Mutator, Pick, Runner, 
 from metasched.search.sampler import Sampler
 from metasched.search.schedulers import SCHEDULERS
 from metasched.search.searcher import SearchSpace
-from metasched.search.strategies import Evolution, RandomSearch
+from metasched.search.strategies import Evolution, RandomSearch, Winners
 from metasched.space import sketches
 from metasched.space.generator import Rules, library_sketches
 from metasched.space.handwritten import Space, sketches_of
@@ -47,9 +47,16 @@ def checked_origins(given: object) -> list[str]:
 
 def first_pick(workload: Workload, target: Target, seed: int) -> Trace | None:
     sampler = Sampler(sketches(workload, target), target, seed)
-    hints = (x for each in sampler.sketches for x in islice(sampler.nearest(each, shipped_winners(each)), _MOST_HINTS))
-    favourite = Evolution(sampler, XGBoostModel(target, seed), MUTATORS).favourite(hints if target.is_gpu else ())
+    hints = (
+        x for each in sampler.sketches for x in islice(sampler.nearest(each, shipped_winners(each.name)), _MOST_HINTS)
+    )
+    evolution = Evolution(sampler, XGBoostModel(target, seed), MUTATORS, _winners_on(target))
+    favourite = evolution.favourite(hints if target.is_gpu else ())
     return favourite.trace if favourite else None
+
+
+def _winners_on(target: Target) -> Winners | None:
+    return shipped_winners if target.is_gpu else None
 
 
 class Request(NamedTuple):
@@ -110,7 +117,7 @@ class Request(NamedTuple):
         if self.strategy == "random":
             return RandomSearch(sampler)
         model = XGBoostModel(sampler.target, int(self.seed)) if self.cost_model is None else self.cost_model
-        return Evolution(sampler, model, self.mutators)
+        return Evolution(sampler, model, self.mutators, _winners_on(sampler.target))
 
     def make_space(self, workload: Workload, target: Target) -> list[Sketch]:
         """Libraries join the default space. Another is searched alone, unless nothing else may compete."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from metasched.compute.definition import Axis, Definition
-from metasched.compute.functions import cast, minimum, where
+from metasched.compute.functions import cast, maximum, minimum, where
 from metasched.compute.value import Operand, Value, as_value
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Buffer, Expr, op, substitute
@@ -63,10 +63,16 @@ class Sorting:
         self.slot_of = self._table("slots", [rows], length, self.tiles * tile - 1, place)
 
         def if_there(t: Value, i: Value, m: Value) -> tuple[Value, Value]:
-            return (t == self.slot_of(m) // tile) & (i == self.slot_of(m) % tile), m
+            return (t == self.slot_of(m) // tile) & (i == self.slot_of(m) % tile), m + 1
 
-        # An empty slot repeats the first row, so nothing need be masked.
-        self.row_of = self._table("rows", [self.tiles, tile], rows, rows - 1, if_there)
+        self._row_from_one = self._table("rows", [self.tiles, tile], rows, rows, if_there)
+
+    def is_filled(self, tile: Axis, slot: Axis) -> Value:
+        return self._row_from_one(tile, slot) > 0
+
+    def row_of(self, tile: Axis | Expr, slot: Axis | Expr) -> Value:
+        """An empty slot repeats the first row, so nothing need be masked."""
+        return maximum(self._row_from_one(tile, slot) - 1, 0)
 
     @cached_property
     def key_of(self) -> Table:

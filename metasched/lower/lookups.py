@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection
 
 from metasched.hardware.target import Target
-from metasched.ir.expr import Access, Buffer, Const, Expr, Var, accesses, map_children, op, ravel, rewrite, variables
+from metasched.ir.expr import Access, Buffer, Const, Expr, Var, accesses, map_children, op, ravel, variables
 from metasched.ir.loads import loaded_indices
 from metasched.ir.stmt import SERIAL, UNROLLED, Alloc, Body, Call, For, Let, Stmt, Store
 from metasched.ir.trees import loop_nest, map_bodies, map_own_exprs, statements, written
@@ -41,9 +41,13 @@ class _Hoisting:
     def rewritten(self, stmt: Stmt, around: tuple[For, ...]) -> Stmt:
         def changed(expr: Expr) -> Expr:
             loads = {accesses(index)[0] for index in loaded_indices(expr)}
-            return rewrite(
-                expr, lambda x: self._in_registers(x, around) if isinstance(x, Access) and x in loads else None
-            )
+
+            def visit(node: Expr) -> Expr:
+                """Outer loads come first, since they take those of their own indices along."""
+                held = self._in_registers(node, around) if isinstance(node, Access) and node in loads else None
+                return held or map_children(node, visit)
+
+            return visit(expr)
 
         inner = (*around, stmt) if isinstance(stmt, For) else around
         stmt = map_own_exprs(stmt, changed) if around else stmt

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from metasched.compute.definition import Definition
 from metasched.hardware.atoms import CP_ASYNC_BYTES, SWIZZLE_ROWS, VECTOR_BYTES, swizzle_bytes
 from metasched.hardware.target import WARP
 from metasched.ir.affine import Affine
 from metasched.ir.evaluate import evaluate
-from metasched.ir.expr import Access, Buffer, Expr, ravel, row_major_strides, variables
+from metasched.ir.expr import Access, Buffer, Expr, accesses, map_children, ravel, row_major_strides, variables
+from metasched.ir.loads import loaded_indices
 from metasched.ir.stmt import BLOCKS, PARALLEL, THREAD, THREADS, UNROLLED, VECTORIZED, VTHREAD
 from metasched.ir.symbols import at_samples
 from metasched.stages.state import Digit, Loop, Nest
@@ -47,6 +49,7 @@ class Traffic(NamedTuple):
     fill_wavefronts: int = 1  # memory cycles for a warp's stores into a tile that is transposed
     alignment: int = 0  # of the rows that it is filled from, in bytes
     depth: int = 1  # copies of it in shared memory
+    lookups: float = 1  # how often loaded indices pick each part of its tensor, on average
 
     @property
     def swizzle(self) -> int | None:
@@ -93,7 +96,9 @@ def operand_traffic(kernel: KernelTree, position: int, digits: Digits, spread: i
         steps = root.definition.operand_steps[position]
         sectors, width = _sectors(_lanes(digits.threads, steps), itemsize), _vector_width(root, steps, itemsize)
         if forms is None and digits.threads:
-            width, sectors = _divided_pattern(root, root.definition.operands[position], digits) or (width, sectors)
+            vector = digits_of(loop for loop in root.loops[-1:] if root.kind(loop) == VECTORIZED)
+            pattern = _divided_pattern(root.definition.operands[position], tuple(digits.threads), tuple(vector))
+            width, sectors = pattern or (width, sectors)
         used = root.definition.operand_axes[position]  # a pivot or a gather reads only part of its tensor
         reached = math.prod([axis.extent for axis in root.definition.axes if axis in used])
         return Traffic("global", itemsize, min(buffer.size, reached) * itemsize, reads, register_reads, width, sectors)
@@ -117,7 +122,7 @@ def operand_traffic(kernel: KernelTree, position: int, digits: Digits, spread: i
     return Traffic(
         scope=buffer.scope,
         itemsize=itemsize,
-        tensor_bytes=sum([source.nbytes for source in cache.definition.reads]),
+        tensor_bytes=(tensor_bytes := _reached_bytes(cache.definition)),
         reads=reads,
         register_reads=register_reads,
         read_width=read_width,
@@ -127,7 +132,7 @@ def operand_traffic(kernel: KernelTree, position: int, digits: Digits, spread: i
         stored_bytes=math.prod(tile.stored_shape) * itemsize,
         fills=volume(root.loops[spread:]) // volume(loops_inside(root, cache.attach)),
         fill_width=width,
-        fill_cost=cache.definition.nodes - len(tile.forms),
+        fill_cost=_fill_cost(cache.definition, _summed(root, tile)) - len(tile.forms),
         run=_run(bounding_box(tile.forms, tile.digits) if is_packed else tile.shape, buffer.shape),
         sharers=_sharers(kernel, tile) if engine == "tma" else 1,
         axes=tuple(n for n, axis in enumerate(root.definition.axes) if axis in root.definition.operand_axes[position]),
@@ -135,7 +140,40 @@ def operand_traffic(kernel: KernelTree, position: int, digits: Digits, spread: i
         fill_wavefronts=1 if tile.along is None else _fill_wavefronts(tile, itemsize),
         alignment=row_alignment(cache.definition.reads),
         depth=options.depth,
+        lookups=max(1, buffer.nbytes / tensor_bytes) if _looks_up(cache.definition) else 1,
     )
+
+
+@lru_cache(maxsize=256)
+def _reached_bytes(copy: Definition) -> int:
+    """Of the tensors that it reads. A slice, such as one of two stacked matrices, counts only as far as it goes."""
+    reached = Counter[Buffer]()
+    for read in copy.operands:
+        spans = (copy.ranges.of(at_samples(index)) for index in read.indices)
+        counts = [min(high - low + 1, size) for (low, high), size in zip(spans, read.buffer.shape)]
+        reached[read.buffer] += math.prod(counts)
+    return sum(min(count, tensor.size) * tensor.dtype.itemsize for tensor, count in reached.items())
+
+
+@lru_cache(maxsize=256)
+def _looks_up(copy: Definition) -> bool:
+    return any(loaded_indices(copy.body))
+
+
+def _summed(root: Nest, tile: Tile) -> tuple[bool, ...]:
+    return tuple(not set(variables(*form.terms)).isdisjoint(root.definition.reduce_axes) for form in tile.forms)
+
+
+@lru_cache(maxsize=256)
+def _fill_cost(copy: Definition, summed: tuple[bool, ...]) -> int:
+    """A loaded index that is the same all along the sum is worked out once for a tile, and so counts as nothing."""
+    moving = {axis for axis, moves in zip(copy.axes, summed) if moves}
+    steady = {x for x in loaded_indices(copy.body) if moving.isdisjoint(variables(x))}
+
+    def nodes(expr: Expr) -> int:
+        return 1 if expr in steady else 1 + sum(map(nodes, expr.children))
+
+    return nodes(copy.body)
 
 
 @lru_cache(maxsize=256)
@@ -181,19 +219,29 @@ def _vector_width(root: Nest, steps: Mapping[Expr, int], itemsize: int) -> int:
     return loop.extent if is_run and loop.extent * itemsize <= VECTOR_BYTES else 1
 
 
-def _divided_pattern(root: Nest, read: Access, digits: Digits) -> tuple[int, int] | None:
+@lru_cache(maxsize=1024)
+def _divided_pattern(read: Access, threads: tuple[Digit, ...], vector: tuple[Digit, ...]) -> tuple[int, int] | None:
     """The width and the sectors of a read that divides its axes, whose first steps say little of the later ones.
 
-    None if data decides where it reads.
+    None if data decides where it reads, other than through a clamped index.
     """
-    vector = digits_of(loop for loop in root.loops[-1:] if root.kind(loop) == VECTORIZED)
     lanes, itemsize = volume(vector), read.dtype.itemsize
-    offsets = _evaluated(ravel(read.indices, read.buffer.shape), [*digits.threads, *vector], WARP * lanes)
+    offsets = _evaluated(_scattered_offset(read), [*threads, *vector], WARP * lanes)
     if offsets is None:
         return None
     starts = offsets[::lanes]
     is_run = lanes * itemsize <= VECTOR_BYTES and offsets == [start + n for start in starts for n in range(lanes)]
     return lanes if is_run else 1, len({start * itemsize // _SECTOR_BYTES for start in starts})
+
+
+def _scattered_offset(read: Access) -> Expr:
+    """As if indices that are loaded from different places were far apart."""
+    loaded = {x for index in read.indices for x in loaded_indices(index)}
+
+    def visit(node: Expr) -> Expr:
+        return _scattered_offset(accesses(node)[0]) * _LINE_BYTES if node in loaded else map_children(node, visit)
+
+    return ravel(list(map(visit, read.indices)), read.buffer.shape)
 
 
 def _evaluated(index: Expr, digits: Sequence[Digit], count: int = WARP) -> list[int] | None:

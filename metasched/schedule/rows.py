@@ -18,12 +18,14 @@ from metasched.ir.expr import (
     Var,
     cast,
     flattened,
+    op,
     ravel,
     rewrite,
     substitute,
     uncast,
     unravel,
     variables,
+    zero,
 )
 from metasched.ir.extent import at_most, is_fixed
 from metasched.ir.ranges import Ranges
@@ -157,6 +159,8 @@ class _Moved:
         if key not in self.gathers:
             axes = *self._axes(), *(Axis(x.name, extent=x.extent) for x in others)
             body = substitute(value, {row: self.sorting.row_of(*axes[:2]).expr, **dict(zip(others, axes[2:]))})
+            # Zeros are not needed, but tensor cores take less power for them, and so run faster.
+            body = op("select", self.sorting.is_filled(*axes[:2]).expr, body, zero(value.dtype))
             buffer = Buffer("sorted", tuple(axis.extent for axis in axes), value.dtype)
             self.gathers[key] = Definition((buffer,), axes, axes, body)
         return cast(self.gathers[key].buffer.at(tile, slot, *others), factor.dtype)

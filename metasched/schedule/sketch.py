@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, Rejection, ScheduleError
@@ -19,9 +19,24 @@ from metasched.schedule.trace import Handles, Trace
 _COSTLY_STEPS, _MOST_DRAWS = 4, 2000
 
 
+class Part(NamedTuple):
+    """What one rule has made of a sketch. It has kernels of its own, so its decisions matter to no other part."""
+
+    name: str
+    decisions: range
+
+
 class Sketch:
-    def __init__(self, workload: Workload, trace: Trace, name: str = "sketch", target: Target | None = None) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        trace: Trace,
+        name: str = "sketch",
+        target: Target | None = None,
+        parts: Sequence[Part] = (),
+    ) -> None:
         self.workload, self.trace, self.name, self.target = workload, trace.undecided(), name, target
+        self.parts = [part for part in parts if part.decisions]
         # What comes before the first decision is the same every time, so it is applied once.
         instructions = self.trace.instructions
         fixed = next((n for n, each in enumerate(instructions) if each.decision_kind), len(instructions))

@@ -100,7 +100,8 @@ class Sampler:
     def nearest(self, sketch: Sketch, winners: Iterable[Values]) -> Iterator[Candidate]:
         """For each winner of another workload, the candidate that is most like it, if that fits."""
         for values in winners:
-            if (decisions := nearest_decisions(sketch, values)) and (candidate := self.candidate(sketch, decisions)):
+            decisions = nearest_decisions(sketch.trace.sampling, values)
+            if decisions and (candidate := self.candidate(sketch, decisions)):
                 yield candidate
 
     def draws(self, sketch: Sketch, count: int, known: set[Plan]) -> list[Candidate]:

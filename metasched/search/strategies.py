@@ -3,9 +3,9 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import islice
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeVar, runtime_checkable
 
 from metasched.errors import ArgumentError
 from metasched.plan.planner import Plan
@@ -14,6 +14,7 @@ from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Candidate, CostModel, Mutator
 from metasched.search.sampler import Sampler
+from metasched.search.transfer import Values, nearest_decisions
 
 _POPULATION, _BREEDERS, _GENERATIONS, _CHILDREN = 128, 48, 3, 128
 _FIRST_IMMIGRANTS, _IMMIGRANTS, _ELITES, _FIRST_GENERATIONS = 256, 64, 16, 8
@@ -24,6 +25,7 @@ _LEAST_EXPLORATION, _MOST_EXPLORATION, _STALE_TRIALS = 0.15, 0.7, 48
 _NEIGHBOURS_SHARE = 0.6  # of the explorers; the rest are newcomers
 _TRANSPLANT_SHARE = 0.2  # of the children, which move to a related sketch
 _CROSSOVER_SHARE = 0.5  # of the rest, which mix two parents: a good pipeline then reaches every tiling
+_GRAFT_SHARE = 0.4  # of those with several parts, which get one part whole from elsewhere
 _HOPELESS = 16  # times slower than the favourite, as the model sees it
 _RETRAIN_SHARE = 0.1  # the model is retrained whenever its data has grown by this much
 _MOST_MEASURED = 2048
@@ -34,6 +36,8 @@ _PICK_ROUNDS = ((4, 4, 8), (3, 3, 16), (3, 0, 16), *[(2, 0, 28)] * 5, *[(1, 0, 4
 _PICK_SCOUTS, _PICK_BREEDERS, _PICK_ALIKE = 2, 8, 2  # of each sketch
 
 Scored = list[tuple[float, Candidate]]
+Winners = Callable[[str], Sequence[Values]]  # what has won elsewhere for a sketch of this name, the commonest first
+_Item = TypeVar("_Item")
 
 
 @runtime_checkable
@@ -62,8 +66,11 @@ class RandomSearch:
 class Evolution:
     """Breeds a population under the cost model, from the best measured candidates and random newcomers."""
 
-    def __init__(self, sampler: Sampler, model: CostModel, mutators: Sequence[Mutator]) -> None:
+    def __init__(
+        self, sampler: Sampler, model: CostModel, mutators: Sequence[Mutator], winners: Winners | None = None
+    ) -> None:
         self._sampler, self._model, self._mutators, self._rng = sampler, model, mutators, sampler.rng
+        self._winners = winners or (lambda _: ())
         self._measured: list[tuple[Candidate, float | None]] = []
         self._untrained = self._stale = 0
         self._best_us = math.inf
@@ -186,6 +193,8 @@ class Evolution:
             moved = self._sampler.transplanted(sketch, decisions)
             if moved[0] is not sketch:
                 return moved
+        if len(sketch.parts) > 1 and self._rng.random() < _GRAFT_SHARE:
+            return sketch, self._grafted(parent, parents)
         mates = [other for other in parents if other.sketch is sketch and other is not parent]
         if mates and self._rng.random() < _CROSSOVER_SHARE:
             return sketch, tuple(map(self._rng.choice, zip(decisions, self._one_of(mates).decisions)))
@@ -195,7 +204,18 @@ class Evolution:
                 break  # the rest is left to chance, and a mutator needs all
         return sketch, decisions
 
-    def _one_of(self, ranked: list[Candidate]) -> Candidate:
+    def _grafted(self, parent: Candidate, parents: list[Candidate]) -> tuple[Decision, ...]:
+        """One kernel's decisions suit each other, so they come together: from another parent, or from a winner."""
+        (sketch, decisions, _), part = parent, self._rng.choice(parent.sketch.parts)
+        own = slice(part.decisions.start, part.decisions.stop)
+        mates = [x.decisions[own] for x in parents if x.sketch is sketch and x.decisions[own] != decisions[own]]
+        if (winners := self._winners(part.name)) and (not mates or self._rng.random() > _CROSSOVER_SHARE):
+            graft = nearest_decisions(sketch.trace.sampling[own], self._one_of(winners))
+        else:
+            graft = list(self._one_of(mates)) if mates else None
+        return *decisions[: own.start], *(graft or decisions[own]), *decisions[own.stop :]
+
+    def _one_of(self, ranked: Sequence[_Item]) -> _Item:
         return ranked[int(len(ranked) * self._rng.random() ** 2)]
 
     def _choose(

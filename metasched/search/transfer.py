@@ -51,9 +51,8 @@ def value_of(instruction: Instruction, decision: Any) -> int | Sequence[int]:
     return chosen
 
 
-def nearest_decisions(sketch: Sketch, values: Values) -> list[Decision] | None:
-    """None if the sketch asks other kinds of question."""
-    asked = sketch.trace.sampling
+def nearest_decisions(asked: Sequence[Instruction], values: Values) -> list[Decision] | None:
+    """None if those ask other kinds of question."""
     if [each.decision_kind == CATEGORICAL for each in asked] != [isinstance(value, int) for value in values]:
         return None
     return list(map(_nearest, asked, values))

@@ -29,7 +29,7 @@ def examples():
 def test_the_shipped_winners_are_those_of_the_recordings_and_fit_todays_sketches():
     assert WINNERS.read_text() == winners.winners_text()
     sampler = Sampler(ms.sketches(ms.workload("gemm", m=2048, n=2048, k=1024, dtype="float16"), HOPPER), HOPPER, 0)
-    served = {each.sketch.name for x in sampler.sketches for each in sampler.nearest(x, shipped_winners(x))}
+    served = {each.sketch.name for x in sampler.sketches for each in sampler.nearest(x, shipped_winners(x.name))}
     assert served >= {"wgmma with TMA stores", "paired wgmma with TMA stores", "mma tiles", "register tiles"}
 
 

@@ -33,6 +33,15 @@ def test_rows_and_experts_are_looked_up_once_for_a_tile(name):
     assert not indices_loaded_beside_copies(EXPERTS, f"rows sorted into 128s, {name}, plain", is_step=True)
 
 
+def test_rows_that_a_table_orders_are_looked_up_once_too():
+    x, order = ms.placeholder((300, 320), "float16", "x"), ms.placeholder((600,), "int64", "order", domain=300)
+    chosen, w = ms.placeholder((600,), "int32", "chosen", domain=4), ms.placeholder((4, 320, 320), "float16", "w")
+    k = ms.reduce_axis(320)
+    out = ms.compute((600, 320), lambda i, j: ms.sum(x[order[i], k] * w[chosen[i], j, k], k))
+    workload = ms.Workload([x, order, chosen, w], [out])
+    assert not indices_loaded_beside_copies(workload, "rows sorted into 128s, wgmma, plain", is_step=True)
+
+
 def test_a_step_looks_up_all_its_pages_before_its_first_copy():
     workload = ms.workload("paged_attention", **KEYS)
     assert indices_loaded_beside_copies(workload, "split by 2, nested wgmma", is_step=True) == ["page_table"]

@@ -44,7 +44,7 @@ def tiled(workload, lag=1):
     """In tiles of 64 rows, and steps of 32 keys."""
     sketch = sketch_named(workload, HOPPER, "nested wgmma")
     values = [1, 1, 16, 2, 1, (1,), 1, 2, 2, lag, 0, 1]
-    return sketch.draw(None, nearest_decisions(sketch, values))
+    return sketch.draw(None, nearest_decisions(sketch.trace.sampling, values))
 
 
 def mask_of(schedule):
@@ -102,7 +102,7 @@ def test_sorted_tiles_are_all_taken_once_and_even_out(cluster):
     workload = ms.workload("attention", batch=3, heads=4, q_len=2048, head_dim=16, causal=True, dtype="float16")
     sketch = sketch_named(workload, HOPPER, "nested wgmma")
     values = [1, 1, 16, 4, cluster, (1,), 4, 1, 2, 2, 0, 0, 1]
-    masks, task = (mask_of(sketch.draw(None, nearest_decisions(sketch, values))),), Var("task")
+    masks, task = (mask_of(sketch.draw(None, nearest_decisions(sketch.trace.sampling, values))),), Var("task")
     order = evaluate(longest_first(task, masks), {task: np.arange(384)})
     steps = np.broadcast_to(step_counts(masks), [digit.extent for digit in masks[0].tasks]).ravel()[order]
     assert sorted(order) == list(range(384)) and (np.diff(steps[256:]) <= 0).all()

@@ -61,3 +61,26 @@ def test_a_batch_begins_with_the_favourite_even_if_other_workloads_suggest_slowe
     search.suggest([sketch.sample(seed).trace for seed in range(30)])
     times = Distance().predict([candidate.plan for candidate in search.propose(32)])
     assert times == sorted(times) and times[0] < times[-1]
+
+
+def test_each_kernel_of_several_can_take_the_decisions_of_a_winner():
+    a, b = (ms.placeholder((1024, 512), "float16", name) for name in "ab")
+    c, d = (ms.placeholder((768, 512), "float16", name) for name in "cd")
+    workload = ms.Workload([a, b, c, d], [ms.einsum("ik,jk->ij", a, b), ms.einsum("ik,jk->ij", c, d)])
+    sketch = sketch_named(workload, HOPPER, "wgmma, wgmma")
+    assert [(x.name, x.decisions) for x in sketch.parts] == [("wgmma", range(7)), ("wgmma", range(7, 14))]
+
+    class Needle(Distance):
+        """Gives no hint of where the best is."""
+
+        def predict(self, plans):
+            wanted = 176, 3, 512, 1
+            return [
+                3 - sum((x.atom[1], x.depth, x.launch.threads, x.launch.resident) == wanted for x in p) for p in plans
+            ]
+
+    def best(winners):
+        search = Evolution(Sampler([sketch], HOPPER, 0), Needle(), [lambda *_: None], lambda _: winners)
+        return Needle().predict([search.favourite().plan])
+
+    assert best([[3, 1, 176, 2, (1,), 3, 1]]) == [1] and best([]) == [3]

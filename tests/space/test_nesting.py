@@ -149,7 +149,7 @@ def test_random_tangles_under_random_schedules(rng):
 def test_consumers_take_turns_only_if_the_ring_holds_all_the_steps_of_a_turn():
     def in_six_steps(depth):
         sketch = sketch_named(defined.attention((128,), 384, 96), HOPPER, "nested wgmma")
-        return sketch.draw(None, nearest_decisions(sketch, [2, 1, 192, 2, (1,), 4, depth, 2, 1, 1, 1]))
+        return sketch.draw(None, nearest_decisions(sketch.trace.sampling, [2, 1, 192, 2, (1,), 4, depth, 2, 1, 1, 1]))
 
     assert_planned_right(in_six_steps(depth=6), HOPPER)
     with pytest.raises(Rejection, match="a turn of more steps"):
