@@ -28,10 +28,12 @@ def gathered(values: Array, indices: list[Array]) -> Array:
 
 def even_steps(index: Array, rank: int) -> list[int] | None:
     """By how much it grows along each dimension, if it does so evenly."""
-    differences = [np.diff(index, axis=dim) for dim in range(index.ndim)]
-    steps = [int(each.flat[0]) if each.size else 0 for each in differences]
-    is_even = all((each == step).all() for each, step in zip(differences, steps))
-    return [0] * (rank - index.ndim) + steps if is_even else None
+    steps = [0] * (rank - index.ndim)
+    for differences in (np.diff(index, axis=dim) for dim in range(index.ndim)):
+        steps.append(int(differences.flat[0]) if differences.size else 0)
+        if (differences != steps[-1]).any():
+            return None
+    return steps
 
 
 def sum_of_products(left: Array, right: Array, shape: tuple[int, ...], rank: int) -> Array:

@@ -18,10 +18,24 @@ from metasched.compute.definition import COSTLY, Axis, Definition
 from metasched.compute.dimensions import symbol_values
 from metasched.compute.emptiness import without_empty_tensors
 from metasched.compute.size import as_extent
+from metasched.compute.tensor import Tensor
 from metasched.compute.workload import Workload, check_workload
 from metasched.errors import ArgumentError
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, flattened, substitute, uncast, variables, walk
+from metasched.ir.expr import (
+    Access,
+    Buffer,
+    Const,
+    Expr,
+    Op,
+    Var,
+    accesses,
+    flattened,
+    substitute,
+    uncast,
+    variables,
+    walk,
+)
 from metasched.ir.extent import shape_at
 from metasched.ir.reducer import Reducer
 
@@ -264,8 +278,9 @@ class Reference:
         return np.asarray(array + self._nudge * _size(array) * np.random.default_rng(0).uniform(-1, 1, array.shape))
 
     def _expr(self, expr: Expr, grids: dict[Expr, Array]) -> Array:
-        """`grids` has the values of the axes, and gains those of costly operations, which may come again."""
-        if not (isinstance(expr, Op) and expr.name in COSTLY):
+        """`grids` has the values of the axes, and gains those of costly operations and lookups, which may recur."""
+        is_lookup = isinstance(expr, Access) and any(map(accesses, expr.indices))
+        if not (is_lookup or (isinstance(expr, Op) and expr.name in COSTLY)):
             return self._evaluated(expr, grids)
         if expr not in grids:
             grids[expr] = self._evaluated(expr, grids)
@@ -370,8 +385,19 @@ def _touchy_argument(expr: Expr) -> int | None:
 
 def _is_rounded(expr: Expr) -> bool:
     source = uncast(expr)
-    is_input = isinstance(source, Access) and getattr(source.buffer, "body", None) is None
-    return expr.dtype.is_float and not is_input and not isinstance(source, Var | Const)
+    if isinstance(source, Access) and isinstance(stage := source.buffer, Tensor) and stage.body and stage.reducer:
+        source = stage.body if stage.reducer.name in ("max", "min") else source
+    return expr.dtype.is_float and not _is_given(source)
+
+
+def _is_given(expr: Expr) -> bool:
+    """Whether it only picks among inputs and constants."""
+    match source := uncast(expr):
+        case Op("select", (_, then, otherwise)):
+            return _is_given(then) and _is_given(otherwise)
+        case Access(buffer):
+            return getattr(buffer, "body", None) is None
+    return isinstance(source, Var | Const)
 
 
 def _size(array: Array) -> Array:
