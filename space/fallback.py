@@ -9,6 +9,7 @@ from metasched.ir.stmt import BLOCK, THREAD
 from metasched.schedule.schedule import Schedule
 from metasched.space.crossings import LONGEST_STEP, largest_first, steps_of
 from metasched.space.fusion import absorb_producers, cache_result
+from metasched.space.permutations import permutations
 from metasched.space.scans import scans
 from metasched.space.scatters import scatters
 from metasched.space.structure import LONGEST_RUN, by_kind, covering, is_streaming, lane_counts, merged, task_counts
@@ -33,7 +34,9 @@ def fallback(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str,
 def sparse_variants(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
     """Those of a scan or a scatter, under any rules. As they are written, they would take quadratic time."""
     definition = sch.definition(stage)
-    if definition.scan or definition.scatter:
+    if definition.scatter and "permutes" in sch.workload.math:
+        yield from permutations(sch, stage, target)
+    elif definition.scan or definition.scatter:
         yield from (scans if definition.scan else scatters)(sch, stage, target)
 
 

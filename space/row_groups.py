@@ -41,10 +41,14 @@ def row_group(
     while len(group) < _MAX_MEMBERS:
         joining = _neighbours(sch, group, with_columns)
         larger = ({**group, other: member} for other, member in joining if not refuses(member.definition))
-        if not (grown := next((each for each in larger if _is_aligned(each) and not _is_cut(sch, each)), None)):
+        if not (grown := next((each for each in larger if is_joinable(sch, each)), None)):
             break
         group = grown
     return group
+
+
+def is_joinable(sch: Schedule, group: Group) -> bool:
+    return _is_aligned(group) and not _is_cut(sch, group)
 
 
 def _neighbours(sch: Schedule, group: Group, with_columns: bool) -> list[tuple[Stage, Member]]:

@@ -151,6 +151,14 @@ def schedule_rows(sch: Schedule, group: Group, target: Target) -> bool:
     return True
 
 
+def interleave_rows(sch: Schedule, group: Group, rows: Choice, threads: Choice, lanes: int) -> None:
+    """Neighbouring threads take so many neighbouring rows, each of which `threads` share."""
+    loops = {stage: _row_and_column(sch, stage, member) for stage, member in group.items()}
+    shared = [_on_threads(sch, stage, *loops[stage], rows, threads, lanes, True) for stage in group]
+    for stage in list(group)[1:]:
+        sch.compute_with(stage, shared[0])
+
+
 def _row_and_column(sch: Schedule, stage: Stage, member: Member) -> tuple[Loop, Loop | None]:
     loops = dict(zip(member.definition.axes, sch.loops(stage)))
     along = member.columns or member.definition.reduce_axes[:1]
@@ -169,7 +177,7 @@ def _on_threads(
     column: Loop | None,
     rows: Choice,
     threads: Choice,
-    lanes: Choice,
+    lanes: int | Choice,
     interleaves: bool,
 ) -> Loop:
     """Neighbouring threads share a row or, if the rows are interleaved in memory, take neighbouring rows."""

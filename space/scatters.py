@@ -71,22 +71,22 @@ def _changes(sch: Schedule, maxima: Stage, stage: Stage, target: Target) -> Sche
     if sch.is_untouched(maxima):
         (_atomically if target.is_gpu else _in_order)(sch, maxima, target)
     absorb_before(sch, stage)
-    _in_parallel(sch, stage, target, may_vectorize=True)
+    in_parallel(sch, stage, target, may_vectorize=True)
     return sch
 
 
 def _atomically(sch: Schedule, stage: Stage, target: Target) -> None:
     _scattered(sch, stage, target)
-    _in_parallel(sch, stage, target, may_vectorize=False)
+    in_parallel(sch, stage, target, may_vectorize=False)
 
 
 def _scattered(sch: Schedule, stage: Stage, target: Target) -> None:
     for start in sch.scatter(stage):
         absorb_before(sch, start)
-        _in_parallel(sch, start, target, may_vectorize=True)
+        in_parallel(sch, start, target, may_vectorize=True)
 
 
-def _in_parallel(sch: Schedule, stage: Stage, target: Target, may_vectorize: bool) -> None:
+def in_parallel(sch: Schedule, stage: Stage, target: Target, may_vectorize: bool) -> None:
     loops = sch.loops(stage)
     lanes = min(lane_counts([sch.definition(stage)], loops[-1].extent, target)[-1], 16) if may_vectorize else 1
     tasks, thread, lane = sch.split(merged(sch, loops), [None, _BLOCK_SIZES[-1], lanes])

@@ -25,7 +25,7 @@ from metasched.ir.extent import Extent, ceil_div, common_divisor, evaluated, sha
 from metasched.ir.reducer import Reducer
 from metasched.ir.symbols import ARITHMETIC, symbols_in
 
-LIBERTIES = ("tf32", "3xtf32", "fast", "atomic")
+LIBERTIES = ("tf32", "3xtf32", "fast", "atomic", "permutes")
 _ALIGNED_BYTES, _MOST_LEAST = 16, 1024
 _APART, _FLOPS_PER_BYTE, _FEW_RESULTS = 1.2, 128, 2**24  # those are four waves of the largest tiles
 
@@ -35,6 +35,7 @@ class Workload(Caching):
 
     `math` lets it trade precision for speed: `tf32` or `3xtf32` in products of float32, and `fast` in functions.
     With `atomic`, a scatter may add floats in an order that changes from call to call.
+    `permutes` promises that each scatter gives every element exactly one term.
     `updates` has the outputs that are written over an input, each with that input.
     """
 

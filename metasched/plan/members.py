@@ -185,6 +185,7 @@ class MemberBuilder:
             values = [values[0] * substitute(self.root.scale, {x: op("min", at, x.extent - 1) for x, at in corners})]
         if self.root.update:
             body = self.scattered(*values[0].children)
+            body = self.stored_once(loop_vars, counters, body) if self.member.inherited else body
         elif reducer is None:
             body = self.deliver(values, loop_vars, counters)
         elif self.partials:

@@ -26,7 +26,7 @@ from metasched.stages.tree import KernelTree, Level, branches, kernels_of
 def build_program(state: State) -> Program:
     workload, kernels = state.workload, kernels_of(state)
     # A scatter goes on in the memory of the tensor that it starts from.
-    starts = ((parts_of_update(x.root)[1].buffer, x.root.buffer) for x in kernels if x.root.update)
+    starts = ((parts_of_update(x)[1].buffer, x.buffer) for x in state.nests.values() if x.update)
     homes = {start: result for start, result in starts if start not in workload.inputs}
     body: list[Stmt] = [Alloc(b) for x in kernels for b in x.results if b not in workload.outputs and b not in homes]
     stored = set[Buffer]()

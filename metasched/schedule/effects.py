@@ -107,6 +107,32 @@ class EffectPrimitives(Recorder):
         return [*self._added([rivals] if rivals else []), *added]
 
     @primitive
+    def permute(self, stage: Stage) -> list[Stage]:
+        """Makes a scatter store each term at its place, with nothing filled first. The `math` must have `permutes`.
+
+        The stages that only go on from each of its elements do the same in its stead. It gives all that then store.
+        """
+        nest = self._untouched(stage)
+        before, scatter = nest.definition, nest.definition.scatter
+        if not scatter or "permutes" not in self.workload.math:
+            raise Illegal(f'{stage.name} must be a scatter, in a workload with math="permutes"')
+        readers = filter(self._state.is_untouched, self._state.consumers(nest))
+        stores = [x for x in readers if _goes_on(x.definition, before)]
+        for store in stores:
+            reader = store.definition
+            at = dict[Var, Expr]((x, scatter.places.get(y, y)) for x, y in zip(reader.axes, before.spatial_axes))
+            term = rewrite(substitute(reader.body, at), lambda x: scatter.term if _reads(x, before) else None)
+            moved = scatter._replace(term=simplify(term, before.ranges))
+            _store_terms(store, before, moved, reader.buffer, _start_of(reader.buffer), REPLACE)
+        if self._state.consumers(nest) or before.buffer in self.workload.outputs:
+            _store_terms(nest, before, scatter, before.buffer, _start_of(before.buffer), REPLACE)
+            stores.append(nest)
+        else:
+            del self._state.nests[stage]
+        self._state.sort()
+        return [store.stage for store in stores]
+
+    @primitive
     def sort_terms(self, stage: Stage) -> list[Stage]:
         """Sorts the terms of a scatter by their places, and gives the stages that do.
 
@@ -134,18 +160,12 @@ class EffectPrimitives(Recorder):
 
     def _update(self, nest: Nest, whole: Definition, scatter: Scatter, start: Definition, how: str) -> list[Stage]:
         """`start` gives the result's elements before the scatter."""
-        own: dict[Var, Axis] = {axis: _like(axis) for axis in _term_axes(whole, scatter)}
-        place = tuple(substitute(scatter.places.get(axis, axis), own) for axis in whole.spatial_axes)
         result, updated = start.buffer, self.workload.updated.get(start.buffer)
         is_there = updated is not None and simplify(start.body, start.ranges) == simplify(
             updated.at(*start.axes), start.ranges
         )
-        first = updated if updated and is_there else Buffer(f"{result.name}_start", result.shape, result.dtype)
-        ranges = Ranges.of_extents({axis: axis.extent for axis in own.values()})
-        tests = (in_bounds(place, result.shape), substitute(scatter.condition, own))
-        body = op("tuple", simplify(all_of(tests), ranges), first.at(*place), substitute(scatter.term, own))
-        _redefine(nest, Definition((result,), tuple(own.values()), place, body))
-        nest.update = how
+        first = updated if updated and is_there else _start_of(result)
+        _store_terms(nest, whole, scatter, result, first, how)
         return self._added([] if is_there else [replace(start, buffers=(first,))])
 
     def _untouched(self, stage: Stage) -> Nest:
@@ -159,6 +179,33 @@ class EffectPrimitives(Recorder):
         self._state.nests |= {nest.stage: nest for nest in nests}
         self._state.sort()
         return [nest.stage for nest in nests]
+
+
+def _store_terms(nest: Nest, whole: Definition, scatter: Scatter, result: Buffer, first: Buffer, how: str) -> None:
+    """The result goes on in the memory of `first`."""
+    own: dict[Var, Axis] = {axis: _like(axis) for axis in _term_axes(whole, scatter)}
+    place = tuple(substitute(scatter.places.get(axis, axis), own) for axis in whole.spatial_axes)
+    ranges = Ranges.of_extents({axis: axis.extent for axis in own.values()})
+    tests = (in_bounds(place, result.shape), substitute(scatter.condition, own))
+    body = op("tuple", simplify(all_of(tests), ranges), first.at(*place), substitute(scatter.term, own))
+    _redefine(nest, Definition((result,), tuple(own.values()), place, body))
+    nest.update = how
+
+
+def _start_of(result: Buffer) -> Buffer:
+    return Buffer(f"{result.name}_start", result.shape, result.dtype)
+
+
+def _reads(expr: Expr, stage: Definition) -> bool:
+    return isinstance(expr, Access) and expr.buffer is stage.buffer
+
+
+def _goes_on(reader: Definition, source: Definition) -> bool:
+    """Whether each of its elements needs, of the source, only that at the same place."""
+    if reader.reducer or reader.indices != reader.axes or reader.buffer.shape != source.buffer.shape:
+        return False
+    own = simplify(source.buffer.at(*reader.axes), reader.ranges)
+    return all(simplify(read, reader.ranges) == own for read in reader.operands if _reads(read, source))
 
 
 def changes_of(stage: Definition, maxima: Definition) -> tuple[Access, Expr, Expr, Expr] | None:

@@ -66,6 +66,14 @@ def is_start_of(buffer: Buffer, nest: Nest) -> bool:
     return bool(nest.update) and parts_of_update(nest)[1].buffer is buffer
 
 
+def check_joined_scatter(kernel: KernelTree, scatter: Nest) -> None:
+    """Its stores go anywhere, so nothing else in the kernel may write or read its memory."""
+    own, stages = {scatter.buffer, parts_of_update(scatter)[1].buffer}, [x for x in kernel.stages if x is not scatter]
+    is_touched = any(own & {*nest.definition.reads, *nest.definition.buffers} for nest in stages)
+    if scatter.update != REPLACE or is_touched or kernel.root.buffer.scope == "fragment":
+        raise ScheduleError(f"scatter: {scatter.stage.name} needs a kernel of its own")
+
+
 def is_contended(root: Nest) -> bool:
     """Whether two threads of a scatter may combine terms into one element."""
     _, old, _ = parts_of_update(root)

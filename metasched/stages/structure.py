@@ -5,7 +5,7 @@ from metasched.ir.expr import Expr, variables
 from metasched.ir.extent import is_fixed
 from metasched.ir.loads import constant_run
 from metasched.ir.stmt import BLOCKS, PARALLEL, SERIAL, VECTORIZED
-from metasched.stages.effects import check_order, check_scan
+from metasched.stages.effects import check_joined_scatter, check_order, check_scan
 from metasched.stages.epilogues import PlacedEpilogue
 from metasched.stages.sharing import check_sharing
 from metasched.stages.state import SPREAD, Illegal, Nest
@@ -18,6 +18,8 @@ def check_structure(kernel: KernelTree) -> list[Step]:
     """Gives the steps of a kernel that is in order, if it is a chain. A search has no time for those of others."""
     for member in kernel.members:
         _check_nest(member)
+        if member.root.update and member.inherited:
+            check_joined_scatter(kernel, member.root)
     if not kernel.is_chain:
         return []
     try:
@@ -44,7 +46,7 @@ def _check_nest(kernel: KernelTree) -> None:
         raise ScheduleError(f"the bound and parallel loops of {name} must be its outermost")
     if root.running:
         check_scan(kernel)
-    if root.update and (kernel.tiles or kernel.epilogues or kernel.guests or kernel.inherited):
+    if root.update and (kernel.tiles or kernel.epilogues or kernel.guests):
         raise ScheduleError(f"scatter: {name} needs a kernel of its own, with nothing attached")
     if root.scale:
         _check_runs(root, root.scale)
