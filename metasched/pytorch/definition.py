@@ -23,6 +23,7 @@ from metasched.ir.extent import is_fixed, larger
 from metasched.pytorch.aten.anchors import ANCHORS
 from metasched.pytorch.aten.calls import AtenCall, dtype_for
 from metasched.pytorch.aten.interpreter import Interpreter
+from metasched.pytorch.aten.sorting import SORTS
 from metasched.pytorch.aten.terms import Order, Term, reduced, tensors_under
 from metasched.pytorch.flow import is_view
 from metasched.pytorch.nodes import Sizes, Unsupported, evaluated, extent_of, name_of, shape_at, traced
@@ -75,7 +76,8 @@ class Translation:
         rounds = any(allows and allows() for allows in map(tf32_setting, excerpt.nodes))
         old = values[excerpt.updated] if excerpt.updated else None
         updated = old.lies_in(own[0]) if isinstance(old, Term) else None
-        made = self._step(list(zip(terms, own)), self._title(excerpt.nodes), ["tf32"] * rounds, updated)
+        math = ["tf32"] * rounds + ["permutes"] * any(node.target in SORTS for node in excerpt.nodes)  # it is alone
+        made = self._step(list(zip(terms, own)), self._title(excerpt.nodes), math, updated)
         stored = (self._term(array, term.shape, order, term.dtype) for array, term, order in zip(made, terms, own))
         self.results = list(map(self._dense, stored, self.orders))
         if interpreter.checks:

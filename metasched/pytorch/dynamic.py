@@ -1,13 +1,13 @@
 """Translates a piece with its dynamic sizes as symbols, so that its steps serve all their values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
 
 from metasched.errors import DefinitionError
 from metasched.ir.expr import Symbol
-from metasched.ir.extent import Extent
+from metasched.ir.extent import Extent, shape_at
 from metasched.pytorch.definition import Subgraph, Translation
 from metasched.pytorch.nodes import Sizes, Unsupported, extent_of, is_tensor, shape_of, traced
 
@@ -30,9 +30,18 @@ def generalised(excerpt: Subgraph, tuned_at: Sequence[Sizes]) -> tuple[Translati
     """
     wanted = [tuple(sizes[symbol] for sizes in tuned_at) for symbol in symbols_of(excerpt)]
     try:
-        return _general(excerpt, wanted, range(len(wanted)))
+        found, symbols = _general(excerpt, wanted, range(len(wanted)))
     except (DefinitionError, Unsupported):
-        return _general(excerpt, wanted, list(map(wanted.index, wanted)))
+        found, symbols = _general(excerpt, wanted, list(map(wanted.index, wanted)))
+    # Nothing is tuned where the steps would not run, which for a sort might take hours.
+    served = [sizes for sizes, values in zip(tuned_at, zip(*wanted)) if holds(found, dict(zip(symbols, values)))]
+    if tuned_at[0] not in served:
+        raise Unsupported("its steps do not serve the first sizes")
+    return (found, symbols) if len(served) == len(tuned_at) else generalised(excerpt, served)
+
+
+def holds(translation: Translation, values: Mapping[Symbol, int]) -> bool:
+    return min(shape_at(translation.assumptions, values), default=1) > 0
 
 
 def _general(

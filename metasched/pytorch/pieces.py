@@ -13,12 +13,11 @@ from metasched.compute.workload import Workload
 from metasched.errors import TuningWarning
 from metasched.hardware.atoms import VECTOR_BYTES
 from metasched.ir.expr import Buffer, Symbol
-from metasched.ir.extent import shape_at
 from metasched.pytorch import trials
 from metasched.pytorch.aten.calls import torch_dtype
 from metasched.pytorch.aten.terms import Order
 from metasched.pytorch.definition import Subgraph, Translation, WorkloadStep
-from metasched.pytorch.dynamic import generalised, symbols_of
+from metasched.pytorch.dynamic import generalised, holds, symbols_of
 from metasched.pytorch.layouts import for_any_strides, laid_out
 from metasched.pytorch.mutations import in_place_version
 from metasched.pytorch.nodes import (
@@ -173,7 +172,7 @@ class Piece:
         own = dict(zip(self._own_symbols, values))
         if any(value < symbol.least or value != own[symbol] for symbol, value in zip(self._own_symbols, values)):
             return None
-        if min(shape_at(translation.assumptions, own), default=1) < 1:
+        if not holds(translation, own):
             return None
         layouts = [
             (tuple(evaluated(shape[dim], sizes) for dim in order), inverse(order))

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from metasched.pytorch.nodes import arguments_of, aten, inserted, is_float_tensor, results_of, shape_of, traced
 from metasched.pytorch.repeats import merge_repeats
+from metasched.pytorch.sorts import simplify_sorts
 
 _FIXED_BATCH_NORMS = aten._native_batch_norm_legit_no_training.default, aten._batch_norm_no_update.default
 _STATISTICS = "weight", "bias", "running_mean", "running_var"
@@ -26,6 +27,8 @@ def prepare(graph: Graph) -> None:
     graph.eliminate_dead_code()
     for node in [node for node in graph.nodes if node.target is aten.convolution_backward.default]:
         _separate_gradients(graph, node)
+    graph.eliminate_dead_code()
+    simplify_sorts(graph)
     graph.eliminate_dead_code()
     merge_repeats(graph)
     _fold_batch_norms(graph)

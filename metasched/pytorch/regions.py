@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 from metasched.pytorch.aten.anchors import factors_of
 from metasched.pytorch.aten.grouped import GROUPED
 from metasched.pytorch.aten.interpreter import UnknownCall, is_known
+from metasched.pytorch.aten.sorting import SORTS
 from metasched.pytorch.chains import chain_into, source_of
 from metasched.pytorch.flow import (
     chain_of,
@@ -56,6 +57,8 @@ class Partition:
         anchors = [node for node, traits in self.traits.items() if traits.anchor]
         self._in_place = in_place
         self._free -= set(in_place)
+        for node in self._unclaimed(x for x in self.traits if x.target in SORTS):
+            self._claim(node, [node])
         for node in self._unclaimed(x for x in anchors if x.target in GROUPED):
             self._claim(node, self._with_routing(node), is_chain=True)
         for node in self._unclaimed(anchors):
@@ -103,7 +106,8 @@ class Partition:
         return (node for node in nodes if node in self._free)
 
     def _claim(self, seed: Node, grown: list[Node], is_chain: bool = False) -> None:
-        calls = self._with_producers(grown)
+        # A sort reads each key many times, and must find it the same each time.
+        calls = grown if seed.target in SORTS else self._with_producers(grown)
         self.regions.append(Region(seed, calls, is_chain))
         self._free -= set(self._owned(self.regions[-1]))
         for call in calls:

@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 from metasched.pytorch.aten.terms import Order
 from metasched.pytorch.definition import Subgraph
 from metasched.pytorch.flow import is_view, maker_of
+from metasched.pytorch.indices import stays_in_range
 from metasched.pytorch.layouts import Layouts
 from metasched.pytorch.mutations import aliases_of, copy_back_together, scatters_into_inputs, update_in_place
 from metasched.pytorch.nodes import extent_of, first_sizes, inserted, is_tensor, name_of, shape_of, traced
@@ -143,7 +144,7 @@ def _signature(excerpt: Subgraph) -> str:
     """All that a piece is made of."""
     numbers = {node: f"%{n}" for n, node in enumerate((*excerpt.inputs, *excerpt.settings, *excerpt.nodes))}
     inputs = [(shape_of(x), traced(x).dtype, traced(x).device, order) for x, order in excerpt.inputs.items()]
-    calls = [(node.target, map_arg((node.args, node.kwargs), numbers.__getitem__)) for node in excerpt.nodes]
+    calls = [(x.target, map_arg((x.args, x.kwargs), numbers.__getitem__), stays_in_range(x)) for x in excerpt.nodes]
     outputs = [(numbers[node], traced(node).stride(), order) for node, order in excerpt.outputs.items()]
     return repr(
         (inputs, [extent_of(traced(node)) for node in excerpt.settings], calls, outputs, numbers.get(excerpt.updated))

@@ -17,6 +17,7 @@ from metasched.pytorch.aten.grouped import GROUPED
 from metasched.pytorch.aten.interpreter import Interpreter
 from metasched.pytorch.aten.terms import Term, tensors_under
 from metasched.pytorch.flow import operands_of, values_of
+from metasched.pytorch.indices import stays_in_range
 from metasched.pytorch.nodes import (
     Sizes,
     Unsupported,
@@ -63,7 +64,9 @@ def signature_of(node: Node, sizes: Sizes) -> str:
             raise Unsupported("a setting of it is dynamic")
         return evaluated(extent_of(traced(each)), sizes)
 
-    return repr((node.target, map_arg((node.args, node.kwargs), described), list(results_of(node))))
+    return repr(
+        (node.target, map_arg((node.args, node.kwargs), described), list(results_of(node)), stays_in_range(node))
+    )
 
 
 def traits_of(node: Node, sizes: Sizes) -> Traits:

@@ -18,6 +18,7 @@ FUNCTIONAL = """
     instance_norm layer_norm linear max_pool2d mse_loss pad.reflect rms_norm
 """
 TAKEN = ["addmm.decomposed", "argmax", "baddbmm", "cat", "gather", "logsumexp", "matmul", "softmax", "var_mean"]
+TAKEN += ["argsort", "sort"]
 TAKEN += [f"nn.functional.{name}" for name in FUNCTIONAL.split()]
 OPS = {
     op.full_name: op

@@ -140,7 +140,7 @@ def test_a_scatter_is_a_kernel_of_a_run_and_is_done_once(name, offset, calls):
 def test_pytorch_reads_a_cache_only_after_its_update(monkeypatch):
     def step(cache, places, rows):
         cache.index_copy_(0, places, rows * 2)
-        return cache[1:].sort(0).values
+        return cache[1:].topk(3, 0).values
 
     for is_slower in False, True:
         torch.compiler.reset()

@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional as F
 
 import metasched as ms
-from tests.pytorch.support import assert_agree, compiled
+from tests.pytorch.support import assert_agree, compiled, steps
 from tests.support import HOPPER
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch has no grouped product on a CPU")
@@ -48,7 +48,8 @@ def test_a_layer_of_experts_is_one_piece_whose_rows_are_sorted_once(layer, untun
     ours, reports = compiled(layer)
     assert_agree(ours(*(inputs := layer_inputs(50))), layer(*inputs), 1e-2)
     (workload,) = (kernel.workload for kernel, _ in reports[0].taken if "grouped_mm" in kernel.workload.name)
-    assert reports[0].left.keys() == {"sort"} and workload.outputs[0].shape == (50, 32)
+    assert not reports[0].left and workload.outputs[0].shape == (50, 32)
+    assert sum("sort" in name for name in steps(reports)) == 1 and "indices in range" not in steps(reports)
     names = (sketch.name for sketch in ms.sketches(workload, HOPPER))
     assert any(name.startswith("rows sorted into 32s") and "joined wgmma, wgmma" in name for name in names)
 

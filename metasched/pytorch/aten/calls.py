@@ -27,6 +27,7 @@ class AtenCall:
     # Conditions that eager would raise an error for, if they did not hold. A translation adds to them.
     checks: list[Term] = field(default_factory=list)
     assumptions: list[int] = field(default_factory=list)  # formulas of dynamic sizes, which must be positive
+    is_in_range: bool = False  # whether its indices are known to be, and not to be negative
 
     @cached_property
     def given(self) -> dict[str, Any]:

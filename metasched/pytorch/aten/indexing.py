@@ -91,10 +91,10 @@ def checked_places(call: AtenCall, indices: Term, extent: int, wraps: bool = Fal
     def read(index: Sequence[Operand]) -> Value:
         value = indices[index]
         place = Value(inner) if (inner := uncast(value.expr)).dtype is INDEX else value
-        return where(place < 0, place + extent, place) if wraps else place
+        return where(place < 0, place + extent, place) if wraps and not call.is_in_range else place
 
     valid = Term.of(indices.shape, BOOL, lambda *index: inside([read(index)], [extent]))
-    if valid.value != TRUE and "unsafe" not in call.name:
+    if valid.value != TRUE and "unsafe" not in call.name and not call.is_in_range:
         call.checks.append(valid)
     return read
 

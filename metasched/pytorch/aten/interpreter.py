@@ -17,7 +17,9 @@ from metasched.ir.extent import Extent
 from metasched.pytorch.aten import indexing, pointwise, pooling, reductions, scatters, views
 from metasched.pytorch.aten.anchors import ANCHORS
 from metasched.pytorch.aten.calls import AtenCall, Meaning, dtype_for, torch_dtype
+from metasched.pytorch.aten.sorting import SORTS
 from metasched.pytorch.aten.terms import Term, mapped
+from metasched.pytorch.indices import stays_in_range
 from metasched.pytorch.nodes import (
     Sizes,
     Unsupported,
@@ -56,6 +58,7 @@ MEANINGS: dict[Any, Meaning] = {
     **indexing.MEANINGS,
     **scatters.MEANINGS,
     **pooling.MEANINGS,
+    **SORTS,
     scale_and_shift: lambda call: mapped("scaled", call.dtype, lambda x, scale, shift: x * scale + shift, *call.args),
     scales_and_shifts: _scale_and_shift_of_one,
 }
@@ -110,7 +113,9 @@ class Interpreter:
         if 0 in (shape := shape_at(first, self._sizes)) and not parts:
             return Term.empty(shape, dtype_for(traced(first)))
         found = self.checks, self.assumptions
-        call = AtenCall(node.target, args, kwargs, shape, dtype_for(traced(first)), tuple(parts), *found)
+        call = AtenCall(
+            node.target, args, kwargs, shape, dtype_for(traced(first)), tuple(parts), *found, stays_in_range(node)
+        )
         if node.target in ANCHORS:
             return dict.fromkeys(parts, self._anchored(call)) if parts else self._anchored(call)
         if node.target in MEANINGS:
@@ -146,6 +151,8 @@ def _decomposed(call: AtenCall, device: torch.device) -> _Decomposition:
 def _has_meaning(node: Node) -> bool:
     if node.target is aten.as_strided.default:  # views are worked out on contiguous tensors
         return bool(traced(node.args[0]).is_contiguous() and traced(node.args[0]).storage_offset() == 0)
+    if node.target in SORTS:  # it needs a piece of its own
+        return False
     return node.target in MEANINGS or node.target is operator.getitem or isinstance(traced(node), torch.SymInt)
 
 
