@@ -19,6 +19,7 @@ _SCHEDULERS, _TENSOR_PRODUCTS_PER_CYCLE, _SHARED_BYTES_PER_CYCLE = 4, 2048, 128
 _WARP_PRODUCTS_PER_CYCLE = {"mma": 1300, "mma_int8": 2600, "mma_tf32": 600, "mma_3xtf32": 180}
 _L2_BYTES_PER_CYCLE, _DRAM_BYTES_PER_CYCLE = 40, 13  # for each SM
 _MEMORY_LATENCY, _EXCHANGE_LATENCY, _SECTOR_BYTES = 700, 30, 32
+_RELAY_LATENCY = 6 * _MEMORY_LATENCY  # a ticket, the slowest earlier block's loads, and two values stored and loaded
 _INDEPENDENT_SUMS, _BANK_CONFLICTS = 32, 0.1
 _CPU_L2_BYTES = 512 * 1024
 
@@ -119,7 +120,7 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
         arithmetic = instructions / _SCHEDULERS * max(1, launch.registers / launch.register_cap) ** 4
         finishing = kernel.accumulators / kernel.store_width * warps * kernel.store_sectors
         stalls = steps * (_MEMORY_LATENCY / (1 + 4 * (kernel.depth - 1)) + 60) / together
-        stalls += kernel.exchanges * _EXCHANGE_LATENCY / together
+        stalls += (kernel.exchanges * _EXCHANGE_LATENCY + kernel.relays * _RELAY_LATENCY) / together
         arithmetic += kernel.exchanges * warps
         # Schedulers idle unless they have several warps, or many independent sums, to choose from.
         idling = 2 * min(1, _INDEPENDENT_SUMS / kernel.accumulators) / (warps * together)

@@ -1,15 +1,17 @@
 """The space for a scan: threads take neighbouring terms of a row, or rows that lie side by side."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from metasched.compute.definition import Definition
 from metasched.hardware.atoms import VECTOR_BYTES
 from metasched.hardware.target import WARP, Target
+from metasched.ir.extent import ceil_div
 from metasched.ir.stmt import BLOCK, THREAD, THREAD_ROW
 from metasched.schedule.schedule import Schedule
 from metasched.space.fusion import absorb_before, epilogue_of
-from metasched.space.plain import each_in_order, without_decisions
+from metasched.space.plain import each_in_order
 from metasched.space.structure import covering, lane_counts, merged
 from metasched.stages.state import Choice, Loop, Stage
 
@@ -17,10 +19,15 @@ _THREADS, _VECTORS, _STEP_LENGTHS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024
 _SHARERS, _BESIDE = (4, 8, 16, 32), (4, 8, 16)  # where columns are few: threads along each, and across them
 _BUSY, _BLOCK, _UNROLL_LIMIT = 512, 128, 256  # with fewer threads on an SM, too few loads are in flight
 _PIECES = {True: 8192, False: 128}  # by whether threads share a row
+_WARPS, _HELD = (4, 8, 16), (8, 16, 32, 64)  # of a relayed piece; and each thread's registers for its terms
+_MOST_RUNS, _REGISTER_BYTES = 32, 4
+
+# Takes the loops over rows and along them, and the stages. Gives the loop for the stores, and their vector width.
+_Tiling = Callable[[list[Loop], Loop, list[Definition]], tuple[Loop, int | Choice]]
 
 
 def scans(sch: Schedule, stage: Stage, target: Target, decides: bool = True) -> Iterator[tuple[str, Schedule]]:
-    """With few rows, each is cut into pieces, which reads its terms twice."""
+    """With few rows, each is cut into pieces. Unless a GPU's blocks relay their totals, that reads the terms twice."""
     absorb_before(sch, stage)
     definition = sch.definition(stage)
     assert definition.scan
@@ -31,8 +38,13 @@ def scans(sch: Schedule, stage: Stage, target: Target, decides: bool = True) -> 
     fill = threads / (_BUSY * target.cores) if target.is_gpu else rows / target.cores
     is_short = axis.extent <= 2 * piece
     for length in [0] * (is_short or fill > 1 / 8) + [piece] * (not is_short and fill < 4):
-        _Scanner(variant := sch.copy(), stage, target, decides).schedule(length, is_along)
-        yield "scan in pieces" if length else "scan", variant
+        scanner = _Scanner(sch.copy(), stage, target, decides)
+        if length and is_along and target.is_gpu:
+            scanner.relay()
+            yield "relayed scan", scanner.sch
+        else:
+            scanner.schedule(length, is_along)
+            yield "scan in pieces" if length else "scan", scanner.sch
 
 
 class _Scanner:
@@ -48,16 +60,22 @@ class _Scanner:
         stores = sch.run_scan(self.stage, piece)
         if piece:
             totals, before, *stores = stores
-            is_ordered = not (whole.reducer_name and is_along)
-            (each_in_order if is_ordered else without_decisions)(sch, totals, self.target)
+            each_in_order(sch, totals, self.target)
             _Scanner(sch, before, self.target, decides=False).schedule(0, is_along)
-        stores = list(map(self.with_epilogue, stores))
+        self.arrange(whole, stores, partial(self.along_rows if is_along else self.across_rows, piece=piece))
+
+    def relay(self) -> None:
+        self.arrange(self.sch.definition(self.stage), self.sch.run_scan(self.stage), self.in_registers)
+
+    def arrange(self, whole: Definition, stores: list[Stage], tiling: _Tiling) -> None:
+        assert whole.scan
+        sch, stores = self.sch, list(map(self.with_epilogue, stores))
         touched = [sch.definition(each) for each in (self.stage, *stores)]
         rows = sch.loops(self.stage)
         along = rows.pop(whole.axes.index(whole.scan.axis))
-        steps, lanes = (self.along_rows if is_along else self.across_rows)(rows, along, piece, touched)
+        finish, lanes = tiling(rows, along, touched)
         for store in stores:
-            sch.reverse_compute_at(store, steps)
+            sch.reverse_compute_at(store, finish)
             sch.vector_width(store, lanes)
 
     def with_epilogue(self, store: Stage) -> Stage:
@@ -66,11 +84,24 @@ class _Scanner:
         self.sch.inline(store, epilogue)
         return epilogue
 
-    def along_rows(self, rows: list[Loop], along: Loop, piece: int, touched: list[Definition]) -> tuple[Loop, int]:
-        sch, is_gpu = self.sch, self.target.is_gpu
-        lanes = min(lane_counts(touched, along.extent if rows else VECTOR_BYTES, self.target)[-1], 8)
+    def lanes_along(self, rows: list[Loop], along: Loop, touched: list[Definition]) -> int:
+        return min(lane_counts(touched, along.extent if rows else VECTOR_BYTES, self.target)[-1], 8)
+
+    def in_registers(self, rows: list[Loop], along: Loop, touched: list[Definition]) -> tuple[Loop, int]:
+        sch, lanes = self.sch, self.lanes_along(rows, along, touched)
+        registers = lanes * sum(ceil_div(x.dtype.itemsize, _REGISTER_BYTES) for x in touched[0].buffers)  # of a run
+        runs = self.pick(sorted({min(max(held // registers, 1), _MOST_RUNS) for held in _HELD}))
+        pieces, warp, run, thread, lane = sch.split(along, [None, self.pick(_WARPS), runs, WARP, lanes])
+        sch.reorder([*rows, pieces, warp, thread, run, lane])
+        self.spread(blocks := sch.fuse([*rows, pieces]), threads := sch.fuse([warp, thread]))
+        sch.relay(blocks)
+        sch.vectorize(lane)
+        return threads, lanes
+
+    def along_rows(self, rows: list[Loop], along: Loop, touched: list[Definition], piece: int) -> tuple[Loop, int]:
+        sch, is_gpu, lanes = self.sch, self.target.is_gpu, self.lanes_along(rows, along, touched)
         vectors, length = self.pick(_VECTORS[: 2 if piece else None]), piece or along.extent
-        counts = covering(_THREADS[: -1 if piece else None], -(-length // lanes))[-4:] if is_gpu else [1]
+        counts = covering(_THREADS, -(-length // lanes))[-4:] if is_gpu else [1]
         threads = self.pick(counts)
         pieces, along = sch.split(along, [None, piece] if piece else [1, None])
         steps, thread, vector, lane = sch.split(along, [None, threads, vectors, lanes])
@@ -86,7 +117,7 @@ class _Scanner:
         return steps, lanes
 
     def across_rows(
-        self, rows: list[Loop], along: Loop, piece: int, touched: list[Definition]
+        self, rows: list[Loop], along: Loop, touched: list[Definition], piece: int
     ) -> tuple[Loop, int | Choice]:
         sch, (*others, columns) = self.sch, rows
         lanes = self.pick(lane_counts(touched, columns.extent, self.target)[:4])

@@ -15,6 +15,12 @@ def _shape(rng):
     return [_size(rng, "length", length) if n == dim else rng.choice(others) for n in range(rank)], dim
 
 
+def scan_of_rows(shape, dtype="float32", by=ms.sum):
+    x = ms.placeholder(shape, dtype, "x")
+    out = ms.compute(shape, lambda *at: ms.cast(ms.scan(lambda r: x[*at[:-1], r], at[-1], by), dtype), "out")
+    return ms.Workload([x], [out])
+
+
 def plain_scan(rng):
     (shape, dim), by = _shape(rng), rng.choice(("sum", "sum", "max", "min"))
     x = ms.placeholder(shape, dtype := rng.choice(("float32", "float16", "int32", "int64")), "x")
@@ -31,8 +37,11 @@ def plain_scan(rng):
 
 
 def recurrence(rng):
+    return recurrence_along(*_shape(rng))
+
+
+def recurrence_along(shape, dim):
     """h = a · h + b, whose steps do not commute."""
-    shape, dim = _shape(rng)
     a, b = (ms.placeholder(shape, name=name) for name in "ab")
     steps = ms.reducer(lambda one, then: (one[0] * then[0], one[1] * then[0] + then[1]), (1, 0), "steps")
 

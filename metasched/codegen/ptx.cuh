@@ -306,12 +306,44 @@ MS_INLINE void atomic_sum(long long* place, long long term) { atomicAdd((unsigne
 template <class T, class Term> MS_INLINE void atomic_max(T* place, Term term) { atomicMax(place, (T)term); }
 template <class T, class Term> MS_INLINE void atomic_min(T* place, Term term) { atomicMin(place, (T)term); }
 
+// Values that pass between blocks, through words that start as zero. Each word has 32 bits of a value, and a flag above
+// them. An aligned word is written and read whole, so this needs no fence, and orders no other access.
+
+MS_INLINE void draw_ticket(int* ticket, long long* counter) { *ticket = atomicAdd((unsigned long long*)counter, 1ull); }
+
+template <class T> MS_INLINE void publish(long long* words, const T* value) {
+  unsigned parts[(sizeof(T) + 3) / 4] = {};
+  memcpy(parts, value, sizeof(T));
+#pragma unroll
+  for (int n = 0; n < sizeof parts / 4; ++n)
+    asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(words + n), "l"(1ull << 32 | parts[n]) : "memory");
+}
+
+template <class T> MS_INLINE void receive(T* value, const long long* words) {
+  unsigned parts[(sizeof(T) + 3) / 4];
+  for (;; __nanosleep(100)) {  // many blocks ask one slice of L2 for the same word, and would hold up its writer
+    bool is_whole = true;
+#pragma unroll
+    for (int n = 0; n < sizeof parts / 4; ++n) {
+      unsigned long long word;
+      asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(word) : "l"(words + n) : "memory");
+      parts[n] = word, is_whole &= word >> 32 != 0;
+    }
+    if (is_whole) break;
+  }
+  memcpy(value, parts, sizeof(T));
+}
+
+// Compilers move loads of read-only data past any fence, either way, but not past a trap that they cannot rule out.
+MS_INLINE void pin_loads() {
+  if (clock64() == -1) __trap();
+}
+
 #if __CUDA_ARCH__ >= 900
 // Waits until the stream's earlier kernels are complete, and then lets the next one start and come as far as this.
 MS_INLINE void await_earlier_kernels() {
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
-  // Compilers move loads of read-only data past any fence, but not past a trap that they cannot rule out.
-  if (clock64() == -1) __trap();
+  pin_loads();
 }
 #endif
 

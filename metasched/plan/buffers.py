@@ -12,6 +12,7 @@ from metasched.ir.expr import Buffer
 from metasched.ir.stmt import THREADS
 from metasched.plan.traffic import Traffic
 from metasched.stages.effects import scan_posts
+from metasched.stages.relays import relay_of
 from metasched.stages.state import Loop
 from metasched.stages.steps import Step
 from metasched.stages.structure import exchanges
@@ -87,6 +88,11 @@ def shared_table(
     table = [Room(x.stored_bytes * x.depth, bool(atom and x.swizzle)) for x in operands if x.scope == "shared"]
     if root.running and (posts := scan_posts(root))[1] > 1:
         table += (Room(math.prod(posts) * buffer.dtype.itemsize) for buffer in root.definition.buffers)
+    if root.running and root.options.relay:  # its ticket, and what comes before its piece at each level
+        table += [
+            Room(_REGISTER_BYTES),
+            *(Room(relay_of(root).levels * x.dtype.itemsize) for x in root.definition.buffers),
+        ]
     if not atom:
         return table + [room for member in kernel.members for room in _posts_of_threads(member, groups)]
     table += posts_of_rows(kernel, groups)

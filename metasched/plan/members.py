@@ -12,6 +12,7 @@ from metasched.plan.counters import Cache, Counters, axis_value, counted, places
 from metasched.plan.epilogues import FinishedTile
 from metasched.plan.kept import Kept, Shared
 from metasched.plan.points import LoopVars, Place
+from metasched.plan.relayed_scans import RelayedScan
 from metasched.plan.scans import RunningScan
 from metasched.stages.effects import is_contended
 from metasched.stages.epilogues import root_registers
@@ -33,7 +34,10 @@ class MemberBuilder:
         self.holding_depth = holding_depth(kernel, member)
         self.finished = FinishedTile(member, steps, shared) if member.epilogues else None
         self.result_tiles = self.offer_results(step, steps)
-        self.scan = RunningScan(root, list(self.result_tiles.values())) if root.running else None
+        terms = list(self.result_tiles.values())
+        self.scan = (
+            RelayedScan(root, terms) if root.options.relay else RunningScan(root, terms) if root.running else None
+        )
         serial = (n for n, level in enumerate(levels) if level.own and level.own.reduces and not level.is_spread)
         self.first_reduce = next(serial, len(levels)) if self.definition.reducer else None
         # A reduction that cannot just add into its result goes through partial results of its own.
@@ -109,7 +113,7 @@ class MemberBuilder:
             body = self.rescale(self.counters(loop_vars)), *body
         if self.finished and depth < self.holding_depth:
             body = *self.finished.before(self.member.levels[depth].loop), *body
-        if self.scan and depth == self.holding_depth - 1:
+        if isinstance(self.scan, RunningScan) and depth == self.holding_depth - 1:
             body = *self.scan.start(), *body
         if depth != self.first_reduce:
             return body

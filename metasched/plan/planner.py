@@ -79,6 +79,7 @@ class KernelPlan(NamedTuple):
     ping_pong: bool = False
     step_share: float = 1  # of its steps, those that masks leave. The other figures count only those
     imbalance: float = 1  # what the busiest block has, over as many average tasks
+    relays: bool = False  # each task waits for values from earlier ones
 
     @property
     def members(self) -> tuple["KernelPlan", ...]:
@@ -264,6 +265,7 @@ def _plan_member(member: MemberTraffic, spread: dict[str, int], launch: Occupanc
         special_functions=epilogue.special_functions,
         row_reductions=sum([bool(stage.reducer) for stage in following]),
         stored_share=sum([buffer.size for buffer in stored]) / root.buffer.size if following else 1,
+        relays=bool(root.running) and root.options.relay,
     )
 
 

@@ -13,6 +13,7 @@ from metasched.plan.in_place import renamed, updating
 from metasched.plan.kept import Shared
 from metasched.plan.members import MemberBuilder
 from metasched.plan.points import LoopVars
+from metasched.plan.relayed_scans import RelayedScan
 from metasched.plan.unused import used_tasks
 from metasched.stages.effects import parts_of_update
 from metasched.stages.masks import skipping_masks
@@ -49,9 +50,11 @@ class _KernelBuilder:
         self._kernel, steps = kernel, check_structure(kernel) or steps_of(kernel)
         self._shared = shared = Shared({}, {}, set(), {}, skipping_masks(kernel, steps), {})
         self._builders = {member.root: MemberBuilder(kernel, member, steps, shared) for member in kernel.members}
+        scan = self._builders[kernel.root].scan
+        self._board = scan.board if isinstance(scan, RelayedScan) else None
 
     def body(self) -> Body:
-        return self._branch(self._kernel.members, 0, {})
+        return *(self._board.cleared() if self._board else ()), *self._branch(self._kernel.members, 0, {})
 
     def _branch(self, members: list[KernelTree], depth: int, loop_vars: LoopVars) -> Body:
         """The members share their next loop, or there is one, which has none left."""
@@ -66,8 +69,12 @@ class _KernelBuilder:
         level = members[0].levels[depth]
         var, inner = Var(_name_of(level)), depth + 1
         loads, extent, value = self._course(level, var, loop_vars)
-        options = level.options._replace(skip_masked=False, longest_first=value is not var and level.is_spread)
+        options = level.options._replace(
+            skip_masked=False, relay=False, longest_first=value is not var and level.is_spread
+        )
         body: list[Stmt] = []
+        if self._board and not depth:
+            body += self._board.draw_ticket(value := Var("task"), level.loop.extent)
         if self._in_use and not depth and value is var and (used := used_tasks(self._kernel, self._in_use, var)):
             extent, body, value = used.extent, list(used.opening), used.task
         loop_vars = {**loop_vars, level.loop: value}

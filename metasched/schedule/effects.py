@@ -25,7 +25,7 @@ from metasched.ir.extent import ceil_div
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify
 from metasched.schedule.recorder import Recorder, primitive
-from metasched.stages.state import REPLACE, Choice, Illegal, Nest, Running, Stage, value_of, whole_loops
+from metasched.stages.state import REPLACE, Choice, Illegal, Loop, Nest, Running, Stage, value_of, whole_loops
 
 
 class EffectPrimitives(Recorder):
@@ -54,6 +54,18 @@ class EffectPrimitives(Recorder):
         _redefine(nest, Definition(held, before.spatial_axes, before.indices, joined(scan.terms)))
         nest.running = Running(scan.axis, reducer, length)
         return self._added([*added, *stores])
+
+    @primitive
+    def relay(self, loop: Loop) -> None:
+        """Lets the blocks of a scan each take one piece of a row, and wait for the totals of the pieces before it.
+
+        The loop goes through rows and then pieces. The stores are attached to the loop over threads inside it, so that
+        a piece stays in registers. A small kernel runs first, and clears the memory through which totals are passed.
+        """
+        nest = self._state.owner(loop)
+        if not nest.running:
+            raise Illegal(f"{nest.stage.name} needs run_scan first")
+        nest.annotate(loop, relay=True)
 
     @primitive
     def scatter(self, stage: Stage) -> list[Stage]:

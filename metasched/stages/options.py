@@ -14,6 +14,7 @@ class LoopOptions(NamedTuple):
     ping_pong: bool = False  # then the consumers take turns at starting theirs
     skip_masked: bool = False
     longest_first: bool = False  # of the tiles of a loop over blocks
+    relay: bool = False  # its blocks pass the totals of a scan on
     cluster: int = 1  # blocks
     blocks_per_sm: int = 0  # if they are persistent
     unroll_limit: int | None = None

@@ -7,6 +7,7 @@ from metasched.ir.loads import constant_run
 from metasched.ir.stmt import BLOCKS, PARALLEL, SERIAL, VECTORIZED
 from metasched.stages.effects import check_joined_scatter, check_order, check_scan
 from metasched.stages.epilogues import PlacedEpilogue
+from metasched.stages.relays import check_relay
 from metasched.stages.sharing import check_sharing
 from metasched.stages.state import SPREAD, Illegal, Nest
 from metasched.stages.steps import Step, steps_of
@@ -45,7 +46,7 @@ def _check_nest(kernel: KernelTree) -> None:
     if kinds[: len(spread)] != spread:
         raise ScheduleError(f"the bound and parallel loops of {name} must be its outermost")
     if root.running:
-        check_scan(kernel)
+        (check_relay if root.options.relay else check_scan)(kernel)
     if root.update and (kernel.tiles or kernel.epilogues or kernel.guests):
         raise ScheduleError(f"scatter: {name} needs a kernel of its own, with nothing attached")
     if root.scale:

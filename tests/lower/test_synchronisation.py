@@ -7,6 +7,7 @@ import pytest
 import metasched as ms
 from metasched.codegen import generate
 from metasched.runners.check import random_inputs
+from tests.random_effects import scan_of_rows
 from tests.support import AMPERE, HOPPER, categorical, fault_of, sketch_named
 from tests.twin import ORDERS, Twin, TwinFailure
 
@@ -55,6 +56,7 @@ KERNELS = {
         "wgmma",
         WGMMA,
     ),
+    "relay": (scan_of_rows((35_000,)), HOPPER, "relayed scan", categorical(0, 0)),
 }
 
 
@@ -62,7 +64,7 @@ def verdicts(kernel, pattern="^$", replacement="", occurrence=0):
     """What the twin finds in each order, once a match of `pattern` is replaced."""
     workload, target, name, decisions = KERNELS[kernel]
     source = generate(sketch_named(workload, target, name).replay(decisions).program(), target)
-    prelude, code = source.text.split('extern "C"')
+    prelude, code = source.text.split('extern "C"', 1)
     if pattern != "^$":
         match = list(re.finditer(pattern, code))[occurrence]
         code = code[: match.start()] + match.expand(replacement) + code[match.end() :]
@@ -119,6 +121,15 @@ def test_the_kernels_are_right_as_emitted(kernel):
         ("patches", r"(tma_load_patches.*) - 1,", r"\1 - 2,", 0, "outside its bounding box"),
         ("gather", r"ms::cp_async_arrive.*", "", 0, "wrong"),
         ("gather", r"ms::fence_async_proxy\(\);", "", 1, "proxy fence"),
+        ("relay", r"ms::draw_ticket.*", "ticket[0] = blockIdx.x;", 0, "deadlock"),
+        ("relay", r"\w+_board\[.*\] = 0LL;", "", 0, "not cleared"),
+        ("relay", r"ms::await_earlier_kernels\(\);", "", 1, "before earlier kernels are complete"),
+        ("relay", r"ms::publish.*", "", 0, "deadlock"),
+        ("relay", r"ms::publish.*", "", 1, "deadlock"),
+        ("relay", r"ms::receive.*", "", 1, "wrong"),
+        ("relay", r"ms::barrier\(\);", "", 0, "wrong|twice|deadlock"),
+        ("relay", r"ms::barrier\(\);", "", -2, "wrong"),
+        ("relay", r"ms::barrier\(\);", "", -1, "wrong"),
     ],
 )
 def test_a_planted_bug_is_caught(kernel, pattern, replacement, occurrence, verdict):

@@ -17,7 +17,7 @@ from metasched.ir.extent import shape_at
 from tests.twin.libraries import stand_in
 
 HERE = Path(__file__).parent
-# (copies complete late, threads run from the last); see twin.cc.
+# (copies complete late, blocks and threads run from the last); see twin.cc.
 ORDERS = [(False, True), (True, False), (False, False), (True, True)]
 
 

@@ -305,6 +305,23 @@ void exchange(void* value, int bytes, int bits) {
   meet(block().warps[threadIdx.x / kWarp], kWarp);
 }
 
+void publish_bytes(Pointer<long long> words, const void* value, int bytes) {
+  for (int n = 0; 4 * n < bytes; ++n) {
+    if (words[n]) fail("a word is published twice, or was not cleared");
+    words[n] = 1LL << 32;
+    memcpy(&words[n], (const char*)value + 4 * n, std::min(bytes, 4));
+  }
+  run.progressed = true;
+}
+
+// No later block starts before this one ends, so waiting for one is a deadlock, as it may be on a full GPU.
+void receive_bytes(void* value, const long long* words, int bytes) {
+  for (int n = 0; 4 * n < bytes; ++n) {
+    wait_until([&] { return words[n] >> 32; });
+    memcpy((char*)value + 4 * n, words + n, std::min(bytes, 4));
+  }
+}
+
 // Two sets take turns, so that no thread overwrites an offer that another has yet to read.
 const Offer* pool(const Offer& own) {
   static Offer offers[kMaxCluster][2][kMaxThreads];
@@ -448,6 +465,7 @@ extern "C" const char* twin_launch(void (*entry)(void**), void** arguments, int 
   run.overlaps = overlaps, run.late_copies = late_copies, run.failure = nullptr;
   if (threads > kMaxThreads || shared_bytes > kSharedBytes) return "the launch is too large";
   if (cluster > kMaxCluster || blocks % cluster) return "the clusters do not divide the launch";
-  for (int first = 0; first < blocks && !run.failure; first += cluster) run_cluster(first, cluster, threads, descending);
+  for (int done = 0; done < blocks && !run.failure; done += cluster)
+    run_cluster(descending ? blocks - cluster - done : done, cluster, threads, descending);
   return run.failure;
 }

@@ -121,11 +121,19 @@ template <class T, int Size> Pointer<T> shared(int offset) { return {(T*)shared_
 void barrier(), warp_barrier(), warpgroup_barrier(int group), cluster_barrier(), await_earlier_kernels();
 void meet_consumers(int threads);
 template <int Threads> void consumer_barrier() { meet_consumers(Threads); }
+inline void pin_loads() {}
 inline int warp_uniform(int value) { return value; }
 void exchange(void* value, int bytes, int bits);
 template <class T, class Term> void atomic_sum(Pointer<T> place, Term term) { place[0] += term; }
 template <class T, class Term> void atomic_max(Pointer<T> place, Term term) { place[0] = ms_max(place[0], term); }
 template <class T, class Term> void atomic_min(Pointer<T> place, Term term) { place[0] = ms_min(place[0], term); }
+template <class To> void draw_ticket(To ticket, Pointer<long long> counter) { ticket[0] = counter[0]++; }
+void publish_bytes(Pointer<long long> words, const void* value, int bytes);
+void receive_bytes(void* value, const long long* words, int bytes);
+template <class T> void publish(Pointer<long long> words, const T* value) { publish_bytes(words, value, sizeof(T)); }
+template <class T, class Word> void receive(T* value, Pointer<Word> words) {
+  receive_bytes(value, words.span((sizeof(T) + 3) / 4), sizeof(T));
+}
 template <class T> T shuffle_xor(T value, int bits) { return exchange(&value, sizeof value, bits), value; }
 
 inline float bit_field(int word, int shift, int mask, int flip, int offset) {
