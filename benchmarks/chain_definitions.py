@@ -36,12 +36,17 @@ def mlp(rows, width, hidden, dtype="float16"):
     return ms.Workload([x, up, bias, down], [out])
 
 
-def gated_mlp(rows, width, hidden, dtype="float16"):
-    x, down = ms.placeholder((*rows, width), dtype, "x"), ms.placeholder((width, hidden), dtype, "down")
+def swiglu(rows, width, hidden, dtype="float16"):
+    x = ms.placeholder((*rows, width), dtype, "x")
     up, gate = (ms.placeholder((hidden, width), dtype, name) for name in ("up", "gate"))
     wide, gates = linear(x, up, "wide"), linear(x, gate, "gates")
     inner = mapped(wide, lambda row, j, value: value * ms.sigmoid(gates[*row, j]), "inner", dtype)
-    return ms.Workload([x, up, gate, down], [rounded(linear(inner, down, "narrow"), dtype, "out")])
+    return ms.Workload([x, up, gate], [inner])
+
+
+def gated_mlp(rows, width, hidden, dtype="float16"):
+    first, down = swiglu(rows, width, hidden, dtype), ms.placeholder((width, hidden), dtype, "down")
+    return ms.Workload([*first.inputs, down], [rounded(linear(*first.outputs, down, "narrow"), dtype, "out")])
 
 
 def softmax(scores, dtype):

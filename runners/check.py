@@ -14,7 +14,7 @@ from metasched.compute.excerpt import Boxes, Excerpt, thinned
 from metasched.compute.reference import WHOLE, Box, Reference
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Access, Buffer, Op, accesses, row_major_strides, uncast, walk
+from metasched.ir.expr import Access, Buffer, Const, Expr, Op, accesses, row_major_strides, uncast, walk
 from metasched.ir.loads import loaded_indices
 from metasched.ir.ranges import Ranges
 
@@ -58,11 +58,21 @@ def domains_of(workload: Workload) -> dict[Buffer, tuple[float, float]]:
     found: dict[Buffer, tuple[float, float]] = {}
     for index in (x for stage in workload.stages for x in loaded_indices(stage.body)):
         tensor, (low, high) = accesses(index)[0].buffer, Ranges().of(index)
-        least, most = tensor.dtype.limits
+        divisor = _divisor_of(accesses(index)[0], index)
+        (least, most), low, high = tensor.dtype.limits, low * divisor, (high + 1) * divisor - 1
         if tensor in workload.inputs and not tensor.dtype.is_float and least <= low <= high < most:
             known = found.get(tensor, (low, high))
             found[tensor] = min(low, known[0]), max(high, known[1])
     return found
+
+
+def _divisor_of(load: Access, index: Expr) -> int:
+    """So many values of the load give each index, as the choices of one token do."""
+    for node in walk(index):
+        match node:
+            case Op("floordiv", (value, Const(by))) if uncast(value) == load and by > 0:
+                return int(by)
+    return 1
 
 
 def _read_only_in_fields(workload: Workload) -> set[Buffer]:

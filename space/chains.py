@@ -87,8 +87,11 @@ def _in_pieces(sch: Schedule, matrix: Matrix, piece: int) -> Chain | None:
         absorb_producers(sch, stage, but=[each for each in whole if each not in waiting])
     scale_maxima_last(sch, reductions)
     online = run_sums_online(sch, reductions)
-    for stage in (each for each in reductions if each not in waiting):
-        sch.rfactor(stage, -(-matrix.columns.extent // piece), multiple=piece)
+    try:
+        for stage in (each for each in reductions if each not in waiting):
+            sch.rfactor(stage, -(-matrix.columns.extent // piece), multiple=piece)
+    except ScheduleError:  # a sum reads its maximum through a stage that others need too
+        return None
     sch.stages()  # gives handles on the pieces of the sums too
     members = _joinable(sch, matrix, None, ())
     size = sch.definition(matrix.stage).buffer.size

@@ -10,7 +10,7 @@ from metasched.hardware.atoms import WARPGROUP_ATOMS, WGMMA
 from metasched.hardware.target import MAX_REGISTERS, REGISTERS_PER_SM, Target
 from metasched.hardware.tma import Box, Patches, tma_source
 from metasched.ir.expr import Access, Expr, variables
-from metasched.ir.extent import is_fixed
+from metasched.ir.extent import at_most, is_fixed
 from metasched.ir.loads import loaded_indices
 from metasched.ir.stmt import BLOCK, WARPGROUP
 from metasched.schedule.algebra import block_scaled
@@ -126,6 +126,8 @@ def _tiled(
         sch.compute_at(copy, steps)
         if loads_by_tma(sch.definition(copy), read, product):
             sch.copy_with(copy, "tma")
+            if _is_read_once(sch.definition(copy), read, product):
+                sch.stream(copy)
         else:
             sch.vector_width(copy, gather_width(sch.definition(copy)))
     sch.pipeline(steps, depth)
@@ -138,6 +140,12 @@ def _tiled(
     yield name, sch.copy()
     if stores := stage_stores(sch, Matrix.of(stage, product), chain, in_parts=is_paired):
         yield f"{name} with {stores}", sch
+
+
+def _is_read_once(copy: Definition, read: Access, product: MatrixProduct) -> bool:
+    """Whether it has large matrices that rows pick, and those that pick one mostly fit in a single small tile."""
+    has_few_rows = at_most(product.m.extent, product.atom.m // 2)
+    return has_few_rows and bool(product.batch) and looks_up(copy, read, product.batch[-1])
 
 
 def looks_up(copy: Definition, read: Access, loop: Loop) -> bool:

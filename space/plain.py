@@ -7,6 +7,7 @@ from metasched.space.structure import by_kind, covering, lane_counts, merged, ru
 from metasched.stages.state import Stage
 
 _THREADS, _TERMS_PER_LANE, _UNROLL_LIMIT = 256, 8, 64
+_BUSY_THREADS = 1024  # on each SM. Any more would wait for a second wave, and only add shuffles
 _LONG = 4096  # terms: then a whole block shares them, in vectors
 
 
@@ -18,7 +19,8 @@ def without_decisions(sch: Schedule, stage: Stage, target: Target) -> None:
         return
     definition, terms = sch.definition(stage), merged(sch, reducing)
     is_long = terms.extent >= _LONG and runs_along_memory(definition)
-    threads = _THREADS if is_long else covering((1, 2, 4, 8, 16, WARP), -(-terms.extent // _TERMS_PER_LANE))[-1]
+    wanted = min(-(-terms.extent // _TERMS_PER_LANE), max(_BUSY_THREADS * target.cores // definition.buffer.size, 1))
+    threads = _THREADS if is_long else covering((1, 2, 4, 8, 16, WARP), wanted)[-1]
     lanes = lane_counts([definition], terms.extent, target)[-1] if is_long else 1
     blocks, own = sch.split(merged(sch, spatial), [None, _THREADS // threads])
     steps, thread, lane = sch.split(terms, [None, threads, lanes])

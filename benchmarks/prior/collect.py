@@ -26,6 +26,7 @@ from metasched.codegen import generate
 from metasched.codegen.compilers import compile_cuda
 from metasched.codegen.source import Binary
 from metasched.cost_model.prior import Forest
+from metasched.cost_model.winners import shipped_winners
 from metasched.errors import BuildError
 from metasched.extend import MUTATORS, Failure, FailureKind, LocalRunner, XGBoostModel
 from metasched.hardware.target import resolve_target, usable_cores
@@ -70,7 +71,7 @@ def record(job):
     sketches, trials, plans = ms.sketches(workload, target), [], []
     sampler = Sampler(sketches, target, options.seed)
     model = XGBoostModel(target, prior=options.shipped or (prior.exists() and Forest(prior.read_bytes())))
-    evolution, end = Evolution(sampler, model, MUTATORS), min(end, time.time() + options.each)
+    evolution, end = Evolution(sampler, model, MUTATORS, shipped_winners), min(end, time.time() + options.each)
     with closing(LocalRunner(workload, target)) as runner:
         for candidate in islice(candidates(sampler, sketches, model, evolution, options.hopeless), options.trials):
             best_us = min((each.latency_us for each in trials if each.latency_us), default=None)

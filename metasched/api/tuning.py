@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -207,17 +208,14 @@ def search_all(
     started, counts = time.monotonic(), _checked_counts(workloads, counts)
     if not workloads:
         return []
-    instances, weights = [workload.instances for workload in workloads], dict[str, float]()
-    for group, count in zip(instances, counts):
-        for instance in group:
-            weights[instance.key] = weights.get(instance.key, 0) + count / len(group)
-    budget = request.budget(len(weights))
+    instances = [workload.instances for workload in workloads]
+    budget = request.budget(len({each.key for group in instances for each in group}))
     if request.ray:  # before the seconds that Ray takes to start
         with Database(request.db):
             pass
     with closing(request.make_farm()) as farm:
         target, distinct = farm.target, {each.key: each for group in reversed(instances) for each in group}
-        tasks, refused = dict[str, Task](), dict[str, TuningError]()
+        tasks, refused, weights = dict[str, Task](), dict[str, TuningError](), _weights(instances, counts, target)
         # A lone workload has the driver to itself, which chooses a whole first batch. That can take longer than the
         # budget, so a GPU's builders, which would be idle, make a first pick meanwhile.
         is_alone = len(weights) == 1 and request.trials != 0
@@ -245,6 +243,16 @@ def search_all(
         return refused.get(workload.key) or _result(workload, tasks[workload.key], target, request)
 
     return [_together(workload, list(map(result, group))) for workload, group in zip(workloads, instances)]
+
+
+def _weights(instances: Sequence[Sequence[Workload]], counts: Sequence[float], target: Target) -> dict[str, float]:
+    """By key. The instances of a workload count as if each took an equal share of its time, so small ones matter."""
+    weights = dict[str, float]()
+    for group, count in zip(instances, counts):
+        floors = [floor_us(each, target) or 1 for each in group]
+        for each, floor in zip(group, floors):
+            weights[each.key] = weights.get(each.key, 0) + count * statistics.fmean(floors) / floor / len(group)
+    return weights
 
 
 def _borrowed(workloads: list[Workload], target: Target, request: Request) -> dict[str, Stored]:

@@ -36,21 +36,21 @@ class Sorting:
         def has_key(place: Value, wanted: Value) -> Value:
             return (place < rows) & (wanted == key_at(place))
 
-        counts = self._table("counts", [chunks, keys], length, length, lambda c, e, r: (has_key(c * length + r, e), 1))
+        counts = self._table("counts", [keys, chunks], length, length, lambda e, c, r: (has_key(c * length + r, e), 1))
 
-        def in_first_chunk(c: Operand, e: Value) -> Value:
-            return where(as_value(c) > 0, counts(0, e), 0)
+        def in_first_chunk(e: Value, c: Operand) -> Value:
+            return where(as_value(c) > 0, counts(e, 0), 0)
 
-        def if_earlier(c: Value, e: Value, r: Value) -> tuple[Value, Value]:
-            return r <= c, where(r > 0, counts(r - 1, e), 0)
+        def if_earlier(e: Value, c: Value, r: Value) -> tuple[Value, Value]:
+            return r <= c, where(r > 0, counts(e, r - 1), 0)
 
         # A key's rows in the chunks before some chunk.
         before = (
-            in_first_chunk if chunks == 1 else self._table("before", [chunks + 1, keys], chunks + 1, rows, if_earlier)
+            in_first_chunk if chunks == 1 else self._table("before", [keys, chunks + 1], chunks + 1, rows, if_earlier)
         )
 
         def tiles_before(e: Value, r: Value) -> tuple[Value, Value]:
-            return r <= e, where(r > 0, (before(chunks, r - 1) + (tile - 1)) // tile, 0)
+            return r <= e, where(r > 0, (before(r - 1, chunks) + (tile - 1)) // tile, 0)
 
         self.first_tile = self._table("first_tiles", [keys + 1], keys + 1, self.tiles, tiles_before)
         self.tiles_in_use = self.first_tile(keys).expr
@@ -58,7 +58,7 @@ class Sorting:
         def place(m: Value, r: Value) -> tuple[Operand, Value]:
             own, chunk = key_at(m), m // length
             is_ahead = (r < m % length) & has_key(chunk * length + r, own)
-            return True, where(r == 0, self.first_tile(own) * tile + before(chunk, own), 0) + where(is_ahead, 1, 0)
+            return True, where(r == 0, self.first_tile(own) * tile + before(own, chunk), 0) + where(is_ahead, 1, 0)
 
         self.slot_of = self._table("slots", [rows], length, self.tiles * tile - 1, place)
 
@@ -70,7 +70,7 @@ class Sorting:
     def is_filled(self, tile: Axis, slot: Axis) -> Value:
         return self._row_from_one(tile, slot) > 0
 
-    def row_of(self, tile: Axis | Expr, slot: Axis | Expr) -> Value:
+    def row_of(self, tile: Axis, slot: Axis | int) -> Value:
         """An empty slot repeats the first row, so nothing need be masked."""
         return maximum(self._row_from_one(tile, slot) - 1, 0)
 

@@ -54,7 +54,7 @@ class _RowScales:
         # They are multiplied only when they are due, so that nothing waits for a load.
         coming, scales = [registers("coming") for _ in factors], registers("scales")
         self._before += each_row(*loads(ZERO))
-        self._renewal += each_row(Store(scales, reduce(Expr.__mul__, coming)), *loads(step + _LANES))
+        self._renewal += each_row(Store(scales, reduce(Expr.__mul__, list[Expr](coming))), *loads(step + _LANES))
         return op("shuffle_xor", scales, op("xor", self._lane, step % _LANES))
 
     def around(self, body: Body) -> Body:

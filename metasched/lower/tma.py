@@ -21,6 +21,7 @@ from metasched.ir.expr import (
     ZERO,
     Access,
     Buffer,
+    Const,
     Expr,
     Op,
     accesses,
@@ -96,7 +97,9 @@ class TmaTransfer(ABC):
         return substitute(expr, {loop.var: ZERO for loop in self.loops})
 
     def loaded_bytes(self) -> Expr:
-        rows = ZERO + self.rows if self.rows_to_end is None else op("min", op("max", self.rows_to_end, 0), self.rows)
+        rows: Expr = (
+            Const(self.rows) if self.rows_to_end is None else op("min", op("max", self.rows_to_end, 0), self.rows)
+        )
         return rows * (self.columns * self.tensor.dtype.itemsize)
 
     def loads(self, tile: Buffer, slot: Expr, barrier: Expr, sharers: int = 1, rank: Expr = ZERO) -> list[Stmt]:

@@ -135,3 +135,11 @@ def test_a_huge_input_repeats_its_values_without_a_gap(monkeypatch):
     monkeypatch.setattr(check, "_MOST_DRAWN", 13)
     (x, _) = check.random_inputs(ms.workload("rms_norm", m=5, n=8))
     assert len(np.unique(x)) == 13 and np.array_equal(x.ravel(), np.resize(x.ravel()[:13], 40))
+
+
+def test_an_index_that_is_divided_reaches_every_row():
+    x, order = ms.placeholder((50, 4), name="x"), ms.placeholder((4000,), "int64", "order")
+    workload = ms.Workload(
+        [x, order], [ms.compute((4000, 4), lambda i, j: x[ms.minimum(ms.maximum(order[i] // 8, 0), 49), j])]
+    )
+    assert set(random_inputs(workload)[1] // 8) == set(range(50))

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import assume, given, settings
 
 import metasched as ms
+from benchmarks import chain_definitions
 from benchmarks.chain_definitions import linear, linear_cross_entropy
 from metasched.codegen.compilers import compile_cuda
 from metasched.hardware.target import resolve_target
@@ -179,3 +180,9 @@ def test_what_a_tile_cannot_give_is_refused():
         by_hand(residual_and_rms_norm, 4).program()
     with pytest.raises(ms.ScheduleError, match="reads biased at other places than its own"):
         by_hand(lambda x, _: [ms.compute(x.shape, lambda i, j: x[i, 11 - j])], 16)
+
+
+def test_a_softmax_of_a_softmax_has_sketches_though_its_rows_cannot_be_cut():
+    a, b = (ms.placeholder((size, 16), "float16", name) for size, name in [(64, "a"), (1024, "b")])
+    twice = chain_definitions.softmax(chain_definitions.softmax(ms.einsum("ik,jk->ij", a, b), "float32"), "float16")
+    assert_right(valid_sample(ms.sketches(ms.Workload([a, b], [twice]), HOPPER)[0], HOPPER), HOPPER)
