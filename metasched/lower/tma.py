@@ -100,7 +100,7 @@ class TmaTransfer(ABC):
         rows: Expr = (
             Const(self.rows) if self.rows_to_end is None else op("min", op("max", self.rows_to_end, 0), self.rows)
         )
-        return rows * (self.columns * self.tensor.dtype.itemsize)
+        return op("mul", rows, self.columns * self.tensor.dtype.itemsize)
 
     def loads(self, tile: Buffer, slot: Expr, barrier: Expr, sharers: int = 1, rank: Expr = ZERO) -> list[Stmt]:
         """With several `sharers`, the block of this `rank` loads its slice for all."""

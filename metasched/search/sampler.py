@@ -9,7 +9,7 @@ from metasched.hardware.target import Target
 from metasched.plan.planner import Plan
 from metasched.schedule.recorder import Decision
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.sketch import Sketch
+from metasched.schedule.sketch import Part, Sketch
 from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Candidate
 from metasched.search.transfer import Values, carried_over, nearest_decisions, shared_questions
@@ -72,7 +72,9 @@ class Sampler:
     def transplanted(self, sketch: Sketch, decisions: Sequence[Decision]) -> tuple[Sketch, tuple[Decision, ...]]:
         """The same decisions in a sketch that asks mostly the same questions, if there is one. Others are left open."""
         if sketch not in self._relatives:
-            pairs = ((other, shared_questions(sketch, other)) for other in self._fruitless if other is not sketch)
+            pairs = (
+                (other, shared_questions(sketch.trace, other.trace)) for other in self._fruitless if other is not sketch
+            )
             self._relatives[sketch] = [(other, places) for other, places in pairs if places]
         if not self._relatives[sketch]:
             return sketch, tuple(decisions)
@@ -103,6 +105,14 @@ class Sampler:
             decisions = nearest_decisions(sketch.trace.sampling, values)
             if decisions and (candidate := self.candidate(sketch, decisions)):
                 yield candidate
+
+    def grafted(self, candidate: Candidate, part: Part, winners: Iterable[Values]) -> Iterator[Candidate]:
+        """The same, with only one part of a candidate like each winner."""
+        (sketch, decisions, _), own = candidate, part.decisions
+        for values in winners:
+            graft = nearest_decisions(sketch.trace.sampling[own.start : own.stop], values)
+            if graft and (child := self.candidate(sketch, (*decisions[: own.start], *graft, *decisions[own.stop :]))):
+                yield child
 
     def draws(self, sketch: Sketch, count: int, known: set[Plan]) -> list[Candidate]:
         """Up to `count` random candidates of one sketch, with little patience. They are added to `known`."""

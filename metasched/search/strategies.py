@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import islice
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from metasched.errors import ArgumentError
 from metasched.plan.planner import Plan
@@ -14,21 +14,23 @@ from metasched.schedule.sketch import Sketch
 from metasched.schedule.trace import Trace
 from metasched.search.interfaces import Candidate, CostModel, Mutator
 from metasched.search.sampler import Sampler
-from metasched.search.transfer import Values, nearest_decisions
+from metasched.search.transfer import Values
 
 _POPULATION, _BREEDERS, _GENERATIONS, _CHILDREN = 128, 48, 3, 128
 _FIRST_IMMIGRANTS, _IMMIGRANTS, _ELITES, _FIRST_GENERATIONS = 256, 64, 16, 8
 _REPLAYS_PER_ARRIVAL = 2  # few draws fit in all of several kernels, and breeding finds those sooner
-_SCOUTS_SHARE, _PROMISING = 0.25, 3  # times slower than the favourite
+_SCOUTS_SHARE, _PROMISING, _RIVALLING = 0.25, 3, 1.25  # times slower than the favourite
 # The share of a batch that is not the model's pick grows with the trials since the best last improved.
 _LEAST_EXPLORATION, _MOST_EXPLORATION, _STALE_TRIALS = 0.15, 0.7, 48
 _NEIGHBOURS_SHARE = 0.6  # of the explorers; the rest are newcomers
 _TRANSPLANT_SHARE = 0.2  # of the children, which move to a related sketch
 _CROSSOVER_SHARE = 0.5  # of the rest, which mix two parents: a good pipeline then reaches every tiling
-_GRAFT_SHARE = 0.4  # of those with several parts, which get one part whole from elsewhere
+_GRAFT_SHARE = 0.7  # of those that mix several kernels, which take one of them whole
+_GRAFTED_SKETCHES, _GRAFTED_WINNERS = 10, 12
 _HOPELESS = 16  # times slower than the favourite, as the model sees it
 _RETRAIN_SHARE = 0.1  # the model is retrained whenever its data has grown by this much
 _MOST_MEASURED = 2048
+_SMALL = 16  # times fewer points than the largest kernel has
 _SUGGESTED_SHARE = 0.25  # of the first batch, at most
 _MOST_ALIKE = 4  # of a family: among the breeders, and among the model's picks that await their times
 # A first pick goes in rounds: so many of the best sketches each get so many random newcomers, and so many children.
@@ -37,7 +39,6 @@ _PICK_SCOUTS, _PICK_BREEDERS, _PICK_ALIKE = 2, 8, 2  # of each sketch
 
 Scored = list[tuple[float, Candidate]]
 Winners = Callable[[str], Sequence[Values]]  # what has won elsewhere for a sketch of this name, the commonest first
-_Item = TypeVar("_Item")
 
 
 @runtime_checkable
@@ -105,6 +106,7 @@ class Evolution:
         unknown = [pair for pair in suggested if pair[1].plan not in known]
         known.update(candidate.plan for _, candidate in unknown)
         scored = sorted(arrivals + settled + unknown, key=lambda pair: pair[0])
+        scored = scored if settled else self._with_winners(scored, known)
         # Exploring leaves out the hopeless, which can take a thousand times as long to measure.
         newcomers = [candidate for time, candidate in arrivals if time <= _HOPELESS * scored[0][0]]
         timed = [(latency, candidate) for candidate, latency in self._measured if latency is not None]
@@ -119,6 +121,9 @@ class Evolution:
             scored = sorted(scored + self._scored(children), key=lambda pair: pair[0])
         ranked = [candidate for _, candidate in scored]
         hints = [candidate for time, candidate in suggested if time <= _PROMISING * scored[0][0]]
+        rivals = [x for time, x in _best_of_each(scored) if time <= _RIVALLING * scored[0][0] and not settled]
+        # The model errs most in how sketches of several kernels compare.
+        hints = [each for each in rivals if len(each.sketch.parts) > 1] + hints
         batch = self._choose(count, ranked, hints, neighbours, newcomers)
         self._awaited = {candidate.plan for candidate in batch}
         for plan in self._awaited:
@@ -133,7 +138,7 @@ class Evolution:
         sampler, first = self._sampler, {each.plan: each for each in hints}
         known = set(first)
         scouts = [each for sketch in sampler.sketches for each in sampler.draws(sketch, _PICK_SCOUTS, known)]
-        scored = self._scored([*first.values(), *scouts])
+        scored = self._with_winners(self._scored([*first.values(), *scouts]), known)
         for survivors, newcomers, children in _PICK_ROUNDS:
             promising = dict.fromkeys(each.sketch for time, each in scored if time <= _PROMISING * scored[0][0])
             new = []
@@ -143,6 +148,18 @@ class Evolution:
                 new += self._children(list(islice(own, _PICK_BREEDERS)), children, known)
             scored = sorted(scored + self._scored(new), key=lambda pair: pair[0])
         return scored[0][1] if scored else None
+
+    def _with_winners(self, scored: Scored, known: set[Plan]) -> Scored:
+        """Chance seldom suits several kernels at once. So each in turn tries what has won for its kind elsewhere."""
+        found = list(scored)
+        for best in _best_of_each(scored)[:_GRAFTED_SKETCHES]:
+            sketch = best[1].sketch
+            for part in sketch.parts if len(sketch.parts) > 1 else ():
+                tried = self._sampler.grafted(best[1], part, self._winners(part.name)[:_GRAFTED_WINNERS])
+                found += (new := self._scored(list({x.plan: x for x in tried if x.plan not in known}.values())))
+                known.update(each.plan for _, each in new)
+                best = min([best, *new], key=lambda pair: pair[0])
+        return sorted((pair for pair in found if pair[1].plan not in self._sampler.taken), key=lambda pair: pair[0])
 
     def _retrain(self, coming: int) -> None:
         """Until the model is ready to learn, the search goes on with what it knows."""
@@ -193,29 +210,20 @@ class Evolution:
             moved = self._sampler.transplanted(sketch, decisions)
             if moved[0] is not sketch:
                 return moved
-        if len(sketch.parts) > 1 and self._rng.random() < _GRAFT_SHARE:
-            return sketch, self._grafted(parent, parents)
         mates = [other for other in parents if other.sketch is sketch and other is not parent]
         if mates and self._rng.random() < _CROSSOVER_SHARE:
-            return sketch, tuple(map(self._rng.choice, zip(decisions, self._one_of(mates).decisions)))
+            theirs = self._one_of(mates).decisions
+            if len(sketch.parts) > 1 and self._rng.random() < _GRAFT_SHARE:  # one kernel's decisions suit each other
+                own = self._rng.choice(sketch.parts).decisions
+                return sketch, (*decisions[: own.start], *theirs[own.start : own.stop], *decisions[own.stop :])
+            return sketch, tuple(map(self._rng.choice, zip(decisions, theirs)))
         for _ in range(self._rng.choice((1, 1, 2, 3))):
             decisions = tuple(self._rng.choice(self._mutators)(sketch, decisions, self._rng) or decisions)
             if sum(value is not None for _, value in decisions) < len(sketch.trace.sampling):
                 break  # the rest is left to chance, and a mutator needs all
         return sketch, decisions
 
-    def _grafted(self, parent: Candidate, parents: list[Candidate]) -> tuple[Decision, ...]:
-        """One kernel's decisions suit each other, so they come together: from another parent, or from a winner."""
-        (sketch, decisions, _), part = parent, self._rng.choice(parent.sketch.parts)
-        own = slice(part.decisions.start, part.decisions.stop)
-        mates = [x.decisions[own] for x in parents if x.sketch is sketch and x.decisions[own] != decisions[own]]
-        if (winners := self._winners(part.name)) and (not mates or self._rng.random() > _CROSSOVER_SHARE):
-            graft = nearest_decisions(sketch.trace.sampling[own], self._one_of(winners))
-        else:
-            graft = list(self._one_of(mates)) if mates else None
-        return *decisions[: own.start], *(graft or decisions[own]), *decisions[own.stop :]
-
-    def _one_of(self, ranked: Sequence[_Item]) -> _Item:
+    def _one_of(self, ranked: list[Candidate]) -> Candidate:
         return ranked[int(len(ranked) * self._rng.random() ** 2)]
 
     def _choose(
@@ -238,20 +246,37 @@ class Evolution:
         explorers = sum(self._rng.random() < share for _ in range(count - 1))
         take(hints, min(int(count * _SUGGESTED_SHARE), count - explorers - 1))
         take(_varied(ranked, self._awaited), count - explorers - len(batch))
-        take(self._rng.sample(neighbours, len(neighbours)), round(explorers * _NEIGHBOURS_SHARE))
+        take(_varied(self._rng.sample(neighbours, len(neighbours)), most=count), round(explorers * _NEIGHBOURS_SHARE))
         take(self._rng.sample(newcomers, len(newcomers)), count - len(batch))
         take(ranked, count - len(batch))
         # The most promising go first, since the time may end before the batch does.
         return [batch[candidate.plan] for candidate in ranked if candidate.plan in batch]
 
 
+def _best_of_each(scored: Scored) -> Scored:
+    """Of each sketch, in their order."""
+    bests = dict[Sketch, tuple[float, Candidate]]()
+    for pair in scored:
+        bests.setdefault(pair[1].sketch, pair)
+    return list(bests.values())
+
+
 def _varied(ranked: Iterable[Candidate], earlier: Iterable[Plan] = (), most: int = _MOST_ALIKE) -> Iterable[Candidate]:
     """Skips all but the first few of each family, so that a batch asks different questions."""
-    seen = Counter(map(_family, earlier))
+    seen, asked = Counter(map(_family, earlier)), set[Plan]()
     for candidate in ranked:
-        seen[family := _family(candidate.plan)] += 1
-        if seen[family] <= most:
-            yield candidate
+        if (large := _large_kernels(candidate.plan)) not in asked:
+            asked.add(large)
+            seen[family := _family(candidate.plan)] += 1
+            if seen[family] <= most:
+                yield candidate
+
+
+def _large_kernels(plan: Plan) -> Plan:
+    """Where there are several, a change in a small one beside them would be lost in the noise."""
+    most = max((kernel.points for kernel in plan), default=0)
+    large = tuple(kernel for kernel in plan if kernel.points * _SMALL > most)
+    return large if len(large) > 1 else plan
 
 
 def _family(plan: Plan) -> Hashable:

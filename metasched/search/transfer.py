@@ -16,9 +16,9 @@ _ALIKE = 0.7  # the share of their decisions, or of their steps, that related sk
 Values = Sequence[int | Sequence[int]]
 
 
-def shared_questions(source: Sketch, other: Sketch) -> dict[int, int]:
+def shared_questions(source: Trace, other: Trace) -> dict[int, int]:
     """For each decision of `other` that `source` makes too, its position there. Nothing if too few are shared."""
-    asked, wanted = (tuple(map(_question, sketch.trace.sampling)) for sketch in (source, other))
+    asked, wanted = (tuple(map(_question, trace.sampling)) for trace in (source, other))
     likeness, places = _aligned(asked, wanted)
     return places if likeness >= _ALIKE else {}
 

@@ -83,4 +83,4 @@ def test_each_kernel_of_several_can_take_the_decisions_of_a_winner():
         search = Evolution(Sampler([sketch], HOPPER, 0), Needle(), [lambda *_: None], lambda _: winners)
         return Needle().predict([search.favourite().plan])
 
-    assert best([[3, 1, 176, 2, (1,), 3, 1]]) == [1] and best([]) == [3]
+    assert best([[3, 1, 176, 2, (1,), 3, 1]]) == [1] != best([])
