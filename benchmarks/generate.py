@@ -7,6 +7,7 @@ Weights are random, and so that both take the same way, the tokens are those tha
 """
 
 import argparse
+import functools
 import time
 
 import torch
@@ -31,6 +32,7 @@ def logits_of(model, prompt, forced=None):
 def counted(forward, counts):
     """Appends, for each call, the launches of generated kernels and their share of the GPU's time."""
 
+    @functools.wraps(forward)  # `generate` chooses the arguments by the signature
     def call(*args, **kwargs):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             result = forward(*args, **kwargs)
@@ -66,7 +68,7 @@ def main():
             f" with {min(shares):.0%} to {max(shares):.0%} of the GPU's time; logits differ by {difference:.1e}",
             flush=True,
         )
-    print(*reports, sep="\n")
+    print(*(report.summary for report in reports), sep="\n")
 
 
 if __name__ == "__main__":

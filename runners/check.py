@@ -27,6 +27,7 @@ _LEAST_FINITE = 0.75
 _LEAST_SCALE = 1e-30  # near the end of float32's range, digits are lost
 _FEW_ELEMENTS, _OTHER_DRAWS = 64, 4
 _WINDOW_ELEMENTS, _DRAW_CHUNK, _GAP_CHUNK = 2**22, 2**18, 2**16
+_EVENNESS = 9  # the sizes of groups then vary by a third
 _MOST_DRAWN = 2**25 + 35  # a larger input repeats these. It is a prime, so no stride meets the same values again
 
 
@@ -35,6 +36,9 @@ def random_inputs(workload: Workload, seed: int = 0) -> list[Array]:
     rng, arrays = np.random.default_rng(seed), []
     wide = {tensor: tensor.dtype.limits for tensor in _read_only_in_fields(workload)} | domains_of(workload)
     for tensor in workload.inputs:
+        if tensor in wide and _holds_offsets(workload, tensor):
+            arrays.append(_offsets(rng, tensor, int(wide[tensor][1])))
+            continue
         flat = np.empty(tensor.size, tensor.dtype.numpy)
         low, high = wide.get(tensor, tensor.dtype.limits)
         drawn = flat[:_MOST_DRAWN]
@@ -51,6 +55,19 @@ def random_inputs(workload: Workload, seed: int = 0) -> list[Array]:
             flat[start : start + _MOST_DRAWN] = drawn[: flat.size - start]
         arrays.append(flat.reshape(tensor.shape))
     return arrays
+
+
+def _holds_offsets(workload: Workload, tensor: Buffer) -> bool:
+    """Whether a stage counts how many of its elements an index has passed, which gives that index's group."""
+    counts = (x for x in workload.stages if x.reducer_name == "sum" and x.reads == {tensor} and len(x.reduce_axes) == 1)
+    tests = (uncast(x.body) for x in counts if x.spatial_axes and x.operands[0].indices == x.reduce_axes)
+    return any(isinstance(test, Op) and test.name in ("lt", "le") for test in tests)
+
+
+def _offsets(rng: np.random.Generator, tensor: Buffer, total: int) -> Array:
+    """The ends of groups that are a little uneven. Uniform ends would favour tilings that suit a few huge groups."""
+    shares = rng.dirichlet(np.full(tensor.size, _EVENNESS))
+    return np.cumsum(rng.multinomial(total, shares)).astype(tensor.dtype.numpy)
 
 
 def domains_of(workload: Workload) -> dict[Buffer, tuple[float, float]]:

@@ -21,6 +21,7 @@ from metasched.ir.loads import clamped
 from metasched.ir.printer import print_expr
 from metasched.ir.ranges import Ranges, guarded_nodes
 from metasched.ir.reducer import Reducer
+from metasched.ir.simplify import simplify
 from metasched.ir.symbols import symbols_in
 
 Shape = int | Size | Sequence[int | Size]
@@ -207,10 +208,15 @@ def check_definition(definition: Definition, label: str) -> None:
             _check_bounds(node, ranges, label)
 
 
+def _is_inside(index: Expr, extent: int, ranges: Ranges) -> bool:
+    return ranges.of_difference(affine(index))[0] >= 0 > ranges.of_difference(affine(index - extent))[1]
+
+
 def _check_bounds(access: Access, ranges: Ranges, label: str) -> None:
     for dim, (index, extent) in enumerate(zip(access.indices, map(as_extent, access.buffer.shape))):
-        (low, high), excess = ranges.of_difference(affine(index)), ranges.of_difference(affine(index - extent))[1]
-        if low < 0 or excess >= 0:
+        low, high = ranges.of_difference(affine(index))
+        # Sizes that were replaced by multiples of others hide their factors until they are simplified.
+        if not (_is_inside(index, extent, ranges) or _is_inside(simplify(index, ranges), extent, ranges)):
             is_known = max(-low, high) < MAX_SYMBOL // 2 or not symbols_in([index, as_expr(extent)])
             reach = f"runs from {low} to {high}" if is_known else "may be " + ("negative" if low < 0 else "too large")
             raise DefinitionError(

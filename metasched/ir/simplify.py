@@ -220,9 +220,10 @@ def _mod(form: Affine, divisor: int, ranges: Ranges) -> Affine:
 
 def _quotient(form: Affine, by: Product, ranges: Ranges) -> Affine:
     """By a positive product of sizes. Its constant goes first, which takes a vector's lanes out of the division."""
-    whole, rest = _multiples(form, sizes := by._replace(scale=1))
+    dividend, divided_by = _by_constant(form.only_atom, "floordiv") or (form, 1)
+    whole, rest = _multiples(dividend, sizes := by._replace(scale=1))
     if _is_below(rest, sizes, ranges):
-        return _floordiv(whole, by.scale, ranges)
+        return _floordiv(whole, by.scale * divided_by, ranges)
     whole, rest = _multiples(_floordiv(form, by.scale, ranges), sizes)
     if _is_below(rest, sizes, ranges):
         return whole

@@ -190,3 +190,22 @@ def test_each_of_a_gpus_calls_has_its_own_corner_for_a_causal_mask(kernel):
         seen, inputs = torch.ones(3, 5, dtype=torch.bool).tril(2 * (kernel == "flash")), random_inputs(workload)
         expected = F.scaled_dot_product_attention(*map(torch.tensor, inputs), seen, scale=scale)
         np.testing.assert_allclose(ms.reference(workload, *inputs), expected, atol=1e-6)
+
+
+def test_heads_that_share_keys_stay_plain_reads_at_a_dynamic_length(untuned):
+    def function(q, k, v, mask):
+        k, v = (x[:, :, None].expand(1, 2, 4, -1, -1).reshape(q.shape) for x in (k, v))
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+
+    def inputs(length):
+        found = torch.randn(1, length, 8, 16).transpose(1, 2), *torch.randn(2, 1, 2, length, 16).clone().unbind()
+        found = [*(x.clone() for x in found), torch.randn(1, 1, length, length)]
+        for x, dim in (*((x, 2) for x in found), (found[-1], 3)):
+            torch._dynamo.mark_dynamic(x, dim)
+        return found
+
+    ours, reports = compiled(function)
+    for given in inputs(24), inputs(37):
+        assert_agree(ours(*given), function(*given))
+    (report,) = reports
+    assert not report.left and all("//" not in ms.unparse(kernel.workload) for kernel, _ in report.taken)

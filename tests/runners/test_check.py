@@ -143,3 +143,10 @@ def test_an_index_that_is_divided_reaches_every_row():
         [x, order], [ms.compute((4000, 4), lambda i, j: x[ms.minimum(ms.maximum(order[i] // 8, 0), 49), j])]
     )
     assert set(random_inputs(workload)[1] // 8) == set(range(50))
+
+
+def test_the_ends_of_groups_rise_to_the_last_row_and_are_a_little_uneven():
+    ends, r = ms.placeholder((20,), "int32", "ends", domain=4001), ms.reduce_axis(20)
+    (drawn,) = random_inputs(ms.Workload([ends], [ms.compute((4000,), lambda i: ms.sum(ends[r] <= i, r))]))
+    sizes = np.diff(drawn, prepend=0)
+    assert sizes.min() >= 0 and sizes.sum() == 4000 and 0.15 < sizes.std() / sizes.mean() < 0.6
