@@ -111,12 +111,9 @@ def _in_order(sch: Schedule, stage: Stage, target: Target) -> None:
         terms[0:1] = sch.split(terms[0], [1, None])
         others = [terms.pop(0)]
     sch.reorder([*others, *terms])
-    size = (
-        covering(_BLOCK_SIZES[:2], (own := merged(sch, others)).extent)[-1]
-        if len(others) > 1 or others[0].extent > 1
-        else 1
-    )
-    tasks, thread = sch.split(own, [None, size]) if size > 1 else sch.split(others[0], [1, 1])
+    own = others[0] if len(others) == 1 and at_most(others[0].extent, 1) else merged(sch, others)
+    sizes = [1, 1] if at_most(own.extent, 1) else [None, covering(_BLOCK_SIZES[:2], own.extent)[-1]]
+    tasks, thread = sch.split(own, sizes)
     if target.is_gpu:
         sch.bind(tasks, BLOCK)
         sch.bind(thread, THREAD)

@@ -83,10 +83,13 @@ def _following(sch: Schedule, product: Stage, rows: Rows) -> list[Stage]:
 
 
 def _tiles(sharers: float, target: Target) -> list[int]:
-    """A matrix's last tile is half empty on average, and each tile reads the whole matrix."""
+    """A matrix's last tile is half empty on average, and each tile reads the whole matrix.
+
+    A search times one routing, which may happen to fill the largest tiles. So those need four times their rows.
+    """
     fitting = covering(_TILES, math.ceil(1.5 * sharers))
     fitting = [
-        tile for tile in fitting if tile <= (max(sharers / 2, _TILES[-2]) if target.is_gpu else _WIDEST_ON_A_CPU)
+        tile for tile in fitting if tile <= (max(sharers / 4, _TILES[-2]) if target.is_gpu else _WIDEST_ON_A_CPU)
     ]
     return fitting[-2:] if fitting[-1] == _TILES[-1] else fitting[-1:]
 

@@ -241,12 +241,17 @@ class Evolution:
             for candidate in islice((c for c in candidates if c.plan not in batch), limit):
                 batch[candidate.plan] = candidate
 
+        def is_new(candidate: Candidate) -> bool:
+            return _large_kernels(candidate.plan) not in asked
+
+        asked = set(map(_large_kernels, (*self._awaited, *(each.plan for each, _ in self._measured))))
         staleness = min(1, self._stale / _STALE_TRIALS)
         share = _LEAST_EXPLORATION + (_MOST_EXPLORATION - _LEAST_EXPLORATION) * staleness
         explorers = sum(self._rng.random() < share for _ in range(count - 1))
         take(hints, min(int(count * _SUGGESTED_SHARE), count - explorers - 1))
-        take(_varied(ranked, self._awaited), count - explorers - len(batch))
-        take(_varied(self._rng.sample(neighbours, len(neighbours)), most=count), round(explorers * _NEIGHBOURS_SHARE))
+        take(_varied(filter(is_new, ranked), self._awaited), count - explorers - len(batch))
+        near = filter(is_new, self._rng.sample(neighbours, len(neighbours)))
+        take(_varied(near, most=count), round(explorers * _NEIGHBOURS_SHARE))
         take(self._rng.sample(newcomers, len(newcomers)), count - len(batch))
         take(ranked, count - len(batch))
         # The most promising go first, since the time may end before the batch does.

@@ -51,6 +51,15 @@ def test_a_scatter_in_place_goes_through_its_rows_and_not_the_whole_tensor(count
     assert_right_on_any_indices(schedule, target)
 
 
+@pytest.mark.parametrize("target", [CPU, H100], ids=["cpu", "gpu"])
+def test_terms_are_added_in_order_where_all_other_dimensions_have_one_element(target):
+    base, terms = ms.placeholder((1, 5, 1), "float16"), ms.placeholder((1, 6, 1), "float16")
+    places = ms.placeholder(6, "int64")
+    new = ms.scatter(base, terms.shape, lambda i, j, k: ((i, places[j], k), terms[i, j, k]), add=True)
+    for sketch in ms.sketches(ms.Workload([base, places, terms], [new]), target):
+        assert_right_on_any_indices(sketch.sample(0), target)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(24 * SCALE))
 def test_random_candidates_on_a_gpu(seed):

@@ -37,7 +37,7 @@ def test_ties_and_extremes_in_short_and_long_rows(untuned, monkeypatch, device, 
 
     monkeypatch.setattr(ranks, "_LAUNCH", 2**13)  # so that the columns are merged
     x, (ours, reports) = keys_of(getattr(torch, dtype), 300, 5), compiled(function)
-    if device == "cuda":  # where PyTorch's own sort of bfloat16 takes a NaN with a sign for the least key
+    if device == "cuda":  # there, a bfloat16 NaN with a sign fails the check against PyTorch's own sort
         x = torch.where(x.isnan(), x.abs(), x) if x.is_floating_point() else x
     assert_same(ours(x.to(device)), function(x))
     assert steps(reports) == ["sort", "sort"] and not reports[0].left
