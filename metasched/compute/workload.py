@@ -21,9 +21,9 @@ from metasched.errors import ArgumentError, DefinitionError, unknown
 from metasched.ir.caching import Caching
 from metasched.ir.dtype import INDEX
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Symbol, Var, as_expr, constant, map_children, walk
-from metasched.ir.extent import Extent, ceil_div, common_divisor, evaluated, shape_at
+from metasched.ir.extent import Extent, ceil_div, common_divisor, evaluated, extent_of, shape_at
 from metasched.ir.reducer import Reducer
-from metasched.ir.symbols import ARITHMETIC, symbols_in
+from metasched.ir.symbols import ARITHMETIC, is_uniform, symbols_in
 
 LIBERTIES = ("tf32", "3xtf32", "fast", "atomic", "permutes")
 _ALIGNED_BYTES, _MOST_LEAST = 16, 1024
@@ -256,6 +256,10 @@ def moved(
             if new.name == "cast":
                 return constant(evaluated(new.args[0], {}), new.dtype)
             return Const(evaluated(new, {})) if new.name in ARITHMETIC else new
+        if isinstance(new, Op) and new != node and new.name in ("floordiv", "mod") and is_uniform(new):
+            # In a multiple of a size a division may come out even, as it has in the extents that it must match.
+            exact = as_expr(extent_of(new))
+            return new if any(isinstance(x, Op) and x.name == new.name for x in walk(exact)) else exact
         return new
 
     return list(map(visit, stage.values))

@@ -111,12 +111,13 @@ class Piece:
         self._translations: dict[Values | None, Translation] = {}
         self._own_symbols: list[Symbol] = []  # what the translation for all values has for each of `symbols`
         self._kernels: dict[str, Kernel] = {}
+        self.workloads: list[Workload] = []
         try:
             self._translate(excerpt, first, samples)
+            steps = [step for each in self._translations.values() for step in each.steps]
+            self.workloads = [each for step in steps for each in step.workload.instances]
         except Exception as error:
             self.failure = reason_of(error)
-        steps = [step for each in self._translations.values() for step in each.steps]
-        self.workloads: list[Workload] = [each for step in steps for each in step.workload.instances]
 
     def __getstate__(self) -> dict[str, Any]:
         """Its kernels stay in their database."""

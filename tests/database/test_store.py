@@ -18,6 +18,7 @@ from metasched.hardware.target import Target
 from metasched.runners.check import random_inputs
 from metasched.schedule.recorder import PRIMITIVES
 from tests.random_workloads import swiglu
+from tests.space.test_permutations import sort
 from tests.space.test_transposes import transpose
 from tests.support import AMPERE, CPU, HOPPER, assert_right, fault_of, run_on_cpu, valid_sample
 
@@ -35,6 +36,8 @@ def scan_and_scatters():
         new = ms.scatter(x, rows.shape, lambda i, j: ((places[i], j), rows[i, j]), add=add)
         yield ms.Workload([x, rows, places], [new], updates={new: x})
     yield ms.Workload([rows], [ms.compute(rows.shape, lambda i, j: ms.scan(lambda r: rows[r, j], i))])
+    long = ms.placeholder(100_000)
+    yield ms.Workload([long], [ms.compute(long.shape, lambda i: ms.scan(lambda r: long[r], i))])
 
 
 def gated_experts():
@@ -60,6 +63,7 @@ VARIED = [
     transpose(2, 72, 136),
     *scan_and_scatters(),
     gated_experts(),
+    sort((1, 40, 1), "int32"),
     ms.workload("scaled_gemm", m=8, n=16, k=256, scales="block"),
     ms.workload("gemm", m=8, n=8, k=8, layout="nt"),
     WORKLOAD,

@@ -97,7 +97,7 @@ def test_gradients_with_every_size_dynamic(name, untuned, calls):
         inputs = [torch.randn(shape, requires_grad=True)]
         calls.clear()
         assert_agree(*(with_gradients(each, inputs, model.parameters()) for each in (ours, model)), 1e-4)
-        assert len(calls) >= 7
+        assert len(calls) >= 7 and all(report.taken for report in reports)
         # An older PyTorch may compile again for the smaller images, whatever the backend.
         assert len(reports) == 2 or torch.__version__ < "2.13"
 

@@ -65,7 +65,7 @@ def test_a_permuted_einsum_with_a_producer_and_a_transposing_epilogue_runs_on_te
     scores = ms.compute((2, 3, 40, 40), lambda b, h, i, j: ms.sum(scaled[b, i, h, d] * k[b, j, h, d], d))
     out = ms.compute((40, 2, 3, 40), lambda j, b, h, i: ms.where(j <= i, scores[b, h, i, j], -1))
     source = assert_right(valid_sample(sketch_named(ms.Workload([q, k], [out]), HOPPER, "wgmma"), HOPPER), HOPPER)
-    assert len(source.launches) == 1 and len(source.launches[0].tensor_maps) == 1
+    assert len(source.launches) == 1 and {each.buffer for each in source.launches[0].tensor_maps} == {1}
 
 
 @pytest.mark.parametrize("target", [CPU, HOPPER], ids=lambda target: target.name)

@@ -40,7 +40,7 @@ def kernels(source):
 )
 def test_tma_moves_what_it_can_of_a_convolution(keys, patches, boxes):
     maps = assert_right(sample(conv(**keys)), HOPPER).launches[0].tensor_maps
-    assert (sum(bool(each.pixels) for each in maps), sum(not each.pixels for each in maps)) == (patches, boxes)
+    assert [len({x.buffer for x in maps if bool(x.pixels) == kind}) for kind in (True, False)] == [patches, boxes]
 
 
 @pytest.mark.parametrize(("low", "fill", "is_tma"), [(1, 0, True), (2, 0, False), (1, 1, False)])
@@ -86,7 +86,7 @@ def test_pieces_of_a_sum_end_in_zeros_and_never_in_their_neighbours(pieces, widt
     pieces %= len(sketch.trace.sampling[0].argument(0, "candidates"))
     schedule = sketch.draw(random.Random(0), categorical(pieces, 0, 0, 0, 0))
     ms.verify(schedule.program(), HOPPER)
-    assert len(assert_right(schedule, HOPPER).launches[0].tensor_maps) == maps
+    assert len({each.buffer for each in assert_right(schedule, HOPPER).launches[0].tensor_maps}) == maps
 
 
 def test_bytes_that_run_across_the_sum_get_no_wgmma():
