@@ -143,7 +143,7 @@ def _tiled(
 
 
 def _is_read_once(copy: Definition, read: Access, product: MatrixProduct) -> bool:
-    """Whether it has large matrices that rows pick, and those that pick one mostly fit in a single small tile."""
+    """Whether rows pick its matrices, and those that pick one mostly fit in a single small tile."""
     has_few_rows = at_most(product.m.extent, product.atom.m // 2)
     return has_few_rows and bool(product.batch) and looks_up(copy, read, product.batch[-1])
 

@@ -9,12 +9,11 @@ from metasched.space.fusion import absorb_producers
 from metasched.space.row_groups import Group, Member, is_joinable
 from metasched.space.rows import interleave_rows
 from metasched.space.scatters import in_parallel
-from metasched.space.structure import covering, lane_counts
+from metasched.space.structure import covering, lane_counts, useful_sharers
 from metasched.stages.state import Stage
 
 _SHARERS, _BLOCK = (1, 2, 4, 8, 16, 32), 256
 _UNROLL_LIMIT = 16  # more would only take registers
-_BUSY = 1024  # threads on an SM
 _FEWEST_TERMS, _MOST_KEPT = 4, 4  # for one thread
 
 
@@ -61,7 +60,7 @@ def _together(sch: Schedule, group: Group, target: Target) -> None:
     """Neighbouring threads take neighbouring rows, which read the same elements or nearly so."""
     first, *others = group.values()
     kept = max(each.width for each in others)
-    enough = max(_BUSY * target.cores // first.definition.buffer.size, kept // _MOST_KEPT, 1)
+    enough = max(useful_sharers(first.definition, target), kept // _MOST_KEPT)
     most = max(kept, ceil_div(first.width, _FEWEST_TERMS))  # a term with stages of its own is work enough
     sharers = covering(_SHARERS, min(enough, most))[-2:]
     lanes = lane_counts([first.definition], first.width, target)[-1] if kept == 1 else 1

@@ -3,11 +3,10 @@
 from metasched.hardware.target import WARP, Target
 from metasched.ir.stmt import BLOCK, THREAD, THREAD_ROW
 from metasched.schedule.schedule import Schedule
-from metasched.space.structure import by_kind, covering, lane_counts, merged, runs_along_memory
+from metasched.space.structure import by_kind, covering, lane_counts, merged, runs_along_memory, useful_sharers
 from metasched.stages.state import Stage
 
 _THREADS, _TERMS_PER_LANE, _UNROLL_LIMIT = 256, 8, 64
-_BUSY_THREADS = 1024  # on each SM. Any more would wait for a second wave, and only add shuffles
 _LONG = 4096  # terms: then a whole block shares them, in vectors
 
 
@@ -19,7 +18,7 @@ def without_decisions(sch: Schedule, stage: Stage, target: Target) -> None:
         return
     definition, terms = sch.definition(stage), merged(sch, reducing)
     is_long = terms.extent >= _LONG and runs_along_memory(definition)
-    wanted = min(-(-terms.extent // _TERMS_PER_LANE), max(_BUSY_THREADS * target.cores // definition.buffer.size, 1))
+    wanted = min(-(-terms.extent // _TERMS_PER_LANE), useful_sharers(definition, target))
     threads = _THREADS if is_long else covering((1, 2, 4, 8, 16, WARP), wanted)[-1]
     lanes = lane_counts([definition], terms.extent, target)[-1] if is_long else 1
     blocks, own = sch.split(merged(sch, spatial), [None, _THREADS // threads])

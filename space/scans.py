@@ -6,7 +6,7 @@ from functools import partial
 
 from metasched.compute.definition import Definition
 from metasched.hardware.atoms import VECTOR_BYTES
-from metasched.hardware.target import WARP, Target
+from metasched.hardware.target import REGISTER_BYTES, WARP, Target
 from metasched.ir.extent import ceil_div
 from metasched.ir.stmt import BLOCK, THREAD, THREAD_ROW
 from metasched.schedule.schedule import Schedule
@@ -20,7 +20,7 @@ _SHARERS, _BESIDE = (4, 8, 16, 32), (4, 8, 16)  # where columns are few: threads
 _BUSY, _BLOCK, _UNROLL_LIMIT = 512, 128, 256  # with fewer threads on an SM, too few loads are in flight
 _PIECES = {True: 8192, False: 128}  # by whether threads share a row
 _WARPS, _HELD = (4, 8, 16), (8, 16, 32, 64)  # of a relayed piece; and each thread's registers for its terms
-_MOST_RUNS, _REGISTER_BYTES = 32, 4
+_MOST_RUNS = 32
 
 # Takes the loops over rows and along them, and the stages. Gives the loop for the stores, and their vector width.
 _Tiling = Callable[[list[Loop], Loop, list[Definition]], tuple[Loop, int | Choice]]
@@ -89,7 +89,7 @@ class _Scanner:
 
     def in_registers(self, rows: list[Loop], along: Loop, touched: list[Definition]) -> tuple[Loop, int]:
         sch, lanes = self.sch, self.lanes_along(rows, along, touched)
-        registers = lanes * sum(ceil_div(x.dtype.itemsize, _REGISTER_BYTES) for x in touched[0].buffers)  # of a run
+        registers = lanes * sum(ceil_div(x.dtype.itemsize, REGISTER_BYTES) for x in touched[0].buffers)  # of a run
         runs = self.pick(sorted({min(max(held // registers, 1), _MOST_RUNS) for held in _HELD}))
         pieces, warp, run, thread, lane = sch.split(along, [None, self.pick(_WARPS), runs, WARP, lanes])
         sch.reorder([*rows, pieces, warp, thread, run, lane])

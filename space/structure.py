@@ -15,6 +15,7 @@ from metasched.stages.state import Loop
 LONGEST_RUN = 2**14  # terms for one thread or lane; a longer reduction is shared out
 _MAX_OPERANDS, _MOST_BLENDED = 4, 16
 MOST_STREAMING_READS = 8
+_BUSY_THREADS = 1024  # on each SM. Any more would wait for a second wave, and only add shuffles
 
 
 def has_reuse(definition: Definition) -> bool:
@@ -96,6 +97,11 @@ def by_kind(loops: Iterable[Loop]) -> tuple[list[Loop], list[Loop]]:
 
 def merged(sch: Schedule, loops: Sequence[Loop]) -> Loop:
     return sch.merge_axes(loops) if len(loops) > 1 else loops[0]
+
+
+def useful_sharers(definition: Definition, target: Target) -> int:
+    """The threads for each of its results that fill the GPU once."""
+    return max(_BUSY_THREADS * target.cores // definition.buffer.size, 1)
 
 
 def covering(sizes: Sequence[int], extent: int) -> list[int]:

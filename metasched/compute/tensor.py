@@ -214,9 +214,9 @@ def _is_inside(index: Expr, extent: int, ranges: Ranges) -> bool:
 
 def _check_bounds(access: Access, ranges: Ranges, label: str) -> None:
     for dim, (index, extent) in enumerate(zip(access.indices, map(as_extent, access.buffer.shape))):
-        low, high = ranges.of_difference(affine(index))
         # Sizes that were replaced by multiples of others hide their factors until they are simplified.
         if not (_is_inside(index, extent, ranges) or _is_inside(simplify(index, ranges), extent, ranges)):
+            low, high = ranges.of_difference(affine(index))
             is_known = max(-low, high) < MAX_SYMBOL // 2 or not symbols_in([index, as_expr(extent)])
             reach = f"runs from {low} to {high}" if is_known else "may be " + ("negative" if low < 0 else "too large")
             raise DefinitionError(

@@ -18,7 +18,7 @@ from metasched.hardware.usable import usable_cores as usable_cores
 
 WARP, WARPGROUP_THREADS = 32, 128
 MAX_THREADS, MAX_BLOCKS, MAX_CLUSTER = 1024, 2**31 - 1, 8
-REGISTERS_PER_SM, MAX_REGISTERS = 65536, 255
+REGISTERS_PER_SM, MAX_REGISTERS, REGISTER_BYTES = 65536, 255, 4
 RESERVED_SHARED_BYTES = 1024  # what the driver keeps of an SM's shared memory for each block
 _ARM = "aarch64", "arm64"
 INSTALL_CUDA = "install metasched with its `cuda` extra (in a checkout: pip install '.[cuda]')"

@@ -20,9 +20,8 @@ from metasched.ir.expr import (
     accesses,
     flattened,
     in_bounds,
-    is_zero,
-    op,
     ravel,
+    unmasked,
     unravel,
     variables,
 )
@@ -203,14 +202,6 @@ def tma_source(copy: Definition) -> Box | Patches:
             return Patches.of(copy)
         except Mismatch as no_patches:
             raise Mismatch("; ".join(dict.fromkeys(map(str, (no_box, no_patches))))) from None
-
-
-def unmasked(value: Expr) -> tuple[Expr, Expr]:
-    """The condition without which it is zero, and what it is otherwise."""
-    if isinstance(value, Op) and value.name == "select" and is_zero(value.args[2]):
-        inner, rest = unmasked(value.args[1])
-        return value.args[0] if inner == TRUE else op("and", value.args[0], inner), rest
-    return TRUE, value
 
 
 def joined_shape(shape: Sequence[int], joined: Sequence[int]) -> tuple[int, ...]:

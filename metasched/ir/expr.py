@@ -252,6 +252,18 @@ def is_zero(expr: Expr) -> bool:
     return isinstance(expr, Const) and expr.is_zero
 
 
+def unmasked(value: Expr) -> tuple[Expr, Expr]:
+    """The condition without which it is zero, and what it is otherwise."""
+    if isinstance(value, Op) and value.name == "select" and _is_all_zero(value.args[2]):
+        inner, rest = unmasked(value.args[1])
+        return value.args[0] if inner == TRUE else op("and", value.args[0], inner), rest
+    return TRUE, value
+
+
+def _is_all_zero(value: Expr) -> bool:
+    return is_zero(value.args[0] if isinstance(value, Op) and value.name == "broadcast" else value)
+
+
 def total(terms: Iterable[Expr]) -> Expr:
     return sum(terms, ZERO)
 

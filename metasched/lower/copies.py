@@ -6,7 +6,7 @@ from functools import partial
 
 from metasched.hardware.atoms import CP_ASYNC_BYTES
 from metasched.hardware.target import Target
-from metasched.ir.expr import TRUE, Access, Const, Expr, Op, Var, first_lane, is_zero, op, unravel
+from metasched.ir.expr import Access, Const, Expr, Var, first_lane, op, unmasked, unravel
 from metasched.ir.stmt import (
     SERIAL,
     UNROLLED,
@@ -77,13 +77,7 @@ def issue_async_copies(kernel: Body, target: Target) -> Body:
     def to_cp_async(attrs: Attrs, stmt: Stmt) -> Body | None:
         if not isinstance(stmt, Store):
             return None
-        condition: Expr = TRUE
-        source = stmt.value
-        while isinstance(source, Op) and source.name == "select" and _is_all_zero(source.args[2]):
-            condition, source = (
-                source.args[0] if condition is TRUE else op("and", condition, source.args[0]),
-                source.args[1],
-            )
+        condition, source = unmasked(stmt.value)
         nbytes = source.lanes * source.dtype.itemsize
         if not isinstance(source, Access) or source.buffer.scope != "global" or nbytes not in CP_ASYNC_BYTES:
             return None
@@ -100,7 +94,3 @@ def issue_async_copies(kernel: Body, target: Target) -> Body:
         return (Block(stmt.name, body, without(stmt.attrs, "asynchronous")),)
 
     return transform(kernel, change)
-
-
-def _is_all_zero(value: Expr) -> bool:
-    return is_zero(value.args[0] if isinstance(value, Op) and value.name == "broadcast" else value)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from metasched.errors import BuildError
 from metasched.hardware.atoms import VECTOR_BYTES, WARP_ATOMS, swizzle_bytes
-from metasched.hardware.target import WARP, Target
+from metasched.hardware.target import REGISTER_BYTES, WARP, Target
 from metasched.ir.affine import affine
 from metasched.ir.dtype import DType
 from metasched.ir.expr import ZERO, Access, Buffer, Const, Expr, Op, Var, accesses, op, ravel, substitute, variables
@@ -40,7 +40,7 @@ from metasched.ir.trees import (
 )
 from metasched.lower.fragments import AtomProduct, exchanged, in_registers, is_exchange, own_elements, touches_fragment
 
-_GROUP_ROWS, _ROW_THREADS, _REGISTER_BYTES = 8, 4, 4  # a register holds part of a row, for each row of a group
+_GROUP_ROWS, _ROW_THREADS = 8, 4  # a register holds part of a row, for each row of a group
 
 
 def lower_warp_products(kernel: Body, target: Target) -> Body:
@@ -66,7 +66,7 @@ class _Operand:
 
     def __init__(self, read: Access, side: For, k: For, groups: int, blocks: list[Block]) -> None:
         self.tile, self.rows, self.depth, self.groups = read.buffer, side.count, k.count, groups
-        self.per_register = _REGISTER_BYTES // read.dtype.itemsize
+        self.per_register = REGISTER_BYTES // read.dtype.itemsize
         self.runs_along_k = k.var in variables(read.indices[1])
         self.row, self.k = side.var, k.var
         self.element: Expr = read

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from metasched.hardware.resources import Room, shuffle_group
+from metasched.hardware.target import REGISTER_BYTES
 from metasched.ir.expr import Buffer
 from metasched.ir.stmt import THREADS
 from metasched.plan.traffic import Traffic
@@ -18,8 +19,6 @@ from metasched.stages.steps import Step
 from metasched.stages.structure import exchanges
 from metasched.stages.tiles import digits_of, loops_inside, volume
 from metasched.stages.tree import KernelTree
-
-_REGISTER_BYTES = 4
 
 
 class Staging(NamedTuple):
@@ -51,7 +50,7 @@ def held_registers(kernel: KernelTree, steps: list[Step], threads: int) -> int:
     table = [held for position in range(len(steps)) for held in _held_from(position, steps)]
     # An epilogue takes the registers of what it is the last to read. A product needs its operand until it is done.
     live = ([x for x in table if x.first <= n < x.last + (not step.epilogue)] for n, step in enumerate(steps))
-    return max(sum(held.nbytes for held in each) for each in live) // (threads * _REGISTER_BYTES)
+    return max(sum(held.nbytes for held in each) for each in live) // (threads * REGISTER_BYTES)
 
 
 def _held_from(position: int, steps: list[Step]) -> Iterator[_Held]:
@@ -77,7 +76,7 @@ def _held_from(position: int, steps: list[Step]) -> Iterator[_Held]:
 
 def _itemsize(buffer: Buffer, step: Step) -> int:
     """Halves are packed in pairs only where tensor cores take them."""
-    return buffer.dtype.itemsize if step.member.inherited else max(buffer.dtype.itemsize, _REGISTER_BYTES)
+    return buffer.dtype.itemsize if step.member.inherited else max(buffer.dtype.itemsize, REGISTER_BYTES)
 
 
 def shared_table(
@@ -90,7 +89,7 @@ def shared_table(
         table += (Room(math.prod(posts) * buffer.dtype.itemsize) for buffer in root.definition.buffers)
     if root.running and root.options.relay:  # its ticket, and what comes before its piece at each level
         table += [
-            Room(_REGISTER_BYTES),
+            Room(REGISTER_BYTES),
             *(Room(relay_of(root).levels * x.dtype.itemsize) for x in root.definition.buffers),
         ]
     if not atom:

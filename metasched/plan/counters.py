@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from metasched.compute.definition import Axis, Definition
-from metasched.hardware.tma import Box, Patches, tma_source, unmasked
+from metasched.hardware.tma import Box, Patches, tma_source
 from metasched.ir.affine import Affine
 from metasched.ir.expr import (
     Access,
@@ -17,6 +17,7 @@ from metasched.ir.expr import (
     ravel,
     substitute,
     total,
+    unmasked,
     unravel,
     variables,
     zero,

@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, Rejection, ScheduleError
@@ -18,12 +18,21 @@ from metasched.schedule.trace import Handles, Trace
 
 _COSTLY_STEPS, _MOST_DRAWS = 4, 2000
 
+T = TypeVar("T")
+
 
 class Part(NamedTuple):
     """What one rule has made of a sketch. It has kernels of its own, so its decisions matter to no other part."""
 
     name: str
     decisions: range
+
+    def of(self, whole: Sequence[T]) -> Sequence[T]:
+        """Its share of what the sketch has for each decision."""
+        return whole[self.decisions.start : self.decisions.stop]
+
+    def grafted(self, whole: Sequence[Decision], own: Sequence[Decision]) -> tuple[Decision, ...]:
+        return *whole[: self.decisions.start], *own, *whole[self.decisions.stop :]
 
 
 class Sketch:

@@ -108,10 +108,10 @@ class Sampler:
 
     def grafted(self, candidate: Candidate, part: Part, winners: Iterable[Values]) -> Iterator[Candidate]:
         """The same, with only one part of a candidate like each winner."""
-        (sketch, decisions, _), own = candidate, part.decisions
+        sketch, decisions, _ = candidate
         for values in winners:
-            graft = nearest_decisions(sketch.trace.sampling[own.start : own.stop], values)
-            if graft and (child := self.candidate(sketch, (*decisions[: own.start], *graft, *decisions[own.stop :]))):
+            graft = nearest_decisions(part.of(sketch.trace.sampling), values)
+            if graft and (child := self.candidate(sketch, part.grafted(decisions, graft))):
                 yield child
 
     def draws(self, sketch: Sketch, count: int, known: set[Plan]) -> list[Candidate]:

@@ -121,9 +121,9 @@ class Evolution:
             scored = sorted(scored + self._scored(children), key=lambda pair: pair[0])
         ranked = [candidate for _, candidate in scored]
         hints = [candidate for time, candidate in suggested if time <= _PROMISING * scored[0][0]]
-        rivals = [x for time, x in _best_of_each(scored) if time <= _RIVALLING * scored[0][0] and not settled]
-        # The model errs most in how sketches of several kernels compare.
-        hints = [each for each in rivals if len(each.sketch.parts) > 1] + hints
+        if not settled:  # the model errs most in how sketches of several kernels compare
+            rivals = (each for time, each in _best_of_each(scored) if time <= _RIVALLING * scored[0][0])
+            hints = [each for each in rivals if len(each.sketch.parts) > 1] + hints
         batch = self._choose(count, ranked, hints, neighbours, newcomers)
         self._awaited = {candidate.plan for candidate in batch}
         for plan in self._awaited:
@@ -214,8 +214,8 @@ class Evolution:
         if mates and self._rng.random() < _CROSSOVER_SHARE:
             theirs = self._one_of(mates).decisions
             if len(sketch.parts) > 1 and self._rng.random() < _GRAFT_SHARE:  # one kernel's decisions suit each other
-                own = self._rng.choice(sketch.parts).decisions
-                return sketch, (*decisions[: own.start], *theirs[own.start : own.stop], *decisions[own.stop :])
+                part = self._rng.choice(sketch.parts)
+                return sketch, part.grafted(decisions, part.of(theirs))
             return sketch, tuple(map(self._rng.choice, zip(decisions, theirs)))
         for _ in range(self._rng.choice((1, 1, 2, 3))):
             decisions = tuple(self._rng.choice(self._mutators)(sketch, decisions, self._rng) or decisions)
