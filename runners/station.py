@@ -3,6 +3,7 @@
 import socket
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from metasched.compute.workload import Workload
@@ -19,23 +20,21 @@ def station_name(target: Target) -> str:
 
 
 class Station:
-    """Its methods may be called from several threads. Only one thing is timed at once."""
+    """Its methods may be called from several threads. Things are timed one at a time, in the order of asking."""
 
     def __init__(self, target: Target, make_runner: RunnerFactory) -> None:
         self._target, self._make_runner = target, make_runner
         self._runners: dict[str, Runner] = {}
-        self._timing, self._making = threading.Lock(), threading.Lock()
+        self.timing, self._making = ThreadPoolExecutor(1), threading.Lock()
         self._current: Runner | None = None
         self._interrupts = 0
 
     def prepare(self, workload: Workload) -> Failure | None:
         return self._runner(workload).prepare()
 
-    def measure(self, workload: Workload, *args: Any) -> Any:
-        return self._alone(workload, "measure", args)
-
-    def race(self, workload: Workload, *args: Any) -> Any:
-        return self._alone(workload, "race", args)
+    def time(self, method: str, *args: Any) -> Future[Any]:
+        """Queues a measurement or a race. The first of `args` is its workload."""
+        return self.timing.submit(self._timed, self._interrupts, method, *args)
 
     def interrupt(self) -> None:
         """Ends the measurement that is running, and those that wait for it."""
@@ -64,13 +63,11 @@ class Station:
                 self._runners[workload.key] = runner
             return self._runners[workload.key]
 
-    def _alone(self, workload: Workload, method: str, args: tuple[Any, ...]) -> Any:
-        interrupts = self._interrupts
-        with self._timing:
-            if self._interrupts != interrupts:
-                return Failure(FailureKind.INTERRUPTED)
-            self._current = self._runner(workload)
-            try:
-                return getattr(self._current, method)(*args)
-            finally:
-                self._current = None
+    def _timed(self, interrupts: int, method: str, workload: Workload, *args: Any) -> Any:
+        if self._interrupts != interrupts:
+            return Failure(FailureKind.INTERRUPTED)
+        self._current = self._runner(workload)
+        try:
+            return getattr(self._current, method)(*args)
+        finally:
+            self._current = None

@@ -14,7 +14,7 @@ from metasched.runners.worker import Worker, on_one_thread
 from metasched.search.interfaces import Builder, FailureKind, Recipe
 from metasched.search.searcher import Searchers
 
-_STATION_THREADS = 32  # for measurements that run or wait, runners that start, and an interrupt
+_STATION_THREADS = 32  # for runners that start or end, and an interrupt
 _MOST_WARMED = 24  # builders; further ones start when they are needed
 _MOST_SEARCHERS, _CORES_PER_SEARCHER = 8, 2
 _SEARCH_SECONDS = 120.0
@@ -51,6 +51,8 @@ class Workshop:
         return self._threads.submit(self._builder.build, workload, self.target, recipe)
 
     def call(self, station: str, method: str, *args: object) -> Future[Any]:
+        if method in ("measure", "race"):
+            return self.stations[station].time(method, *args)
         return self._threads.submit(getattr(self.stations[station], method), *args)
 
     def search(self, machine: str, workload: Workload, request: object) -> Future[Any]:
@@ -69,7 +71,8 @@ class Workshop:
         for station in self.stations.values():
             station.interrupt()
             station.close()
-        for threads in self._threads, *(thread for _, thread in self._searchers):
+        timing = (station.timing for station in self.stations.values())
+        for threads in self._threads, *timing, *(thread for _, thread in self._searchers):
             threads.shutdown(cancel_futures=True)
         for station in self.stations.values():  # a call that was on its way may have made another runner
             station.close()
