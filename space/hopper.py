@@ -96,6 +96,8 @@ def _tiled(
     teams = sch.sample_categorical([1] if halves > 1 else [1, 2]) if is_paired else 1
     if is_paired:
         sch.constrain(sides, 1, _CLUSTER_SIDES[-1], "blocks in a cluster")
+        if is_fixed(m.extent):  # or the second block of a cluster may have no rows
+            sch.constrain([sides[0], team_size, height, atom.m], 1, max(2 * m.extent - 1, atom.m), "a cluster's rows")
         sch.constrain([*sides, teams], 2, 2 * _CLUSTER_SIDES[-1], "blocks and teams that work together")
     sch.constrain([teams, team_size, height, width], 1, REGISTERS_PER_SM // atom.m, "a block's accumulators")
     products = tile(k, _PRODUCTS_PER_STEP, atom.k)

@@ -61,6 +61,14 @@ class Group:
             for question, value in zip(self.questions, rows[rng.randrange(len(rows))].tolist()):
                 values[question.position] = value
 
+    def mended(self, values: list[Any]) -> list[list[Any]]:
+        """The ways to keep its limits by moving at most two decisions to a neighbour, and none without need."""
+        steps = self._allowed - [values[question.position] for question in self.questions]
+        near = steps[(abs(steps).max(1) <= 1) & (abs(steps).sum(1) <= 2)].tolist()
+        ways = [{x.position: values[x.position] + step for x, step in zip(self.questions, row) if step} for row in near]
+        needed = (way for way in ways if not any(other.keys() < way.keys() for other in ways))
+        return [[way.get(position, value) for position, value in enumerate(values)] for way in needed]
+
 
 def groups_of(trace: Trace) -> list[Group]:
     questions = {

@@ -99,6 +99,13 @@ class Sketch:
             group.draw(values, rng)
         return self._finish(schedule, values)
 
+    def mended(self, decisions: Sequence[Decision]) -> list[list[Decision]]:
+        """The nearest decisions that keep the constraints: these themselves, if they do."""
+        kinds, ways = [kind for kind, _ in decisions], [[value for _, value in decisions]]
+        for group in self._constrained:
+            ways = [mended for way in ways for mended in group.mended(way)]
+        return [list(zip(kinds, way)) for way in ways]
+
     @cached_property
     def _constrained(self) -> list[Group]:
         return groups_of(self.trace)

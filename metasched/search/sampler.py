@@ -100,19 +100,20 @@ class Sampler:
         return self.candidate(*carried) if carried else None
 
     def nearest(self, sketch: Sketch, winners: Iterable[Values]) -> Iterator[Candidate]:
-        """For each winner of another workload, the candidate that is most like it, if that fits."""
+        """For each winner of another workload, the candidates that are most like it, if those fit."""
         for values in winners:
-            decisions = nearest_decisions(sketch.trace.sampling, values)
-            if decisions and (candidate := self.candidate(sketch, decisions)):
-                yield candidate
+            if decisions := nearest_decisions(sketch.trace.sampling, values):
+                yield from self._mended(sketch, decisions)
 
     def grafted(self, candidate: Candidate, part: Part, winners: Iterable[Values]) -> Iterator[Candidate]:
         """The same, with only one part of a candidate like each winner."""
         sketch, decisions, _ = candidate
         for values in winners:
-            graft = nearest_decisions(part.of(sketch.trace.sampling), values)
-            if graft and (child := self.candidate(sketch, part.grafted(decisions, graft))):
-                yield child
+            if graft := nearest_decisions(part.of(sketch.trace.sampling), values):
+                yield from self._mended(sketch, part.grafted(decisions, graft))
+
+    def _mended(self, sketch: Sketch, decisions: Sequence[Decision]) -> Iterator[Candidate]:
+        return filter(None, (self.candidate(sketch, each) for each in sketch.mended(decisions)))
 
     def draws(self, sketch: Sketch, count: int, known: set[Plan]) -> list[Candidate]:
         """Up to `count` random candidates of one sketch, with little patience. They are added to `known`."""

@@ -40,3 +40,17 @@ def test_open_decisions_are_drawn_to_suit_the_given_ones():
 def test_what_nothing_can_mend_is_rejected_with_its_reason(high, positions):
     with pytest.raises(Rejection, match=r"a tile|a ring"):
         drawn(constrained(high), random.Random(0), positions)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ((4, 8, 2, 2), {(4, 8, 2, 2)}),
+        ((8, 8, 2, 2), {(4, 8, 2, 2), (8, 8, 1, 2)}),
+        ((4, 8, 2, 4), {(4, 8, 2, 2), (8, 8, 1, 4)}),
+        ((8, 8, 8, 8), set()),
+    ],
+)
+def test_decisions_are_mended_by_the_fewest_steps(given, expected):
+    mended = constrained(12).mended([("SampleCategorical", SIZES.index(each)) for each in given])
+    assert {tuple(SIZES[position] for _, position in decisions) for decisions in mended} == expected
