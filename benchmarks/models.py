@@ -1,4 +1,4 @@
-"""Whole models through the backend, beside eager PyTorch and default Inductor, each called as a user would.
+"""Whole models through the backend, called plainly, beside eager PyTorch and Inductor, each replayed from a CUDA graph.
 
 python benchmarks/models.py --only resnet50,llama_token    # needs a GPU, torchvision and transformers
 
@@ -8,21 +8,19 @@ eager's. Afterwards, `--start` shows how soon a second process starts, with the 
 
 import argparse
 import copy
-import re
 import statistics
 import sys
 import time
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from metasched.peers.racing import race, relative_error
+from metasched.peers.racing import relative_error
 
-# What PyTorch's elementwise, copying and reducing kernels are called, and those among them that scatter.
-GLUE, SCATTER = re.compile(r"at::native|Memcpy|Memset|nchwToNhwc|nhwcToNchw"), re.compile(r"index_(copy|put)")
-ROUNDS, CALLS = 15, 10
+ROUNDS, CALLS, WARM_UP = 15, 10, 24
 
 
 def from_torchvision(name, **settings):
@@ -45,6 +43,49 @@ class Bert(nn.Module):
 
     def forward(self, tokens):
         return self.model(tokens).last_hidden_state
+
+
+class WhisperEncoder(nn.Module):
+    """Of Whisper-small's sizes."""
+
+    def __init__(self):
+        import transformers
+
+        super().__init__()
+        sizes = {"d_model": 768, "encoder_layers": 12, "encoder_attention_heads": 12, "encoder_ffn_dim": 3072}
+        self.model = transformers.WhisperModel(transformers.WhisperConfig(**sizes, decoder_layers=0)).encoder
+
+    def forward(self, spectra):
+        return self.model(spectra).last_hidden_state
+
+
+class Int4Linear(nn.Module):
+    """Weights in groups of 128, as torchao and gpt-fast keep them. In float32 it multiplies by their decoded values."""
+
+    def __init__(self, weight, group=128):
+        super().__init__()
+        groups = weight.float().unflatten(1, (-1, group))
+        low, high = groups.aminmax(dim=2, keepdim=True)
+        scales = ((high - low) / 15).bfloat16()
+        values = ((groups - low) / scales).round().clamp(0, 15)
+        zeros, nibbles = (low + 8 * scales).bfloat16(), values.flatten(1).to(torch.uint8)
+        self.group, self.decoded = group, ((values - 8) * scales + zeros).flatten(1)
+        self.packed = nn.Buffer(torch._convert_weight_to_int4pack(nibbles[:, ::2] << 4 | nibbles[:, 1::2], 8))
+        self.scales_and_zeros = nn.Buffer(torch.cat([scales, zeros], 2).transpose(0, 1).contiguous())
+
+    def forward(self, x):
+        if x.dtype is torch.float32:
+            return x @ self.decoded.T
+        rows = torch._weight_int4pack_mm(x.flatten(0, -2), self.packed, self.group, self.scales_and_zeros)
+        return rows.unflatten(0, x.shape[:-1])
+
+
+def in_int4(model):
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, nn.Linear):
+                setattr(parent, name, Int4Linear(child.weight))
+    return model
 
 
 class Llama(nn.Module):
@@ -83,6 +124,9 @@ MODELS = {
     "bert": lambda: (Bert(), [torch.randint(30000, (8, 512))], torch.float16),
     "llama_prompt": lambda: (Llama(), [torch.randint(30000, (1, 2048))], torch.bfloat16),
     "llama_token": lambda: (Llama(cached=1024), [torch.randint(30000, (1, 1))], torch.bfloat16),
+    "whisper": lambda: (WhisperEncoder(), [torch.randn(8, 80, 3000)], torch.float16),
+    "mobilenet": partial(from_torchvision, "mobilenet_v2", norm_layer=partial(nn.BatchNorm2d, momentum=None)),
+    "llama_int4": lambda: (in_int4(Llama(cached=1024)), [torch.randint(30000, (1, 1))], torch.bfloat16),
 }
 
 
@@ -101,6 +145,12 @@ def repeatable(call, model):
     return rewound if hasattr(model, "rewind") else call
 
 
+def replayed(call, inputs):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = call(*inputs)
+    return lambda *_: graph.replay() or result
+
+
 def plain_race(calls, inputs):
     """Median microseconds of the wall clock for each call, in turns."""
     times = {name: [] for name in calls}
@@ -117,10 +167,16 @@ def plain_race(calls, inputs):
 
 
 def kernels_of(call, inputs):
+    """The launches and the microseconds of each. Where two overlap, the time counts for the earlier."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call(*inputs)
         torch.cuda.synchronize()
-    return sorted((x for x in profile.key_averages() if x.device_time_total), key=lambda x: -x.device_time_total)
+    events = [x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA]
+    counts, times, end = Counter(x.name for x in events), Counter(), 0
+    for event in sorted(events, key=lambda x: x.time_range.end):
+        times[event.name] += event.time_range.end - max(event.time_range.start, end)
+        end = event.time_range.end
+    return counts, times
 
 
 def made(make):
@@ -134,6 +190,8 @@ def made(make):
 def compiled(name, model, backend, options):
     ours = {"db": options.folder / f"{name}.db", "report": print}
     ours |= {"seconds": options.seconds} if options.seconds else {}
+    if backend == "max-autotune":
+        return torch.compile(model, mode="max-autotune-no-cudagraphs")
     return torch.compile(model, backend=backend, options=ours if backend == "metasched" else None)
 
 
@@ -147,34 +205,36 @@ def time_start(name, make, options):
 
 @torch.no_grad()
 def compared(name, make, options):
-    """Prints a model's figures. Gives Inductor's time over ours, and whether our error is small enough."""
+    """Prints a model's figures. Gives the best peer's time over ours, and whether our error is small enough."""
     model, inputs, dtype = made(make)
     wide, wide_inputs = in_dtype(model, inputs, torch.float32)
     exact = wide(*wide_inputs).double()
     del wide
     model, inputs = in_dtype(model, inputs, dtype)
     calls = {"metasched": compiled(name, model, "metasched", options), "eager": model}
-    calls |= {} if options.no_inductor else {"Inductor": compiled(name, model, "inductor", options)}
+    calls |= {peer: compiled(name, model, peer, options) for peer in options.peers}
     calls, errors, starts = {each: repeatable(call, model) for each, call in calls.items()}, {}, {}
     for each, call in calls.items():
         start = time.monotonic()
         call(*inputs).cpu()
         starts[each], errors[each] = time.monotonic() - start, relative_error(call(*inputs), exact)
-    times = race({x: (call, [inputs]) for x, call in calls.items()}) if options.graphs else plain_race(calls, inputs)
+    calls = {each: call if each == "metasched" else replayed(call, inputs) for each, call in calls.items()}
+    for _ in range(WARM_UP):
+        calls["metasched"](*inputs)
+    times = plain_race(calls, inputs)
     print(f"{name}:")
     for each, call in calls.items():
-        kernels = kernels_of(call, inputs)
-        busy, glue, scatter = (
-            sum(x.device_time_total for x in kernels if re.search(only, x.key)) for only in ("", GLUE, SCATTER)
-        )
+        counts, busy = kernels_of(call, inputs)
+        generated = sum(us for kernel, us in busy.items() if kernel.startswith("kernel_"))
         print(
-            f"  {each:10} {times[each]:9.1f} µs  {times[each] / times['metasched']:.3f}×  error {errors[each]:.1e}"
-            f"  first result in {starts[each]:4.1f} s  kernels {busy:8.1f} µs, {glue / busy:.1%} in PyTorch's glue"
-            f" ({scatter / busy:.1%} scatters)"
+            f"  {each:12} {times[each]:9.1f} µs  {times[each] / times['metasched']:.3f}×  error {errors[each]:.1e}"
+            f"  first result in {starts[each]:4.1f} s  {counts.total()} kernels in {busy.total():.1f} µs,"
+            f" {generated / busy.total():.1%} generated"
         )
-        for event in kernels[: options.profile]:
-            print(f"    {event.count:5} in {event.device_time_total:8.1f} µs  {event.key[:100]}")
-    return times.get("Inductor", times["eager"]) / times["metasched"], errors["metasched"] <= 2 * errors["eager"]
+        for kernel, us in busy.most_common(options.profile):
+            print(f"    {counts[kernel]:5} in {us:8.1f} µs  {kernel[:100]}")
+    own = times.pop("metasched")
+    return min(times.values()) / own, errors["metasched"] <= 2 * errors["eager"]
 
 
 def main(models, description):
@@ -183,8 +243,9 @@ def main(models, description):
     parser.add_argument("--seconds", type=float, help="of tuning for each model, in the place of the default")
     parser.add_argument("--folder", type=Path, default=Path(), help="for each model's own database")
     parser.add_argument("--start", choices=["metasched", "inductor"], help="only time the first call with this backend")
-    parser.add_argument("--graphs", action="store_true", help="replay each call from a CUDA graph")
-    parser.add_argument("--no-inductor", action="store_true")
+    parser.add_argument(
+        "--peers", nargs="*", choices=["inductor", "max-autotune"], default=["inductor"], help="beside eager"
+    )
     parser.add_argument("--profile", type=int, default=0, metavar="N", help="list the N kernels that take longest")
     options = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")

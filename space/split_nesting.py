@@ -47,7 +47,8 @@ def _piece_counts(sch: Schedule, root: Stage, target: Target, is_ragged: bool) -
     tiles = batch * -(-rows // WGMMA.m)
     per_sm = _RAGGED_TASKS_PER_SM if is_ragged else _BLOCKS_PER_SM if tiles < _FULL_ENOUGH * target.cores else ()
     wanted = (max(tasks * target.cores // tiles, 1) for tasks in per_sm)
-    lengths = (max(round_up(-(-length // count), _STEP), _SHORTEST_PIECE) for count in wanted)
+    shortest = (_SHORTEST_PIECE,) if is_ragged or length <= _SHORTEST_PIECE else (_STEP, _SHORTEST_PIECE)
+    lengths = (max(round_up(-(-length // count), _STEP), least) for count in wanted for least in shortest)
     return sorted({-(-length // each) for each in lengths} - {1})
 
 

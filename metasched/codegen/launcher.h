@@ -40,7 +40,7 @@ typedef struct {
   int l2_promotion;
 } ms_tensor_map;
 
-// A CPU's kernel or the call of a library. It gives why it failed, or NULL.
+// A CPU's kernel, its assertion, or the call of a library. It gives why it failed, or NULL.
 typedef const char* (*ms_routine)(char* const* arrays, const long long* sizes, void* stream);
 
 // A GPU's kernel or, if it has no blocks, a routine. Dynamic sizes are its last operands.
@@ -52,6 +52,10 @@ typedef struct {
   ms_number blocks;
   unsigned operand_count, map_count, dynamic_count, threads, shared_bytes, overlaps;  // so many of `sizes` are numbers
 } ms_launch;
+
+static void ms_find_arrays(char** arrays, const ms_launch* launch, char* const* bases) {
+  for (unsigned i = 0; i < launch->operand_count; ++i) arrays[i] = bases[launch->operands[i].base] + launch->operands[i].offset;
+}
 
 #ifdef MS_GPU
 #include <dlfcn.h>
@@ -129,15 +133,20 @@ static int ms_encode(void* encoded, const ms_tensor_map* map, void* data, char* 
   return METASCHED_OK;
 }
 
-static int ms_launch_kernel(const ms_launch* launch, char** arrays, char* const* bases, void* stream) {
-  static const uint64_t may_overlap[9] = {MS_PROGRAMMATIC_STREAM_SERIALIZATION, 1};  // a CUlaunchAttribute
-  _Alignas(128) char maps[launch->map_count + 1][128];
-  void* arguments[launch->operand_count + launch->map_count];
+static int ms_list_arguments(void** arguments, const ms_launch* launch, char** arrays, char (*maps)[128], char* const* bases) {
   for (unsigned i = 0; i < launch->operand_count; ++i) arguments[i] = &arrays[i];
   for (unsigned i = 0; i < launch->map_count; ++i) {
     MS_TRY(ms_encode(maps[i], &launch->maps[i], arrays[launch->maps[i].operand], bases));
     arguments[launch->operand_count + i] = maps[i];
   }
+  return METASCHED_OK;
+}
+
+static int ms_launch_kernel(const ms_launch* launch, char** arrays, char* const* bases, void* stream) {
+  static const uint64_t may_overlap[9] = {MS_PROGRAMMATIC_STREAM_SERIALIZATION, 1};  // a CUlaunchAttribute
+  _Alignas(128) char maps[launch->map_count + 1][128];
+  void* arguments[launch->operand_count + launch->map_count];
+  MS_TRY(ms_list_arguments(arguments, launch, arrays, maps, bases));
   const unsigned blocks = ms_value(launch->blocks, bases);
   const ms_launch_config config = {
       {blocks, 1, 1}, {launch->threads, 1, 1}, launch->shared_bytes, stream, may_overlap, launch->overlaps};
@@ -153,15 +162,15 @@ static int ms_launch_all(const ms_launch* launches, int count, char* const* base
   enum { LIBRARY_ARRAYS = 6 };  // a library's routine may look at so many
   for (const ms_launch* launch = launches; launch < launches + count; ++launch) {
     char* arrays[launch->operand_count + LIBRARY_ARRAYS];
-    for (unsigned i = 0; i < launch->operand_count + LIBRARY_ARRAYS; ++i)
-      arrays[i] = i < launch->operand_count ? bases[launch->operands[i].base] + launch->operands[i].offset : NULL;
+    for (unsigned i = 0; i < LIBRARY_ARRAYS; ++i) arrays[launch->operand_count + i] = NULL;
+    ms_find_arrays(arrays, launch, bases);
     if (launch->blocks) {
       MS_TRY(ms_launch_kernel(launch, arrays, bases, stream));
     } else {
       long long sizes[launch->dynamic_count + 1];
       for (unsigned i = 0; i < launch->dynamic_count; ++i) sizes[i] = ms_value(launch->sizes[i], bases);
       const char* refusal = ((ms_routine)launch->function)(arrays, launch->dynamic_count ? sizes : launch->sizes, stream);
-      if (refusal) return ms_fail(METASCHED_FAILED, "a library refused: %s", refusal);
+      if (refusal) return ms_fail(METASCHED_FAILED, "a call was refused: %s", refusal);
     }
   }
   return METASCHED_OK;

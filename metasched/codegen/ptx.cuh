@@ -193,9 +193,9 @@ MS_INLINE float bit_field(int word, int shift, int mask, int flip, int offset) {
   return __int_as_float(bits) - (__int_as_float(one) + offset);
 }
 
-// The same times `scale`. It decodes the field's neighbour too, and the compiler merges the calls for the two.
+// The same times `scale`, plus `term`. It decodes the field's neighbour too, and the compiler merges the calls for the two.
 template <bool Bfloat16>
-MS_INLINE unsigned short scaled_field(unsigned short scale, int word, int shift, int mask, int flip, int offset) {
+MS_INLINE unsigned short scaled_field(unsigned short scale, unsigned short term, int word, int shift, int mask, int flip, int offset) {
   const int width = 32 - __clz(mask), is_second = (shift & 31) / width % 2, first = (shift & 31) - is_second * width;
   const unsigned both = 0x10001, one = Bfloat16 ? 0x4300 : 0x6400, unit = Bfloat16 ? 0x3f80 : 0x3c00;
   const float start = (Bfloat16 ? -128.0f : -1024.0f) - offset;
@@ -205,10 +205,10 @@ MS_INLINE unsigned short scaled_field(unsigned short scale, int word, int shift,
 #define MS_FMA(type, factor, term) asm("fma.rn." type " %0, %0, %1, %2;" : "+r"(pair) : "r"((factor) * both), "r"((term) * both))
   if constexpr (Bfloat16) {
     MS_FMA("bf16x2", unit, negated);
-    MS_FMA("bf16x2", scale, 0x8000);
+    MS_FMA("bf16x2", scale, term);
   } else {
     MS_FMA("f16x2", unit, negated);
-    MS_FMA("f16x2", scale, 0x8000);
+    MS_FMA("f16x2", scale, term);
   }
   unsigned short low, high;
   asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));

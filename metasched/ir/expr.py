@@ -205,7 +205,7 @@ OPERATIONS: dict[str, Operation] = {
     # (x, most, scale): scale · (x - most) for an x <= most, plus at most 4 that depend on the last two alone.
     "scaled_gap": Operation(3, FLOAT32),
     "bit_field": Operation(5, FLOAT32),  # (word, shift, mask, flip, offset): (word >> shift & mask ^ flip) - offset
-    "scaled_field": Operation(6),  # (scale, and those five): their product, in the scale's half precision
+    "scaled_field": Operation(7),  # (scale, term, and those five): scale · field + term, in their half precision
 }
 TRUE, FALSE, ZERO = Const(True, BOOL), Const(False, BOOL), Const(0)
 

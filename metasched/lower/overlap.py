@@ -10,8 +10,12 @@ from metasched.lower.launch import launch_loops, with_thread_loop
 _FIRST_CAPABILITY = 90  # with programmatic dependent launches
 
 
+def can_overlap(target: Target) -> bool:
+    return target.is_gpu and target.capability >= _FIRST_CAPABILITY
+
+
 def overlap_launches(kernel: Body, target: Target) -> Body:
-    if target.capability < _FIRST_CAPABILITY:
+    if not can_overlap(target):
         return kernel
     threads = launch_loops(kernel)[1]
     in_memory = (

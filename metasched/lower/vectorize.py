@@ -57,6 +57,13 @@ def _branch_guards(guard: Expr, test: Expr) -> list[Expr]:
     return [each if guard == TRUE else op("and", guard, each) for each in (test, op("not", test))]
 
 
+def _surely_read(expr: Expr) -> list[Access]:
+    if isinstance(expr, Op):
+        taken = expr.args[:1] if expr.name in ("select", "and", "or") else expr.args
+        return [access for arg in taken for access in _surely_read(arg)]
+    return [expr] if isinstance(expr, Access) else []
+
+
 class _NotVectorizable(Exception):
     pass
 
@@ -134,6 +141,9 @@ class _Vectorizer:
                 rest = list(map(self.with_vector_loads, rest, _branch_guards(guard, test)))
                 if isinstance(expr.args[1], Access) and rest[0] != expr.args[1] and is_zero(rest[1]):
                     return rest[0]  # the load gives the zeros
+            elif expr.name == "select":  # what both branches read is read in any case
+                for access in (x for x in _surely_read(rest[0]) if x in _surely_read(rest[1])):
+                    self.with_vector_loads(access, guard)
             test = self.with_vector_loads(test, guard)
             return op(expr.name, test, *(rewrite(each, self.always_loaded.get) for each in rest))
         return map_children(expr, lambda child: self.with_vector_loads(child, guard))

@@ -12,7 +12,9 @@ from metasched.hardware.atoms import VECTOR_BYTES, WARP_ATOMS, swizzle_bytes
 from metasched.hardware.target import REGISTER_BYTES, WARP, Target
 from metasched.ir.affine import affine
 from metasched.ir.dtype import DType
-from metasched.ir.expr import ZERO, Access, Buffer, Const, Expr, Op, Var, accesses, op, ravel, substitute, variables
+from metasched.ir.expr import ZERO, Access, Buffer, Const, Expr, Var, accesses, op, ravel, substitute, variables
+from metasched.ir.ranges import Ranges
+from metasched.ir.simplify import simplify
 from metasched.ir.stmt import (
     BLOCKS,
     THREAD,
@@ -103,15 +105,10 @@ class _Operand:
     @property
     def vector(self) -> int:
         """How many elements in a row one load can give: more than it holds, if they are packed."""
-        counts = []
-        for access in accesses(self.element):
-            for term in affine(access.indices[-1]).terms if access.indices else ():
-                if self.k in variables(term):
-                    by = term.args[1] if isinstance(term, Op) and term.name == "floordiv" else None
-                    counts.append(
-                        VECTOR_BYTES // access.dtype.itemsize * (int(by.value) if isinstance(by, Const) else 1)
-                    )
-        return math.gcd(min(counts, default=1), self.depth // _ROW_THREADS)
+        most = self.depth // _ROW_THREADS
+        moving = [access for access in accesses(self.element) if self.k in variables(access)]
+        counts = (n for n in (128, 64, 32, 16, 8, 4, 2) if most % n == 0 and moving)
+        return next((n for n in counts if all(_is_one_load(access, self.k, n) for access in moving)), 1)
 
     def by_elements(self, lane: Var, run: int) -> Body:
         """Each thread takes `run` elements of a row at a time."""
@@ -147,6 +144,16 @@ class _Operand:
             }
             return op("address", substitute(self.element, corner))
         return op("address", self.registers.at(step, instruction, 0, 0, 0))
+
+
+def _is_one_load(access: Access, k: Var, count: int) -> bool:
+    """Whether the first `count` values of k read one vector, each element of which may serve several."""
+    offset = ravel(access.indices, access.buffer.shape)
+    offset = substitute(offset, {var: ZERO for var in variables(offset) if var is not k})
+    form = affine(simplify(offset, Ranges.of_extents({k: count})))
+    moving = {term: step for term, step in form.terms.items() if k in variables(term)}
+    sharers = (n for n in range(1, count) if count // n * access.dtype.itemsize <= VECTOR_BYTES)
+    return not moving or any(moving == {k // n if n > 1 else k: 1} for n in sharers)
 
 
 class _Lowering:

@@ -18,7 +18,7 @@ from metasched.compute.tensor import Tensor, placeholder
 from metasched.compute.value import Value
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import BOOL, DType
-from metasched.ir.expr import Buffer, unravel
+from metasched.ir.expr import Access, Buffer, unravel
 from metasched.ir.extent import is_fixed, larger
 from metasched.pytorch.aten.anchors import ANCHORS
 from metasched.pytorch.aten.calls import AtenCall, dtype_for
@@ -60,7 +60,7 @@ class Translation:
     def __init__(self, excerpt: Subgraph, sizes: Sizes) -> None:
         self.steps: list[WorkloadStep] = []
         self._count, self._arrays = len(excerpt.inputs), dict[Buffer, int]()
-        self._lefts: dict[tuple[int, tuple[int, ...]], Tensor] = {}
+        self._factors: dict[tuple[int | Term, tuple[int, ...]], Tensor] = {}
         self._products: list[Tensor] = []
         self._heading, self._has_bias, self._is_chain = "", False, excerpt.is_chain
         values = {node: evaluated(extent_of(traced(node)), sizes) for node in excerpt.settings} | {
@@ -100,21 +100,29 @@ class Translation:
             chained = anchor.in_chain()
             self._products += [] if self._is_chain else tensors_under(chained.value)[:1]
             return Term.of(call.shape, call.dtype, lambda *index: anchor.finished(chained[index], index))
-        arrays = [self._dense(term, order) for term, order in anchor.operands]
         keys = anchor.keys | {"dtype": anchor.operands[0][0].dtype}
         plain = describe(anchor.op, keys | {"out_dtype": "float32"}).workload
         (left, right), result = plain.inputs, plain.outputs[0]
-        if anchor.op == "gemm":  # two products may share their left factor
-            result = matmul(left := self._lefts.setdefault((arrays[0], left.shape), left), right, keys["layout"])
-        operands = left, right
-        if [x.size for x in (*operands, result)] != [*(x.size for x, _ in anchor.operands), call.size]:
+        if [x.size for x in (left, right, result)] != [*(x.size for x, _ in anchor.operands), call.size]:
             raise Unsupported("its windows do not cover its input")
-        self._arrays |= zip(operands, arrays)
+        if anchor.op == "gemm":
+            left, right = (self._factor(*x, like, anchor.is_packed) for x, like in zip(anchor.operands, plain.inputs))
+            result = matmul(left, right, keys["layout"])
+        else:
+            self._arrays |= zip(plain.inputs, (self._dense(term, order) for term, order in anchor.operands))
         self._products.append(result)
         self._heading = plain.name.replace(" out_dtype=float32", "")
         self._has_bias |= anchor.bias is not None
         product = Term.in_memory(result, call.shape, anchor.order, call.dtype)
         return Term.of(call.shape, call.dtype, lambda *index: anchor.finished(product[index], index))
+
+    def _factor(self, term: Term, order: Order, like: Tensor, is_packed: bool) -> Tensor:
+        """A stage, if it is decoded, and otherwise a dense array. Two products may share one."""
+        if is_packed or not isinstance(term.value, Access):
+            return self._factors.setdefault((term, like.shape), term.stored(order, "factor"))
+        array = self._dense(term, order)
+        self._arrays[tensor := self._factors.setdefault((array, like.shape), like)] = array
+        return tensor
 
     def _step(
         self, results: list[tuple[Term, Order]], title: str, math: Sequence[str] = (), updated: Buffer | None = None

@@ -1,33 +1,49 @@
 """Makes writes to inputs cheap. AOTAutograd computes each input's new value apart, and copies it back at the end."""
 
-from collections import defaultdict
-from collections.abc import Collection
 from typing import Any
 
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from metasched.pytorch.aten.scatters import MEANINGS as SCATTERS
-from metasched.pytorch.flow import maker_of
 from metasched.pytorch.nodes import aten, dense_order, inserted, name_of, traced
 from metasched.pytorch.repeats import is_returned, may_alias
 
+_UPDATES = {*SCATTERS, aten.copy.default}
 
-def scatters_into_inputs(graph: Graph) -> dict[Node, Node]:
-    """Those that can be done in place, as into a cache of keys, each with the call that would copy it back."""
-    writes = ((*write.args[:2], write) for write in graph.find_nodes(op="call_function", target=aten.copy_.default))
+
+def updates_of_inputs(graph: Graph) -> dict[Node, Node]:
+    """The calls that can be done in place, as a scatter into a cache, each with the call that would copy it back."""
+    writes = ((*write.args[:2], write) for write in _writes(graph))
     return {
-        new: x for old, new, x in writes if new.target in SCATTERS and new.args[0] is old and _is_last_use(old, new, x)
+        new: x for old, new, x in writes if new.target in _UPDATES and new.args[0] is old and _is_last_use(old, new, x)
     }
 
 
-def in_place_version(scatter: Node) -> Any:
-    return getattr(getattr(aten, f"{name_of(scatter)}_"), scatter.target._overloadname)
+def copy_before_writing(graph: Graph) -> None:
+    """Gives every other write an update that a piece can take, with the calls that compute the new value."""
+    writes, direct = _writes(graph), updates_of_inputs(graph).values()
+    for write in (each for each in writes if each not in direct):
+        old, new = write.args[:2]
+        if old.op == "placeholder" and dense_order(old) is not None and not write.users and new < writes[0]:
+            with graph.inserting_before(writes[0]):
+                write.update_arg(1, copy := inserted(graph, traced(old), aten.copy.default, old, new))
+            if not _is_last_use(old, copy, write):
+                write.update_arg(1, new)
+                graph.erase_node(copy)
+
+
+def _writes(graph: Graph) -> list[Node]:
+    return sorted(graph.find_nodes(op="call_function", target=aten.copy_.default))
+
+
+def in_place_version(update: Node) -> Any:
+    return getattr(getattr(aten, f"{name_of(update)}_"), update.target._overloadname)
 
 
 def update_in_place(graph: Graph) -> None:
-    """For the scatters that PyTorch computes."""
-    for new, write in scatters_into_inputs(graph).items():
+    """For the updates that PyTorch computes."""
+    for new, write in updates_of_inputs(graph).items():
         new.target = in_place_version(new)
         write.replace_all_uses_with(new.args[0])
         graph.erase_node(write)
@@ -38,24 +54,6 @@ def aliases_of(tensor: Node) -> list[Node]:
     for node in aliases:
         aliases += [user for user in node.users if may_alias(user)]
     return aliases
-
-
-def copy_back_together(graph: Graph, pieces: Collection[Node]) -> None:
-    """If all the new values are results of pieces, which share no memory with an input.
-
-    There is a call for each dtype and device, since a GPU would copy the tensors of a mixed list one by one.
-    """
-    writes = sorted(graph.find_nodes(op="call_function", target=aten.copy_.default))
-    are_plain = (not x.users and x.args[0].op == "placeholder" and maker_of(x.args[1]) in pieces for x in writes)
-    if len(writes) > 1 and all(are_plain):
-        alike = defaultdict[object, list[tuple[Node, Node]]](list)
-        for old, new, *_ in (write.args for write in writes):
-            alike[traced(old).dtype, traced(old).device].append((old, new))
-        with graph.inserting_before(writes[-1]):
-            for pairs in alike.values():
-                inserted(graph, None, aten._foreach_copy_.default, *map(list, zip(*pairs)))
-        for write in writes:
-            graph.erase_node(write)
 
 
 def _is_last_use(old: Node, new: Node, write: Node) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from metasched.codegen.assertion import OUT_OF_RANGE
 from metasched.compute.workload import Workload
 from metasched.errors import TuningWarning
 from metasched.hardware.atoms import VECTOR_BYTES
@@ -99,8 +100,8 @@ class Piece:
         self._shapes = list(map(shape_of, excerpt.outputs))
         original, copies = extracted(excerpt.nodes, [*excerpt.inputs, *excerpt.settings], excerpt.outputs)
         self.updated = excerpt.updated and list(excerpt.inputs).index(excerpt.updated)  # among its arguments
-        for scatter in excerpt.outputs if excerpt.updated else ():
-            copies[scatter].target = in_place_version(scatter)
+        for update in excerpt.outputs if excerpt.updated else ():
+            copies[update].target = in_place_version(update)
         self._original, self._dtypes = for_any_strides(original), [traced(x).dtype for x in excerpt.inputs]
         self._may_redraw = trials.takes_any_floats(excerpt.nodes)
         self.orders = list(map(traced_order, excerpt.outputs))
@@ -148,7 +149,8 @@ class Piece:
                 with suppress(Exception):  # the graph itself may not hold at this size
                     self._translations[values] = Translation(excerpt, tuned_at[values])
         read = {number for each in self._translations.values() for step in each.steps for number in step.reads}
-        self.arguments = [(n, Arrangement(order)) for n, order in enumerate(excerpt.inputs.values()) if n in read]
+        orders = enumerate(excerpt.inputs.values())
+        self.arguments = [(n, Arrangement(order)) for n, order in orders if n in read or n == self.updated]
         self.orders, self.is_checked = at_first.orders, len(at_first.results) > len(self._shapes)
 
     def use(self, kernels: Mapping[str, Kernel | str]) -> None:
@@ -258,6 +260,6 @@ def require_in_range(*flags: torch.Tensor | None) -> None:
         first, *others = own = [flag for flag in given if flag.device == device]
         holds = torch.stack(own).all() if others else first
         if holds.is_cuda:
-            torch._assert_async(holds, "index out of range")
+            torch._assert_async(holds, OUT_OF_RANGE)
         elif not holds:
-            raise IndexError("index out of range in self")
+            raise IndexError(f"{OUT_OF_RANGE} in self")

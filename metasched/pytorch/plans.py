@@ -14,9 +14,10 @@ from metasched.hardware.atoms import VECTOR_BYTES
 from metasched.ir.dtype import DType
 from metasched.pytorch.flow import shares_memory
 from metasched.pytorch.nodes import Unsupported, extracted
-from metasched.pytorch.pieces import Arrangement, Piece, has_memory
-from metasched.runtime.arena import Place, Temporary, planned
+from metasched.pytorch.pieces import Arrangement, Piece, has_memory, require_in_range
+from metasched.runtime.arena import Arena
 from metasched.runtime.arrays import torch_library
+from metasched.runtime.steps import Memory, Place, Step, Temporary, assertion_step, steps_of, with_bundles
 
 Read = tuple[Node, Arrangement]
 _address = torch.Tensor.data_ptr
@@ -39,7 +40,9 @@ class _Layout:
         self.results: dict[Node, dict[int, torch.Tensor]] = {}
         self.updated: list[torch.Tensor] = []
         self.values: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), self.inputs))
-        for node in (node for node in graph.nodes if node.op == "call_function"):
+        for node in (
+            node for node in graph.nodes if node.op == "call_function" and node.target is not require_in_range
+        ):
             if piece := pieces.get(node):
                 own = [how.arranged(self.values[node.args[at]]) for at, how in piece.arguments if at == piece.updated]
                 self.results[node] = piece.fixed.empty_arrays("meta", *own)
@@ -59,7 +62,7 @@ class Plan:
         self._updated = [number for number, x in enumerate(layout.inputs) if _memory(x) in updated]
         results = [x for own in layout.results.values() for x in own.values() if _memory(x) not in updated]
         leaving = [x for x in results if any(shares_memory(x, output) for output in layout.outputs)]
-        memories: dict[int, Temporary | int] = {_memory(x): Temporary(x.nbytes) for x in results}
+        memories: dict[int, Memory] = {_memory(x): Temporary(x.nbytes) for x in results}
         # An input that is misaligned now, as a part of a larger tensor, will be so again. It is copied.
         self._alignment = VECTOR_BYTES if place.type == "cuda" else 1
         self._misaligned = [number for number, x in enumerate(inputs) if _address(x) % self._alignment]
@@ -83,16 +86,24 @@ class Plan:
         def place_of_read(read: Read) -> Place:
             return Place(len(inputs) + copied.index(read)) if read in copied else place_of(layout.values[read[0]])
 
-        places = []
-        for call, piece in pieces.items():
-            arrays = {at: place_of_read(read) for at, read in reads[call].items()}
-            arrays |= {number: place_of(result) for number, result in layout.results[call].items()}
-            places += [[arrays[number] for number in (*x.reads, *x.outputs)] for x in piece.fixed.launches]
-        arena = len(inputs) + len(copied) + len(leaving)
-        self._launch, arena_bytes = planned(list(zip(self.kernels, places)), arena, self._library.device)
+        first = dict[int, int]()
+        aliases = {number: first.setdefault(_memory(x), number) for number, x in enumerate(inputs)}
+        steps, spared = list[Step](), [aliases[number] for number in self._updated]
+        for node in graph.nodes:
+            if node.target is require_in_range:
+                flags = (place_of(layout.values[flag]) for flag in node.args)
+                steps += (assertion_step(flag, self.kernels[0].target, spared) for flag in flags)
+            elif node in pieces:
+                arrays = {at: place_of_read(read) for at, read in reads[node].items()}
+                arrays |= {number: place_of(result) for number, result in layout.results[node].items()}
+                for x in pieces[node].fixed.launches:
+                    steps += steps_of(x.kernel, [arrays[number] for number in (*x.reads, *x.outputs)], aliases)
+        self.steps = with_bundles(steps)
+        arena = Arena(self.steps, len(inputs) + len(copied) + len(leaving))
+        self._launch = arena.launcher(self._library.device)
         self._makers, self._views = self._allocation(leaving, layout.outputs)
-        if arena_bytes:
-            self._makers.append(self._library.maker((arena_bytes,), DType.UINT8))
+        if arena.nbytes:
+            self._makers.append(self._library.maker((arena.nbytes,), DType.UINT8))
 
     def _allocation(
         self, leaving: list[torch.Tensor], outputs: list[torch.Tensor]
@@ -121,14 +132,14 @@ class Plan:
             addresses[number] = 0
         if reduce(operator.or_, addresses) % self._alignment:
             return None
+        if self._updated:  # by this autograd knows that what it saved is gone
+            torch._C._increment_version([inputs[number] for number in self._updated])
         try:
             self._launch(addresses, library.stream())
         except Error:
             if self._updated:  # which must not be done twice
                 raise
             return None
-        for number in self._updated:
-            library.mark_written(inputs[number])
         # Autograd would not let users write to what it knows to be a view.
         return [made[home].as_strided(*view).detach() if view else made[home] for home, view in self._views]
 

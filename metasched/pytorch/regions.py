@@ -17,6 +17,7 @@ from metasched.pytorch.aten.grouped import GROUPED
 from metasched.pytorch.aten.interpreter import UnknownCall, is_known
 from metasched.pytorch.aten.sorting import SORTS
 from metasched.pytorch.chains import chain_into, source_of
+from metasched.pytorch.decoding import decoding_of
 from metasched.pytorch.flow import (
     chain_of,
     is_view,
@@ -65,7 +66,8 @@ class Partition:
             if chain := self._with_chain(node):
                 self._claim(node, chain, is_chain=True)
         for node in self._unclaimed(anchors):
-            self._claim(node, self._with_epilogue(node))
+            calls = self._with_epilogue(node)
+            self._claim(node, [*calls, *(x for call in calls for x in decoding_of(call, self.traits, self._claimable))])
         for node in filter(self.traits.__contains__, in_place):
             self._claim(node, [node])
         for node in self._unclaimed(node for node, traits in self.traits.items() if traits.rows):
@@ -100,6 +102,9 @@ class Partition:
                 pass
             except Exception as error:
                 self.refused[node] = reason_of(error)
+
+    def _claimable(self, node: Node) -> bool:
+        return node in self._free or node in self._constants
 
     def _unclaimed(self, nodes: Iterable[Node]) -> Iterator[Node]:
         """Each is looked at only in its turn, since an earlier one's region may take it."""
@@ -224,6 +229,8 @@ class Partition:
             return traits.rows in rows and len(rows) < _MOST_REDUCTIONS and self._waits(node, calls)
         if set(readers) <= set(calls):
             return not traits.is_costly or all(self.traits[x].size < _MOST_REPEATS * traits.size for x in readers)
+        if calls[0] in self._in_place:  # which has only one result
+            return False
         # As the sum of a residual before a norm, which is then a second result.
         return traits.is_elementwise and any(traits.size == size for size, _ in rows) and self._waits(node, calls)
 

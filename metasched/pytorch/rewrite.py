@@ -15,7 +15,7 @@ from metasched.pytorch.definition import Subgraph
 from metasched.pytorch.flow import is_view, maker_of
 from metasched.pytorch.indices import stays_in_range
 from metasched.pytorch.layouts import Layouts
-from metasched.pytorch.mutations import aliases_of, copy_back_together, scatters_into_inputs, update_in_place
+from metasched.pytorch.mutations import aliases_of, copy_before_writing, update_in_place, updates_of_inputs
 from metasched.pytorch.nodes import extent_of, first_sizes, inserted, is_tensor, name_of, shape_of, traced
 from metasched.pytorch.pieces import Piece, require_in_range
 from metasched.pytorch.prepare import prepare
@@ -46,8 +46,9 @@ class Rewrite:
     ) -> None:
         self._root, self._graph = original, copy.deepcopy(original.graph)
         prepare(graph := self._graph)
+        copy_before_writing(graph)
         self._calls, sizes = list(filter(_computes, graph.nodes)), first_sizes(graph)
-        self._writes = scatters_into_inputs(graph)
+        self._writes = updates_of_inputs(graph)
         self._partition, results = Partition(graph, sizes, self._writes), graph.output_node().args[0]
         layouts = Layouts(self._partition, sizes, set(results) - set(results[:visible]))
         layouts.receive(graph, received or {})
@@ -67,9 +68,10 @@ class Rewrite:
         """A region runs in the place of its last call, which for no reader of the old values may be later."""
         if (new := region.seed) not in self._writes or excerpt.outputs != {new: excerpt.inputs.get(new.args[0], ())}:
             return False
-        readers = {user for alias in aliases_of(new.args[0]) for user in alias.users if not may_alias(user)}
+        aliases = aliases_of(new.args[0])
+        readers = {user for alias in aliases for user in alias.users if not may_alias(user)}
         others = (each for each in self._partition.regions if each is not region and readers.intersection(each.calls))
-        return readers.intersection(region.calls) == {new} and all(each.calls[-1] < new for each in others)
+        return excerpt.inputs.keys().isdisjoint(aliases[1:]) and all(each.calls[-1] < new for each in others)
 
     @property
     def pieces(self) -> list[Piece]:
@@ -116,7 +118,6 @@ class Rewrite:
             ):  # a view is made when it is needed
                 copied(node)
         update_in_place(graph)
-        copy_back_together(graph, calls)
         updates = [call for call, piece in calls.items() if piece.updated is not None]
         exits = [node for node in graph.nodes if is_mutation(node) or node in updates or node.op == "output"]
         for flag in flags:  # what comes of a bad index must not reach an input

@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from metasched.pytorch.flow import is_view, shares_memory
 from metasched.pytorch.mutations import aliases_of
 from metasched.pytorch.nodes import extracted, inserted, is_tensor, results_of, traced
-from metasched.pytorch.pieces import Piece
+from metasched.pytorch.pieces import Piece, require_in_range
 from metasched.pytorch.plans import Plan, is_usable, simulated
 from metasched.pytorch.repeats import is_mutation
 
@@ -76,6 +76,8 @@ def join_runs(graph: Graph, calls: Mapping[Node, Piece]) -> None:
                 close(node)
             value = piece.fixed.restored(piece.fixed.empty_arrays("meta"))
             changing.update(() if piece.updated is None else aliases_of(node.args[piece.updated]))
+        elif node.target is require_in_range and all(flag in members for flag in node.args):
+            value = []
         elif not (reads_run and _may_be_view(node) and (value := _view_of_member(node, members)) is not None):
             # An open run would be launched after a write, or after the read of what it is to change.
             writes = is_mutation(node) or (node in calls and calls[node].updated is not None)

@@ -13,7 +13,6 @@ from metasched.ir.dtype import DType
 from metasched.ir.expr import Buffer, Const, Op, Var, walk
 from metasched.pytorch.aten.anchors import ANCHORS, Anchor
 from metasched.pytorch.aten.calls import AtenCall, dtype_for
-from metasched.pytorch.aten.grouped import GROUPED
 from metasched.pytorch.aten.interpreter import Interpreter
 from metasched.pytorch.aten.terms import Term, tensors_under
 from metasched.pytorch.flow import operands_of, values_of
@@ -109,7 +108,7 @@ def _check_tensors(node: Node) -> None:
         raise Unsupported("its tensors are in several kinds of memory")
     if any(0 in shape_of(x) for x in filter(is_tensor, values_of(node))):
         raise Unsupported("a result of it is empty")
-    if node.target in ANCHORS and not all(dtype.is_float for dtype in dtypes[: -1 if node.target in GROUPED else None]):
+    if node.target in ANCHORS and not all(dtype.is_float for dtype in dtypes[: len(results) + 1]):
         raise Unsupported("it is of integers")
 
 

@@ -1,46 +1,34 @@
 """Several kernels as one native call, with all that passes between them in one block of memory."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from metasched.hardware.resources import round_up
 from metasched.runtime.arrays import BLOCK_ALIGNMENT
-from metasched.runtime.function import Function
-from metasched.runtime.launcher import Call, Launches, Operand
+from metasched.runtime.launcher import Call, Launcher, Operand
+from metasched.runtime.steps import Place, Step, Temporary
 
 
-@dataclass(frozen=True, eq=False)
-class Temporary:
-    nbytes: int
+class Arena:
+    """`number` is that of its address, which is the last among a call's."""
 
+    def __init__(self, steps: Sequence[Step], number: int) -> None:
+        self._steps, self._number = steps, number
+        self._offsets = packed([[x for x, _ in step.operands if isinstance(x, Temporary)] for step in steps])
+        self.nbytes = max((offset + temporary.nbytes for temporary, offset in self._offsets.items()), default=0)
 
-class Place(NamedTuple):
-    """Where an array is: so many bytes into a temporary, or after the address of this number among a call's."""
+    def operand(self, place: Place) -> Operand:
+        memory, offset = place
+        if isinstance(memory, int):
+            return Operand(memory, offset)
+        return Operand(self._number, self._offsets[memory] + offset)
 
-    memory: Temporary | int
-    offset: int = 0
-
-
-class Planned(NamedTuple):
-    """`launch` takes the addresses, with the arena's last, and the stream."""
-
-    launch: Callable[[Sequence[int], int], None]
-    arena_bytes: int
-
-
-def planned(calls: Sequence[tuple[Function, Sequence[Place]]], arena: int, device: int | None) -> Planned:
-    """Each call has a place for its inputs and its outputs. `arena` is the number of the arena's address."""
-    loaded = [function._loaded(device) for function, _ in calls]
-    places = [[*own, *(Place(Temporary(n)) for n in x.source.scratch_bytes)] for (_, own), x in zip(calls, loaded)]
-    offsets = packed([[place.memory for place in own if isinstance(place.memory, Temporary)] for own in places])
-
-    def operand(memory: Temporary | int, offset: int) -> Operand:
-        return Operand(memory, offset) if isinstance(memory, int) else Operand(arena, offsets[memory] + offset)
-
-    launches = Launches([Call(x.entries, [operand(*place) for place in own]) for x, own in zip(loaded, places)], device)
-    size = max((offset + temporary.nbytes for temporary, offset in offsets.items()), default=0)
-    return Planned(loaded[0].launcher(launches), size)
+    def launcher(self, device: int | None) -> Launcher:
+        calls = []
+        for step in self._steps:
+            loaded = step.function._loaded(device)
+            operands = dict(zip(step.launch.buffers, map(self.operand, step.operands)))
+            calls.append(Call([loaded.entries[step.number]], operands))
+        return loaded.launcher(calls)
 
 
 def packed(steps: Sequence[Sequence[Temporary]]) -> dict[Temporary, int]:

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from operator import le
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from metasched.codegen.c import routine_name
 from metasched.codegen.source import Binary, Numbers
-from metasched.runtime.launcher import Entry, Launches, address_of, alone, load_library
+from metasched.runtime.launcher import Call, Entry, Launcher, Launches, address_of, alone, load_library
 from metasched.runtime.threads import has_lost_its_pool, most_threads, on_fresh_thread
 
 _CACHE_LINE_BYTES = 64
@@ -29,8 +29,9 @@ class CpuExecutable:
         values, scratch_bytes = numbers or self._at_sample
         self._run(self.launches, [*values, *pointers, *self._scratch(scratch_bytes)])
 
-    def launcher(self, launches: Launches) -> Callable[[Sequence[int], int], None]:
+    def launcher(self, calls: Sequence[Call]) -> Launcher:
         """What runs any table of this device's launches."""
+        launches = Launches(calls, None)
         return lambda bases, _: self._run(launches, bases)
 
     def _run(self, launches: Launches, bases: Sequence[int]) -> None:

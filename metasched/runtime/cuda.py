@@ -2,13 +2,14 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 from metasched.codegen.source import Binary, Launch
 from metasched.hardware.target import cuda_driver
 from metasched.runtime.driver import beside_captures, call_driver, current_device, on_device
-from metasched.runtime.launcher import Entry, Launches, alone
+from metasched.runtime.graphs import graphed
+from metasched.runtime.launcher import Call, Entry, Launcher, alone
 from metasched.runtime.routines import cublas_entry, cutlass_entry
 from metasched.vendor import CUBLAS
 
@@ -20,7 +21,7 @@ class CudaExecutable:
 
     def __init__(self, binary: Binary) -> None:
         self.source, self._module, images = binary.source, ctypes.c_void_p(), iter(binary.libraries)
-        device = current_device()
+        self._device = device = current_device()
         if binary.image:
             call_driver("cuModuleLoadData", ctypes.byref(self._module), binary.image)
             weakref.finalize(self, cuda_driver().cuModuleUnload, self._module).atexit = False
@@ -37,8 +38,9 @@ class CudaExecutable:
         """The values of its formulas, and then the 16-byte aligned addresses of inputs, outputs and scratch buffers."""
         self.launches(bases, stream)
 
-    def launcher(self, launches: Launches) -> Callable[[Sequence[int], int], None]:
-        return launches
+    def launcher(self, calls: Sequence[Call]) -> Launcher:
+        """What runs any table of this device's launches."""
+        return graphed(calls, self._device)
 
     def _kernel_entry(self, launch: Launch) -> Entry:
         function = ctypes.c_void_p()

@@ -3,19 +3,28 @@
 const char* ms_error(void) { return ms_message; }
 
 // With a context, the launches are a GPU's, and the thread's own context is put back afterwards.
-int ms_run(const ms_launch* launches, int count, void* context, char* const* bases, void* stream) {
-  void* own = context;
+static int ms_enter(void* context, void** own) {
+  *own = context;
   if (context) {
     MS_TRY(ms_need_driver());
-    MS_CUDA(cuCtxGetCurrent, &own);
+    MS_CUDA(cuCtxGetCurrent, own);
   }
-  if (own != context) MS_CUDA(cuCtxSetCurrent, context);
-  const int status = ms_launch_all(launches, count, bases, stream);
+  if (*own != context) MS_CUDA(cuCtxSetCurrent, context);
+  return METASCHED_OK;
+}
+
+static int ms_leave(void* context, void* own, int status) {
   if (own != context) MS_CUDA(cuCtxSetCurrent, own);
   return status;
 }
 
-// The sizes of library/calls.py, after what Python has found of cuBLAS.
+int ms_run(const ms_launch* launches, int count, void* context, char* const* bases, void* stream) {
+  void* own;
+  MS_TRY(ms_enter(context, &own));
+  return ms_leave(context, own, ms_launch_all(launches, count, bases, stream));
+}
+
+// The sizes of vendor/calls.py, after what Python has found of cuBLAS.
 typedef struct {
   void* handle;
   int (*set_stream)(void*, void*), (*set_workspace)(void*, void*, size_t);

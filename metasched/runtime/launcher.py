@@ -3,13 +3,14 @@
 import ctypes
 import tempfile
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_longlong, c_size_t, c_uint, c_uint32, c_void_p
 from functools import cache, partial
 from importlib.resources import files
 from itertools import count
 from typing import Any, NamedTuple
 
+from metasched.codegen.assertion import OUT_OF_RANGE
 from metasched.codegen.compilers import compile_source
 from metasched.codegen.printer import header
 from metasched.codegen.source import HOST, Launch, Source
@@ -20,6 +21,8 @@ from metasched.runtime.driver import primary_context
 
 _STATUSES = "enum { METASCHED_OK, METASCHED_BAD_ARGUMENT, METASCHED_WRONG_MACHINE, METASCHED_FAILED };\n"
 _LOADS = count()
+
+Launcher = Callable[[Sequence[int], int], None]  # it takes the bases and the stream
 
 
 class Operand(NamedTuple):
@@ -41,7 +44,7 @@ class Call(NamedTuple):
     """One binary's part of a table."""
 
     entries: Sequence[Entry]
-    operands: Sequence[Operand]  # for each of its buffers
+    operands: Sequence[Operand] | Mapping[int, Operand]  # by the number of each buffer
     formulas: Mapping[int, int] = {}  # the number of the base that is the value of each
 
 
@@ -80,12 +83,20 @@ class Launches:
     def __init__(self, calls: Sequence[Call], device: int | None) -> None:
         table = _array(_Launch, [_launch(entry, call) for call in calls for entry in call.entries])
         context = None if device is None else primary_context(device)
-        self._run = partial(native().ms_run, table, len(table), context)
+        self.native = table, len(table), context
+        self._run = partial(native().ms_run, *self.native)
 
     def __call__(self, bases: Sequence[int], stream: int = 0) -> None:
-        if self._run(array("Q", bases).tobytes(), stream):
-            message = native().ms_error().decode()
-            raise (LibraryUnavailable if "cuBLAS" in message else BuildError)(message)
+        if status := self._run(array("Q", bases).tobytes(), stream):
+            check(status)
+
+
+def check(status: int) -> None:
+    if not status:
+        return
+    if OUT_OF_RANGE in (message := native().ms_error().decode()):
+        raise IndexError(f"{OUT_OF_RANGE} in self")
+    raise (LibraryUnavailable if "cuBLAS" in message else BuildError)(message)
 
 
 def alone(source: Source, entries: Sequence[Entry], device: int | None) -> Launches:
@@ -120,10 +131,12 @@ def address_of(function: Any) -> int:
 
 @cache
 def native() -> ctypes.CDLL:
-    own = files("metasched.runtime").joinpath("launcher.c").read_text()
+    own = "\n".join(files("metasched.runtime").joinpath(name).read_text() for name in ("launcher.c", "graphs.c"))
     text = f"#define MS_GPU\n{_STATUSES}{header('launcher.h')}\n{own}"
     library = load_library(compile_source(Source(HOST, text, (), ())).image)
     library.ms_run.argtypes, library.ms_error.restype = (c_void_p, c_int, c_void_p, c_char_p, c_void_p), c_char_p
+    library.ms_graph_create.argtypes, library.ms_graph_create.restype = (c_void_p, c_int, c_void_p, c_int), c_void_p
+    library.ms_graph_run.argtypes, library.ms_graph_destroy.argtypes = (c_void_p, c_char_p, c_void_p), (c_void_p,)
     return library
 
 

@@ -48,21 +48,42 @@ def counted(cache, other, new):
     return cache + other
 
 
+def crossed(cache, other, new):
+    total, difference = cache + other, other - cache
+    cache.copy_(total)
+    other.copy_(difference)
+    return new * 2
+
+
+def shifted(cache, other, new):
+    cache.copy_(cache.roll(1, 0) + cache[2])
+    other.copy_(new[0].half())
+    return new * 2
+
+
 @pytest.mark.parametrize(
     ("function", "copies"),
-    [(appended, 0), (read_before, 1), (from_itself, None), (returned, 1), (swapped, 0), (counted, None)],
+    [
+        (appended, 0),
+        (read_before, 0),
+        (from_itself, 0),
+        (returned, 0),
+        (swapped, 0),
+        (counted, 0),
+        (crossed, 1),
+        (shifted, 0),
+    ],
 )
 def test_inputs_and_results_are_eagers(function, copies):
     inputs = torch.randn(4, 3), torch.randn(4, 3), torch.randn(2, 3)
     theirs, (ours, _) = [x.clone() for x in inputs], compiled(function)
-    for _ in range(2):
+    for _ in range(3):
         assert_agree([found := ours(*inputs), *inputs], [function(*theirs), *theirs])
         assert found.data_ptr() != inputs[0].data_ptr()
     with torch.profiler.profile() as profile:
         ours(*inputs)
     names = [event.name for event in profile.events() if not (event.cpu_parent and "aten::" in event.cpu_parent.name)]
-    assert copies is None or names.count("aten::copy_") == copies
-    assert ("aten::_foreach_copy_" in names) == (function in (swapped, counted))
+    assert names.count("aten::copy_") == copies
 
 
 @pytest.mark.parametrize("write", [torch.Tensor.add_, lambda state, rows: state.index_copy_(0, PLACES, rows)])
@@ -169,10 +190,13 @@ def test_an_update_tells_autograd():
             loss.backward()
 
 
-def test_each_dtype_is_copied_back_by_one_call():
-    ours, _ = compiled(lambda *tensors: sum(x.add_(1) for x in tensors))
-    ours(*(inputs := [torch.zeros(3, dtype=dtype) for dtype in [torch.float32, torch.int64] * 2]))
-    with torch.profiler.profile() as profile:
-        ours(*inputs)
-    assert [event.name for event in profile.events()].count("aten::_foreach_copy_") == 2
-    assert all((x == 2).all() for x in inputs)
+def test_counters_are_updated_in_place_by_one_kernel_each(calls):
+    def step(*tensors):
+        return sum(x * 2 for x in tensors), [x.add_(1) is x for x in tensors]
+
+    ours, reports = compiled(step)
+    inputs = [torch.zeros(3, dtype=dtype) for dtype in [torch.float32, torch.int64] * 2]
+    for count in range(3):
+        calls.clear()
+        assert ours(*inputs)[0].tolist() == [8 * count] * 3 and all((x == count + 1).all() for x in inputs)
+    assert sum(name.startswith("add+copy") for name in calls) == 4 and not reports[0].left

@@ -1,5 +1,7 @@
 """Runs of pieces, each of which is one native call."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -143,3 +145,42 @@ def test_a_gradient_that_is_given_twice_uses_up_no_plans(launched):
         launched.clear()
         assert torch.equal(torch.autograd.grad(results, x, [one, other], retain_graph=True)[0], one * 5)
     assert launched == [1]
+
+
+def token_step(x, weights, caches, length):
+    """Products of one input, updates of caches, a counter, and a weight that an earlier kernel writes."""
+    for q, k, v, out in weights:
+        caches[0].index_copy_(0, length, x @ k)
+        caches[1].index_copy_(0, length, x @ v)
+        x = (x @ q @ caches[0].T).softmax(1) @ caches[1] @ (out * x.mean())
+    length.add_(1)
+    return x
+
+
+@DEVICES
+def test_a_step_with_checks_and_updates_is_one_call_on_any_addresses(launched, device):
+    weights = [[torch.randn(64, 64, device=device) / 8 for _ in range(4)]]
+    ours, theirs = (
+        [[torch.zeros(12, 64, device=device) for _ in "kv"], torch.tensor([0], device=device)] for _ in "ab"
+    )
+    fast, kept = compiled(token_step)[0], []
+    for x in torch.randn(12, 1, 64, device=device):
+        weights[0][len(kept) % 4] = torch.randn(64, 64, device=device) / 8
+        kept.append((fast(x, weights, *ours), token_step(x, weights, *theirs)))
+    assert_agree(*zip(*kept), 1e-4)
+    assert_agree([*ours[0], ours[1]], [*theirs[0], theirs[1]], 1e-4)
+    assert len(launched) == 11 and all(launched)
+
+
+@pytest.mark.gpu
+def test_a_bad_index_within_a_run_fails_an_assertion():
+    script = """if True:
+    import torch
+    options = {"db": None, "trials": 0}
+    fast = torch.compile(lambda x, ids: x[ids] * 2, backend="metasched", options=options)
+    for index in 1, 2, 9:
+        print(fast(torch.ones(4, 64).cuda(), torch.tensor([index]).cuda()).sum().item(), flush=True)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.split()[:3] != ["128.0"] * 3 and done.stdout.startswith("128.0\n128.0\n")
+    assert "device-side assert" in done.stderr and "index out of range" in done.stdout + done.stderr

@@ -2,7 +2,8 @@ from itertools import combinations
 
 from hypothesis import given, settings
 
-from metasched.runtime.arena import Temporary, packed
+from metasched.runtime.arena import packed
+from metasched.runtime.steps import Temporary
 from tests.support import SCALE, generators
 
 

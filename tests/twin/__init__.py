@@ -96,7 +96,7 @@ class Twin:
         self.library = _loaded("\n".join(parts)) if text or source.text else None
         self.routines = {launch: _loaded(stand_in(launch)).run for launch in source.launches if launch.library}
 
-    def __call__(self, inputs, order=ORDERS[0], zeroed=False):
+    def __call__(self, inputs, order=ORDERS[0], zeroed=False, outputs=()):
         sizes = symbol_values(self.workload.inputs, list(map(np.shape, inputs))) if self.source.symbols else {}
 
         def at(numbers):
@@ -104,7 +104,7 @@ class Twin:
 
         tensors = [t.reshaped(at(t.shape)) for t in (*self.workload.inputs, *self.workload.outputs)]
         memory = [_aligned(size) for size in (*(t.nbytes for t in tensors), *at(self.source.scratch_bytes))]
-        for place, array in zip(memory, inputs):
+        for place, array in zip(memory, [*inputs, *outputs]):
             place[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         for place in memory[len(inputs) : len(tensors)] if zeroed else ():
             place[:] = 0

@@ -54,7 +54,7 @@ constexpr int kWarp = 32, kStackBytes = 256 << 10, kMaxThreads = 1024, kSharedBy
 alignas(1024) char shared_memories[kMaxCluster][kSharedBytes];
 
 struct Block {
-  int alive;
+  int alive, spare = 0;  // threads that a bundle's member does not use, and which end at once
   std::vector<Thread> threads;
   Rendezvous all, consumers, warps[kMaxThreads / kWarp], warpgroups[kMaxThreads / 128];
   std::map<long long, Mbarrier> mbarriers;  // by their offset
@@ -283,7 +283,8 @@ char* shared_bytes(int offset, long long size) {
   return shared_memory() + offset;
 }
 
-void barrier() { meet(block().all, block().threads.size()); }
+bool is_among(int threads) { return block().spare = block().threads.size() - threads, threadIdx.x < threads; }
+void barrier() { meet(block().all, block().threads.size() - block().spare); }
 void cluster_barrier() { meet(run.all, run.cluster.size() * block().threads.size()); }
 void await_earlier_kernels() { self().may_use_memory = true; }
 

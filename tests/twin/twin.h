@@ -3,6 +3,8 @@
 #pragma once
 #define MS_TWIN
 #define __global__
+#define MS_INLINE inline
+#define MS_IS_AMONG(threads) ms::is_among(threads)
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
 #define __grid_constant__
@@ -120,6 +122,7 @@ template <class T, int Size> Pointer<T> shared(int offset) { return {(T*)shared_
 
 void barrier(), warp_barrier(), warpgroup_barrier(int group), cluster_barrier(), await_earlier_kernels();
 void meet_consumers(int threads);
+bool is_among(int threads);
 template <int Threads> void consumer_barrier() { meet_consumers(Threads); }
 inline void pin_loads() {}
 inline int warp_uniform(int value) { return value; }
@@ -141,10 +144,12 @@ inline float bit_field(int word, int shift, int mask, int flip, int offset) {
   return (word >> (shift & 31) & mask ^ flip) - offset;
 }
 
-template <bool Bfloat16> unsigned short scaled_field(unsigned short scale, int word, int shift, int mask, int flip, int offset) {
+template <bool Bfloat16>
+unsigned short scaled_field(unsigned short scale, unsigned short term, int word, int shift, int mask, int flip, int offset) {
   if (mask > 127 || mask + ms_abs(offset) >= (Bfloat16 ? 128 : 1024)) fail("a bit field does not fit in a half's fraction");
   const float field = bit_field(word, shift, mask, flip, offset);
-  return Bfloat16 ? ms_to_bfloat16(field * ms_from_bfloat16(scale)) : ms_to_float16(field * ms_from_float16(scale));
+  const auto widened = Bfloat16 ? ms_from_bfloat16 : ms_from_float16;
+  return (Bfloat16 ? ms_to_bfloat16 : ms_to_float16)(field * widened(scale) + widened(term));
 }
 
 // What each thread of the warp has brought to one instruction.

@@ -6,12 +6,16 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from metasched.compute.functions import cast
 from metasched.compute.value import Value
+from metasched.ir.dtype import FLOAT32
+from metasched.ir.expr import Access, accesses, variables
 from metasched.ir.extent import is_fixed
 from metasched.pytorch.aten.attention import ATTENTIONS, attention, product
 from metasched.pytorch.aten.block_scales import block_scaled_product
 from metasched.pytorch.aten.calls import AtenCall, table
 from metasched.pytorch.aten.grouped import GROUPED, group_of_each, grouped_product
+from metasched.pytorch.aten.quantized import int4_factors
 from metasched.pytorch.aten.terms import Order, Term
 from metasched.pytorch.nodes import Unsupported
 
@@ -27,6 +31,7 @@ class Anchor(NamedTuple):
     scales: tuple[float, float] = 1, 1  # of the product and of the bias
     in_chain: Callable[[], Term] | None = None  # its result from operands that may lie anyhow, or be in no memory
     factors: Sequence[Term] = ()  # by which its elements are multiplied
+    is_packed: bool = False  # whether its kernel reads both operands as they are, though neither is dense
 
     def finished(self, product: Value, index: Sequence[Value]) -> Value:
         alpha, beta = self.scales
@@ -44,9 +49,7 @@ def channels_last(rank: int) -> Order:
 def factors_of(node: Node) -> Sequence[Node]:
     """The operands of an anchor other than its bias."""
     how: Any = ANCHORS[node.target]
-    return tuple(
-        node.args[-2:] if how is _product else node.args[: 2 if how in (_convolution, _grouped, _scaled) else 3]
-    )
+    return tuple(node.args[-2:] if how is _product else node.args[: 3 if how in (_gradient, _attention) else 2])
 
 
 def _product(call: AtenCall) -> Anchor:
@@ -67,10 +70,22 @@ def _scaled(call: AtenCall) -> Anchor:
     return anchor._replace(keys=anchor.keys | {"weight_dtype": right.dtype}, factors=scales, in_chain=None)
 
 
+def _of_int8(call: AtenCall) -> Anchor:
+    left, weights, scales = call.args
+    right = Term.of(weights.shape[::-1], left.dtype, lambda r, j: cast(weights[[j, r]], FLOAT32))
+    return _of_matrices(call, left, right, None)._replace(factors=[scales], in_chain=None)
+
+
+def _of_int4(call: AtenCall) -> Anchor:
+    left, right = int4_factors(*call.args)
+    keys = dict(zip("mnk", (*call.shape, left.shape[1]))) | {"layout": "nt"}
+    return Anchor("gemm", keys, [(left, (0, 1)), (right, (1, 0))], (0, 1), is_packed=True)
+
+
 def _of_matrices(call: AtenCall, left: Term, right: Term, bias: Term | None) -> Anchor:
     plain = tuple(range(len(call.shape)))
     orders = {"n": plain, "t": (*plain[:-2], plain[-1], plain[-2])}
-    letters = ["t" if x.order.index(plain[-1]) < x.order.index(plain[-2]) else "n" for x in (left, right)]
+    letters = ["t" if _is_transposed(x) else "n" for x in (left, right)]
     batch = {"batch": call.shape[0]} if len(plain) > 2 else {}
     keys = {**batch, **dict(zip("mnk", (*call.shape[-2:], left.shape[-1]))), "layout": "".join(letters)}
     operands = [(factor, orders[letter]) for factor, letter in zip((left, right), letters)]
@@ -78,6 +93,15 @@ def _of_matrices(call: AtenCall, left: Term, right: Term, bias: Term | None) -> 
     if scales[0] == 0:  # PyTorch then reads no factor, and so passes on no NaN
         raise Unsupported("its alpha is 0")
     return Anchor("gemm", keys, operands, plain, bias, scales, partial(product, left, right))
+
+
+def _is_transposed(matrix: Term) -> bool:
+    """One that is decoded lies as its largest operand does, whose elements may hold several of its own."""
+    if not isinstance(matrix.value, Access) and (reads := accesses(matrix.value)):
+        largest = max(reads, key=lambda read: read.buffer.nbytes)
+        return matrix.axes[-1] not in variables(*[index for index in largest.indices if variables(index)][-1:])
+    rows, columns = range(len(matrix.axes))[-2:]
+    return matrix.order.index(columns) < matrix.order.index(rows)
 
 
 def _grouped(call: AtenCall) -> Anchor:
@@ -163,5 +187,7 @@ ANCHORS: dict[Any, Callable[[AtenCall], Anchor]] = table(
         "convolution": _convolution,
         "convolution_backward": _gradient,
         "_scaled_mm": _scaled,
+        "_weight_int8pack_mm": _of_int8,
+        "_weight_int4pack_mm": _of_int4,
     }
 ) | {**dict.fromkeys(ATTENTIONS, _attention), **dict.fromkeys(GROUPED, _grouped)}

@@ -131,6 +131,21 @@ def _bitwise(function: Function) -> Function:
     return lambda x, y: function(x, f.cast(y, x.dtype))
 
 
+def _shift(is_left: bool, call: AtenCall) -> Term:
+    """A count that is negative, or the width or more, shifts all bits out."""
+    bits = 8 * call.dtype.itemsize
+    most = bits - (not is_left and call.dtype.limits[0] < 0)
+
+    def shifted(x: Any, count: Any) -> Any:
+        x, shift = f.cast(x, call.dtype), operator.lshift if is_left else operator.rshift
+        emptied = 0 if is_left else x >> most
+        if not isinstance(count, Value):
+            return shift(x, count) if 0 <= count < most else emptied
+        return f.where((count >= 0) & (count < most), shift(x, count), emptied)
+
+    return _arithmetic(shifted, call)
+
+
 def _gelu(x: Value, approximate: str = "none") -> Value:
     return ACTIVATIONS["gelu" if approximate == "none" else "gelu_tanh"](x)
 
@@ -187,6 +202,15 @@ MEANINGS: dict[Any, Meaning] = table(
         **{names: partial(_comparison, function) for names, function in _COMPARISONS.items()},
         "floor_divide div.Tensor_mode div.Scalar_mode": partial(_floored, operator.floordiv),
         "remainder.Scalar": partial(_floored, operator.mod),
+        **{
+            f"{name}.Tensor {name}.Tensor_Scalar {name}.Scalar_Tensor {short}.Tensor {short}.Scalar": partial(
+                _shift, is_left
+            )
+            for name, short, is_left in (
+                ("bitwise_left_shift", "__lshift__", True),
+                ("bitwise_right_shift", "__rshift__", False),
+            )
+        },
         "where.self prims::where": _where,
         "_to_copy clone copy lift_fresh_copy prims::clone prims::convert_element_type": _converted,
     }
