@@ -22,6 +22,7 @@ _MEMORY_LATENCY, _EXCHANGE_LATENCY, _SECTOR_BYTES = 700, 30, 32
 _RELAY_LATENCY = 6 * _MEMORY_LATENCY  # a ticket, the slowest earlier block's loads, and two values stored and loaded
 _INDEPENDENT_SUMS, _BANK_CONFLICTS = 32, 0.1
 _CPU_L2_BYTES = 512 * 1024
+_MOST_DECODING = 28  # nodes of a fragment's element; any more are of its indices, which unrolling folds
 
 
 class Estimate(NamedTuple):
@@ -49,12 +50,14 @@ def floor_us(workload: Workload, target: Target) -> float:
 
 
 def _least_bytes(workload: Workload) -> int:
-    """A gather or a slice may read only a little of its input."""
+    """A gather or a slice may read only a little of its input, and a scatter into one touches only a little."""
     reads = Counter[Buffer]()
     for stage in workload.stages:
         for operand in stage.operands:
             reads[operand.buffer] += math.prod(as_extent(axis.extent) for axis in stage.axes)
-    return workload.nbytes - sum(max(x.size - reads[x], 0) * x.dtype.itemsize for x in workload.inputs)
+    unread = sum(max(x.size - reads[x], 0) * x.dtype.itemsize for x in workload.inputs)
+    has_scatter = any(stage.scatter for stage in workload.stages)
+    return workload.nbytes - unread - (2 * sum(x.nbytes for x in workload.updated) if has_scatter else 0)
 
 
 def peak_flops_per_us(workload: Workload, target: Target) -> float:
@@ -86,7 +89,7 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
     for tile in tiles:
         elements = math.prod(tile.tile_shape) * tile.fills
         if tile.scope == "fragment":  # each warp fills its own, mostly from L1, and decodes it on the way
-            copy_instructions += elements * warps / WARP * (0.25 + tile.fill_cost / 10)
+            copy_instructions += elements * warps / WARP * (0.25 + min(tile.fill_cost, _MOST_DECODING) / 10)
             continue
         fetched_bytes += elements * tile.itemsize * max(1, _SECTOR_BYTES / (tile.run * tile.itemsize))
         copy_instructions += elements / tile.fill_width / WARP * (6 + tile.fill_cost / 4)

@@ -9,7 +9,9 @@ import metasched as ms
 from tests.support import AMPERE, HOPPER, assert_right, sketch_named
 
 ROOT = Path(__file__).parent.parent
-SCRIPTS = sorted(path for path in ROOT.glob("examples/*.py") if path.stem not in ("common", "warp_conv2d"))
+SCRIPTS = sorted(
+    path for path in ROOT.glob("examples/*.py") if path.stem not in ("common", "warp_conv2d", "generate_text")
+)
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)

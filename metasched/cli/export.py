@@ -36,8 +36,8 @@ def export(
         descriptions = _exportable(descriptions, hardware, db, names(origins))
     kernels = [assembled(each.workload, lambda x: _stored(x, hardware, db, names(origins))) for each in descriptions]
     exports = _named(kernels, descriptions) if name is None else [kernels[0]._export(name)]
-    for (texts, _), paths in zip(exports, write_exports(exports, output)):
-        out.print(f"{texts.workload} ({texts.origin}) as {texts.name}:")
+    for (texts, *_), paths in zip(exports, write_exports(exports, output)):
+        out.print(f"{texts.subject} ({texts.origin}) as {texts.name}:")
         for path in paths:
             out.print(f"  {path}")
 

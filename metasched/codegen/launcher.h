@@ -83,6 +83,10 @@ typedef struct {
   X(cuStreamIsCapturing, void*, int*)                                                                       \
   X(cuMemAllocAsync, void**, size_t, void*)                                                                 \
   X(cuMemFreeAsync, void*, void*)                                                                           \
+  X(cuMemAlloc_v2, void**, size_t)                                                                          \
+  X(cuMemFree_v2, void*)                                                                                    \
+  X(cuMemcpyHtoD_v2, void*, const void*, size_t)                                                            \
+  X(cuStreamSynchronize, void*)                                                                             \
   X(cuLibraryLoadData, void**, const void*, void*, void*, unsigned, void*, void*, unsigned)                 \
   X(cuLibraryGetKernel, void**, void*, const char*)                                                         \
   X(cuKernelSetAttribute, int, int, void*, int)                                                             \

@@ -193,14 +193,16 @@ MS_INLINE float bit_field(int word, int shift, int mask, int flip, int offset) {
   return __int_as_float(bits) - (__int_as_float(one) + offset);
 }
 
-// The same times `scale`, plus `term`. It decodes the field's neighbour too, and the compiler merges the calls for the two.
+// The same times `scale`, plus `term`. It decodes a second field too, and the compiler merges the calls for the two.
+// That is its neighbour or, if `is_apart`, the one at its place in the word's other half.
 template <bool Bfloat16>
-MS_INLINE unsigned short scaled_field(unsigned short scale, unsigned short term, int word, int shift, int mask, int flip, int offset) {
-  const int width = 32 - __clz(mask), is_second = (shift & 31) / width % 2, first = (shift & 31) - is_second * width;
+MS_INLINE unsigned short scaled_field(unsigned short scale, unsigned short term, int word, int shift, int mask, int flip, int offset,
+                                      bool is_apart) {
+  const int width = is_apart ? 16 : 32 - __clz(mask), is_second = (shift & 31) / width % 2, first = (shift & 31) - is_second * width;
   const unsigned both = 0x10001, one = Bfloat16 ? 0x4300 : 0x6400, unit = Bfloat16 ? 0x3f80 : 0x3c00;
   const float start = (Bfloat16 ? -128.0f : -1024.0f) - offset;
   const unsigned negated = Bfloat16 ? __float_as_uint(start) >> 16 : ms_to_float16(start);
-  unsigned pair = __byte_perm(word >> first % 8, word >> first % 8 + width, first / 8 * 0x101 + 0x400);
+  unsigned pair = is_apart ? word >> first : __byte_perm(word >> first % 8, word >> first % 8 + width, first / 8 * 0x101 + 0x400);
   asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(pair) : "r"(mask * both), "r"((one | flip) * both));
 #define MS_FMA(type, factor, term) asm("fma.rn." type " %0, %0, %1, %2;" : "+r"(pair) : "r"((factor) * both), "r"((term) * both))
   if constexpr (Bfloat16) {

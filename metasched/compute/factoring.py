@@ -37,12 +37,13 @@ Space = Buffer | Definition  # a tensor's elements, or the terms that a stage re
 Cut = tuple[Space, int]  # where a dimension should end, as a stride
 
 
-def factored(workload: Workload, fixed: Collection[Buffer] = ()) -> Workload:
+def factored(workload: Workload, fixed: Collection[Buffer] = (), keeps_interface: bool = False) -> Workload:
     """The tensors in `fixed`, which read no others, stay as they are. Their elementwise epilogues get their shape.
+    With `keeps_interface`, the inputs and the outputs keep theirs.
 
     In a chain of products, stages that turn out the same become one, since a sum runs online against just one maximum.
     """
-    shapes = _Shapes(workload, fixed)
+    shapes = _Shapes(workload, fixed, (*workload.inputs, *workload.outputs) if keeps_interface else ())
     while shapes.refine():
         pass
     try:
@@ -52,7 +53,7 @@ def factored(workload: Workload, fixed: Collection[Buffer] = ()) -> Workload:
 
 
 class _Shapes:
-    def __init__(self, workload: Workload, fixed: Collection[Buffer]) -> None:
+    def __init__(self, workload: Workload, fixed: Collection[Buffer], kept: Collection[Buffer]) -> None:
         self._workload, self._fixed, self._pinned = workload, fixed, set(fixed)
         self._stages = [each for each in workload.stages if each.buffer not in fixed]
         self._has_products = any(each.reducer and each.is_product for each in self._stages)
@@ -68,6 +69,8 @@ class _Shapes:
             if leaders and not each.reducer:
                 self._shapes[each.buffer] = self._shapes[leaders[0]]
                 self._pinned.add(each.buffer)
+        self._shapes |= {self._first.get(x, x): x.shape for x in kept}
+        self._pinned.update(self._first.get(x, x) for x in kept)
 
     def refine(self) -> bool:
         """Makes the cuts that the present shapes call for, and says whether there were any."""

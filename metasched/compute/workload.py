@@ -166,12 +166,21 @@ class Workload(Caching):
     def resized(self, extents: Sequence[Sequence[Any]], name: str, symbols: Mapping[Symbol, Expr] = {}) -> Workload:
         """The same expressions over other `extents`."""
         inputs = [placeholder(shape, x.dtype, x.name) for x, shape in zip(self.inputs, extents)]
+        return self.with_tensors(self._restaged(inputs, extents[len(inputs) :], symbols), name)
+
+    def applied_to(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Its outputs, as stages that read these in the place of its inputs."""
+        return list(map(self._restaged(tensors, self.extents[len(tensors) :], {}).__getitem__, self.outputs))
+
+    def _restaged(
+        self, inputs: Sequence[Tensor], extents: Sequence[Sequence[Any]], symbols: Mapping[Symbol, Expr]
+    ) -> dict[Buffer, Tensor]:
         tensors = dict[Buffer, Tensor](zip(self.inputs, inputs))
-        for old, new in zip(self.stages, extents[len(inputs) :], strict=True):
+        for old, new in zip(self.stages, extents, strict=True):
             axes = [replace(axis, extent=extent) for axis, extent in zip(old.axes, new, strict=True)]
             names, values = [buffer.name for buffer in old.buffers], moved(old, axes, tensors, symbols)
             tensors.update(zip(old.buffers, new_stage(names, axes, values, old.reducer)))
-        return self.with_tensors(tensors, name)
+        return tensors
 
     @cached_property
     def stable_stages(self) -> tuple[Definition, ...]:
@@ -225,8 +234,10 @@ class Workload(Caching):
     @cached_property
     def flops(self) -> int:
         """The arithmetic of the reductions (2·m·n·k for a GEMM), or of all stages if none reduces."""
-        counted = [stage for stage in self.stages if stage.reducer] or self.stages
-        return sum(int(stage.points) * (_arithmetic(stage.body) + bool(stage.reducer)) for stage in counted)
+        if not (reductions := [stage for stage in self.stages if stage.reducer]):
+            return sum(int(stage.points) * _arithmetic(stage.body) for stage in self.stages)
+        # A kernel need not apply a product's scales to every term.
+        return sum(int(stage.points) * min(_arithmetic(stage.body) + 1, 2) for stage in reductions)
 
     @property
     def nbytes(self) -> int:

@@ -16,7 +16,7 @@ static inline ms_integer ms_mod(ms_integer a, ms_integer b) { return b ? a - ms_
 enum { MS_WORKSPACE_ALIGNMENT = 256 };
 static size_t ms_rounded(size_t bytes) { return bytes + -bytes % MS_WORKSPACE_ALIGNMENT; }
 
-// Those that are written come last. One of no bytes may be anywhere.
+// One of no bytes may be anywhere.
 static int ms_check(const ms_array* arrays, char* const* given, int count) {
   for (int i = 0; i < count; ++i) {
     const uintptr_t start = (uintptr_t)given[i];
@@ -24,8 +24,9 @@ static int ms_check(const ms_array* arrays, char* const* given, int count) {
     if (!start) return ms_fail(METASCHED_BAD_ARGUMENT, "%s is NULL", arrays[i].name);
     if (start % arrays[i].alignment)
       return ms_fail(METASCHED_BAD_ARGUMENT, "%s is not aligned to %zu bytes", arrays[i].name, arrays[i].alignment);
-    for (int j = 0; arrays[i].is_written && j < i; ++j)
-      if (arrays[j].bytes && start < (uintptr_t)given[j] + arrays[j].bytes && (uintptr_t)given[j] < start + arrays[i].bytes)
+    for (int j = 0; j < i; ++j)
+      if ((arrays[i].is_written || arrays[j].is_written) && arrays[j].bytes &&
+          start < (uintptr_t)given[j] + arrays[j].bytes && (uintptr_t)given[j] < start + arrays[i].bytes)
         return ms_fail(METASCHED_BAD_ARGUMENT, "%s overlaps %s", arrays[i].name, arrays[j].name);
   }
   return METASCHED_OK;

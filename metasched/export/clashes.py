@@ -10,11 +10,12 @@ from pathlib import Path
 
 from metasched.codegen.printer import KEYWORDS
 from metasched.errors import ArgumentError
-from metasched.export.texts import MARK, STAMP, Texts
+from metasched.export.library import MARK, STAMP, Library
+from metasched.export.models import ModelTexts
 from metasched.files import first_bytes
 from metasched.ir.names import identifier
 
-_ELF = b"\x7fELF"
+_ELF, _METADATA_BYTES = b"\x7fELF", 256
 # An export named a has the file a_kernels.c and the function a_error, and so would one of either name.
 _SUFFIXES = "", "_kernels", "_error", "_with_workspace", "_workspace_bytes"
 _REMEDY = "choose another folder or name"
@@ -42,8 +43,8 @@ def _claims(name: str) -> list[str]:
     return [name.lower() + suffix for suffix in _SUFFIXES]
 
 
-def first_clash(exports: Sequence[Texts]) -> tuple[Texts, Texts] | None:
-    owners: dict[str, Texts] = {}
+def first_clash(exports: Sequence[Library]) -> tuple[Library, Library] | None:
+    owners: dict[str, Library] = {}
     for texts in exports:
         for claim in (*_claims(texts.name), *map(str.lower, texts.file_names)):
             if owners.setdefault(claim, texts) is not texts:
@@ -51,19 +52,23 @@ def first_clash(exports: Sequence[Texts]) -> tuple[Texts, Texts] | None:
     return None
 
 
-def check_names(exports: Sequence[Texts]) -> None:
+def check_name(name: object, suffixes: Sequence[str]) -> None:
+    if not is_free_name(name) or any(hasattr(x, f"{name}{suffix}") for x in _c_libraries() for suffix in suffixes):
+        raise ArgumentError(
+            f"{name!r} cannot name a C function: use up to 100 letters, digits and underscores,"
+            " start with a letter, and avoid keywords, names of the C library and the prefix ms_"
+        )
+
+
+def check_names(exports: Sequence[Library]) -> None:
     for texts in exports:
-        if not is_free_name(texts.name):
-            raise ArgumentError(
-                f"{texts.name!r} cannot name a C function: use up to 100 letters, digits and underscores,"
-                " start with a letter, and avoid keywords, names of the C library and the prefix ms_"
-            )
+        check_name(texts.name, texts.suffixes)
     if clash := first_clash(exports):
-        one, other = (f"{texts.name} ({texts.workload})" for texts in clash)
+        one, other = (f"{texts.name} ({texts.subject})" for texts in clash)
         raise ArgumentError(f"the names of the exports {one} and {other} clash; rename one of them")
 
 
-def check_folder(exports: Sequence[Texts], folder: Path) -> None:
+def check_folder(exports: Sequence[Library], folder: Path) -> None:
     """All that an export may replace is an earlier one of the same name, workload and architecture."""
     owners = {claim: texts.name for texts in exports for claim in _claims(texts.name)}
     for other in (file.removesuffix(".h") for file in os.listdir(folder) if file.endswith(".h")):
@@ -73,19 +78,26 @@ def check_folder(exports: Sequence[Texts], folder: Path) -> None:
     for texts in exports:
         found = [folder / file for file in texts.file_names if (folder / file).exists()]
         for path in found:
-            start = _ELF if path.suffix in (".so", ".cubin") else MARK
-            if first_bytes(path, len(start)) != start:
+            if not _is_exported(path, texts):
                 raise ArgumentError(f"{path} is not an export, and would be lost; {_REMEDY}")
         if found and not _is_earlier_export(texts, found):
             raise ArgumentError(
-                f"{found[0]} is not from an export of {texts.workload} for {texts.arch}, and would be lost;"
+                f"{found[0]} is not from an export of {texts.subject} for {texts.arch}, and would be lost;"
                 f" {_REMEDY}, or delete {', '.join(path.name for path in found)}"
             )
 
 
-def _is_earlier_export(texts: Texts, found: list[Path]) -> bool:
+def _is_exported(path: Path, texts: Library) -> bool:
+    if isinstance(texts, ModelTexts) and path.name == texts.weights_file:  # its metadata comes first
+        return STAMP.encode() in first_bytes(path, _METADATA_BYTES)
+    start = _ELF if path.suffix in (".so", ".cubin") else MARK
+    return first_bytes(path, len(start)) == start
+
+
+def _is_earlier_export(texts: Library, found: list[Path]) -> bool:
     sources = [path.read_text("ascii", "replace") for path in found if path.suffix in (".h", ".c", ".cu")]
     if stamps := {line for text in sources for line in text.splitlines()[1:2] if line.startswith(STAMP)}:
         return stamps == {texts.stamp}
     # An export that has no stamp is known by what its header says.
-    return any(all(re.search(fact, text, re.MULTILINE) for fact in texts.header_facts) for text in sources)
+    facts = texts.header_facts
+    return bool(facts) and any(all(re.search(fact, text, re.MULTILINE) for fact in facts) for text in sources)

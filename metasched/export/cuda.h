@@ -71,13 +71,33 @@ static int ms_check_places(const ms_array* arrays, char* const* given, int count
   return METASCHED_OK;
 }
 
-static int ms_allocate(void** memory, size_t bytes, const void* beside, void* stream) {
+static inline int ms_allocate(void** memory, size_t bytes, const void* beside, void* stream) {
   MS_TRY(ms_start(beside));
   MS_CUDA(cuMemAllocAsync, memory, bytes, stream);
   return METASCHED_OK;
 }
 
 #define ms_release(memory, stream) ms_driver.cuMemFreeAsync(memory, stream)
+
+// For a model's weights.
+static inline int ms_allocate_lasting(void** memory, size_t bytes) {
+  MS_TRY(ms_start(NULL));
+  MS_CUDA(cuMemAlloc_v2, memory, bytes);
+  return METASCHED_OK;
+}
+
+#define ms_release_lasting ms_driver.cuMemFree_v2
+
+// A copy from pageable memory may return before it has arrived, and a call's stream need not wait for it.
+static inline int ms_upload(void* to, const void* from, size_t bytes) {
+  MS_CUDA(cuMemcpyHtoD_v2, to, from, bytes);
+  MS_CUDA(cuStreamSynchronize, NULL);
+  return METASCHED_OK;
+}
+
+static inline int ms_check_model(char* memory, void* stream) {
+  return ms_check_places(&(ms_array){"the model", 1}, &memory, 1, stream);
+}
 
 // The file stays open, since the loader knows a library by its path.
 static int ms_load_routine(const ms_code* code, void** function) {
@@ -103,6 +123,9 @@ static int ms_load(ms_launch* launches, const ms_code* codes, int count, int dev
                    ms_capability());
   for (int i = 0; i < count; ++i) {
     void** function = &launches[i].function;
+    for (int j = 0; j < i && !*function; ++j)  // a model launches most kernels several times
+      if (codes[j].image == codes[i].image && (!codes[i].name || !strcmp(codes[j].name, codes[i].name)))
+        *function = launches[j].function;
     if (!codes[i].name) {
       if (!*function) MS_TRY(ms_load_routine(&codes[i], function));
       continue;

@@ -205,7 +205,8 @@ OPERATIONS: dict[str, Operation] = {
     # (x, most, scale): scale · (x - most) for an x <= most, plus at most 4 that depend on the last two alone.
     "scaled_gap": Operation(3, FLOAT32),
     "bit_field": Operation(5, FLOAT32),  # (word, shift, mask, flip, offset): (word >> shift & mask ^ flip) - offset
-    "scaled_field": Operation(7),  # (scale, term, and those five): scale · field + term, in their half precision
+    # (scale, term, those five, is_apart): scale · field + term, in their half precision. The last is only a hint.
+    "scaled_field": Operation(8),
 }
 TRUE, FALSE, ZERO = Const(True, BOOL), Const(False, BOOL), Const(0)
 

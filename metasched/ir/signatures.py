@@ -31,7 +31,7 @@ _MIXED: dict[str, tuple[tuple[DType, ...], ...]] = {
     "matrix_descriptor": ((DType.POINTER,), (INDEX,), (INDEX,), (INDEX,)),
     "image_patch": (_VALUES, (INDEX,), (INDEX,)),
     "bit_field": ((DType.INT32,),) * 5,
-    "scaled_field": (*((DType.FLOAT16, DType.BFLOAT16),) * 2, *((DType.INT32,),) * 5),
+    "scaled_field": (*((DType.FLOAT16, DType.BFLOAT16),) * 2, *((DType.INT32,),) * 5, (DType.BOOL,)),
 }
 CALLABLE = frozenset((*_ALIKE, *_MIXED))
 

@@ -1,7 +1,8 @@
 """Turns a few bits of a word into a float without a conversion, which would bound the decoding of packed weights."""
 
 from metasched.hardware.target import Target
-from metasched.ir.dtype import DType
+from metasched.ir.affine import affine
+from metasched.ir.dtype import BOOL, INDEX, DType
 from metasched.ir.expr import Const, Expr, Op, as_int, cast, op, rewrite, uncast, zero
 from metasched.ir.ranges import Ranges
 from metasched.ir.stmt import Body
@@ -33,8 +34,14 @@ def _scaled(node: Expr) -> Expr | None:
         if isinstance(field, Op) and field.name == "bit_field" and uncast(scale).dtype is node.dtype:
             mask, offsets = as_int(field.args[2]), Ranges().of(field.args[4])
             if mask + max(map(abs, offsets)) < _EXACT_IN_HALF[node.dtype] and mask < 128:
-                return op("scaled_field", uncast(scale), term, *field.args)
+                return op("scaled_field", uncast(scale), term, *field.args, Const(_are_apart(field.args[1]), BOOL))
     return None
+
+
+def _are_apart(shift: Expr) -> bool:
+    """Whether two fields that follow each other lie in the two halves of a word."""
+    terms = affine(uncast(shift)).terms if uncast(shift).dtype is INDEX else {}
+    return any(step == 16 and _operands(term, "mod")[1] == Const(2) for term, step in terms.items())
 
 
 def _tidied(node: Expr) -> Expr | None:

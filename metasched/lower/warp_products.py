@@ -43,6 +43,7 @@ from metasched.ir.trees import (
 from metasched.lower.fragments import AtomProduct, exchanged, in_registers, is_exchange, own_elements, touches_fragment
 
 _GROUP_ROWS, _ROW_THREADS = 8, 4  # a register holds part of a row, for each row of a group
+_POWERS = [2**n for n in range(8)]
 
 
 def lower_warp_products(kernel: Body, target: Target) -> Body:
@@ -102,19 +103,25 @@ class _Operand:
         has_whole_rows = self.tile.shape[-1] * self.tile.dtype.itemsize % VECTOR_BYTES == 0
         return self.tile.scope == "shared" and has_whole_rows and (self.runs_along_k or self.tile.dtype.is_half)
 
-    @property
-    def vector(self) -> int:
-        """How many elements in a row one load can give: more than it holds, if they are packed."""
-        most = self.depth // _ROW_THREADS
-        moving = [access for access in accesses(self.element) if self.k in variables(access)]
-        counts = (n for n in (128, 64, 32, 16, 8, 4, 2) if most % n == 0 and moving)
-        return next((n for n in counts if all(_is_one_load(access, self.k, n) for access in moving)), 1)
+    def uses_ldmatrix(self, run: int) -> bool:
+        return self.suits_ldmatrix and run == self.per_register
+
+    def vector(self, run: int) -> int:
+        """How many of a thread's elements in a row one load can give: more than it holds, if they are packed."""
+        own, most = Var("own"), self.depth // _ROW_THREADS
+        reads = (access for access in accesses(self.element) if self.k in variables(access))
+        offsets = {substitute(ravel(x.indices, x.buffer.shape), {self.k: _along(own, ZERO, run)}): x for x in reads}
+        counts = (n for n in _POWERS[::-1] if most % n == 0 and offsets)
+        return next((n for n in counts if all(_is_one_load(*each, own, n) for each in offsets.items())), 1)
+
+    def loads(self, run: int) -> float:
+        """Of a thread, for each of its elements along the sum."""
+        return self.rows / (4 * self.per_register if self.uses_ldmatrix(run) else self.vector(run))
 
     def by_elements(self, lane: Var, run: int) -> Body:
-        """Each thread takes `run` elements of a row at a time."""
-        turn, group, within, width = Var("turn"), Var("group"), Var("v"), math.gcd(self.vector, run)
+        turn, group, within, width = Var("turn"), Var("group"), Var("v"), self.vector(run)
         own, each = turn * width + within, self.per_register
-        k = (own // run * _ROW_THREADS + lane % _ROW_THREADS) * run + own % run
+        k = _along(own, lane, run)
         value = substitute(self.element, {self.row: group * _GROUP_ROWS + lane // _ROW_THREADS, self.k: k})
         place = own // (2 * each), group // self.groups, own // each % 2, group % self.groups, own % each
         vector = loop_nest([(within, width)], (Store(self.registers.at(*place), value),), VECTORIZED)
@@ -146,14 +153,18 @@ class _Operand:
         return op("address", self.registers.at(step, instruction, 0, 0, 0))
 
 
-def _is_one_load(access: Access, k: Var, count: int) -> bool:
-    """Whether the first `count` values of k read one vector, each element of which may serve several."""
-    offset = ravel(access.indices, access.buffer.shape)
-    offset = substitute(offset, {var: ZERO for var in variables(offset) if var is not k})
-    form = affine(simplify(offset, Ranges.of_extents({k: count})))
-    moving = {term: step for term, step in form.terms.items() if k in variables(term)}
-    sharers = (n for n in range(1, count) if count // n * access.dtype.itemsize <= VECTOR_BYTES)
-    return not moving or any(moving == {k // n if n > 1 else k: 1} for n in sharers)
+def _along(own: Expr, lane: Expr, run: int) -> Expr:
+    """Where along the sum a thread's element is, if it takes `run` of a row at a time."""
+    return (own // run * _ROW_THREADS + lane % _ROW_THREADS) * run + own % run
+
+
+def _is_one_load(offset: Expr, read: Access, own: Var, count: int) -> bool:
+    """Whether a thread's first `count` elements come from one vector, each element of which may serve several."""
+    offset = substitute(offset, {var: ZERO for var in variables(offset) if var is not own})
+    form = affine(simplify(offset, Ranges.of_extents({own: count})))
+    moving = {term: step for term, step in form.terms.items() if own in variables(term)}
+    sharers = (n for n in _POWERS if n < count and count // n * read.dtype.itemsize <= VECTOR_BYTES)
+    return not moving or any(moving == {own // n if n > 1 else own: 1} for n in sharers)
 
 
 class _Lowering:
@@ -210,12 +221,14 @@ class _Lowering:
         atom, loops, accumulator, *_ = product
         (a, b), (step, i, j) = self.operands(product), map(Var, ("step", "i", "j"))
         is_in_order = a.is_held or a.tile.scope == b.tile.scope == "shared"
-        run = a.per_register if is_in_order else math.lcm(a.vector, b.vector, a.per_register)
+        runs = (n for n in _POWERS if n >= a.per_register and a.depth // _ROW_THREADS % n == 0)
+        run = a.per_register if is_in_order else min(runs, key=lambda n: a.loads(n) + b.loads(n))
         body: list[Stmt] = []
         for operand in (b,) if a.is_held else (a, b):
-            uses_ldmatrix = operand.suits_ldmatrix and run == operand.per_register
             body.append(Alloc(operand.registers))
-            body += operand.by_ldmatrix(self.lane) if uses_ldmatrix else operand.by_elements(self.lane, run)
+            body += (
+                operand.by_ldmatrix(self.lane) if operand.uses_ldmatrix(run) else operand.by_elements(self.lane, run)
+            )
         corner = substitute(accumulator, {loops[0].var: i * atom.m, loops[1].var: j * atom.min_n})
         attrs = {"bfloat16": a.tile.dtype is DType.BFLOAT16, "compensated": atom.math == "3xtf32"}
         call = Call("mma", (op("address", corner), a.address(step, i), b.address(step, j)), attrs)

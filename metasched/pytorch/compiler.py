@@ -30,12 +30,12 @@ from metasched.pytorch.aten.terms import Order
 from metasched.pytorch.budget import QUICK_SECONDS, Model, seconds_of
 from metasched.pytorch.dynamo import Part, model_of, part_of
 from metasched.pytorch.layouts import laid_out
-from metasched.pytorch.masks import drop_null_masks
+from metasched.pytorch.masks import drop_plain_masks
 from metasched.pytorch.nodes import reason_of, traced_order
 from metasched.pytorch.pieces import Piece
 from metasched.pytorch.precision import settings_of
 from metasched.pytorch.progress import shown_progress
-from metasched.pytorch.report import Report
+from metasched.pytorch.report import Report, times_of
 from metasched.pytorch.rewrite import Rewrite
 from metasched.pytorch.variants import Compiled, Run, State, Variants
 from metasched.pytorch.warm import Settled, Traced, digests, key_of
@@ -51,9 +51,9 @@ def backend(
 ) -> Any:
     """For `torch.compile(model, backend="metasched")`, with PyTorch's `mode` or with `options`."""
     model, part = _MODELS.setdefault(model_of(module), Model(seconds_of(mode or "default"))), part_of(module)
-    compiler = _Compiler(dict(options or {}), model, part)
+    compiler = Compiler(dict(options or {}), model, part)
     try:
-        drop_null_masks(module)
+        drop_plain_masks(module)
         if (key := key_of(module, example_inputs)) and (known := Traced.found(key)):
             return torch.no_grad()(compiler.runner(known))
 
@@ -82,7 +82,7 @@ def _print_summary(report: Report) -> None:
     print(report.summary, file=sys.stderr)
 
 
-class _Compiler:
+class Compiler:
     """Serves one graph of Dynamo's. Its backward graph is tuned with the forward one, under the same budget."""
 
     def __init__(self, options: dict[str, Any], model: Model, part: Part) -> None:
@@ -164,7 +164,7 @@ class _Compiler:
             return plain, lambda: plain
 
         def settled() -> Run:
-            self._report_on(kind, rewrite.pieces, left := dict(rewrite.left()))
+            self._report_on(kind, tried, left := dict(rewrite.left()))
             with suppress(Exception):  # the pieces are then called one by one
                 joined = rewrite.module()
                 if keep and all(piece.has_raced and not piece.symbols for piece in tried):
@@ -174,6 +174,20 @@ class _Compiler:
             return first
 
         return first, settled
+
+    def tried(self, module: GraphModule, inputs: Sequence[torch.Tensor]) -> Rewrite:
+        """Runs an inference graph once. Its pieces stay even if they are slower, for where there will be no PyTorch."""
+        rewrite = Rewrite(module, ())
+        if rewrite.left():
+            return rewrite
+        self._provide(pieces := rewrite.pieces)
+        for piece in pieces:
+            piece.use(self._kernels[piece.device])
+            piece.is_needed = True
+        self._note_uses("inference", pieces)
+        rewrite.module()(*inputs)
+        self._report_on("inference", pieces, rewrite.left())
+        return rewrite
 
     def _resumed(self, settled: Settled) -> Run | None:
         """None unless the database still gives the kernels with which its pieces were tried."""
@@ -187,7 +201,7 @@ class _Compiler:
             piece.use(self._kernels[piece.device])
         if self._unreported:  # otherwise the database has it all
             self._note_uses("inference", settled.pieces)
-        self._report_on("inference", [piece for piece in settled.pieces if piece.has_won], settled.left)
+        self._report_on("inference", settled.pieces, settled.left)
         settled.module.real_recompile()
         run: Run = settled.module.forward
         return run
@@ -256,11 +270,11 @@ class _Compiler:
         return [(kernel, count) for kernel, count in found if isinstance(kernel, Kernel)]
 
     def _report_on(self, kind: str, pieces: list[Piece], left: Mapping[str, int]) -> None:
-        taken = self._taken(pieces)
+        taken = self._taken([piece for piece in pieces if piece.failure is None])
         tuned = self._unreported & {kernel.workload.key for kernel, _ in taken}
         self._unreported -= tuned
         if self._report:
-            self._report(Report(kind, taken, left, len(tuned)))
+            self._report(Report(kind, taken, left, len(tuned), times_of(pieces)))
 
 
 def _kernel_or_reason(result: Result | BaseException) -> Kernel | str:

@@ -20,7 +20,7 @@ from metasched.compute.workload import Workload
 from metasched.ir.dtype import BOOL, DType
 from metasched.ir.expr import Access, Buffer, unravel
 from metasched.ir.extent import is_fixed, larger
-from metasched.pytorch.aten.anchors import ANCHORS
+from metasched.pytorch.aten.anchors import ANCHORS, Anchor
 from metasched.pytorch.aten.calls import AtenCall, dtype_for
 from metasched.pytorch.aten.interpreter import Interpreter
 from metasched.pytorch.aten.sorting import SORTS
@@ -60,7 +60,7 @@ class Translation:
     def __init__(self, excerpt: Subgraph, sizes: Sizes) -> None:
         self.steps: list[WorkloadStep] = []
         self._count, self._arrays = len(excerpt.inputs), dict[Buffer, int]()
-        self._factors: dict[tuple[int | Term, tuple[int, ...]], Tensor] = {}
+        self._factors: dict[tuple[int, tuple[int, ...]], Tensor] = {}
         self._products: list[Tensor] = []
         self._heading, self._has_bias, self._is_chain = "", False, excerpt.is_chain
         values = {node: evaluated(extent_of(traced(node)), sizes) for node in excerpt.settings} | {
@@ -73,11 +73,9 @@ class Translation:
         self.orders = [x.order if wanted is None else wanted for x, wanted in zip(terms, excerpt.outputs.values())]
         # An epilogue stores its elements where its product has them.
         own = [term.order for term in terms] if self._products else self.orders
-        rounds = any(allows and allows() for allows in map(tf32_setting, excerpt.nodes))
         old = values[excerpt.updated] if excerpt.updated else None
         updated = old.lies_in(own[0]) if isinstance(old, Term) else None
-        math = ["tf32"] * rounds + ["permutes"] * any(node.target in SORTS for node in excerpt.nodes)  # it is alone
-        made = self._step(list(zip(terms, own)), self._title(excerpt.nodes), math, updated)
+        made = self._step(list(zip(terms, own)), self._title(excerpt.nodes), excerpt.nodes, updated)
         stored = (self._term(array, term.shape, order, term.dtype) for array, term, order in zip(made, terms, own))
         self.results = list(map(self._dense, stored, self.orders))
         if interpreter.checks:
@@ -100,14 +98,11 @@ class Translation:
             chained = anchor.in_chain()
             self._products += [] if self._is_chain else tensors_under(chained.value)[:1]
             return Term.of(call.shape, call.dtype, lambda *index: anchor.finished(chained[index], index))
-        keys = anchor.keys | {"dtype": anchor.operands[0][0].dtype}
-        plain = describe(anchor.op, keys | {"out_dtype": "float32"}).workload
-        (left, right), result = plain.inputs, plain.outputs[0]
-        if [x.size for x in (left, right, result)] != [*(x.size for x, _ in anchor.operands), call.size]:
-            raise Unsupported("its windows do not cover its input")
+        plain = operator_of(anchor, call)
+        result = plain.outputs[0]
         if anchor.op == "gemm":
-            left, right = (self._factor(*x, like, anchor.is_packed) for x, like in zip(anchor.operands, plain.inputs))
-            result = matmul(left, right, keys["layout"])
+            left, right = (self._factor(*x, like) for x, like in zip(anchor.operands, plain.inputs))
+            result = matmul(left, right, anchor.keys["layout"])
         else:
             self._arrays |= zip(plain.inputs, (self._dense(term, order) for term, order in anchor.operands))
         self._products.append(result)
@@ -116,34 +111,27 @@ class Translation:
         product = Term.in_memory(result, call.shape, anchor.order, call.dtype)
         return Term.of(call.shape, call.dtype, lambda *index: anchor.finished(product[index], index))
 
-    def _factor(self, term: Term, order: Order, like: Tensor, is_packed: bool) -> Tensor:
-        """A stage, if it is decoded, and otherwise a dense array. Two products may share one."""
-        if is_packed or not isinstance(term.value, Access):
-            return self._factors.setdefault((term, like.shape), term.stored(order, "factor"))
+    def _factor(self, term: Term, order: Order, like: Tensor) -> Tensor:
+        """A stage, if it is decoded, and otherwise a dense array, which two products may share."""
+        if not isinstance(term.value, Access):
+            return term.stored(order, "factor")
         array = self._dense(term, order)
         self._arrays[tensor := self._factors.setdefault((array, like.shape), like)] = array
         return tensor
 
     def _step(
-        self, results: list[tuple[Term, Order]], title: str, math: Sequence[str] = (), updated: Buffer | None = None
+        self, results: list[tuple[Term, Order]], title: str, nodes: Sequence[Node] = (), updated: Buffer | None = None
     ) -> list[int]:
         outputs: list[Tensor] = []
         for term, order in results:
-            tensor = term.lies_in(order)
-            is_own = isinstance(tensor, Tensor) and tensor.body is not None and tensor not in outputs
-            outputs.append(tensor if is_own and isinstance(tensor, Tensor) else term.stored(order, "out"))
+            outputs.append(own_stage(term, order, outputs))
         tensors = tensors_under(*(tensor.at() for tensor in outputs))
-        products, stages = [x for x in self._products if x in tensors], [x for x in tensors if x.body is not None]
-        # Rules know scans and scatters by their form, which other shapes would hide.
-        sparse = [x for x in stages if x.definition.scan or x.definition.scatter]
-        scatters = [x for x in sparse if x.definition.scatter]
-        whole = [*products, *sparse, *(x for x in stages if not x.definition.reads.isdisjoint(scatters))]
-        fixed = tensors_under(*(tensor.at() for tensor in (*whole, *(outputs if updated else ()))))
-        if any(x.dtype.is_float for x in scatters) and not torch.are_deterministic_algorithms_enabled():
-            math = [*math, "atomic"]
+        products = [x for x in self._products if x in tensors]
+        whole = *products, *known_by_form(tensors), *(outputs if updated else ())
+        fixed = tensors_under(*(tensor.at() for tensor in whole))
         inputs = [tensor for tensor in dict.fromkeys([*fixed, *tensors]) if tensor.body is None]
         updates = dict(zip(outputs, (x for x in inputs if x is updated)))
-        workload = factored(Workload(inputs, outputs, title, math="+".join(math) or "ieee", updates=updates), fixed)
+        workload = factored(Workload(inputs, outputs, title, math=liberties_of(nodes, tensors), updates=updates), fixed)
         if not products:
             largest = max((*workload.outputs, *workload.inputs), key=lambda tensor: tensor.size)
             shape = "x".join(str(n) if is_fixed(n) else f"({n})" for n in largest.shape)
@@ -161,6 +149,40 @@ class Translation:
             + [name_of(node) for node in calls if not self._heading or node not in anchors[:1]]
         )
         return " then ".join(filter(None, (self._heading, names)))
+
+
+def operator_of(anchor: Anchor, call: AtenCall) -> Workload:
+    """The built-in operator that computes it from dense operands, in float32."""
+    plain = describe(anchor.op, anchor.keys | {"dtype": anchor.operands[0][0].dtype, "out_dtype": "float32"}).workload
+    if [x.size for x in (*plain.inputs, *plain.outputs)] != [*(x.size for x, _ in anchor.operands), call.size]:
+        raise Unsupported("its windows do not cover its input")
+    return plain
+
+
+def own_stage(term: Term, order: Order, taken: Sequence[Tensor], keeps_shape: bool = False) -> Tensor:
+    """One that holds the term in this order, and can be an output beside those."""
+    tensor = term.lies_in(order)
+    if not isinstance(tensor, Tensor) or tensor.body is None or tensor in taken:
+        return term.stored(order, "out")
+    return term.stored(order, "out") if keeps_shape and tensor.shape != term.shape else tensor
+
+
+def known_by_form(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Scans, scatters and the readers of those. Other shapes would hide their form from the rules."""
+    stages = [x for x in tensors if x.body is not None]
+    scatters = [x for x in stages if x.definition.scatter]
+    return [x for x in stages if x.definition.scan or x in scatters or not x.definition.reads.isdisjoint(scatters)]
+
+
+def liberties_of(calls: Sequence[Node], tensors: Sequence[Tensor]) -> str:
+    """The `math` that PyTorch's settings allow. A sort is alone in its workload."""
+    adds_floats = any(x.body is not None and x.definition.scatter and x.dtype.is_float for x in tensors)
+    allowed = {
+        "tf32": any(allows and allows() for allows in map(tf32_setting, calls)),
+        "permutes": any(call.target in SORTS for call in calls),
+        "atomic": adds_floats and not torch.are_deterministic_algorithms_enabled(),
+    }
+    return "+".join(word for word, is_allowed in allowed.items() if is_allowed) or "ieee"
 
 
 def _all_hold(checks: list[Term]) -> Term:

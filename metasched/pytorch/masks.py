@@ -1,7 +1,7 @@
-"""Takes from attention a constant mask that hides nothing.
+"""Takes from attention a constant mask that hides nothing, or just what a causal one does.
 
-While a model is traced it cannot look at its mask, so it passes one, which keeps attention from PyTorch's fast kernels.
-This works on Dynamo's graph, since that choice is made before there is an ATen graph.
+While a model is traced it cannot look at its mask, so it passes one, with which no kernel can skip tiles.
+This works on Dynamo's graph, since PyTorch chooses its own kernel by the mask before there is an ATen graph.
 """
 
 from contextlib import suppress
@@ -16,36 +16,63 @@ from torch.utils._pytree import tree_leaves
 
 from metasched.pytorch.nodes import Unsupported, is_repeatable
 
-_ATTENTION, _MASK_PLACE = torch.nn.functional.scaled_dot_product_attention, 3
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
+_PARAMETERS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 
 
-def drop_null_masks(module: GraphModule) -> None:
-    hides_nothing = cache(lambda mask: isinstance(mask, Node) and _hides_nothing(module, mask))
+def drop_plain_masks(module: GraphModule) -> None:
+    seen_by = cache(lambda mask: _seen(module, mask))
     for node in (node for node in module.graph.nodes if node.target is _ATTENTION):
-        if len(node.args) > _MASK_PLACE and hides_nothing(node.args[_MASK_PLACE]):
-            node.update_arg(_MASK_PLACE, None)
-        elif hides_nothing(node.kwargs.get("attn_mask")):
-            node.update_kwarg("attn_mask", None)
+        given = dict(zip(_PARAMETERS, node.args)) | node.kwargs
+        if not isinstance(mask := given.get("attn_mask"), Node) or (seen := seen_by(mask)) is None:
+            continue
+        lengths = tuple(_example(given[name]).shape[-2] for name in ("query", "key"))
+        if seen.all():
+            node.args, node.kwargs = (), given | {"attn_mask": None}
+        elif all(type(x) is int for x in lengths) and seen.shape[-2:] == lengths and _is_causal(seen):
+            node.args, node.kwargs = (), given | {"attn_mask": None, "is_causal": True}
     module.recompile()
 
 
-def _hides_nothing(module: GraphModule, mask: Node) -> bool:
+def _is_causal(seen: torch.Tensor) -> bool:
+    return bool(torch.equal(seen, torch.ones_like(seen).tril()))
+
+
+def _example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _seen(module: GraphModule, mask: Node) -> torch.Tensor | None:
+    """Which scores it leaves as they are. None unless it is a constant, and makes all others -∞."""
     calls = [mask]
     for call in calls:
         calls += [each for each in call.all_input_nodes if each not in calls]
-    # Any other user might write to it.
-    others = (user for call in calls for user in call.users if user not in calls and user.target is not _ATTENTION)
-    if any(others) or any(call.op not in ("call_function", "call_method") for call in calls):
-        return False
+    if any(call.op not in ("call_function", "call_method") for call in calls):
+        return None
     interpreter = Interpreter(module)
     # Whatever fails here, the model may know how to do: it keeps its mask.
     with suppress(Exception), unset_fake_temporarily():
+        others = (user for call in calls for user in call.users if user not in calls and user.target is not _ATTENTION)
+        if any(others) and _is_written(module, calls):
+            return None
         with _OnlyRepeatable():
             for call in sorted(calls):
                 interpreter.env[call] = interpreter.run_node(call)
-        value = interpreter.env[mask]
-        return bool(value.all() if value.dtype is torch.bool else not value.any())
-    return False
+        if (value := interpreter.env[mask]).dtype is torch.bool:
+            return value
+        return value == 0 if ((value == 0) | value.isneginf()).all() else None
+    return None
+
+
+def _is_written(module: GraphModule, calls: list[Node]) -> bool:
+    """Whether any call of the graph may write to the memory of these."""
+
+    def tensors(nodes: Any) -> list[torch.Tensor]:
+        return [x for x in tree_leaves(list(map(_example, nodes))) if isinstance(x, torch.Tensor)]
+
+    memories = {x.untyped_storage()._cdata for x in tensors(calls)}
+    is_opaque = any(isinstance(x.target, torch._ops.HigherOrderOperator) for x in module.graph.nodes)
+    return is_opaque or any(x._version for x in tensors(module.graph.nodes) if x.untyped_storage()._cdata in memories)
 
 
 class _OnlyRepeatable(TorchDispatchMode):  # type: ignore[misc]

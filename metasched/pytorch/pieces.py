@@ -107,6 +107,8 @@ class Piece:
         self.orders = list(map(traced_order, excerpt.outputs))
         self.failure: str | None = None  # why it is left to PyTorch
         self.is_checked = self.has_won = False
+        self.is_needed = False  # even if it is slower than PyTorch
+        self.race: tuple[trials.Time, trials.Time] | None = None
         self.arguments: list[tuple[int, Arrangement]] = []
         # By the values at which they serve, or by None for all.
         self._translations: dict[Values | None, Translation] = {}
@@ -160,6 +162,13 @@ class Piece:
                 self._kernels[workload.key] = found
             else:
                 self.failure = found
+
+    @property
+    def first_kernels(self) -> list[Kernel]:
+        """For each step, that of the sizes of the first call. None, unless all were found."""
+        steps = next(iter(self._translations.values())).steps if self._translations else []
+        workloads = [step.workload.instances[0] for step in steps]
+        return [self._kernels[x.key] for x in workloads] if all(x.key in self._kernels for x in workloads) else []
 
     @property
     def fixed(self) -> SizedPiece:
@@ -222,7 +231,8 @@ class Piece:
         trial = trials.Trial(self._sparing(ours), self._sparing(theirs), self.place, self.is_checked)
         limit = max(trials.limit_of(workload) for workload in self.workloads)
         if trial.checked(inputs, limit, self._may_redraw):
-            self.failure = trial._replace(ours=ours, theirs=theirs).lost(self._with_copy(inputs))
+            self.race = trial._replace(ours=ours, theirs=theirs).raced(self._with_copy(inputs))
+            self.failure = None if self.is_needed else trial.lost(*self.race)
             self.has_won = self.failure is None
 
     def _launched(self, program: SizedPiece, *inputs: Any) -> list[torch.Tensor]:

@@ -99,9 +99,11 @@ class Plan:
                 for x in pieces[node].fixed.launches:
                     steps += steps_of(x.kernel, [arrays[number] for number in (*x.reads, *x.outputs)], aliases)
         self.steps = with_bundles(steps)
-        arena = Arena(self.steps, len(inputs) + len(copied) + len(leaving))
+        self.arena = arena = Arena(self.steps, len(inputs) + len(copied) + len(leaving))
         self._launch = arena.launcher(self._library.device)
         self._makers, self._views = self._allocation(leaving, layout.outputs)
+        self.copies_inputs = bool(copied)
+        self.result_bases = [len(inputs) + len(copied) + home for home, _ in self._views]  # of the outputs
         if arena.nbytes:
             self._makers.append(self._library.maker((arena.nbytes,), DType.UINT8))
 

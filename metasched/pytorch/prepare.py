@@ -1,20 +1,17 @@
 """Rewrites of a graph that let more of it become pieces."""
 
 import operator
-from collections import defaultdict
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from metasched.pytorch.nodes import arguments_of, aten, inserted, is_float_tensor, results_of, shape_of, traced
+from metasched.pytorch.nodes import Shape, arguments_of, aten, inserted, is_float_tensor, results_of, shape_of, traced
 from metasched.pytorch.repeats import merge_repeats
 from metasched.pytorch.sorts import simplify_sorts
 
 _FIXED_BATCH_NORMS = aten._native_batch_norm_legit_no_training.default, aten._batch_norm_no_update.default
 _STATISTICS = "weight", "bias", "running_mean", "running_var"
 _PRODUCTS = aten.convolution.default, aten.mm.default, aten.addmm.default
-_MOST_ALONE = 16  # so many launches take as long as PyTorch's calls for any number of batch norms
 
 
 def prepare(graph: Graph) -> None:
@@ -61,31 +58,18 @@ def _replace(old: Node, new: Node) -> None:
 
 
 def _fold_batch_norms(graph: Graph) -> None:
-    """Makes an epilogue of each that follows a product.
-
-    Each of a few gets its scale and shift from a kernel of its own. For many, a few of PyTorch's calls give them all.
-    """
-    alike = defaultdict[tuple[Any, ...], list[Node]](list)
-    for node in filter(_is_foldable, graph.nodes):
-        given = arguments_of(node)
-        alike[given["eps"], traced(given["input"]).device].append(node)
-    for (eps, _), norms in alike.items():
-        for together in [norms] if len(norms) > _MOST_ALONE else [[norm] for norm in norms]:
-            _fold(graph, together, eps)
-
-
-def _fold(graph: Graph, norms: list[Node], eps: float) -> None:
-    vectors = [arguments_of(norm)[key] for key in _STATISTICS for norm in norms]
-    images = [norm.args[0] for norm in norms]
-    shapes = [(shape_of(image)[1], *[1] * (len(shape_of(image)) - 2)) for image in images]
-    values = [traced(images[0]).new_empty(shape, dtype=torch.float32) for shape in shapes * 2]
-    with graph.inserting_before(norms[0]):
-        folded = inserted(graph, values, scales_and_shifts, vectors, eps, shapes)
-        parts = [inserted(graph, value, operator.getitem, folded, at) for at, value in enumerate(values)]
-    for norm, image, scale, shift in zip(norms, images, parts, parts[len(norms) :]):
+    """Makes an epilogue of each that follows a product. All scales and shifts come first, to share launches."""
+    start = next((node for node in graph.nodes if node.op != "placeholder"), None)
+    for norm in list(filter(_is_foldable, graph.nodes)):
+        given = arguments_of(norm)
+        image, vectors, result = given["input"], [given[key] for key in _STATISTICS], results_of(norm)[0]
+        shape = shape_of(image)[1], *[1] * (len(shape_of(image)) - 2)
+        values = [traced(image).new_empty(shape, dtype=torch.float32) for _ in range(2)]
+        with graph.inserting_before(start):
+            folded = inserted(graph, values, scales_and_shifts, *vectors, given["eps"], shape)
+            parts = [inserted(graph, value, operator.getitem, folded, at) for at, value in enumerate(values)]
         with graph.inserting_before(norm):
-            result = results_of(norm)[0]
-            _replace(result, inserted(graph, traced(result), scale_and_shift, image, scale, shift))
+            _replace(result, inserted(graph, traced(result), scale_and_shift, image, *parts))
         graph.erase_node(norm)
 
 
@@ -100,13 +84,12 @@ def _is_foldable(node: Node) -> bool:
     return are_floats and all(vector.op == "placeholder" for vector in vectors)
 
 
-def scales_and_shifts(vectors: list[torch.Tensor], eps: float, shapes: list[tuple[int, ...]]) -> list[torch.Tensor]:
+def scales_and_shifts(
+    weight: torch.Tensor, bias: torch.Tensor, mean: torch.Tensor, variance: torch.Tensor, eps: float, shape: Shape
+) -> list[torch.Tensor]:
     """Computed at each call, so that changes to the parameters count however they were made."""
-    weight, bias, mean, variance = torch.cat(vectors).float().view(len(_STATISTICS), -1)
-    scale = weight * torch.rsqrt(variance + eps)
-    channels = [shape[0] for shape in shapes]
-    parts = *scale.split(channels), *torch.addcmul(bias, mean, scale, value=-1).split(channels)
-    return [part.view(shape) for part, shape in zip(parts, shapes * 2)]
+    scale = weight * torch.rsqrt(variance.float() + eps)
+    return [scale.view(shape), (bias - mean * scale).view(shape)]
 
 
 def scale_and_shift(x: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:

@@ -89,6 +89,13 @@ class Rewrite:
 
     def module(self) -> GraphModule:
         """Pieces that have won their trials are joined into runs. So there is a better module after the first call."""
+        graph, calls = self.with_pieces()
+        join_runs(graph, calls)
+        graph.lint()
+        return GraphModule(self._root, graph)
+
+    def with_pieces(self) -> tuple[Graph, dict[Node, Piece]]:
+        """A new graph, and the piece of each call that has one."""
         graph, copies = Graph(), dict[Node, Node]()
         uses, calls = {use.region.calls[-1]: use for use in self._uses}, dict[Node, Piece]()
         flags, late_flags, done = list[Node](), list[Node](), set[Node]()
@@ -126,9 +133,7 @@ class Rewrite:
         if late_flags:  # a scatter passes over its own bad indices, so those can wait
             with graph.inserting_before(exits[-1]):
                 inserted(graph, None, require_in_range, *late_flags)
-        join_runs(graph, calls)
-        graph.lint()
-        return GraphModule(self._root, graph)
+        return graph, calls
 
 
 def _value_of(symbol: Any, graph: Graph) -> Node:

@@ -66,13 +66,14 @@ class Trial(NamedTuple):
                 self._compared(_with_floats(inputs, self._drawing(-1, 1)), limit)
         return True
 
-    def lost(self, inputs: Sequence[Any]) -> str | None:
-        """What PyTorch's calls cost the host counts against them. Our kernels will be launched from native code."""
+    def raced(self, inputs: Sequence[Any]) -> tuple["Time", "Time"]:
+        """Ours, and then theirs."""
         with self._selected():
-            ours, theirs = (timed(function, inputs, self.device) for function in (self.ours, self.theirs))
-        if max(theirs) * _MARGIN + _LEAD_US[self.device.type] >= ours.device_us:
-            return None
-        return SLOWER
+            return timed(self.ours, inputs, self.device), timed(self.theirs, inputs, self.device)
+
+    def lost(self, ours: "Time", theirs: "Time") -> str | None:
+        """What PyTorch's calls cost the host counts against them. Our kernels will be launched from native code."""
+        return None if max(theirs) * _MARGIN + _LEAD_US[self.device.type] >= ours.device_us else SLOWER
 
     def _selected(self) -> AbstractContextManager[object]:
         selected: AbstractContextManager[object] = (

@@ -1,9 +1,11 @@
 """Builds a page as a tree, so that no text can become markup."""
 
 from collections.abc import Iterable
-from xml.etree.ElementTree import Element
+from importlib.resources import files
+from xml.etree.ElementTree import Element, tostring
 
 Content = Element | str | None
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def tag(name: str, /, *content: Content, **attributes: object) -> Element:
@@ -18,6 +20,19 @@ def tag(name: str, /, *content: Content, **attributes: object) -> Element:
         elif part:
             element.text = (element.text or "") + part
     return element
+
+
+def document(title: str, *content: Content) -> str:
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("title", title),
+        tag("style", files("metasched.reporting").joinpath("style.css").read_text()),
+    )
+    page = tag("html", head, tag("body", *content), lang="en")
+    return f"<!DOCTYPE html>\n{tostring(page, 'unicode', method='html')}\n"
 
 
 def table(heads: Iterable[str], rows: Iterable[Iterable[Content]], kind: str) -> Element:

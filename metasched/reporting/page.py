@@ -1,33 +1,22 @@
 """Lays the page out: an overview, and a section for each workload on each device."""
 
 from collections.abc import Sequence
-from importlib.resources import files
-from xml.etree.ElementTree import Element, tostring
+from xml.etree.ElementTree import Element
 
 from metasched.reporting import figures
-from metasched.reporting.markup import Content, table, tag
+from metasched.reporting.markup import Content, document, table, tag
 from metasched.reporting.searches import Search
 from metasched.units import duration
 from metasched.vendor import ORIGINS
 from metasched.version import VERSION
-
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def page(db: str, searches: Sequence[Search]) -> str:
     devices = list(dict.fromkeys(str(each.summary.device) for each in searches))
     rooflines = (figures.roofline(x, [each for each in searches if each.summary.device == x]) for x in devices)
     trials = sum(each.summary.trials for each in searches)
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("title", f"metasched: {db}"),
-        tag("style", files("metasched.reporting").joinpath("style.css").read_text()),
-    )
-    body = tag(
-        "body",
+    return document(
+        f"metasched: {db}",
         tag("h1", "Tuning report"),
         tag("p", f"{trials:,} trials from {db}, by metasched {VERSION}", kind="quiet"),
         _overview(searches, has_devices=len(devices) > 1),
@@ -35,7 +24,6 @@ def page(db: str, searches: Sequence[Search]) -> str:
         tag("div", *rooflines, kind="figures"),
         *(_section(number, search) for number, search in enumerate(searches, 1)),
     )
-    return f"<!DOCTYPE html>\n{tostring(tag('html', head, body, lang='en'), 'unicode', method='html')}\n"
 
 
 def _overview(searches: Sequence[Search], has_devices: bool) -> Element:

@@ -12,7 +12,7 @@ class Arena:
     """`number` is that of its address, which is the last among a call's."""
 
     def __init__(self, steps: Sequence[Step], number: int) -> None:
-        self._steps, self._number = steps, number
+        self._steps, self.number = steps, number
         self._offsets = packed([[x for x, _ in step.operands if isinstance(x, Temporary)] for step in steps])
         self.nbytes = max((offset + temporary.nbytes for temporary, offset in self._offsets.items()), default=0)
 
@@ -20,7 +20,7 @@ class Arena:
         memory, offset = place
         if isinstance(memory, int):
             return Operand(memory, offset)
-        return Operand(self._number, self._offsets[memory] + offset)
+        return Operand(self.number, self._offsets[memory] + offset)
 
     def launcher(self, device: int | None) -> Launcher:
         calls = []

@@ -36,9 +36,7 @@ def test_a_network_trains_as_in_eager_and_a_second_run_tunes_nothing(name, devic
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("are_many", [False, True])
-def test_inference_fuses_norms_and_residuals_and_sees_new_weights(device, db, monkeypatch, are_many):
-    monkeypatch.setattr("metasched.pytorch.prepare._MOST_ALONE", 1 if are_many else 2)
+def test_inference_fuses_norms_and_residuals_and_sees_new_weights(device, db):
     model, x = ConvNet().eval().to(device), torch.randn(4, 3, 10, 10, device=device)
     ours, reports = compiled(model, db=db, trials=1, origins=["generated"])
     with torch.no_grad():
@@ -46,7 +44,7 @@ def test_inference_fuses_norms_and_residuals_and_sees_new_weights(device, db, mo
         for tensor in model.block[0].weight, model.block[1].running_var:
             tensor.data.mul_(2)
         assert_agree(ours(x), model(x))
-    assert steps(reports).count("scales_and_shifts") == (0 if are_many else 2)
+    assert steps(reports).count("scales_and_shifts") == 2
     assert [step for step in steps(reports) if step != "scales_and_shifts"] == [
         "conv2d scale_and_shift+relu",
         "max_pool2d_with_indices",
@@ -54,8 +52,7 @@ def test_inference_fuses_norms_and_residuals_and_sees_new_weights(device, db, mo
         "mean",
         "gemm bias",
     ]
-    assert reports[0].left == ({"scales_and_shifts": 1} if are_many else {})
-    assert "1 × " in str(reports[0]) and ("scales_and_shifts × 1" in reports[0].summary) == are_many
+    assert not reports[0].left and "1 × " in str(reports[0]) and "left to PyTorch: nothing" in reports[0].summary
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -181,17 +178,33 @@ def written_to():
         (lambda: torch.arange(5) * 0.0, True),
         (lambda: torch.arange(5) >= 2, False),
         (lambda: torch.arange(5) + torch.rand(5) >= 1e-9, False),
+        (lambda: torch.arange(5) <= torch.arange(5)[:, None], True),
+        (lambda: torch.arange(5) <= torch.arange(5)[:, None] + 1, False),
+        (lambda: torch.arange(5) >= torch.arange(5)[:, None], False),
         (written_to, False),
         (rounded_by_autocast, False),
     ],
 )
-def test_only_a_constant_mask_that_hides_nothing_is_dropped(mask, is_dropped, untuned):
+def test_only_a_constant_mask_that_hides_nothing_or_is_causal_is_dropped(mask, is_dropped, untuned):
     def attend(x):
         return F.scaled_dot_product_attention(x, x, x, mask().expand(5, 5))
 
     ours, reports = compiled(attend)
     assert_agree(ours(x := torch.randn(1, 2, 5, 8)), attend(x))
     assert ("arange" not in str([*reports[0].left, *steps(reports)])) == is_dropped
+
+
+@pytest.mark.parametrize("write", [None, lambda x: x[3:].zero_(), lambda x: x.data.neg_()])
+def test_a_causal_mask_is_known_though_others_read_its_positions(write, untuned):
+    def attend(x):
+        positions = torch.arange(5)
+        if write:
+            write(positions)
+        return F.scaled_dot_product_attention(x * positions[:, None], x, x, positions <= positions[:, None])
+
+    ours, reports = compiled(attend)
+    assert_agree(ours(x := torch.randn(1, 2, 5, 8)), attend(x))
+    assert any("le" in name.split("+") for name in steps(reports)) == bool(write)
 
 
 def test_sizes_that_depend_on_data_are_left(untuned):

@@ -37,7 +37,7 @@ def left_by(function, *inputs, **options):
 @pytest.mark.parametrize(
     ("owner", "name", "calls"),
     [
-        (compiler, "drop_null_masks", ["the whole graph"]),
+        (compiler, "drop_plain_masks", ["the whole graph"]),
         (rewrite, "prepare", ["the whole graph"]),
         (regions, "traits_of", ["mm", "_softmax"]),
         (pieces, "Translation", ["mm", "_softmax"]),

@@ -1,3 +1,8 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
 import pytest
 
 MODEL = "distilbert/distilgpt2"
@@ -20,3 +25,15 @@ def test_a_pretrained_model_generates_eagers_tokens(torch, untuned, calls):
     torch.testing.assert_close(found.logits, expected.logits, rtol=1e-4, atol=1e-3)
     # Each layer has four products, for each token.
     assert sum("gemm" in name for name in calls) >= 4 * model.config.n_layer * len(found.logits)
+
+
+def test_the_example_prints_both_texts_and_speeds(torch, untuned, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["example", "--model", MODEL, "--tokens", "5", "--report", "token.html"])
+    try:
+        runpy.run_path(str(Path(__file__).parents[2] / "examples/generate_text.py"), run_name="__main__")
+    except OSError as error:
+        pytest.skip(f"needs {MODEL} from the Hugging Face Hub: {error}")
+    eager, ours = re.findall(r"\w+: [\d,.]+ tokens a second\n(.*)", capsys.readouterr().out)
+    assert (eager == ours or torch.cuda.is_available()) and "gemm m=1" in (tmp_path / "token.html").read_text()

@@ -11,6 +11,7 @@ void arrays_start_at(char* first) { arrays = first; }
 SUCCEEDS(cuInit) SUCCEEDS(cuGetErrorString) SUCCEEDS(cuMemAllocAsync) SUCCEEDS(cuMemFreeAsync) SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuLibraryLoadData) SUCCEEDS(cuModuleLoadData) SUCCEEDS(cuKernelSetAttribute) SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuPointerGetAttributes) SUCCEEDS(cuThreadExchangeStreamCaptureMode) SUCCEEDS(cublasSetMathMode)
+SUCCEEDS(cuMemAlloc_v2) SUCCEEDS(cuMemFree_v2) SUCCEEDS(cuMemcpyHtoD_v2) SUCCEEDS(cuStreamSynchronize)
 SUCCEEDS(cublasSetStream_v2) SUCCEEDS(cublasSetWorkspace_v2) SUCCEEDS(cublasCreate_v2)
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
 int cuDevicePrimaryCtxRetain(void** made, int device) { return *made = (void*)(intptr_t)(device + 1), 0; }

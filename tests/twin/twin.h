@@ -145,7 +145,7 @@ inline float bit_field(int word, int shift, int mask, int flip, int offset) {
 }
 
 template <bool Bfloat16>
-unsigned short scaled_field(unsigned short scale, unsigned short term, int word, int shift, int mask, int flip, int offset) {
+unsigned short scaled_field(unsigned short scale, unsigned short term, int word, int shift, int mask, int flip, int offset, bool) {
   if (mask > 127 || mask + ms_abs(offset) >= (Bfloat16 ? 128 : 1024)) fail("a bit field does not fit in a half's fraction");
   const float field = bit_field(word, shift, mask, flip, offset);
   const auto widened = Bfloat16 ? ms_from_bfloat16 : ms_from_float16;

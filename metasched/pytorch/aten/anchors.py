@@ -15,7 +15,7 @@ from metasched.pytorch.aten.attention import ATTENTIONS, attention, product
 from metasched.pytorch.aten.block_scales import block_scaled_product
 from metasched.pytorch.aten.calls import AtenCall, table
 from metasched.pytorch.aten.grouped import GROUPED, group_of_each, grouped_product
-from metasched.pytorch.aten.quantized import int4_factors
+from metasched.pytorch.aten.quantized import int4_weights
 from metasched.pytorch.aten.terms import Order, Term
 from metasched.pytorch.nodes import Unsupported
 
@@ -31,7 +31,6 @@ class Anchor(NamedTuple):
     scales: tuple[float, float] = 1, 1  # of the product and of the bias
     in_chain: Callable[[], Term] | None = None  # its result from operands that may lie anyhow, or be in no memory
     factors: Sequence[Term] = ()  # by which its elements are multiplied
-    is_packed: bool = False  # whether its kernel reads both operands as they are, though neither is dense
 
     def finished(self, product: Value, index: Sequence[Value]) -> Value:
         alpha, beta = self.scales
@@ -77,9 +76,9 @@ def _of_int8(call: AtenCall) -> Anchor:
 
 
 def _of_int4(call: AtenCall) -> Anchor:
-    left, right = int4_factors(*call.args)
-    keys = dict(zip("mnk", (*call.shape, left.shape[1]))) | {"layout": "nt"}
-    return Anchor("gemm", keys, [(left, (0, 1)), (right, (1, 0))], (0, 1), is_packed=True)
+    left, packed, group, scales_and_zeros = call.args
+    right = int4_weights(packed, group, scales_and_zeros, left.shape[1], left.dtype)
+    return _of_matrices(call, left, right, None)._replace(in_chain=None)
 
 
 def _of_matrices(call: AtenCall, left: Term, right: Term, bias: Term | None) -> Anchor:
@@ -99,7 +98,7 @@ def _is_transposed(matrix: Term) -> bool:
     """One that is decoded lies as its largest operand does, whose elements may hold several of its own."""
     if not isinstance(matrix.value, Access) and (reads := accesses(matrix.value)):
         largest = max(reads, key=lambda read: read.buffer.nbytes)
-        return matrix.axes[-1] not in variables(*[index for index in largest.indices if variables(index)][-1:])
+        return matrix.axes[-2] in variables(*[index for index in largest.indices if variables(index)][-1:])
     rows, columns = range(len(matrix.axes))[-2:]
     return matrix.order.index(columns) < matrix.order.index(rows)
 

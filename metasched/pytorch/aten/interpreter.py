@@ -41,11 +41,8 @@ class UnknownCall(Unsupported):
     """It is of a kind that is never taken, so a report need not say why."""
 
 
-def _scale_and_shift_of_one(call: AtenCall) -> list[Term]:
-    vectors, eps, shapes = call.args
-    if len(shapes) > 1:
-        raise UnknownCall
-    weight, bias, mean, variance = vectors
+def _scales_and_shifts(call: AtenCall) -> list[Term]:
+    weight, bias, mean, variance, eps, _ = call.args
     scale = mapped("scale", call.dtype, lambda x, spread: x * rsqrt(spread + eps), weight, variance)
     shift = mapped("shift", call.dtype, lambda x, centre, factor: x - centre * factor, bias, mean, scale)
     return [call.shaped(scale), call.shaped(shift)]
@@ -60,7 +57,7 @@ MEANINGS: dict[Any, Meaning] = {
     **pooling.MEANINGS,
     **SORTS,
     scale_and_shift: lambda call: mapped("scaled", call.dtype, lambda x, scale, shift: x * scale + shift, *call.args),
-    scales_and_shifts: _scale_and_shift_of_one,
+    scales_and_shifts: _scales_and_shifts,
 }
 _DECOMPOSITIONS = {
     call: function
