@@ -214,7 +214,7 @@ def compared(name, make, options):
     calls = {"metasched": compiled(name, model, "metasched", options), "eager": model}
     calls |= {peer: compiled(name, model, peer, options) for peer in options.peers}
     calls, errors, starts = {each: repeatable(call, model) for each, call in calls.items()}, {}, {}
-    for each, call in calls.items():
+    for each, call in reversed(calls.items()):
         start = time.monotonic()
         call(*inputs).cpu()
         starts[each], errors[each] = time.monotonic() - start, relative_error(call(*inputs), exact)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from metasched.codegen.source import Launch, Source, TensorMap
+from metasched.codegen.source import IS_EARLY, Launch, Source, TensorMap
 from metasched.ir.names import identifier
 
 _HEADING = re.compile(
@@ -48,7 +48,7 @@ def bundled(members: Sequence[Member]) -> Source:
     """Their headings have the same qualifiers. Its buffers are those of each launch in turn."""
     spaces = {text: f"part{n}" for n, text in enumerate(dict.fromkeys(each.source.text for each in members))}
     threads, blocks = max(each.launch.threads for each in members), 0
-    pointers, maps, branches = list[str](), dict[str, TensorMap](), list[str]()
+    pointers, maps, branches, early = list[str](), dict[str, TensorMap](), list[str](), list[int]()
     for each in members:
         space, launch, first = spaces[each.source.text], each.launch, len(pointers)
         names = [f"array{first + n}" for n in range(len(launch.buffers))]
@@ -58,6 +58,8 @@ def bundled(members: Sequence[Member]) -> Source:
             names.append(f"map{len(maps)}")
             own = replace(spec, buffer=first + launch.buffers.index(spec.buffer))
             maps[f"const __grid_constant__ {space}::ms_map {names[-1]}"] = own
+        names += [IS_EARLY] if launch.early else []
+        early += (first + launch.buffers.index(buffer) for buffer in launch.early)
         call = f"{space}::{launch.function}(blockIdx.x - {blocks}, {', '.join(names)});"
         guard, blocks = (
             f"if (MS_IS_AMONG({launch.threads})) " if launch.threads < threads else "",
@@ -71,7 +73,7 @@ def bundled(members: Sequence[Member]) -> Source:
         *(f"namespace {space} {{\n{_as_functions(text)}}}  // namespace {space}\n" for text, space in spaces.items()),
         "using namespace part0;\n",
         f'extern "C" __global__ void __launch_bounds__({threads}{members[0].heading["qualifiers"]} {name}(',
-        "    " + ",\n    ".join([*pointers, *maps]) + ") {",
+        "    " + ",\n    ".join([*pointers, *maps, *([f"const long long {IS_EARLY}"] if early else [])]) + ") {",
         f"  {' else '.join(branches)}\n}}\n",
     ]
     launch = Launch(
@@ -83,6 +85,7 @@ def bundled(members: Sequence[Member]) -> Source:
         max(each.launch.shared_bytes for each in members),
         cluster=members[0].launch.cluster,
         overlaps=all(each.launch.overlaps for each in members),
+        early=tuple(early),
     )
     return Source(members[0].source.arch, "\n".join(lines), (launch,), ())
 

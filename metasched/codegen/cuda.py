@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from metasched.codegen.branches import is_better_unbranched, repeated_functions
 from metasched.codegen.printer import ATOM, Printer, header
-from metasched.codegen.source import NARROW_INDICES, Launch, Source, TensorMap
+from metasched.codegen.source import IS_EARLY, NARROW_INDICES, Launch, Source, TensorMap
 from metasched.compute.definition import COSTLY
 from metasched.errors import BuildError
 from metasched.hardware.atoms import WARPGROUP_INSTRUCTIONS, WGMMA_FROM_REGISTERS
@@ -31,6 +31,7 @@ from metasched.ir.stmt import (
 )
 from metasched.ir.trees import all_accesses, kernels_of, statements, uses
 from metasched.lower.launch import launch_loops
+from metasched.lower.overlap import AWAIT, AWAIT_UNLESS_EARLY
 from metasched.vendor import CUTLASS
 from metasched.vendor.calls import LibraryCall, library_call
 from metasched.vendor.instantiation import instantiation
@@ -79,6 +80,8 @@ class _CudaPrinter(Printer):
         parameters += [
             f"const __grid_constant__ ms::TensorMap {self.names.declare(v)}" for v in self.tensor_maps.values()
         ]
+        if early := self.early_loads(threads.body):
+            parameters.append(f"const long long {IS_EARLY}")
         # Registers can move between roles only if the compiler knows how many each thread starts with.
         resident = int_attr(blocks.attrs, "blocks_per_sm", 1 if _calls(body, *WARPGROUP_INSTRUCTIONS) else 0)
         bounds = f"{threads.count}, {resident}" if resident else threads.count
@@ -98,7 +101,7 @@ class _CudaPrinter(Printer):
             "}",
         ]
         shape = extent_of(blocks.extent), threads.count, int_attr(call.attrs, "shared_bytes")
-        overlaps = any(isinstance(stmt, Call) and stmt.name == "await_earlier_kernels" for stmt in threads.body)
+        overlaps = any(isinstance(stmt, Call) and stmt.name == AWAIT for stmt in threads.body)
         maps = tuple(self.tensor_maps)
         return lines, Launch(
             launch.function,
@@ -108,7 +111,16 @@ class _CudaPrinter(Printer):
             cluster=cluster,
             overlaps=overlaps,
             arguments=launch.arguments,
+            early=tuple(dict.fromkeys(self.numbers[load.buffer] for load in early)),
         )
+
+    def early_loads(self, body: Body) -> list[Access]:
+        """Those between its two waits."""
+        waits = {x.name: n for n, x in enumerate(body) if isinstance(x, Call) and x.name in (AWAIT, AWAIT_UNLESS_EARLY)}
+        loads = all_accesses(body[waits[AWAIT_UNLESS_EARLY] : waits.get(AWAIT)]) if AWAIT_UNLESS_EARLY in waits else []
+        if any(call.attrs.get("streamed") for call in _calls(body, AWAIT_UNLESS_EARLY)):
+            self.streamed.update(loads)
+        return [load for load in loads if load.buffer.scope == "global"]
 
     def library(self, call: LibraryCall) -> Launch:
         workspace, function, self.largest_index = list[int](), "", larger(self.largest_index, call.largest_index)
@@ -147,6 +159,8 @@ class _CudaPrinter(Printer):
         return f"{element} {name}[{buffer.size}];"
 
     def call(self, call: Call) -> str:
+        if call.name == AWAIT_UNLESS_EARLY:
+            return f"if (!{IS_EARLY}) ms::{AWAIT}();"
         arguments, template = list(map(self.expr, call.args)), _template(call)
         if position := _TMA_TENSOR.get(call.name):  # the hardware counts dimensions from the fastest
             tensor_map = self.names[self.tensor_maps[self.tensor_map(call)]]

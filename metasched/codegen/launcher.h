@@ -51,6 +51,7 @@ typedef struct {
   const long long* sizes;
   ms_number blocks;
   unsigned operand_count, map_count, dynamic_count, threads, shared_bytes, overlaps;  // so many of `sizes` are numbers
+  long long is_early;  // a last argument, for a kernel that takes it: whether it may load weights before it waits
 } ms_launch;
 
 static void ms_find_arrays(char** arrays, const ms_launch* launch, char* const* bases) {
@@ -143,13 +144,14 @@ static int ms_list_arguments(void** arguments, const ms_launch* launch, char** a
     MS_TRY(ms_encode(maps[i], &launch->maps[i], arrays[launch->maps[i].operand], bases));
     arguments[launch->operand_count + i] = maps[i];
   }
+  arguments[launch->operand_count + launch->map_count] = (void*)&launch->is_early;
   return METASCHED_OK;
 }
 
 static int ms_launch_kernel(const ms_launch* launch, char** arrays, char* const* bases, void* stream) {
   static const uint64_t may_overlap[9] = {MS_PROGRAMMATIC_STREAM_SERIALIZATION, 1};  // a CUlaunchAttribute
   _Alignas(128) char maps[launch->map_count + 1][128];
-  void* arguments[launch->operand_count + launch->map_count];
+  void* arguments[launch->operand_count + launch->map_count + 1];
   MS_TRY(ms_list_arguments(arguments, launch, arrays, maps, bases));
   const unsigned blocks = ms_value(launch->blocks, bases);
   const ms_launch_config config = {

@@ -17,15 +17,19 @@ from metasched.vendor import CUTLASS, GENERATED, ORIGINS
 
 # Buffers are numbered: the inputs, then the outputs, then the scratch buffers.
 
-_NUMBERS, _LISTS = {"blocks", "width"}, {"shape", "box", "pixels", "stride", "start", "buffers", "sizes", "arguments"}
+_NUMBERS, _LISTS = (
+    {"blocks", "width"},
+    {"shape", "box", "pixels", "stride", "start", "buffers", "sizes", "arguments", "early"},
+)
 # What stored text leaves out.
 _OF_CALLS = {"library": "", "sizes": (), "text": ""}
 _OMITTED = {"cluster": 1, "overlaps": False, "width": 0, "pixels": (), "stride": (), "start": (), "streamed": False}
-_OMITTED |= {"arguments": (), "symbols": (), "largest_index": 0, "work": 0, **_OF_CALLS}
+_OMITTED |= {"arguments": (), "early": (), "symbols": (), "largest_index": 0, "work": 0, **_OF_CALLS}
 
 DYNAMIC_INDEX = "ms_index"  # the type of indices that have 32 bits, unless a call's sizes are huge
 NARROW_INDICES, _WIDE_INDICES = (f"typedef {kind} {DYNAMIC_INDEX};" for kind in ("int", "long long"))
 
+IS_EARLY = "ms_is_early"  # the name of that argument
 HOST = "host"  # in the place of an architecture, for C that is no kernel
 
 
@@ -70,6 +74,8 @@ class Launch:
     cluster: int = 1  # blocks
     overlaps: bool = False  # it waits for the kernels before it, so it may start while they run
     arguments: tuple[int, ...] = ()  # the dynamic sizes that it takes after the buffers
+    # The buffers that it loads from before it waits, if its last argument says that no kernel in flight writes to them.
+    early: tuple[int, ...] = ()
 
     @property
     def numbers(self) -> list[int]:

@@ -31,6 +31,7 @@ class Row(NamedTuple):
     source: Source
     launch: Launch
     operands: Sequence[tuple[int, int]]
+    is_early: bool = False
 
 
 class Library(ABC):
@@ -146,7 +147,7 @@ class Library(ABC):
     def _cuda_launches(self) -> Iterable[str]:
         yield from (f'MS_EMBED({file.partition(".")[0]}_image, "{file}");' for file in self.image_names)
         yield "\nstatic const ms_code ms_codes[] = {"
-        for source, launch, _ in self._rows:
+        for source, launch, *_ in self._rows:
             stem = self._stems[source]
             call = next((name for name, each in _calls(stem, source).items() if each == launch), None)
             image, function = f"{call or f'{stem}_kernels'}_image", "NULL" if call else json.dumps(launch.function)
@@ -170,7 +171,8 @@ def _calls(stem: str, source: Source) -> dict[str, Launch]:
 
 def _row(row: Row, fields: str) -> str:
     operands = f"(const ms_operand[]){braced(row.operands)}"
-    return f"    {{.operand_count = {len(row.operands)}, .operands = {operands},\n     {fields}}},"
+    counts = f".operand_count = {len(row.operands)}, .is_early = {row.is_early:d}"
+    return f"    {{{counts}, .operands = {operands},\n     {fields}}},"
 
 
 def _gpu_fields(source: Source, launch: Launch) -> str:

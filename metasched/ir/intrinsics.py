@@ -23,6 +23,7 @@ INTRINSICS = {
     "consumer_barrier": Intrinsic((), ("threads",)),
     "cluster_barrier": Intrinsic(),
     "await_earlier_kernels": Intrinsic(),
+    "await_unless_early": Intrinsic(optional=("streamed",)),
     **dict.fromkeys(("atomic_sum", "atomic_max", "atomic_min"), Intrinsic((_ADDRESS, None))),
     "pin_loads": Intrinsic(),
     "draw_ticket": Intrinsic((_ADDRESS, _ADDRESS)),

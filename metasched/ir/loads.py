@@ -98,3 +98,11 @@ def _run_of_sum(total: Expr, var: Var, period: int) -> int:
     if var not in form.terms:
         return math.gcd(*runs)
     return math.gcd(period, form.constant, *others.values(), *runs) if form.terms[var] == 1 else 1
+
+
+def surely_read(expr: Expr) -> list[Access]:
+    """What it loads whichever way its conditions go."""
+    if isinstance(expr, Op) and expr.name != "address":
+        taken = expr.args[:1] if expr.name in ("select", "and", "or") else expr.args
+        return [access for arg in taken for access in surely_read(arg)]
+    return [expr] if isinstance(expr, Access) else []

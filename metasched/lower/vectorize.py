@@ -24,6 +24,7 @@ from metasched.ir.expr import (
     variables,
     zero,
 )
+from metasched.ir.loads import surely_read
 from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Body, For, If, Let, Stmt, Store
 from metasched.ir.trees import loop_nest, statements, substitute_body, transform, written
 
@@ -55,13 +56,6 @@ def _in_registers(loop: For, target: Target) -> Body | None:
 
 def _branch_guards(guard: Expr, test: Expr) -> list[Expr]:
     return [each if guard == TRUE else op("and", guard, each) for each in (test, op("not", test))]
-
-
-def _surely_read(expr: Expr) -> list[Access]:
-    if isinstance(expr, Op):
-        taken = expr.args[:1] if expr.name in ("select", "and", "or") else expr.args
-        return [access for arg in taken for access in _surely_read(arg)]
-    return [expr] if isinstance(expr, Access) else []
 
 
 class _NotVectorizable(Exception):
@@ -142,7 +136,7 @@ class _Vectorizer:
                 if isinstance(expr.args[1], Access) and rest[0] != expr.args[1] and is_zero(rest[1]):
                     return rest[0]  # the load gives the zeros
             elif expr.name == "select":  # what both branches read is read in any case
-                for access in (x for x in _surely_read(rest[0]) if x in _surely_read(rest[1])):
+                for access in (x for x in surely_read(rest[0]) if x in surely_read(rest[1])):
                     self.with_vector_loads(access, guard)
             test = self.with_vector_loads(test, guard)
             return op(expr.name, test, *(rewrite(each, self.always_loaded.get) for each in rest))

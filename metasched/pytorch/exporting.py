@@ -188,7 +188,7 @@ def _export(
         [array(key, x, traced_order(nodes[number])) for key, (number, x) in weights.items()],
         plan.arena.nbytes,
         [
-            Row(step.function._source, step.launch, [(bases[base], offset) for base, offset in own])
+            Row(step.function._source, step.launch, [(bases[base], offset) for base, offset in own], step.is_early)
             for step, own in zip(plan.steps, operands)
         ],
     )

@@ -17,7 +17,16 @@ from metasched.pytorch.nodes import Unsupported, extracted
 from metasched.pytorch.pieces import Arrangement, Piece, has_memory, require_in_range
 from metasched.runtime.arena import Arena
 from metasched.runtime.arrays import torch_library
-from metasched.runtime.steps import Memory, Place, Step, Temporary, assertion_step, steps_of, with_bundles
+from metasched.runtime.steps import (
+    Memory,
+    Place,
+    Step,
+    Temporary,
+    assertion_step,
+    steps_of,
+    with_bundles,
+    with_early_loads,
+)
 
 Read = tuple[Node, Arrangement]
 _address = torch.Tensor.data_ptr
@@ -98,7 +107,7 @@ class Plan:
                 arrays |= {number: place_of(result) for number, result in layout.results[node].items()}
                 for x in pieces[node].fixed.launches:
                     steps += steps_of(x.kernel, [arrays[number] for number in (*x.reads, *x.outputs)], aliases)
-        self.steps = with_bundles(steps)
+        self.steps = with_early_loads(with_bundles(steps), aliases)
         self.arena = arena = Arena(self.steps, len(inputs) + len(copied) + len(leaving))
         self._launch = arena.launcher(self._library.device)
         self._makers, self._views = self._allocation(leaving, layout.outputs)

@@ -27,7 +27,7 @@ class Arena:
         for step in self._steps:
             loaded = step.function._loaded(device)
             operands = dict(zip(step.launch.buffers, map(self.operand, step.operands)))
-            calls.append(Call([loaded.entries[step.number]], operands))
+            calls.append(Call([loaded.entries[step.number]], operands, is_early=step.is_early))
         return loaded.launcher(calls)
 
 

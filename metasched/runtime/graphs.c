@@ -63,7 +63,7 @@ static int ms_set_node(ms_graph* graph, int number, char* const* bases) {
   const ms_launch* launch = &graph->launches[number];
   char* arrays[launch->operand_count];
   _Alignas(128) char maps[launch->map_count + 1][128];
-  void *arguments[launch->operand_count + launch->map_count], **node = &graph->nodes[number];
+  void *arguments[launch->operand_count + launch->map_count + 1], **node = &graph->nodes[number];
   ms_find_arrays(arrays, launch, bases);
   MS_TRY(ms_list_arguments(arguments, launch, arrays, maps, bases));
   const ms_node_parameters parameters = {

@@ -46,6 +46,7 @@ class Call(NamedTuple):
     entries: Sequence[Entry]
     operands: Sequence[Operand] | Mapping[int, Operand]  # by the number of each buffer
     formulas: Mapping[int, int] = {}  # the number of the base that is the value of each
+    is_early: bool = False  # whether its kernels may load weights before they wait
 
 
 class _Operand(ctypes.Structure):
@@ -74,6 +75,7 @@ class _Launch(ctypes.Structure):
         ("sizes", POINTER(c_longlong)),
         ("blocks", c_longlong),
         *((x, c_uint) for x in ("operand_count", "map_count", "dynamic_count", "threads", "shared_bytes", "overlaps")),
+        ("is_early", c_longlong),
     )
 
 
@@ -118,7 +120,7 @@ def _launch(entry: Entry, call: Call) -> _Launch:
         (coded(launch.blocks), 0) if given is None else (0, 0 if is_fixed(*launch.sizes) else len(given))
     )
     counts = len(operands), len(maps), dynamic_count, launch.threads, launch.shared_bytes, launch.overlaps
-    return _Launch(entry.function, _array(_Operand, operands), maps, given, blocks, *counts)
+    return _Launch(entry.function, _array(_Operand, operands), maps, given, blocks, *counts, call.is_early)
 
 
 def _array(kind: Any, values: Sequence[Any]) -> Any:

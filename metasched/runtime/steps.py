@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from metasched.codegen.assertion import assertion
@@ -42,6 +42,7 @@ class Step(NamedTuple):
     places: Sequence[Place]
     reads: frozenset[Memory]
     writes: frozenset[Memory]
+    is_early: bool = False  # whether it may load its weights while the step before it runs
 
     @property
     def launch(self) -> Launch:
@@ -62,7 +63,7 @@ class Step(NamedTuple):
 def steps_of(function: Function, arrays: Sequence[Place], aliases: Mapping[int, int] = {}) -> Iterator[Step]:
     """`arrays` are its inputs and its outputs. `aliases` gives one number to all addresses in the same memory."""
     places = [*arrays, *(Place(Temporary(size)) for size in function._source.scratch_bytes)]
-    memories = [aliases.get(memory, memory) if isinstance(memory, int) else memory for memory, _ in places]
+    memories = [_memory(place, aliases) for place in places]
     inputs = len(function._signature.inputs)
     for number, launch in enumerate(function._source.launches):
         reads = frozenset(memories[buffer] for buffer in launch.buffers)
@@ -89,6 +90,24 @@ def with_bundles(steps: Iterable[Step]) -> list[Step]:
         else:
             groups.append([step])
     return [_bundle(group) if group[1:] else group[0] for group in groups]
+
+
+def with_early_loads(steps: Sequence[Step], aliases: Mapping[int, int]) -> list[Step]:
+    """A step's weights must be memory that no step writes, and the step before it must be a generated kernel.
+
+    That one has waited for all before it, and so for whatever wrote the weights before the call.
+    """
+    written = frozenset[Memory]().union(*(step.writes for step in steps))
+
+    def may_be_early(step: Step, before: Step) -> bool:
+        weights = [_memory(step.places[buffer], aliases) for buffer in step.launch.early]
+        return bool(weights) and written.isdisjoint(weights) and not before.launch.library
+
+    return [*steps[:1], *(step._replace(is_early=may_be_early(step, before)) for before, step in pairwise(steps))]
+
+
+def _memory(place: Place, aliases: Mapping[int, int]) -> Memory:
+    return aliases.get(place.memory, place.memory) if isinstance(place.memory, int) else place.memory
 
 
 def _is_independent(step: Step, group: Sequence[Step]) -> bool:

@@ -184,3 +184,23 @@ def test_a_bad_index_within_a_run_fails_an_assertion():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.split()[:3] != ["128.0"] * 3 and done.stdout.startswith("128.0\n128.0\n")
     assert "device-side assert" in done.stderr and "index out of range" in done.stdout + done.stderr
+
+
+@pytest.mark.gpu
+def test_weights_that_were_just_written_are_never_read_too_soon(monkeypatch):
+    """By the kernel before, within memory of the arena that is used again, and by PyTorch before the call."""
+    monkeypatch.undo()
+    monkeypatch.setattr("metasched.pytorch.trials.Trial.lost", lambda *_: None)
+
+    def function(x, w):
+        for scale in 0.5, -2, 0.25, 4:
+            x = F.linear(F.linear(x, w), w * x.float().mean().sign().half() * scale)
+        return x
+
+    x, w = torch.rand(1, 1024, device="cuda").half(), torch.zeros(1024, 1024, device="cuda").half()
+    fast, found, expected = compiled(function, trials=0, origins=["generated"])[0], [], []
+    for results, call in (found, fast), (expected, function):
+        for step in range(200):
+            w.fill_(2.0 ** -(10 + step % 2))
+            results.append(call(x, w))
+    assert_agree(found, expected, 1e-2)

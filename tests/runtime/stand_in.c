@@ -21,7 +21,8 @@ int cuCtxPushCurrent_v2(void* current) { return context = current, 0; }
 int cuCtxPopCurrent_v2() { return context = NULL, 0; }
 int cuCtxGetDevice(int* device) { return *device = (intptr_t)context - 1, 0; }
 int cuDeviceGetAttribute(int* value, int which) { return *value = which == 75 ? 9 : 0, 0; }
-int cuStreamIsCapturing(void* stream, int* state) { return *state = 1, 0; }  // so that an export trusts its addresses
+// Stream 7 is being captured, so an export trusts its addresses there.
+int cuStreamIsCapturing(void* stream, int* state) { return *state = stream == (void*)7, 0; }
 int cuLibraryGetKernel(char** function, void* library, const char* name) { return *function = strdup(name), 0; }
 int cuModuleGetFunction(char** function, void* module, const char* name) { return *function = strdup(name), 0; }
 
@@ -52,6 +53,25 @@ int cuLaunchKernelEx(const Config* config, const char* name, char*** arguments) 
          config->attribute_count, *arguments[0] - arrays, *arguments[1] - arrays);
   return fflush(stdout);
 }
+
+typedef struct {
+  const char* name;
+  unsigned grid[3], block[3], shared_bytes;
+  char*** arguments;
+} Node;
+static intptr_t nodes;
+SUCCEEDS(cuGraphCreate) SUCCEEDS(cuGraphDestroy) SUCCEEDS(cuGraphExecDestroy)
+int cuGraphAddKernelNode_v2(intptr_t* made, void* graph, void* after, size_t count, const Node* node) {
+  return printf("node %td reads %td\n", *made = ++nodes, *node->arguments[0] - arrays), 0;
+}
+int cuGraphAddDependencies_v2(void* graph, intptr_t* from, intptr_t* to, const unsigned char* edge) {
+  return printf("edge %td %td of type %d\n", *from, *to, edge ? edge[2] : 0), 0;
+}
+int cuGraphInstantiateWithFlags(intptr_t* executable) { return *executable = nodes, 0; }
+int cuGraphExecKernelNodeSetParams_v2(void* executable, intptr_t number, const Node* node) {
+  return printf("node %td now reads %td\n", number, *node->arguments[0] - arrays), 0;
+}
+int cuGraphLaunch(intptr_t executable, intptr_t stream) { return printf("graph %td on %td\n", executable, stream), fflush(stdout); }
 
 int cublasGemmStridedBatchedEx(void* handle, int turn_a, int turn_b, int m, int n, int k, const float* alpha, float* a, int a_type,
                                int lda, long long a_step, float* b, int b_type, int ldb, long long b_step, const float* beta,

@@ -95,3 +95,19 @@ except LibraryUnavailable as error:
 """,
         Path(__file__).parents[2],
     )
+
+
+def test_a_long_table_is_a_graph_for_each_stream_in_which_only_moved_nodes_change(run, tmp_path):
+    kernel_of(ms.Schedule(ms.workload("gemm", m=4, n=4, k=4)), HOPPER).save(tmp_path / "kernel")
+    script = """
+from metasched.runtime.launcher import Call, Operand
+executable = loaded(ms.load("kernel")._binary, 0)
+entry = executable.entries[0]
+launch = executable.launcher([Call([entry], {x: Operand(n) for x in entry.launch.buffers}) for n in range(6)])
+for moved, stream in (0, 1), (0, 1), (64, 1), (64, 7), (0, 2):
+    launch([100, 200, 300 + moved, 400, 500, 600], stream)
+"""
+    lines = run(script, tmp_path).splitlines()
+    assert lines[:3] == ["node 1 reads 100", "node 2 reads 200", "edge 1 2 of type 1"]
+    assert lines[11:15] == ["graph 6 on 1", "graph 6 on 1", "node 3 now reads 364", "graph 6 on 1"]
+    assert all("stream 7" in line for line in lines[15:21]) and lines[-1] == "graph 12 on 2"

@@ -88,7 +88,7 @@ class Twin:
         self.source, self.workload = source, workload
         parts = ['#include "twin.h"', text or source.text, _ENTRY_SUPPORT]
         for launch in (launch for launch in source.launches if not launch.library):
-            count = len(launch.buffers) + len(launch.arguments) + len(launch.tensor_maps)
+            count = len(launch.buffers) + len(launch.arguments) + len(launch.tensor_maps) + bool(launch.early)
             arguments = ", ".join(f"Argument{{arguments[{n}]}}" for n in range(count))
             parts.append(
                 f'extern "C" void {launch.function}_entry(void** arguments) {{ {launch.function}({arguments}); }}'
@@ -119,6 +119,9 @@ class Twin:
             values += map(ctypes.c_longlong, at(launch.arguments))
             maps = (replace(x, shape=at(x.shape), box=at(x.box), width=at([x.width])[0]) for x in launch.tensor_maps)
             values += [_tensor_map(spec, memory[spec.buffer]) for spec in maps]
+            early = [memory[n].ctypes.data for n in launch.early] if order[1] else []  # so both ways are tried
+            values.append(ctypes.c_longlong(bool(early)))
+            _runtime()[0].twin_allow_early((ctypes.c_void_p * len(early))(*early), len(early))
             arguments = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
             entry = getattr(self.library, f"{launch.function}_entry")
             shape = *at([launch.blocks]), launch.threads, launch.shared_bytes, launch.cluster, launch.overlaps

@@ -69,6 +69,7 @@ struct {
   ucontext_t scheduler;
   std::vector<Block> cluster;
   Rendezvous all;
+  std::vector<const void*> early;  // the arrays that may be read before earlier kernels are complete
 } run;
 
 Block& block() { return run.cluster[run.rank]; }
@@ -290,7 +291,8 @@ void await_earlier_kernels() { self().may_use_memory = true; }
 
 void check_use(const void* address) {
   const bool is_shared = address >= shared_memories && address < shared_memories + kMaxCluster;
-  if (run.overlaps && !is_shared && !self().may_use_memory) fail("global memory is used before earlier kernels are complete");
+  if (!run.overlaps || is_shared || self().may_use_memory) return;
+  if (!std::count(run.early.begin(), run.early.end(), address)) fail("global memory is used before earlier kernels are complete");
 }
 
 void warp_barrier() { meet(block().warps[threadIdx.x / kWarp], kWarp); }
@@ -458,6 +460,8 @@ void wait_for_products(int pending) {
 }
 
 }  // namespace ms
+
+extern "C" void twin_allow_early(const void** arrays, int count) { run.early.assign(arrays, arrays + count); }
 
 // Returns what went wrong, or null.
 extern "C" const char* twin_launch(void (*entry)(void**), void** arguments, int blocks, int threads, int shared_bytes,
