@@ -17,8 +17,14 @@ from metasched.schedule.algebra import block_scaled
 from metasched.schedule.schedule import Schedule
 from metasched.space.chains import WIDEST_TILE, Chain, Matrix, chains
 from metasched.space.fusion import cache_operands
-from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, group_sizes, tile_size
-from metasched.space.structure import Contraction
+from metasched.space.products import (
+    MatrixProduct,
+    as_matrix_product,
+    gather_width,
+    group_sizes,
+    join_sibling,
+    tile_size,
+)
 from metasched.stages.state import Loop, Stage
 
 # Sides that are no power of two can fill the last wave of blocks better.
@@ -39,27 +45,9 @@ def hopper_tiling(sch: Schedule, stage: Stage, target: Target) -> Variants:
     if not (product := as_matrix_product(sch, stage, atoms, target)):
         return
     joined = sch.copy()
-    if epilogue := _join_sibling(joined, stage, target):
+    if epilogue := join_sibling(joined, stage, WARPGROUP_ATOMS, target):
         yield from ((f"joined {name}", x) for name, x in warpgroup_tiles(joined, stage, product, target, epilogue))
     yield from warpgroup_tiles(sch, stage, product, target)
-
-
-def _join_sibling(sch: Schedule, stage: Stage, target: Target) -> Stage | None:
-    """Takes in another product that has the same epilogue and one operand of the same, as in SwiGLU."""
-    readers, reads = sch.consumers(stage), sch.definition(stage).reads
-    if len(readers) != 1 or not sch.is_untouched(readers[0]):
-        return None
-    others = (x for x in sch.producers(readers[0]) if x is not stage and sch.is_untouched(x))
-    other = next((x for x in others if sch.definition(x).reducer and reads & sch.definition(x).reads), None)
-    if not other or not as_matrix_product(sch, other, WARPGROUP_ATOMS, target):
-        return None
-    roles = [
-        [[x.axes.index(axis) for axis in role] for role in Contraction.of(x) or ()]
-        for x in map(sch.definition, (stage, other))
-    ]
-    with suppress(ScheduleError):
-        return sch.join_sums(stage, other, "fragment") if roles[0] == roles[1] else None
-    return None
 
 
 def warpgroup_tiles(

@@ -1,10 +1,11 @@
 """What the tensor-core rules share: seeing a stage as a batch of matrix products that some atom computes."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from metasched.compute.definition import Definition
-from metasched.errors import Mismatch
+from metasched.errors import Mismatch, ScheduleError
 from metasched.hardware.atoms import CP_ASYNC_BYTES, VECTOR_BYTES, Atom
 from metasched.hardware.target import Target
 from metasched.ir.dtype import DType
@@ -43,6 +44,24 @@ def as_matrix_product(
         _widen_float8(sch, stage)
     atom = _atom_for(sch.definition(stage), usable)
     return MatrixProduct(atom, *sides) if atom and (sides := merged_sides(sch, stage, apart)) else None
+
+
+def join_sibling(sch: Schedule, stage: Stage, atoms: Sequence[Atom], target: Target) -> Stage | None:
+    """Takes in another product that has the same epilogue and one operand of the same, as in SwiGLU."""
+    readers, reads = sch.consumers(stage), sch.definition(stage).reads
+    if len(readers) != 1 or not sch.is_untouched(readers[0]):
+        return None
+    others = (x for x in sch.producers(readers[0]) if x is not stage and sch.is_untouched(x))
+    other = next((x for x in others if sch.definition(x).reducer and reads & sch.definition(x).reads), None)
+    if not other or not as_matrix_product(sch, other, atoms, target):
+        return None
+    roles = [
+        [[x.axes.index(axis) for axis in role] for role in Contraction.of(x) or ()]
+        for x in map(sch.definition, (stage, other))
+    ]
+    with suppress(ScheduleError):
+        return sch.join_sums(stage, other, "fragment") if roles[0] == roles[1] else None
+    return None
 
 
 def merged_sides(sch: Schedule, stage: Stage, apart: Collection[Var] = ()) -> Sides | None:

@@ -11,7 +11,14 @@ from metasched.ir.stmt import BLOCK, THREAD_ROW, THREADS
 from metasched.schedule.schedule import Schedule
 from metasched.space.chains import Chain, chains
 from metasched.space.fusion import absorb_producers, cache_operands, cache_result
-from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, group_sizes, tile_size
+from metasched.space.products import (
+    MatrixProduct,
+    as_matrix_product,
+    gather_width,
+    group_sizes,
+    join_sibling,
+    tile_size,
+)
 from metasched.space.structure import runs_along_memory
 from metasched.stages.state import Stage
 
@@ -65,18 +72,26 @@ def streamed_products(sch: Schedule, stage: Stage, target: Target) -> Iterator[t
         return
     if min(product.m.extent, product.n.extent) > _SKINNY or not runs_along_memory(sch.definition(stage)):
         return
+    epilogue = join_sibling(joined := sch.copy(), stage, WARP_ATOMS, target)
     for name, short_scope in ("streamed mma", "fragment"), ("streamed mma, half shared", "shared"):
+        if epilogue:
+            _stream(variant := joined.copy(), stage, product, short_scope, epilogue)
+            yield f"joined {name}", variant
         _stream(variant := sch.copy(), stage, product, short_scope)
         yield name, variant
 
 
-def _stream(sch: Schedule, stage: Stage, product: MatrixProduct, short_scope: str) -> None:
+def _stream(
+    sch: Schedule, stage: Stage, product: MatrixProduct, short_scope: str, epilogue: Stage | None = None
+) -> None:
     (atom, batch, m, n, k), tile = product, partial(tile_size, sch)
     short, long = sorted((m, n), key=lambda loop: loop.extent)
-    result, short_axis = cache_result(sch, stage, "fragment"), short.digits[0].axis
-    position = [short_axis in axes for axes in sch.definition(stage).operand_axes].index(True)
-    reused = sch.cache_read(stage, position, short_scope, gather=True)
-    streamed = sch.cache_read(stage, 1 - position, "fragment", gather=True)
+    result = epilogue or cache_result(sch, stage, "fragment")
+    are_short = [short.digits[0].axis in axes for axes in sch.definition(stage).operand_axes]
+    reused = [sch.cache_read(stage, n, short_scope, gather=True) for n, is_short in enumerate(are_short) if is_short]
+    streamed = [
+        sch.cache_read(stage, n, "fragment", gather=True) for n, is_short in enumerate(are_short) if not is_short
+    ]
     warps = tile(long, range(1, 9) if short_scope == "shared" else (1, 2, 4), atom.m)
     team = tile(k, (1, 2, 4, 8, 16), 8 * atom.k)
     sch.constrain([warps, team], 1, _MAX_WARPS, "warps")
@@ -96,11 +111,14 @@ def _stream(sch: Schedule, stage: Stage, product: MatrixProduct, short_scope: st
     sch.unroll(turns)
     sch.tensorize([rows, columns, k2], atom.name)
     sch.reverse_compute_at(result, k1)
-    for cache in reused, streamed:
+    for cache in *reused, *streamed:
         absorb_producers(sch, cache)
-    sch.compute_at(streamed, turns)
-    sch.copy_with(streamed, "stream")
-    sch.compute_at(reused, steps if short_scope == "shared" else turns)
+    for cache in streamed:
+        sch.compute_at(cache, turns)
+        sch.copy_with(cache, "stream")
+    for cache in reused:
+        sch.compute_at(cache, steps if short_scope == "shared" else turns)
+        if short_scope == "shared":
+            sch.vector_width(cache, VECTOR_BYTES // sch.definition(cache).buffer.dtype.itemsize)
     if short_scope == "shared":
-        sch.vector_width(reused, VECTOR_BYTES // sch.definition(reused).buffer.dtype.itemsize)
         sch.pipeline(steps, sch.sample_categorical([1, 2, 3]))

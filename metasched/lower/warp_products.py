@@ -172,8 +172,8 @@ class _Lowering:
         self.blocks, self.warps, self.lane = blocks, warps, Var("lane")
         parsed = list(map(AtomProduct.of, products))
         self.atom, self.is_swapped = parsed[0].atom, any(each.is_swapped for each in parsed)
-        if self.is_swapped and len(products) > 1:
-            raise BuildError("in a kernel of several products, m must come before n in each result")
+        if self.is_swapped and not all(each.is_swapped for each in parsed):
+            raise BuildError("in a kernel of several products, m and n must be in one order in all results")
         # Fragments that are loaded where they are used have no registers of their own.
         operands = (operand for each in parsed for operand in self.operands(each))
         self.loaded = {each.tile for each in operands if each.tile.scope == "fragment" and not each.is_held}
@@ -237,26 +237,22 @@ class _Lowering:
 
     def across_warps(self, stmt: AllReduce, loops: list[For]) -> Body:
         """Combines whole accumulators at once, through shared memory in which a warp's lanes lie side by side."""
-        (target,), team = stmt.targets, next(loop for loop in self.warps if loop.var is stmt.over)
+        targets, team = stmt.targets, next(loop for loop in self.warps if loop.var is stmt.over)
         if team.count == 1:
             return ()
-        atom, extents = self.atom, [loop.count for loop in self.warps]
+        atom, extents, tile = self.atom, [loop.count for loop in self.warps], targets[0].buffer
         rows, columns = (loop.var for loop in (loops[::-1] if self.is_swapped else loops))
-        across = target.buffer.shape[0 if self.is_swapped else 1] // atom.min_n
+        across = tile.shape[0 if self.is_swapped else 1] // atom.min_n
         register = (rows // _GROUP_ROWS * across + columns // atom.min_n) * 2 + columns % 2
-        posts = Buffer(
-            f"{target.buffer.name}_posts",
-            (target.buffer.size // WARP, math.prod(extents), WARP),
-            target.dtype,
-            "shared",
-        )
+        shape = tile.size // WARP, math.prod(extents), WARP
+        posts = [Buffer(f"{target.buffer.name}_posts", shape, target.dtype, "shared") for target in targets]
 
-        def post(member: Expr) -> Access:
+        def posted(member: Expr) -> list[Access]:
             warp = ravel([member if loop is team else loop.var for loop in self.warps], extents)
-            return posts.at(register, warp, self.lane)
+            return [post.at(register, warp, self.lane) for post in posts]
 
-        others = (accumulate(stmt.reducer, [target], [post(Const(member))]) for member in range(1, team.count))
-        collect = Store(target, post(ZERO)), *(step for steps in others for step in steps)
+        others = (accumulate(stmt.reducer, targets, posted(Const(member))) for member in range(1, team.count))
+        collect = *map(Store, targets, posted(ZERO)), *(step for steps in others for step in steps)
         barrier = Call("barrier")  # the first waits for whoever still reads the last round's
-        publish = self.for_own_elements("publish", loops, (Store(post(team.var), target),))
-        return Alloc(posts), barrier, publish, barrier, self.for_own_elements("collect", loops, collect)
+        publish = self.for_own_elements("publish", loops, tuple(map(Store, posted(team.var), targets)))
+        return *map(Alloc, posts), barrier, publish, barrier, self.for_own_elements("collect", loops, collect)

@@ -97,7 +97,8 @@ def shared_table(
     table += posts_of_rows(kernel, groups)
     if not atom.is_warpgroup:
         sharing_the_sum = (x for x in root.loops if x.reduces and x.extent > 1 and root.is_spread(x))
-        return table + [Room(groups * tile_elements(kernel) * root.buffer.dtype.itemsize) for _ in sharing_the_sum]
+        sizes = [groups * tile_elements(kernel) * each.dtype.itemsize for each in root.definition.buffers]
+        return table + [Room(nbytes) for _ in sharing_the_sum for nbytes in sizes]
     table += (Room.for_mbarriers(depth) for depth in rings(kernel).values() for _ in ("full", "empty"))
     table += [Room.for_mbarriers(teams)] if teams > 1 else []
     lagging = (x for member in kernel.members for x in member.root.loop_options.values() if x.ping_pong)

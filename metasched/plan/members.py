@@ -139,12 +139,12 @@ class MemberBuilder:
             return [body]
         loops, inner = perfect_nest(body)
 
-        def only(buffer: Buffer) -> Body:
-            own, tile = {loop.var: Var(loop.var.name) for loop in loops}, self.result_tiles[buffer]
+        def only(tile: Buffer) -> Body:
+            own = {loop.var: Var(loop.var.name) for loop in loops}
             update = transform(inner, lambda x: () if isinstance(x, Store) and x.target.buffer is not tile else None)
             return loop_nest([(own[loop.var], loop.count) for loop in loops], substitute_body(update, own))
 
-        return list(map(only, self.definition.buffers))
+        return list(map(only, self.partials or self.result_tiles.values()))
 
     def axes(self, counters: Counters) -> dict[Var, Expr]:
         return {axis: axis_value(axis, counters, counters) for axis in self.definition.axes}

@@ -1,5 +1,6 @@
 """The backend: AOTAutograd gives ATen graphs, whose pieces are loaded from the database or tuned."""
 
+import math
 import numbers
 import sys
 import warnings
@@ -40,9 +41,11 @@ from metasched.pytorch.rewrite import Rewrite
 from metasched.pytorch.variants import Compiled, Run, State, Variants
 from metasched.pytorch.warm import Settled, Traced, digests, key_of
 from metasched.runtime.kernel import Kernel
+from metasched.vendor import GENERATED
 
 _OF_THE_SEARCH = "seconds", "trials", "db", "seed", "ray", "origins", "strategy", "scheduler"
 _OWN = "samples", "retune", "report"
+_LIBRARY_US = 3
 _MODELS = WeakKeyDictionary[object, Model]()
 
 
@@ -234,6 +237,7 @@ class Compiler:
             self._unreported.update(missing)
             for reason in dict.fromkeys(reason_of(each) for each in found.values() if not isinstance(each, Result)):
                 warnings.warn(f"a piece is left to PyTorch: {reason}", TuningWarning, stacklevel=1)
+        kernels |= {key: _for_a_run(kernels[key], request) for key in distinct}
 
     def _note_uses(self, kind: str, pieces: list[Piece]) -> None:
         kernels = [kernel for kernel, _ in self._taken(pieces)]
@@ -281,6 +285,16 @@ def _kernel_or_reason(result: Result | BaseException) -> Kernel | str:
     if isinstance(result, Result):
         return result.kernel
     return "no kernel was found" if isinstance(result, TuningError) else reason_of(result)
+
+
+def _for_a_run(kernel: Kernel | str, request: Request) -> Kernel | str:
+    """A library's call overlaps with no neighbour, shares no launch and cuts a graph in two, so it must lead."""
+    if isinstance(kernel, str) or kernel.origin == GENERATED:
+        return kernel
+    if kernel.best_us.get(GENERATED, math.inf) <= kernel.latency_us + _LIBRARY_US:
+        with suppress(DatabaseError):  # as when there is no database
+            return load(kernel.workload, kernel.target, request.db, origins=[GENERATED])
+    return kernel
 
 
 def _check_database(given: object) -> None:

@@ -16,7 +16,7 @@ from metasched.runtime.function import Function
 # What an SM holds at once of nearly any kernel.
 _THREADS_PER_SM, _SHARED_BYTES_PER_SM = 1024, 96 * 1024
 _MOST_MEMBERS, _MOST_PARAMETER_BYTES, _MAP_BYTES = 32, 3072, 128
-_MOST_WASTE = 4
+_MOST_WASTE, _FREE_SHARED_BYTES = 2, 8192
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,9 +131,9 @@ def _suits(step: Step, group: Sequence[Step]) -> bool:
     blocks = -(-sum(x.blocks for x in launches) // step.function.target.cores)  # on an SM
     if blocks * threads <= _THREADS_PER_SM and blocks * shared_bytes <= _SHARED_BYTES_PER_SM:
         return True
-    least_shared = max(min(x.shared_bytes for x in launches), 4096)
-    are_alike = threads <= _MOST_WASTE * min(x.threads for x in launches) and shared_bytes <= 2 * least_shared
-    return are_alike and not step.reads.isdisjoint(group[0].reads)
+    has_few_spare = sum(x.blocks * (threads - _MOST_WASTE * x.threads) for x in launches) <= 0
+    fits = shared_bytes <= max(_MOST_WASTE * min(x.shared_bytes for x in launches), _FREE_SHARED_BYTES)
+    return has_few_spare and fits and not step.reads.isdisjoint(group[0].reads)
 
 
 def _bundle(group: Sequence[Step]) -> Step:

@@ -28,8 +28,6 @@ class HardwarePrimitives(Recorder):
             raise Illegal(f"{atom} sums products of two operands, both {kinds}, in {unit.accumulator}")
         if objection := unit.objection(self.workload):
             raise Illegal(objection)
-        if len(definition.products) > 1 and not unit.is_warpgroup:
-            raise Illegal("only wgmma takes a stage with several results")
         axes = dict(zip(definition.operands, definition.operand_axes))
         used = [{axes[factor] & {m, n, k} for factor in product} for product in definition.products]
         if (

@@ -98,7 +98,9 @@ except LibraryUnavailable as error:
 
 
 def test_a_long_table_is_a_graph_for_each_stream_in_which_only_moved_nodes_change(run, tmp_path):
-    kernel_of(ms.Schedule(ms.workload("gemm", m=4, n=4, k=4)), HOPPER).save(tmp_path / "kernel")
+    kernel_of(sketch_named(ms.workload("gemm", m=4, n=4, k=4), HOPPER, "plain").sample(0), HOPPER).save(
+        tmp_path / "kernel"
+    )
     script = """
 from metasched.runtime.launcher import Call, Operand
 executable = loaded(ms.load("kernel")._binary, 0)

@@ -60,7 +60,7 @@ def test_every_value_is_what_the_steps_one_by_one_give(rng):
 
 
 def test_large_kernels_share_a_launch_only_if_they_are_alike_and_share_an_input():
-    large, wide = {"n": 2**15}, {"n": 2**15, "decisions": (0, 9, 0)}
+    large, wide = {"n": 2**15}, {"decisions": (0, 9, 0)}
     assert sizes([step(0, 1, 2, **large), step(0, 3, 4, **large), step(5, 6, 7, **large)]) == [2, 1]
     assert sizes([step(0, 1, 2, **large), step(0, 3, 4, **wide)]) == [1, 1]
 

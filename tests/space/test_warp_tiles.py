@@ -6,7 +6,17 @@ import pytest
 import metasched as ms
 from metasched.codegen import generate
 from metasched.runners.check import random_inputs
-from tests.support import AMPERE, HOPPER, assert_right, categorical, fault_of, sketch_named, valid_sample
+from tests.random_workloads import swiglu
+from tests.support import (
+    AMPERE,
+    HOPPER,
+    assert_planned_right,
+    assert_right,
+    categorical,
+    fault_of,
+    sketch_named,
+    valid_sample,
+)
 from tests.twin import ORDERS, Twin
 
 
@@ -96,3 +106,11 @@ def test_tf32_is_refused_unless_the_workload_allows_it():
         ms.ScheduleError, match="tensorize: mma_tf32 rounds its operands, so the workload must have math=tf32"
     ):
         sch.tensorize(sch.loops(sch.stage(0)), "mma_tf32")
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", ["joined streamed mma", "joined streamed mma, half shared"])
+@pytest.mark.parametrize("rows", [1, 11, 150])
+def test_two_streamed_products_of_one_operand_are_one_kernel(rows, name, seed):
+    schedule = sketch_named(swiglu(rows, 24 if rows > 64 else 72, 320), HOPPER, name).sample(seed)
+    assert len(assert_planned_right(schedule, HOPPER).launches) == 1
