@@ -20,6 +20,7 @@ _WARP_PRODUCTS_PER_CYCLE = {"mma": 1300, "mma_int8": 2600, "mma_tf32": 600, "mma
 _L2_BYTES_PER_CYCLE, _DRAM_BYTES_PER_CYCLE = 40, 13  # for each SM
 _MEMORY_LATENCY, _EXCHANGE_LATENCY, _SECTOR_BYTES = 700, 30, 32
 _RELAY_LATENCY = 6 * _MEMORY_LATENCY  # a ticket, the slowest earlier block's loads, and two values stored and loaded
+_PROLOGUE_LATENCY = 600  # loads from L2, an exchange and two barriers
 _INDEPENDENT_SUMS, _BANK_CONFLICTS = 32, 0.1
 _CPU_L2_BYTES = 512 * 1024
 _MOST_DECODING = 28  # nodes of a fragment's element; any more are of its indices, which unrolling folds
@@ -129,6 +130,9 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
         idling = 2 * min(1, _INDEPENDENT_SUMS / kernel.accumulators) / (warps * together)
         cycles = bottleneck(arithmetic, loads, filling) * (1 + idling) + finishing + stalls
         cycles *= max(1, _SCHEDULERS / (warps * together))
+    for prologue in (estimate(each, target) for each in kernel.prologues):  # whose operands L1 or L2 has
+        busy, waiting = prologue.arithmetic + prologue.loads, _PROLOGUE_LATENCY / together
+        arithmetic, stalls, cycles = arithmetic + busy, stalls + waiting, cycles + busy + waiting
     compulsory = (kernel.result_bytes + sum(x.tensor_bytes for x in operands)) / _DRAM_BYTES_PER_CYCLE
     total = math.hypot(cycles * turns, compulsory / target.cores)
     return Estimate(arithmetic, loads, filling, finishing, stalls, _LAUNCH_US + total / GPU_CYCLES_PER_US)

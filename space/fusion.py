@@ -6,6 +6,7 @@ from metasched.compute.definition import COSTLY, follows_elementwise
 from metasched.ir.affine import affine
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, accesses, as_int, depth, variables, walk
 from metasched.schedule.schedule import Schedule
+from metasched.space.per_read import is_read_twice
 from metasched.space.structure import is_streaming, streamed_operands
 from metasched.stages.state import Stage
 
@@ -23,10 +24,13 @@ def inline_elementwise(sch: Schedule, stages: Sequence[Stage]) -> None:
 
 
 def _is_gathered(sch: Schedule, stage: Stage, consumer: Stage) -> bool:
-    """Whether it can be a reduction's epilogue, and a consumer that looks its elements up cannot."""
+    """Whether it can be a reduction's epilogue, and a consumer that looks its elements up, or a cache, cannot."""
     reads = (read for read in sch.definition(consumer).operands if read.buffer is sch.definition(stage).buffer)
     is_looked_up = any(accesses(index) for read in reads for index in read.indices)
-    return is_looked_up and any(epilogue_of(sch, x) is stage for x in sch.producers(stage) if sch.definition(x).reducer)
+    reductions = [x for x in sch.producers(stage) if sch.definition(x).reducer]
+    if sch.definition(consumer).buffer in sch.workload.updated and any(is_read_twice(sch, x) for x in reductions):
+        return True
+    return is_looked_up and any(epilogue_of(sch, x) is stage for x in reductions)
 
 
 def is_worth_keeping(sch: Schedule, stage: Stage) -> bool:
@@ -65,7 +69,7 @@ def split_divided_axes(sch: Schedule, stage: Stage, of: Collection[Buffer] | Non
     loads = (load for read in definition.operands for index in read.indices for load in accesses(index))
     paged = variables(*(index for load in loads for index in load.indices if isinstance(index, Op)))
     longer = (axis for axis in definition.spatial_axes if axis.extent > 1 and axis not in paged)
-    fitting = {axis: n for axis in longer if (n := divisors.get(axis, 0)) > 0 and axis.extent % n == 0}
+    fitting = {axis: n for axis in longer if 0 < (n := divisors.get(axis, 0)) != axis.extent and axis.extent % n == 0}
     for axis, loop in zip(definition.axes, sch.loops(stage) if fitting else ()):
         if axis in fitting:
             sch.split_axis(loop, fitting[axis])

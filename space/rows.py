@@ -27,7 +27,7 @@ from metasched.stages.state import Choice, Loop, Stage
 
 _POWERS = [2**n for n in range(11)]
 _MOST_KEPT = 128  # elements of a row in one thread's registers
-_UNROLL_LIMIT = 256
+_UNROLL_LIMIT, _SMALL_BLOCK = 256, 256
 _FEW_ROWS = 4  # for each core: then a row's elementwise stages may be better off in a kernel of their own
 _FEW_POINTS = 4096  # for each SM: then launches take longer than scattered accesses
 _MOST_BESIDE = 64  # elements of the rows that one thread takes whole
@@ -151,6 +151,23 @@ def schedule_rows(sch: Schedule, group: Group, target: Target) -> bool:
     return True
 
 
+def in_one_block(sch: Schedule, stage: Stage, target: Target) -> Group | None:
+    """A few rows, with no decisions. Gives None, and leaves `sch` unusable, unless they are few and short enough."""
+    group = _gathered(sch, stage, with_columns=True, keeps=True)
+    count, widths = size(group[stage].rows), [member.width for member in group.values() if member.columns]
+    if not widths or not is_fixed(count, *widths) or count * WARP > MAX_THREADS // 2:
+        return None
+    lanes = lane_counts([member.definition for member in group.values()], common_divisor(*widths), target)[-1]
+    threads = max(n for n in _POWERS if n == WARP or (n * count <= _SMALL_BLOCK and n * lanes * 2 <= max(widths)))
+    loops = {each: _row_and_column(sch, each, member) for each, member in group.items()}
+    shared = [_on_threads(sch, each, *loops[each], count, threads, lanes, False) for each in group]
+    for each in (x for x, member in group.items() if member.columns):
+        sch.unroll(sch.loops(each)[-2])
+    for each in list(group)[1:]:
+        sch.compute_with(each, shared[0])
+    return group
+
+
 def interleave_rows(sch: Schedule, group: Group, rows: Choice, threads: Choice, lanes: int) -> None:
     """Neighbouring threads take so many neighbouring rows, each of which `threads` share."""
     loops = {stage: _row_and_column(sch, stage, member) for stage, member in group.items()}
@@ -175,8 +192,8 @@ def _on_threads(
     stage: Stage,
     row: Loop,
     column: Loop | None,
-    rows: Choice,
-    threads: Choice,
+    rows: int | Choice,
+    threads: int | Choice,
     lanes: int | Choice,
     interleaves: bool,
 ) -> Loop:

@@ -79,7 +79,8 @@ _ATTRIBUTES = {
 # These are read only on a loop, and those below only beside an engine or by an instruction.
 _LOOP_ATTRIBUTES = {
     **dict.fromkeys(("cluster", "teams"), _at_least(1)),
-    **dict.fromkeys(("lag", "ping_pong", "longest_first"), _among(True, False)),
+    "register_cap": _at_least(64),
+    **dict.fromkeys(("lag", "ping_pong", "longest_first", "prologue"), _among(True, False)),
 }
 _COPY_ATTRIBUTES = {
     **dict.fromkeys(("width", "channels", "parts", "page"), _at_least(1)),

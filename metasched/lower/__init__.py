@@ -22,8 +22,10 @@ from metasched.lower.invariants import hoist_invariants
 from metasched.lower.lookups import load_indices_ahead
 from metasched.lower.memory import allocate_shared, flatten, move_large_tiles_to_scratch
 from metasched.lower.overlap import overlap_launches
+from metasched.lower.pairs import pair_loads
 from metasched.lower.persistence import expand_persistence
 from metasched.lower.pipelines import expand_pipelines
+from metasched.lower.prologues import join_prologues
 from metasched.lower.reductions import expand_reductions
 from metasched.lower.roles import specialize_roles
 from metasched.lower.serpentine import walk_back_and_forth
@@ -69,6 +71,7 @@ GPU_PASSES: tuple[Pass, ...] = (
     _each_kernel(cascade_sums),
     _each_kernel(expand_pipelines),
     _each_kernel(distribute_copies),
+    join_prologues,
     flatten,
     _each_kernel(simplify_offsets),
     _each_kernel(vectorize),
@@ -76,6 +79,7 @@ GPU_PASSES: tuple[Pass, ...] = (
     _each_kernel(issue_async_copies),
     _each_kernel(load_indices_ahead),
     _each_kernel(decode_bit_fields),
+    _each_kernel(pair_loads),
     _each_kernel(unroll),
     _each_kernel(allocate_shared),
     _each_kernel(overlap_launches),

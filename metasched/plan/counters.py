@@ -71,7 +71,8 @@ class Cache(NamedTuple):
     def fill(self, counters: Counters, unused_past_end: Collection[Axis] = ()) -> Block:
         """Copies a tile in. What lies outside the tensor becomes zero.
 
-        TMA may instead leave rows as they are, if they lie past the end of one of the root's axes that is so named.
+        Past the end of one of the root's axes that is so named, TMA may instead leave rows as they are, and a fragment
+        repeats the last one, which spares its loads a condition.
         """
         nest, tile, storage = self
         outer = [digit for digit in counters if digit not in tile.digits]
@@ -86,6 +87,9 @@ class Cache(NamedTuple):
             offsets = [_offset(form, tile.digits, dict(zip(tile.digits, local))) for form in tile.forms]
             loops = _in_source_order(loops, tile.digits, tile.forms)
         point = [start + offset for start, offset in zip(corner, offsets)]
+        for dim, form in enumerate(tile.forms if nest.buffer.scope == "fragment" else ()):
+            if form.only_atom in unused_past_end:
+                point[dim] = op("min", point[dim], nest.buffer.shape[dim] - 1)
         source = tma_source(nest.definition) if nest.transfer.engine == "tma" else None
         values = dict[Var, Expr](zip(nest.definition.axes, point))
         if isinstance(source, Patches):

@@ -23,7 +23,9 @@ from metasched.ir.stmt import (
 )
 from metasched.plan.balance import imbalance, ordering_masks, step_counts
 from metasched.plan.buffers import held_registers, tile_elements
+from metasched.plan.forwarding import forwardings
 from metasched.plan.occupancy import Occupancy, thread_launch, warp_launch
+from metasched.plan.prologues import launch_with, reader_of
 from metasched.plan.traffic import (
     Digits,
     MemberTraffic,
@@ -80,6 +82,7 @@ class KernelPlan(NamedTuple):
     step_share: float = 1  # of its steps, those that masks leave. The other figures count only those
     imbalance: float = 1  # what the busiest block has, over as many average tasks
     relays: bool = False  # each task waits for values from earlier ones
+    prologues: tuple["KernelPlan", ...] = ()  # which each task runs first
 
     @property
     def members(self) -> tuple["KernelPlan", ...]:
@@ -108,7 +111,15 @@ def plan(state: State, target: Target) -> Plan:
                 f"scatter: threads of {root.stage.name} may meet at an element, which needs a GPU,"
                 ' and integers or a sum with math="atomic"'
             )
-    return tuple(_plan_kernel(kernel, target) for kernel in kernels if not kernel.root.offload)
+    plans = {kernel.root: _plan_kernel(kernel, target) for kernel in kernels if not kernel.root.offload}
+    for kernel in (each for each in kernels if each.root.options.prologue):
+        own, host = plans.pop(kernel.root), plans.get((reader := reader_of(kernel, kernels, state.workload)).root)
+        assert host
+        launch = launch_with(host.launch, reader, own.launch, kernel, target)
+        plans[reader.root] = host._replace(launch=launch, prologues=(*host.prologues, own))
+    for each in forwardings(kernels, state.workload):
+        del plans[each.scatter]
+    return tuple(plans.values())
 
 
 def _plan_kernel(kernel: KernelTree, target: Target) -> KernelPlan:

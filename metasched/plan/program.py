@@ -9,6 +9,7 @@ from metasched.ir.simplify import simplify_body
 from metasched.ir.stmt import Alloc, Body, For, Let, Program, Stmt
 from metasched.plan.balance import longest_first, ordering_masks
 from metasched.plan.bounds import bounds_of
+from metasched.plan.forwarding import forwardings
 from metasched.plan.in_place import renamed, updating
 from metasched.plan.kept import Shared
 from metasched.plan.members import MemberBuilder
@@ -29,11 +30,15 @@ def build_program(state: State) -> Program:
     # A scatter goes on in the memory of the tensor that it starts from.
     starts = ((parts_of_update(x)[1].buffer, x.buffer) for x in state.nests.values() if x.update)
     homes = {start: result for start, result in starts if start not in workload.inputs}
-    body: list[Stmt] = [Alloc(b) for x in kernels for b in x.results if b not in workload.outputs and b not in homes]
-    stored = set[Buffer]()
-    for kernel in kernels:
+    forwarded, stored = forwardings(kernels, workload), set[Buffer]()
+    unneeded = {*workload.outputs, *homes, *(each.read.buffer for each in forwarded)}
+    body: list[Stmt] = [Alloc(buffer) for kernel in kernels for buffer in kernel.results if buffer not in unneeded]
+    for kernel in (x for x in kernels if all(each.scatter is not x.root for each in forwarded)):
         in_use = {x: count for x, count in state.in_use.items() if accesses(count)[0].buffer in stored}
-        body += [kernel.root.offload.block] if kernel.root.offload else _KernelBuilder(kernel, in_use).body()
+        own = (kernel.root.offload.block,) if kernel.root.offload else _KernelBuilder(kernel, in_use).body()
+        for each in forwarded:
+            own = each.applied(own) if each.source is kernel else own
+        body += own
         stored.update(kernel.results)
     attrs = {"fast_math": True} if "fast" in workload.math else {}
     whole = simplify_body(renamed(tuple(body), homes) if homes else tuple(body), Ranges())

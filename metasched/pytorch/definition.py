@@ -18,14 +18,15 @@ from metasched.compute.tensor import Tensor, placeholder
 from metasched.compute.value import Value
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import BOOL, DType
-from metasched.ir.expr import Access, Buffer, unravel
+from metasched.ir.expr import Access, Buffer, Expr, unravel
 from metasched.ir.extent import is_fixed, larger
-from metasched.pytorch.aten.anchors import ANCHORS, Anchor
+from metasched.pytorch.aten.anchors import ANCHORS, Anchor, factors_of
 from metasched.pytorch.aten.calls import AtenCall, dtype_for
 from metasched.pytorch.aten.interpreter import Interpreter
+from metasched.pytorch.aten.scatters import MEANINGS as SCATTERS
 from metasched.pytorch.aten.sorting import SORTS
 from metasched.pytorch.aten.terms import Order, Term, reduced, tensors_under
-from metasched.pytorch.flow import is_view
+from metasched.pytorch.flow import chain_of, is_view, maker_of, operands_of, producers_of
 from metasched.pytorch.nodes import Sizes, Unsupported, evaluated, extent_of, name_of, shape_at, traced
 from metasched.pytorch.precision import tf32_setting
 from metasched.workloads.gemm import matmul
@@ -60,14 +61,19 @@ class Translation:
     def __init__(self, excerpt: Subgraph, sizes: Sizes) -> None:
         self.steps: list[WorkloadStep] = []
         self._count, self._arrays = len(excerpt.inputs), dict[Buffer, int]()
-        self._factors: dict[tuple[int, tuple[int, ...]], Tensor] = {}
+        self._factors: dict[tuple[int | Expr, tuple[int, ...]], Tensor] = {}
         self._products: list[Tensor] = []
         self._heading, self._has_bias, self._is_chain = "", False, excerpt.is_chain
         values = {node: evaluated(extent_of(traced(node)), sizes) for node in excerpt.settings} | {
             node: self._term(number, shape_at(node, sizes), order, dtype_for(traced(node)))
             for number, (node, order) in enumerate(excerpt.inputs.items())
         }
-        (interpreter := Interpreter(values, sizes, self._anchored)).run(excerpt.nodes)
+        (interpreter := Interpreter(values, sizes, self._anchored)).run(excerpt.nodes[:-1])
+        if self._products and (last := excerpt.nodes[-1]).target in SCATTERS:  # its terms can then be an epilogue
+            term = interpreter.values[source := operands_of(last)[-1]]
+            stored = term.stored(term.order, "terms")
+            interpreter.values[source] = Term.in_memory(stored, term.shape, term.order, term.dtype)
+        interpreter.run(excerpt.nodes[-1:])
         self.assumptions = [x for x in dict.fromkeys(interpreter.assumptions) if not is_fixed(x)]
         terms: list[Term] = [interpreter.values[node] for node in excerpt.outputs]
         self.orders = [x.order if wanted is None else wanted for x, wanted in zip(terms, excerpt.outputs.values())]
@@ -112,9 +118,11 @@ class Translation:
         return Term.of(call.shape, call.dtype, lambda *index: anchor.finished(product[index], index))
 
     def _factor(self, term: Term, order: Order, like: Tensor) -> Tensor:
-        """A stage, if it is decoded, and otherwise a dense array, which two products may share."""
+        """A stage, if it is computed here, and otherwise a dense array. Two products may share it."""
         if not isinstance(term.value, Access):
-            return term.stored(order, "factor")
+            if (key := (term.value, order)) not in self._factors:
+                self._factors[key] = term.stored(order, "factor")
+            return self._factors[key]
         array = self._dense(term, order)
         self._arrays[tensor := self._factors.setdefault((array, like.shape), like)] = array
         return tensor
@@ -144,11 +152,13 @@ class Translation:
     def _title(self, nodes: list[Node]) -> str:
         calls = [node for node in nodes if node.target is not operator.getitem and not is_view(node)]
         anchors = [node for node in calls if node.target in ANCHORS]
-        names = "+".join(
-            ["bias"] * self._has_bias
-            + [name_of(node) for node in calls if not self._heading or node not in anchors[:1]]
-        )
-        return " then ".join(filter(None, (self._heading, names)))
+        first = [maker_of(chain_of(factors_of(anchors[0])[0])[0])] if self._heading else []
+        for node in first:
+            first += [each for each in producers_of(node) if each not in first] if node in calls else []
+        before = [name_of(node) for node in calls if node in first]
+        after = [name_of(x) for x in calls if x not in first and not (self._heading and x is anchors[0])]
+        title = " then ".join(filter(None, (self._heading, "+".join(["bias"] * self._has_bias + after))))
+        return f"{title} after {'+'.join(before)}" if before else title
 
 
 def operator_of(anchor: Anchor, call: AtenCall) -> Workload:

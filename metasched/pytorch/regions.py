@@ -18,6 +18,7 @@ from metasched.pytorch.aten.interpreter import UnknownCall, is_known
 from metasched.pytorch.aten.sorting import SORTS
 from metasched.pytorch.chains import chain_into, source_of
 from metasched.pytorch.decoding import decoding_of
+from metasched.pytorch.few_rows import has_few_rows, is_ending, is_prologue
 from metasched.pytorch.flow import (
     chain_of,
     is_view,
@@ -75,12 +76,45 @@ class Partition:
         for node in self._unclaimed(reversed(self.traits)):
             if any(self._lacks(reader, node) for reader in readers_of(node)):
                 self._claim(node, [node])
+        for region in [each for each in self.regions if has_few_rows(each.seed, self.traits) and not each.is_chain]:
+            self._join_ending(region)
+        for region in [each for each in self.regions if self.traits[each.seed].rows]:
+            self._repeat_as_prologue(region)
         self.regions.sort(key=lambda region: self._place[region.calls[-1]])
 
     def outputs_of(self, region: Region) -> list[Node]:
         """Its values that others read."""
         values = (value for call in self._owned(region) for value in values_of(call))
         return [x for x in values if any(self._lacks(reader, maker_of(x)) for reader, _ in reads_of(x))]
+
+    def _readers_of(self, region: Region) -> tuple[Node, list[Region]] | None:
+        """Its one result and the regions that read that, if all its readers are in some."""
+        if len(results := self.outputs_of(region)) != 1:
+            return None
+        readers = {reader for reader, _ in reads_of(results[0])}
+        found = [each for each in self.regions if each is not region and readers.intersection(each.calls)]
+        return (results[0], found) if readers <= {call for each in found for call in each.calls} else None
+
+    def _join_ending(self, product: Region) -> None:
+        match self._readers_of(product):
+            case result, [ending] if sum(bool(self.traits[x].anchor) for x in product.calls) == 1:
+                if is_ending(ending.calls, product.seed, result, self.traits, self._in_place):
+                    self._merge(ending, [product])
+
+    def _repeat_as_prologue(self, region: Region) -> None:
+        match self._readers_of(region):
+            case result, products if is_prologue(region.calls, result, self.traits):
+                if not any(each.is_chain for each in products):
+                    self._merge(region, products)
+
+    def _merge(self, region: Region, hosts: list[Region]) -> None:
+        self.regions.remove(region)
+        for host in hosts:
+            calls = sorted({*host.calls, *region.calls}, key=self._place.__getitem__)
+            self.regions[self.regions.index(host)] = host._replace(calls=calls)
+            for call in calls:
+                others = (each for each in self._places[call] if each is not region.calls and each is not host.calls)
+                self._places[call] = [*others, calls]
 
     def _lacks(self, reader: Node, call: Node) -> bool:
         """Whether the reader runs somewhere that does not compute the call."""

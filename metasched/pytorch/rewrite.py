@@ -56,7 +56,7 @@ class Rewrite:
         for region in self._partition.regions:
             excerpt = layouts.excerpt(region, self._partition.outputs_of(region))
             if self._may_update(region, excerpt):
-                excerpt = excerpt._replace(updated=region.seed.args[0])
+                excerpt = excerpt._replace(updated=region.calls[-1].args[0])
             if (signature := _signature(excerpt)) not in pieces:
                 pieces[signature] = Piece(excerpt, sizes, samples)
             self._uses.append(_Use(region, excerpt, pieces[signature]))
@@ -66,7 +66,8 @@ class Rewrite:
 
     def _may_update(self, region: Region, excerpt: Subgraph) -> bool:
         """A region runs in the place of its last call, which for no reader of the old values may be later."""
-        if (new := region.seed) not in self._writes or excerpt.outputs != {new: excerpt.inputs.get(new.args[0], ())}:
+        new = region.calls[-1]
+        if new not in self._writes or excerpt.outputs != {new: excerpt.inputs.get(new.args[0], ())}:
             return False
         aliases = aliases_of(new.args[0])
         readers = {user for alias in aliases for user in alias.users if not may_alias(user)}
@@ -83,7 +84,7 @@ class Rewrite:
         failed = [use for use in self._uses if use.piece.failure]
         reasons = self._partition.refused | {use.region.seed: use.piece.failure for use in failed}
         lost = {call for use in failed for call in use.region.calls}
-        done = {self._writes[use.region.seed] for use in self._uses if use.excerpt.updated}
+        done = {self._writes[use.region.calls[-1]] for use in self._uses if use.excerpt.updated}
         calls = [x for x in self._calls if x in lost or not (x in self._partition.traits or x in done)]
         return Counter(f"{name_of(x)} ({reasons[x]})" if x in reasons else name_of(x) for x in calls)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from metasched.errors import Mismatch
 from metasched.hardware.atoms import ATOMS, STAGING, WGMMA_MAX_N
 from metasched.hardware.tma import Box, tma_source
+from metasched.ir.stmt import BLOCK
 from metasched.schedule.recorder import Recorder, primitive
 from metasched.stages.state import Choice, Illegal, Loop, Stage, Tensorized, positive, value_of
 from metasched.stages.tree import member_of
@@ -123,6 +124,17 @@ class HardwarePrimitives(Recorder):
             raise Illegal(f"a cluster of {size} blocks does not divide the loop's {loop.extent}")
         if size > 1 or loop in nest.loop_options:
             nest.annotate(loop, cluster=size)
+
+    @primitive
+    def prologue(self, loop: Loop) -> None:
+        """Runs a kernel of one block at the start of each block of the kernel that reads its results.
+
+        Those stay in shared memory. The reader needs at least as many threads.
+        """
+        nest = self._state.owner(loop)
+        if nest.kind(loop) != BLOCK or loop.extent != 1 or loop is not nest.loops[0] or nest.shared_loop:
+            raise Illegal(f"it needs a kernel's outermost loop, bound to {BLOCK}, with one iteration")
+        nest.annotate(loop, prologue=True)
 
     @primitive
     def persist(self, loop: Loop, blocks_per_sm: int | Choice = 1) -> None:

@@ -7,13 +7,14 @@ from functools import partial, reduce
 from metasched.compute.definition import Axis, Definition, follows_elementwise, joined
 from metasched.hardware.resources import round_up
 from metasched.ir.affine import affine
-from metasched.ir.dtype import FLOAT32, DType
+from metasched.ir.dtype import FLOAT32, INDEX, DType
 from metasched.ir.expr import (
     SCOPES,
     TRUE,
     ZERO,
     Access,
     Buffer,
+    Const,
     Expr,
     Op,
     Var,
@@ -101,6 +102,7 @@ class StagePrimitives(Recorder):
         """Replaces a stage by one for each place at which its one reader, an elementwise stage, reads it.
 
         Each has the reader's axes. This is how the halves of a product become two that a kernel can compute together.
+        The two reads of a rotation, as in RoPE, count as one.
         """
         nest, readers = self._state.nest(stage), self._state.consumers(self._state.nest(stage))
         source = nest.definition
@@ -286,15 +288,37 @@ def _inlined(source: Definition, consumer: Definition) -> Definition:
 
 
 @remembered
+def _rotated(buffer: Buffer, ranges: Ranges, node: Expr) -> Expr | None:
+    """A choice between the end of a run of `buffer` and its start, as `cat` makes of a rotation, with one read."""
+    match node:
+        case Op("select", (Op("lt", (place, Const(cut))) as test, *sides)) if place.dtype is INDEX:
+            reads = [list({x for x in accesses(side) if x.buffer is buffer}) for side in sides]
+        case _:
+            return None
+    if list(map(len, reads)) != [1, 1] or not buffer.shape:
+        return None
+    (one,), (other,) = reads
+    gap, (least, most) = affine(one.indices[-1] - other.indices[-1]), ranges.of(place)
+    if one.indices[:-1] != other.indices[:-1] or gap.terms or not 0 <= least <= most < gap.constant >= cut >= 0:
+        return None
+    moved = place + (gap.constant - int(cut))
+    read = buffer.at(*one.indices[:-1], simplify(one.indices[-1] - moved + moved % gap.constant, ranges))
+    return op("select", test, *(rewrite(x, lambda each: read if each in (one, other) else None) for x in sides))
+
+
 def _per_read(source: Definition, reader: Definition) -> tuple[Definition, list[Definition]]:
     """The reader, and a stage for each of its reads."""
     parts: dict[Expr, Definition] = {}
+    reader = replace(reader, body=rewrite(reader.body, partial(_rotated, source.buffer, reader.ranges)))
     for read in (read for read in reader.operands if read.buffer is source.buffer):
         if guarded(read, reader.ranges) or any(map(accesses, read.indices)):
             raise Illegal(f"a read of {source.buffer.name} is masked, or looked up")
         own = {x: Axis(x.name, extent=x.extent, reduces=x.reduces) for x in (*reader.axes, *source.reduce_axes)}
         renamed, axes = dict[Var, Expr](own.items()), tuple(own.values())
-        body = substitute(substitute(source.body, dict(zip(source.spatial_axes, read.indices))), renamed)
+        # A side of one element leaves no trace in a read, but a product needs an axis for it.
+        places = dict[Var, Expr](zip(source.spatial_axes, read.indices))
+        places |= zip(*([x for x in each.spatial_axes if x.extent == 1] for each in (source, reader)))
+        body = substitute(substitute(source.body, places), renamed)
         buffer = Buffer(f"{source.buffer.name}_{len(parts)}", tuple(x.extent for x in reader.axes), read.dtype)
         parts[read] = Definition((buffer,), axes, axes[: len(reader.axes)], body, source.reducer)
     body = rewrite(reader.body, lambda node: parts[node].buffer.at(*reader.axes) if node in parts else None)

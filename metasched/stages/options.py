@@ -15,6 +15,7 @@ class LoopOptions(NamedTuple):
     skip_masked: bool = False
     longest_first: bool = False  # of the tiles of a loop over blocks
     relay: bool = False  # its blocks pass the totals of a scan on
+    prologue: bool = False  # its one block runs again in each block of the kernel that reads its results
     cluster: int = 1  # blocks
     blocks_per_sm: int = 0  # if they are persistent
     unroll_limit: int | None = None

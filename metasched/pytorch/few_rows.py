@@ -1,0 +1,53 @@
+"""A product of a few rows takes about as long as a launch does, so its region also takes its small neighbours.
+
+Whether those then share its kernel is for the search to find.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from torch.fx import Node
+
+from metasched.ir.extent import at_most
+from metasched.pytorch.aten.anchors import factors_of
+from metasched.pytorch.flow import chain_of, operands_of, reads_of
+from metasched.pytorch.nodes import shape_of, traced
+from metasched.pytorch.traits import Traits
+from metasched.space.prologues import MOST_REPEATED
+from metasched.space.structure import MOST_STREAMING_READS
+
+
+def has_few_rows(call: Node, traits: Mapping[Node, Traits]) -> bool:
+    anchor = traits[call].anchor if call in traits else None
+    if not anchor or anchor.op != "gemm" or not anchor.operands or "batch" in anchor.keys:
+        return False
+    is_fixed = all(isinstance(extent, int) for operand in operands_of(call) for extent in shape_of(operand))
+    return is_fixed and anchor.keys["m"] <= MOST_STREAMING_READS < anchor.keys["n"]
+
+
+def is_prologue(calls: Sequence[Node], result: Node, traits: Mapping[Node, Traits]) -> bool:
+    """Whether they are as a norm is, and their result is only ever the left factor of such products."""
+    sizes = {rows[0] for call in calls if (rows := traits[call].rows)}
+    if sizes != {traits[calls[-1]].size} or not at_most(max(sizes), MOST_REPEATED):
+        return False
+    if any(traits[call].anchor or traits[call].is_checked for call in calls):
+        return False
+    return all(has_few_rows(reader, traits) and _only_left(reader, result) for reader, _ in reads_of(result))
+
+
+def _only_left(product: Node, value: Node) -> bool:
+    left, right = factors_of(product)
+    return [x for x in operands_of(product) if chain_of(x)[0] is value] == [left] and left is not right
+
+
+def is_ending(
+    calls: Sequence[Node], product: Node, result: Node, traits: Mapping[Node, Traits], in_place: Collection[Node]
+) -> bool:
+    """Whether they only rearrange a product's `result`, as RoPE does, and perhaps store it in a cache."""
+    plain, size = [call for call in calls if call not in in_place], traits[product].size
+    if any(traits[x].anchor or traits[x].rows or traits[x].is_checked or traits[x].size > size for x in plain):
+        return False
+    if calls[-1] not in in_place:
+        return True
+    *others, source = operands_of(calls[-1])
+    is_whole = traits[calls[-1]].rows and shape_of(source) and traced(source).numel() == size
+    return bool(is_whole) and all(chain_of(x)[0] not in (result, *plain) for x in others)
