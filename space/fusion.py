@@ -6,7 +6,6 @@ from metasched.compute.definition import COSTLY, follows_elementwise
 from metasched.ir.affine import affine
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, accesses, as_int, depth, variables, walk
 from metasched.schedule.schedule import Schedule
-from metasched.space.per_read import is_read_twice
 from metasched.space.structure import is_streaming, streamed_operands
 from metasched.stages.state import Stage
 
@@ -33,6 +32,15 @@ def _is_gathered(sch: Schedule, stage: Stage, consumer: Stage) -> bool:
     return is_looked_up and any(epilogue_of(sch, x) is stage for x in reductions)
 
 
+def is_read_twice(sch: Schedule, stage: Stage) -> bool:
+    """Whether it is a product of few rows, and its one reader, which is elementwise, needs it at several places."""
+    definition, readers = sch.definition(stage), list(map(sch.definition, sch.consumers(stage)))
+    if not (definition.reducer and definition.is_product and is_streaming(definition)) or len(readers) != 1:
+        return False
+    reads = [read for read in readers[0].operands if read.buffer is definition.buffer]
+    return not readers[0].reducer and len(reads) > 1 and readers[0].buffer.size <= definition.buffer.size
+
+
 def is_worth_keeping(sch: Schedule, stage: Stage) -> bool:
     """Whether both a reduction along rows and another stage read it, and it is costly or a product's epilogue."""
     definition, readers = sch.definition(stage), list(map(sch.definition, sch.consumers(stage)))
@@ -51,7 +59,8 @@ def absorb_producers(sch: Schedule, stage: Stage, but: Collection[Stage] = ()) -
 def absorb_before(sch: Schedule, stage: Stage) -> None:
     """`absorb_producers`, for a stage whose turn comes early. The reductions before it keep their epilogues."""
     sources = (x for x in sch.known_stages if sch.definition(x).reducer and sch.is_untouched(x))
-    epilogues = (epilogue_of(sch, x) for x in sources if not sch.definition(x).scatter)
+    products = [x for x in sources if not sch.definition(x).scatter]
+    epilogues = (sch.consumers(x)[0] if is_read_twice(sch, x) else epilogue_of(sch, x) for x in products)
     absorb_producers(sch, stage, but=list(filter(None, epilogues)))
 
 
@@ -69,7 +78,7 @@ def split_divided_axes(sch: Schedule, stage: Stage, of: Collection[Buffer] | Non
     loads = (load for read in definition.operands for index in read.indices for load in accesses(index))
     paged = variables(*(index for load in loads for index in load.indices if isinstance(index, Op)))
     longer = (axis for axis in definition.spatial_axes if axis.extent > 1 and axis not in paged)
-    fitting = {axis: n for axis in longer if 0 < (n := divisors.get(axis, 0)) != axis.extent and axis.extent % n == 0}
+    fitting = {axis: n for axis in longer if (n := divisors.get(axis, 0)) > 0 and axis.extent % n == 0}
     for axis, loop in zip(definition.axes, sch.loops(stage) if fitting else ()):
         if axis in fitting:
             sch.split_axis(loop, fitting[axis])
@@ -114,7 +123,7 @@ def _is_worth_inlining(sch: Schedule, stage: Stage, consumer: Stage) -> bool:
     source, sink = sch.definition(stage), sch.definition(consumer)
     if source.reducer or source.buffer.scope != "global" or sch.is_output(stage) or not sch.is_untouched(stage):
         return False
-    if sch.is_start(stage):
+    if sch.is_start(stage) or source.buffers[1:]:
         return False
     reads = sum(isinstance(node, Access) and node.buffer is source.buffer for node in walk(sink.body))
     is_plain = all(index in source.axes for index in source.indices)

@@ -16,7 +16,7 @@ from metasched.space.fusion import inline_elementwise, split_divided_axes
 from metasched.space.hopper import hopper_tiling
 from metasched.space.nested_registers import nested_register_tiling
 from metasched.space.nested_tiles import nested_products
-from metasched.space.per_read import per_read
+from metasched.space.pairs import paired_products
 from metasched.space.products import outline_lookups
 from metasched.space.prologues import with_prologue
 from metasched.space.register_tiles import register_tiling
@@ -39,7 +39,7 @@ Rules = str | Rule | Sequence[str | Rule]
 RULE_SETS: dict[str, Sequence[Rule]] = {
     "default": (
         *(nested_products, split_nested_products, nested_register_tiling),
-        *(shared_rows, with_prologue, streamed_products),
+        *(paired_products, shared_rows, with_prologue, streamed_products),
         *(hopper_tiling, warp_tiling, repacked_operands, widened_channels, register_tiling, classic_tiling),
         *(nested_cpu_tiling, cpu_tiling, split_reduction, transposed_or_plain),
     ),
@@ -86,7 +86,7 @@ def sketches(workload: Workload, target: str | Target = "auto", rules: Rules = "
     """
     chosen, hardware, start = _listed(rules), resolve_target(target), Schedule(workload)
     inline_elementwise(start, start.stages())
-    orders = [(a or b, each) for a, ordered in row_orders(start, hardware) for b, each in per_read(ordered, hardware)]
+    orders = list(row_orders(start, hardware))
     most = max(_MAX_SKETCHES // len(orders), _LEAST_PER_ORDER)
     return [
         Sketch(workload, each.schedule.trace, ", ".join(filter(None, (order, *each.names))), hardware, each.parts)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from metasched.hardware.target import Target
 from metasched.ir.extent import at_most
 from metasched.schedule.schedule import Schedule
+from metasched.space.pairs import paired_products
 from metasched.space.rows import in_one_block, shared_rows
 from metasched.space.structure import is_streaming
 from metasched.space.warp_tiles import streamed_products
@@ -23,7 +24,7 @@ def with_prologue(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple
     if not readers or any(map(sch.is_output, group)) or not all(_is_product(sch, each) for each in readers):
         return
     sch.prologue(sch.loops(stage)[0])
-    for rule in streamed_products, shared_rows:
+    for rule in paired_products, streamed_products, shared_rows:
         for name, variant in rule(sch.copy(), readers[0], target):
             if "shared" not in name and not any(map(variant.is_untouched, readers)):
                 yield f"prologue, {name}", variant

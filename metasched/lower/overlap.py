@@ -68,7 +68,8 @@ def overlap_launches(kernel: Body, target: Target) -> Body:
     is_streamed = any(isinstance(x, Block) and "streamed" in x.attrs for x in statements(after))
     body = (
         *before,
-        *late.prefetches,
+        # Prefetches pass by L1, so those of all blocks would queue at a few lines of L2.
+        *([If(op("eq", blocks.var, 0), tuple(late.prefetches))] if late.lets else []),
         Call(AWAIT_UNLESS_EARLY, (), {"streamed": True} if is_streamed else {}),
         *early.lets,
         _PIN,

@@ -118,7 +118,7 @@ def plan(state: State, target: Target) -> Plan:
         launch = launch_with(host.launch, reader, own.launch, kernel, target)
         plans[reader.root] = host._replace(launch=launch, prologues=(*host.prologues, own))
     for each in forwardings(kernels, state.workload):
-        del plans[each.scatter]
+        del plans[each.mover]
     return tuple(plans.values())
 
 

@@ -1,6 +1,7 @@
 """Builds the loop program that a schedule describes. Tiles are compact, and indexed from their corner."""
 
 from collections.abc import Mapping
+from functools import reduce
 
 from metasched.compute.definition import Axis
 from metasched.ir.expr import Buffer, Expr, Var, accesses, as_expr
@@ -31,14 +32,12 @@ def build_program(state: State) -> Program:
     starts = ((parts_of_update(x)[1].buffer, x.buffer) for x in state.nests.values() if x.update)
     homes = {start: result for start, result in starts if start not in workload.inputs}
     forwarded, stored = forwardings(kernels, workload), set[Buffer]()
-    unneeded = {*workload.outputs, *homes, *(each.read.buffer for each in forwarded)}
+    unneeded = {*workload.outputs, *homes, *(buffer for each in forwarded for buffer in each.moves)}
     body: list[Stmt] = [Alloc(buffer) for kernel in kernels for buffer in kernel.results if buffer not in unneeded]
-    for kernel in (x for x in kernels if all(each.scatter is not x.root for each in forwarded)):
+    for kernel in (x for x in kernels if all(each.mover is not x.root for each in forwarded)):
         in_use = {x: count for x, count in state.in_use.items() if accesses(count)[0].buffer in stored}
         own = (kernel.root.offload.block,) if kernel.root.offload else _KernelBuilder(kernel, in_use).body()
-        for each in forwarded:
-            own = each.applied(own) if each.source is kernel else own
-        body += own
+        body += reduce(lambda stores, each: each.applied(stores), forwarded, own)
         stored.update(kernel.results)
     attrs = {"fast_math": True} if "fast" in workload.math else {}
     whole = simplify_body(renamed(tuple(body), homes) if homes else tuple(body), Ranges())

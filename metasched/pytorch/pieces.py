@@ -220,7 +220,7 @@ class Piece:
             except trials.Mistraced as error:
                 self.failure = reason_of(error)
             except Exception as error:  # a stored kernel is built and loaded only now
-                self.failure, name = reason_of(error), program.launches[-1].kernel.workload
+                self.failure, name = reason_of(error), program.launches[-1 - self.is_checked].kernel.workload
                 warnings.warn(f"{name} is left to PyTorch: {self.failure}", TuningWarning, stacklevel=1)
         return [*self._replaced(*inputs), None]
 
@@ -228,7 +228,7 @@ class Piece:
         """Checks the kernels against the calls that they replace, and races them. Some calls cannot decide that."""
         trials.check_dtypes(inputs, self._dtypes)
         ours, theirs = partial(self._launched, program), self._replaced
-        trial = trials.Trial(self._sparing(ours), self._sparing(theirs), self.place, self.is_checked)
+        trial = trials.Trial(self._sparing(ours), self._sparing(theirs), self.place, self.is_checked, self.updated)
         limit = max(trials.limit_of(workload) for workload in self.workloads)
         if trial.checked(inputs, limit, self._may_redraw):
             self.race = trial._replace(ours=ours, theirs=theirs).raced(self._with_copy(inputs))

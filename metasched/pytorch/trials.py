@@ -54,6 +54,7 @@ class Trial(NamedTuple):
     theirs: Function
     device: torch.device
     has_flag: bool  # whether our last result says that all indices were in range
+    updated: int | None = None  # the input that the first result is a new version of
 
     def checked(self, inputs: Sequence[Any], limit: float, may_redraw: bool) -> bool:
         """False if these inputs cannot tell. Random floats are tried too, since a warm-up often has zeros."""
@@ -95,20 +96,28 @@ class Trial(NamedTuple):
         found = self.ours(*inputs)
         return None if self.has_flag and not found[-1] else found
 
+    def _telling(self, inputs: Sequence[Any], ours: Results, theirs: Results) -> Callable[[Results], Results]:
+        """Picks the elements of an update that either side changed. The others would drown their errors and sizes."""
+        if self.updated is None:
+            return lambda results: results
+        changed = (ours[0] != inputs[self.updated]) | (theirs[0] != inputs[self.updated])
+        return lambda results: [results[0][changed], *results[1:]]
+
     def _compared(self, inputs: Sequence[Any], limit: float) -> bool:
         if not (found := self._in_range(inputs)):
             return False
-        references = [self.theirs(*inputs)]
-        check_dtypes(references[0], [result.dtype for result in found])
+        check_dtypes(first := self.theirs(*inputs), [result.dtype for result in found])
+        telling = self._telling(inputs, found, first)
+        found, references = telling(found), [telling(first)]
         if _agree(found, references, limit, [0] * len(found)):
             return True
         # Eager rounds after each call, so it may be the one that is far off.
         with suppress(RuntimeError), _InDoubles():
-            references.append(self.theirs(*_with_floats(inputs, torch.Tensor.double)))
+            references.append(telling(self.theirs(*_with_floats(inputs, torch.Tensor.double))))
         # A sum whose terms cancel, as the gradient of a bias before a norm does, is nothing but rounding.
         factors = self._drawing(1 - limit, 1)
         nudged = _with_floats(inputs, lambda x: x * factors(x) if x.itemsize > 1 else x)
-        moved = self.theirs(*nudged) if self._in_range(nudged) else references[0]
+        moved = telling(self.theirs(*nudged)) if self._in_range(nudged) else references[0]
         if not _agree(found, references, limit, list(map(_usual_change, references[0], moved))):
             raise Unsupported("its results differ from PyTorch's")
         return True

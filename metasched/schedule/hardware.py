@@ -67,6 +67,8 @@ class HardwarePrimitives(Recorder):
             raise Illegal("only an epilogue that goes through shared memory has parts")
         if engine in STAGING and nest.is_epilogue and nest.buffer.size < self._state.root_of(nest).buffer.size:
             raise Illegal(f"{stage.name} has no whole tiles to take through shared memory")
+        if engine in STAGING and nest.is_epilogue and nest.definition.buffers[1:]:
+            raise Illegal(f"{stage.name} has several results, which threads must store")
         try:
             if engine == "tma" and nest.is_epilogue:
                 member = member_of(self._state, nest)

@@ -7,7 +7,7 @@ from functools import partial, reduce
 from metasched.compute.definition import Axis, Definition, follows_elementwise, joined
 from metasched.hardware.resources import round_up
 from metasched.ir.affine import affine
-from metasched.ir.dtype import FLOAT32, INDEX, DType
+from metasched.ir.dtype import FLOAT32, DType
 from metasched.ir.expr import (
     SCOPES,
     TRUE,
@@ -30,14 +30,16 @@ from metasched.ir.expr import (
     walk,
     zero,
 )
-from metasched.ir.extent import ceil_div
+from metasched.ir.extent import at_most, ceil_div
 from metasched.ir.ranges import Ranges
 from metasched.ir.reducer import sums_reducer
 from metasched.ir.simplify import simplify
 from metasched.schedule.recorder import Recorder, primitive, remembered
 from metasched.stages.effects import is_start_of
 from metasched.stages.sharing import same_places
-from metasched.stages.state import Choice, Illegal, Nest, Stage, positive, value_of, whole_loops
+from metasched.stages.state import Choice, Illegal, Loop, Nest, Stage, positive, value_of, whole_loops
+
+_MOST_RESULTS = 4
 
 _Reindex = Callable[[Sequence[Expr], Ranges], Sequence[Expr]]
 
@@ -55,8 +57,8 @@ class StagePrimitives(Recorder):
         """Recomputes an elementwise stage wherever `into` reads it. A stage that none reads is dropped."""
         nest, consumer = self._state.nest(stage), self._state.nest(into)
         source = nest.definition
-        if source.reducer or not all(isinstance(index, Axis) for index in source.indices):
-            raise Illegal(f"{stage.name} is not an elementwise stage over its own axes")
+        if source.reducer or source.buffers[1:] or not all(isinstance(index, Axis) for index in source.indices):
+            raise Illegal(f"{stage.name} is not an elementwise stage over its own axes, with one result")
         if nest.attach or self._state.attached(nest) or self._state.is_sharing(nest):
             raise Illegal(f"{stage.name} is attached, has stages attached, or shares loops")
         if source.buffer.scope != "global" or nest.update or is_start_of(source.buffer, consumer):
@@ -102,7 +104,6 @@ class StagePrimitives(Recorder):
         """Replaces a stage by one for each place at which its one reader, an elementwise stage, reads it.
 
         Each has the reader's axes. This is how the halves of a product become two that a kernel can compute together.
-        The two reads of a rotation, as in RoPE, count as one.
         """
         nest, readers = self._state.nest(stage), self._state.consumers(self._state.nest(stage))
         source = nest.definition
@@ -173,6 +174,31 @@ class StagePrimitives(Recorder):
         write_back.stage.name = nest.buffer.name
         self._state.insert(write_back, nest, after=True)
         return write_back.stage
+
+    @primitive
+    def unroll_results(self, loop: Loop) -> Stage:
+        """Adds a stage with a result for each value of an elementwise stage's short axis, and gives it.
+
+        The old stage then only moves those into place, which the stores of a small one do in its stead.
+        """
+        nest = self._state.owner(loop)
+        whole, along = nest.definition, loop.digits[0].axis
+        if whole.reducer or len(whole.buffers) > 1 or not self._state.is_untouched(nest):
+            raise Illegal(f"{nest.stage.name} must be elementwise, with one result, and unscheduled")
+        if not (at_most(along.extent, _MOST_RESULTS) and along.extent > 1):
+            raise Illegal(f"the axis must have 2 to {_MOST_RESULTS} elements")
+        own = {x: Axis(x.name, extent=x.extent) for x in whole.axes if x is not along}
+        axes, ranges = tuple(own.values()), Ranges.of_extents({axis: axis.extent for axis in own.values()})
+        places = (dict[Var, Expr](own.items()) | {along: Const(n)} for n in range(along.extent))
+        values = [simplify(substitute(whole.body, each), ranges) for each in places]
+        shape, name = tuple(axis.extent for axis in axes), whole.buffer.name
+        buffers = tuple(Buffer(f"{name}_{n}", shape, whole.buffer.dtype) for n in range(along.extent))
+        body: Expr = buffers[-1].at(*own)
+        for n in reversed(range(along.extent - 1)):
+            body = op("select", op("le", along, n), buffers[n].at(*own), body)
+        nest.definition = replace(whole, body=body)
+        self._state.insert(added := Nest.of(Definition(buffers, axes, axes, joined(values))), nest, after=False)
+        return added.stage
 
     @primitive
     def join_sums(self, stage: Stage, other: Stage, scope: str) -> Stage:
@@ -288,28 +314,9 @@ def _inlined(source: Definition, consumer: Definition) -> Definition:
 
 
 @remembered
-def _rotated(buffer: Buffer, ranges: Ranges, node: Expr) -> Expr | None:
-    """A choice between the end of a run of `buffer` and its start, as `cat` makes of a rotation, with one read."""
-    match node:
-        case Op("select", (Op("lt", (place, Const(cut))) as test, *sides)) if place.dtype is INDEX:
-            reads = [list({x for x in accesses(side) if x.buffer is buffer}) for side in sides]
-        case _:
-            return None
-    if list(map(len, reads)) != [1, 1] or not buffer.shape:
-        return None
-    (one,), (other,) = reads
-    gap, (least, most) = affine(one.indices[-1] - other.indices[-1]), ranges.of(place)
-    if one.indices[:-1] != other.indices[:-1] or gap.terms or not 0 <= least <= most < gap.constant >= cut >= 0:
-        return None
-    moved = place + (gap.constant - int(cut))
-    read = buffer.at(*one.indices[:-1], simplify(one.indices[-1] - moved + moved % gap.constant, ranges))
-    return op("select", test, *(rewrite(x, lambda each: read if each in (one, other) else None) for x in sides))
-
-
 def _per_read(source: Definition, reader: Definition) -> tuple[Definition, list[Definition]]:
     """The reader, and a stage for each of its reads."""
     parts: dict[Expr, Definition] = {}
-    reader = replace(reader, body=rewrite(reader.body, partial(_rotated, source.buffer, reader.ranges)))
     for read in (read for read in reader.operands if read.buffer is source.buffer):
         if guarded(read, reader.ranges) or any(map(accesses, read.indices)):
             raise Illegal(f"a read of {source.buffer.name} is masked, or looked up")

@@ -45,11 +45,11 @@ def arguments(batch, tokens, device="cpu", dtype=torch.float32):
 @DEVICES
 @pytest.mark.parametrize(("batch", "tokens", "turned"), [(1, 1, by_halves), (3, 1, by_pairs), (2, 3, by_halves)])
 def test_q_k_and_v_are_a_piece_each(batch, tokens, turned, device):
-    *given, keys, values = arguments(batch, tokens, device, torch.float16 if device == "cuda" else torch.float32)
+    *given, keys, values = arguments(batch, tokens, device, torch.float16)
     ours, reports = compiled(lambda *tensors: projections(*tensors, turned))
-    caches, limit = [keys.clone(), values.clone()], 2e-3 if device == "cuda" else 2e-5
+    caches = [keys.clone(), values.clone()]
     for _ in range(3):
-        assert_agree([ours(*given, *caches), *caches], [projections(*given, keys, values, turned), keys, values], limit)
+        assert_agree([ours(*given, *caches), *caches], [projections(*given, keys, values, turned), keys, values], 2e-3)
         given[1].add_(1), given[2][1].neg_(), given[4].sub_(1).clamp_(min=0)
     names = [name for name in steps(reports) if name != "indices in range"]
     assert len(names) == 3 and all(name.startswith("gemm") and " after " in name for name in names)

@@ -58,6 +58,13 @@ def test_a_small_mistake_is_caught_beside_a_mask(monkeypatch):
         ours(torch.randn(9, 7), torch.rand(9, 7) < 0.8)
 
 
+def test_a_wrong_update_is_caught_however_little_of_its_input_it_changes(monkeypatch):
+    monkeypatch.setitem(MEANINGS, aten.tanh.default, MEANINGS[aten.sin.default])
+    ours, _ = compiled(lambda cache, place, row: cache.index_copy_(0, place, row.tanh()))
+    with pytest.warns(ms.TuningWarning, match="tanh.*differ from PyTorch's"):
+        ours(torch.randn(20000, 8), torch.tensor([5]), torch.randn(1, 8))
+
+
 def test_a_trial_leaves_the_random_numbers_and_the_inputs_alone():
     x, (ours, _) = torch.ones(9, 7), compiled(lambda x: x.softmax(0))
     state = torch.get_rng_state()

@@ -59,12 +59,12 @@ CASES = [
     ({"m": 2, "n": 37, "k": 1111, "dtype": "float32", "centred": True}, "prologue, rows"),
     ({"k": 4096, "gated": True}, "prologue, joined streamed mma"),
     ({"gated": True}, "prologue, rows"),
-    ({"rotates": True}, "per read, prologue, rows"),
-    ({"m": 2, "rotates": True}, "per read, prologue, joined streamed mma"),
+    ({"rotates": True}, "prologue, pairs, rows"),
+    ({"m": 2, "rotates": True}, "prologue, pairs, joined streamed mma"),
     ({"cached": True}, "changes, prologue, rows"),
     ({"m": 4, "cached": True}, "changes, prologue, streamed mma"),
-    ({"rotates": True, "cached": True}, "per read, changes, prologue, joined streamed mma"),
-    ({"m": 2, "rotates": True, "cached": True}, "per read, changes, prologue, rows"),
+    ({"rotates": True, "cached": True}, "changes, prologue, pairs, joined streamed mma"),
+    ({"m": 2, "rotates": True, "cached": True}, "changes, prologue, pairs, rows"),
 ]
 
 
