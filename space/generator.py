@@ -39,15 +39,16 @@ Rules = str | Rule | Sequence[str | Rule]
 RULE_SETS: dict[str, Sequence[Rule]] = {
     "default": (
         *(nested_products, split_nested_products, nested_register_tiling),
-        *(paired_products, shared_rows, with_prologue, streamed_products),
-        *(hopper_tiling, warp_tiling, repacked_operands, widened_channels, register_tiling, classic_tiling),
-        *(nested_cpu_tiling, cpu_tiling, split_reduction, transposed_or_plain),
+        *(paired_products, hopper_tiling, warp_tiling, streamed_products, repacked_operands, widened_channels),
+        *(register_tiling, classic_tiling, nested_cpu_tiling, cpu_tiling),
+        *(shared_rows, with_prologue, split_reduction, transposed_or_plain),
     ),
     "classic": (classic_tiling, cpu_tiling),
     CUTLASS: (cutlass,),
     CUBLAS: (cublas,),
 }
 _MAX_SKETCHES, _LEAST_PER_ORDER, _WASTEFUL, _MOST_WASTEFUL = 32, 8, 4, 4
+_MOSTLY_LATENCY = 24 * 2**20  # bytes
 
 
 class _Variant(NamedTuple):
@@ -147,7 +148,14 @@ def _options(schedule: Schedule, stage: Stage, target: Target, rules: Sequence[R
     if sparse := list(sparse_variants(schedule.copy(), stage, target)):
         return sparse
     found = [variant for rule in rules for variant in _applied(rule, schedule.copy(), stage, target)]
+    if schedule.workload.nbytes <= _MOSTLY_LATENCY:  # then a launch of its own costs more in a model than it does alone
+        found = [each for each in found if _has_prologue(each[1], schedule)] or found
     return [each for each in found if _has_order(each[1])] or list(fallback(schedule.copy(), stage, target))
+
+
+def _has_prologue(variant: Schedule, before: Schedule) -> bool:
+    added = variant.trace.instructions[len(before.trace.instructions) :]
+    return any(each.primitive == "prologue" for each in added)
 
 
 def _has_order(schedule: Schedule) -> bool:

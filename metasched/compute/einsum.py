@@ -89,7 +89,8 @@ def _contracted(operands: Sequence[_Operand], kept: list[str], name: str) -> Ten
 
     def element(*index: Value) -> Value:
         at = dict(zip(kept, index)) | summed
-        factors = (x[tuple(0 if n == 1 else at[label] for label, n in zip(own, x.shape))] for x, own in operands)
+        places = ((0 if n != extents[label] else at[label] for label, n in zip(own, x.shape)) for x, own in operands)
+        factors = (x[tuple(place)] for (x, _), place in zip(operands, places))
         product: Value = reduce(operator.mul, factors)
         return reductions.sum(product, list(summed.values())) if summed else product
 

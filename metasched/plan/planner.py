@@ -25,7 +25,7 @@ from metasched.plan.balance import imbalance, ordering_masks, step_counts
 from metasched.plan.buffers import held_registers, tile_elements
 from metasched.plan.forwarding import forwardings
 from metasched.plan.occupancy import Occupancy, thread_launch, warp_launch
-from metasched.plan.prologues import launch_with, reader_of
+from metasched.plan.prologues import check_work, launch_with, reader_of
 from metasched.plan.traffic import (
     Digits,
     MemberTraffic,
@@ -115,6 +115,7 @@ def plan(state: State, target: Target) -> Plan:
     for kernel in (each for each in kernels if each.root.options.prologue):
         own, host = plans.pop(kernel.root), plans.get((reader := reader_of(kernel, kernels, state.workload)).root)
         assert host
+        check_work(kernel, reader, host.tasks)
         launch = launch_with(host.launch, reader, own.launch, kernel, target)
         plans[reader.root] = host._replace(launch=launch, prologues=(*host.prologues, own))
     for each in forwardings(kernels, state.workload):

@@ -10,6 +10,8 @@ from metasched.hardware.target import WARP, Target
 from metasched.plan.occupancy import Occupancy, fitted
 from metasched.stages.tree import KernelTree
 
+_LEAST_GAIN = 16  # a block's own terms, for each that it repeats
+
 
 def reader_of(prologue: KernelTree, kernels: Sequence[KernelTree], workload: Workload) -> KernelTree:
     name, readers = prologue.root.stage.name, [x for x in kernels if not x.reads.isdisjoint(prologue.results)]
@@ -21,6 +23,14 @@ def reader_of(prologue: KernelTree, kernels: Sequence[KernelTree], workload: Wor
     if reader.root.offload or any(x.root.atom and x.root.atom.is_warpgroup for x in (reader, prologue)):
         raise ScheduleError(f"prologue: neither {name} nor its reader may be a library's call, or use wgmma")
     return reader
+
+
+def check_work(prologue: KernelTree, reader: KernelTree, blocks: int) -> None:
+    """Thin blocks may be quick alone, but leave no room for the kernels that share their launch or follow it."""
+    repeated = max(nest.definition.points for nest in prologue.stages)
+    terms = sum(x.definition.points * len(x.definition.buffers) for x in reader.stages if x.definition.reducer)
+    if (blocks - 1) * repeated * _LEAST_GAIN >= terms > 0:
+        raise Rejection("too little work for each run of a prologue")
 
 
 def launch_with(host: Occupancy, reader: KernelTree, own: Occupancy, prologue: KernelTree, target: Target) -> Occupancy:

@@ -63,3 +63,9 @@ def test_a_size_may_be_dynamic():
 def test_a_mistake_is_named(subscripts, shapes, message):
     with pytest.raises(ms.DefinitionError, match=message):
         ms.einsum(subscripts, *map(ms.placeholder, shapes))
+
+
+def test_a_product_of_one_row_is_still_one_for_tensor_cores():
+    x, w = ms.placeholder((1, 256), "float16"), ms.placeholder((64, 256), "float16")
+    workload = ms.Workload([x, w], [ms.einsum("mk,nk->mn", x, w)])
+    assert "streamed mma" in [sketch.name for sketch in ms.sketches(workload, "sm_90")]

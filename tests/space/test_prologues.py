@@ -7,6 +7,9 @@ import pytest
 import metasched as ms
 from metasched.codegen import generate
 from metasched.hardware.target import resolve_target
+from metasched.space.generator import RULE_SETS
+from metasched.space.prologues import with_prologue
+from metasched.space.rows import shared_rows
 from tests.support import AMPERE, HOPPER, SCALE, assert_planned_right, assert_right, sketch_named
 
 HEAD, PLACES = 32, 12
@@ -84,7 +87,8 @@ def test_on_a_gpu(keys, name):
 
 @pytest.mark.parametrize("keys", [{"rotates": True, "cached": True}, {"m": 8, "cached": True}])
 def test_every_other_sketch_is_right_too(keys):
-    for sketch in ms.sketches(layer(**keys), HOPPER)[::3]:
+    others = [rule for rule in RULE_SETS["default"] if rule is not with_prologue]
+    for sketch in ms.sketches(layer(**keys), HOPPER, others)[::3]:
         assert_right(sketch.sample(0), HOPPER)
 
 
@@ -97,6 +101,11 @@ def test_the_plan_has_room_for_the_prologue():
 @pytest.mark.parametrize("keys", [{"m": 64}, {"m": 8, "k": 4096}])
 def test_no_block_repeats_much_work(keys):
     assert not any("prologue" in sketch.name for sketch in ms.sketches(layer(**keys), HOPPER))
+
+
+def test_only_a_large_product_may_also_wait_for_a_kernel_of_the_norm():
+    small, large = ({x.name.partition(",")[0] for x in ms.sketches(layer(n=n, k=2048), HOPPER)} for n in (512, 8192))
+    assert small == {"prologue"} and {"prologue", "rows"} <= large
 
 
 def test_a_norm_that_is_also_a_result_keeps_its_kernel():
@@ -112,6 +121,6 @@ def test_a_norm_that_is_also_a_result_keeps_its_kernel():
 
 
 def test_only_a_kernel_of_one_block_is_a_prologue():
-    schedule = sketch_named(layer(), HOPPER, "rows, rows").sample(0)
+    schedule = ms.sketches(layer(), HOPPER, [shared_rows])[0].sample(0)
     with pytest.raises(ms.ScheduleError, match="with one iteration"):
         schedule.prologue(schedule.loops(schedule.stage("product"))[0])
