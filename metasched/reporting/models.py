@@ -51,21 +51,22 @@ def _times(pieces: Sequence[PieceTimes], total_us: float, origins: Sequence[str]
     def row(piece: PieceTimes) -> list[Content]:
         width, origin = piece.total_us / (pieces[0].total_us or 1), piece.origin if piece.is_taken else _PYTORCH
         return [
-            piece.name,
+            piece.name.replace("+", " + "),
             f"{piece.uses:,}",
             tag("div", kind=f"bar {origin}", style=f"width:{width:.1%}", title=origin),
             f"{piece.total_us / (total_us or 1):.1%}",
             duration(piece.latency_us),
             f"{piece.floor_us / piece.latency_us:.0%}",
-            *(duration(us) if us else "" for us in (piece.pytorch_us, piece.pytorch_host_us)),
+            *(duration(us) if us else "" for us in (piece.pytorch_us, piece.pytorch_host_us)[: 1 + has_host]),
             f"{piece.pytorch_us / piece.trial_us:.2f}×" if piece.pytorch_us and piece.trial_us else "",
         ]
 
-    heads = "piece", "uses", "", "share", "time", "of the floor", "PyTorch", "its host", "speed"
+    has_host = any(piece.pytorch_us != piece.pytorch_host_us for piece in pieces)
+    heads = "piece", "uses", "", "share", "time", "of the floor", "PyTorch", *["its host"] * has_host, "speed"
     notes = (
         "A time is of one use, as it was tuned. The floor is an estimate: its arithmetic at the peak rate, masked or"
-        " not, or its bytes at memory's. PyTorch's times and the speed against it are from the piece's trial, in which"
-        " inputs may stay in cache. Independent pieces share launches, so the whole can be faster than the sum."
+        " not, or on a GPU its bytes at memory's. PyTorch's times and the speed against it are from the piece's trial,"
+        " in which inputs may stay in cache. On a GPU, pieces overlap, so the whole can be faster than the sum."
     )
     keys = tag("p", *(tag("span", origin, kind=f"key {origin}") for origin in origins))
     return [table(heads, map(row, pieces), "pieces"), keys, tag("p", notes, kind="quiet")]

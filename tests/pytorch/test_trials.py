@@ -87,6 +87,16 @@ def test_a_slower_kernel_is_not_used(theirs_us, is_kept, calls, monkeypatch):
     assert reports[0].left == ({} if is_kept else {"convolution (PyTorch is faster)": 1, "relu": 1})
 
 
+def test_on_a_cpu_a_race_runs_the_kernels_as_a_run_does(monkeypatch):
+    raced, seen = [], []
+    monkeypatch.setattr(trials, "timed", lambda *given: raced.append(given) or trials.Time(1, 1))
+    compiled(lambda cache, x: cache.add_(x))[0](cache := torch.zeros(5), torch.ones(5))
+    monkeypatch.setattr(ms.Function, "_call", lambda *given: seen.append(given))
+    (ours, inputs, _), _ = raced
+    ours(*inputs)
+    assert not seen and sorted(each.sum() for each in inputs) == [5, 5] and cache.sum() == 5
+
+
 @DEVICES
 def test_a_race_times_whole_calls_and_ends(device):
     x, made = torch.ones(64, device=device), []

@@ -64,7 +64,7 @@ def test_packed_weights_are_streamed_in_vectors_and_decoded_in_registers(keys, d
     text = kernels(
         assert_right(sketch_named(workload, HOPPER, "streamed mma").replay(categorical(0, 1, 0, 0, 2)), HOPPER)
     )
-    assert re.search(r"ms::load_if<(4|16), true>\(.*values", text) and f"ms::{decoder}" in text
+    assert re.search(r"ms::load<(4|16), true>\(.*values", text) and f"ms::{decoder}" in text
 
 
 def test_an_encoding_that_is_written_inside_the_sum_gets_tensor_cores():
