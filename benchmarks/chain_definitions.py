@@ -130,52 +130,6 @@ def linear_argmax(rows, width, columns, dtype="float16"):
     return ms.Workload([x, weight], [by_row(linear(x, weight, "product"), ms.argmax, "best")])
 
 
-def in_tiles(columns, width, dtype, name):
-    """Weights of 4 bits in groups of 128, as PyTorch packs them for a GPU. It gives the inputs, and their values."""
-    words = ms.placeholder((columns // 8, width // 128, 32, 4), "int32", name)
-    terms = ms.placeholder((width // 128, columns, 2), dtype, f"{name}_scales")
-
-    def value(j, k):
-        field = words[j // 8, k // 128, j % 8 * 4 + k // 2 % 4, k // 32 % 4] >> k % 2 * 16 + k // 8 % 4 * 4 & 15
-        return ms.cast(ms.cast(field - 8, "float32") * terms[k // 128, j, 0] + terms[k // 128, j, 1], dtype)
-
-    return [words, terms], ms.compute((columns, width), value, f"{name}_values")
-
-
-def decoder_part(rows, width, columns, ending="residual", bits=16, dtype="bfloat16", head=128):
-    """One product of a decoder's layer. A norm comes before it, unless a residual is added after it."""
-    inputs = [x := ms.placeholder((*rows, width), dtype, "x")]
-
-    def given(shape, name):
-        inputs.append(ms.placeholder(shape, dtype, name))
-        return inputs[-1]
-
-    def product(name):
-        own, weight = in_tiles(columns, width, dtype, name) if bits == 4 else ([], given((columns, width), name))
-        inputs.extend(own)
-        return linear(x, weight, f"by_{name}")
-
-    def turned(*at):
-        row, j = at[:-2], at[-2] * head + at[-1]
-        other = ms.where(at[-1] < head // 2, -y[*row, j + head // 2], y[*row, j - head // 2])
-        return ms.cast(y[*row, j] * cos[at[-1]] + other * sin[at[-1]], dtype)
-
-    if ending != "residual":
-        gain, squares = given(width, "gain"), by_row(x, ms.sum, "squares", lambda _, value: value * value)
-        x = mapped(x, lambda row, j, v: v * ms.rsqrt(squares[row] / width + 1e-5) * gain[j], "normed", dtype)
-    y = product("weight")
-    if ending == "rope":
-        cos, sin = given(head, "cos"), given(head, "sin")
-        return ms.Workload(inputs, [ms.compute((*rows, columns // head, head), turned, "out")])
-    if ending == "gate":
-        up = product("up")
-        y = mapped(y, lambda row, j, value: value * ms.sigmoid(value) * up[*row, j], "gated")
-    if ending == "residual":
-        residual = given((*rows, columns), "residual")
-        y = mapped(y, lambda row, j, value: value + residual[*row, j], "added")
-    return ms.Workload(inputs, [rounded(y, dtype, "out")])
-
-
 def workload_of(words):
     """One of this file, as in `chain mlp rows=8x512 width=96 hidden=384`, or else one as on the command line."""
     if not words.startswith("chain "):

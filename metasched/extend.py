@@ -8,8 +8,8 @@ from metasched.plan.planner import Plan
 from metasched.runners import LocalRunner
 from metasched.search.interfaces import CostModel, Failure, FailureKind, Mutator, Race, Runner
 from metasched.space.fusion import absorb_producers, cache_result
-from metasched.space.generator import Rule
 from metasched.space.mutators import MUTATORS
+from metasched.space.structure import Rule
 
 __all__ = [
     "MUTATORS",

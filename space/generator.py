@@ -1,7 +1,7 @@
 """Applies schedule rules to each stage of a workload, and collects the sketches."""
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from metasched.compute.workload import Workload
@@ -18,22 +18,21 @@ from metasched.space.nested_registers import nested_register_tiling
 from metasched.space.nested_tiles import nested_products
 from metasched.space.pairs import paired_products
 from metasched.space.products import outline_lookups
-from metasched.space.prologues import with_prologue
+from metasched.space.prologues import is_mostly_latency, with_prologue
 from metasched.space.register_tiles import register_tiling
 from metasched.space.repacking import repacked_operands, widened_channels
 from metasched.space.rows import shared_rows
 from metasched.space.sorted_rows import row_orders
 from metasched.space.split_nesting import split_nested_products
 from metasched.space.split_reduction import split_reduction
+from metasched.space.streaming import streamed_products
+from metasched.space.structure import Rule
 from metasched.space.transposes import transposed_or_plain
 from metasched.space.vendor import cublas, cutlass
-from metasched.space.warp_tiles import streamed_products, warp_tiling
+from metasched.space.warp_tiles import warp_tiling
 from metasched.stages.state import Stage
 from metasched.vendor import CUBLAS, CUTLASS
 
-# A rule schedules one stage in its own copy of the schedule, and yields each variant with its name.
-# It yields nothing if it does not apply.
-Rule = Callable[[Schedule, Stage, Target], Iterable[tuple[str, Schedule]]]
 Rules = str | Rule | Sequence[str | Rule]
 
 RULE_SETS: dict[str, Sequence[Rule]] = {
@@ -48,7 +47,6 @@ RULE_SETS: dict[str, Sequence[Rule]] = {
     CUBLAS: (cublas,),
 }
 _MAX_SKETCHES, _LEAST_PER_ORDER, _WASTEFUL, _MOST_WASTEFUL = 32, 8, 4, 4
-_MOSTLY_LATENCY = 24 * 2**20  # bytes
 
 
 class _Variant(NamedTuple):
@@ -148,7 +146,7 @@ def _options(schedule: Schedule, stage: Stage, target: Target, rules: Sequence[R
     if sparse := list(sparse_variants(schedule.copy(), stage, target)):
         return sparse
     found = [variant for rule in rules for variant in _applied(rule, schedule.copy(), stage, target)]
-    if schedule.workload.nbytes <= _MOSTLY_LATENCY:  # then a launch of its own costs more in a model than it does alone
+    if is_mostly_latency(schedule.workload):  # a second launch then costs more in a model than it does alone
         found = [each for each in found if _has_prologue(each[1], schedule)] or found
     return [each for each in found if _has_order(each[1])] or list(fallback(schedule.copy(), stage, target))
 

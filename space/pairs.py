@@ -3,7 +3,7 @@
 It becomes two products, one for each half of the pairs, and the reader their epilogue.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from metasched.errors import ScheduleError
@@ -12,17 +12,20 @@ from metasched.ir.stmt import BLOCK, THREAD
 from metasched.schedule.schedule import Schedule
 from metasched.space.fusion import is_read_twice, split_divided_axes
 from metasched.space.rows import shared_rows
-from metasched.space.warp_tiles import streamed_products
+from metasched.space.streaming import streamed_products
+from metasched.space.structure import Rule
 from metasched.stages.state import Stage
 
 _THREADS = 128
 
 
-def paired_products(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
+def paired_products(
+    sch: Schedule, stage: Stage, target: Target, rules: Sequence[Rule] = (streamed_products, shared_rows)
+) -> Iterator[tuple[str, Schedule]]:
     if not (target.is_gpu and is_read_twice(sch, stage) and (paired := _in_pairs(sch, stage))):
         return
     sch, (first, second) = paired
-    for rule in streamed_products, shared_rows:
+    for rule in rules:
         for name, variant in rule(sch.copy(), first, target):
             if not variant.is_untouched(second):
                 yield f"pairs, {name}", variant

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 
+from metasched.compute.workload import Workload
 from metasched.hardware.target import Target
+from metasched.ir.expr import Op, walk
 from metasched.ir.extent import at_most
 from metasched.schedule.schedule import Schedule
 from metasched.space.pairs import paired_products
 from metasched.space.rows import in_one_block, shared_rows
-from metasched.space.structure import is_streaming
-from metasched.space.warp_tiles import streamed_products
+from metasched.space.streaming import streamed_in_one_step
+from metasched.space.structure import Rule, is_streaming
 from metasched.stages.state import Stage
 
 MOST_REPEATED = 16384  # elements that every block works out
+MOST_WEIGHT_BYTES = 40 * 2**20  # with more, a launch is a small part of a product's time
 
 
 def with_prologue(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
@@ -24,10 +27,26 @@ def with_prologue(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple
     if not readers or any(map(sch.is_output, group)) or not all(_is_product(sch, each) for each in readers):
         return
     sch.prologue(sch.loops(stage)[0])
-    for rule in paired_products, streamed_products, shared_rows:
-        for name, variant in rule(sch.copy(), readers[0], target):
-            if "shared" not in name and not any(map(variant.is_untouched, readers)):
-                yield f"prologue, {name}", variant
+    for name, variant in _hosts(sch, readers, target):
+        yield f"prologue, {name}", variant
+
+
+def is_mostly_latency(workload: Workload) -> bool:
+    return sum(x.nbytes for x in workload.inputs if x not in workload.updated.values()) <= MOST_WEIGHT_BYTES
+
+
+def _hosts(sch: Schedule, products: list[Stage], target: Target) -> list[tuple[str, Schedule]]:
+    """Those that make one kernel of all. Ordinary cores take several times as long to unpack weights."""
+
+    def variants(rule: Rule) -> list[tuple[str, Schedule]]:
+        paired = list(paired_products(sch.copy(), products[0], target, [rule]))
+        found = paired or rule(sch.copy(), products[0], target)
+        return [(name, each) for name, each in found if not any(map(each.is_untouched, products))]
+
+    factors = (node for each in sch.producers(products[0]) for node in walk(sch.definition(each).body))
+    is_packed = any(isinstance(node, Op) and node.name == "shr" for node in factors)
+    on_tensor_cores = variants(streamed_in_one_step)
+    return on_tensor_cores if on_tensor_cores and is_packed else on_tensor_cores + variants(shared_rows)
 
 
 def _is_product(sch: Schedule, stage: Stage) -> bool:

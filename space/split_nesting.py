@@ -27,9 +27,9 @@ _THREADS, _UNROLL_LIMIT = (32, 64, 128, 256), 256
 
 def split_nested_products(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
     for root in hosts_near(sch, stage) if target.is_gpu and len(sch.definition(stage).factors) == 2 else ():
-        for parts, step in _piece_counts(sch, root, target, _is_ragged(sch, stage)).items():
+        for parts in _piece_counts(sch, root, target, _is_ragged(sch, stage)):
             with suppress(Mismatch, ScheduleError):
-                combining = _cut(cut := sch.copy(), root, parts, step)
+                combining = _cut(cut := sch.copy(), root, parts)
                 for name, variant in nested_products(cut, stage, target):
                     yield f"split by {parts}, {name}", _combined(variant, combining)
 
@@ -40,22 +40,19 @@ def _is_ragged(sch: Schedule, source: Stage) -> bool:
     return any(map(accesses, tests))
 
 
-def _piece_counts(sch: Schedule, root: Stage, target: Target, is_ragged: bool) -> dict[int, int]:
-    """Each with the step that its pieces are a multiple of."""
+def _piece_counts(sch: Schedule, root: Stage, target: Target, is_ragged: bool) -> list[int]:
     if not (roles := Contraction.of(sch.definition(root))) or len(roles.k) != 1:
-        return {}
+        return []
     batch, rows, _, length = (math.prod(int(axis.extent) for axis in axes) for axes in roles)
     tiles = batch * -(-rows // WGMMA.m)
     per_sm = _RAGGED_TASKS_PER_SM if is_ragged else _BLOCKS_PER_SM if tiles < _FULL_ENOUGH * target.cores else ()
     wanted = (max(tasks * target.cores // tiles, 1) for tasks in per_sm)
     shortest = (_SHORTEST_PIECE,) if is_ragged or length <= _SHORTEST_PIECE else (_STEP, _SHORTEST_PIECE)
     lengths = (max(round_up(-(-length // count), _STEP), least) for count in wanted for least in shortest)
-    counts = dict.fromkeys(sorted({-(-length // each) for each in lengths} - {1}), _STEP)
-    halves = -(-length // (_STEP // 2))  # a block's one step is all latency, so shorter ones pay while SMs are idle
-    return counts | ({halves: _STEP // 2} if counts and not is_ragged and tiles * halves <= target.cores else {})
+    return sorted({-(-length // each) for each in lengths} - {1})
 
 
-def _cut(sch: Schedule, root: Stage, parts: int, multiple: int) -> list[Stage]:
+def _cut(sch: Schedule, root: Stage, parts: int) -> list[Stage]:
     """Gives the reductions that combine the pieces."""
     if not (found := online_softmax(sch, root)):
         raise Mismatch("only sums that run online are cut with the products before them")
@@ -63,7 +60,7 @@ def _cut(sch: Schedule, root: Stage, parts: int, multiple: int) -> list[Stage]:
     sums = [stage for stage in sch.descendants([maximum]) if sch.is_online(stage)]
     for stage in (maximum, *sums):
         absorb_producers(sch, stage)
-    pieces = sch.definition(sch.rfactor(maximum, parts, multiple=multiple))
+    pieces = sch.definition(sch.rfactor(maximum, parts, multiple=_STEP))
     (step,) = pieces.reduce_axes
     for source in sources:
         reads = (read for read in pieces.operands if read.buffer is sch.definition(source).buffer)

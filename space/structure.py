@@ -1,7 +1,7 @@
 """What rules ask about a stage. They look at how it reads its operands, never at what it is called."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from metasched.compute.definition import Axis, Definition
@@ -10,12 +10,16 @@ from metasched.hardware.target import Target
 from metasched.ir.expr import Access, accesses, variables
 from metasched.ir.extent import at_most
 from metasched.schedule.schedule import Schedule
-from metasched.stages.state import Loop
+from metasched.stages.state import Loop, Stage
 
 LONGEST_RUN = 2**14  # terms for one thread or lane; a longer reduction is shared out
 _MAX_OPERANDS, _MOST_BLENDED = 4, 16
 MOST_STREAMING_READS = 8
 _BUSY_THREADS = 1024  # on each SM. Any more would wait for a second wave, and only add shuffles
+
+# A rule schedules one stage in its own copy of the schedule, and yields each variant with its name.
+# It yields nothing if it does not apply.
+Rule = Callable[[Schedule, Stage, Target], Iterable[tuple[str, Schedule]]]
 
 
 def has_reuse(definition: Definition) -> bool:

@@ -13,7 +13,7 @@ from metasched.codegen.source import IS_EARLY, Launch, Source, TensorMap
 from metasched.ir.names import identifier
 
 _HEADING = re.compile(
-    r'extern "C" __global__ void __launch_bounds__\((?P<bound>\d+)(?P<qualifiers>.*\)) (?P<name>\w+)\(\n'
+    r'extern "C" __global__ void __launch_bounds__\(\d+(?P<qualifiers>.*\)) (?P<name>\w+)\(\n'
     r"(?P<parameters>.*(?:,\n.*)*)\) \{"
 )
 _MAP, _LONGEST_NAME = "__grid_constant__ ms::TensorMap", 160
@@ -68,12 +68,11 @@ def bundled(members: Sequence[Member]) -> Source:
         branches.append(f"if (blockIdx.x < {blocks}) {{\n    {guard}{call}\n  }}")
     labels = dict.fromkeys(each.launch.function.split("_", 2)[-1] for each in members)
     name = identifier(f"kernel of {len(members)} {' and '.join(labels)}", _LONGEST_NAME)
-    bound = max(threads, min(int(each.heading["bound"]) for each in members))  # more than its threads caps registers
     lines = [
         _PRELUDE,
         *(f"namespace {space} {{\n{_as_functions(text)}}}  // namespace {space}\n" for text, space in spaces.items()),
         "using namespace part0;\n",
-        f'extern "C" __global__ void __launch_bounds__({bound}{members[0].heading["qualifiers"]} {name}(',
+        f'extern "C" __global__ void __launch_bounds__({threads}{members[0].heading["qualifiers"]} {name}(',
         "    " + ",\n    ".join([*pointers, *maps, *([f"const long long {IS_EARLY}"] if early else [])]) + ") {",
         f"  {' else '.join(branches)}\n}}\n",
     ]

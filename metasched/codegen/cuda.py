@@ -9,7 +9,7 @@ from metasched.codegen.source import IS_EARLY, NARROW_INDICES, Launch, Source, T
 from metasched.compute.definition import COSTLY
 from metasched.errors import BuildError
 from metasched.hardware.atoms import WARPGROUP_INSTRUCTIONS, WGMMA_FROM_REGISTERS
-from metasched.hardware.target import REGISTERS_PER_SM, Target
+from metasched.hardware.target import Target
 from metasched.ir.dtype import BOOL, FLOAT32, DType
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, accesses, constant, first_lane, is_zero, op, uncast
 from metasched.ir.extent import extent_of, larger
@@ -84,9 +84,7 @@ class _CudaPrinter(Printer):
             parameters.append(f"const long long {IS_EARLY}")
         # Registers can move between roles only if the compiler knows how many each thread starts with.
         resident = int_attr(blocks.attrs, "blocks_per_sm", 1 if _calls(body, *WARPGROUP_INSTRUCTIONS) else 0)
-        # The compiler leaves registers for as many threads as a block is said to have.
-        most = max(threads.count, REGISTERS_PER_SM // int_attr(blocks.attrs, "register_cap", REGISTERS_PER_SM))
-        bounds = f"{threads.count}, {resident}" if resident else most
+        bounds = f"{threads.count}, {resident}" if resident else threads.count
         cluster = int_attr(blocks.attrs, "cluster", 1)
         qualifiers = f"__launch_bounds__({bounds})" + f" __cluster_dims__({cluster}, 1, 1)" * (cluster > 1)
         lines = [

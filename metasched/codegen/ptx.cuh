@@ -341,9 +341,6 @@ MS_INLINE void pin_loads() {
   if (clock64() == -1) __trap();
 }
 
-// Into L2, which every write goes through, so the line need not have its final contents yet.
-MS_INLINE void prefetch_line(const void* element) { asm volatile("prefetch.global.L2 [%0];" ::"l"(element)); }
-
 #if __CUDA_ARCH__ >= 900
 // Waits until the stream's earlier kernels are complete, and then lets the next one start and come as far as this.
 MS_INLINE void await_earlier_kernels() {

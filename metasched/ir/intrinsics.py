@@ -26,7 +26,6 @@ INTRINSICS = {
     "await_unless_early": Intrinsic(optional=("streamed",)),
     **dict.fromkeys(("atomic_sum", "atomic_max", "atomic_min"), Intrinsic((_ADDRESS, None))),
     "pin_loads": Intrinsic(),
-    "prefetch_line": Intrinsic((_ADDRESS,), only_reads=(0,)),
     "draw_ticket": Intrinsic((_ADDRESS, _ADDRESS)),
     **dict.fromkeys(("publish", "receive"), Intrinsic((_ADDRESS, _ADDRESS), only_reads=(1,))),
     "cp_async": Intrinsic((_ADDRESS, _ADDRESS, BOOL), ("bytes",), only_reads=(1,), optional=("cached",)),

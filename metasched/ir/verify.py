@@ -79,7 +79,6 @@ _ATTRIBUTES = {
 # These are read only on a loop, and those below only beside an engine or by an instruction.
 _LOOP_ATTRIBUTES = {
     **dict.fromkeys(("cluster", "teams"), _at_least(1)),
-    "register_cap": _at_least(64),
     **dict.fromkeys(("lag", "ping_pong", "longest_first", "prologue"), _among(True, False)),
 }
 _COPY_ATTRIBUTES = {

@@ -9,33 +9,37 @@ from torch.fx import Node
 
 from metasched.ir.extent import at_most
 from metasched.pytorch.aten.anchors import factors_of
-from metasched.pytorch.flow import chain_of, operands_of, reads_of
-from metasched.pytorch.nodes import shape_of, traced
+from metasched.pytorch.flow import chain_of, maker_of, operands_of, reads_of
+from metasched.pytorch.nodes import is_tensor, shape_of, traced
 from metasched.pytorch.traits import Traits
-from metasched.space.prologues import MOST_REPEATED
+from metasched.space.prologues import MOST_REPEATED, MOST_WEIGHT_BYTES
 from metasched.space.structure import MOST_STREAMING_READS
 
 
-def has_few_rows(call: Node, traits: Mapping[Node, Traits]) -> bool:
-    anchor = traits[call].anchor if call in traits else None
+def is_brief(product: Node, calls: Sequence[Node], traits: Mapping[Node, Traits]) -> bool:
+    """Whether the region of `calls` is a product of few rows, and reads little."""
+    anchor = traits[product].anchor
     if not anchor or anchor.op != "gemm" or not anchor.operands or "batch" in anchor.keys:
         return False
-    is_fixed = all(isinstance(extent, int) for operand in operands_of(call) for extent in shape_of(operand))
-    return is_fixed and anchor.keys["m"] <= MOST_STREAMING_READS < anchor.keys["n"]
+    reads = [x for call in calls for x in operands_of(call) if maker_of(chain_of(x)[0]) not in calls]
+    if not all(isinstance(extent, int) for x in reads for extent in shape_of(x)):
+        return False
+    nbytes = sum(min(traced(each).nbytes for each in chain_of(x) if is_tensor(each)) for x in reads)
+    return anchor.keys["m"] <= MOST_STREAMING_READS < anchor.keys["n"] and nbytes <= MOST_WEIGHT_BYTES
 
 
 def is_prologue(calls: Sequence[Node], result: Node, traits: Mapping[Node, Traits]) -> bool:
-    """Whether they are as a norm is, and their result is only ever the left factor of such products."""
+    """Whether they are as a norm is, and their result is only ever the left factor of products."""
     sizes = {rows[0] for call in calls if (rows := traits[call].rows)}
     if sizes != {traits[calls[-1]].size} or not at_most(max(sizes), MOST_REPEATED):
         return False
     if any(traits[call].anchor or traits[call].is_checked for call in calls):
         return False
-    return all(has_few_rows(reader, traits) and _only_left(reader, result) for reader, _ in reads_of(result))
+    return all(traits[reader].anchor and _only_left(reader, result) for reader, _ in reads_of(result))
 
 
 def _only_left(product: Node, value: Node) -> bool:
-    left, right = factors_of(product)
+    left, right, *_ = factors_of(product)
     return [x for x in operands_of(product) if chain_of(x)[0] is value] == [left] and left is not right
 
 

@@ -18,7 +18,7 @@ from metasched.pytorch.aten.interpreter import UnknownCall, is_known
 from metasched.pytorch.aten.sorting import SORTS
 from metasched.pytorch.chains import chain_into, source_of
 from metasched.pytorch.decoding import decoding_of
-from metasched.pytorch.few_rows import has_few_rows, is_ending, is_prologue
+from metasched.pytorch.few_rows import is_brief, is_ending, is_prologue
 from metasched.pytorch.flow import (
     chain_of,
     is_view,
@@ -76,7 +76,8 @@ class Partition:
         for node in self._unclaimed(reversed(self.traits)):
             if any(self._lacks(reader, node) for reader in readers_of(node)):
                 self._claim(node, [node])
-        for region in [each for each in self.regions if has_few_rows(each.seed, self.traits) and not each.is_chain]:
+        self._brief = {x.seed for x in self.regions if not x.is_chain and is_brief(x.seed, x.calls, self.traits)}
+        for region in [each for each in self.regions if each.seed in self._brief]:
             self._join_ending(region)
         for region in [each for each in self.regions if self.traits[each.seed].rows]:
             self._repeat_as_prologue(region)
@@ -103,8 +104,8 @@ class Partition:
 
     def _repeat_as_prologue(self, region: Region) -> None:
         match self._readers_of(region):
-            case result, products if is_prologue(region.calls, result, self.traits):
-                if not any(each.is_chain for each in products):
+            case result, products if self._brief.issuperset(each.seed for each in products):
+                if is_prologue(region.calls, result, self.traits):
                     self._merge(region, products)
 
     def _merge(self, region: Region, hosts: list[Region]) -> None:

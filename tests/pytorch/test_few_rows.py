@@ -50,7 +50,7 @@ def test_q_k_and_v_are_a_piece_each(batch, tokens, turned, device):
     caches = [keys.clone(), values.clone()]
     for _ in range(3):
         assert_agree([ours(*given, *caches), *caches], [projections(*given, keys, values, turned), keys, values], 2e-3)
-        given[1].add_(1), given[2][1].neg_(), given[4].sub_(1).clamp_(min=0)
+        given[1].add_(1), given[2][1].neg_(), given[4].add_(1).remainder_(PLACES)
     names = [name for name in steps(reports) if name != "indices in range"]
     assert len(names) == 3 and all(name.startswith("gemm") and " after " in name for name in names)
     assert not reports[0].left

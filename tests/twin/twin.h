@@ -125,7 +125,6 @@ void meet_consumers(int threads);
 bool is_among(int threads);
 template <int Threads> void consumer_barrier() { meet_consumers(Threads); }
 inline void pin_loads() {}
-template <class T> void prefetch_line(Pointer<T>) {}
 inline int warp_uniform(int value) { return value; }
 void exchange(void* value, int bytes, int bits);
 template <class T, class Term> void atomic_sum(Pointer<T> place, Term term) { place[0] += term; }
