@@ -9,6 +9,7 @@ from metasched.errors import ArgumentError, ScheduleError, unknown
 from metasched.hardware.target import Target, resolve_target
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Part, Sketch
+from metasched.schedule.trace import Instruction
 from metasched.space.classic import classic_tiling
 from metasched.space.cpu import cpu_tiling, nested_cpu_tiling
 from metasched.space.fallback import complete, fallback, sparse_variants
@@ -87,11 +88,23 @@ def sketches(workload: Workload, target: str | Target = "auto", rules: Rules = "
     inline_elementwise(start, start.stages())
     orders = list(row_orders(start, hardware))
     most = max(_MAX_SKETCHES // len(orders), _LEAST_PER_ORDER)
-    return [
+    found = (
         Sketch(workload, each.schedule.trace, ", ".join(filter(None, (order, *each.names))), hardware, each.parts)
         for order, ordered in orders
         for each in _frugal(_variants(ordered, hardware, chosen, most))
-    ]
+    )
+    # A prologue may suit no block of its reader, and may have been the only kind of sketch.
+    usable = [sketch for sketch in found if not _has_prologue(sketch.trace.instructions) or _has_sample(sketch)]
+    others = [rule for rule in chosen if rule is not with_prologue]
+    return usable if usable or others == chosen else sketches(workload, hardware, others)
+
+
+def _has_sample(sketch: Sketch) -> bool:
+    try:
+        sketch.sample(0)
+    except ScheduleError:
+        return False
+    return True
 
 
 def _variants(start: Schedule, target: Target, rules: Sequence[Rule], most: int) -> list[_Variant]:
@@ -147,13 +160,13 @@ def _options(schedule: Schedule, stage: Stage, target: Target, rules: Sequence[R
         return sparse
     found = [variant for rule in rules for variant in _applied(rule, schedule.copy(), stage, target)]
     if is_mostly_latency(schedule.workload):  # a second launch then costs more in a model than it does alone
-        found = [each for each in found if _has_prologue(each[1], schedule)] or found
+        done = len(schedule.trace.instructions)
+        found = [(name, each) for name, each in found if _has_prologue(each.trace.instructions[done:])] or found
     return [each for each in found if _has_order(each[1])] or list(fallback(schedule.copy(), stage, target))
 
 
-def _has_prologue(variant: Schedule, before: Schedule) -> bool:
-    added = variant.trace.instructions[len(before.trace.instructions) :]
-    return any(each.primitive == "prologue" for each in added)
+def _has_prologue(instructions: Sequence[Instruction]) -> bool:
+    return any(each.primitive == "prologue" for each in instructions)
 
 
 def _has_order(schedule: Schedule) -> bool:

@@ -6,6 +6,7 @@ from metasched.compute.workload import Workload
 from metasched.hardware.target import Target
 from metasched.ir.expr import Op, walk
 from metasched.ir.extent import at_most
+from metasched.plan.prologues import LEAST_GAIN
 from metasched.schedule.schedule import Schedule
 from metasched.space.pairs import paired_products
 from metasched.space.rows import in_one_block, shared_rows
@@ -24,7 +25,10 @@ def with_prologue(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple
     if not at_most(definition.points, MOST_REPEATED) or not (group := in_one_block(sch, stage, target)):
         return
     readers = sch.in_order({reader for member in group for reader in sch.consumers(member)}.difference(group))
-    if not readers or any(map(sch.is_output, group)) or not all(_is_product(sch, each) for each in readers):
+    repeated = max(member.definition.points for member in group.values())
+    if not (readers and at_most(repeated, MOST_REPEATED)) or any(map(sch.is_output, group)):
+        return
+    if not all(_is_product(sch, each, LEAST_GAIN * repeated) for each in readers):
         return
     sch.prologue(sch.loops(stage)[0])
     for name, variant in _hosts(sch, readers, target):
@@ -49,6 +53,7 @@ def _hosts(sch: Schedule, products: list[Stage], target: Target) -> list[tuple[s
     return on_tensor_cores if on_tensor_cores and is_packed else on_tensor_cores + variants(shared_rows)
 
 
-def _is_product(sch: Schedule, stage: Stage) -> bool:
+def _is_product(sch: Schedule, stage: Stage, least_terms: int) -> bool:
     definition = sch.definition(stage)
-    return sch.is_untouched(stage) and definition.reducer_name == "sum" and is_streaming(definition)
+    is_sum = sch.is_untouched(stage) and definition.reducer_name == "sum" and not definition.is_dynamic
+    return is_sum and definition.points >= least_terms and is_streaming(definition)

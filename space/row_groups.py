@@ -59,7 +59,7 @@ def _neighbours(sch: Schedule, group: Group, with_columns: bool) -> list[tuple[S
             if other in group or not sch.is_untouched(other) or (definition.reducer and not is_streaming(definition)):
                 continue
             forwards, backwards = _matches(member.definition, definition), _matches(definition, member.definition)
-            for pairs in [*forwards, *({y: x for x, y in each.items()} for each in backwards if each)][:1]:
+            for pairs in [*forwards, *({y: x for x, y in each.items()} for each in backwards if each is not None)][:1]:
                 rows = [
                     own for axis in member.rows if isinstance(own := (pairs or {}).get(axis), Axis) and not own.reduces
                 ]

@@ -44,7 +44,8 @@ class _Move(NamedTuple):
     def instead_of(self, store: Store) -> Stmt:
         place, stored = ravel(store.target.indices, self.read.buffer.shape), Var("stored", self.read.dtype)
         values = dict[Var, Expr](zip(self.axes, unravel(place, self.extents))) | {stored: store.value}
-        parts = (rewrite(part, {self.read: stored}.get) for part in (self.condition, self.target, self.value))
+        held: dict[Expr, Expr] = {self.read: stored}
+        parts = (rewrite(part, held.get) for part in (self.condition, self.target, self.value))
         condition, target, value = (substitute(part, values) for part in parts)
         assert isinstance(target, Access)
         return If(condition, (Store(target, value),))

@@ -10,7 +10,7 @@ from metasched.hardware.target import WARP, Target
 from metasched.plan.occupancy import Occupancy, fitted
 from metasched.stages.tree import KernelTree
 
-_LEAST_GAIN = 16  # a block's own terms, for each that it repeats
+LEAST_GAIN = 16  # a block's own terms, for each that it repeats
 
 
 def reader_of(prologue: KernelTree, kernels: Sequence[KernelTree], workload: Workload) -> KernelTree:
@@ -29,7 +29,7 @@ def check_work(prologue: KernelTree, reader: KernelTree, blocks: int) -> None:
     """Thin blocks may be quick alone, but leave no room for the kernels that share their launch or follow it."""
     repeated = max(nest.definition.points for nest in prologue.stages)
     terms = sum(x.definition.points * len(x.definition.buffers) for x in reader.stages if x.definition.reducer)
-    if (blocks - 1) * repeated * _LEAST_GAIN >= terms > 0:
+    if (blocks - 1) * repeated * LEAST_GAIN >= terms > 0:
         raise Rejection("too little work for each run of a prologue")
 
 

@@ -317,18 +317,21 @@ def _inlined(source: Definition, consumer: Definition) -> Definition:
 def _per_read(source: Definition, reader: Definition) -> tuple[Definition, list[Definition]]:
     """The reader, and a stage for each of its reads."""
     parts: dict[Expr, Definition] = {}
+    # A side of one element leaves no trace in a read, but a product needs an axis for it.
+    units = [axis for axis in source.spatial_axes if axis.extent == 1]
+    spatial = reader.axes if any(axis.extent == 1 for axis in reader.axes) else (*units[:1], *reader.axes)
     for read in (read for read in reader.operands if read.buffer is source.buffer):
         if guarded(read, reader.ranges) or any(map(accesses, read.indices)):
             raise Illegal(f"a read of {source.buffer.name} is masked, or looked up")
-        own = {x: Axis(x.name, extent=x.extent, reduces=x.reduces) for x in (*reader.axes, *source.reduce_axes)}
+        own = {x: Axis(x.name, extent=x.extent, reduces=x.reduces) for x in (*spatial, *source.reduce_axes)}
         renamed, axes = dict[Var, Expr](own.items()), tuple(own.values())
-        # A side of one element leaves no trace in a read, but a product needs an axis for it.
         places = dict[Var, Expr](zip(source.spatial_axes, read.indices))
-        places |= zip(*([x for x in each.spatial_axes if x.extent == 1] for each in (source, reader)))
+        places |= zip(units, (x for x in spatial if x.extent == 1))
         body = substitute(substitute(source.body, places), renamed)
-        buffer = Buffer(f"{source.buffer.name}_{len(parts)}", tuple(x.extent for x in reader.axes), read.dtype)
-        parts[read] = Definition((buffer,), axes, axes[: len(reader.axes)], body, source.reducer)
-    body = rewrite(reader.body, lambda node: parts[node].buffer.at(*reader.axes) if node in parts else None)
+        buffer = Buffer(f"{source.buffer.name}_{len(parts)}", tuple(x.extent for x in spatial), read.dtype)
+        parts[read] = Definition((buffer,), axes, axes[: len(spatial)], body, source.reducer)
+    place = [axis if axis in reader.axes else ZERO for axis in spatial]
+    body = rewrite(reader.body, lambda node: parts[node].buffer.at(*place) if node in parts else None)
     return replace(reader, body=body), list(parts.values())
 
 

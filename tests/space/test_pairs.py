@@ -40,6 +40,14 @@ def test_no_weight_is_read_twice_and_no_sum_is_stored(element, name):
     assert len(source.launches) == 1 and not source.scratch_bytes
 
 
+def test_one_row_stays_a_side_though_the_reader_has_no_axis_for_it():
+    y = product(*(inputs := [ms.placeholder(shape, "float16") for shape in ((1, 256), (N, 256))]))
+    workload = ms.Workload(inputs, [ms.compute((N // 2,), lambda j: gated(y, 0, j))])
+    assert (
+        len(assert_right(sketch_named(workload, HOPPER, "pairs, joined streamed mma").sample(0), HOPPER).launches) == 1
+    )
+
+
 @pytest.mark.parametrize(("element", "m"), [(smoothed, 2), (by_halves, 64)])
 def test_other_readers_and_tall_products_are_left_alone(element, m):
     assert not any("pairs" in sketch.name for sketch in ms.sketches(workload_of(element, m), HOPPER))

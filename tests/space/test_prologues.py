@@ -67,6 +67,15 @@ def test_only_a_large_product_may_also_wait_for_a_kernel_of_the_norm():
     assert small == {"prologue"} and {"prologue", "rows"} <= large
 
 
+def test_where_no_prologue_fits_the_other_sketches_stay():
+    x, weight, matrix = inputs = [ms.placeholder(shape, "float16") for shape in ((1, 256), (256,), (256, 256))]
+    y = product(normalised(x, weight, False), matrix)
+    new = ms.compute(x.shape, lambda i, j: ms.cast(x[i, j] + y[i, j], "float16"))
+    sketches = ms.sketches(ms.Workload(inputs, [new], updates={new: x}), HOPPER)
+    assert not any("prologue" in sketch.name for sketch in sketches)
+    assert len(assert_right(sketches[0].sample(0), HOPPER).launches) == 2
+
+
 def test_a_norm_that_is_also_a_result_keeps_its_kernel():
     x, weight, matrix = inputs = [ms.placeholder(shape, "float16") for shape in ((1, 256), (256,), (64, 256))]
     workload = ms.Workload(inputs, [left := normalised(x, weight, False), product(left, matrix)])

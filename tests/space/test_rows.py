@@ -94,3 +94,11 @@ def test_the_twin_catches_a_fault_in_a_reduction_across_threads(old, new):
         assert any(fault_of(workload, inputs, twin(inputs, order)) for order in ORDERS)
     except TwinFailure as failure:
         assert "deadlock" in str(failure)
+
+
+@pytest.mark.parametrize("target", [CPU, HOPPER])
+def test_two_statistics_of_a_single_row_share_its_kernel(target):
+    x, r = ms.placeholder((200,)), ms.reduce_axis(200)
+    low, high = (ms.compute((1,), lambda _, reduce=reduce: reduce(x[r], r)) for reduce in (ms.min, ms.max))
+    workload = ms.Workload([x], [ms.compute((200,), lambda j: (x[j] - low[0]) / (high[0] - low[0]))])
+    assert len(assert_right(sketch_named(workload, target, "rows").sample(0), target).launches) == 1
