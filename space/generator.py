@@ -19,7 +19,7 @@ from metasched.space.nested_registers import nested_register_tiling
 from metasched.space.nested_tiles import nested_products
 from metasched.space.pairs import paired_products
 from metasched.space.products import outline_lookups
-from metasched.space.prologues import is_mostly_latency, with_prologue
+from metasched.space.prologues import surely_pays, with_prologue
 from metasched.space.register_tiles import register_tiling
 from metasched.space.repacking import repacked_operands, widened_channels
 from metasched.space.rows import shared_rows
@@ -159,7 +159,7 @@ def _options(schedule: Schedule, stage: Stage, target: Target, rules: Sequence[R
     if sparse := list(sparse_variants(schedule.copy(), stage, target)):
         return sparse
     found = [variant for rule in rules for variant in _applied(rule, schedule.copy(), stage, target)]
-    if is_mostly_latency(schedule.workload):  # a second launch then costs more in a model than it does alone
+    if surely_pays(schedule, stage):
         done = len(schedule.trace.instructions)
         found = [(name, each) for name, each in found if _has_prologue(each.trace.instructions[done:])] or found
     return [each for each in found if _has_order(each[1])] or list(fallback(schedule.copy(), stage, target))

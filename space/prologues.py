@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from metasched.compute.workload import Workload
 from metasched.hardware.target import Target
-from metasched.ir.expr import Op, walk
+from metasched.ir.expr import Buffer, Op, variables, walk
 from metasched.ir.extent import at_most
 from metasched.plan.prologues import LEAST_GAIN
 from metasched.schedule.schedule import Schedule
@@ -14,7 +13,7 @@ from metasched.space.streaming import streamed_in_one_step
 from metasched.space.structure import Rule, is_streaming
 from metasched.stages.state import Stage
 
-MOST_REPEATED = 16384  # elements that every block works out
+MOST_REPEATED, _SHORT = 16384, 4096  # elements that every block works out
 MOST_WEIGHT_BYTES = 40 * 2**20  # with more, a launch is a small part of a product's time
 
 
@@ -28,15 +27,18 @@ def with_prologue(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple
     repeated = max(member.definition.points for member in group.values())
     if not (readers and at_most(repeated, MOST_REPEATED)) or any(map(sch.is_output, group)):
         return
-    if not all(_is_product(sch, each, LEAST_GAIN * repeated) for each in readers):
+    made = {buffer for member in group.values() for buffer in member.definition.buffers}
+    if not all(_is_product(sch, each, made, LEAST_GAIN * repeated) for each in readers):
         return
     sch.prologue(sch.loops(stage)[0])
     for name, variant in _hosts(sch, readers, target):
         yield f"prologue, {name}", variant
 
 
-def is_mostly_latency(workload: Workload) -> bool:
-    return sum(x.nbytes for x in workload.inputs if x not in workload.updated.values()) <= MOST_WEIGHT_BYTES
+def surely_pays(sch: Schedule, stage: Stage) -> bool:
+    """For a short prologue and a brief product. A second launch costs more in a model than a search would see."""
+    weights = (x for x in sch.workload.inputs if x not in sch.workload.updated.values())
+    return at_most(sch.definition(stage).points, _SHORT) and sum(x.nbytes for x in weights) <= MOST_WEIGHT_BYTES
 
 
 def _hosts(sch: Schedule, products: list[Stage], target: Target) -> list[tuple[str, Schedule]]:
@@ -53,7 +55,11 @@ def _hosts(sch: Schedule, products: list[Stage], target: Target) -> list[tuple[s
     return on_tensor_cores if on_tensor_cores and is_packed else on_tensor_cores + variants(shared_rows)
 
 
-def _is_product(sch: Schedule, stage: Stage, least_terms: int) -> bool:
+def _is_product(sch: Schedule, stage: Stage, made: set[Buffer], least_terms: int) -> bool:
+    """In a batch, as of attention's heads, a block would need only its own row of what is `made`."""
     definition = sch.definition(stage)
+    left, right = (variables(*(x for x in definition.operands if (x.buffer in made) is side)) for side in (True, False))
+    if any(axis.extent > 1 and axis in left and axis in right for axis in definition.spatial_axes):
+        return False
     is_sum = sch.is_untouched(stage) and definition.reducer_name == "sum" and not definition.is_dynamic
     return is_sum and definition.points >= least_terms and is_streaming(definition)

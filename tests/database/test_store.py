@@ -17,6 +17,7 @@ from metasched.database import Database, Record, Winner
 from metasched.hardware.target import Target
 from metasched.runners.check import random_inputs
 from metasched.schedule.recorder import PRIMITIVES
+from tests.few_rows import layer
 from tests.random_workloads import swiglu
 from tests.space.test_permutations import sort
 from tests.space.test_transposes import transpose
@@ -63,6 +64,7 @@ VARIED = [
     transpose(2, 72, 136),
     *scan_and_scatters(),
     gated_experts(),
+    layer(rotates=True, cached=True),
     sort((1, 40, 1), "int32"),
     ms.workload("scaled_gemm", m=8, n=16, k=256, scales="block"),
     ms.workload("gemm", m=8, n=8, k=8, layout="nt"),

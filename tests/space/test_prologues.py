@@ -6,6 +6,7 @@ import pytest
 
 import metasched as ms
 from metasched.codegen import generate
+from metasched.compute.factoring import factored
 from metasched.hardware.target import resolve_target
 from metasched.space.generator import RULE_SETS
 from metasched.space.prologues import with_prologue
@@ -62,9 +63,15 @@ def test_no_block_repeats_much_work(keys):
     assert not any("prologue" in sketch.name for sketch in ms.sketches(layer(**keys), HOPPER))
 
 
-def test_only_a_large_product_may_also_wait_for_a_kernel_of_the_norm():
-    small, large = ({x.name.partition(",")[0] for x in ms.sketches(layer(n=n, k=2048), HOPPER)} for n in (512, 16384))
-    assert small == {"prologue"} and {"prologue", "rows"} <= large
+@pytest.mark.parametrize(("m", "n", "is_alone"), [(1, 512, True), (1, 16384, False), (8, 512, False)])
+def test_only_a_large_product_or_norm_may_also_take_two_kernels(m, n, is_alone):
+    kinds = {sketch.name.partition(",")[0] for sketch in ms.sketches(layer(m, n, 2048), HOPPER)}
+    assert "prologue" in kinds and ("rows" not in kinds) == is_alone
+
+
+def test_no_block_repeats_the_rows_of_a_whole_batch():
+    decoding = factored(ms.workload("attention", heads=4, q_len=1, kv_len=512, head_dim=64))
+    assert not any("prologue" in sketch.name for sketch in ms.sketches(decoding, HOPPER))
 
 
 def test_where_no_prologue_fits_the_other_sketches_stay():
