@@ -23,7 +23,7 @@ def tune_and_check(case: str, request: Request) -> tuple[dict[str, tuple[Call, S
     given = USUAL | dict(word.split("=") for word in case.split())
     description = read_workload(["quantized_gemm", *map("=".join, given.items())])
     workload, keys = description.workload, description.parameters
-    kernel, progress, _ = search(workload, request)
+    kernel, progress, *_ = search(workload, request)
     device = "cuda" if kernel.target.is_gpu else "cpu"
     plain = input_sets(ms.workload("gemm", **{key: keys[key] for key in ("m", "n", "k", "dtype")}, layout="nt"), device)
     x, weights = plain[0]

@@ -2,9 +2,10 @@
 
 import statistics
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from metasched.errors import LibraryUnavailable, ScheduleError
 from metasched.hardware.target import Target
 from metasched.runners.device import Contender, Device, Expected
 from metasched.runners.other_sizes import Sizes
-from metasched.search.interfaces import Failure, FailureKind, Race
+from metasched.search.interfaces import BRIEF_US, Failure, FailureKind, Race
 
 _HOPELESS = 2.0  # a kernel this many times slower than the best is timed only once
 _SAMPLES = 5
@@ -92,7 +93,8 @@ class Measurer:
             return failure
         latency = statistics.median(times)
         # Only a kernel that takes the lead can be stored as a winner before the race.
-        return (self._fault_of_leader(binary, contender) if best_us is None or latency <= best_us else None) or latency
+        is_leader = best_us is None or latency <= best_us
+        return (self._fault_of_leaders({contender: binary}) if is_leader else None) or latency
 
     def race(self, binaries: Sequence[Binary], seconds: float) -> Race | Failure:
         kernels = [self._device.load(binary) for binary in binaries]
@@ -102,9 +104,10 @@ class Measurer:
             if isinstance(failure := self._checked_run(kernel), Failure):
                 return failure
         slowest_first = sorted(zip(times, binaries, kernels), key=lambda entry: -entry[0])
-        for champion in {binary.source.origin: (binary, kernel) for _, binary, kernel in slowest_first}.values():
-            if fault := self._fault_of_leader(*champion):
-                return fault
+        champions = {binary.source.origin: kernel for _, binary, kernel in slowest_first}.values()
+        leaders = {kernel: binary for us, binary, kernel in slowest_first if kernel in champions or us <= BRIEF_US}
+        if fault := self._fault_of_leaders(leaders):
+            return fault
         return Race(times[:-1], times[-1], self._device.baseline_name) if self._baseline else Race(times)
 
     def _checked_run(self, contender: Contender) -> float | Failure:
@@ -112,23 +115,24 @@ class Measurer:
         rough = contender.once()
         return self._fault() or rough
 
-    def _fault_of_leader(self, binary: Binary, contender: Contender) -> Failure | None:
-        for sizes, device in self._elsewhere:
+    def _fault_of_leaders(self, leaders: Mapping[Contender, Binary]) -> Failure | None:
+        for (sizes, device), binary in product(self._elsewhere, leaders.values()):
             device.reset()
             device.load(binary, sizes).once()
             if fault := device.fault():
                 return Failure(FailureKind.WRONG, f"on inputs of {[x.shape for x in device.workload.inputs]}, {fault}")
-        return self._fault_on_hard_inputs(contender)
+        return self._fault_on_hard_inputs(leaders)
 
-    def _fault_on_hard_inputs(self, contender: Contender) -> Failure | None:
+    def _fault_on_hard_inputs(self, contenders: Collection[Contender]) -> Failure | None:
         device = self._device
         try:
             for inputs in device.hard_inputs:
                 device.fill(inputs.patterns)
-                device.reset()
-                contender.once()
-                if fault := inputs.fault(device.outputs):
-                    return Failure(FailureKind.WRONG, fault)
+                for contender in contenders:
+                    device.reset()
+                    contender.once()
+                    if fault := inputs.fault(device.outputs):
+                        return Failure(FailureKind.WRONG, fault)
             return None
         finally:
             device.fill(device.checker.inputs)

@@ -50,6 +50,6 @@ def test_dynamic_sizes(case, calls, target, origin):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_on_a_gpu(case, origin, trials):
     workload = case.workload()
-    kernel, progress, _ = search(workload, Request("cuda", trials=trials, db=None, origins=[origin]))
+    kernel, progress, *_ = search(workload, Request("cuda", trials=trials, db=None, origins=[origin]))
     inputs = random_inputs(workload, seed=7)
     assert (kernel.origin, progress.failures, fault_of(workload, inputs, [kernel(*inputs)])) == (origin, {}, None)

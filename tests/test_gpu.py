@@ -226,7 +226,7 @@ def test_a_built_program_starts_from_zeros_or_from_what_out_holds():
     ids=str,
 )
 def test_awkward_sizes_tune(workload):
-    kernel, progress, _ = search(workload, Request("cuda", trials=8, db=None, origins=["generated"]))
+    kernel, progress, *_ = search(workload, Request("cuda", trials=8, db=None, origins=["generated"]))
     assert not progress.failures
     assert_right(kernel, random_inputs(workload, seed=5))
 
@@ -360,7 +360,7 @@ def test_a_slow_reduction_and_an_output_with_nan_tune():
 @pytest.mark.parametrize(("dtype", "layout", "batch"), [("float32", "nn", 1), ("bfloat16", "tt", 3)])
 def test_tune_races_cublas_and_load_gives_the_same_kernel(db, dtype, layout, batch):
     workload = ms.workload("gemm", m=256, n=128, k=64, dtype=dtype, layout=layout, batch=batch)
-    kernel, _, race = search(workload, Request("cuda", trials=4, db=db))
+    kernel, _, race, _ = search(workload, Request("cuda", trials=4, db=db))
     assert race.baseline == "cuBLAS" and race.baseline_us > 0
     assert ms.load(workload, db=db).source == kernel.source
 

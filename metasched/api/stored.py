@@ -5,8 +5,9 @@ import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
+from metasched.codegen.compilers import keep_compiled
 from metasched.compute.workload import Workload
-from metasched.database import DEFAULT_PATH, Database, Use
+from metasched.database import DEFAULT_PATH, Database, Use, Winner
 from metasched.errors import DatabaseError, DefinitionError, TuningWarning
 from metasched.files import FilePath
 from metasched.runtime.kernel import Kernel
@@ -60,6 +61,14 @@ def store_uses(db: FilePath | None, kernels: Collection[Kernel], counts: Mapping
             with Database(db) as database, database.transaction():
                 for kernel in kernels:
                     database.note_use(kernel.workload, kernel.target, Use(counts[kernel.workload.key], budget))
+
+
+def store_choice(db: FilePath | None, winner: Kernel, rival: Kernel) -> None:
+    """The rival takes the winner's place, however their times alone compare."""
+    keep_compiled(rival._binary)
+    with Database(db) as database:
+        chosen = Winner(rival.trace, rival.latency_us, rival._source, rival.origin)
+        database.offer_winner(rival.workload, rival.target, chosen, retimed=[winner.trace])
 
 
 def searched_less(db: FilePath | None, kernels: Collection[Kernel], budget: float) -> set[str]:

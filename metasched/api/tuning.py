@@ -39,7 +39,7 @@ from metasched.runtime.kernel import Kernel
 from metasched.runtime.untuned import generalised
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
-from metasched.search.interfaces import CostModel, Mutator, Pick, Race, Runner
+from metasched.search.interfaces import BRIEF_US, CostModel, Mutator, Pick, Race, Runner
 from metasched.search.progress import Progress
 from metasched.search.schedulers import SCHEDULERS
 from metasched.search.task import Task
@@ -48,7 +48,7 @@ from metasched.space import sketches
 from metasched.space.generator import Rules
 from metasched.space.handwritten import Space
 from metasched.space.mutators import MUTATORS
-from metasched.vendor import ORIGINS, cutlass_builds
+from metasched.vendor import GENERATED, ORIGINS, cutlass_builds
 
 _SURELY_FITS = 1 / 16  # of a device's memory, whatever scratch a schedule adds
 
@@ -57,6 +57,7 @@ class Result(NamedTuple):
     kernel: Kernel
     progress: Progress
     race: Race | None
+    rivals: Sequence[Kernel] = ()  # brief generated kernels that lost the race, and have had all of a winner's checks
 
 
 Report = Callable[[Target, Sequence[Progress]], None]
@@ -321,7 +322,9 @@ def _result(workload: Workload, task: Task, target: Target, request: Request) ->
     code = binary.source if request.ray and not target.is_gpu else binary
     best_us = {champion.trace.origin: champion.latency_us for champion in task.champions}
     kernel = Kernel(workload, target, code, trace, latency_us, trace.origin, best_us, sorted(task.progress.unbuilt))
-    return Result(kernel, task.progress, task.race)
+    lost = (x for x in task.raced if target.is_gpu and x not in task.champions and x.trace.origin == GENERATED)
+    rivals = [Kernel(workload, target, x.binary, x.trace, x.latency_us, GENERATED) for x in lost]
+    return Result(kernel, task.progress, task.race, [each for each in rivals if each.latency_us <= BRIEF_US])
 
 
 def _check_memory(workload: Workload, sketch: Callable[[], Sketch], target: Target, request: Request) -> None:

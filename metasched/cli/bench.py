@@ -102,7 +102,7 @@ def _kernel(description: Description, request: Request, target: Target, retune: 
         return load(workload, target, request.db, origins=request.origins), {"trials": 0, "failed": 0, "seconds": 0}
     with suppress(OSError):
         unfinished.touch()
-    kernel, progress, _ = search(workload, request)
+    kernel, progress, *_ = search(workload, request)
     if progress.stopped_because == INTERRUPTED:
         print_message("warning", "interrupted; the same command goes on from here")
         raise typer.Exit(130)

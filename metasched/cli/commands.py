@@ -131,7 +131,7 @@ def _samples(kernel: DynamicKernel) -> list[dict[str, object]]:
 
 
 def _summary(result: Result) -> dict[str, object]:
-    kernel, progress, race = result
+    kernel, progress, race, _ = result
     return {
         "workload": kernel.workload.name,
         "target": kernel.target.name,

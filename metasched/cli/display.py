@@ -98,7 +98,7 @@ def print_results(results: Sequence[Result]) -> None:
         )
 
     heads = "workload", "winner", "speed", "by origin", "trials", "failed", "stopped"
-    print_table(heads, [row(*result) for result in results])
+    print_table(heads, [row(*result[:3]) for result in results])
     for library, count in sum((result.progress.unbuilt for result in results), Counter[str]()).items():
         out.print(f"{library}: {_not_ready(count)}")
 
@@ -108,7 +108,7 @@ def _not_ready(count: int) -> str:
 
 
 def print_result(description: Description, request: Request, result: Result) -> None:
-    kernel, progress, race = result
+    kernel, progress, race, _ = result
     rows = [("winner", f"{speed(kernel.workload, kernel.latency_us)} ({kernel.origin})")]
     has_baseline = race and race.baseline_us
     others = {origin: time for origin, time in kernel.best_us.items() if origin != kernel.origin}

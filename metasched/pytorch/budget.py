@@ -58,12 +58,17 @@ class Model:
         """Gives the request with a graph's share, and takes the time of its search off what is left."""
         seconds = self._left if is_whole else self._share(workloads, work_us)
         self._searched_us += work_us
-        started = time.monotonic()
-        try:
+        with self.counting():
             if seconds < _LEAST_SECONDS:
                 yield request._replace(trials=0)
             else:
                 yield _Settling(*request._replace(seconds=seconds))
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
         finally:
             self._left -= time.monotonic() - started
 

@@ -18,7 +18,7 @@ from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 
 from metasched.api.request import Request
-from metasched.api.stored import searched_less, store_uses
+from metasched.api.stored import searched_less, store_choice, store_uses
 from metasched.api.tuning import Result, load, search_all
 from metasched.compute.workload import Workload
 from metasched.cost_model.estimate import floor_us
@@ -36,9 +36,10 @@ from metasched.pytorch.nodes import reason_of, traced_order
 from metasched.pytorch.pieces import Piece
 from metasched.pytorch.precision import settings_of
 from metasched.pytorch.progress import shown_progress
+from metasched.pytorch.rehearsal import rehearsed, share_of_budget
 from metasched.pytorch.report import Report, times_of
 from metasched.pytorch.rewrite import Rewrite
-from metasched.pytorch.variants import Compiled, Run, State, Variants
+from metasched.pytorch.variants import Compiled, Run, State, Variants, alone
 from metasched.pytorch.warm import Settled, Traced, digests, key_of
 from metasched.runtime.kernel import Kernel
 from metasched.vendor import GENERATED
@@ -107,6 +108,8 @@ class Compiler:
         # By device and key: the kernel, or why there is none. A GPU has the first claim on the budget.
         self._kernels: dict[str, dict[str, Kernel | str]] = {"cuda": {}, "cpu": {}}
         self._unreported: set[str] = set()  # the keys of those that were tuned
+        self._rivals: dict[Kernel, Sequence[Kernel]] = {}  # of those that were tuned, until their rehearsal
+        self._rehearsal_seconds = 0.0
         self._visible: int | None = None
         self._backward: GraphModule | None = None
         self._saved: Mapping[str, Order] = {}
@@ -132,7 +135,8 @@ class Compiler:
         def compiled(state: State, inputs: Sequence[Any]) -> Compiled:
             if (settled := graph.recall(state)) and (run := self._resumed(settled)):
                 return run, lambda: run
-            return self._compiled("inference", lambda: graph.with_values(inputs), plain, partial(graph.remember, state))
+            module, keep = partial(graph.with_values, inputs), partial(graph.remember, state)
+            return self._compiled("inference", module, plain, keep, inputs)
 
         return Variants(graph.settings, plain, compiled)
 
@@ -148,7 +152,12 @@ class Compiler:
             self._report(Report(kind, [], {f"the whole graph ({reason_of(error)})": 1}, 0))
 
     def _compiled(
-        self, kind: str, module: Callable[[], GraphModule], plain: Run, keep: Callable[[Settled], None] | None = None
+        self,
+        kind: str,
+        module: Callable[[], GraphModule],
+        plain: Run,
+        keep: Callable[[Settled], None] | None = None,
+        inputs: Sequence[Any] = (),
     ) -> Compiled:
         """The first run shows which pieces load, agree with PyTorch and are faster. The report waits for that."""
         try:
@@ -167,14 +176,14 @@ class Compiler:
             return plain, lambda: plain
 
         def settled() -> Run:
-            self._report_on(kind, tried, left := dict(rewrite.left()))
+            run, left = first, dict(rewrite.left())
             with suppress(Exception):  # the pieces are then called one by one
-                joined = rewrite.module()
+                run = (joined := rewrite.module()).forward
+                self._rehearse(joined, inputs, tried)
                 if keep and all(piece.has_raced and not piece.symbols for piece in tried):
                     keep(Settled(joined, tried, left, digests(tried, self._kernels)))
-                run: Run = joined.forward
-                return run
-            return first
+            self._report_on(kind, tried, left)
+            return run
 
         return first, settled
 
@@ -189,8 +198,22 @@ class Compiler:
             piece.is_needed = True
         self._note_uses("inference", pieces)
         rewrite.module()(*inputs)
+        self._rehearse(rewrite.module(), inputs, pieces)
         self._report_on("inference", pieces, rewrite.left())
         return rewrite
+
+    def _rehearse(self, module: GraphModule, inputs: Sequence[Any], pieces: list[Piece]) -> None:
+        """The database gets what is chosen, so that a later process has it too."""
+        rivals, seconds = self._rivals, self._rehearsal_seconds
+        self._rivals, self._rehearsal_seconds = {}, 0
+        if not (rivals and seconds):
+            return
+        with suppress(Exception), self._model.counting(), alone():  # as without the memory; the winners then stay
+            for winner, rival in rehearsed(module, inputs, rivals, seconds).items():
+                store_choice(self._request.db, winner, rival)
+                self._kernels["cuda" if winner.target.is_gpu else "cpu"][winner.workload.key] = rival
+        for piece in dict.fromkeys(pieces):
+            piece.use(self._kernels[piece.device])
 
     def _resumed(self, settled: Settled) -> Run | None:
         """None unless the database still gives the kernels with which its pieces were tried."""
@@ -229,15 +252,18 @@ class Compiler:
                 kernels[key] = load(workload, device, request.db, origins=request.origins)
         loaded = [kernel for key in distinct if isinstance(kernel := kernels.get(key), Kernel)]
         hurried = searched_less(request.db, loaded, self._model.seconds) if self._model.seconds > QUICK_SECONDS else ()
+        rivals: dict[str, list[Kernel]] = {}
         if missing := [key for key in distinct if key not in kernels or key in hurried]:
             results = self._tuned([distinct[key] for key in missing], [counts[key] for key in missing], request)
             # A stored kernel stays if the longer search fails.
             found = {key: x for key, x in zip(missing, results) if isinstance(x, Result) or key not in hurried}
             kernels |= {key: _kernel_or_reason(result) for key, result in found.items()}
             self._unreported.update(missing)
+            rivals = {key: own for key, x in found.items() if isinstance(x, Result) and (own := _rivals(x))}
             for reason in dict.fromkeys(reason_of(each) for each in found.values() if not isinstance(each, Result)):
                 warnings.warn(f"a piece is left to PyTorch: {reason}", TuningWarning, stacklevel=1)
         kernels |= {key: _for_a_run(kernels[key], request) for key in distinct}
+        self._rivals |= {kernel: own for key, own in rivals.items() if isinstance(kernel := kernels[key], Kernel)}
 
     def _note_uses(self, kind: str, pieces: list[Piece]) -> None:
         kernels = [kernel for kernel, _ in self._taken(pieces)]
@@ -249,10 +275,15 @@ class Compiler:
             request = request._replace(target=(target := resolve_target(request.target, present=True)))
         except Exception as error:
             return [error] * len(workloads)
-        if request.seconds is not None or request.trials is not None:
-            return self._searched(workloads, counts, request)
-        work_us = sum(count * floor_us(workload, target) for workload, count in zip(workloads, counts))
-        with self._model.spending(request, len(workloads), work_us, self._is_whole) as share:
+        floors = [floor_us(workload, target) for workload in workloads]
+        work_us = sum(count * floor for count, floor in zip(counts, floors))
+        is_given = request.seconds is not None or request.trials is not None
+        spending = self._model.spending(request, len(workloads), work_us, self._is_whole)
+        with nullcontext(request) if is_given else spending as share:
+            if share.seconds and self._backward is None:
+                kept = share.seconds * share_of_budget(target, floors, counts)
+                self._rehearsal_seconds += kept
+                share = share._replace(seconds=share.seconds - kept)
             return self._searched(workloads, counts, share)
 
     def _searched(self, workloads: list[Workload], counts: list[int], request: Request) -> list[Result | BaseException]:
@@ -285,6 +316,13 @@ def _kernel_or_reason(result: Result | BaseException) -> Kernel | str:
     if isinstance(result, Result):
         return result.kernel
     return "no kernel was found" if isinstance(result, TuningError) else reason_of(result)
+
+
+def _rivals(result: Result) -> list[Kernel]:
+    """Those that would be taken before a library's call, were they stored."""
+    libraries_us = (us for origin, us in result.kernel.best_us.items() if origin != GENERATED)
+    most_us = min(libraries_us, default=math.inf) + _LIBRARY_US
+    return [rival for rival in result.rivals if rival.latency_us <= most_us]
 
 
 def _for_a_run(kernel: Kernel | str, request: Request) -> Kernel | str:

@@ -36,6 +36,7 @@ from metasched.runtime.dynamic import Call, DynamicKernel
 from metasched.runtime.kernel import Kernel
 
 _MOST_KNOWN_SIZES = 4096
+_OF_KERNELS = "program", "_dynamic"  # a piece's cached properties
 
 Values = tuple[int, ...]  # of a piece's symbols
 
@@ -124,9 +125,7 @@ class Piece:
 
     def __getstate__(self) -> dict[str, Any]:
         """Its kernels stay in their database."""
-        return {key: value for key, value in vars(self).items() if key not in ("program", "_dynamic")} | {
-            "_kernels": {}
-        }
+        return {key: value for key, value in vars(self).items() if key not in _OF_KERNELS} | {"_kernels": {}}
 
     @cached_property
     def program(self) -> Callable[[Values], SizedPiece | None]:
@@ -157,6 +156,8 @@ class Piece:
 
     def use(self, kernels: Mapping[str, Kernel | str]) -> None:
         """`kernels` has, by each workload's key, its kernel or why there is none."""
+        for name in _OF_KERNELS:
+            vars(self).pop(name, None)
         for workload in self.workloads:
             if isinstance(found := kernels[workload.key], Kernel):
                 self._kernels[workload.key] = found
@@ -165,7 +166,7 @@ class Piece:
 
     @property
     def first_kernels(self) -> list[Kernel]:
-        """For each step, that of the sizes of the first call. None, unless all were found."""
+        """For each step, that of the sizes of the first call. Empty, unless all were found."""
         steps = next(iter(self._translations.values())).steps if self._translations else []
         workloads = [step.workload.instances[0] for step in steps]
         return [self._kernels[x.key] for x in workloads] if all(x.key in self._kernels for x in workloads) else []

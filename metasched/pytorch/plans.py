@@ -1,5 +1,6 @@
 """How a run is launched for inputs of given strides: what is copied first, what is allocated, and where all lies."""
 
+import copy
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
@@ -17,6 +18,7 @@ from metasched.pytorch.nodes import Unsupported, extracted
 from metasched.pytorch.pieces import Arrangement, Piece, has_memory, require_in_range
 from metasched.runtime.arena import Arena
 from metasched.runtime.arrays import torch_library
+from metasched.runtime.kernel import Kernel
 from metasched.runtime.steps import (
     Memory,
     Place,
@@ -26,6 +28,7 @@ from metasched.runtime.steps import (
     steps_of,
     with_bundles,
     with_early_loads,
+    with_others,
 )
 
 Read = tuple[Node, Arrangement]
@@ -63,7 +66,9 @@ class _Layout:
 class Plan:
     """A call's addresses are those of its inputs, their copies, the results that leave the run, and the arena."""
 
-    def __init__(self, graph: Graph, pieces: Mapping[Node, Piece], inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, graph: Graph, pieces: Mapping[Node, Piece], inputs: Sequence[torch.Tensor], has_bundles: bool = True
+    ) -> None:
         layout, place = _Layout(graph, pieces, inputs), next(iter(pieces.values())).place
         self._library = torch_library(place.index if place.type == "cuda" else None)
         self.kernels = [launch.kernel for piece in pieces.values() for launch in piece.fixed.launches]
@@ -107,14 +112,36 @@ class Plan:
                 arrays |= {number: place_of(result) for number, result in layout.results[node].items()}
                 for x in pieces[node].fixed.launches:
                     steps += steps_of(x.kernel, [arrays[number] for number in (*x.reads, *x.outputs)], aliases)
-        self.steps = with_early_loads(with_bundles(steps), aliases)
-        self.arena = arena = Arena(self.steps, len(inputs) + len(copied) + len(leaving))
-        self._launch = arena.launcher(self._library.device)
-        self._makers, self._views = self._allocation(leaving, layout.outputs)
+        self._single_steps, self._aliases, self._arena_base = steps, aliases, len(inputs) + len(copied) + len(leaving)
+        self._result_makers, self._views = self._allocation(leaving, layout.outputs)
         self.copies_inputs = bool(copied)
         self.result_bases = [len(inputs) + len(copied) + home for home, _ in self._views]  # of the outputs
-        if arena.nbytes:
-            self._makers.append(self._library.maker((arena.nbytes,), DType.UINT8))
+        self._link(self._overlapped(steps, has_bundles))
+
+    def _overlapped(self, steps: list[Step], has_bundles: bool) -> list[Step]:
+        return with_early_loads(with_bundles(steps) if has_bundles else steps, self._aliases)
+
+    def _link(self, steps: list[Step]) -> None:
+        self.steps, self.arena = steps, Arena(steps, self._arena_base)
+        self._launch = self.arena.launcher(self._library.device)
+        own = [self._library.maker((self.arena.nbytes,), DType.UINT8)] if self.arena.nbytes else []
+        self._makers = self._result_makers + own
+
+    def rehearsed_steps(self, others: Mapping[Kernel, Kernel], has_bundles: bool) -> list[Step]:
+        """They lack the assertions, which write nothing: a rehearsal's indices need not be in range."""
+        writing = (step for step in self._single_steps if step.writes)
+        return self._overlapped(list(with_others(writing, others, self._aliases)), has_bundles)
+
+    def with_steps(self, steps: list[Step]) -> "Plan":
+        (plan := copy.copy(self))._link(steps)
+        return plan
+
+    def spare_inputs(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """With copies, in the same strides, of those that a call changes."""
+        return tuple(
+            x.new_empty_strided(x.shape, x.stride()).copy_(x) if number in self._updated else x
+            for number, x in enumerate(inputs)
+        )
 
     def _allocation(
         self, leaving: list[torch.Tensor], outputs: list[torch.Tensor]

@@ -4,7 +4,7 @@ The layouts within a run are worked out on meta tensors. A run ends where PyTorc
 """
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from metasched.pytorch.nodes import extracted, inserted, is_tensor, results_of, 
 from metasched.pytorch.pieces import Piece, require_in_range
 from metasched.pytorch.plans import Plan, is_usable, simulated
 from metasched.pytorch.repeats import is_mutation
+from metasched.runtime.kernel import Kernel
 
 _MOST_PLANS = 8
 
@@ -23,12 +24,23 @@ _MOST_PLANS = 8
 class Run:
     """`plain` makes the same calls one by one, which is right for any inputs."""
 
-    def __init__(self, plain: GraphModule, pieces: Mapping[Node, Piece]) -> None:
-        self._plain, self._pieces = plain, pieces
+    def __init__(self, plain: GraphModule, pieces: Mapping[Node, Piece], has_bundles: bool = True) -> None:
+        self._plain, self._pieces, self.has_bundles = plain, pieces, has_bundles
         self._plans: list[tuple[Callable[..., bool], Plan | None]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run, (self._plain, self._pieces)
+        return Run, (self._plain, self._pieces, self.has_bundles)
+
+    @property
+    def place(self) -> torch.device:
+        return next(iter(self._pieces.values())).place
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [launch.kernel for piece in self._pieces.values() for launch in piece.fixed.launches]
+
+    def planned(self, inputs: Sequence[torch.Tensor]) -> Plan:
+        return Plan(self._plain.graph, self._pieces, inputs, self.has_bundles)
 
     def __call__(self, *inputs: torch.Tensor) -> Any:
         for fits, known in self._plans:
@@ -47,12 +59,17 @@ class Run:
             return None
         plan: Plan | None
         try:
-            plan = Plan(self._plain.graph, self._pieces, inputs)
+            plan = self.planned(inputs)
         except Exception:  # a kernel does not load, and its piece will say so
             plan = None
         guards = torch._C._dynamo.guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._plans.append((guards.check, plan))
         return plan
+
+
+def runs_of(graph: Graph) -> dict[Node, Run]:
+    owners = {node: getattr(node.target, "__self__", None) for node in graph.nodes}
+    return {node: owner for node, owner in owners.items() if isinstance(owner, Run)}
 
 
 def join_runs(graph: Graph, calls: Mapping[Node, Piece]) -> None:

@@ -49,6 +49,11 @@ def takes_any_floats(nodes: Iterable[Node]) -> bool:
     return all(node.target is not aten.binary_cross_entropy.default for node in nodes)
 
 
+def selected(device: torch.device) -> AbstractContextManager[object]:
+    context: AbstractContextManager[object] = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    return context
+
+
 class Trial(NamedTuple):
     ours: Function
     theirs: Function
@@ -58,7 +63,7 @@ class Trial(NamedTuple):
 
     def checked(self, inputs: Sequence[Any], limit: float, may_redraw: bool) -> bool:
         """False if these inputs cannot tell. Random floats are tried too, since a warm-up often has zeros."""
-        with self._selected():
+        with selected(self.device):
             if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 return False
             if not self._compared(inputs, limit):
@@ -69,18 +74,12 @@ class Trial(NamedTuple):
 
     def raced(self, inputs: Sequence[Any]) -> tuple["Time", "Time"]:
         """Ours, and then theirs."""
-        with self._selected():
+        with selected(self.device):
             return timed(self.ours, inputs, self.device), timed(self.theirs, inputs, self.device)
 
     def lost(self, ours: "Time", theirs: "Time") -> str | None:
         """What PyTorch's calls cost the host counts against them. Our kernels will be launched from native code."""
         return None if max(theirs) * _MARGIN + _LEAD_US[self.device.type] >= ours.device_us else SLOWER
-
-    def _selected(self) -> AbstractContextManager[object]:
-        selected: AbstractContextManager[object] = (
-            torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
-        )
-        return selected
 
     def _drawing(self, low: float, high: float) -> Callable[[torch.Tensor], torch.Tensor]:
         generator = torch.Generator(self.device).manual_seed(0)

@@ -1,7 +1,8 @@
 """What AOTAutograd calls in the place of a graph."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +16,13 @@ _COMPILING = threading.RLock()  # searches at the same time would disturb each o
 Run = Callable[..., Any]
 State = tuple[bool, ...]
 Compiled = tuple[Run, Callable[[], Run]]  # what runs first, and a function that gives what runs from then on
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """No other thread searches meanwhile, and no mode of PyTorch's watches."""
+    with _COMPILING, _disable_current_modes():
+        yield
 
 
 class Variants:
@@ -38,7 +46,7 @@ class Variants:
         state = tuple([setting() for setting in self._settings])
         if state in self._compiled:
             return self._compiled[state](*inputs)
-        with _COMPILING, _disable_current_modes():
+        with alone():
             self._compiled[state], after_first_run = self._compile(state, inputs)
         try:
             return self._compiled[state](*inputs)

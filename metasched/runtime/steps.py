@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise, takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from metasched.codegen.assertion import assertion
 from metasched.codegen.bundles import Member, bundled
@@ -68,6 +68,16 @@ def steps_of(function: Function, arrays: Sequence[Place], aliases: Mapping[int, 
     for number, launch in enumerate(function._source.launches):
         reads = frozenset(memories[buffer] for buffer in launch.buffers)
         yield Step(function, number, places, reads, frozenset(memories[x] for x in launch.buffers if x >= inputs))
+
+
+def with_others(steps: Iterable[Step], others: Mapping[Any, Function], aliases: Mapping[int, int]) -> Iterator[Step]:
+    """`others` has, for some functions, one of the same inputs and outputs to take its place."""
+    for step in steps:
+        if step.function not in others:
+            yield step
+        elif step.number == 0:
+            arrays = step.places[: len(step.places) - len(step.function._source.scratch_bytes)]
+            yield from steps_of(others[step.function], arrays, aliases)
 
 
 def assertion_step(flag: Place, target: Target, spared: Collection[Memory]) -> Step:

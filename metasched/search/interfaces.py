@@ -17,6 +17,7 @@ from metasched.schedule.trace import Trace
 from metasched.vendor import GENERATED
 
 BUILDS_PER_STATION = 24  # further cores would only queue up candidates that an older model chose
+BRIEF_US = 40  # the time of such a kernel depends on its neighbours, so the backend may yet take one that lost its race
 
 
 class Candidate(NamedTuple):
@@ -50,7 +51,10 @@ class Failure(NamedTuple):
 
 
 class Race(NamedTuple):
-    """Times in microseconds, taken in turns so that they can be compared."""
+    """Times in microseconds, taken in turns so that they can be compared.
+
+    The fastest of each origin has had all checks, and so has each that is brief.
+    """
 
     latencies: list[float]
     baseline_us: float | None = None

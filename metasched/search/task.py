@@ -49,6 +49,7 @@ class Task:
     def __post_init__(self) -> None:
         self.finalists: list[Finalist] = []
         self.race: Race | None = None
+        self.raced: list[Finalist] = []  # with the times of that race
         self.error: BaseException | None = None
         self.in_flight = self._libraries_in_flight = 0
         self.stale, self._last_gain_us = 0, math.inf  # the trials since the best gained 1%, and its time then
@@ -452,7 +453,8 @@ class Task:
     def _raced(self, close: list[Finalist], answer: Answer) -> None:
         if isinstance(race := answer.result, Race):
             self.race = race
-            self._crown([each._replace(latency_us=_microseconds(new)) for each, new in zip(close, race.latencies)])
+            self.raced = [each._replace(latency_us=_microseconds(new)) for each, new in zip(close, race.latencies)]
+            self._crown(self.raced)
         elif not race.kind.is_blameless:
             self._try_alone()
 

@@ -11,7 +11,7 @@ from metasched.hardware.target import resolve_target
 from metasched.runners import hard_inputs
 from metasched.runners.check import random_inputs
 from metasched.runners.measurer import make_measurer
-from metasched.search.interfaces import FailureKind
+from metasched.search.interfaces import Failure, FailureKind
 from tests import random_workloads
 from tests.support import CPU, HOPPER, SCALE, fault_of, generators, hard_fault, runner_of, valid_sample
 
@@ -67,7 +67,7 @@ def test_a_kernel_that_is_right_only_on_ordinary_inputs_is_caught(monkeypatch, w
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_bench_rejects_it_and_goes_on(target):
+def test_the_bench_rejects_it_and_goes_on(target, monkeypatch):
     def binary(workload):
         return compile_source(generate(valid_sample(ms.sketches(workload, target)[0], target).program(), target))
 
@@ -77,6 +77,9 @@ def test_the_bench_rejects_it_and_goes_on(target):
     for failure in bench.measure(wrong, None), bench.measure(wrong, 1e6), bench.race([wrong], 0):
         assert failure.kind is FailureKind.WRONG and "large inputs" in failure.detail
     assert bench.measure(right, None) > 0 and len(bench.race([right], 0).latencies) == 1
+    for loser_us, is_checked in (2, True), (1000, False):  # a brief one may yet be taken
+        monkeypatch.setattr("metasched.runners.measurer._in_turns", lambda *_, us=loser_us: [1, us])
+        assert isinstance(bench.race([right, wrong], 0), Failure) is is_checked
 
 
 def mean(value):
