@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from metasched.hardware.target import Target
-from metasched.ir.expr import Buffer, Op, variables, walk
+from metasched.ir.expr import Buffer, variables
 from metasched.ir.extent import at_most
 from metasched.plan.prologues import LEAST_GAIN
 from metasched.schedule.schedule import Schedule
@@ -49,8 +49,7 @@ def _hosts(sch: Schedule, products: list[Stage], target: Target) -> list[tuple[s
         found = paired or rule(sch.copy(), products[0], target)
         return [(name, each) for name, each in found if not any(map(each.is_untouched, products))]
 
-    factors = (node for each in sch.producers(products[0]) for node in walk(sch.definition(each).body))
-    is_packed = any(isinstance(node, Op) and node.name == "shr" for node in factors)
+    is_packed = any(sch.definition(each).unpacks for each in sch.producers(products[0]))
     on_tensor_cores = variants(streamed_in_one_step)
     return on_tensor_cores if on_tensor_cores and is_packed else on_tensor_cores + variants(shared_rows)
 

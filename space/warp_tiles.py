@@ -11,13 +11,7 @@ from metasched.ir.stmt import BLOCK, THREAD_ROW, THREADS
 from metasched.schedule.schedule import Schedule
 from metasched.space.chains import Chain, chains
 from metasched.space.fusion import cache_operands
-from metasched.space.products import (
-    MatrixProduct,
-    as_matrix_product,
-    gather_width,
-    group_sizes,
-    tile_size,
-)
+from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, group_sizes, tile_size
 from metasched.stages.state import Stage
 
 _MAX_GROUP, _WIDEST_WARP_TILE = 8, 128

@@ -104,6 +104,11 @@ class Definition(Caching):
         return len(self.factors) == len(set(self.operand_axes)) == 2
 
     @cached_property
+    def unpacks(self) -> bool:
+        """Whether it takes fields out of words, as of quantised weights."""
+        return any(isinstance(node, Op) and node.name == "shr" for node in walk(self.body))
+
+    @cached_property
     def operand_axes(self) -> tuple[frozenset[Var], ...]:
         return tuple(frozenset(variables(operand)) for operand in self.operands)
 

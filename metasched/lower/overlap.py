@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from metasched.hardware.target import Target
+from metasched.hardware.target import REGISTER_BYTES, Target
 from metasched.ir.expr import (
     Access,
     Buffer,
@@ -28,7 +28,7 @@ from metasched.lower.launch import launch_loops, with_thread_loop
 
 AWAIT, AWAIT_UNLESS_EARLY = "await_earlier_kernels", "await_unless_early"
 _FIRST_CAPABILITY = 90  # with programmatic dependent launches
-_MOST_REGISTERS, _REGISTER_BYTES = 24, 4
+_MOST_REGISTERS = 24
 
 Turn = tuple[tuple[Var, int], ...]  # a value for each loop that a load depends on
 
@@ -68,7 +68,7 @@ class _EarlyLoads:
         self._held: dict[Access, dict[Turn, Var]] = {}
         lets, room = list[Stmt](), _MOST_REGISTERS
         for load, turn in dict.fromkeys(_sure_loads(body, weights, known, ())):
-            if (room := room - math.ceil(load.lanes * load.dtype.itemsize / _REGISTER_BYTES)) < 0:
+            if (room := room - math.ceil(load.lanes * load.dtype.itemsize / REGISTER_BYTES)) < 0:
                 break
             var = self._held.setdefault(load, {})[turn] = Var(f"{load.buffer.name}_early", load.dtype, load.lanes)
             lets.append(Let(var, substitute(load, {loop: Const(value) for loop, value in turn})))

@@ -11,7 +11,6 @@ from metasched.ir.expr import (
     Access,
     Buffer,
     Expr,
-    Op,
     Var,
     in_bounds,
     op,
@@ -21,7 +20,6 @@ from metasched.ir.expr import (
     unmasked,
     unravel,
     variables,
-    walk,
     zero,
 )
 from metasched.ir.stmt import Block, Store
@@ -117,8 +115,7 @@ class Cache(NamedTuple):
 def _is_read_again(copy: Definition) -> bool:
     """Whether L1 can serve much of it: its windows overlap, or all of its source fits there."""
     has_windows = any(len(variables(index)) > 1 for read in copy.operands for index in read.indices)
-    is_packed = any(isinstance(node, Op) and node.name == "shr" for node in walk(copy.body))
-    overlaps = has_windows and not is_packed and copy.buffer.size > 2 * sum(x.size for x in copy.reads)
+    overlaps = has_windows and not copy.unpacks and copy.buffer.size > 2 * sum(x.size for x in copy.reads)
     return overlaps or sum(x.nbytes for x in copy.reads) <= _CACHED_BYTES
 
 

@@ -41,8 +41,8 @@ class Report:
 
 def times_of(uses: Sequence[Piece]) -> list[PieceTimes]:
     """Pieces with the same kernels count as one. One with dynamic sizes has the times of its first call's."""
-    alike = {tuple(x.key for x in piece.workloads): piece for piece in uses}
-    counts, found = Counter(tuple(x.key for x in piece.workloads) for piece in uses), []
+    keyed = [tuple(x.key for x in piece.workloads) for piece in uses]
+    alike, counts, found = dict(zip(keyed, uses)), Counter(keyed), []
     for keys, piece in alike.items():
         if (kernels := piece.first_kernels) and (piece.failure is None or piece.race):
             slowest, (ours, theirs) = max(kernels, key=lambda x: x.latency_us), piece.race or (None, None)
