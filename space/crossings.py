@@ -29,6 +29,22 @@ def crossing(definition: Definition, order: Sequence[Axis] | None = None) -> Cro
     return next(filter(None, (_crossing(definition, read, axes) for read in largest_first(definition))), None)
 
 
+def crossing_of_runs(definition: Definition) -> tuple[Axis, Crossing] | None:
+    """The axis of the few elements that stay together, as in a pixel shuffle, and how runs of those cross."""
+    axes = [axis for axis in reversed(definition.spatial_axes) if axis.extent > 1]
+    if len(axes) < 3 or len(definition.operands) != 1 or definition.operand_forms[0] is None:
+        return None
+    (read,), (run, along, *_) = definition.operands, axes
+    steps = steps_of(definition, read)
+    if steps.get(run) != 1 or run.extent > LONGEST_STEP or steps.get(along, 0) < SECTOR_BYTES:
+        return None
+    loading = [run]
+    for axis in sorted(steps.keys() - {run, along}, key=steps.__getitem__):
+        loading += [axis] if steps[axis] == size(loading) < _LONG_ENOUGH else []
+    is_large = size(loading) * along.extent >= _SMALLEST_MATRIX and size(loading) >= SECTOR_BYTES
+    return (run, Crossing(read, loading[1:], [along])) if is_large else None
+
+
 def interleaved_run(definition: Definition) -> list[Axis]:
     """The reduce axes that make short runs in the largest operand, between which lie those of other results.
 

@@ -10,7 +10,7 @@ from metasched.hardware.target import WARP, Target
 from metasched.ir.expr import Access, variables
 from metasched.ir.stmt import BLOCK, THREAD
 from metasched.schedule.schedule import Schedule
-from metasched.space.crossings import Crossing, alignment, crossing, size, steps_of
+from metasched.space.crossings import Crossing, alignment, crossing, crossing_of_runs, size, steps_of
 from metasched.space.fallback import fallback
 from metasched.space.fusion import absorb_producers, cache_result, epilogue_of
 from metasched.space.structure import by_kind, covering, is_streaming, merged
@@ -39,6 +39,9 @@ def transposing_tiles(sch: Schedule, stage: Stage, target: Target) -> Iterator[t
         if found := crossing(definition):
             (_through_shared if target.is_gpu else _in_cache_blocks)(sch, stage, found)
             yield "transposing tiles", sch
+        elif target.is_gpu and len(definition.buffers) == 1 and (runs := crossing_of_runs(definition)):
+            _in_whole_runs(sch, stage, *runs)
+            yield "transposing runs", sch
     elif target.is_gpu and is_streaming(definition) and len(definition.buffers) == 1:
         found = crossing(definition, _stored_order(sch, stage))
         if found and size(definition.reduce_axes) <= _LONGEST_WINDOW:
@@ -112,6 +115,23 @@ def _through_shared(sch: Schedule, stage: Stage, found: Crossing) -> None:
         columns = min(_power_below(WARP * lanes // height), 8 * word) if is_flat else WARP // _power_below(across)
         rows = 1 if is_flat and height <= 2 * lanes else lanes
         sch.skew_rows(cache, max(rows, vector // math.gcd(vector, width)), max(vector, word, columns))
+
+
+def _in_whole_runs(sch: Schedule, stage: Stage, run: Axis, found: Crossing) -> None:
+    """A tile is a box of the operand. Each thread moves a run at a time, and a warp stores neighbouring ones."""
+    definition, (*inner, outer), (along,) = sch.definition(stage), found.loading, found.storing
+    loops, cache = dict(zip(definition.axes, sch.loops(stage))), sch.cache_read(stage, 0, "shared")
+    itemsize = found.read.dtype.itemsize
+    count = _even_part(outer.extent, max(2, _LINE_BYTES // (itemsize * size([run, *inner]))))
+    a_block, a_tile = sch.split(loops.pop(outer), [None, count])
+    b_block, b_thread = sch.split(loops.pop(along), [None, across := _even_part(along.extent, _LONGEST_SIDE)])
+    a_turn, a_thread = sch.split(a_tile, [None, math.gcd(count, _power_below(_THREADS // across))])
+    turns, lane = [a_turn, *map(loops.pop, reversed(inner))], loops.pop(run)
+    threads = _bound(sch, list(loops.values()), _Tiling([b_block, a_block], [a_thread, b_thread], turns, lane))
+    sch.compute_at(cache, threads)
+    rows, aligned = size(inner) * count, alignment(definition, found.read, [run, *found.loading])
+    sch.vector_width(cache, vector := math.gcd(aligned, rows * run.extent, 2 * _BANK_BYTES // itemsize))
+    sch.skew_rows(cache, rows, max(vector, run.extent))
 
 
 def _runs_along(definition: Definition, read: Access, found: Crossing) -> bool:

@@ -59,27 +59,35 @@ def backend(
     try:
         drop_plain_masks(module)
         if (key := key_of(module, example_inputs)) and (known := Traced.found(key)):
-            return torch.no_grad()(compiler.runner(known))
+            return _without_gradients(compiler.runner(known))
+        bare: list[Run] = []  # what needs none of AOTAutograd's wrappers, which every call would pay for
 
         def inference(graph: GraphModule, _: Sequence[Any]) -> Any:
-            traced = Traced(graph)
+            run = compiler.runner(traced := Traced(graph))
             if key and needs_no_wrapper(graph, example_inputs):
                 traced.keep(key)
-            return make_boxed_func(compiler.runner(traced))
+                bare.append(run)
+            return make_boxed_func(run)
 
         with dense_tangents(module):
-            return aot_autograd(
+            wrapped = aot_autograd(
                 inference_compiler=inference,
                 fw_compiler=partial(compiler.deferred, "forward"),
                 bw_compiler=partial(compiler.deferred, "backward"),
                 partition_fn=compiler.partition,
                 keep_inference_input_mutations=True,
             )(module, example_inputs)
+        return _without_gradients(bare[0]) if bare else wrapped
     except RestartAnalysis:  # Dynamo's way to trace again
         raise
     except Exception as error:
         compiler.leave("forward" if torch.is_grad_enabled() else "inference", error)
         return module.forward
+
+
+def _without_gradients(run: Run) -> Run:
+    """Dynamo compiles again if the mode changes."""
+    return torch.no_grad()(run) if torch.is_grad_enabled() else run
 
 
 def _print_summary(report: Report) -> None:

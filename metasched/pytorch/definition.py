@@ -7,7 +7,7 @@ and a result that must lie otherwise by one after it.
 import operator
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -42,6 +42,7 @@ class Subgraph(NamedTuple):
     outputs: dict[Node, Order | None]  # None: in whatever order suits the kernel
     is_chain: bool = False  # whether products among them feed another, so that none has its operands copied
     updated: Node | None = None  # the input that its one output is written over
+    rounded: Node | None = None  # a value that is a stage in its own dtype, in case it has to reach memory
 
 
 class WorkloadStep(NamedTuple):
@@ -64,16 +65,18 @@ class Translation:
         self._factors: dict[tuple[int | Expr, tuple[int, ...]], Tensor] = {}
         self._products: list[Tensor] = []
         self._heading, self._has_bias, self._is_chain = "", False, excerpt.is_chain
-        values = {node: evaluated(extent_of(traced(node)), sizes) for node in excerpt.settings} | {
+        values: dict[Node, Any] = {node: evaluated(extent_of(traced(node)), sizes) for node in excerpt.settings} | {
             node: self._term(number, shape_at(node, sizes), order, dtype_for(traced(node)))
             for number, (node, order) in enumerate(excerpt.inputs.items())
         }
-        (interpreter := Interpreter(values, sizes, self._anchored)).run(excerpt.nodes[:-1])
-        if self._products and (last := excerpt.nodes[-1]).target in SCATTERS:  # its terms can then be an epilogue
-            term = interpreter.values[source := operands_of(last)[-1]]
-            stored = term.stored(term.order, "terms")
-            interpreter.values[source] = Term.in_memory(stored, term.shape, term.order, term.dtype)
-        interpreter.run(excerpt.nodes[-1:])
+        interpreter = Interpreter(values, sizes, self._anchored)
+        for node in excerpt.nodes:
+            if self._products and node is excerpt.nodes[-1] and node.target in SCATTERS:
+                source = operands_of(node)[-1]
+                values[source] = _as_epilogue(values[source], "terms")
+            interpreter.run([node])
+            if node is excerpt.rounded:
+                values[node] = _as_epilogue(values[node], "rounded")
         self.assumptions = [x for x in dict.fromkeys(interpreter.assumptions) if not is_fixed(x)]
         terms: list[Term] = [interpreter.values[node] for node in excerpt.outputs]
         self.orders = [x.order if wanted is None else wanted for x, wanted in zip(terms, excerpt.outputs.values())]
@@ -159,6 +162,10 @@ class Translation:
         after = [name_of(x) for x in calls if x not in first and not (self._heading and x is anchors[0])]
         title = " then ".join(filter(None, (self._heading, "+".join(["bias"] * self._has_bias + after))))
         return f"{title} after {'+'.join(before)}" if before else title
+
+
+def _as_epilogue(term: Term, name: str) -> Term:
+    return Term.in_memory(term.stored(term.order, name), term.shape, term.order, term.dtype)
 
 
 def operator_of(anchor: Anchor, call: AtenCall) -> Workload:

@@ -67,7 +67,7 @@ class Layouts:
         settings = {x: None for node in ordered for x in node.all_input_nodes if x not in nodes and not is_tensor(x)}
         is_free = region.is_chain or not self._traits[region.seed].anchor
         wanted = {node: self._wanted(node, is_free) for node in outputs}
-        return Subgraph(ordered, inputs, list(settings), wanted, region.is_chain)
+        return Subgraph(ordered, inputs, list(settings), wanted, region.is_chain, rounded=region.rounded)
 
     def _last_dense(self, chain: list[Node]) -> tuple[int, Order]:
         """Views that a kernel can take as tensors of their own stay outside it, so that more pieces are equal."""

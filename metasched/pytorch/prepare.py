@@ -5,6 +5,7 @@ import operator
 import torch
 from torch.fx import Graph, Node
 
+from metasched.pytorch.gates import separate_gates
 from metasched.pytorch.nodes import Shape, arguments_of, aten, inserted, is_float_tensor, results_of, shape_of, traced
 from metasched.pytorch.repeats import merge_repeats
 from metasched.pytorch.sorts import simplify_sorts
@@ -27,6 +28,7 @@ def prepare(graph: Graph) -> None:
     graph.eliminate_dead_code()
     simplify_sorts(graph)
     graph.eliminate_dead_code()
+    separate_gates(graph)
     merge_repeats(graph)
     _fold_batch_norms(graph)
 

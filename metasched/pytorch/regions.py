@@ -32,6 +32,7 @@ from metasched.pytorch.flow import (
 )
 from metasched.pytorch.nodes import Sizes, aten, reason_of, shape_at, traced, traced_order
 from metasched.pytorch.routing import beside, gathers_before, goes_on
+from metasched.pytorch.short_rows import reduces_rows
 from metasched.pytorch.traits import Traits, check_in_graph, signature_of, traits_of
 
 _MOST_CALLS = 32
@@ -44,6 +45,7 @@ class Region(NamedTuple):
     seed: Node  # the call from which it grew
     calls: list[Node]  # in their order, without views
     is_chain: bool = False
+    rounded: Node | None = None  # a product's result, if reductions among the calls read that
 
 
 class Partition:
@@ -57,7 +59,7 @@ class Partition:
         self._read_traits([node for node in graph.nodes if is_known(node) and not is_view(node)])
         self._free, self._places = set(self.traits), dict[Node, list[Collection[Node]]]()
         anchors = [node for node, traits in self.traits.items() if traits.anchor]
-        self._in_place = in_place
+        self._in_place, self._lies = in_place, dict[Node, torch.Tensor]()  # how the values of epilogues would lie
         self._free -= set(in_place)
         for node in self._unclaimed(x for x in self.traits if x.target in SORTS):
             self._claim(node, [node])
@@ -81,6 +83,8 @@ class Partition:
             self._join_ending(region)
         for region in [each for each in self.regions if self.traits[each.seed].rows]:
             self._repeat_as_prologue(region)
+        for region in [each for each in self.regions if each.seed in self._lies and not each.is_chain]:
+            self._join_reductions(region)
         self.regions.sort(key=lambda region: self._place[region.calls[-1]])
 
     def outputs_of(self, region: Region) -> list[Node]:
@@ -93,7 +97,7 @@ class Partition:
         if len(results := self.outputs_of(region)) != 1:
             return None
         readers = {reader for reader, _ in reads_of(results[0])}
-        found = [each for each in self.regions if each is not region and readers.intersection(each.calls)]
+        found = [each for each in self.regions if each is not region and not readers.isdisjoint(each.calls)]
         return (results[0], found) if readers <= {call for each in found for call in each.calls} else None
 
     def _join_ending(self, product: Region) -> None:
@@ -107,6 +111,15 @@ class Partition:
             case result, products if self._brief.issuperset(each.seed for each in products):
                 if is_prologue(region.calls, result, self.traits):
                     self._merge(region, products)
+
+    def _join_reductions(self, product: Region) -> None:
+        match self._readers_of(product):
+            case result, [Region(first, calls) as rows] if self.traits[first].reduced and first not in self._in_place:
+                operand = operands_of(first)[0]
+                lies = viewed(operand, self._lies, self._sizes) if chain_of(operand)[0] is result else None
+                if reduces_rows(product.seed, lies, calls, first, self.traits):
+                    self.regions[self.regions.index(product)] = product = product._replace(rounded=result)
+                    self._merge(rows, [product])
 
     def _merge(self, region: Region, hosts: list[Region]) -> None:
         self.regions.remove(region)
@@ -164,6 +177,7 @@ class Partition:
                 is_fed = any(each in calls for anchor in anchors for each in producers_of(anchor))
                 has_one_result = all(set(readers_of(call)) <= set(calls) for call in calls[:-1])
                 if has_one_result and not is_fed and not self._is_better_read(calls[-1]):
+                    self._lies |= lies
                     return calls
         raise AssertionError("an anchor alone is a region")
 

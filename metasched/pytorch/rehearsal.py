@@ -8,19 +8,18 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from metasched.hardware.target import Target
-from metasched.hardware.usable import usable_cores
 from metasched.pytorch import trials
 from metasched.pytorch.nodes import traced
 from metasched.pytorch.plans import Plan
 from metasched.pytorch.runs import Run, runs_of
 from metasched.runtime.kernel import Kernel
+from metasched.runtime.steps import compile_together
 from metasched.search.interfaces import BRIEF_US
 
 _LEAST_KERNELS = 6  # fewer would find all their operands in L2
@@ -78,9 +77,7 @@ class _Stage:
     def fastest(self, options: Sequence[tuple[Choice, bool]]) -> int:
         """Each says whether there are bundles. The first stays unless another gains more than the noise."""
         steps = [[plan.rehearsed_steps(*option) for plan in self._plans] for option in options]
-        functions = {step.function for option in steps for own in option for step in own}
-        with ThreadPoolExecutor(usable_cores()) as threads:  # each new bundle takes the compiler a second or two
-            list(threads.map(lambda function: function._binary, functions))
+        compile_together(step for option in steps for own in option for step in own)
         casts = [list(map(Plan.with_steps, self._plans, option)) for option in steps]
         with trials.selected(self._device):
             times = list(map(statistics.median, zip(*(list(map(self._time, casts)) for _ in range(_ROUNDS)))))

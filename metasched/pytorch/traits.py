@@ -1,6 +1,6 @@
 """What the partition needs to know of a call. It is read off the call's own translation, so no table says it twice."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -10,7 +10,7 @@ from metasched.compute.centring import with_pivots
 from metasched.compute.definition import COSTLY, Definition
 from metasched.compute.tensor import placeholder
 from metasched.ir.dtype import DType
-from metasched.ir.expr import Buffer, Const, Op, Var, walk
+from metasched.ir.expr import Buffer, Const, Op, Var, accesses, walk
 from metasched.pytorch.aten.anchors import ANCHORS, Anchor
 from metasched.pytorch.aten.calls import AtenCall, dtype_for
 from metasched.pytorch.aten.interpreter import Interpreter
@@ -39,6 +39,7 @@ class Traits(NamedTuple):
     size: int  # of its largest result
     anchor: Anchor | None
     rows: tuple[int, int] | None  # of its largest reduction: how many terms it has in all, and how many results
+    reduced: tuple[int, ...]  # the dimensions of its first operand along which a reduction reads that
     is_elementwise: bool
     is_costly: bool
     centres: bool  # whether it subtracts a mean, for which it reads its operand many times
@@ -94,11 +95,18 @@ def traits_of(node: Node, sizes: Sizes) -> Traits:
         max(term.size for term in terms),
         anchors[0] if anchors else None,
         max(rows, default=None),
+        _reduced_dims(stages, [values[x] for x in operands_of(node)[:1]]),
         not rows and all(isinstance(index, Var) or index == Const(0) for index in indices),
         any(isinstance(x, Op) and x.name in COSTLY for each in stages for x in walk(each.body)),
         with_pivots(stages, ()) != tuple(stages),
         bool(interpreter.checks),
     )
+
+
+def _reduced_dims(stages: list[Definition], operands: list[Any]) -> tuple[int, ...]:
+    own = {read.buffer for term in operands for read in accesses(term.value)}
+    reads = ((each, read) for each in stages for read in each.operands if read.buffer in own)
+    return tuple({dim for each, read in reads for dim, index in enumerate(read.indices) if index in each.reduce_axes})
 
 
 def _check_tensors(node: Node) -> None:

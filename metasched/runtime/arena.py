@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from metasched.hardware.resources import round_up
 from metasched.runtime.arrays import BLOCK_ALIGNMENT
 from metasched.runtime.launcher import Call, Launcher, Operand
-from metasched.runtime.steps import Place, Step, Temporary
+from metasched.runtime.steps import Place, Step, Temporary, compile_together
 
 
 class Arena:
@@ -23,6 +23,7 @@ class Arena:
         return Operand(self.number, self._offsets[memory] + offset)
 
     def launcher(self, device: int | None) -> Launcher:
+        compile_together(self._steps)
         calls = []
         for step in self._steps:
             loaded = step.function._loaded(device)

@@ -1,6 +1,7 @@
 """The launches of several kernels, with what each reads and writes. Independent ones on a GPU become bundles."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise, takewhile
@@ -10,6 +11,7 @@ from metasched.codegen.assertion import assertion
 from metasched.codegen.bundles import Member, bundled
 from metasched.codegen.source import Launch
 from metasched.hardware.target import Target
+from metasched.hardware.usable import usable_cores
 from metasched.runtime.arguments import Signature
 from metasched.runtime.function import Function
 
@@ -114,6 +116,13 @@ def with_early_loads(steps: Sequence[Step], aliases: Mapping[int, int]) -> list[
         return bool(weights) and written.isdisjoint(weights) and not before.launch.library
 
     return [*steps[:1], *(step._replace(is_early=may_be_early(step, before)) for before, step in pairwise(steps))]
+
+
+def compile_together(steps: Iterable[Step]) -> None:
+    """Each new bundle takes the compiler a second or two."""
+    if len(new := {step.function for step in steps if "_binary" not in vars(step.function)}) > 1:
+        with ThreadPoolExecutor(usable_cores()) as threads:
+            list(threads.map(lambda function: function._binary, new))
 
 
 def _memory(place: Place, aliases: Mapping[int, int]) -> Memory:

@@ -57,7 +57,7 @@ class Task:
         self._last_failure, self._stored = "", 0
         self._unobserved: list[tuple[str, float | None]] = []  # times that the strategy has yet to hear of
         self._searchers, self._rejections, self._lost_searches = Searchers(), Counter[str](), 0
-        self._is_open = self._is_searching = False
+        self._is_open = self._is_searching = self._has_received = False
         self._ordered = self._unordered = 0  # candidates that are being chosen, and those to order next
         self._proposed: dict[int, object] = {}  # by hash, since a search that is opened again knows none in flight
         self._unchecked: set[Trace] = set()  # from the database, and not run since
@@ -176,6 +176,15 @@ class Task:
         return self.in_flight + self._ordered + self._unordered
 
     @property
+    def is_new_elsewhere(self) -> bool:
+        """Whether a machine of the farm has yet to choose its first batch, which takes far longer than any other."""
+        return self.searches_elsewhere and not self._has_received
+
+    @property
+    def is_opening(self) -> bool:
+        return self.is_new_elsewhere and self._is_searching
+
+    @property
     def lacks_kernel(self) -> bool:
         """A library's is quick to build, but is not enough while a generated one is yet to be tried."""
         may_generate = GENERATED in self.origins and self._remaining > 0 and (self.in_flight or not self.is_exhausted)
@@ -261,6 +270,7 @@ class Task:
 
     def _received(self, batch: Batch) -> None:
         self.is_exhausted, self._rejections, self._lost_searches = not batch.proposals, batch.rejections, 0
+        self._has_received = True
         # All are looked up first, since jobs that arrive together are dispatched together.
         new = [each for each in batch.proposals if self._is_new(each.trace)]
         for trace, sketch in [each for each in new if not self._database.has(self.workload, self.target, each.trace)]:

@@ -19,7 +19,7 @@ from metasched.search.task import Task, warn
 
 _MOST_RACE_SECONDS = 1.0
 _TURN_SECONDS = 0.2  # what a further round of races takes, beside its timings
-_LEAST_BATCH, _MOST_BATCH = 8, 512
+_LEAST_BATCH, _MOST_BATCH, _SLOTS_PER_OPENING = 8, 512, 4
 _GROWTH_SECONDS = 60.0  # a cluster is asked to grow only if a new machine may come in time
 _POLL_SECONDS = 0.1
 
@@ -79,8 +79,13 @@ class Tuner:
             thinking_seconds = max(self._thinking_seconds, pace.thinking_seconds)
             # Enough to last while the next batch is chosen. An order may also wait for its workload's last one.
             reserve = max(slots // 2, self._pace, 2 * pace.thinking_seconds * pace.runs_per_second)
-            is_hungry = sum(task.under_way for task in live) - self._dispatcher.piled_up <= slots + stations + reserve
-            asking = [task for task in live if task.room > 0] if is_hungry else []
+            # A first batch may be seconds away, so others are chosen meanwhile.
+            opening = [task for task in live if task.is_opening]
+            coming = sum(task.under_way for task in live if task not in opening) - self._dispatcher.piled_up
+            is_hungry = coming <= slots + stations + reserve
+            asking = [task for task in live if task.room > 0 and task not in opening] if is_hungry else []
+            if len(opening) >= max(slots // _SLOTS_PER_OPENING, 1):
+                asking = [task for task in asking if not task.is_new_elsewhere]
             if self._search_seconds_left <= thinking_seconds:  # another batch would come too late
                 asking = [task for task in asking if task.lacks_kernel and not task.under_way]
             if asking and self._dispatcher.is_quiet_for_driver():
@@ -118,6 +123,7 @@ class Tuner:
             batch = max(_LEAST_BATCH, batch // len(lacking))
         else:
             task = max([task for task in asking if task.finalists] or asking, key=self.scheduler)
+            batch = max(_LEAST_BATCH, batch // 2) if task.is_new_elsewhere else batch  # so that more get one in time
             # Fast machines get larger batches, but none that is large beside what the search has learnt from.
             batch = max(batch, min(2 * self._pace, task.progress.trials // 4))
         try:

@@ -102,9 +102,9 @@ def test_a_norm_stays_apart_if_others_read_it_or_rows_are_many(rows, is_returned
 
 def test_the_halves_of_one_product_meet_in_its_piece():
     def function(x, w):
-        gate, up = F.linear(x, w).chunk(2, -1)
+        gate, up = (x @ w).chunk(2, -1)  # weights that lie the other way would make two products
         return F.silu(gate) * up
 
-    (ours, reports), inputs = compiled(function), (torch.randn(2, WIDTH), torch.randn(128, WIDTH))
+    (ours, reports), inputs = compiled(function), (torch.randn(2, WIDTH), torch.randn(WIDTH, 128))
     assert_agree(ours(*inputs), function(*inputs))
     assert steps(reports) == ["gemm silu+mul"]

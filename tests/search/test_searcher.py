@@ -1,7 +1,8 @@
 """Searches whose candidates are chosen in processes of the farm."""
 
+import threading
 from collections import Counter
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
@@ -9,6 +10,7 @@ import metasched as ms
 from metasched.runners import Equipment, LocalFarm
 from metasched.search.interfaces import Failure, FailureKind
 from metasched.search.searcher import Opening, Order
+from metasched.search.tuner import Tuner
 from tests.simulation import CARD, EchoBuilder, SimulatedRunner, make_task, run, task_elsewhere
 from tests.support import stored
 
@@ -60,3 +62,23 @@ def test_an_error_of_a_search_is_raised_as_it_is():
     task.make_space = ms.Workload
     with pytest.raises(TypeError, match="inputs"):
         run([task], 10, farm=Watched())
+
+
+def test_other_first_batches_are_chosen_while_one_takes_long(monkeypatch):
+    class Held(Watched):
+        def search(self, machine, workload, request):
+            if workload is WORKLOADS[0] and isinstance(request, Opening):
+                return threads.submit(self.later, machine, workload, request)
+            if isinstance(request, Order):
+                ordered.set()
+            return super().search(machine, workload, request)
+
+        def later(self, *args):
+            waits.append(ordered.wait(60))
+            return super().search(*args).result()
+
+    monkeypatch.setattr(Tuner, "_capacity", lambda _: (1, 16))
+    ordered, waits, tasks = threading.Event(), [], list(map(task_elsewhere, WORKLOADS))
+    with ThreadPoolExecutor(1) as threads:
+        run(tasks, 40, farm=Held())
+    assert waits == [True] and [task.progress.trials for task in tasks] == [40, 40]

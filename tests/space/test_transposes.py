@@ -167,3 +167,13 @@ def test_a_tile_of_a_divided_axis_must_start_at_a_whole_quotient():
         sch.program()
     with pytest.raises(ms.ScheduleError, match="skew_rows: rows must be at least 1"):
         sch.skew_rows(cache, 0, 8)
+
+
+@pytest.mark.parametrize(
+    ("width", "channels", "factor", "dtype"),
+    [(56, 32, 2, "float16"), (67, 19, 2, "float32"), (131, 8, 4, "float16"), (20, 7, 3, "uint8"), (24, 8, 4, "int64")],
+)
+def test_a_pixel_shuffle_moves_its_short_runs_whole(width, channels, factor, dtype):
+    x = ms.placeholder((2, width, channels, factor, factor), dtype)
+    out = ms.compute((channels, 2, factor, width, factor), lambda c, h, a, w, b: x[h, w, c, a, b])
+    assert_right(sketch_named(ms.Workload([x], [out]), HOPPER, "transposing runs").sample(0), HOPPER)

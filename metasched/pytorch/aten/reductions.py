@@ -14,10 +14,12 @@ from metasched.ir.dtype import BOOL, FLOAT32, DType
 from metasched.ir.expr import accesses
 from metasched.ir.extent import is_fixed
 from metasched.pytorch.aten.calls import AtenCall, Meaning, table
-from metasched.pytorch.aten.terms import Term, mapped, placed, reduced
+from metasched.pytorch.aten.terms import Term, mapped, placed, reduced, reduced_together
 
 Reduction = Callable[..., Value]
 _product = reductions.reducer(operator.mul, 1, "prod")
+_two_sums = reductions.reducer(lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 0), "sums")
+_LONGEST_ROW, _LONGEST_COLUMN, _SAMPLE = 2**16, 2**11, 256
 
 
 def _dims(call: AtenCall) -> list[int]:
@@ -54,17 +56,50 @@ def _running(reduction: Reduction, call: AtenCall) -> Term:
     )
 
 
-def _mean(source: Term, dims: list[int], fewer: float = 0) -> Term:
+def _mean(source: Term, dims: list[int]) -> Term:
+    return _averaged(reduced("total", FLOAT32, reductions.sum, source, dims), source, dims)
+
+
+def _averaged(total: Term, source: Term, dims: list[int], fewer: float = 0) -> Term:
     terms = math.prod(source.shape[dim] for dim in dims)
     count = max(terms - fewer, 0) if is_fixed(terms) else maximum(as_value(terms) - fewer, 0) if fewer else terms
-    return mapped("mean", source.dtype, lambda x: x / count, reduced("total", FLOAT32, reductions.sum, source, dims))
+    return mapped("mean", source.dtype, lambda x: x / count, total)
 
 
 def _variance_and_mean(call: AtenCall) -> tuple[Term, Term]:
-    source, dims, fewer = call.args[0], _dims(call), call.given["correction"]
-    mean = _mean(source, dims)
-    squares = mapped("squared", source.dtype, lambda x, centre: (x - centre) ** 2, source, mean)
-    return call.shaped(_mean(squares, dims, 1 if fewer is None else fewer)), call.shaped(mean)
+    source, dims, fewer = call.args[0], _dims(call), call.given.get("correction", call.given.get("unbiased"))
+    if _is_read_again_from_memory(source, dims):
+        mean, squares = _in_one_pass(source, dims)
+    else:
+        mean = _mean(source, dims)
+        squared = mapped("squared", source.dtype, lambda x, centre: (x - centre) ** 2, source, mean)
+        squares = reduced("total", FLOAT32, reductions.sum, squared, dims)
+    variance = _averaged(squares, source, dims, 1 if fewer is None else +fewer)
+    return call.shaped(variance), call.shaped(mean)
+
+
+def _is_read_again_from_memory(source: Term, dims: list[int]) -> bool:
+    """Whether no block could hold the terms of a mean until their variance needs them, as in a batch norm."""
+    terms, order = math.prod(source.shape[dim] for dim in dims), [dim for dim in source.order if source.shape[dim] != 1]
+    are_rows = order == sorted(order, key=dims.__contains__)
+    return is_fixed(terms) and (_LONGEST_ROW if are_rows else _LONGEST_COLUMN) < terms
+
+
+def _in_one_pass(source: Term, dims: list[int]) -> tuple[Term, Term]:
+    """The mean, and the sum of the squared distances from it. Both come from the distances to the mean of a sample.
+
+    Those cancel far less than the values' own squares would: at worst by the number of terms over that of the sample.
+    """
+    shape, wanted = list(source.shape), _SAMPLE
+    for dim in reversed(dims):
+        shape[dim] = min(shape[dim], wanted)
+        wanted = -(-wanted // shape[dim])
+    rough = _mean(Term.of(shape, FLOAT32, lambda *index: source[index]), dims)
+    distances = mapped("distance", FLOAT32, operator.sub, source, rough)
+    total, squares = reduced_together("moments", lambda x, axes: _two_sums((x, x * x), axes), distances, dims)
+    shift = _averaged(total, distances, dims)
+    spread = mapped("spread", FLOAT32, lambda all, x, y: maximum(all - x * y, 0), squares, total, shift)
+    return mapped("mean", source.dtype, operator.add, rough, shift), spread
 
 
 def _position(reduction: Reduction, call: AtenCall) -> Term:
@@ -124,7 +159,7 @@ MEANINGS: dict[Any, Meaning] = table(
         "amax max any any.dim any.dims prims::amax": partial(_plain, reductions.max),
         "amin min all all.dim all.dims prims::amin": partial(_plain, reductions.min),
         "mean mean.dim": lambda call: call.shaped(_mean(_as(call.args[0], call.dtype), _dims(call))),
-        "var_mean.correction": _variance_and_mean,
+        "var_mean.correction var_mean.dim": _variance_and_mean,
         "var.correction prims::var": lambda call: _variance_and_mean(call)[0],
         "argmax": partial(_position, reductions.argmax),
         "argmin": partial(_position, reductions.argmin),

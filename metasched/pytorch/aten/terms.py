@@ -142,12 +142,21 @@ def mapped(name: str, dtype: DType, function: Callable[..., Operand], *terms: Te
 
 def reduced(name: str, dtype: DType, reduction: Callable[..., Value], term: Term, dims: Sequence[int]) -> Term:
     """The dimensions stay, with one element each. `reduction` gets its axes in the order of `dims`."""
+    (result,) = reduced_together(name, lambda *given: [reduction(*given)], term, dims, dtype)
+    return result
+
+
+def reduced_together(
+    name: str, reduction: Callable[..., Sequence[Value]], term: Term, dims: Sequence[int], dtype: DType | None = None
+) -> list[Term]:
+    """`reduced`, for a reduction that has several results."""
     order = term.order
     along = [reduce_axis(term.shape[dim]) for dim in dims] or [reduce_axis(1)]
     kept = [dim for dim in order if dim not in dims]
 
-    def element(*index: Value) -> Value:
-        return reduction(term[placed([*index, *along], [*kept, *dims])], along)
+    def element(*index: Value) -> tuple[Value, ...]:
+        return tuple(reduction(term[placed([*index, *along], [*kept, *dims])], along))
 
     shape = [1 if dim in dims else extent for dim, extent in enumerate(term.shape)]
-    return Term.in_memory(compute([term.shape[dim] for dim in kept], element, name), shape, order, dtype)
+    results = compute([term.shape[dim] for dim in kept], element, name)
+    return [Term.in_memory(result, shape, order, dtype or result.dtype) for result in results]

@@ -162,3 +162,30 @@ def test_a_result_keeps_its_gaps_though_an_equal_call_has_none():
     found = compiled(function)[0](*inputs)
     assert_agree(found, torch.compile(function, backend="aot_eager")(*inputs))
     assert found[1].stride() == (6, 1)
+
+
+def with_outlier(x):
+    x[0, :, 0] = 1e4
+    return x
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x, lambda x: x + 1e4, lambda x: x * 0 + 0.1, with_outlier, lambda x: x.cumsum(2)]
+)
+@pytest.mark.parametrize(("dims", "shape"), [((0, 2), (7, 3, 901)), ((2,), (1, 2, 70001))])
+def test_a_variance_that_would_be_read_twice_takes_one_pass_and_loses_no_digits(dims, shape, change, untuned):
+    fast, reports = compiled(lambda x: torch.var_mean(x, dims))
+    (variance, mean), (exact_variance, exact_mean) = (
+        fast(x := change(torch.randn(shape))),
+        torch.var_mean(x.double(), dims),
+    )
+    assert ((variance - exact_variance).abs() <= 2e-5 * exact_variance + 1e-20).all()
+    assert ((mean - exact_mean).abs() <= 1e-7 * exact_mean.abs() + 1e-5 * exact_variance.sqrt()).all()
+    ((kernel, _),) = reports[0].taken
+    assert sum(stage.points == x.numel() for stage in kernel.workload.stages if stage.reducer) == 1
+
+
+def test_a_layer_norm_adds_its_rows_up_once_for_the_mean_and_once_for_the_variance(untuned):
+    fast, reports = compiled(lambda x: torch.nn.functional.layer_norm(x, [64]))
+    fast(torch.randn(4, 64))
+    assert sum(bool(stage.reducer) for stage in reports[0].taken[0][0].workload.stages) == 2
