@@ -37,7 +37,7 @@ LAYERS = {
     "linear_logsumexp": (ROWS, lambda: [nn.Linear(2048, 4096), lambda x: x.logsumexp(1), nn.LeakyReLU()]),
     "linear_batch_norm": (ROWS, lambda: [nn.Linear(2048, 2048), nn.BatchNorm1d(2048), nn.SiLU(), lambda x: x * 0.5]),
     "linear_glu_layer_norm": (ROWS, lambda: [nn.Linear(2048, 4096), nn.GLU(), nn.LayerNorm(2048)]),
-    "linear_pool_sum": (ROWS, lambda: [nn.Linear(2048, 4096), nn.MaxPool1d(4), lambda x: x.sum(0), torch.tanh]),
+    "linear_pool_sum": (ROWS, lambda: [nn.Linear(2048, 4096), nn.MaxPool1d(4), lambda x: x.sum(0) / 4096, torch.tanh]),
     "conv_alone": (IMAGES, lambda: [conv(64, 64, padding=1)]),
     "conv_group_norm": (IMAGES, lambda: [conv(64, 128, padding=1), nn.GroupNorm(32, 128), nn.SiLU()]),
     "conv_instance_norm": (THIN, lambda: [conv(8, 32), nn.InstanceNorm2d(32), lambda x: x / 2]),

@@ -17,9 +17,15 @@ def inline_elementwise(sch: Schedule, stages: Sequence[Stage]) -> None:
     """Inlines into elementwise consumers. A reduction's rule decides how to take in its own producers."""
     for stage in stages:
         for consumer in () if is_worth_keeping(sch, stage) else sch.consumers(stage):
-            is_elementwise = not sch.definition(consumer).reducer
-            if is_elementwise and _is_worth_inlining(sch, stage, consumer) and not _is_gathered(sch, stage, consumer):
+            may_inline = not sch.definition(consumer).reducer and _is_worth_inlining(sch, stage, consumer)
+            if may_inline and not (_is_gathered(sch, stage, consumer) or _is_statistic(sch, stage, consumer)):
                 sch.inline(stage, consumer)
+
+
+def _is_statistic(sch: Schedule, stage: Stage, consumer: Stage) -> bool:
+    """Whether it is broadcast, and a reduction before it that has a kernel of its own can work it out once."""
+    is_broadcast = sch.definition(stage).buffer.size < sch.definition(consumer).buffer.size
+    return is_broadcast and any(sch.definition(each).outgrows_a_block for each in sch.producers(stage))
 
 
 def _is_gathered(sch: Schedule, stage: Stage, consumer: Stage) -> bool:

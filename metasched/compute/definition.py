@@ -39,6 +39,7 @@ from metasched.ir.ranges import Ranges
 from metasched.ir.reducer import Reducer
 from metasched.ir.symbols import at_samples
 
+_LONGEST_ROW, _LONGEST_COLUMN = 2**16, 2**11
 COSTLY = ("exp", "log", "tanh", "erf", "sin", "cos", "pow")
 _FEW_ROWS = 8
 
@@ -102,6 +103,17 @@ class Definition(Caching):
     def is_product(self) -> bool:
         """Whether it multiplies two factors that move along different axes, as matrices do."""
         return len(self.factors) == len(set(self.operand_axes)) == 2
+
+    @cached_property
+    def outgrows_a_block(self) -> bool:
+        """Whether it reduces more terms than a block could hold for what needs the result, as a batch norm does."""
+        terms = math.prod(axis.extent for axis in self.reduce_axes)
+        if not (self.operands and is_fixed(terms)) or self.is_product:
+            return False
+        steps = max(self.operand_steps, key=len)
+        moving = sorted((x for x in self.axes if steps.get(x) and x.extent > 1), key=lambda x: -abs(steps[x]))
+        are_rows = moving == sorted(moving, key=lambda axis: axis.reduces)
+        return terms > (_LONGEST_ROW if are_rows else _LONGEST_COLUMN)
 
     @cached_property
     def unpacks(self) -> bool:

@@ -38,15 +38,19 @@ def free_name(wish: str) -> str:
     return name if is_free_name(name) else f"op_{name}"
 
 
-def _claims(name: str) -> list[str]:
+def _claims(name: str, is_model: bool) -> list[str]:
     """Case is ignored, as it is by the names of macros and by some file systems."""
-    return [name.lower() + suffix for suffix in _SUFFIXES]
+    return [name.lower() + suffix for suffix in (*_SUFFIXES, *(ModelTexts.suffixes if is_model else ()))]
+
+
+def _claims_of(texts: Library) -> list[str]:
+    return _claims(texts.name, isinstance(texts, ModelTexts))
 
 
 def first_clash(exports: Sequence[Library]) -> tuple[Library, Library] | None:
     owners: dict[str, Library] = {}
     for texts in exports:
-        for claim in (*_claims(texts.name), *map(str.lower, texts.file_names)):
+        for claim in (*_claims_of(texts), *map(str.lower, texts.file_names)):
             if owners.setdefault(claim, texts) is not texts:
                 return owners[claim], texts
     return None
@@ -70,9 +74,10 @@ def check_names(exports: Sequence[Library]) -> None:
 
 def check_folder(exports: Sequence[Library], folder: Path) -> None:
     """All that an export may replace is an earlier one of the same name, workload and architecture."""
-    owners = {claim: texts.name for texts in exports for claim in _claims(texts.name)}
+    owners = {claim: texts.name for texts in exports for claim in _claims_of(texts)}
     for other in (file.removesuffix(".h") for file in os.listdir(folder) if file.endswith(".h")):
-        rivals = {owners.get(claim, other) for claim in _claims(other)} - {other}
+        claims = _claims(other, (folder / f"{other}.safetensors").exists())
+        rivals = {owners.get(claim, other) for claim in claims} - {other}
         if rivals and first_bytes(folder / f"{other}.h", len(MARK)) == MARK:
             raise ArgumentError(f"the name {min(rivals)} clashes with the export {other} in {folder}; {_REMEDY}")
     for texts in exports:

@@ -139,7 +139,7 @@ class Tuner:
     def _race(self) -> None:
         if self._dispatcher.fault:
             return
-        for task in self.tasks:
+        for task in sorted(self.tasks, key=lambda each: -each.count * (each.progress.best_us or 0)):  # time may run out
             task.start_race(self._race_seconds)
         optional = [task for task in self.tasks if not task.is_unchecked]
         end = time.monotonic() + max(self._seconds_left, self._all_races_seconds)

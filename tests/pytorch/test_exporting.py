@@ -158,3 +158,10 @@ def test_what_cannot_be_exported_is_refused_by_name(model, name, options, messag
     with pytest.raises(ms.ArgumentError, match=message):
         ms.pytorch.export(copy.deepcopy(model), [torch.ones(4)], tmp_path, name, **QUIET, **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("names", [("net", "net_open"), ("net_model", "net")])
+def test_a_name_may_not_be_one_of_another_models_functions(names, tmp_path, untuned):
+    ms.pytorch.export(MLP(), [torch.ones(3, 16)], tmp_path, names[0], **QUIET)
+    with pytest.raises(ms.ArgumentError, match=f"{names[1]} clashes with the export {names[0]}"):
+        ms.pytorch.export(MLP(), [torch.ones(3, 16)], tmp_path, names[1], **QUIET)

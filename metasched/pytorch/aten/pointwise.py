@@ -20,11 +20,13 @@ Function = Callable[..., Any]
 
 
 def _applied(call: AtenCall, function: Function, read: Callable[[Term, Value], Value]) -> Term:
+    args = [each.for_broadcast(call.size) if isinstance(each, Term) else each for each in call.args]
+
     def element(*index: Value) -> Any:
         def value(each: Any) -> Any:
             return read(each, each[index]) if isinstance(each, Term) else each
 
-        return function(*map(value, call.args), **{key: value(each) for key, each in call.kwargs.items()})
+        return function(*map(value, args), **{key: value(each) for key, each in call.kwargs.items()})
 
     return computed(call.name, call.shape, call.dtype, element)
 

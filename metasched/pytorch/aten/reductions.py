@@ -19,7 +19,7 @@ from metasched.pytorch.aten.terms import Term, mapped, placed, reduced, reduced_
 Reduction = Callable[..., Value]
 _product = reductions.reducer(operator.mul, 1, "prod")
 _two_sums = reductions.reducer(lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 0), "sums")
-_LONGEST_ROW, _LONGEST_COLUMN, _SAMPLE = 2**16, 2**11, 256
+_SAMPLE = 256
 
 
 def _dims(call: AtenCall) -> list[int]:
@@ -68,21 +68,13 @@ def _averaged(total: Term, source: Term, dims: list[int], fewer: float = 0) -> T
 
 def _variance_and_mean(call: AtenCall) -> tuple[Term, Term]:
     source, dims, fewer = call.args[0], _dims(call), call.given.get("correction", call.given.get("unbiased"))
-    if _is_read_again_from_memory(source, dims):
+    if (mean := _mean(source, dims)).follows_long_reduction:
         mean, squares = _in_one_pass(source, dims)
     else:
-        mean = _mean(source, dims)
         squared = mapped("squared", source.dtype, lambda x, centre: (x - centre) ** 2, source, mean)
         squares = reduced("total", FLOAT32, reductions.sum, squared, dims)
     variance = _averaged(squares, source, dims, 1 if fewer is None else +fewer)
     return call.shaped(variance), call.shaped(mean)
-
-
-def _is_read_again_from_memory(source: Term, dims: list[int]) -> bool:
-    """Whether no block could hold the terms of a mean until their variance needs them, as in a batch norm."""
-    terms, order = math.prod(source.shape[dim] for dim in dims), [dim for dim in source.order if source.shape[dim] != 1]
-    are_rows = order == sorted(order, key=dims.__contains__)
-    return is_fixed(terms) and (_LONGEST_ROW if are_rows else _LONGEST_COLUMN) < terms
 
 
 def _in_one_pass(source: Term, dims: list[int]) -> tuple[Term, Term]:
@@ -94,7 +86,9 @@ def _in_one_pass(source: Term, dims: list[int]) -> tuple[Term, Term]:
     for dim in reversed(dims):
         shape[dim] = min(shape[dim], wanted)
         wanted = -(-wanted // shape[dim])
-    rough = _mean(Term.of(shape, FLOAT32, lambda *index: source[index]), dims)
+    share = 1 / math.prod(shape[dim] for dim in dims)  # as a true mean, it would be given a pivot, and needs none
+    sample = Term.of(shape, FLOAT32, lambda *index: source[index] * share)
+    rough = reduced("rough", FLOAT32, reductions.sum, sample, dims)
     distances = mapped("distance", FLOAT32, operator.sub, source, rough)
     total, squares = reduced_together("moments", lambda x, axes: _two_sums((x, x * x), axes), distances, dims)
     shift = _averaged(total, distances, dims)

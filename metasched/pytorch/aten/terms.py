@@ -81,6 +81,16 @@ class Term:
         ordered = iter(sorted(moving, key=lambda dim: -abs(steps[self.axes[dim]])))
         return tuple(next(ordered) if dim in moving else dim for dim in range(len(self.axes)))
 
+    @property
+    def follows_long_reduction(self) -> bool:
+        stages = (x.buffer for x in accesses(self.value) if isinstance(x.buffer, Tensor) and x.buffer.body is not None)
+        return any(stage.definition.outgrows_a_block for stage in stages)
+
+    def for_broadcast(self, size: int) -> "Term":
+        """What is made of statistics becomes a stage, or the kernel that applies them would work it out many times."""
+        is_repeated = self.size < size and not isinstance(self.value, Access) and self.follows_long_reduction
+        return self.as_stage("statistic") if is_repeated else self
+
     def lies_in(self, order: Order) -> Buffer | None:
         """The tensor that holds just its elements, in this order, if there is one."""
         read = self.value

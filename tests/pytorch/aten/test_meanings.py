@@ -1,12 +1,17 @@
 """Each call means what it does in PyTorch, at the edges too."""
 
+from functools import partial
+
 import pytest
 
 torch = pytest.importorskip("torch")
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
 from metasched.pytorch.aten import interpreter  # noqa: E402
+from metasched.pytorch.rewrite import Rewrite  # noqa: E402
 from tests.pytorch.support import assert_agree, compiled, used, with_gradients  # noqa: E402
+from tests.support import HOPPER, assert_right, sketch_named, valid_sample  # noqa: E402
 
 pytestmark = [pytest.mark.usefixtures("untuned"), pytest.mark.filterwarnings("error::metasched.TuningWarning")]
 EDGES = [0.0, -0.0, 1e-8, -1e-8, 1e-3, 0.5, -0.5, 1, -1, 1.5, 2.5, -2.5, 30, -30, 100, torch.inf, -torch.inf, torch.nan]
@@ -189,3 +194,12 @@ def test_a_layer_norm_adds_its_rows_up_once_for_the_mean_and_once_for_the_varian
     fast, reports = compiled(lambda x: torch.nn.functional.layer_norm(x, [64]))
     fast(torch.randn(4, 64))
     assert sum(bool(stage.reducer) for stage in reports[0].taken[0][0].workload.stages) == 2
+
+
+def test_the_kernel_that_applies_a_batch_norms_statistics_finds_them_finished():
+    x, nothing = torch.randn(9, 24, 16, 16).contiguous(memory_format=torch.channels_last), (None,) * 2
+    norm = partial(torch.ops.aten._native_batch_norm_legit, training=True, momentum=0.1, eps=1e-5)
+    (piece,) = Rewrite(make_fx(lambda x: [norm(x, *nothing)[0]], tracing_mode="fake")(x), ()).pieces
+    sketch = sketch_named(*piece.workloads, HOPPER, "plain, split columns, plain")
+    *_, statistics, applying = assert_right(valid_sample(sketch, HOPPER), HOPPER).text.split("__global__")
+    assert "sqrt" in statistics and "sqrt" not in applying
