@@ -16,7 +16,7 @@ from metasched.errors import LibraryUnavailable, ScheduleError
 from metasched.hardware.target import Target
 from metasched.runners.device import Contender, Device, Expected
 from metasched.runners.other_sizes import Sizes
-from metasched.search.interfaces import BRIEF_US, Failure, FailureKind, Race
+from metasched.search.interfaces import Failure, FailureKind, Race, is_brief
 
 _HOPELESS = 2.0  # a kernel this many times slower than the best is timed only once
 _SAMPLES = 5
@@ -105,7 +105,9 @@ class Measurer:
                 return failure
         slowest_first = sorted(zip(times, binaries, kernels), key=lambda entry: -entry[0])
         champions = {binary.source.origin: kernel for _, binary, kernel in slowest_first}.values()
-        leaders = {kernel: binary for us, binary, kernel in slowest_first if kernel in champions or us <= BRIEF_US}
+        leaders = {
+            x: binary for us, binary, x in slowest_first if x in champions or is_brief(self._device.workload, us)
+        }
         if fault := self._fault_of_leaders(leaders):
             return fault
         return Race(times[:-1], times[-1], self._device.baseline_name) if self._baseline else Race(times)

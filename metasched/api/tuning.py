@@ -39,7 +39,7 @@ from metasched.runtime.kernel import Kernel
 from metasched.runtime.untuned import generalised
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
-from metasched.search.interfaces import BRIEF_US, CostModel, Mutator, Pick, Race, Runner
+from metasched.search.interfaces import CostModel, Mutator, Pick, Race, Runner, is_brief
 from metasched.search.progress import Progress
 from metasched.search.schedulers import SCHEDULERS
 from metasched.search.task import Task
@@ -324,7 +324,7 @@ def _result(workload: Workload, task: Task, target: Target, request: Request) ->
     kernel = Kernel(workload, target, code, trace, latency_us, trace.origin, best_us, sorted(task.progress.unbuilt))
     lost = (x for x in task.raced if target.is_gpu and x not in task.champions and x.trace.origin == GENERATED)
     rivals = [Kernel(workload, target, x.binary, x.trace, x.latency_us, GENERATED) for x in lost]
-    return Result(kernel, task.progress, task.race, [each for each in rivals if each.latency_us <= BRIEF_US])
+    return Result(kernel, task.progress, task.race, [each for each in rivals if is_brief(workload, each.latency_us)])
 
 
 def _check_memory(workload: Workload, sketch: Callable[[], Sketch], target: Target, request: Request) -> None:

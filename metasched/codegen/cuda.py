@@ -9,7 +9,8 @@ from metasched.codegen.source import IS_EARLY, NARROW_INDICES, Launch, Source, T
 from metasched.compute.definition import COSTLY
 from metasched.errors import BuildError
 from metasched.hardware.atoms import WARPGROUP_INSTRUCTIONS, WGMMA_FROM_REGISTERS
-from metasched.hardware.target import Target
+from metasched.hardware.resources import round_up
+from metasched.hardware.target import RESERVED_SHARED_BYTES, Target
 from metasched.ir.dtype import BOOL, FLOAT32, DType
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, Var, accesses, constant, first_lane, is_zero, op, uncast
 from metasched.ir.extent import extent_of, larger
@@ -103,6 +104,8 @@ class _CudaPrinter(Printer):
         shape = extent_of(blocks.extent), threads.count, int_attr(call.attrs, "shared_bytes")
         overlaps = any(isinstance(stmt, Call) and stmt.name == AWAIT for stmt in threads.body)
         maps = tuple(self.tensor_maps)
+        # Blocks that start early go where there is room first. If two of these fitted an SM, others would stay idle.
+        is_spread = overlaps and int_attr(blocks.attrs, "blocks_per_sm") == 1 and 2 * shape[0] > self.target.cores
         return lines, Launch(
             launch.function,
             launch.buffers,
@@ -112,6 +115,7 @@ class _CudaPrinter(Printer):
             overlaps=overlaps,
             arguments=launch.arguments,
             early=tuple(dict.fromkeys(self.numbers[load.buffer] for load in early)),
+            least_shared_bytes=round_up(self.target.shared_bytes // 2, RESERVED_SHARED_BYTES) if is_spread else 0,
         )
 
     def early_loads(self, body: Body) -> list[Access]:

@@ -24,7 +24,8 @@ _NUMBERS, _LISTS = (
 # What stored text leaves out.
 _OF_CALLS = {"library": "", "sizes": (), "text": ""}
 _OMITTED = {"cluster": 1, "overlaps": False, "width": 0, "pixels": (), "stride": (), "start": (), "streamed": False}
-_OMITTED |= {"arguments": (), "early": (), "symbols": (), "largest_index": 0, "work": 0, **_OF_CALLS}
+_OMITTED |= {"arguments": (), "early": (), "least_shared_bytes": 0, **_OF_CALLS}
+_OMITTED |= {"symbols": (), "largest_index": 0, "work": 0}
 
 DYNAMIC_INDEX = "ms_index"  # the type of indices that have 32 bits, unless a call's sizes are huge
 NARROW_INDICES, _WIDE_INDICES = (f"typedef {kind} {DYNAMIC_INDEX};" for kind in ("int", "long long"))
@@ -76,6 +77,11 @@ class Launch:
     arguments: tuple[int, ...] = ()  # the dynamic sizes that it takes after the buffers
     # The buffers that it loads from before it waits, if its last argument says that no kernel in flight writes to them.
     early: tuple[int, ...] = ()
+    least_shared_bytes: int = 0  # that it asks for, to keep its blocks apart
+
+    @property
+    def requested_bytes(self) -> int:
+        return max(self.shared_bytes, self.least_shared_bytes)
 
     @property
     def numbers(self) -> list[int]:

@@ -182,9 +182,8 @@ def _gpu_fields(source: Source, launch: Launch) -> str:
     if launch.library:
         dynamic_count = 0 if is_fixed(*launch.sizes) else len(launch.sizes)
         return f".sizes = (const long long[]){braced(map(coded, launch.sizes))}, .dynamic_count = {dynamic_count}"
-    fields = [
-        ", ".join(f".{x} = {coded(getattr(launch, x)):d}" for x in ("blocks", "threads", "shared_bytes", "overlaps"))
-    ]
+    shape = f".blocks = {coded(launch.blocks):d}, .threads = {launch.threads}, .shared_bytes = {launch.requested_bytes}"
+    fields = [f"{shape}, .overlaps = {launch.overlaps:d}"]
     if maps := [braced([launch.buffers.index(spec.buffer), *encoding_of(spec, coded)]) for spec in launch.tensor_maps]:
         listed = ",\n         ".join(maps)
         fields += [f".map_count = {len(maps)}, .maps = (const ms_tensor_map[]){{\n         {listed}}}"]

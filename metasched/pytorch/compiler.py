@@ -283,13 +283,12 @@ class Compiler:
             request = request._replace(target=(target := resolve_target(request.target, present=True)))
         except Exception as error:
             return [error] * len(workloads)
-        floors = [floor_us(workload, target) for workload in workloads]
-        work_us = sum(count * floor for count, floor in zip(counts, floors))
+        work_us = sum(count * floor_us(workload, target) for workload, count in zip(workloads, counts))
         is_given = request.seconds is not None or request.trials is not None
         spending = self._model.spending(request, len(workloads), work_us, self._is_whole)
         with nullcontext(request) if is_given else spending as share:
             if share.seconds and self._backward is None:
-                kept = share.seconds * share_of_budget(target, floors, counts)
+                kept = share.seconds * share_of_budget(target, workloads, counts)
                 self._rehearsal_seconds += kept
                 share = share._replace(seconds=share.seconds - kept)
             return self._searched(workloads, counts, share)

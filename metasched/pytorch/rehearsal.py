@@ -8,11 +8,14 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
+from metasched.compute.workload import Workload
+from metasched.cost_model.estimate import floor_us
 from metasched.hardware.target import Target
 from metasched.pytorch import trials
 from metasched.pytorch.nodes import traced
@@ -20,20 +23,22 @@ from metasched.pytorch.plans import Plan
 from metasched.pytorch.runs import Run, runs_of
 from metasched.runtime.kernel import Kernel
 from metasched.runtime.steps import compile_together
-from metasched.search.interfaces import BRIEF_US
+from metasched.search.interfaces import is_brief
 
 _LEAST_KERNELS = 6  # fewer would find all their operands in L2
-_MOST_SHARE = 1 / 5  # of a budget
+_MOST_SHARE, _LEAST_BRIEF = 1 / 5, 1 / 4  # of a budget, and of a graph's time
 _LEAST_PART, _LEAST_GAIN, _ROUNDS = 0.01, 1.003, 3
 
 Choice = Mapping[Kernel, Kernel]  # what takes the place of a search's winner
 
 
-def share_of_budget(target: Target, floors_us: Sequence[float], counts: Sequence[int]) -> float:
+def share_of_budget(target: Target, workloads: Sequence[Workload], counts: Sequence[int]) -> float:
     """It grows with the part of a graph's time that is in brief kernels. A CPU's kernels do not overlap."""
-    times = [floor * count for floor, count in zip(floors_us, counts)]
-    brief = sum(us for us, floor in zip(times, floors_us) if floor <= BRIEF_US)
-    return _MOST_SHARE * brief / sum(times) if target.is_gpu and brief and sum(counts) >= _LEAST_KERNELS else 0
+    floors = [floor_us(workload, target) for workload in workloads]
+    times = [floor * count for floor, count in zip(floors, counts)]
+    brief = sum(compress(times, map(is_brief, workloads, floors)))
+    is_worth_it = target.is_gpu and brief > _LEAST_BRIEF * sum(times) and sum(counts) >= _LEAST_KERNELS
+    return _MOST_SHARE * brief / sum(times) if is_worth_it else 0
 
 
 def rehearsed(

@@ -45,7 +45,7 @@ class CudaExecutable:
     def _kernel_entry(self, launch: Launch) -> Entry:
         function = ctypes.c_void_p()
         call_driver("cuModuleGetFunction", ctypes.byref(function), self._module, launch.function.encode())
-        call_driver("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes)
+        call_driver("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, launch.requested_bytes)
         return Entry(launch, function.value or 0)
 
 

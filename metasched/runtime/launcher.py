@@ -119,7 +119,7 @@ def _launch(entry: Entry, call: Call) -> _Launch:
     blocks, dynamic_count = (
         (coded(launch.blocks), 0) if given is None else (0, 0 if is_fixed(*launch.sizes) else len(given))
     )
-    counts = len(operands), len(maps), dynamic_count, launch.threads, launch.shared_bytes, launch.overlaps
+    counts = len(operands), len(maps), dynamic_count, launch.threads, launch.requested_bytes, launch.overlaps
     return _Launch(entry.function, _array(_Operand, operands), maps, given, blocks, *counts, call.is_early)
 
 

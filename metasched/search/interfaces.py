@@ -17,7 +17,16 @@ from metasched.schedule.trace import Trace
 from metasched.vendor import GENERATED
 
 BUILDS_PER_STATION = 24  # further cores would only queue up candidates that an older model chose
-BRIEF_US = 40  # the time of such a kernel depends on its neighbours, so the backend may yet take one that lost its race
+_BRIEF_US, _FEW_RESULTS = 40, 2**17
+
+
+def is_brief(workload: Workload, time_us: float) -> bool:
+    """Whether it is as a decoding step's kernels are, whose times depend much on their neighbours.
+
+    The backend may then take one that lost its race.
+    """
+    results = (x for x in workload.outputs if x not in workload.updated)
+    return time_us <= _BRIEF_US and sum(int(x.size) for x in results) <= _FEW_RESULTS
 
 
 class Candidate(NamedTuple):
@@ -53,7 +62,7 @@ class Failure(NamedTuple):
 class Race(NamedTuple):
     """Times in microseconds, taken in turns so that they can be compared.
 
-    The fastest of each origin has had all checks, and so has each that is brief.
+    The fastest of each origin has had all checks, and so has each that `is_brief`.
     """
 
     latencies: list[float]

@@ -93,8 +93,7 @@ class Evolution:
         self._best_us = min(self._best_us, latency_us or math.inf)
 
     def suggest(self, traces: Sequence[Trace]) -> None:
-        adopted = {each.plan: each for each in map(self._sampler.adopt, traces) if each}
-        self._suggested = [each for each in adopted.values() if each.plan not in self._sampler.taken]
+        self._suggested = list({each.plan: each for each in map(self._sampler.adopt, traces) if each}.values())
 
     def propose(self, count: int) -> list[Candidate]:
         self._retrain(count)
@@ -102,7 +101,7 @@ class Evolution:
         settled = self._scored(self._population)
         arrivals = self._arrivals(_IMMIGRANTS if settled else _FIRST_IMMIGRANTS, settled, known)
         # The model says which of the other workloads are similar: their winners look good here too.
-        suggested, self._suggested = self._scored(self._suggested), []
+        suggested, self._suggested = self._scored([x for x in self._suggested if x.plan not in self._sampler.taken]), []
         unknown = [pair for pair in suggested if pair[1].plan not in known]
         known.update(candidate.plan for _, candidate in unknown)
         scored = sorted(arrivals + settled + unknown, key=lambda pair: pair[0])

@@ -53,7 +53,7 @@ class Task:
         self.error: BaseException | None = None
         self.in_flight = self._libraries_in_flight = 0
         self.stale, self._last_gain_us = 0, math.inf  # the trials since the best gained 1%, and its time then
-        self.is_exhausted = self._has_proposed = self._is_picking = self._has_tried_generated = False
+        self.is_exhausted = self._has_proposed = self.is_picking = self._has_tried_generated = False
         self._last_failure, self._stored = "", 0
         self._unobserved: list[tuple[str, float | None]] = []  # times that the strategy has yet to hear of
         self._searchers, self._rejections, self._lost_searches = Searchers(), Counter[str](), 0
@@ -93,7 +93,7 @@ class Task:
     def _start_pick(self, pick: Pick) -> None:
         def land(picked: Picked | None, answer: Answer) -> None:
             """If it could not be built, the search proposes its own candidates, and so finds out why."""
-            self._is_picking = False
+            self.is_picking = False
             if picked:
                 self._record(GENERATED, *picked, answer)
 
@@ -105,7 +105,7 @@ class Task:
             else:
                 then(answer)
 
-        self._is_picking = True
+        self.is_picking = True
         self.in_flight += 1
         self._dispatcher.submit(Job(self.workload, "build", lambda: (pick,), built))
 
@@ -176,6 +176,10 @@ class Task:
         return self.in_flight + self._ordered + self._unordered
 
     @property
+    def weight_us(self) -> float:
+        return self.count * (self.progress.best_us or self.floor_us)
+
+    @property
     def is_new_elsewhere(self) -> bool:
         """Whether a machine of the farm has yet to choose its first batch, which takes far longer than any other."""
         return self.searches_elsewhere and not self._has_received
@@ -210,7 +214,7 @@ class Task:
     def room(self) -> float:
         """How many more candidates may be proposed now. Some trials are kept for libraries, but never the last."""
         remaining = self._remaining - int(min(self.progress.unbuilt.total(), self._remaining / 2))
-        if self.is_exhausted or self._resuming or (self._is_picking and self.awaits_pick):
+        if self.is_exhausted or self._resuming or (self.is_picking and self.awaits_pick):
             return 0
         return max(remaining, not self.finalists) - self.under_way
 

@@ -20,6 +20,7 @@ from metasched.search.task import Task, warn
 _MOST_RACE_SECONDS = 1.0
 _TURN_SECONDS = 0.2  # what a further round of races takes, beside its timings
 _LEAST_BATCH, _MOST_BATCH, _SLOTS_PER_OPENING = 8, 512, 4
+_SLIGHT = 0.005  # of the time of all workloads
 _GROWTH_SECONDS = 60.0  # a cluster is asked to grow only if a new machine may come in time
 _POLL_SECONDS = 0.1
 
@@ -80,12 +81,8 @@ class Tuner:
             # Enough to last while the next batch is chosen. An order may also wait for its workload's last one.
             reserve = max(slots // 2, self._pace, 2 * pace.thinking_seconds * pace.runs_per_second)
             # A first batch may be seconds away, so others are chosen meanwhile.
-            opening = [task for task in live if task.is_opening]
-            coming = sum(task.under_way for task in live if task not in opening) - self._dispatcher.piled_up
-            is_hungry = coming <= slots + stations + reserve
-            asking = [task for task in live if task.room > 0 and task not in opening] if is_hungry else []
-            if len(opening) >= max(slots // _SLOTS_PER_OPENING, 1):
-                asking = [task for task in asking if not task.is_new_elsewhere]
+            coming = sum(task.under_way for task in live if not task.is_opening) - self._dispatcher.piled_up
+            asking = self._asking(live, slots) if coming <= slots + stations + reserve else []
             if self._search_seconds_left <= thinking_seconds:  # another batch would come too late
                 asking = [task for task in asking if task.lacks_kernel and not task.under_way]
             if asking and self._dispatcher.is_quiet_for_driver():
@@ -96,6 +93,16 @@ class Tuner:
                 self._dispatcher.driver_is_done()
             self._land(0 if asking else _POLL_SECONDS)
         self.farm.want(0)
+
+    def _asking(self, live: list[Task], slots: int) -> list[Task]:
+        """First picks and first batches need cores, which they do not give up to workloads that hardly count."""
+        opening, picking = sum(task.is_opening for task in live), sum(task.is_picking for task in live)
+        may_open = not opening or opening + picking < slots // _SLOTS_PER_OPENING
+        least_us = _SLIGHT * sum(task.weight_us for task in self.tasks) if opening or picking else 0
+        ready = (task for task in live if task.room > 0 and not task.is_opening)
+        return [
+            x for x in ready if (may_open or not x.is_new_elsewhere) and (x.lacks_kernel or x.weight_us >= least_us)
+        ]
 
     def _live_tasks(self) -> list[Task]:
         is_late = self._search_seconds_left <= 0
@@ -139,7 +146,7 @@ class Tuner:
     def _race(self) -> None:
         if self._dispatcher.fault:
             return
-        for task in sorted(self.tasks, key=lambda each: -each.count * (each.progress.best_us or 0)):  # time may run out
+        for task in sorted(self.tasks, key=lambda each: -each.weight_us):  # time may run out
             task.start_race(self._race_seconds)
         optional = [task for task in self.tasks if not task.is_unchecked]
         end = time.monotonic() + max(self._seconds_left, self._all_races_seconds)

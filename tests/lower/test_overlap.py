@@ -7,8 +7,9 @@ import pytest
 import metasched as ms
 from metasched.codegen import generate
 from metasched.codegen.source import Source
+from metasched.hardware.resources import resident_blocks
 from metasched.runners.check import random_inputs
-from tests.support import AMPERE, HOPPER, assert_planned_right, sketch_named
+from tests.support import AMPERE, HOPPER, assert_planned_right, categorical, sketch_named
 from tests.twin import Twin, TwinFailure
 
 ROW = {"op": "gemm", "m": 1, "n": 512, "k": 512, "dtype": "bfloat16", "layout": "nt", "epilogue": "add_residual"}
@@ -46,3 +47,13 @@ def test_the_twin_sees_an_early_load_that_the_launch_does_not_declare():
     lying = replace(source, launches=(replace(source.launches[0], early=(0,)),))
     with pytest.raises(TwinFailure, match="before earlier kernels are complete"):
         Twin(lying, schedule.workload)(random_inputs(schedule.workload))
+
+
+@pytest.mark.parametrize("blocks_per_sm", [1, 2])
+def test_persistent_blocks_that_start_early_cannot_crowd_on_one_sm(blocks_per_sm):
+    sketch = sketch_named(ms.workload("gemm", m=1024, n=64, k=64, dtype="float16"), HOPPER, "wgmma")
+    schedule = sketch.replay([*sketch.sample(0).decisions[:-2], *categorical(0, blocks_per_sm - 1)])
+    source = generate(schedule.program(), HOPPER)
+    (launch,) = Source.from_json(source.to_json()).launches
+    needed, requested = (resident_blocks(32, 32, x, HOPPER) for x in (launch.shared_bytes, launch.requested_bytes))
+    assert needed > 1 and requested == (1 if blocks_per_sm == 1 else needed)

@@ -11,7 +11,7 @@ from metasched.hardware.target import resolve_target
 from metasched.pytorch import compiler, rehearsal, trials
 from metasched.pytorch.plans import Plan
 from tests.pytorch.support import assert_agree, compiled
-from tests.support import CPU, HOPPER, valid_sample
+from tests.support import CPU, valid_sample
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -138,8 +138,12 @@ def test_bundles_are_given_up_if_they_are_slower(cost, launches, finalists, monk
 
 
 def test_its_share_grows_with_the_time_in_brief_kernels():
-    shares = [rehearsal.share_of_budget(HOPPER, [10, 100], counts) for counts in ([10, 0], [10, 1], [0, 10], [5, 0])]
-    assert shares == [0.2, 0.1, 0, 0] and not rehearsal.share_of_budget(CPU, [10], [10])
+    sizes = (1, 4096, 4096), (1, 8192, 40960), (4096, 256, 64)  # brief, long, and with many results
+    workloads = [ms.workload("gemm", m=m, n=n, k=k, dtype="float16") for m, n, k in sizes]
+    uses = [20, 0, 0], [20, 1, 0], [2, 4, 0], [0, 0, 20], [5, 0, 0]
+    shares = [rehearsal.share_of_budget(resolve_target("sm_90"), workloads, counts) for counts in uses]
+    assert shares == pytest.approx([0.2, 0.1, 0, 0, 0], abs=0.01)
+    assert not rehearsal.share_of_budget(CPU, workloads, uses[0])
 
 
 @pytest.mark.gpu

@@ -68,7 +68,7 @@ assert not ctypes.CDLL("./libours.so").ours_with_workspace(*map(ctypes.c_void_p,
     ours, exported = run(script, tmp_path).split("exported\n")
     assert ours == exported and expected in ours
     for launch in kernel._source.launches:
-        shape = f"{launch.blocks} blocks, {launch.threads} threads, {launch.shared_bytes} bytes, 1 overlap"
+        shape = f"{launch.blocks} blocks, {launch.threads} threads, {launch.requested_bytes} bytes, 1 overlap"
         assert f"{launch.function} on 1, stream 7: {shape}" in ours
 
 

@@ -1,6 +1,7 @@
 from collections import Counter
 
 import metasched as ms
+from metasched.cost_model import XGBoostModel
 from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution, _family
 from tests.support import HOPPER, sketch_named
@@ -61,6 +62,19 @@ def test_a_batch_begins_with_the_favourite_even_if_other_workloads_suggest_slowe
     search.suggest([sketch.sample(seed).trace for seed in range(30)])
     times = Distance().predict([candidate.plan for candidate in search.propose(32)])
     assert times == sorted(times) and times[0] < times[-1]
+
+
+def test_a_small_space_is_exhausted_even_if_its_candidates_were_suggested_before_their_times_were_known():
+    x = ms.placeholder((4,))
+    sketches = ms.sketches(ms.Workload([x], [ms.compute((4,), lambda i: x[i] + 1)]), HOPPER)
+    first, resumed = (
+        Evolution(Sampler(sketches, HOPPER, 0), XGBoostModel(HOPPER), ms.extend.MUTATORS) for _ in range(2)
+    )
+    everything = first.propose(100)
+    resumed.suggest([each.trace for each in everything])
+    for each in everything:
+        resumed.observe(each, 1.0)
+    assert everything and not resumed.propose(8)
 
 
 def test_each_kernel_of_several_can_take_the_decisions_of_a_winner():
