@@ -311,8 +311,8 @@ def _task(
 def _result(workload: Workload, task: Task, target: Target, request: Request) -> Result | BaseException:
     if not task.finalists:
         return task.why_nothing_works()
-    latency_us, trace, binary = task.finalists[0]
-    for each in (champion.binary for champion in task.champions):  # so that `load` need not build
+    (latency_us, trace, binary), champions = task.finalists[0], task.standings.champions
+    for each in (champion.binary for champion in champions):  # so that `load` need not build
         if request.ray:
             for text, image in zip(each.source.cutlass_texts, each.libraries):
                 cutlass_builds.keep(text, target.arch, image)
@@ -320,9 +320,9 @@ def _result(workload: Workload, task: Task, target: Target, request: Request) ->
             keep_compiled(each)
     # Another machine's C may use instructions that this one lacks.
     code = binary.source if request.ray and not target.is_gpu else binary
-    best_us = {champion.trace.origin: champion.latency_us for champion in task.champions}
+    best_us = {champion.trace.origin: champion.latency_us for champion in champions}
     kernel = Kernel(workload, target, code, trace, latency_us, trace.origin, best_us, sorted(task.progress.unbuilt))
-    lost = (x for x in task.raced if target.is_gpu and x not in task.champions and x.trace.origin == GENERATED)
+    lost = (x for x in task.final.raced if target.is_gpu and x not in champions and x.trace.origin == GENERATED)
     rivals = [Kernel(workload, target, x.binary, x.trace, x.latency_us, GENERATED) for x in lost]
     return Result(kernel, task.progress, task.race, [each for each in rivals if is_brief(workload, each.latency_us)])
 

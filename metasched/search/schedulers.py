@@ -13,7 +13,7 @@ def by_gain(task: Task) -> float:
     """The time that a trial may save: what lies above the floor, times the count, times the odds of finding some."""
     best = task.progress.best_us or 0
     attainable = max(best - task.floor_us, _LEAST_GAIN * best)
-    return task.count * attainable / (_FIRST_TRIALS + _given(task) + 2 * task.stale)
+    return task.count * attainable / (_FIRST_TRIALS + _given(task) + 2 * task.standings.stale)
 
 
 def round_robin(task: Task) -> float:

@@ -11,11 +11,12 @@ from metasched.database import Database
 from metasched.errors import DatabaseError, Error
 from metasched.search.budget import Budget, reason_to_settle
 from metasched.search.dispatcher import Dispatcher
+from metasched.search.failures import warn
 from metasched.search.interfaces import BUILDS_PER_STATION, Farm
 from metasched.search.interrupt import deferred_interrupt
 from metasched.search.progress import INTERRUPTED
 from metasched.search.schedulers import Scheduler, by_gain
-from metasched.search.task import Task, warn
+from metasched.search.task import Task
 
 _MOST_RACE_SECONDS = 1.0
 _TURN_SECONDS = 0.2  # what a further round of races takes, beside its timings
@@ -63,7 +64,7 @@ class Tuner:
         if self._fault and not any(task.finalists for task in self.tasks):
             raise self._fault
         for task in self.tasks:
-            task.progress.is_stored = not task.has_news
+            task.progress.is_stored = not task.standings.has_news
         faults = self._fault, *(task.error for task in self.tasks if task.finalists)
         for fault in dict.fromkeys(map(str, filter(None, faults))):
             warn(f"the search stopped early, with the best so far: {fault}")
@@ -121,7 +122,7 @@ class Tuner:
         """A library that is not yet timed may yet win."""
         if not self.budget.may_settle or not task.finalists or task.awaits_library:
             return None
-        return reason_to_settle(task.finalists[0].latency_us, task.floor_us, task.stale)
+        return reason_to_settle(task.finalists[0].latency_us, task.floor_us, task.standings.stale)
 
     def _propose(self, asking: list[Task], batch: int) -> None:
         # Every workload gets a kernel before any is improved.
@@ -135,7 +136,7 @@ class Tuner:
             batch = max(batch, min(2 * self._pace, task.progress.trials // 4))
         try:
             if self.budget.trials is not None:
-                task.count_earlier_trials()
+                task.standings.count_earlier_trials(self.database)
             if (room := task.room) > 0 and not task.reason_to_stop(is_late=False):
                 task.propose(int(min(batch, room, _MOST_BATCH)))
         except DatabaseError as error:
@@ -147,10 +148,11 @@ class Tuner:
         if self._dispatcher.fault:
             return
         for task in sorted(self.tasks, key=lambda each: -each.weight_us):  # time may run out
-            task.start_race(self._race_seconds)
-        optional = [task for task in self.tasks if not task.is_unchecked]
+            if task.needs_race:
+                task.final.start(self._race_seconds)
+        optional = [task for task in self.tasks if not task.standings.is_unchecked]
         end = time.monotonic() + max(self._seconds_left, self._all_races_seconds)
-        while any(task.in_flight for task in self.tasks if task.finalists) and not self._dispatcher.fault:
+        while any(task.jobs.in_flight for task in self.tasks if task.finalists) and not self._dispatcher.fault:
             self._land(_POLL_SECONDS)
             # A workload whose race has not begun by then keeps its best of the search, if that has been checked.
             if time.monotonic() > end and any(task.race for task in self.tasks):
@@ -176,10 +178,10 @@ class Tuner:
 
     def _save(self) -> None:
         try:
-            if changed := [task for task in self.tasks if task.has_news]:
+            if changed := [task for task in self.tasks if task.standings.has_news]:
                 with ExitStack() as saving, self.database.transaction():
                     for task in changed:
-                        saving.enter_context(task.saving())
+                        saving.enter_context(task.standings.saving(self.database))
         except DatabaseError as error:
             self._fault = error
 

@@ -44,7 +44,7 @@ def test_it_goes_on_while_the_best_improves(gain, every):
 def test_it_settles_only_once_a_slow_library_is_timed():
     class SlowLibrary(EchoBuilder):
         def build(self, workload, target, recipe):
-            while recipe.origin == "cutlass" and task.stale < 40 and not task.progress.stopped_because:
+            while recipe.origin == "cutlass" and task.standings.stale < 40 and not task.progress.stopped_because:
                 time.sleep(0.01)
             return super().build(workload, target, recipe)
 
@@ -79,7 +79,7 @@ def test_a_generated_candidate_is_measured_however_soon_a_library_is():
         gemm, vendor_candidates=[call.trace for call in vendor_candidates(library_sketches(gemm, CARD, "cublas"), CARD)]
     )
     run([task], None, Steady, seconds=1000, builder=SlowGenerated, report=run_out_of_time)
-    assert {each.trace.origin for each in task.champions} == {"generated", "cublas"}
+    assert {each.trace.origin for each in task.standings.champions} == {"generated", "cublas"}
 
 
 def test_a_first_pick_is_better_than_the_best_of_many_draws():

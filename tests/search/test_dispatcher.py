@@ -73,7 +73,7 @@ def test_candidates_that_wait_for_a_device_are_measured_in_the_order_of_their_pr
             return super().build(workload, target, recipe)
 
     def slow_to_start(*args):
-        wait_for(lambda: len(built) == 6 and len(task._dispatcher._runs) == 6)
+        wait_for(lambda: len(built) == 6 and len(task.jobs.dispatcher._runs) == 6)
         return lab(*args)
 
     built, lab, task = [], Lab(), make_task()
