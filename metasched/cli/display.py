@@ -18,9 +18,7 @@ from metasched.compute.workload import Workload
 from metasched.database import DEFAULT_PATH
 from metasched.hardware.target import Target
 from metasched.runtime.dynamic import DynamicKernel
-from metasched.runtime.kernel import Kernel
 from metasched.search.budget import Budget
-from metasched.search.interfaces import Race
 from metasched.search.progress import Progress
 from metasched.units import duration
 from metasched.vendor import CUBLAS
@@ -84,7 +82,8 @@ def live_progress(workloads: Sequence[Workload], budget: Budget) -> Iterator[Rep
 
 
 def print_results(results: Sequence[Result]) -> None:
-    def row(kernel: Kernel, progress: Progress, race: Race | None) -> tuple[object, ...]:
+    def row(result: Result) -> tuple[object, ...]:
+        kernel, progress, race, _ = result
         peer = f"{race.baseline_us / kernel.latency_us:.2f}× {race.baseline}" if race and race.baseline_us else ""
         counts = progress.trials, progress.failures.total()
         times = ", ".join(f"{origin} {duration(time)}" for origin, time in kernel.best_us.items())
@@ -98,7 +97,7 @@ def print_results(results: Sequence[Result]) -> None:
         )
 
     heads = "workload", "winner", "speed", "by origin", "trials", "failed", "stopped"
-    print_table(heads, [row(*result[:3]) for result in results])
+    print_table(heads, [row(result) for result in results])
     for library, count in sum((result.progress.unbuilt for result in results), Counter[str]()).items():
         out.print(f"{library}: {_not_ready(count)}")
 

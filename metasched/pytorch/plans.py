@@ -63,6 +63,10 @@ class _Layout:
         self.outputs = [self.values[node] for node in graph.output_node().args[0]]
 
 
+def kernels_of(pieces: Mapping[Node, Piece]) -> list[Kernel]:
+    return [launch.kernel for piece in pieces.values() for launch in piece.fixed.launches]
+
+
 class Plan:
     """A call's addresses are those of its inputs, their copies, the results that leave the run, and the arena."""
 
@@ -71,7 +75,7 @@ class Plan:
     ) -> None:
         layout, place = _Layout(graph, pieces, inputs), next(iter(pieces.values())).place
         self._library = torch_library(place.index if place.type == "cuda" else None)
-        self.kernels = [launch.kernel for piece in pieces.values() for launch in piece.fixed.launches]
+        self.kernels = kernels_of(pieces)
         updated = set(map(_memory, layout.updated))
         self._updated = [number for number, x in enumerate(layout.inputs) if _memory(x) in updated]
         results = [x for own in layout.results.values() for x in own.values() if _memory(x) not in updated]

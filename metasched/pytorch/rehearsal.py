@@ -52,8 +52,9 @@ def rehearsed(
         return chosen
     stage = _Stage({run: [_operand(x, given) for x in call.args] for call, run in runs.items()})
     times = {kernel: count * kernel.latency_us for kernel, count in uses.items()}
+    least_us = _LEAST_PART * sum(times.values())
     for kernel in sorted(filter(rivals.__contains__, times), key=times.__getitem__, reverse=True):
-        if times[kernel] >= _LEAST_PART * sum(times.values()) and time.monotonic() < end:
+        if times[kernel] >= least_us and time.monotonic() < end:
             options = [chosen, *(chosen | {kernel: rival} for rival in rivals[kernel])]
             chosen = options[stage.fastest([(each, True) for each in options])]
     if time.monotonic() < end and stage.fastest([(chosen, True), (chosen, False)]):

@@ -14,7 +14,7 @@ from metasched.pytorch.flow import is_view, shares_memory
 from metasched.pytorch.mutations import aliases_of
 from metasched.pytorch.nodes import extracted, inserted, is_tensor, results_of, traced
 from metasched.pytorch.pieces import Piece, require_in_range
-from metasched.pytorch.plans import Plan, is_usable, simulated
+from metasched.pytorch.plans import Plan, is_usable, kernels_of, simulated
 from metasched.pytorch.repeats import is_mutation
 from metasched.runtime.kernel import Kernel
 
@@ -37,7 +37,7 @@ class Run:
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [launch.kernel for piece in self._pieces.values() for launch in piece.fixed.launches]
+        return kernels_of(self._pieces)
 
     def planned(self, inputs: Sequence[torch.Tensor]) -> Plan:
         return Plan(self._plain.graph, self._pieces, inputs, self.has_bundles)
