@@ -10,6 +10,7 @@ _root = _os.path.dirname(__path__[0])
 if not _os.path.isdir(_os.path.join(__path__[0], "space")) and _os.path.isdir(_os.path.join(_root, "space")):
     __path__.append(_root)
 
+from metasched.compute.derivatives import gradient
 from metasched.compute.einsum import einsum
 from metasched.compute.functions import (
     abs,
@@ -133,6 +134,7 @@ __all__ = [
     "extend",
     "first_difference",
     "floor",
+    "gradient",
     "load",
     "load_workloads",
     "log",

@@ -53,7 +53,7 @@ class ArgumentError(Error):
 
 
 class NoDerivative(Error, RuntimeError):
-    """Autograd has reached a kernel. It is a RuntimeError too, as autograd's own errors are."""
+    """A gradient or a tangent is asked of what has none. It is a RuntimeError too, as autograd's own errors are."""
 
 
 class DatabaseError(Error):

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from metasched.api.text import target_of
 from metasched.codegen import generate
@@ -17,6 +18,7 @@ from metasched.lower import lowering_steps, remaining_passes
 from metasched.lower.verify import needs_gpu, verify_for
 from metasched.runtime.arguments import Signature
 from metasched.runtime.function import Function
+from metasched.runtime.recipe import Recipe
 from metasched.schedule.schedule import Schedule
 from metasched.space import sketches
 from metasched.space.fallback import fallback
@@ -43,10 +45,11 @@ def build(what: Buildable, target: str | Target | None = None) -> Function:
         program, hardware = _prepared(what, target)
         binary = compile_source(generate(_lowered(program, hardware), hardware))
     if isinstance(what, Program | Module):
-        signature = Signature(program.inputs, program.outputs, updates_outputs=True)
-    else:
-        signature = Signature.of(what if isinstance(what, Workload) else what.workload)
-    return Function(signature, hardware, binary)
+        return Function(Signature(program.inputs, program.outputs, updates_outputs=True), hardware, binary)
+    workload = what if isinstance(what, Workload) else what.workload
+    function = Function(Signature.of(workload), hardware, binary)
+    function._recipe = Recipe(workload, partial(build, target=hardware))
+    return function
 
 
 @contextmanager

@@ -36,6 +36,7 @@ from metasched.runners import LocalFarm, LocalRunner
 from metasched.runtime import saved
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
+from metasched.runtime.recipe import Recipe
 from metasched.runtime.untuned import generalised
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Sketch
@@ -129,10 +130,26 @@ def load(
     It never tunes, and compiles at the first call.
     """
     if isinstance(workload, str | os.PathLike):
-        return _saved(checked_path(workload), architecture_name(target))
+        return _differentiable(_saved(checked_path(workload), architecture_name(target)), None)
     check_workload(workload, may_be_dynamic=True)
     hardware = resolve_target(target, present=True)
-    return assembled(workload, lambda each: _loaded(each, *stored(each, hardware, db, origins)))
+    return _differentiable(assembled(workload, lambda each: _loaded(each, *stored(each, hardware, db, origins))), db)
+
+
+def _differentiable(kernel: Kernel, db: DatabasePath, tuned_by: Request | None = None) -> Kernel:
+    """Its gradients come from its database, or else get the budget that it had. A loaded kernel's get first picks."""
+    path = None if db is None else Path(db).absolute()  # the process may change its folder meanwhile
+    request = Request("cuda" if kernel.target.is_gpu else "cpu", trials=0, db=None)
+    if tuned_by:
+        request = request._replace(seconds=tuned_by.seconds, trials=tuned_by.trials, db=path, seed=tuned_by.seed)
+    kernel._recipe = Recipe(kernel.workload, partial(_stored_or_tuned, path, request))
+    return kernel
+
+
+def _stored_or_tuned(db: DatabasePath, request: Request, workload: Workload) -> Kernel:
+    with suppress(DatabaseError):
+        return load(workload, request.target, db)
+    return search(workload, request).kernel
 
 
 def assembled(workload: Workload, kernel_of: Callable[[Workload], Kernel]) -> Kernel:
@@ -243,7 +260,11 @@ def search_all(
             return Result(_loaded(workload, *found), progress, None)
         return refused.get(workload.key) or _result(workload, tasks[workload.key], target, request)
 
-    return [_together(workload, list(map(result, group))) for workload, group in zip(workloads, instances)]
+    results = [_together(workload, list(map(result, group))) for workload, group in zip(workloads, instances)]
+    return [
+        x._replace(kernel=_differentiable(x.kernel, request.db, request)) if isinstance(x, Result) else x
+        for x in results
+    ]
 
 
 def _weights(instances: Sequence[Sequence[Workload]], counts: Sequence[float], target: Target) -> dict[str, float]:

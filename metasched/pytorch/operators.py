@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from metasched.errors import ArgumentError
-from metasched.runtime.dispatch import empty_results
+from metasched.runtime.dispatch import empty_results, gradients_of, register, save_for_gradients
 from metasched.runtime.kernel import Kernel
 
 
@@ -29,15 +29,12 @@ def register_operator(kernel: Kernel, name: str) -> Any:
         return made[0] if len(made) == 1 else tuple(made)
 
     def setup_context(ctx: Any, inputs: tuple[torch.Tensor, ...], output: Any) -> None:
-        ctx.inputs = [(x.shape, x.dtype) for x in inputs]
+        save_for_gradients(ctx, key, inputs, output if isinstance(output, tuple) else [output])
 
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        given, needs = [x for x in gradients if x is not None], zip(ctx.inputs, ctx.needs_input_grad)
-        return tuple(_missing_gradient(given, *like, name) if is_needed else None for like, is_needed in needs)
-
+    key = register(kernel)
     operator = torch.library.custom_op(name, run, mutates_args=(), schema=f"({parameters}) -> {results}")
     operator.register_fake(fake)
-    operator.register_autograd(backward, setup_context=setup_context)
+    operator.register_autograd(lambda ctx, *given: tuple(gradients_of(ctx, given)), setup_context=setup_context)
     return operator
 
 
@@ -57,12 +54,3 @@ def _updating_operator(kernel: Kernel, name: str) -> Any:
     operator = torch.library.custom_op(name, lambda *x: others(kernel(*x)), mutates_args=mutated, schema=schema)
     operator.register_fake(lambda *arrays: others(empty_results(kernel._signature, arrays)))
     return operator
-
-
-def _refuse(gradients: list[torch.Tensor], shape: list[int], dtype: torch.dtype, name: str) -> torch.Tensor:
-    raise RuntimeError(f"{name} has no gradient; give it one with register_autograd, or detach its inputs")
-
-
-# An operator, so that a backward pass can be traced, as `torch.compile` does at once, and raises only if it is run.
-_missing_gradient = torch.library.custom_op("metasched::missing_gradient", _refuse, mutates_args=())
-_missing_gradient.register_fake(lambda gradients, shape, dtype, name: gradients[0].new_empty(shape, dtype=dtype))

@@ -26,11 +26,14 @@ from metasched.runtime.cpu import CpuExecutable
 from metasched.runtime.cuda import CudaExecutable, loaded
 from metasched.runtime.direct import DirectCall, direct_call
 from metasched.runtime.driver import on_device
+from metasched.runtime.recipe import Recipe
 from metasched.runtime.threads import load_openmp
 
 
 class Function(Caching):
     """Compiled code. `function(*inputs)` returns the result, or a tuple; `out=` takes arrays to fill."""
+
+    _recipe: Recipe | None = None
 
     def __init__(self, signature: Signature, target: Target, code: Binary | Source) -> None:
         """Nothing is compiled or loaded before the first call."""
@@ -59,6 +62,11 @@ class Function(Caching):
     @cached_property
     def _digest(self) -> str:
         return hashlib.sha256(repr(self._identity()).encode()).hexdigest()
+
+    @property
+    def _key(self) -> str:
+        """All that decides its gradients."""
+        return f"{self._recipe.workload.key} on {self.target.name}" if self._recipe else self._digest
 
     def _identity(self) -> object:
         """All that decides what a call gives."""

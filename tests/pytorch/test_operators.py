@@ -36,7 +36,7 @@ def plain(workload):
 
 @pytest.fixture(scope="module")
 def product():
-    register_operator(plain(ms.workload("gemm", m=4, n=4, k=4)), "tests::product")
+    register_operator(ms.tune(ms.workload("gemm", m=4, n=4, k=4), "cpu", trials=0, db=None), "tests::product")
     return torch.ops.tests.product
 
 
@@ -52,17 +52,23 @@ TRACERS = {
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize("name", TRACERS)
-def test_with_no_gradient_registered_the_forward_pass_runs_and_the_backward_pass_raises(name, product):
+def test_an_operator_has_its_derived_gradient(name, product):
     examples, (a, b) = (tuple(torch.randn(4, 4, requires_grad=True) for _ in "ab") for _ in range(2))
     result = TRACERS[name](Caller(product), examples)(a, b)
     torch.testing.assert_close(result, a @ b + a.sum())
-    with pytest.raises(RuntimeError, match="register_autograd"):
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), (a, b)) for x in (result, a @ b + a.sum())))
+
+
+def test_one_that_has_none_can_be_compiled_and_raises_in_the_backward_pass():
+    operator = register_operator(plain(ms.workload("gemm", m=4, n=4, k=4)), "tests::opaque")
+    result = torch.compile(Caller(operator), backend="aot_eager")(*torch.randn(2, 4, 4, requires_grad=True))
+    with pytest.raises(ms.NoDerivative, match="has no gradient"):
         result.sum().backward()
 
 
 def test_a_gradient_can_be_registered():
     x = ms.placeholder(3)
     operator = register_operator(plain(ms.Workload([x], [ms.compute(3, lambda i: x[i] * 2)])), "tests::doubled")
-    operator.register_autograd(lambda _, gradient: operator(gradient))
+    operator.register_autograd(lambda _, gradient: operator(gradient) + 1)
     operator(a := torch.ones(3, requires_grad=True)).sum().backward()
-    assert a.grad.tolist() == [2, 2, 2]
+    assert a.grad.tolist() == [3, 3, 3]
