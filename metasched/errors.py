@@ -19,6 +19,8 @@ class ScheduleError(Error):
 class Rejection(ScheduleError):
     """A schedule does not fit its target. `reason` holds no figures, so that rejections can be counted."""
 
+    kernel: int = 0  # how many kernels come before the one that does not fit
+
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(f"{reason}: {detail}" if detail else reason)
         self.reason = reason

@@ -20,6 +20,7 @@ from metasched.space.nested_tiles import nested_products
 from metasched.space.pairs import paired_products
 from metasched.space.products import outline_lookups
 from metasched.space.prologues import surely_pays, with_prologue
+from metasched.space.recomputation import recomputations
 from metasched.space.register_tiles import register_tiling
 from metasched.space.repacking import repacked_operands, widened_channels
 from metasched.space.rows import shared_rows
@@ -60,10 +61,21 @@ class _Variant(NamedTuple):
     parts: tuple[Part, ...] = ()
     is_mixed: bool = False  # some later kernel has neither its first variant, nor that of an earlier one
     rank: int = 0
+    seeds: tuple[Stage, ...] = ()  # from which the parts grew
+
+    @property
+    def placed_parts(self) -> list[Part]:
+        members = [{tree.root.stage for tree in kernel.members} for kernel in self.schedule.kernels()]
+        places = (next((n for n, own in enumerate(members) if seed in own), None) for seed in self.seeds)
+        return [part._replace(kernel=place) for part, place in zip(self.parts, places)]
 
     @property
     def names(self) -> list[str]:
         return [part.name for part in self.parts]
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(buffer.nbytes for kernel in self.schedule.kernels() for buffer in kernel.results)
 
     def extended(self, stage: Stage, target: Target, rules: Sequence[Rule]) -> list["_Variant"]:
         if not self.schedule.is_untouched(stage):
@@ -75,7 +87,7 @@ class _Variant(NamedTuple):
         for rank, (name, each) in enumerate(options):
             parts = *self.parts, Part(name, range(decided, len(each.decisions)))
             is_mixed = self.is_mixed or (bool(self.parts) and name != usual)
-            variants.append(_Variant(each, parts, is_mixed, self.rank + rank))
+            variants.append(_Variant(each, parts, is_mixed, self.rank + rank, (*self.seeds, stage)))
         return variants
 
 
@@ -86,12 +98,20 @@ def sketches(workload: Workload, target: str | Target = "auto", rules: Rules = "
     """
     chosen, hardware, start = _listed(rules), resolve_target(target), Schedule(workload)
     inline_elementwise(start, start.stages())
-    orders = list(row_orders(start, hardware))
+    orders = [
+        (repeats, *order) for repeats, each in recomputations(start, hardware) for order in row_orders(each, hardware)
+    ]
     most = max(_MAX_SKETCHES // len(orders), _LEAST_PER_ORDER)
     found = (
-        Sketch(workload, each.schedule.trace, ", ".join(filter(None, (order, *each.names))), hardware, each.parts)
-        for order, ordered in orders
-        for each in _frugal(_variants(ordered, hardware, chosen, most))
+        Sketch(
+            workload,
+            each.schedule.trace,
+            ", ".join(filter(None, (repeats, order, *each.names))),
+            hardware,
+            each.placed_parts,
+        )
+        for repeats, order, ordered in orders
+        for each in _frugal(_variants(ordered, hardware, chosen, most, must_fuse=bool(repeats)))
     )
     # A prologue may suit no block of its reader, and may have been the only kind of sketch.
     usable = [sketch for sketch in found if not _has_prologue(sketch.trace.instructions) or _has_sample(sketch)]
@@ -107,7 +127,8 @@ def _has_sample(sketch: Sketch) -> bool:
     return True
 
 
-def _variants(start: Schedule, target: Target, rules: Sequence[Rule], most: int) -> list[_Variant]:
+def _variants(start: Schedule, target: Target, rules: Sequence[Rule], most: int, must_fuse: bool) -> list[_Variant]:
+    """What was computed again so as not to be stored `must_fuse`, if any rule can do that."""
     # Reductions go first, since they take the elementwise stages around them along.
     remaining = [stage for stage in start.known_stages if start.is_untouched(stage)]
     reductions = [stage for stage in remaining if start.definition(stage).reducer]
@@ -119,6 +140,9 @@ def _variants(start: Schedule, target: Target, rules: Sequence[Rule], most: int)
     variants = [_Variant(start)]
     for stage in dict.fromkeys([*sparse, *reductions, *reversed(remaining)]):
         variants = [longer for variant in variants for longer in variant.extended(stage, target, rules)]
+        if must_fuse:
+            sizes = [variant.stored_bytes for variant in variants]
+            variants = [x for x, size in zip(variants, sizes) if size <= min(sizes) + start.workload.nbytes // 2]
         kept = heapq.nsmallest(most, variants, key=lambda variant: (variant.is_mixed, variant.rank))
         variants = [variant for variant in variants if variant in kept]
     return [variant._replace(schedule=complete(variant.schedule, target)) for variant in variants]
@@ -128,8 +152,7 @@ def _frugal(variants: list[_Variant]) -> list[_Variant]:
     """Where some fuse away an intermediate that is far larger than all arguments, only a few stay that store it."""
 
     def is_wasteful(variant: _Variant) -> bool:
-        stored = sum(buffer.nbytes for kernel in variant.schedule.kernels() for buffer in kernel.results)
-        return stored > _WASTEFUL * variant.schedule.workload.nbytes
+        return variant.stored_bytes > _WASTEFUL * variant.schedule.workload.nbytes
 
     wasteful = list(filter(is_wasteful, variants)) if len(variants) > _MOST_WASTEFUL else []
     dropped = wasteful[_MOST_WASTEFUL:] if len(wasteful) < len(variants) else []

@@ -85,7 +85,7 @@ class _Tiler:
         counts = _FED_PRODUCTS if nesting.is_fed_by_products else _PRODUCTS_PER_STEP
         products = self.products(k, nesting.takes_one_step, counts)
         if nesting.is_fed_by_products and atom.is_warpgroup:  # these only spare the search draws that cannot fit
-            for columns in [width], [products, atom.k]:
+            for columns in [width], [products, atom.k * len(nesting.feeders)]:
                 sch.constrain([height, *columns], 1, WIDEST_TILE, "a thread's accumulators")
                 sch.constrain([groups, height, *columns], 1, 3 * WIDEST_TILE, "a block's accumulators")
         # Blocks of a cluster take other rows, and share the right operands.

@@ -58,6 +58,8 @@ def _neighbours(sch: Schedule, group: Group, with_columns: bool) -> list[tuple[S
             definition = sch.definition(other)
             if other in group or not sch.is_untouched(other) or (definition.reducer and not is_streaming(definition)):
                 continue
+            if definition.points > member.definition.points and _lies_between_products(sch, other):
+                continue
             forwards, backwards = _matches(member.definition, definition), _matches(definition, member.definition)
             for pairs in [*forwards, *({y: x for x, y in each.items()} for each in backwards if each is not None)][:1]:
                 rows = [
@@ -68,6 +70,12 @@ def _neighbours(sch: Schedule, group: Group, with_columns: bool) -> list[tuple[S
                 if len(rows) == len(member.rows) and not (has_columns and (definition.reducer or not with_columns)):
                     found.append((other, new))
     return found
+
+
+def _lies_between_products(sch: Schedule, stage: Stage) -> bool:
+    """They may keep it in registers, which saves more than a statistic's launch."""
+    sides = sch.producers(stage), sch.consumers(stage)
+    return all(any(sch.is_untouched(x) and not is_streaming(sch.definition(x)) for x in side) for side in sides)
 
 
 def _matches(producer: Definition, consumer: Definition) -> list[dict[Var, Var] | None]:

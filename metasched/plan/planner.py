@@ -111,7 +111,13 @@ def plan(state: State, target: Target) -> Plan:
                 f"scatter: threads of {root.stage.name} may meet at an element, which needs a GPU,"
                 ' and integers or a sum with math="atomic"'
             )
-    plans = {kernel.root: _plan_kernel(kernel, target) for kernel in kernels if not kernel.root.offload}
+    plans = dict[Nest, KernelPlan]()
+    for number, kernel in enumerate(kernels):
+        try:
+            plans |= {} if kernel.root.offload else {kernel.root: _plan_kernel(kernel, target)}
+        except Rejection as rejection:
+            rejection.kernel = number
+            raise
     for kernel in (each for each in kernels if each.root.options.prologue):
         own, host = plans.pop(kernel.root), plans.get((reader := reader_of(kernel, kernels, state.workload)).root)
         assert host

@@ -59,7 +59,18 @@ class Point:
         for maximum, is_running in self._registers.quick.items():
             if not is_for_rows(self.epilogue, maximum):
                 values = tuple(with_quick_weights(value, maximum, is_running) for value in values)
+        for statistic in self._stored_statistics:
+            values = tuple(with_quick_weights(value, statistic, False) for value in values)
         return list(map(self.expr, values))
+
+    @property
+    def _stored_statistics(self) -> list[Access]:
+        """Those that may stand for a maximum, as a log-sum-exp does, in what becomes a factor of halves."""
+        (member, _, tiles, kept, _), result = self._registers, self.epilogue.definition.buffer
+        if member.root.buffer.scope != "fragment" or not result.dtype.is_half or result in member.results:
+            return []
+        reads = (x for x in self.epilogue.reads if x.buffer not in tiles and x.buffer not in kept)
+        return [x for x in reads if x.buffer.scope == "global" and x.buffer.size < result.size]
 
     @property
     def rows(self) -> list[tuple[Var, int]]:

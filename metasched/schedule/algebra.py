@@ -56,7 +56,7 @@ class AlgebraPrimitives(Recorder):
     def rfactor(
         self,
         stage: Stage,
-        parts: int | Choice,
+        parts: int | Choice | None,
         *,
         interleave: bool = False,
         over: Loop | None = None,
@@ -66,6 +66,7 @@ class AlgebraPrimitives(Recorder):
 
         A piece is a run of the reduction's elements or, with `interleave`, every `parts`-th of them.
         With `over`, only that reduce loop is cut, and the pieces are the new stage's first axis, not its last.
+        With None for `parts`, each of its iterations is a piece.
         Pieces may have a length that is a `multiple`. In a sum of products, each factor is then zero past the end.
         Sums that run online against a maximum are cut with it, and each piece of them reads its own piece of it.
         """
@@ -74,7 +75,9 @@ class AlgebraPrimitives(Recorder):
             raise Illegal(f"`over` must be a reduce loop of {stage.name}")
         if nest.definition.reducer and not nest.definition.reducer_name and order_fault(nest.definition.reducer):
             raise Illegal(f"the order of the terms of {stage.name} matters")
-        count, unit = positive(parts, "parts"), positive(multiple, "the multiple")
+        if parts is None and not (over and len(nest.definition.reduce_axes) > 1 and multiple == 1):
+            raise Illegal("only one of several reduce loops can have a piece for each iteration")
+        count, unit = None if parts is None else positive(parts, "parts"), positive(multiple, "the multiple")
         readers = self._state.consumers(nest) if nest.definition.reducer_name == "max" else ()
         sums = {each: self._rescaling(each, nest, directly=True) for each in readers if each.is_online}
         if (sums and over) or not all(map(self._state.is_untouched, sums)):
@@ -85,17 +88,18 @@ class AlgebraPrimitives(Recorder):
             total.is_online = False
         return partial.stage
 
-    def _cut(self, nest: Nest, count: int, unit: int, interleave: bool, over: Loop | None) -> Nest:
+    def _cut(self, nest: Nest, parts: int | None, unit: int, interleave: bool, over: Loop | None) -> Nest:
         whole, reducer = nest.definition, nest.definition.reducer
         assert reducer
         cut = (over.digits[0].axis,) if over else whole.reduce_axes
         extents = [axis.extent for axis in cut]
         length = math.prod(extents)
+        count = parts or int(length)
         steps_in_piece = round_up(ceil_div(length if interleave else int(length), count), unit)
         if not (is_fixed(length) or interleave):  # pieces keep their length, so that their positions stay linear
             count = ceil_div(length, steps_in_piece)
         part, step = Axis("part", extent=count), Axis("step", extent=steps_in_piece, reduces=True)
-        position = step * count + part if interleave else part * step.extent + step
+        position = part if not parts else step * count + part if interleave else part * step.extent + step
         places = [position] if unit > 1 and len(cut) == 1 else unravel(position, extents)  # TMA needs it linear
         values = [substitute(value, dict(zip(cut, places))) for value in whole.values]
         is_padded = length != count * step.extent
@@ -107,7 +111,8 @@ class AlgebraPrimitives(Recorder):
         elif is_padded:
             values = [op("select", op("lt", position, length), *pair) for pair in zip(values, reducer.identity)]
         own = (part, *whole.spatial_axes) if over else (*whole.spatial_axes, part)
-        steps = tuple(step if axis is cut[-1] else axis for axis in whole.reduce_axes if axis not in cut[:-1])
+        gone = cut[:-1] if parts else cut
+        steps = tuple(step if axis is cut[-1] else axis for axis in whole.reduce_axes if axis not in gone)
         # The pieces of an online sum keep its dimensions, which are those of its maximum even if an axis was split.
         kept = [*zip(whole.indices, whole.buffer.shape), (part, count)]
         indices, shape = zip(*(kept if nest.is_online else ((axis, axis.extent) for axis in own)))

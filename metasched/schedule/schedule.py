@@ -16,6 +16,7 @@ from metasched.schedule.hardware import HardwarePrimitives
 from metasched.schedule.loops import LoopPrimitives
 from metasched.schedule.offload import LibraryPrimitives
 from metasched.schedule.placement import PlacementPrimitives
+from metasched.schedule.recomputation import RecomputationPrimitives
 from metasched.schedule.recorder import Decision
 from metasched.schedule.rows import RowPrimitives
 from metasched.schedule.sampling import SamplingPrimitives
@@ -31,6 +32,7 @@ class Schedule(
     LoopPrimitives,
     StagePrimitives,
     AlgebraPrimitives,
+    RecomputationPrimitives,
     RowPrimitives,
     EffectPrimitives,
     PlacementPrimitives,

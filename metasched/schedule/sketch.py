@@ -26,6 +26,7 @@ class Part(NamedTuple):
 
     name: str
     decisions: range
+    kernel: int | None = None  # the place of its main one in the order of launches
 
     def of(self, whole: Sequence[T]) -> Sequence[T]:
         """Its share of what the sketch has for each decision."""
@@ -76,14 +77,16 @@ class Sketch:
         """A random schedule that fits the sketch's target. The same seed gives the same one."""
         if not isinstance(seed, numbers.Integral | None):
             raise ArgumentError(f"the seed must be an integer, not {seed!r:.80}")
-        rng, reasons = random.Random(seed and int(seed)), Counter[str]()
+        rng, reasons, kept = random.Random(seed and int(seed)), Counter[str](), list[Decision]()
         for _ in range(_MOST_DRAWS):
+            schedule = None
             try:
-                schedule = self.draw(rng)
+                schedule = self.draw(rng, kept)
                 if self.target:
                     schedule.plan(self.target)
                 return schedule
             except ScheduleError as error:
+                kept = self.fitting(schedule.decisions, error) if schedule else kept
                 reasons[error.reason if isinstance(error, Rejection) else str(error)] += 1
         raise ScheduleError(f"none of {_MOST_DRAWS:,} samples of {self.name} fits: {reasons.most_common(1)[0][0]}")
 
@@ -98,6 +101,12 @@ class Sketch:
         for group in self._constrained:
             group.draw(values, rng)
         return self._finish(schedule, values)
+
+    def fitting(self, decisions: Sequence[Decision], error: ScheduleError) -> list[Decision]:
+        """Those of the parts before the kernel that did not fit, to draw the rest again. All seldom fit at once."""
+        passed = error.kernel if isinstance(error, Rejection) else 0
+        kept = {n for part in self.parts if part.kernel is not None and part.kernel < passed for n in part.decisions}
+        return [(kind, value if n in kept else None) for n, (kind, value) in enumerate(decisions)] if kept else []
 
     def mended(self, decisions: Sequence[Decision]) -> list[list[Decision]]:
         """The nearest decisions that keep the constraints: these themselves, if they do."""

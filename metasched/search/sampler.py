@@ -42,28 +42,31 @@ class Sampler:
         self._by_trace = {sketch.trace: sketch for sketch in sketches}
         self._fruitless, self._waiting = dict.fromkeys(sketches, 0), list[Sketch]()
         self._relatives: dict[Sketch, list[tuple[Sketch, dict[int, int]]]] = {}
+        self._fitting: dict[Sketch, list[Decision]] = {}  # what the next random draw keeps of the last
         self._outcomes: OrderedDict[tuple[Sketch, str], Candidate | None] = OrderedDict()
 
     def candidate(self, sketch: Sketch, decisions: Sequence[Decision] = ()) -> Candidate | None:
         if (key := (sketch, repr(decisions))) not in self._outcomes:
             self.replays += 1
             try:
-                schedule = sketch.draw(self.rng, decisions)
+                schedule = sketch.draw(self.rng, decisions or self._fitting.pop(sketch, ()))
             except ScheduleError as error:  # in a space made by hand, a step may be legal for only some decisions
                 self._count(error)
                 return None
             if (key := (sketch, repr(schedule.decisions))) not in self._outcomes:
-                self._outcomes[key] = self._planned(sketch, schedule)
+                self._outcomes[key] = self._planned(sketch, schedule, is_random=not decisions)
         self._outcomes.move_to_end(key)
         if len(self._outcomes) > _REMEMBERED:
             self._outcomes.popitem(last=False)
         return self._outcomes[key]
 
-    def _planned(self, sketch: Sketch, schedule: Schedule) -> Candidate | None:
+    def _planned(self, sketch: Sketch, schedule: Schedule, is_random: bool) -> Candidate | None:
         try:
             return Candidate(sketch, schedule.decisions, schedule.plan(self.target))
         except ScheduleError as error:
             self._count(error)
+            if is_random:
+                self._fitting[sketch] = sketch.fitting(schedule.decisions, error)
             return None
 
     def _count(self, error: ScheduleError) -> None:

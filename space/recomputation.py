@@ -1,0 +1,77 @@
+"""Where several products read one large matrix that is cheap to make, as in attention's gradient, each makes its own.
+
+It can then be nested in each of them, and never reaches memory.
+"""
+
+import math
+from collections.abc import Iterator
+
+from metasched.hardware.target import Target
+from metasched.ir.expr import Access, variables
+from metasched.ir.extent import at_most, is_fixed
+from metasched.schedule.schedule import Schedule
+from metasched.space.chains import WIDEST_TILE
+from metasched.space.products import left_operand
+from metasched.space.structure import Contraction
+from metasched.stages.state import Stage
+
+_TILE, _SHORTEST_PIECE = 128, 256
+
+
+def recomputations(sch: Schedule, target: Target) -> Iterator[tuple[str, Schedule]]:
+    """The schedules from which the other rules start, each with its name."""
+    largest = max(tensor.size for tensor in (*sch.workload.inputs, *sch.workload.outputs))
+    sources = {x: found for x in sch.known_stages if _is_narrow(sch, x) and (found := _sources(sch, x, largest))}
+    transposing = [stage for stage in sources if _transposes(sch, stage)]
+    sharing = [x for x in sources if any(other is not x and sources[other] & sources[x] for other in sources)]
+    if not transposing:
+        yield "", sch
+    if transposing or sharing:
+        variant = sch.copy()
+        for stage in variant.in_order([*transposing, *sharing]):
+            piece = _in_pieces(variant, stage, target)
+            variant.recompute(piece, variant.definition(piece).operands.index(_left(variant, piece)))
+        yield "recomputed", variant
+
+
+def _left(sch: Schedule, product: Stage) -> Access:
+    return left_operand(sch.definition(product))
+
+
+def _is_narrow(sch: Schedule, stage: Stage) -> bool:
+    """Whether it is a product of which one tile has all columns, so that its left operand is made only once."""
+    roles = Contraction.of(sch.definition(stage)) if sch.is_untouched(stage) else None
+    return bool(roles and at_most(math.prod(axis.extent for axis in roles.n), WIDEST_TILE))
+
+
+def _transposes(sch: Schedule, product: Stage) -> bool:
+    return set(sch.definition(product).reduce_axes).isdisjoint(variables(_left(sch, product).indices[-1]))
+
+
+def _sources(sch: Schedule, product: Stage, largest: int) -> set[Stage]:
+    """The products that its left operand comes from, element by element. None, unless all are large and short."""
+    matrix, products = _left(sch, product).buffer, set[Stage]()
+    found = [x for x in sch.producers(product) if sch.definition(x).buffer is matrix and matrix.size > largest]
+    for stage in found:
+        if (definition := sch.definition(stage)).reducer:
+            if not (definition.factors and at_most(definition.terms_per_result, WIDEST_TILE)):
+                return set()
+            products.add(stage)
+        else:
+            found += [
+                x for x in sch.producers(stage) if sch.definition(x).buffer.size == matrix.size and x not in found
+            ]
+    return products
+
+
+def _in_pieces(sch: Schedule, product: Stage, target: Target) -> Stage:
+    """A mask bounds only a sum of one axis, so others are added up afterwards. So are pieces that fill a GPU."""
+    *others, longest = sorted((x for x in sch.loops(product) if x.reduces), key=lambda loop: loop.extent)
+    if not (target.is_gpu and is_fixed((others or [longest])[-1].extent)):
+        return product
+    if others:
+        return sch.rfactor(product, None, over=others[-1])
+    tiles = -(-int(_left(sch, product).buffer.size) // (longest.extent * _TILE))
+    most = min(target.cores // tiles, longest.extent // _SHORTEST_PIECE)
+    pieces = max((count for count in range(2, most + 1) if longest.extent % count == 0), default=1)
+    return sch.rfactor(product, pieces, over=longest) if pieces > 1 else product

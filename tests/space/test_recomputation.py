@@ -1,0 +1,72 @@
+import random
+
+import pytest
+
+import metasched as ms
+from metasched.errors import ScheduleError
+from tests.support import AMPERE, CPU, HOPPER, SCALE, assert_planned_right, assert_right
+
+CASES = {
+    "full": {"heads": 2, "q_len": 150, "kv_len": 200},
+    "causal": {"heads": 1, "q_len": 320, "causal": True},
+    "shared heads": {"heads": 4, "kv_heads": 2, "q_len": 136, "causal": True, "dtype": "float16"},
+    "window and cap": {"heads": 1, "q_len": 300, "causal": True, "window": 70, "softcap": 5},
+}
+
+
+def backward(logsumexp=True, **keys):
+    return ms.gradient(ms.workload("attention", **{"head_dim": 64, "dtype": "bfloat16"} | keys, logsumexp=logsumexp))
+
+
+def largest_stored(schedule):
+    return max(buffer.size for kernel in schedule.kernels() for buffer in kernel.results)
+
+
+@pytest.mark.parametrize("target", [HOPPER, AMPERE], ids=["hopper", "ampere"])
+@pytest.mark.parametrize("case", CASES)
+def test_the_gradient_of_attention_stores_no_scores(case, target):
+    workload = backward(**CASES[case])
+    sketches = [x for x in ms.sketches(workload, target) if x.name.count("nested") == 3]
+    for seed in range(SCALE):
+        schedule = (random.Random(seed).choice(sketches) if seed else sketches[0]).sample(seed)
+        assert largest_stored(schedule) <= max(x.size for x in workload.inputs)
+        assert "ms_exp2" in assert_planned_right(schedule, target).text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_it_is_right_on_a_gpu(case):
+    sketches = ms.sketches(backward(**CASES[case], batch=3), "cuda")
+    for seed in range(2 * SCALE):
+        sketch = random.Random(seed).choice(sketches)
+        assert_right(sketch.sample(seed), sketch.target)
+
+
+@pytest.mark.parametrize("target", [HOPPER, CPU], ids=["hopper", "cpu"])
+def test_without_a_log_sum_exp_the_statistics_are_computed_first(target):
+    sketch = ms.sketches(backward(False, heads=1, q_len=160, causal=True, head_dim=32), target)[0]
+    assert sketch.name.startswith("recomputed")
+    assert_right(sketch.sample(0), target)
+
+
+def test_few_keys_are_summed_over_pieces_of_the_queries():
+    schedule = ms.sketches(backward(heads=1, q_len=512, kv_len=77), HOPPER)[0].sample(0)
+    assert sum(buffer.shape[0] == 2 for kernel in schedule.kernels() for buffer in kernel.results) == 2
+    assert_right(schedule, HOPPER)
+
+
+def test_attention_itself_is_computed_once():
+    forward = ms.workload("attention", heads=1, q_len=256, head_dim=32, dtype="bfloat16", logsumexp=True)
+    assert not any(sketch.name.startswith("recomputed") for sketch in ms.sketches(forward, HOPPER))
+
+
+def test_only_a_stage_that_is_read_plainly_can_be_recomputed():
+    x, r = ms.placeholder(8), ms.reduce_axis(8)
+    twice = ms.compute(8, lambda i: x[i] * 2)
+    total = ms.compute((), lambda: ms.sum(x[r] * ms.where(r > 0, twice[r - 1], 0.0), r))
+    schedule = ms.Schedule(ms.Workload([x], [total]))
+    for operand in 0, 1:
+        with pytest.raises(ScheduleError, match="must be an unscheduled stage"):
+            schedule.copy().recompute(schedule.stage(total), operand)
+    with pytest.raises(ScheduleError, match="one of several reduce loops"):
+        schedule.rfactor(schedule.stage(total), None)
