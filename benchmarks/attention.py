@@ -3,6 +3,8 @@
 python benchmarks/attention.py --only forward,sigmoid --seconds 20    # needs a GPU
 
 Inputs are normal. Errors are against the same function in float32, each beside that of the fastest peer.
+With `--gradients`, both passes of the listed shapes are timed. Ours is then `scaled_dot_product_attention` through
+the backend or, for what that cannot do, the built-in operator's kernel under autograd.
 """
 
 import argparse
@@ -31,12 +33,14 @@ class Case(NamedTuple):
     workload: ms.Workload  # whose inputs have the shapes of q, k and v
     peers: object  # makes them
     arguments: object = lambda q, k, v: [q, k, v]
+    keys: dict | None = None  # of the built-in operator
 
 
 def listed(description):
     keys = description.parameters
     function = partial(defined.attention, **{key: keys[key] for key in ("causal", "window", "softcap")})
-    return Case(description.group, function, description.workload, lambda: dict([*attention_calls(keys).items()][1:]))
+    peers = lambda: dict([*attention_calls(keys).items()][1:])  # noqa: E731
+    return Case(description.group, function, description.workload, peers, keys=keys)
 
 
 def is_causal(_batch, _head, query, key):
@@ -122,19 +126,67 @@ def compared(name, case, options):
     return times[peer] / own
 
 
+def with_gradients(function, *arguments):
+    *inputs, of_result = arguments
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    return torch.autograd.grad(function(*inputs), inputs, of_result)
+
+
+def trainable(keys, options):
+    settings = {"seconds": options.seconds, "db": options.db, "origins": ["generated"]}
+    if keys["window"] or keys["softcap"]:
+        kernel = ms.tune(ms.workload("attention", **keys | {"logsumexp": True}), **settings)
+        return lambda *inputs: kernel(*inputs)[0]
+    fused = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=keys["causal"], enable_gqa=True)
+    return torch.compile(lambda *x: fused(*x), backend="metasched", options=settings | {"report": print}, dynamic=False)
+
+
+@torch.enable_grad()
+def compared_with_gradients(name, case, options):
+    """Errors are the largest among the three gradients, of one head of keys."""
+    torch.compiler.reset()
+    sets = [list(map(torch.randn_like, (*each, each[0]))) for each in input_sets(case.workload)]
+    sharers, started = case.keys["heads"] // case.keys["kv_heads"], time.monotonic()
+
+    def of_one_head(tensors):
+        return [x[:1, :heads].float() for x, heads in zip(tensors, (sharers, 1, 1, sharers))]
+
+    def error_of(call):
+        return max(relative_error(x, y.double()) for x, y in zip(of_one_head(call(*sets[0])), exact))
+
+    exact = with_gradients(case.function, *of_one_head(sets[0]))
+    calls = {"ours": trainable(case.keys, options), **case.peers()}
+    calls = {who: partial(with_gradients, call) for who, call in calls.items()}
+    calls["ours"](*sets[0])
+    ready_seconds, errors = time.monotonic() - started, {who: error_of(call) for who, call in calls.items()}
+    times = race({who: (call, sets) for who, call in calls.items()})
+    own, peer = times.pop("ours"), min(times, key=times.get)
+    print(
+        f"{name:16} {own:7.1f} µs; {peer} {times[peer]:7.1f} µs ({times[peer] / own:.3f}×);"
+        f" error {errors['ours']:.2e} ({errors['ours'] / errors[peer]:.2f} of the peer's);"
+        f" first result in {ready_seconds:.1f} s",
+        flush=True,
+    )
+    torch.cuda.empty_cache()
+    return times[peer] / own
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shapes", type=Path, default=Path(__file__).with_name("attention.csv"))
     parser.add_argument("--only", help="names or groups, separated by commas")
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--db", default="bench.db")
+    parser.add_argument("--gradients", action="store_true", help="for the groups `forward` and `variant`")
     options, ratios = parser.parse_args(), defaultdict(list)
     set_up_pytorch()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     with torch.no_grad():
         for name, case in cases(options.shapes).items():
-            if not options.only or {name, case.group} & set(options.only.split(",")):
-                ratios[case.group].append(compared(name, case, options))
+            is_wanted = not options.only or {name, case.group} & set(options.only.split(","))
+            if is_wanted and (case.group in ("forward", "variant") or not options.gradients):
+                compare = compared_with_gradients if options.gradients else compared
+                ratios[case.group].append(compare(name, case, options))
     for group, each in ratios.items():
         print(f"{group}: geometric mean {statistics.geometric_mean(each):.3f}, least {min(each):.3f}")
 

@@ -12,7 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from functorch.compile import default_partition, make_boxed_func
+from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
@@ -39,6 +39,8 @@ from metasched.pytorch.progress import shown_progress
 from metasched.pytorch.rehearsal import rehearsed, share_of_budget
 from metasched.pytorch.report import Report, times_of
 from metasched.pytorch.rewrite import Rewrite
+from metasched.pytorch.training.memory import Consuming
+from metasched.pytorch.training.partition import partitioned
 from metasched.pytorch.variants import Compiled, Run, State, Variants, alone
 from metasched.pytorch.warm import Settled, Traced, digests, key_of
 from metasched.runtime.kernel import Kernel
@@ -123,7 +125,7 @@ class Compiler:
         self._saved: Mapping[str, Order] = {}
 
     def partition(self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **others: Any) -> Any:
-        forward, self._backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **others)
+        forward, self._backward = partitioned(joint, inputs, num_fwd_outputs=num_fwd_outputs, **others)
         self._visible = num_fwd_outputs
         return forward, self._backward
 
@@ -132,7 +134,7 @@ class Compiler:
             keep_saved_tensors()
         plain = partial(self._plainly, module) if kind == "backward" else module
         variants = Variants(settings_of(module.graph), plain, lambda *_: self._compiled(kind, lambda: module, plain))
-        return make_boxed_func(variants)
+        return variants.boxed
 
     def runner(self, graph: Traced) -> Run:
         """For inference, where an earlier process may have done the work."""
@@ -186,7 +188,8 @@ class Compiler:
         def settled() -> Run:
             run, left = first, dict(rewrite.left())
             with suppress(Exception):  # the pieces are then called one by one
-                run = (joined := rewrite.module()).forward
+                joined = rewrite.module()
+                run = Consuming(joined) if kind == "backward" else joined.forward
                 self._rehearse(joined, inputs, tried)
                 if keep and all(piece.has_raced and not piece.symbols for piece in tried):
                     keep(Settled(joined, tried, left, digests(tried, self._kernels)))

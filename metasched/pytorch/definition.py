@@ -13,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from metasched.compute import reductions
+from metasched.compute.derivatives.fields import Field, with_fields
 from metasched.compute.factoring import factored
 from metasched.compute.tensor import Tensor, placeholder
 from metasched.compute.value import Value
@@ -20,7 +21,7 @@ from metasched.compute.workload import Workload
 from metasched.ir.dtype import BOOL, DType
 from metasched.ir.expr import Access, Buffer, Expr, unravel
 from metasched.ir.extent import is_fixed, larger
-from metasched.pytorch.aten.anchors import ANCHORS, Anchor, factors_of
+from metasched.pytorch.aten.anchors import ANCHORS, Anchor, Results, factors_of
 from metasched.pytorch.aten.calls import AtenCall, dtype_for
 from metasched.pytorch.aten.interpreter import Interpreter
 from metasched.pytorch.aten.scatters import MEANINGS as SCATTERS
@@ -29,6 +30,8 @@ from metasched.pytorch.aten.terms import Order, Term, reduced, tensors_under
 from metasched.pytorch.flow import chain_of, is_view, maker_of, operands_of, producers_of
 from metasched.pytorch.nodes import Sizes, Unsupported, evaluated, extent_of, name_of, shape_at, traced
 from metasched.pytorch.precision import tf32_setting
+from metasched.pytorch.training.attention import attention_gradients
+from metasched.space.structure import Contraction
 from metasched.workloads.gemm import matmul
 from metasched.workloads.registry import describe
 
@@ -84,7 +87,10 @@ class Translation:
         own = [term.order for term in terms] if self._products else self.orders
         old = values[excerpt.updated] if excerpt.updated else None
         updated = old.lies_in(own[0]) if isinstance(old, Term) else None
-        made = self._step(list(zip(terms, own)), self._title(excerpt.nodes), excerpt.nodes, updated)
+        if any(node.target is attention_gradients for node in excerpt.nodes):
+            made = self._steps_apart(list(zip(terms, own)), excerpt.nodes)
+        else:
+            made = self._step(list(zip(terms, own)), self._title(excerpt.nodes), excerpt.nodes, updated)
         stored = (self._term(array, term.shape, order, term.dtype) for array, term, order in zip(made, terms, own))
         self.results = list(map(self._dense, stored, self.orders))
         if interpreter.checks:
@@ -101,8 +107,10 @@ class Translation:
         tensor = term.lies_in(order)
         return self._arrays[tensor] if tensor in self._arrays else self._step([(term, order)], "copy")[0]
 
-    def _anchored(self, call: AtenCall) -> Term:
+    def _anchored(self, call: AtenCall) -> Results:
         anchor = ANCHORS[call.target](call)
+        if anchor.several:
+            return anchor.several()
         if anchor.in_chain and (self._is_chain or not anchor.operands):
             chained = anchor.in_chain()
             self._products += [] if self._is_chain else tensors_under(chained.value)[:1]
@@ -151,6 +159,21 @@ class Translation:
         self.steps.append(WorkloadStep(workload, tuple(self._arrays[tensor] for tensor in inputs), tuple(writes)))
         self._count += len(outputs)
         return list(writes)
+
+    def _steps_apart(self, results: list[tuple[Term, Order]], nodes: list[Node]) -> list[int]:
+        """Results that would share no kernel are tuned far sooner each on its own. Their statistics come first."""
+        outputs = [term.stored(order, "out") for term, order in results]
+        tensors, title = tensors_under(*(tensor.at() for tensor in outputs)), self._title(nodes)
+        fields = dict[Buffer, Field]()
+        for statistic in (x for x in tensors if x.reducer and not Contraction.of(x.definition)):
+            term, order = Term.row_major(statistic), tuple(range(len(statistic.shape)))
+            stored = self._term(self._step([(term, order)], f"row sums for {title}")[0], term.shape, order, term.dtype)
+            fields[statistic] = Field(stored.axes, stored.value)
+        made = []
+        for number, tensor in enumerate(with_fields(Workload([x for x in tensors if x.body is None], outputs), fields)):
+            order = tuple(range(len(tensor.shape)))
+            made += self._step([(Term.row_major(tensor), order)], f"result {number} of {title}", nodes)
+        return made
 
     def _title(self, nodes: list[Node]) -> str:
         calls = [node for node in nodes if node.target is not operator.getitem and not is_view(node)]

@@ -30,6 +30,7 @@ from metasched.pytorch.nodes import (
 )
 from metasched.pytorch.regions import Partition, Region
 from metasched.pytorch.repeats import is_mutation
+from metasched.pytorch.training.attention import attention_gradients
 
 
 class Layouts:
@@ -38,7 +39,9 @@ class Layouts:
     def __init__(self, partition: Partition, sizes: Sizes, saved: Collection[Node]) -> None:
         self._traits, self._sizes, self._saved = partition.traits, sizes, saved
         # PyTorch's attention and grouped products, against which their pieces are raced, take only some strides.
-        particular = (each for each in partition.regions if each.seed.target in ATTENTIONS | GROUPED)
+        particular = (
+            each for each in partition.regions if each.seed.target in (*ATTENTIONS, attention_gradients, *GROUPED)
+        )
         self._particular = {call for each in particular for call in each.calls}
         self.orders: dict[Node, Order] = {}  # of the tensors that do not come from PyTorch's calls
 

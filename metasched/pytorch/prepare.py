@@ -25,6 +25,8 @@ def prepare(graph: Graph) -> None:
     graph.eliminate_dead_code()
     for node in [node for node in graph.nodes if node.target is aten.convolution_backward.default]:
         _separate_gradients(graph, node)
+    for node in graph.find_nodes(op="call_function", target=aten.native_layer_norm_backward.default):
+        _separate_parameters(graph, node)
     graph.eliminate_dead_code()
     simplify_sorts(graph)
     graph.eliminate_dead_code()
@@ -43,6 +45,18 @@ def _separate_gradients(graph: Graph, node: Node) -> None:
                 mask = [each == which for each in range(3)]
                 result.args = inserted(graph, traced(node), node.target, *node.args[:-1], mask), which
     graph.erase_node(node)
+
+
+def _separate_parameters(graph: Graph, norm: Node) -> None:
+    """Their gradients are sums down columns, which share no kernel with that of the data."""
+    others = [result for number, result in results_of(norm).items() if number]
+    if others and 0 in results_of(norm):
+        with graph.inserting_before(norm):
+            twin = inserted(graph, traced(norm), norm.target, *norm.args[:-1], [False, *norm.args[-1][1:]])
+        for result in others:
+            result.update_arg(0, twin)
+            twin.append(result)
+        norm.update_arg(len(norm.args) - 1, [True, False, False])
 
 
 def _separate_empty_statistics(graph: Graph, norm: Node) -> None:

@@ -35,7 +35,7 @@ from metasched.pytorch.routing import beside, gathers_before, goes_on
 from metasched.pytorch.short_rows import reduces_rows
 from metasched.pytorch.traits import Traits, check_in_graph, signature_of, traits_of
 
-_MOST_CALLS = 32
+_MOST_CALLS, _MOST_RESULTS = 32, 3
 _MOST_REDUCTIONS = 6  # the time to tune a chain of norms grows much faster than its length
 _MOST_KINDS_OF_ROWS = 2  # each takes a kernel
 _MOST_REPEATS = 4  # of a costly value, by a reader that broadcasts it
@@ -51,11 +51,16 @@ class Region(NamedTuple):
 class Partition:
     """`refused` says why a call is in no region, unless no call of its kind ever is."""
 
-    def __init__(self, graph: Graph, sizes: Sizes, in_place: Collection[Node] = ()) -> None:
-        """Each call that may be done `in_place` is the last of its region."""
+    def __init__(self, graph: Graph, sizes: Sizes, in_place: Collection[Node] = (), trains: bool = False) -> None:
+        """Each call that may be done `in_place` is the last of its region.
+
+        Where a graph `trains`, an epilogue goes on past values that are saved, or that several gradients read.
+        """
+        self._trains = trains
         self.regions, self.refused, self.traits = list[Region](), dict[Node, str](), dict[Node, Traits]()
         self._sizes, self._place = sizes, {node: place for place, node in enumerate(graph.nodes)}
-        self._constants: set[Node] = set()  # what is made of nothing is made again by each region that reads it
+        # Each region makes again what is made of nothing, or only widens what was saved.
+        self._constants: set[Node] = set()
         self._read_traits([node for node in graph.nodes if is_known(node) and not is_view(node)])
         self._free, self._places = set(self.traits), dict[Node, list[Collection[Node]]]()
         anchors = [node for node, traits in self.traits.items() if traits.anchor]
@@ -136,15 +141,17 @@ class Partition:
         return any(call not in calls for calls in homes)
 
     def _read_traits(self, calls: list[Node]) -> None:
-        known: dict[str, Traits] = {}
+        known, of_nothing = dict[str, Traits](), set[Node]()
         for node in calls:
-            has_data = not self._constants.issuperset(producers_of(node))
+            has_data = not of_nothing.issuperset(producers_of(node))
             try:
                 if (signature := signature_of(node, self._sizes)) not in known:
                     known[signature] = traits_of(node, self._sizes)
                 check_in_graph(node, has_data)
                 self.traits[node] = traits = known[signature]
                 if not (has_data or traits.anchor or traits.rows or traits.is_costly):
+                    of_nothing.add(node)
+                if node in of_nothing or (self._trains and _widens(node) and producers_of(node)[0].op == "placeholder"):
                     self._constants.add(node)
             except UnknownCall:
                 pass
@@ -170,16 +177,26 @@ class Partition:
         return [call for call in region.calls if call is region.seed or call not in self._constants]
 
     def _with_epilogue(self, seed: Node) -> list[Node]:
-        """The largest set of calls that has one result, which comes of all its anchors."""
+        """The largest set of calls that has few enough results. Several anchors have one, which comes of all."""
         for anchors in [*([seed, sibling] for sibling in self._siblings(seed)), [seed]]:
             lies = {value: self._in_memory(value, anchor) for anchor in anchors for value in values_of(anchor)}
             for calls in self._prefixes(anchors, partial(self._follows, lies)):
                 is_fed = any(each in calls for anchor in anchors for each in producers_of(anchor))
-                has_one_result = all(set(readers_of(call)) <= set(calls) for call in calls[:-1])
-                if has_one_result and not is_fed and not self._is_better_read(calls[-1]):
+                results = [call for call in calls[:-1] if not set(readers_of(call)) <= set(calls)] + calls[-1:]
+                may_store = len(results) == 1 or (len(anchors) == 1 and self._are_stored_anyway(results, calls))
+                if may_store and not is_fed and not self._is_better_read(calls[-1]):
                     self._lies |= lies
                     return calls
         raise AssertionError("an anchor alone is a region")
+
+    def _are_stored_anyway(self, results: list[Node], calls: list[Node]) -> bool:
+        """Whether each is saved for the backward graph, or is a factor of a product."""
+
+        def needs_memory(reader: Node) -> bool:
+            return reader not in self.traits or bool(self.traits[reader].anchor)
+
+        are_needed = all(self._waits(x, calls) and any(map(needs_memory, readers_of(x))) for x in results)
+        return self._trains and len(results) <= _MOST_RESULTS and are_needed
 
     def _with_chain(self, seed: Node) -> list[Node]:
         """With its epilogue, unless that needs what others make of a second result. Empty if there is no chain."""
@@ -199,8 +216,7 @@ class Partition:
 
     def _is_better_read(self, node: Node) -> bool:
         """Whether it is a cast to a wider type, which its readers can take at no cost."""
-        is_wider = node.target is aten._to_copy.default and traced(node).itemsize > traced(node.args[0]).itemsize
-        return is_wider and all(x in self.traits and not self.traits[x].anchor for x in readers_of(node))
+        return _widens(node) and all(x in self.traits and not self.traits[x].anchor for x in readers_of(node))
 
     def _siblings(self, seed: Node) -> Iterator[Node]:
         """Products like this one of the same left factor, as in a gated MLP."""
@@ -216,10 +232,13 @@ class Partition:
         order = traced_order(value) if anchor.op == "attention" else anchor.order
         return torch.empty_permuted(shape_at(value, self._sizes), order, device="meta")
 
-    def _follows(self, lies: dict[Node, torch.Tensor], node: Node, _: Collection[Node]) -> bool:
+    def _follows(self, lies: dict[Node, torch.Tensor], node: Node, calls: Collection[Node]) -> bool:
         """Whether each element of its result needs, of the products, just the element at its own place."""
         (value, *others), operands = values_of(node), [x for x in operands_of(node) if chain_of(x)[0] in lies]
         if others or not self.traits[node].is_elementwise or self.traits[node].anchor:
+            return False
+        later = (x for x in producers_of(node) if x in self._free and x not in calls and self.traits[x].anchor)
+        if self._trains and any(later):  # to wait for that, it would keep its own factors in memory
             return False
         first, *rest = views = [viewed(operand, lies, self._sizes) for operand in operands]
         whole = next(iter(lies.values())).numel()
@@ -231,12 +250,16 @@ class Partition:
         return True
 
     def _with_consumers(self, seed: Node) -> list[Node]:
+        # With a second kind of rows, it could not join the product before it.
+        follows_product = any(x in self._lies and readers_of(x) == [seed] for x in producers_of(seed))
+        most_kinds = 1 if self._trains and follows_product else _MOST_KINDS_OF_ROWS
+
         def joins(node: Node, calls: Collection[Node]) -> bool:
             traits, rows = self.traits[node], self._rows(calls)
             if traits.rows and traits.rows[0] > max(rows)[0]:  # it would compute each element again, as windows do
                 return False
             if traits.rows:
-                return len(rows) < _MOST_REDUCTIONS and len({*rows, traits.rows}) <= _MOST_KINDS_OF_ROWS
+                return len(rows) < _MOST_REDUCTIONS and len({*rows, traits.rows}) <= most_kinds
             return traits.is_elementwise and not traits.anchor and traits.size <= max(rows)[0]
 
         return next(x for x in self._prefixes([seed], joins) if all(self._waits(call, x) for call in x))
@@ -265,7 +288,8 @@ class Partition:
 
     def _is_worth_taking(self, node: Node, calls: list[Node], is_epilogue: bool) -> bool:
         traits, readers, rows = self.traits[node], readers_of(node), self._rows(calls)
-        must_be_light = is_epilogue or any(self.traits[call].centres for call in calls)
+        may_be_costly = self._trains and traits.is_elementwise  # as an activation whose input was saved
+        must_be_light = (is_epilogue and not may_be_costly) or any(self.traits[call].centres for call in calls)
         if traits.anchor or (must_be_light and not traits.rows and (traits.is_costly or not traits.is_elementwise)):
             return False
         if traits.is_checked and calls[0] in self._in_place:  # what comes of a bad index must not reach an input
@@ -289,6 +313,10 @@ class Partition:
     def _waits(self, node: Node, calls: Collection[Node]) -> bool:
         last = max(map(self._place.__getitem__, calls))
         return all(reader in calls or self._place[reader] > last for reader in readers_of(node))
+
+
+def _widens(node: Node) -> bool:
+    return bool(node.target is aten._to_copy.default and traced(node).itemsize > traced(node.args[0]).itemsize)
 
 
 def _steps(tensor: torch.Tensor) -> list[int]:

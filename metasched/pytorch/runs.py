@@ -4,7 +4,7 @@ The layouts within a run are worked out on meta tensors. A run ends where PyTorc
 """
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -72,8 +72,8 @@ def runs_of(graph: Graph) -> dict[Node, Run]:
     return {node: owner for node, owner in owners.items() if isinstance(owner, Run)}
 
 
-def join_runs(graph: Graph, calls: Mapping[Node, Piece]) -> None:
-    """`calls` has all pieces. Those join that have fixed sizes, and have won their trials."""
+def join_runs(graph: Graph, calls: Mapping[Node, Piece], ends: Collection[Node] = ()) -> None:
+    """`calls` has all pieces. Those join that have fixed sizes and have won their trials, up to each of the `ends`."""
     pieces = {call: piece for call, piece in calls.items() if piece.has_won and not piece.failure and not piece.symbols}
     changing = set[Node]()  # what the open run updates
     members: dict[Node, Any] = {}  # of the open run, with their meta values
@@ -89,7 +89,7 @@ def join_runs(graph: Graph, calls: Mapping[Node, Piece]) -> None:
             continue
         reads_run = any(each in members for each in node.all_input_nodes)
         if piece := pieces.get(node):
-            if not _can_follow(node, piece, members, pieces):
+            if any(end in members for end in ends) or not _can_follow(node, piece, members, pieces):
                 close(node)
             value = piece.fixed.restored(piece.fixed.empty_arrays("meta"))
             changing.update(() if piece.updated is None else aliases_of(node.args[piece.updated]))

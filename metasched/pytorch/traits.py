@@ -11,7 +11,7 @@ from metasched.compute.definition import COSTLY, Definition
 from metasched.compute.tensor import placeholder
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Buffer, Const, Op, Var, accesses, walk
-from metasched.pytorch.aten.anchors import ANCHORS, Anchor
+from metasched.pytorch.aten.anchors import ANCHORS, Anchor, Results
 from metasched.pytorch.aten.calls import AtenCall, dtype_for
 from metasched.pytorch.aten.interpreter import Interpreter
 from metasched.pytorch.aten.terms import Term, tensors_under
@@ -49,7 +49,7 @@ class Traits(NamedTuple):
 def _plain_term(shape: tuple[int, ...], dtype: DType) -> Term:
     if 0 in shape:
         return Term.empty(shape, dtype)
-    return Term.in_memory(placeholder(shape, dtype), shape, tuple(range(len(shape))), dtype)
+    return Term.row_major(placeholder(shape, dtype))
 
 
 def signature_of(node: Node, sizes: Sizes) -> str:
@@ -74,10 +74,10 @@ def traits_of(node: Node, sizes: Sizes) -> Traits:
     _check_tensors(node)
     anchors: list[Anchor] = []
 
-    def anchored(call: AtenCall) -> Term:
+    def anchored(call: AtenCall) -> Results:
         anchors.append(anchor := ANCHORS[call.target](call))
         describe(anchor.op, anchor.keys | ({"dtype": anchor.operands[0][0].dtype} if anchor.factors else {}))
-        return _plain_term(call.shape, call.dtype)
+        return {number: _plain_term(*like) for number, like in call.used.items()} or _plain_term(call.shape, call.dtype)
 
     values = {
         x: _plain_term(shape_at(x, sizes), dtype_for(traced(x)))

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
 from metasched.pytorch.precision import Setting
+from metasched.pytorch.training.memory import Consuming
 
 _COMPILING = threading.RLock()  # searches at the same time would disturb each other's measurements
 
@@ -36,6 +37,16 @@ class Variants:
     ) -> None:
         self._settings, self._original, self._compile = settings, original, compile
         self._compiled: dict[State, Run] = {}
+
+    def boxed(self, inputs: list[Any]) -> Any:
+        """A call that may empty the list, so that the inputs are freed before it returns."""
+        run = self._compiled.get(tuple([setting() for setting in self._settings]))
+        if not isinstance(run, Consuming) or forward_ad._current_level >= 0:
+            return self(*inputs)
+        with torch._C._DisableAutocast():
+            return run.consume(inputs)
+
+    boxed._boxed_call = True  # type: ignore[attr-defined]
 
     def __call__(self, *inputs: Any) -> Any:
         if torch._C._is_any_autocast_enabled():  # as around a backward pass; the graph has its casts already

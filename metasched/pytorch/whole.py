@@ -14,7 +14,7 @@ from metasched.compute.value import Value
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, DefinitionError
 from metasched.ir.expr import Buffer, ravel, unravel
-from metasched.pytorch.aten.anchors import ANCHORS
+from metasched.pytorch.aten.anchors import ANCHORS, Results
 from metasched.pytorch.aten.calls import AtenCall, dtype_for
 from metasched.pytorch.aten.interpreter import Interpreter, UnknownCall, is_known
 from metasched.pytorch.aten.sorting import SORTS
@@ -81,7 +81,7 @@ class _Definition:
         self._graph, self._convolutions = graph, list[Tensor]()
         named = zip(graph.find_nodes(op="placeholder"), names)
         self._inputs = {x: placeholder(tuple(traced(x).shape), dtype_for(traced(x)), name) for x, name in named}
-        terms = {node: Term.in_memory(x, x.shape, _row_major(x), x.dtype) for node, x in self._inputs.items()}
+        terms = {node: Term.row_major(x) for node, x in self._inputs.items()}
         self._interpreter = Interpreter(dict(terms), {}, self._anchored)
 
     def workload(self, name: str) -> Workload:
@@ -116,8 +116,10 @@ class _Definition:
         except Exception as error:
             raise Unsupported(f"it calls {name_of(call)} ({reason_of(error)})") from None
 
-    def _anchored(self, call: AtenCall) -> Term:
+    def _anchored(self, call: AtenCall) -> Results:
         anchor = ANCHORS[call.target](call)
+        if anchor.several:
+            return anchor.several()
         if anchor.in_chain:
             product = anchor.in_chain()
         else:

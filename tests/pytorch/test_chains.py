@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import metasched as ms
 from benchmarks import attention_definitions as defined
 from metasched.ir.dtype import FLOAT32
-from metasched.pytorch.aten.attention import attention
+from metasched.pytorch.aten.attention import ATTENTIONS, Attention
 from metasched.pytorch.aten.calls import AtenCall
 from metasched.pytorch.aten.terms import Term
 from metasched.runners.check import random_inputs
@@ -186,7 +186,9 @@ def test_each_of_a_gpus_calls_has_its_own_corner_for_a_causal_mask(kernel):
     others, target = () if kernel == "flash" else (None, False), f"_scaled_dot_product_{kernel}_attention"
     call = AtenCall(getattr(aten, target).default, (*terms, *others, 0.0, True), {}, (1, 2, 3, 4), FLOAT32, (0,))
     for each, scale in (call, None), (replace(call, kwargs={"scale": 0.2}), 0.2):
-        workload = ms.Workload(tensors, [attention(each).stored((0, 1, 2, 3), "out")])
+        workload = ms.Workload(
+            tensors, [Attention.of(each, ATTENTIONS[each.target], each.given).result().stored((0, 1, 2, 3), "out")]
+        )
         seen, inputs = torch.ones(3, 5, dtype=torch.bool).tril(2 * (kernel == "flash")), random_inputs(workload)
         expected = F.scaled_dot_product_attention(*map(torch.tensor, inputs), seen, scale=scale)
         np.testing.assert_allclose(ms.reference(workload, *inputs), expected, atol=1e-6)

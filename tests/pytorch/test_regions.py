@@ -146,7 +146,7 @@ WITH_GRADIENTS = {
     "convolution": ["conv2d_transpose", "conv2d_backward_weight"],
     "sequences": ["conv2d_transpose", "conv2d_backward_weight"],
     "transposed": ["conv2d", "conv2d_backward_weight"],
-    "groups": [],
+    "groups": ["convolution_backward", "convolution_backward"],
     "group norm": ["conv2d_transpose", "conv2d_backward_weight"],
     "layer norm": [],
     "attention": ["gemm", "gemm"],

@@ -11,14 +11,19 @@ from metasched.compute.value import Value
 from metasched.ir.dtype import FLOAT32
 from metasched.ir.expr import Access, accesses, variables
 from metasched.ir.extent import is_fixed
-from metasched.pytorch.aten.attention import ATTENTIONS, attention, product
+from metasched.pytorch.aten.attention import ATTENTIONS, Attention, product
 from metasched.pytorch.aten.block_scales import block_scaled_product
 from metasched.pytorch.aten.calls import AtenCall, table
+from metasched.pytorch.aten.gradients import derived_gradients
 from metasched.pytorch.aten.grouped import GROUPED, group_of_each, grouped_product
 from metasched.pytorch.aten.quantized import int4_weights
 from metasched.pytorch.aten.terms import Order, Term
 from metasched.pytorch.nodes import Unsupported
+from metasched.pytorch.training.attention import attention_gradients
+from metasched.pytorch.training.losses import wide_product
+from metasched.workloads.registry import describe
 
+Results = Term | dict[int, Term]
 _NEUTRAL = {"stride": 1, "padding": 0, "dilation": 1}
 
 
@@ -31,6 +36,7 @@ class Anchor(NamedTuple):
     scales: tuple[float, float] = 1, 1  # of the product and of the bias
     in_chain: Callable[[], Term] | None = None  # its result from operands that may lie anyhow, or be in no memory
     factors: Sequence[Term] = ()  # by which its elements are multiplied
+    several: Callable[[], dict[int, Term]] | None = None  # in place of `in_chain`, its results by their numbers
 
     def finished(self, product: Value, index: Sequence[Value]) -> Value:
         alpha, beta = self.scales
@@ -48,6 +54,8 @@ def channels_last(rank: int) -> Order:
 def factors_of(node: Node) -> Sequence[Node]:
     """The operands of an anchor other than its bias."""
     how: Any = ANCHORS[node.target]
+    if how is _attention_gradients:
+        return tuple(node.all_input_nodes)
     return tuple(node.args[-2:] if how is _product else node.args[: 3 if how in (_gradient, _attention) else 2])
 
 
@@ -88,7 +96,7 @@ def _of_matrices(call: AtenCall, left: Term, right: Term, bias: Term | None) -> 
     batch = {"batch": call.shape[0]} if len(plain) > 2 else {}
     keys = {**batch, **dict(zip("mnk", (*call.shape[-2:], left.shape[-1]))), "layout": "".join(letters)}
     operands = [(factor, orders[letter]) for factor, letter in zip((left, right), letters)]
-    scales = call.given.get("alpha", 1), call.given.get("beta", 1)
+    scales = call.kwargs.get("alpha", 1), call.kwargs.get("beta", 1)
     if scales[0] == 0:  # PyTorch then reads no factor, and so passes on no NaN
         raise Unsupported("its alpha is 0")
     return Anchor("gemm", keys, operands, plain, bias, scales, partial(product, left, right))
@@ -118,12 +126,21 @@ def _grouped(call: AtenCall) -> Anchor:
 
 def _attention(call: AtenCall) -> Anchor:
     """It is always a chain."""
-    query, key, value = call.args[:3]
-    if call.used != (0,) or call.given["dropout_p"]:
-        raise Unsupported("it has dropout, or keeps what its gradient needs")
-    sizes = dict(zip(("batch", "heads", "q_len", "head_dim"), query.shape, strict=True))
-    keys = sizes | {"kv_heads": key.shape[1], "kv_len": key.shape[2], "value_dim": value.shape[3]}
-    return Anchor("attention", keys, [], (0, 1, 2, 3), in_chain=partial(attention, call))
+    if not call.used.keys() <= {0, 1} or call.given["dropout_p"]:
+        raise Unsupported("it has dropout, or its bias needs a gradient")
+    attention = Attention.of(call, ATTENTIONS[call.target], call.given)
+    if 1 not in call.used:
+        return Anchor("attention", attention.keys, [], (0, 1, 2, 3), in_chain=attention.result)
+    attention.check_rows(shape := call.used[1][0])
+    return Anchor("attention", attention.keys, [], (0, 1, 2, 3), several=partial(attention.for_training, shape))
+
+
+def _attention_gradients(call: AtenCall) -> Anchor:
+    name, given, _ = call.args
+    attention, gradient = Attention.of(call, name, given), next(iter(given.values()))
+    attention.check_rows(given["logsumexp"].shape)
+    gradients = partial(attention.gradients, list(call.used), given["out"], given["logsumexp"], gradient)
+    return Anchor("attention", attention.keys, [], (0, 1, 2, 3), several=gradients)
 
 
 def _convolution(call: AtenCall) -> Anchor:
@@ -137,11 +154,25 @@ def _convolution(call: AtenCall) -> Anchor:
 def _gradient(call: AtenCall) -> Anchor:
     """Of the data or of the weights. `prepare` has given each a call of its own."""
     gradient, image, weight = call.args[:3]
-    if call.used == (0,):
+    if not call.given["transposed"] and (call.given["groups"] > 1 or len(image.shape) == 5):
+        return _derived(call, _forward(call, image, weight))
+    if 0 in call.used:
         return (_forward if call.given["transposed"] else _transposed)(call, gradient, weight)
     if call.given["transposed"]:
         gradient, image = image, gradient
     return _over_images("conv2d_backward_weight", _plain(call, _window(call, image, weight, 0)), gradient, image)
+
+
+def _derived(call: AtenCall, forward: Anchor) -> Anchor:
+    """A gradient that no built-in operator computes."""
+
+    def in_chain() -> Term:
+        plain = describe(forward.op, forward.keys | {"dtype": call.dtype, "out_dtype": "float32"}).workload
+        given = *forward.operands, None, (call.args[0], forward.order)
+        (found,) = derived_gradients(plain, list(call.used), given)
+        return Term.in_memory(found, call.shape, forward.order, call.dtype)
+
+    return forward._replace(operands=[], in_chain=in_chain)
 
 
 def _forward(call: AtenCall, image: Term, weight: Term) -> Anchor:
@@ -189,4 +220,9 @@ ANCHORS: dict[Any, Callable[[AtenCall], Anchor]] = table(
         "_weight_int8pack_mm": _of_int8,
         "_weight_int4pack_mm": _of_int4,
     }
-) | {**dict.fromkeys(ATTENTIONS, _attention), **dict.fromkeys(GROUPED, _grouped)}
+) | {
+    **dict.fromkeys(ATTENTIONS, _attention),
+    **dict.fromkeys(GROUPED, _grouped),
+    attention_gradients: _attention_gradients,
+    wide_product: _product,
+}

@@ -23,7 +23,7 @@ class AtenCall:
     kwargs: Mapping[str, Any]
     shape: tuple[int, ...]  # of the result or, if it has several, of the first that is used
     dtype: DType
-    used: tuple[int, ...] = ()  # which of several results
+    used: Mapping[int, tuple[tuple[int, ...], DType]] = field(default_factory=dict)  # of several results, by number
     # Conditions that eager would raise an error for, if they did not hold. A translation adds to them.
     checks: list[Term] = field(default_factory=list)
     assumptions: list[int] = field(default_factory=list)  # formulas of dynamic sizes, which must be positive

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from metasched.compute.functions import rsqrt
 from metasched.ir.extent import Extent
-from metasched.pytorch.aten import indexing, pointwise, pooling, reductions, scatters, views
-from metasched.pytorch.aten.anchors import ANCHORS
+from metasched.pytorch.aten import indexing, norms, pointwise, pooling, reductions, scatters, views
+from metasched.pytorch.aten.anchors import ANCHORS, Results
 from metasched.pytorch.aten.calls import AtenCall, Meaning, dtype_for, torch_dtype
 from metasched.pytorch.aten.sorting import SORTS
 from metasched.pytorch.aten.terms import Term, mapped
@@ -52,6 +52,7 @@ MEANINGS: dict[Any, Meaning] = {
     **views.MEANINGS,
     **pointwise.MEANINGS,
     **reductions.MEANINGS,
+    **norms.MEANINGS,
     **indexing.MEANINGS,
     **scatters.MEANINGS,
     **pooling.MEANINGS,
@@ -85,7 +86,7 @@ def is_known(node: Node) -> bool:
 class Interpreter:
     """`values` has a term or a number for each input. `anchored` gives the term of a product or a convolution."""
 
-    def __init__(self, values: dict[Node, Any], sizes: Sizes, anchored: Callable[[AtenCall], Term]) -> None:
+    def __init__(self, values: dict[Node, Any], sizes: Sizes, anchored: Callable[[AtenCall], Results]) -> None:
         self.values, self._sizes, self._anchored = values, sizes, anchored
         self.checks, self.assumptions = list[Term](), list[int]()
 
@@ -110,11 +111,11 @@ class Interpreter:
         if 0 in (shape := shape_at(first, self._sizes)) and not parts:
             return Term.empty(shape, dtype_for(traced(first)))
         found = self.checks, self.assumptions
-        call = AtenCall(
-            node.target, args, kwargs, shape, dtype_for(traced(first)), tuple(parts), *found, stays_in_range(node)
-        )
+        used = {number: (shape_at(x, self._sizes), dtype_for(traced(x))) for number, x in parts.items()}
+        call = AtenCall(node.target, args, kwargs, shape, dtype_for(traced(first)), used, *found, stays_in_range(node))
         if node.target in ANCHORS:
-            return dict.fromkeys(parts, self._anchored(call)) if parts else self._anchored(call)
+            made = self._anchored(call)
+            return dict.fromkeys(parts, made) if parts and isinstance(made, Term) else made
         if node.target in MEANINGS:
             return MEANINGS[node.target](call)
         graph, sizes, assumptions = _decomposed(call, traced(first).device)
@@ -132,7 +133,7 @@ def _decomposed(call: AtenCall, device: torch.device) -> _Decomposition:
     arguments = call.args, dict(call.kwargs)
     described = tree_map_only(Term, lambda x: (x.shape, x.dtype), arguments)
     extents = tuple(leaf for leaf in tree_leaves(described) if isinstance(leaf, Extent))
-    if (key := (repr((call.target, described, call.used, device)), extents)) not in _DECOMPOSED:
+    if (key := (repr((call.target, described, list(call.used), device)), extents)) not in _DECOMPOSED:
         _DECOMPOSED[key] = _traced(call, arguments, device, Scratchpad(extents))
     graph, sizes, _ = found = _DECOMPOSED[key]
     calls = [node for node in graph.nodes if node.op not in ("placeholder", "output")]

@@ -2,15 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from metasched.compute import reductions
 from metasched.compute.functions import cast, maximum, minimum, where
+from metasched.compute.tensor import placeholder
 from metasched.compute.value import Operand, Value, as_value
+from metasched.compute.workload import Workload
 from metasched.ir.dtype import FLOAT32, DType
+from metasched.ir.expr import ravel
 from metasched.ir.extent import larger
 from metasched.pytorch.aten.calls import AtenCall, Meaning, table
+from metasched.pytorch.aten.gradients import derived_gradients
+from metasched.pytorch.aten.indexing import inside
 from metasched.pytorch.aten.terms import Term, reduced
 from metasched.pytorch.nodes import Unsupported
 
@@ -23,6 +29,8 @@ class _Side(NamedTuple):
     end: Callable[[Value], Operand]  # a tap from here on is not in the window
     divisor: Callable[[Value], Operand]  # of an average
     dilation: int = 1
+    stride: int = 0  # these two only if the windows are evenly spaced
+    padding: int = 0
 
 
 def _fixed(call: AtenCall, rank: int) -> list[_Side]:
@@ -36,11 +44,11 @@ def _fixed(call: AtenCall, rank: int) -> list[_Side]:
         def count(i: Value) -> Value:
             return minimum(i * stride - padding + taps, size + margin) - maximum(i * stride - padding, -margin)
 
-        return _Side(taps, lambda i: i * stride - padding, lambda _: size, count, dilation)
+        return _Side(taps, lambda i: i * stride - padding, lambda _: size, count, dilation, stride, padding)
 
     kernel = each("kernel_size", [])
     settings = kernel, each("stride", kernel), each("padding", [0]), each("dilation", [1])
-    return list(map(side, call.args[0].shape[-rank:], *settings))
+    return list(map(side, call.given["self"].shape[-rank:], *settings))
 
 
 def _adaptive(call: AtenCall, rank: int) -> list[_Side]:
@@ -55,7 +63,7 @@ def _adaptive(call: AtenCall, rank: int) -> list[_Side]:
             reduce(larger, (end(i) - start(i) for i in range(results))), start, end, lambda i: end(i) - start(i)
         )
 
-    return list(map(side, call.args[0].shape[-rank:], call.shape[-rank:]))
+    return list(map(side, call.given["self"].shape[-rank:], call.shape[-rank:]))
 
 
 def _pooled(call: AtenCall, sides: list[_Side], reduction: Callable[..., Value], fill: float, source: Term) -> Term:
@@ -102,8 +110,35 @@ def _greatest(windows: Callable[[AtenCall, int], list[_Side]], rank: int, call: 
     return Term.of(call.shape, source.dtype, lambda *index: peak[index]), Term.of(call.shape, DType.INT64, position)
 
 
+def _average_gradient(windows: Callable[[AtenCall, int], list[_Side]], rank: int, call: AtenCall) -> Term:
+    gradient, like = call.args[:2]
+    order = gradient.order
+    source = placeholder([like.shape[dim] for dim in order], FLOAT32)
+    # It has the forward call's arguments, by the same names, after the gradient.
+    forward = replace(call, args=(gradient, Term.in_memory(source, like.shape, order, FLOAT32), *call.args[2:]))
+    mean = _average(windows, rank, replace(forward, shape=gradient.shape, dtype=FLOAT32)).stored(order, "mean")
+    (found,) = derived_gradients(Workload([source], [mean]), [0], [None, None, (gradient, order)])
+    return Term.in_memory(found, like.shape, order, call.dtype)
+
+
+def _greatest_gradient(rank: int, call: AtenCall) -> Term:
+    """Each pixel asks the few windows that cover it whether it has won there, so nothing is scattered."""
+    gradient, winners, first = call.args[0], call.given["indices"], len(call.shape) - rank
+    sides, sizes = _fixed(call, rank), call.shape[first:]
+
+    def element(*index: Value) -> Value:
+        pixel, back = index[first : len(call.shape)], index[len(call.shape) :]
+        at = [*index[:first], *((x + side.padding) // side.stride - n for side, x, n in zip(sides, pixel, back))]
+        place = cast(Value(ravel([x.expr for x in pixel], sizes)), DType.INT64)
+        return where(inside(at, gradient.shape), where(winners[at] == place, gradient[at], 0.0), 0.0)
+
+    covering = [(side.taps - 1) * side.dilation // side.stride + 1 for side in sides]
+    shares = Term.of([*call.shape, *covering], FLOAT32, element)
+    return call.shaped(reduced("gathered", FLOAT32, reductions.sum, shares, range(len(call.shape), len(shares.shape))))
+
+
 def _floats(call: AtenCall) -> Term:
-    source: Term = call.args[0]
+    source: Term = call.given["self"]
     if not source.dtype.is_float:
         raise Unsupported("it is of integers")
     return source
@@ -118,6 +153,9 @@ MEANINGS: dict[Any, Meaning] = table(
             ("_adaptive_avg_poolNd", _average, _adaptive),
             ("max_poolNd_with_indices", _greatest, _fixed),
             ("adaptive_max_poolNd", _greatest, _adaptive),
+            ("avg_poolNd_backward", _average_gradient, _fixed),
+            ("_adaptive_avg_poolNd_backward", _average_gradient, _adaptive),
         )
     }
+    | {f"max_pool{rank}d_with_indices_backward": partial(_greatest_gradient, rank) for rank in (2, 3)}
 )

@@ -18,7 +18,7 @@ from metasched.pytorch.aten.terms import Term, mapped, placed, reduced, reduced_
 
 Reduction = Callable[..., Value]
 _product = reductions.reducer(operator.mul, 1, "prod")
-_two_sums = reductions.reducer(lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 0), "sums")
+two_sums = reductions.reducer(lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 0), "sums")
 _SAMPLE = 256
 
 
@@ -90,7 +90,7 @@ def _in_one_pass(source: Term, dims: list[int]) -> tuple[Term, Term]:
     sample = Term.of(shape, FLOAT32, lambda *index: source[index] * share)
     rough = reduced("rough", FLOAT32, reductions.sum, sample, dims)
     distances = mapped("distance", FLOAT32, operator.sub, source, rough)
-    total, squares = reduced_together("moments", lambda x, axes: _two_sums((x, x * x), axes), distances, dims)
+    total, squares = reduced_together("moments", lambda x, axes: two_sums((x, x * x), axes), [distances], dims)
     shift = _averaged(total, distances, dims)
     spread = mapped("spread", FLOAT32, lambda all, x, y: maximum(all - x * y, 0), squares, total, shift)
     return mapped("mean", source.dtype, operator.add, rough, shift), spread
@@ -120,13 +120,17 @@ def _exponentials(source: Term, dims: list[int]) -> tuple[Term, Term, Term]:
     return weights, reduced("total", FLOAT32, reductions.sum, weights, dims), peak
 
 
-def softmax(source: Term, dims: list[int], dtype: DType, is_safe: bool) -> Term:
-    """PyTorch's decomposition divides each element. One that `is_safe` gives zeros for a row of -∞ alone."""
+def softmax_and_logsumexp(source: Term, dims: list[int], dtype: DType, is_safe: bool) -> tuple[Term, Term]:
+    """PyTorch's decomposition divides each element. If it `is_safe`, both are zeros for a row of -∞ alone."""
+
+    def logarithm(all: Value, most: Value) -> Value:
+        return where(most == -math.inf, 0.0, most + log(all)) if is_safe else most + log(all)
 
     def share(weight: Value, all: Value, most: Value) -> Value:
         return where(most == -math.inf, 0.0, weight * (1 / all)) if is_safe else weight * (1 / all)
 
-    return mapped("softmax", dtype, share, *_exponentials(source, dims))
+    weights, *statistics = _exponentials(source, dims)
+    return mapped("softmax", dtype, share, weights, *statistics), mapped("logsumexp", FLOAT32, logarithm, *statistics)
 
 
 def _logsumexp(call: AtenCall) -> Term:
@@ -141,7 +145,7 @@ def _logsumexp(call: AtenCall) -> Term:
 
 def _softmax(call: AtenCall) -> Term:
     source = _as(call.args[0], call.dtype) if call.name == "safe_softmax" else call.args[0]
-    return softmax(source, _dims(call), call.dtype, call.name == "safe_softmax")
+    return softmax_and_logsumexp(source, _dims(call), call.dtype, call.name == "safe_softmax")[0]
 
 
 MEANINGS: dict[Any, Meaning] = table(

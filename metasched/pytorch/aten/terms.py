@@ -51,6 +51,10 @@ class Term:
 
         return Term.of(shape, dtype, element)
 
+    @staticmethod
+    def row_major(tensor: Tensor) -> "Term":
+        return Term.in_memory(tensor, tensor.shape, tuple(range(len(tensor.shape))), tensor.dtype)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.extent for axis in self.axes)
@@ -152,20 +156,24 @@ def mapped(name: str, dtype: DType, function: Callable[..., Operand], *terms: Te
 
 def reduced(name: str, dtype: DType, reduction: Callable[..., Value], term: Term, dims: Sequence[int]) -> Term:
     """The dimensions stay, with one element each. `reduction` gets its axes in the order of `dims`."""
-    (result,) = reduced_together(name, lambda *given: [reduction(*given)], term, dims, dtype)
+    (result,) = reduced_together(name, lambda *given: [reduction(*given)], [term], dims, dtype)
     return result
 
 
 def reduced_together(
-    name: str, reduction: Callable[..., Sequence[Value]], term: Term, dims: Sequence[int], dtype: DType | None = None
+    name: str,
+    reduction: Callable[..., Sequence[Value]],
+    terms: Sequence[Term],
+    dims: Sequence[int],
+    dtype: DType | None = None,
 ) -> list[Term]:
-    """`reduced`, for a reduction that has several results."""
-    order = term.order
+    """`reduced`, for a reduction that has several results. It gets an element of each term, and then its axes."""
+    order = (term := terms[0]).order
     along = [reduce_axis(term.shape[dim]) for dim in dims] or [reduce_axis(1)]
     kept = [dim for dim in order if dim not in dims]
 
     def element(*index: Value) -> tuple[Value, ...]:
-        return tuple(reduction(term[placed([*index, *along], [*kept, *dims])], along))
+        return tuple(reduction(*(each[placed([*index, *along], [*kept, *dims])] for each in terms), along))
 
     shape = [1 if dim in dims else extent for dim, extent in enumerate(term.shape)]
     results = compute([term.shape[dim] for dim in kept], element, name)

@@ -1,0 +1,141 @@
+"""Training steps through the backend, called plainly, beside eager PyTorch and Inductor.
+
+python benchmarks/training.py --only llama,resnet50 --seconds 120    # needs a GPU, torchvision and transformers
+
+A step computes the loss and all gradients, in bfloat16. Inductor is timed both plainly and from a CUDA graph.
+Errors are those of each parameter's gradient against the same weights in float32, and the script fails if one of ours
+is over twice eager's. Dropout is off, so that all compute the same.
+"""
+
+import argparse
+import copy
+import statistics
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from models import WARM_UP, from_torchvision, kernels_of, plain_race, replayed
+from torch import nn
+
+from metasched.peers.racing import relative_error
+
+NOISE = 0.5  # a gradient of which eager gets less right is only rounding, as that of the keys' bias is
+
+
+class Classifier(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, images, labels):
+        return nn.functional.cross_entropy(self.model(images), labels)
+
+
+class LanguageModel(Classifier):
+    def forward(self, tokens):
+        logits = self.model(tokens, use_cache=False).logits
+        return nn.functional.cross_entropy(logits.float().flatten(0, 1), tokens.roll(-1, 1).flatten())
+
+
+def classifier(name, layout=torch.contiguous_format):
+    model, images = from_torchvision(name)[0].to(memory_format=layout), torch.randn(64, 3, 224, 224)
+    return Classifier(model), [images.to(memory_format=layout), torch.randint(1000, (64,))]
+
+
+def llama():
+    import transformers
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 4, "num_attention_heads": 16}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=32000))
+    return LanguageModel(model), [torch.randint(32000, (4, 2048))]
+
+
+def gpt2():
+    import transformers
+
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(attn_pdrop=0, embd_pdrop=0, resid_pdrop=0))
+    return LanguageModel(model), [torch.randint(50257, (8, 1024))]
+
+
+MODELS = {
+    "llama": llama,
+    "gpt2": gpt2,
+    "vit": partial(classifier, "vit_b_16"),
+    "resnet50": partial(classifier, "resnet50", torch.channels_last),
+}
+
+
+def step(call, model, *inputs):
+    return torch.autograd.grad(call(*inputs), list(model.parameters()))
+
+
+def peak_megabytes(call, inputs):
+    """Beyond what is held between steps."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call(*inputs)
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def errors_of(gradients, exact):
+    return torch.tensor([relative_error(x, y.double()) for x, y in zip(gradients, exact, strict=True)])
+
+
+def compared(name, options):
+    """Prints a model's figures. Gives the best peer's time over ours, and whether our errors are small enough."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with torch.device("cuda"):
+        model, inputs = MODELS[name]()
+    model, inputs = model.bfloat16().train(), [x.bfloat16() if x.is_floating_point() else x for x in inputs]
+    wide = copy.deepcopy(model).float()
+    exact = step(wide, wide, *(x.float() if x.is_floating_point() else x for x in inputs))
+    del wide
+    ours = {"db": options.folder / f"training_{name}.db", "report": print, "seconds": options.seconds}
+    calls = {"eager": model, "inductor": torch.compile(model, mode=options.mode)}
+    calls |= {"metasched": torch.compile(model, backend="metasched", options=ours)}
+    calls, errors, starts, peaks = {who: partial(step, call, model) for who, call in calls.items()}, {}, {}, {}
+    for who, call in calls.items():
+        start = time.monotonic()
+        call(*inputs)[0].cpu()
+        starts[who], errors[who] = time.monotonic() - start, errors_of(call(*inputs), exact)
+        peaks[who] = peak_megabytes(call, inputs)
+    for _ in range(WARM_UP):
+        calls["metasched"](*inputs)
+    times = plain_race(calls | {"graph": replayed(calls["inductor"], inputs)}, inputs)
+    own, is_telling = times.pop("metasched"), errors["eager"] < NOISE
+    worst = {who: (each / errors["eager"])[is_telling].max() for who, each in errors.items()}
+    print(f"{name}: Inductor from a CUDA graph {times['graph']:.0f} µs")
+    for who, call in calls.items():
+        counts, busy = kernels_of(call, inputs)
+        generated = sum(us for kernel, us in busy.items() if kernel.startswith("kernel_"))
+        print(
+            f"  {who:10} {times.get(who, own):7.0f} µs  peak {peaks[who]:6.0f} MB  errors up to {worst[who]:.2f} of"
+            f" eager's  first result in {starts[who]:5.1f} s  {counts.total()} kernels in {busy.total():.0f} µs,"
+            f" {generated / busy.total():.1%} generated"
+        )
+        for kernel, us in busy.most_common(options.profile):
+            print(f"    {counts[kernel]:5} in {us:8.1f} µs  {kernel[:120]}")
+    return min(times.values()) / own, worst["metasched"] <= 2
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", default=",".join(MODELS))
+    parser.add_argument("--seconds", type=float, default=120, help="of tuning for each model")
+    parser.add_argument("--mode", choices=["default", "max-autotune-no-cudagraphs"], help="Inductor's")
+    parser.add_argument("--folder", type=Path, default=Path(), help="for each model's own database")
+    parser.add_argument("--profile", type=int, default=0, metavar="N", help="list the N kernels that take longest")
+    options = parser.parse_args()
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    results = {name: compared(name, options) for name in options.only.split(",")}
+    ratios = [ratio for ratio, _ in results.values()]
+    print(f"the peer's time over ours: least {min(ratios):.3f}, geometric mean {statistics.geometric_mean(ratios):.3f}")
+    if wrong := [name for name, (_, is_right) in results.items() if not is_right]:
+        sys.exit(f"further from float32 than rounding explains: {', '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    main()
