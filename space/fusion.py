@@ -3,14 +3,16 @@
 from collections.abc import Callable, Collection, Sequence
 
 from metasched.compute.definition import COSTLY, follows_elementwise
+from metasched.errors import ScheduleError
 from metasched.ir.affine import affine
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, accesses, as_int, depth, variables, walk
 from metasched.schedule.schedule import Schedule
+from metasched.space.crossings import crossing
 from metasched.space.structure import is_streaming, streamed_operands
 from metasched.stages.state import Stage
 
 # Inlining copies expressions, and a chain of stages that each use a value twice would double at every link.
-_MAX_NODES, _MAX_DEPTH = 400, 100
+_MAX_NODES, _MAX_JOINED_NODES, _MAX_DEPTH = 400, 800, 100
 
 
 def inline_elementwise(sch: Schedule, stages: Sequence[Stage]) -> None:
@@ -20,6 +22,28 @@ def inline_elementwise(sch: Schedule, stages: Sequence[Stage]) -> None:
             may_inline = not sch.definition(consumer).reducer and _is_worth_inlining(sch, stage, consumer)
             if may_inline and not (_is_gathered(sch, stage, consumer) or _is_statistic(sch, stage, consumer)):
                 sch.inline(stage, consumer)
+
+
+def join_maps(sch: Schedule) -> None:
+    """Where nothing is reduced, outputs that read the same elements share a pass, as those of an optimizer do."""
+    if any(sch.definition(stage).reducer for stage in sch.known_stages):
+        return
+    hosts: list[Stage] = []
+    for stage in [x for x in sch.known_stages if sch.is_output(x) and not crossing(sch.definition(x))]:
+        if not any(_joins(sch, host, stage) for host in hosts):
+            hosts.append(stage)
+
+
+def _joins(sch: Schedule, host: Stage, stage: Stage) -> bool:
+    first, second = sch.definition(host), sch.definition(stage)
+    common = second.reads.intersection([*first.reads, *first.buffers])
+    if first.nodes + second.nodes > _MAX_JOINED_NODES or all(x.size != second.buffer.size for x in common):
+        return False
+    try:
+        sch.join_maps(host, stage)
+    except ScheduleError:
+        return False
+    return True
 
 
 def _is_statistic(sch: Schedule, stage: Stage, consumer: Stage) -> bool:

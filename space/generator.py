@@ -13,7 +13,7 @@ from metasched.schedule.trace import Instruction
 from metasched.space.classic import classic_tiling
 from metasched.space.cpu import cpu_tiling, nested_cpu_tiling
 from metasched.space.fallback import complete, fallback, sparse_variants
-from metasched.space.fusion import inline_elementwise, split_divided_axes
+from metasched.space.fusion import inline_elementwise, join_maps, split_divided_axes
 from metasched.space.hopper import hopper_tiling
 from metasched.space.nested_registers import nested_register_tiling
 from metasched.space.nested_tiles import nested_products
@@ -98,6 +98,7 @@ def sketches(workload: Workload, target: str | Target = "auto", rules: Rules = "
     """
     chosen, hardware, start = _listed(rules), resolve_target(target), Schedule(workload)
     inline_elementwise(start, start.stages())
+    join_maps(start)
     orders = [
         (repeats, *order) for repeats, each in recomputations(start, hardware) for order in row_orders(each, hardware)
     ]

@@ -26,7 +26,7 @@ from metasched.ir.expr import (
 )
 from metasched.ir.loads import surely_read
 from metasched.ir.stmt import SERIAL, UNROLLED, VECTORIZED, Body, For, If, Let, Stmt, Store
-from metasched.ir.trees import loop_nest, statements, substitute_body, transform, written
+from metasched.ir.trees import all_accesses, loop_nest, statements, substitute_body, transform, written
 
 _CPU_VECTOR_OPERATIONS = ("add", "sub", "mul", "div", "neg")
 
@@ -86,8 +86,8 @@ class _Vectorizer:
         return (If(all_of(self.at(guard, lane) for lane in reversed(range(self.lanes))), vectors, (self.scalar,)),)
 
     def body(self, body: Body) -> Body:
-        if len(body) == 1 and isinstance(store := body[0], Store) and (target := self.run(store.target)):
-            body = (Store(target, self.vector(store.value, TRUE)),)
+        if vectors := self.vector_stores(body):
+            body = vectors
         elif self.target.is_gpu and not any(buffer.scope == "shared" for buffer in self.changing):
             # Registers take no vectors, but what goes into them can still be loaded as one.
             simple = (
@@ -99,6 +99,35 @@ class _Vectorizer:
         else:
             raise _NotVectorizable
         return *(Let(var, load) for load, var in self.loaded.items()), *body
+
+    def vector_stores(self, body: Body) -> Body:
+        """Empty unless it only stores runs. A GPU takes several, if each lane reads only its own elements of them."""
+        targets = {x.target: self.run(x.target) for x in body if isinstance(x, Store)}
+        runs = {target: run for target, run in targets.items() if run}
+        is_own = all(x in runs and x.buffer.scope == "global" for x in all_accesses(body) if x.buffer in self.changing)
+        if self.target.is_gpu and is_own and len(runs) == len(self.changing) and (stores := self.on_old_values(body)):
+            return tuple(Store(runs[x.target], self.vector(x.value, TRUE)) for x in stores)
+        if len(body) == len(runs) == 1 and isinstance(store := body[0], Store):
+            return (Store(runs[store.target], self.vector(store.value, TRUE)),)
+        return ()
+
+    def on_old_values(self, body: Body) -> list[Store]:
+        """Its stores, with what they overwrite taken from vectors that are loaded first. Empty if that cannot be."""
+        stores, values, olds = dict[Expr, Store](), dict[Expr, Expr](), dict[Expr, Var]()
+        for stmt in body:
+            if not isinstance(stmt, Let | Store) or not stores.keys().isdisjoint(all_accesses((stmt,))):
+                return []
+            for read in (x for x in accesses(stmt.value) if x.buffer in self.changing and x not in values):
+                olds[self.run(read) or read] = vector = Var(f"{read.buffer.name}_lanes", read.dtype, self.lanes)
+                values[read] = op("lane", vector, self.lane)
+            if isinstance(stmt, Store):
+                stores[stmt.target] = Store(stmt.target, rewrite(stmt.value, values.get))
+            elif stmt.value in values:
+                values[stmt.var] = values[stmt.value]
+            else:
+                return []
+        self.loaded |= olds
+        return list(stores.values())
 
     def vector(self, expr: Expr, guard: Expr) -> Expr:
         """`expr` stands in a branch that is taken where `guard` holds."""

@@ -35,6 +35,8 @@ from metasched.space.structure import Contraction
 from metasched.workloads.gemm import matmul
 from metasched.workloads.registry import describe
 
+_LONGEST_TITLE = 16  # in calls; a longer one names each kind once
+
 
 class Subgraph(NamedTuple):
     """Some calls of a graph, and how their tensors lie."""
@@ -44,7 +46,7 @@ class Subgraph(NamedTuple):
     settings: list[Node]  # the inputs that are sizes
     outputs: dict[Node, Order | None]  # None: in whatever order suits the kernel
     is_chain: bool = False  # whether products among them feed another, so that none has its operands copied
-    updated: Node | None = None  # the input that its one output is written over
+    updated: tuple[Node, ...] = ()  # for each output, the input that it is written over
     rounded: Node | None = None  # a value that is a stage in its own dtype, in case it has to reach memory
 
 
@@ -85,8 +87,7 @@ class Translation:
         self.orders = [x.order if wanted is None else wanted for x, wanted in zip(terms, excerpt.outputs.values())]
         # An epilogue stores its elements where its product has them.
         own = [term.order for term in terms] if self._products else self.orders
-        old = values[excerpt.updated] if excerpt.updated else None
-        updated = old.lies_in(own[0]) if isinstance(old, Term) else None
+        updated = [values[old].lies_in(order) for old, order in zip(excerpt.updated, own)]
         if any(node.target is attention_gradients for node in excerpt.nodes):
             made = self._steps_apart(list(zip(terms, own)), excerpt.nodes)
         else:
@@ -139,7 +140,7 @@ class Translation:
         return tensor
 
     def _step(
-        self, results: list[tuple[Term, Order]], title: str, nodes: Sequence[Node] = (), updated: Buffer | None = None
+        self, results: list[tuple[Term, Order]], title: str, nodes: Sequence[Node] = (), updated: Sequence[Buffer] = ()
     ) -> list[int]:
         outputs: list[Tensor] = []
         for term, order in results:
@@ -149,7 +150,7 @@ class Translation:
         whole = *products, *known_by_form(tensors), *(outputs if updated else ())
         fixed = tensors_under(*(tensor.at() for tensor in whole))
         inputs = [tensor for tensor in dict.fromkeys([*fixed, *tensors]) if tensor.body is None]
-        updates = dict(zip(outputs, (x for x in inputs if x is updated)))
+        updates = {new: x for new, old in zip(outputs, updated) for x in inputs if x is old}
         workload = factored(Workload(inputs, outputs, title, math=liberties_of(nodes, tensors), updates=updates), fixed)
         if not products:
             largest = max((*workload.outputs, *workload.inputs), key=lambda tensor: tensor.size)
@@ -183,6 +184,7 @@ class Translation:
             first += [each for each in producers_of(node) if each not in first] if node in calls else []
         before = [name_of(node) for node in calls if node in first]
         after = [name_of(x) for x in calls if x not in first and not (self._heading and x is anchors[0])]
+        after = list(dict.fromkeys(after)) if len(after) > _LONGEST_TITLE else after
         title = " then ".join(filter(None, (self._heading, "+".join(["bias"] * self._has_bias + after))))
         return f"{title} after {'+'.join(before)}" if before else title
 

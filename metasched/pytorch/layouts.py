@@ -22,6 +22,7 @@ from metasched.pytorch.nodes import (
     dense_order,
     inserted,
     inverse,
+    is_pointwise,
     is_tensor,
     order_of,
     shape_at,
@@ -129,9 +130,8 @@ def for_any_strides(module: GraphModule) -> GraphModule:
 
 
 def _is_indifferent(node: Node) -> bool:
-    is_elementwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     return (
-        is_elementwise
+        is_pointwise(node)
         or is_mutation(node)
         or any(node.target in calls for calls in (MEANINGS, ANCHORS, [operator.getitem]))
     )

@@ -121,6 +121,10 @@ def is_aten(call: Any) -> bool:
     return isinstance(call, torch._ops.OpOverload) and call.namespace == "aten"
 
 
+def is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def is_repeatable(call: Any) -> bool:
     """Whether equal arguments give equal values."""
     return is_aten(call) and torch.Tag.nondeterministic_seeded not in call.tags and "empty" not in call.__name__

@@ -73,12 +73,13 @@ class SizedPiece(NamedTuple):
     launches: list[SizedStep]
     results: list[tuple[int, tuple[int, ...], Order]]  # an array, its shape, and how that gives PyTorch's dimensions
 
-    def empty_arrays(self, device: torch.device | str, updated: torch.Tensor | None = None) -> dict[int, torch.Tensor]:
-        """The first result is the input that is `updated`, as its kernel takes that."""
-        made, own = (pair for launch in self.launches for pair in launch.outputs.items()), self.results[0][0]
+    def empty_arrays(self, device: torch.device | str, updated: Sequence[torch.Tensor] = ()) -> dict[int, torch.Tensor]:
+        """The first results are the inputs that are `updated`, as their kernels take those."""
+        made = (pair for launch in self.launches for pair in launch.outputs.items())
+        given = {number: tensor for (number, *_), tensor in zip(self.results, updated)}
         return {
-            number: updated.view(x.shape)
-            if updated is not None and number == own
+            number: given[number].view(x.shape)
+            if number in given
             else torch.empty(x.shape, dtype=torch_dtype(x.dtype), device=device)
             for number, x in made
         }
@@ -100,7 +101,7 @@ class Piece:
         self.device, self._count = self.place.type, len(excerpt.inputs) + len(excerpt.settings)
         self._shapes = list(map(shape_of, excerpt.outputs))
         original, copies = extracted(excerpt.nodes, [*excerpt.inputs, *excerpt.settings], excerpt.outputs)
-        self.updated = excerpt.updated and list(excerpt.inputs).index(excerpt.updated)  # among its arguments
+        self.updated = list(map(list(excerpt.inputs).index, excerpt.updated))  # among its arguments
         for update in excerpt.outputs if excerpt.updated else ():
             copies[update].target = in_place_version(update)
         self._original, self._dtypes = for_any_strides(original), [traced(x).dtype for x in excerpt.inputs]
@@ -151,7 +152,7 @@ class Piece:
                     self._translations[values] = Translation(excerpt, tuned_at[values])
         read = {number for each in self._translations.values() for step in each.steps for number in step.reads}
         orders = enumerate(excerpt.inputs.values())
-        self.arguments = [(n, Arrangement(order)) for n, order in orders if n in read or n == self.updated]
+        self.arguments = [(n, Arrangement(order)) for n, order in orders if n in read or n in self.updated]
         self.orders, self.is_checked = at_first.orders, len(at_first.results) > len(self._shapes)
 
     def use(self, kernels: Mapping[str, Kernel | str]) -> None:
@@ -240,7 +241,7 @@ class Piece:
 
     def _arrays(self, program: SizedPiece, inputs: Sequence[Any]) -> dict[int, torch.Tensor]:
         arrays = {number: how.arranged(inputs[number]) for number, how in self.arguments}
-        return arrays | program.empty_arrays(self.place, None if self.updated is None else arrays[self.updated])
+        return arrays | program.empty_arrays(self.place, [arrays[at] for at in self.updated])
 
     def _as_in_a_run(self, program: SizedPiece, inputs: Sequence[Any]) -> trials.Function:
         """On a CPU, the Python around a call would count as the kernel's own time."""
@@ -260,8 +261,9 @@ class Piece:
             operands = [arrays[number].view(tensor.shape) for number, tensor in zip(reads, tensors)]
             call(operands, [arrays[number] for number in outputs])
         results = program.restored(arrays)
-        if self.updated is not None and not dict(self.arguments)[self.updated].fits(inputs[self.updated]):
-            inputs[self.updated].copy_(results[0])
+        for at, result in zip(self.updated, results):
+            if not dict(self.arguments)[at].fits(inputs[at]):
+                inputs[at].copy_(result)
         return results
 
     def _sparing(self, function: trials.Function) -> trials.Function:
@@ -269,7 +271,7 @@ class Piece:
 
     def _with_copy(self, inputs: Sequence[Any]) -> list[Any]:
         """A trial must not change what the piece updates."""
-        return [each.clone() if number == self.updated else each for number, each in enumerate(inputs)]
+        return [each.clone() if number in self.updated else each for number, each in enumerate(inputs)]
 
     def _replaced(self, *inputs: Any) -> list[torch.Tensor]:
         return list(map(laid_out, self._original.forward(*inputs), self.orders))

@@ -56,8 +56,8 @@ class _Layout:
             node for node in graph.nodes if node.op == "call_function" and node.target is not require_in_range
         ):
             if piece := pieces.get(node):
-                own = [how.arranged(self.values[node.args[at]]) for at, how in piece.arguments if at == piece.updated]
-                self.results[node] = piece.fixed.empty_arrays("meta", *own)
+                own = [dict(piece.arguments)[at].arranged(self.values[node.args[at]]) for at in piece.updated]
+                self.results[node] = piece.fixed.empty_arrays("meta", own)
                 self.updated += own
             self.values[node] = piece.fixed.restored(self.results[node]) if piece else simulated(node, self.values)
         self.outputs = [self.values[node] for node in graph.output_node().args[0]]

@@ -5,6 +5,7 @@ import operator
 import torch
 from torch.fx import Graph, Node
 
+from metasched.pytorch.foreach import separate_foreach
 from metasched.pytorch.gates import separate_gates
 from metasched.pytorch.nodes import Shape, arguments_of, aten, inserted, is_float_tensor, results_of, shape_of, traced
 from metasched.pytorch.repeats import merge_repeats
@@ -16,6 +17,7 @@ _PRODUCTS = aten.convolution.default, aten.mm.default, aten.addmm.default
 
 
 def prepare(graph: Graph) -> None:
+    separate_foreach(graph)
     for node in list(graph.nodes):
         if node.target in (aten.view.default, aten._unsafe_view.default):  # what they view may get other strides
             with graph.inserting_before(node):

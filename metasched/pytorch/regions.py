@@ -5,7 +5,7 @@ call its producers. This decides speed alone: the translation of any set of call
 of its last call, so none of its values may be needed elsewhere before that.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -30,7 +30,9 @@ from metasched.pytorch.flow import (
     values_of,
     viewed,
 )
-from metasched.pytorch.nodes import Sizes, aten, reason_of, shape_at, traced, traced_order
+from metasched.pytorch.foreach import number_on
+from metasched.pytorch.mutations import updated_together
+from metasched.pytorch.nodes import Sizes, aten, is_tensor, reason_of, shape_at, shape_of, traced, traced_order
 from metasched.pytorch.routing import beside, gathers_before, goes_on
 from metasched.pytorch.short_rows import reduces_rows
 from metasched.pytorch.traits import Traits, check_in_graph, signature_of, traits_of
@@ -52,19 +54,19 @@ class Partition:
     """`refused` says why a call is in no region, unless no call of its kind ever is."""
 
     def __init__(self, graph: Graph, sizes: Sizes, in_place: Collection[Node] = (), trains: bool = False) -> None:
-        """Each call that may be done `in_place` is the last of its region.
+        """Calls that may be done `in_place` are the last of their region.
 
         Where a graph `trains`, an epilogue goes on past values that are saved, or that several gradients read.
         """
-        self._trains = trains
+        self._trains, self._in_place = trains, in_place
         self.regions, self.refused, self.traits = list[Region](), dict[Node, str](), dict[Node, Traits]()
         self._sizes, self._place = sizes, {node: place for place, node in enumerate(graph.nodes)}
-        # Each region makes again what is made of nothing, or only widens what was saved.
+        # Each region makes again what is made of nothing, is one number from inputs, or only widens what was saved.
         self._constants: set[Node] = set()
         self._read_traits([node for node in graph.nodes if is_known(node) and not is_view(node)])
-        self._free, self._places = set(self.traits), dict[Node, list[Collection[Node]]]()
+        self._free, self._places = set(self.traits), dict[Node, list[Sequence[Node]]]()
         anchors = [node for node, traits in self.traits.items() if traits.anchor]
-        self._in_place, self._lies = in_place, dict[Node, torch.Tensor]()  # how the values of epilogues would lie
+        self._lies = dict[Node, torch.Tensor]()  # how the values of epilogues would lie
         self._free -= set(in_place)
         for node in self._unclaimed(x for x in self.traits if x.target in SORTS):
             self._claim(node, [node])
@@ -76,8 +78,8 @@ class Partition:
         for node in self._unclaimed(anchors):
             calls = self._with_epilogue(node)
             self._claim(node, [*calls, *(x for call in calls for x in decoding_of(call, self.traits, self._claimable))])
-        for node in filter(self.traits.__contains__, in_place):
-            self._claim(node, [node])
+        for group in updated_together(filter(self.traits.__contains__, in_place), self._is_free_map):
+            self._claim(group[-1], group)
         for node in self._unclaimed(node for node, traits in self.traits.items() if traits.rows):
             self._claim(node, self._with_consumers(node))
         for node in self._unclaimed(reversed(self.traits)):
@@ -96,6 +98,10 @@ class Partition:
         """Its values that others read."""
         values = (value for call in self._owned(region) for value in values_of(call))
         return [x for x in values if any(self._lacks(reader, maker_of(x)) for reader, _ in reads_of(x))]
+
+    def homes_of(self, call: Node) -> list[Sequence[Node]]:
+        """The calls of each region that makes it."""
+        return self._places.get(call, [])
 
     def _readers_of(self, region: Region) -> tuple[Node, list[Region]] | None:
         """Its one result and the regions that read that, if all its readers are in some."""
@@ -151,12 +157,24 @@ class Partition:
                 self.traits[node] = traits = known[signature]
                 if not (has_data or traits.anchor or traits.rows or traits.is_costly):
                     of_nothing.add(node)
-                if node in of_nothing or (self._trains and _widens(node) and producers_of(node)[0].op == "placeholder"):
+                is_widened = self._trains and _widens(node) and producers_of(node)[0].op == "placeholder"
+                if node in of_nothing or is_widened or self._is_number(node):
                     self._constants.add(node)
             except UnknownCall:
                 pass
             except Exception as error:
                 self.refused[node] = reason_of(error)
+
+    def _is_number(self, node: Node) -> bool:
+        """Whether it is a float of no dimensions that comes of such inputs, as an optimizer's corrections do."""
+        is_float = is_tensor(node) and traced(node).is_floating_point() and not shape_of(node)
+        are_known = all(
+            x in self._constants or x.op == "placeholder" or x.target is number_on for x in producers_of(node)
+        )
+        return is_float and are_known and self.traits[node].is_elementwise and node not in self._in_place
+
+    def _is_free_map(self, node: Node) -> bool:
+        return node in self._free and self.traits[node].is_elementwise and not self.traits[node].anchor
 
     def _claimable(self, node: Node) -> bool:
         return node in self._free or node in self._constants
@@ -280,7 +298,8 @@ class Partition:
         """A product's factors are read from memory, so only what its epilogue reads can join it."""
         calls, anchors = list(grown), [call for call in grown if self.traits[call].anchor]
         seen = {*calls, *(source_of(x, calls) for anchor in anchors for x in factors_of(anchor))}
-        while len(calls) < _MOST_CALLS and (waiting := {x for call in calls for x in producers_of(call)} - seen):
+        most = _MOST_CALLS * (len(grown) if grown[0] in self._in_place else 1)
+        while len(calls) < most and (waiting := {x for call in calls for x in producers_of(call)} - seen):
             seen.add(node := max(waiting, key=self._place.__getitem__))
             if node in self._constants or (node in self._free and self._is_worth_taking(node, calls, bool(anchors))):
                 calls.append(node)
@@ -302,7 +321,7 @@ class Partition:
             return traits.rows in rows and len(rows) < _MOST_REDUCTIONS and self._waits(node, calls)
         if set(readers) <= set(calls):
             return not traits.is_costly or all(self.traits[x].size < _MOST_REPEATS * traits.size for x in readers)
-        if calls[0] in self._in_place:  # which has only one result
+        if calls[0] in self._in_place:  # which has no other results
             return False
         # As the sum of a residual before a norm, which is then a second result.
         return traits.is_elementwise and any(traits.size == size for size, _ in rows) and self._waits(node, calls)

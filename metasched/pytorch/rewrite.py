@@ -58,7 +58,7 @@ class Rewrite:
         for region in self._partition.regions:
             excerpt = layouts.excerpt(region, self._partition.outputs_of(region))
             if self._may_update(region, excerpt):
-                excerpt = excerpt._replace(updated=region.calls[-1].args[0])
+                excerpt = excerpt._replace(updated=tuple(new.args[0] for new in excerpt.outputs))
             if (signature := _signature(excerpt)) not in pieces:
                 pieces[signature] = Piece(excerpt, sizes, samples)
             self._uses.append(_Use(region, excerpt, pieces[signature]))
@@ -68,13 +68,13 @@ class Rewrite:
 
     def _may_update(self, region: Region, excerpt: Subgraph) -> bool:
         """A region runs in the place of its last call, which for no reader of the old values may be later."""
-        new = region.calls[-1]
-        if new not in self._writes or excerpt.outputs != {new: excerpt.inputs.get(new.args[0], ())}:
+        olds = {new: new.args[0] for new in region.calls if new in self._writes}
+        if not olds or excerpt.outputs != {new: excerpt.inputs.get(old, ()) for new, old in olds.items()}:
             return False
-        aliases = aliases_of(new.args[0])
-        readers = {user for alias in aliases for user in alias.users if not may_alias(user)}
-        others = (each for each in self._partition.regions if each is not region and readers.intersection(each.calls))
-        return excerpt.inputs.keys().isdisjoint(aliases[1:]) and all(each.calls[-1] < new for each in others)
+        views = [alias for old in olds.values() for alias in aliases_of(old)[1:]]
+        readers = (user for x in (*olds.values(), *views) for user in x.users if not may_alias(user))
+        ends = (calls[-1] for reader in readers for calls in self._partition.homes_of(reader))
+        return excerpt.inputs.keys().isdisjoint(views) and not any(end > region.calls[-1] for end in ends)
 
     @property
     def pieces(self) -> list[Piece]:
@@ -86,7 +86,7 @@ class Rewrite:
         failed = [use for use in self._uses if use.piece.failure]
         reasons = self._partition.refused | {use.region.seed: use.piece.failure for use in failed}
         lost = {call for use in failed for call in use.region.calls}
-        done = {self._writes[use.region.calls[-1]] for use in self._uses if use.excerpt.updated}
+        done = {self._writes[new] for use in self._uses if use.excerpt.updated for new in use.excerpt.outputs}
         calls = [x for x in self._calls if x in lost or not (x in self._partition.traits or x in done)]
         return Counter(f"{name_of(x)} ({reasons[x]})" if x in reasons else name_of(x) for x in calls)
 
@@ -113,10 +113,10 @@ class Rewrite:
                 _, excerpt, piece = uses[node]
                 arguments = [*map(copied, (*excerpt.inputs, *excerpt.settings))]
                 call = inserted(graph, None, piece.run, *arguments, *(_value_of(x, graph) for x in piece.symbols))
-                if excerpt.updated:
-                    copies[node] = copies[self._writes[node]] = copied(excerpt.updated)
-                    done.add(self._writes[node])
-                else:
+                for new, old in zip(excerpt.outputs, excerpt.updated):
+                    copies[new] = copies[self._writes[new]] = copied(old)
+                    done.add(self._writes[new])
+                if not excerpt.updated:
                     outputs = enumerate(excerpt.outputs)
                     copies |= {x: inserted(graph, traced(x), operator.getitem, call, n) for n, x in outputs}
                 if piece.is_checked:
@@ -128,7 +128,7 @@ class Rewrite:
             ):  # a view is made when it is needed
                 copied(node)
         update_in_place(graph)
-        updates = [call for call, piece in calls.items() if piece.updated is not None]
+        updates = {call for call, piece in calls.items() if piece.updated}
         exits = [node for node in graph.nodes if is_mutation(node) or node in updates or node.op == "output"]
         for flag in flags:  # what comes of a bad index must not reach an input
             with graph.inserting_before(next(node for node in exits if node > flag)):
@@ -155,9 +155,7 @@ def _signature(excerpt: Subgraph) -> str:
     inputs = [(shape_of(x), traced(x).dtype, traced(x).device, order) for x, order in excerpt.inputs.items()]
     calls = [(x.target, map_arg((x.args, x.kwargs), numbers.__getitem__), stays_in_range(x)) for x in excerpt.nodes]
     outputs = [(numbers[node], traced(node).stride(), order) for node, order in excerpt.outputs.items()]
-    return repr(
-        (inputs, [extent_of(traced(node)) for node in excerpt.settings], calls, outputs, numbers.get(excerpt.updated))
-    )
+    return repr((inputs, [extent_of(traced(x)) for x in excerpt.settings], calls, outputs, bool(excerpt.updated)))
 
 
 def _computes(node: Node) -> bool:

@@ -92,12 +92,12 @@ def join_runs(graph: Graph, calls: Mapping[Node, Piece], ends: Collection[Node] 
             if any(end in members for end in ends) or not _can_follow(node, piece, members, pieces):
                 close(node)
             value = piece.fixed.restored(piece.fixed.empty_arrays("meta"))
-            changing.update(() if piece.updated is None else aliases_of(node.args[piece.updated]))
+            changing.update(alias for at in piece.updated for alias in aliases_of(node.args[at]))
         elif node.target is require_in_range and all(flag in members for flag in node.args):
             value = []
         elif not (reads_run and _may_be_view(node) and (value := _view_of_member(node, members)) is not None):
             # An open run would be launched after a write, or after the read of what it is to change.
-            writes = is_mutation(node) or (node in calls and calls[node].updated is not None)
+            writes = is_mutation(node) or (node in calls and calls[node].updated)
             is_early = node not in changing and not changing.isdisjoint(node.all_input_nodes)
             if reads_run or writes or is_early or node.op == "output":
                 close(node)

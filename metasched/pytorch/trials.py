@@ -3,6 +3,7 @@
 The tuner has checked each kernel against its definition. This catches a definition that is not what the calls mean.
 """
 
+import operator
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -59,7 +60,7 @@ class Trial(NamedTuple):
     theirs: Function
     device: torch.device
     has_flag: bool  # whether our last result says that all indices were in range
-    updated: int | None = None  # the input that the first result is a new version of
+    updated: Sequence[int] = ()  # the inputs that the first results are new versions of
 
     def checked(self, inputs: Sequence[Any], limit: float, may_redraw: bool) -> bool:
         """False if these inputs cannot tell. Random floats are tried too, since a warm-up often has zeros."""
@@ -97,10 +98,8 @@ class Trial(NamedTuple):
 
     def _telling(self, inputs: Sequence[Any], ours: Results, theirs: Results) -> Callable[[Results], Results]:
         """Picks the elements of an update that either side changed. The others would drown their errors and sizes."""
-        if self.updated is None:
-            return lambda results: results
-        changed = (ours[0] != inputs[self.updated]) | (theirs[0] != inputs[self.updated])
-        return lambda results: [results[0][changed], *results[1:]]
+        changed = [(own != inputs[at]) | (other != inputs[at]) for at, own, other in zip(self.updated, ours, theirs)]
+        return lambda results: [*map(operator.getitem, results, changed), *results[len(changed) :]]
 
     def _compared(self, inputs: Sequence[Any], limit: float) -> bool:
         if not (found := self._in_range(inputs)):

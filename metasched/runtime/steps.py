@@ -136,7 +136,8 @@ def _is_independent(step: Step, group: Sequence[Step]) -> bool:
 def _suits(step: Step, group: Sequence[Step]) -> bool:
     """Every block of a bundle gets the threads and the shared memory of its largest member.
 
-    That costs nothing if all blocks still run at once. Otherwise they must be alike, and have an input in common.
+    That costs nothing if all blocks still run at once. Otherwise they must be alike, and have an input in common or
+    each update tensors of its own, as an optimizer's many kernels do.
     """
     first, launches = group[0].member, [each.launch for each in (*group, step)]
     if not first.is_linkable or first.heading["qualifiers"] != step.member.heading["qualifiers"]:
@@ -152,7 +153,8 @@ def _suits(step: Step, group: Sequence[Step]) -> bool:
         return True
     has_few_spare = sum(x.blocks * (threads - _MOST_WASTE * x.threads) for x in launches) <= 0
     fits = shared_bytes <= max(_MOST_WASTE * min(x.shared_bytes for x in launches), _FREE_SHARED_BYTES)
-    return has_few_spare and fits and not step.reads.isdisjoint(group[0].reads)
+    are_updates = all(each.function._signature.in_place for each in (group[0], step))
+    return has_few_spare and fits and (are_updates or not step.reads.isdisjoint(group[0].reads))
 
 
 def _bundle(group: Sequence[Step]) -> Step:

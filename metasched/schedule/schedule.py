@@ -20,8 +20,8 @@ from metasched.schedule.recomputation import RecomputationPrimitives
 from metasched.schedule.recorder import Decision
 from metasched.schedule.rows import RowPrimitives
 from metasched.schedule.sampling import SamplingPrimitives
-from metasched.schedule.stages import StagePrimitives
 from metasched.schedule.trace import Trace
+from metasched.schedule.tuples import TuplePrimitives
 from metasched.stages.effects import is_start_of
 from metasched.stages.state import Stage
 from metasched.stages.tree import KernelTree, kernel_of, kernels_of, member_of
@@ -30,7 +30,7 @@ from metasched.stages.tree import KernelTree, kernel_of, kernels_of, member_of
 class Schedule(
     SamplingPrimitives,
     LoopPrimitives,
-    StagePrimitives,
+    TuplePrimitives,
     AlgebraPrimitives,
     RecomputationPrimitives,
     RowPrimitives,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
-from metasched.compute.definition import Axis, Definition, follows_elementwise, joined
+from metasched.compute.definition import Axis, Definition
 from metasched.hardware.resources import round_up
 from metasched.ir.affine import affine
 from metasched.ir.dtype import FLOAT32, DType
@@ -14,7 +14,6 @@ from metasched.ir.expr import (
     ZERO,
     Access,
     Buffer,
-    Const,
     Expr,
     Op,
     Var,
@@ -30,16 +29,13 @@ from metasched.ir.expr import (
     walk,
     zero,
 )
-from metasched.ir.extent import at_most, ceil_div
+from metasched.ir.extent import ceil_div
 from metasched.ir.ranges import Ranges
-from metasched.ir.reducer import sums_reducer
 from metasched.ir.simplify import simplify
 from metasched.schedule.recorder import Recorder, primitive, remembered
 from metasched.stages.effects import is_start_of
 from metasched.stages.sharing import same_places
-from metasched.stages.state import Choice, Illegal, Loop, Nest, Stage, positive, value_of, whole_loops
-
-_MOST_RESULTS = 4
+from metasched.stages.state import Choice, Illegal, Nest, Stage, positive, value_of, whole_loops
 
 _Reindex = Callable[[Sequence[Expr], Ranges], Sequence[Expr]]
 
@@ -131,7 +127,7 @@ class StagePrimitives(Recorder):
         nest = self._state.nest(stage)
         if nest.attach or nest.update or operand_at(nest, operand).buffer.scope != "global":
             raise Illegal("only a stage that is not attached can cache, and only from global memory")
-        nest.definition, made = _with_cached_read(nest.definition, operand, _scope(scope), gather, widen, whole)
+        nest.definition, made = _with_cached_read(nest.definition, operand, checked_scope(scope), gather, widen, whole)
         copy = Nest.of(made)
         self._state.insert(copy, nest, after=False)
         return copy.stage
@@ -169,71 +165,11 @@ class StagePrimitives(Recorder):
             raise Illegal(f"{stage.name} is attached, is a scatter, or does not write to global memory")
         if len(nest.definition.buffers) > 1:
             raise Illegal(f"{stage.name} has several results, which it always accumulates locally")
-        nest.definition, made = _with_cached_write(nest.definition, _scope(scope))
+        nest.definition, made = _with_cached_write(nest.definition, checked_scope(scope))
         write_back = Nest.of(made)
         write_back.stage.name = nest.buffer.name
         self._state.insert(write_back, nest, after=True)
         return write_back.stage
-
-    @primitive
-    def unroll_results(self, loop: Loop) -> Stage:
-        """Adds a stage with a result for each value of an elementwise stage's short axis, and gives it.
-
-        The old stage then only moves those into place, which the stores of a small one do in its stead.
-        """
-        nest = self._state.owner(loop)
-        whole, along = nest.definition, loop.digits[0].axis
-        if whole.reducer or len(whole.buffers) > 1 or not self._state.is_untouched(nest):
-            raise Illegal(f"{nest.stage.name} must be elementwise, with one result, and unscheduled")
-        if not (at_most(along.extent, _MOST_RESULTS) and along.extent > 1):
-            raise Illegal(f"the axis must have 2 to {_MOST_RESULTS} elements")
-        own = {x: Axis(x.name, extent=x.extent) for x in whole.axes if x is not along}
-        axes, ranges = tuple(own.values()), Ranges.of_extents({axis: axis.extent for axis in own.values()})
-        places = (dict[Var, Expr](own.items()) | {along: Const(n)} for n in range(along.extent))
-        values = [simplify(substitute(whole.body, each), ranges) for each in places]
-        shape, name = tuple(axis.extent for axis in axes), whole.buffer.name
-        buffers = tuple(Buffer(f"{name}_{n}", shape, whole.buffer.dtype) for n in range(along.extent))
-        body: Expr = buffers[-1].at(*own)
-        for n in reversed(range(along.extent - 1)):
-            body = op("select", op("le", along, n), buffers[n].at(*own), body)
-        nest.definition = replace(whole, body=body)
-        self._state.insert(added := Nest.of(Definition(buffers, axes, axes, joined(values))), nest, after=False)
-        return added.stage
-
-    @primitive
-    def join_sums(self, stage: Stage, other: Stage, scope: str) -> Stage:
-        """Makes `stage` compute the sum of `other` too, so that an operand of both is read once.
-
-        Both accumulate in `scope`. It gives the one elementwise stage that reads them, which is then to be attached.
-        """
-        nest, joining = self._state.nest(stage), self._state.nest(other)
-        first, second, readers = nest.definition, joining.definition, self._state.consumers(nest)
-        if nest is joining or not all(x.definition.factors and self._state.is_untouched(x) for x in (nest, joining)):
-            raise Illegal("it needs two sums of products, whose loops are not yet scheduled")
-        renamed = dict[Var, Expr](zip(second.axes, first.axes))
-        kinds = [
-            (x.buffer.dtype, x.buffer.scope, [(axis.extent, axis.reduces) for axis in x.axes]) for x in (first, second)
-        ]
-        if kinds[0] != kinds[1] or tuple(substitute(index, renamed) for index in second.indices) != first.indices:
-            raise Illegal(f"{stage.name} and {other.name} must have the same axes and dtype")
-        results = first.buffer, second.buffer
-        if (
-            len(readers) != 1
-            or readers != self._state.consumers(joining)
-            or any(buffer in self.workload.outputs for buffer in results)
-            or not all(follows_elementwise(readers[0].definition, buffer) for buffer in results)
-            or len({read.indices for read in readers[0].definition.operands if read.buffer in results}) != 1
-        ):
-            raise Illegal("the results must be read only by one elementwise stage, both at the same place")
-        moved = {
-            buffer: Buffer(f"{buffer.name}_{scope}", buffer.shape, buffer.dtype, _scope(scope)) for buffer in results
-        }
-        self._redirect(nest, moved)
-        body, reducer = joined([first.body, substitute(second.body, renamed)]), sums_reducer([first.buffer.dtype] * 2)
-        nest.definition = replace(first, buffers=tuple(moved.values()), body=body, reducer=reducer)
-        del self._state.nests[other], self._state.nests[stage]
-        self._state.insert(nest, readers[0], after=False)
-        return readers[0].stage
 
     @primitive
     def transform_layout(self, stage: Stage, order: Sequence[int]) -> None:
@@ -379,7 +315,7 @@ def guarded(node: Expr, ranges: Ranges) -> Expr | None:
     return None if guard == TRUE else op("select", guard, node, zero(node.dtype))
 
 
-def _scope(scope: str) -> str:
+def checked_scope(scope: str) -> str:
     if scope not in SCOPES:
         raise Illegal(f"the scope must be one of {', '.join(SCOPES)}, not {scope!r}")
     return scope

@@ -70,7 +70,7 @@ def shifted(cache, other, new):
         (returned, 0),
         (swapped, 0),
         (counted, 0),
-        (crossed, 1),
+        (crossed, 0),
         (shifted, 0),
     ],
 )

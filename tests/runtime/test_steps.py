@@ -65,6 +65,17 @@ def test_large_kernels_share_a_launch_only_if_they_are_alike_and_share_an_input(
     assert sizes([step(0, 1, 2, **large), step(0, 3, 4, **wide)]) == [1, 1]
 
 
+def test_large_updates_of_tensors_of_their_own_share_launches():
+    old, slope = ms.placeholder(2**22), ms.placeholder(2**22)
+    new = ms.compute(2**22, lambda i: old[i] - slope[i])
+    for updates, expected in ({new: old}, 2), ({}, 40):
+        workload = ms.Workload([old, slope], [new], updates=updates)
+        source = generate(ms.sketches(workload, HOPPER)[0].sample(0).program(), HOPPER)
+        function = ms.Function(Signature.of(workload), HOPPER, source)
+        steps = [x for n in range(40) for x in steps_of(function, [Place(n), Place(40 + n), Place(n)])]
+        assert len(with_bundles(steps)) == expected
+
+
 def test_libraries_cpus_and_aliases_stay_apart():
     assert len(with_bundles([step(0, 1, 2, decisions=()), step(0, 3, 4), step(0, 5, 6, decisions=())])) == 3
     assert sizes([step(0, 1, 2, target=CPU), step(0, 3, 4, target=CPU)]) == [1, 1]

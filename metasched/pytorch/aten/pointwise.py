@@ -160,6 +160,7 @@ _SMOOTH: dict[str, Function] = {
     "prims::div": _of_floats(operator.truediv),
     "pow.Tensor_Scalar": _power,
     "pow.Tensor_Tensor pow.Scalar prims::pow": _of_floats(operator.pow),
+    "prims::fma": lambda x, y, z: as_value(x) * y + z,
     "neg prims::neg": operator.neg,
     "reciprocal prims::reciprocal": lambda x: 1 / x,
     "clamp clamp.Tensor clamp_min": _clamp,

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from functorch.compile import min_cut_rematerialization_partition
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from metasched.pytorch.nodes import dense_order
+from metasched.pytorch.nodes import dense_order, is_pointwise
 from metasched.pytorch.repeats import is_mutation, may_alias
 from metasched.pytorch.training.attention import attention_gradients, shorten_attention_gradients
 from metasched.pytorch.training.losses import rewrite_cross_entropies
@@ -62,4 +61,4 @@ def _hoist_elementwise(graph: Graph) -> None:
 
 
 def _is_light(node: Node) -> bool:
-    return may_alias(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return may_alias(node) or is_pointwise(node)
