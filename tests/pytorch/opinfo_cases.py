@@ -12,6 +12,7 @@ from tests.support import SCALE
 
 # Of the largest element. Eager rounds between calls, where a kernel does not.
 LIMITS = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+OPTIONS = {"db": None, "report": None}
 # Some case of each of these must run a kernel.
 FUNCTIONAL = """
     adaptive_avg_pool2d avg_pool3d batch_norm conv1d conv2d conv3d conv_transpose2d cross_entropy embedding group_norm
@@ -27,6 +28,7 @@ OPS = {
     and not getattr(op, "has_nondeterministic_output", False)
     and not any(word in op.name for word in ("empty", "jiterator", "sparse"))  # any values, a GPU, no strides
 }
+DIFFERENTIABLE = [name for name, op in OPS.items() if op.supports_autograd]
 ELEMENTWISE = [name for name, op in OPS.items() if isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo)]
 
 # A wrong translation would be caught by its trial, with a warning.
@@ -37,10 +39,11 @@ def some(names, count):
     return random.Random(0).sample(list(names), min(count * SCALE, len(names)))
 
 
-def samples_of(op):
+def samples_of(op, needs_gradients=False):
     """Shuffled, with a dtype each. Some have gaps between their elements."""
     choices = random.Random(op.full_name)
-    samples = [x for dtype in LIMITS if dtype in op.supported_dtypes("cpu") for x in op.sample_inputs("cpu", dtype)]
+    dtypes = op.supported_backward_dtypes("cpu") if needs_gradients else op.supported_dtypes("cpu")
+    samples = [x for dtype in LIMITS if dtype in dtypes for x in op.sample_inputs("cpu", dtype, needs_gradients)]
     choices.shuffle(samples)
     return (sample.noncontiguous() if choices.random() < 0.25 else sample for sample in samples)
 
@@ -49,9 +52,18 @@ def run(function, sample, backend=None):
     torch.compiler.reset()
     torch.manual_seed(0)
     if backend:
-        options = {"db": None, "report": None} if backend == "metasched" else None
+        options = OPTIONS if backend == "metasched" else None
         function = torch.compile(function, backend=backend, options=options, dynamic=False)
-    return tree_leaves(function(sample.input, *sample.args, **sample.kwargs))
+    results = tree_leaves(function(sample.input, *sample.args, **sample.kwargs))
+    return results + gradients_of(results, tree_leaves((sample.input, sample.args, sample.kwargs)))
+
+
+def gradients_of(results, arguments):
+    """Only their values count, so they are dense."""
+    ends, starts = ([x for x in each if torch.is_tensor(x) and x.requires_grad] for each in (results, arguments))
+    weights = [torch.linspace(-1, 2, x.numel()).view(x.shape).to(x.dtype) for x in ends]
+    found = torch.autograd.grad(ends, starts, weights, materialize_grads=True) if ends and starts else ()
+    return [x.to_dense().contiguous() for x in found]
 
 
 def assert_same(found, expected):
@@ -93,6 +105,22 @@ def test_an_operator_that_is_taken(name, calls):
         if (taken := taken + bool(calls)) == SCALE:
             break
     assert taken
+
+
+@pytest.mark.parametrize("name", some([x for x in TAKEN if x in DIFFERENTIABLE], 12))
+def test_the_gradient_of_an_operator_that_is_taken(name, monkeypatch):
+    reports = []
+    monkeypatch.setitem(OPTIONS, "report", reports.append)
+    for sample in samples_of(OPS[name], needs_gradients=True):
+        check(call_of(OPS[name]), sample)
+        if (taken := sum(x.graph == "backward" and bool(x.taken) for x in reports)) == SCALE:
+            break
+    assert taken
+
+
+@pytest.mark.parametrize("name", some(DIFFERENTIABLE, 12))
+def test_the_gradient_of_any_operator(name):
+    check(call_of(OPS[name]), next(samples_of(OPS[name], needs_gradients=True)))
 
 
 @pytest.mark.parametrize("name", some(ELEMENTWISE, 12))
