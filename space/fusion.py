@@ -40,7 +40,7 @@ def _joins(sch: Schedule, host: Stage, stage: Stage) -> bool:
     if first.nodes + second.nodes > _MAX_JOINED_NODES or all(x.size != second.buffer.size for x in common):
         return False
     try:
-        sch.join_maps(host, stage)
+        sch.join_stages(host, stage)
     except ScheduleError:
         return False
     return True

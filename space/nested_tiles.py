@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 from metasched.errors import ScheduleError
@@ -17,13 +18,22 @@ from metasched.space.fusion import absorb_producers
 from metasched.space.guests import Guest, Nesting
 from metasched.space.hopper import MAX_GROUP, TILE_WIDTHS, stage_stores, suits_tma
 from metasched.space.nesting import nestings
-from metasched.space.products import Sides, as_matrix_product, gather_width, group_sizes, left_operand, tile_size
+from metasched.space.products import (
+    Sides,
+    as_matrix_product,
+    gather_width,
+    group_sizes,
+    left_operand,
+    left_operands,
+    tile_size,
+)
 from metasched.stages.state import Choice, Loop, Stage
 from metasched.stages.structure import check_structure
 
 _WARPGROUPS, _WARPS, _HEIGHTS, _WIDE_TILES = (1, 2, 3), (1, 2, 4, 8), (1, 2), (128, 160, 192, 256)
 _PRODUCTS_PER_STEP, _COLUMNS_PER_PASS = (2, 4, 6, 8, 12), (64, 128)
 _FED_PRODUCTS = (2, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 16)  # such a step is a guest's width, which registers limit
+_SHARED_PRODUCTS = (2, 3, 4, 5, 6, 8)  # of several guests, which hold their sums at the same time
 _LARGEST_GROUP, _PANEL = 256, 64  # a wider tile than its rows need may have wider panels
 _DEPTHS, _DEPTHS_FOR_ONE_STEP = (2, 3, 4, 6), (1, 2)
 
@@ -60,7 +70,10 @@ class _Tiler:
         # Stages are reshaped before the first decision, since a sketch does that part only once.
         is_fed = nesting.feeders or any(guest.riders for guest in nesting.preludes)
         self.caches = {nesting.stage: self.cached(nesting.stage, with_left=not is_fed)}
+        self.has_one_ring = False  # for the root's tiles and those of its feeders, since they share some
         for guest in nesting.preludes + nesting.feeders:
+            if guest in nesting.feeders and self.is_short(guest):
+                self.has_one_ring |= self.borrows_tile(guest.matrix.stage)
             self.caches[guest.matrix.stage] = left, *_ = self.cached(guest.matrix.stage, with_left=True)
             for stage in (rider.matrix.stage for rider in guest.riders):
                 self.caches[stage] = self.cached(stage, with_left=False)
@@ -69,23 +82,41 @@ class _Tiler:
     def cached(self, stage: Stage, with_left: bool) -> list[Stage]:
         """The left operand's copy comes first."""
         sch, definition = self.sch, self.sch.definition(stage)
-        left = definition.operands.index(left_operand(definition)) if definition.reducer else 0
-        others = [position for position in range(len(definition.operands)) if position != left]
-        caches = [sch.cache_read(stage, n, "shared", gather=True) for n in ([left, *others] if with_left else others)]
+        lefts = list(map(definition.operands.index, left_operands(definition))) if definition.reducer else [0]
+        others = [n for n, x in enumerate(definition.operands) if n not in lefts and x.buffer.scope == "global"]
+        caches = [sch.cache_read(stage, n, "shared", gather=True) for n in (lefts + others if with_left else others)]
         for cache in caches:
             absorb_producers(sch, cache)
         return caches
+
+    def is_short(self, feeder: Guest) -> bool:
+        """Whether it is a product whose left operand can stay in shared memory for all steps."""
+        return bool(feeder.product and at_most(feeder.product.k.extent, WIDEST_TILE))
+
+    def borrows_tile(self, feeder: Stage) -> bool:
+        """Its right operand may be one of the root's, as the queries are in the gradient of the keys."""
+        definition, nesting = self.sch.definition(feeder), self.nesting
+        if len(nesting.feeders) < 2 or not all(map(self.is_short, nesting.feeders)) or nesting.takes_one_step:
+            return False
+        right = 1 - definition.operands.index(left_operand(definition))
+        for cache in self.caches[nesting.stage] if at_most(nesting.product.n.extent, WIDEST_TILE) else ():
+            with suppress(ScheduleError):
+                self.sch.share_read(feeder, right, cache)
+                return True
+        return False
 
     def tile(self) -> None:
         sch, atom, nesting = self.sch, self.atom, self.nesting
         batch, m, n, k = nesting.product
         groups = tile_size(sch, m, _WARPGROUPS if atom.is_warpgroup else _WARPS, atom.m)
         height, width = tile_size(sch, m, _HEIGHTS, atom.m), self.width()
-        sch.constrain([height, width], 1, 2 * MAX_REGISTERS, "accumulators")
-        counts = _FED_PRODUCTS if nesting.is_fed_by_products else _PRODUCTS_PER_STEP
+        sums = [count] if (count := len(sch.definition(nesting.stage).buffers)) > 1 else []
+        sch.constrain([height, width, *sums], 1, 2 * MAX_REGISTERS, "accumulators")
+        fed = _SHARED_PRODUCTS if self.has_one_ring else _FED_PRODUCTS
+        counts = fed if nesting.is_fed_by_products else _PRODUCTS_PER_STEP
         products = self.products(k, nesting.takes_one_step, counts)
         if nesting.is_fed_by_products and atom.is_warpgroup:  # these only spare the search draws that cannot fit
-            for columns in [width], [products, atom.k * len(nesting.feeders)]:
+            for columns in [width, *sums], [products, atom.k * len(nesting.feeders)]:
                 sch.constrain([height, *columns], 1, WIDEST_TILE, "a thread's accumulators")
                 sch.constrain([groups, height, *columns], 1, 3 * WIDEST_TILE, "a block's accumulators")
         # Blocks of a cluster take other rows, and share the right operands.
@@ -177,15 +208,14 @@ class _Tiler:
         guest.finish(sch, finish)
 
     def feeder(self, guest: Guest, once: Loop, steps: Loop) -> None:
-        """A short left operand stays in shared memory for all steps."""
         (*_, own_once, own_steps), rows, columns, along_sum = guest.placed(self.sch, steps)
         left, *right = caches = self.caches[guest.matrix.stage]
         if not along_sum:
             self.fill(caches, own_steps, steps, self.nesting.takes_one_step)
-        elif at_most(along_sum.extent, WIDEST_TILE):
+        elif self.is_short(guest):
             inner = self.multiply(rows, columns, along_sum, None)
             self.fill([left], own_once, once, is_one_step=True)
-            loop, ring = (inner, inner) if self.atom.is_warpgroup else (own_steps, steps)
+            loop, ring = (inner, inner) if self.atom.is_warpgroup and not self.has_one_ring else (own_steps, steps)
             self.fill(right, loop, ring, self.nesting.takes_one_step)
         else:
             inner = self.multiply(rows, columns, along_sum, self.products(along_sum, False))

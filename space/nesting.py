@@ -139,7 +139,21 @@ class _Chooser:
             return Nesting(self.root, product, chain, [partners[0]._replace(riders=tuple(riders))], [], True)
         if len(partners + feeders) > _MOST_GUESTS or not (can_run or is_short):
             raise Mismatch("it has too many guests, or they need rows that are too long")
+        chain = self._with_companion(chain, feeders) if can_run and not (online or partners) else chain
         return Nesting(self.root, product, chain, partners, feeders, not can_run, self.is_masked)
+
+    def _with_companion(self, chain: Chain, feeders: list[Guest]) -> Chain:
+        """Another product whose left operand the feeders make too becomes a second sum of the root."""
+        sch, made = self.sch, [stage for feeder in feeders for stage in feeder.epilogues]
+        readers = (x for stage in made for x in sch.consumers(stage) if x is not self.root and _is_product(sch, x))
+        if self.scope != "fragment" or not (other := next(readers, None)):
+            return chain
+        if not any(sch.definition(x).buffer is left_operand(sch.definition(other)).buffer for x in made):
+            return chain
+        product = self._as_product(other, self._unmerged_rows(other))
+        own = longest_chain(sch, Matrix.of(other, product), self.scope, 0, but=chain.stages)
+        sch.join_stages(self.root, other)
+        return chain._replace(stages=sch.in_order([*chain.stages, *own.stages]))
 
     def in_two_passes(self) -> Nesting:
         """Each reduction goes through the rows on its own, before the root does."""
@@ -175,7 +189,8 @@ class _Chooser:
     def _root(self) -> tuple[Sides, Chain, list[Guest]]:
         """With the products that its epilogues read. One that shares an operand with it is for `join_sums`."""
         self._outline()
-        sch, matrix = self.sch, Matrix.of(self.root, product := self._as_product(self.root, self._unmerged_rows()))
+        product = self._as_product(self.root, self._unmerged_rows(self.root))
+        sch, matrix = self.sch, Matrix.of(self.root, product)
         self.batch = {loop.digits[0].axis for loop in product.batch}
         chain, own = longest_chain(sch, matrix, self.scope, WIDEST_TILE), sch.definition(self.root).reads
         reads = {read.buffer: read for each in epilogues_of(sch, matrix, chain.stages) for read in each.reads}
@@ -196,9 +211,9 @@ class _Chooser:
             return any({axis in root.reduce_axes for axis in axes} == {True, False} for axes in used)
         return False
 
-    def _unmerged_rows(self) -> list[Axis]:
+    def _unmerged_rows(self, stage: Stage) -> list[Axis]:
         """Tiles within one axis of rows skip more of a mask, and suit TMA whatever the strides of the others."""
-        roles = Contraction.of(self.sch.definition(self.root))
+        roles = Contraction.of(self.sch.definition(stage))
         rows = roles.m[-1].extent if roles else 0
         return roles.m if roles and (rows >= _TALL if self.is_masked else roles.batch and rows % _EVEN == 0) else []
 

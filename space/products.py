@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from metasched.compute.definition import Definition
@@ -99,6 +100,11 @@ def left_operand(product: Definition) -> Access:
     if not (roles := Contraction.of(product)):
         raise Mismatch(f"{product.buffer.name} is no product of matrices")
     return next(factor for factor in product.factors if roles.m[-1] in variables(factor))
+
+
+def left_operands(sums: Definition) -> list[Access]:
+    """That of each of its products."""
+    return [left_operand(replace(sums, buffers=(x,), body=value)) for x, value in zip(sums.buffers, sums.values)]
 
 
 def _atom_for(definition: Definition, atoms: Sequence[Atom]) -> Atom | None:

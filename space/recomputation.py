@@ -4,8 +4,10 @@ It can then be nested in each of them, and never reaches memory.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 
+from metasched.hardware.atoms import ATOMS
 from metasched.hardware.target import Target
 from metasched.ir.expr import Access, variables
 from metasched.ir.extent import at_most, is_fixed
@@ -26,22 +28,40 @@ def recomputations(sch: Schedule, target: Target) -> Iterator[tuple[str, Schedul
     sharing = [x for x in sources if any(other is not x and sources[other] & sources[x] for other in sources)]
     if not transposing:
         yield "", sch
-    if transposing or sharing:
-        variant = sch.copy()
-        for stage in variant.in_order([*transposing, *sharing]):
-            piece = _in_pieces(variant, stage, target)
-            variant.recompute(piece, variant.definition(piece).operands.index(_left(variant, piece)))
-        yield "recomputed", variant
+    products = sch.in_order([*transposing, *sharing])
+    if pair := next((x for x in combinations(transposing, 2) if _may_share(sch, *x, sources, target)), None):
+        yield "recomputed for two", _recomputed(sch.copy(), products, target, pair)
+    if products:
+        yield "recomputed", _recomputed(sch.copy(), products, target)
+
+
+def _recomputed(sch: Schedule, products: list[Stage], target: Target, pair: Sequence[Stage] = ()) -> Schedule:
+    copies: list[Stage] = []
+    for stage in products:
+        piece = _in_pieces(sch, stage, target)
+        left = sch.definition(piece).operands.index(_left(sch, piece))
+        made = sch.recompute(piece, left, *([copies] if stage in pair and copies else []))
+        copies += made if stage in pair else []
+    return sch
+
+
+def _may_share(sch: Schedule, one: Stage, other: Stage, sources: Mapping[Stage, set[Stage]], target: Target) -> bool:
+    """Whether tensor cores could hold the sums of both, and make a matrix that both need only once."""
+    first, second = map(sch.definition, (one, other))
+    are_alike = [axis.extent for axis in first.axes] == [axis.extent for axis in second.axes]
+    is_nested = sources[one] <= sources[other] or sources[other] <= sources[one]
+    has_atom = target.is_gpu and target.capability in ATOMS["mma"].capabilities and _left(sch, one).dtype.is_half
+    return are_alike and is_nested and has_atom and _is_narrow(sch, one, WIDEST_TILE // 2)
 
 
 def _left(sch: Schedule, product: Stage) -> Access:
     return left_operand(sch.definition(product))
 
 
-def _is_narrow(sch: Schedule, stage: Stage) -> bool:
+def _is_narrow(sch: Schedule, stage: Stage, widest: int = WIDEST_TILE) -> bool:
     """Whether it is a product of which one tile has all columns, so that its left operand is made only once."""
     roles = Contraction.of(sch.definition(stage)) if sch.is_untouched(stage) else None
-    return bool(roles and at_most(math.prod(axis.extent for axis in roles.n), WIDEST_TILE))
+    return bool(roles and at_most(math.prod(axis.extent for axis in roles.n), widest))
 
 
 def _transposes(sch: Schedule, product: Stage) -> bool:

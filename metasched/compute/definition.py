@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -139,6 +139,13 @@ class Definition(Caching):
     def result_steps(self) -> dict[Expr, int]:
         return _steps(self.buffer.at(*self.indices))
 
+    @cached_property
+    def meaning(self) -> object:
+        """The same for stages that compute the same, as the maxima of a softmax and of a log-sum-exp do."""
+        numbers: dict[Var, Expr] = {axis: _numbered(dim) for dim, axis in enumerate(self.axes)}
+        extents = tuple((axis.extent, axis.reduces) for axis in self.axes)
+        return extents, self.reducer_name or self.reducer, *(substitute(x, numbers) for x in (*self.indices, self.body))
+
     def value_at(self, read: Expr) -> Expr | None:
         """What a read of an elementwise stage gives, if it is one."""
         if isinstance(read, Access) and read.buffer is self.buffer:
@@ -218,6 +225,11 @@ def follows_elementwise(consumer: Definition, produced: Buffer) -> bool:
     used = [(index, extent) for index, extent in zip(reads[0].indices, produced.shape) if extent > 1]
     own = [(axis, axis.extent) for axis in consumer.axes if axis.extent > 1]
     return len(used) == len(own) and set(used) == set(own)
+
+
+@cache
+def _numbered(dim: int) -> Var:
+    return Var(f"i{dim}")
 
 
 def _steps(access: Access) -> dict[Expr, int]:

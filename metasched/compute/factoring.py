@@ -6,9 +6,10 @@ and a definition that is full of reshapes hides that. All tensors start flat her
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cache, reduce
+from dataclasses import replace
+from functools import reduce
 
-from metasched.compute.definition import Axis, Definition
+from metasched.compute.definition import Axis, Definition, joined
 from metasched.compute.tensor import Tensor, placeholder, stage
 from metasched.compute.workload import Workload
 from metasched.errors import DefinitionError
@@ -92,7 +93,7 @@ class _Shapes:
         for each in self._stages:
             axes, values = self._restated(each, each.values, dict(made))
             may_merge = self._has_products and set(old.outputs).isdisjoint(each.buffers)
-            key = _meaning(axes, values, each) if may_merge else each
+            key = replace(each, axes=tuple(axes), indices=(), body=joined(values)).meaning if may_merge else each
             if key not in known:
                 known[key] = stage([buffer.name for buffer in each.buffers], axes, values, each.reducer)
             made |= zip(each.buffers, known[key])
@@ -123,18 +124,6 @@ class _Shapes:
         ranges = _ranges(axes := spatial + reducing)
         places = {axis: simplify(place, ranges) for axis, place in places.items()}
         return axes, [simplify(rewrite(substitute(value, places), moved), ranges) for value in values]
-
-
-def _meaning(axes: list[Axis], values: list[Expr], old: Definition) -> object:
-    """The same for stages that compute the same, as the maxima of a softmax and of a log-sum-exp do."""
-    numbers: dict[Var, Expr] = {axis: _numbered(dim) for dim, axis in enumerate(axes)}
-    extents = tuple((axis.extent, axis.reduces) for axis in axes)
-    return extents, old.reducer_name or old.reducer, tuple(substitute(value, numbers) for value in values)
-
-
-@cache
-def _numbered(dim: int) -> Var:
-    return Var(f"i{dim}")
 
 
 def _as_unknown(node: Expr) -> Expr | None:

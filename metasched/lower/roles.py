@@ -5,8 +5,11 @@ when every warp that reads it, in every block of the cluster, has finished. Step
 producer runs ahead into the next. In ping-pong, teams of consumers take the tiles in turn.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple
 
 from metasched.errors import BuildError
 from metasched.hardware.resources import split_registers
@@ -23,7 +26,7 @@ from metasched.lower.pipelines import Ring
 from metasched.lower.products import are_products, awaited, before_first_use, is_wait, pins, registers_of
 from metasched.lower.tma import TmaTransfer, transfer
 
-_CANNOT_LAG = "a loop that lags must end in the products that read its tiles, after a ring of products that feeds them"
+_CANNOT_LAG = "a loop that lags must end in the products that read its tiles, after products that feed them"
 
 
 def specialize_roles(kernel: Body, target: Target) -> Body:
@@ -129,6 +132,15 @@ class _Roles:
         )
 
 
+class _Feeding(NamedTuple):
+    """What the guests of a loop that lags do at each step."""
+
+    fills: Body  # by the producer
+    head: Body
+    issued: Callable[[Body, int], Body]  # starts their products and what it is given, and waits for all but so many
+    tail: Body
+
+
 class _SpecializedLoop:
     def __init__(self, loop: For, roles: _Roles, outside: Passes, inside: Passes) -> None:
         self.loop, self.ring, self.roles, self.outside, self.inside = loop, Ring.of(loop), roles, outside, inside
@@ -149,9 +161,15 @@ class _SpecializedLoop:
         work, tiles = self.ring.work, self.ring.tiles
         if are_products(work):
             return self.filled(), self.multiplied()
-        first = next((n for n, stmt in enumerate(work) if touches(stmt, tiles)), 0)
         if self.loop.attrs.get("lag"):
-            return self._lagging(work[:first], work[first:])
+            return self._lagging()
+        guests, products = self._guests_and_products()
+        if products and sum(are_products((x,)) and touches(x, tiles) for x in guests) > 1:
+            with suppress(BuildError):  # then each is waited for on its own
+                _, head, issued, tail = self._fed_from_own_ring(guests)
+                step = *head, *issued((), 0), *tail, *awaited(products), *self.channel.release
+                return self.filled(), self._in_turn(self._each_step(*step))
+        first = next((n for n, stmt in enumerate(work) if touches(stmt, tiles)), 0)
         (early, before), (late, rest) = (self.roles.split(x, self.inside) for x in (work[:first], work[first:]))
         end = max((n for n, stmt in enumerate(rest, 1) if touches(stmt, tiles)), default=0)
         # A product reads its tile until it has been waited for.
@@ -194,40 +212,69 @@ class _SpecializedLoop:
         done = channels.accumulators(pending).wait
         return *pins(products), *steps, *meanwhile, *done, *pins(products), *self._at(last).release
 
-    def _lagging(self, guests: Body, products: Body) -> tuple[Body, Body]:
-        """A step starts its last guest's products, then the previous step's own, and does the rest under those."""
-        roles, var, registers = self.roles, self.loop.var, registers_of(products)
-        place = max((n for n, stmt in enumerate(guests) if _is_specialized(stmt)), default=-1)
-        feeder = guests[place] if place >= 0 else None
-        if not (are_products(products) and isinstance(feeder, For) and isinstance(feeder.extent, Const)):
-            raise BuildError(_CANNOT_LAG)
+    def _guests_and_products(self) -> tuple[Body, Body]:
+        """Its work, cut before the products that it ends in."""
+        first = max((n for n, stmt in enumerate(self.ring.work, 1) if not are_products((stmt,))), default=0)
+        return self.ring.work[:first], self.ring.work[first:]
+
+    def _lagging(self) -> tuple[Body, Body]:
+        """A step starts its guests' products, then the previous step's own, and does the rest under those."""
+        roles, var, (guests, products) = self.roles, self.loop.var, self._guests_and_products()
+        registers = registers_of(products)
         held = [stmt for stmt in guests if isinstance(stmt, Alloc) and stmt.buffer in registers]
-        (early, head), (late, tail) = (
-            roles.split(tuple(stmt for stmt in part if stmt not in held), self.inside)
-            for part in (guests[:place], guests[place + 1 :])
-        )
-        ring = roles.ring(feeder, self.inside, self.inside.inside(feeder))
-        if not are_products(ring.ring.work) or any(touches(stmt, registers) for stmt in (*head, feeder)):
+        guests = tuple(stmt for stmt in guests if stmt not in held)
+        shares_tiles = any(touches(stmt, self.ring.tiles) for stmt in guests)
+        fills, head, issued, tail = (self._fed_from_own_ring if shares_tiles else self._fed_by_last_ring)(guests)
+        if not products or any(touches(stmt, registers) for stmt in (*head, *issued((), 0))):
             raise BuildError(_CANNOT_LAG)
         turns = roles.turns(self.step) if self.loop.attrs.get("ping_pong") else Channel()
 
         def step(start: Body, finish: Body) -> Body:
-            issued = ring.multiplied((*start, *turns.release), pending=int(bool(start)))
-            return *head, *turns.wait, *issued, *(before_first_use(registers, tail, finish) if finish else tail)
+            rest = before_first_use(registers, tail, finish) if finish else tail
+            return *head, *turns.wait, *issued((*start, *turns.release), int(bool(start))), *rest
 
         # The step before, counted two laps on so that it is never negative and keeps its phase.
         previous, channel = self._at(self.step + (2 * self.ring.depth - 1)), channels.accumulators(pending=0)
         slot = (self.step + (self.ring.depth - 1)) % self.ring.depth
         products = substitute_body(products, {var: var - 1, self.ring.slot: slot})
-        start = *previous.wait, *pins(products), *channel.filled(*products)
+        start = *(() if shares_tiles else previous.wait), *pins(products), *channel.filled(*products)
         finish = *channel.wait, *pins(products), *previous.release
         steady = substitute_body(step(start, finish), {var: var + 1})
-        return self.filled((*early, *ring.filled(), *late)), (
+        return self.filled(fills), (
             *held,
             For(var, Const(1), step((), ()), UNROLLED),
             For(var, self.loop.extent - 1, steady, attrs={"rolled": True}),
             *substitute_body((*start, *finish), {var: self.loop.extent}),
         )
+
+    def _fed_by_last_ring(self, guests: Body) -> _Feeding:
+        place = max((n for n, stmt in enumerate(guests) if _is_specialized(stmt)), default=-1)
+        feeder = guests[place] if place >= 0 else None
+        if not (isinstance(feeder, For) and isinstance(feeder.extent, Const)):
+            raise BuildError(_CANNOT_LAG)
+        (early, head), (late, tail) = (self.roles.split(x, self.inside) for x in (guests[:place], guests[place + 1 :]))
+        ring = self.roles.ring(feeder, self.inside, self.inside.inside(feeder))
+        if not are_products(ring.ring.work):
+            raise BuildError(_CANNOT_LAG)
+        return _Feeding((*early, *ring.filled(), *late), head, ring.multiplied, tail)
+
+    def _fed_from_own_ring(self, guests: Body) -> _Feeding:
+        """The products of all guests start together, before the epilogues of any."""
+        head, products, tail = list[Stmt](), list[Stmt](), list[Stmt]()
+        for stmt in guests:
+            if is_product := are_products((stmt,)):
+                if any(touches(each, registers_of((stmt,))) for each in tail):
+                    raise BuildError(_CANNOT_LAG)
+            elif touches(stmt, self.ring.tiles) or any(map(_is_specialized, statements((stmt,)))):
+                raise BuildError(_CANNOT_LAG)
+            (products if is_product else head if isinstance(stmt, Alloc | Let) or not products else tail).append(stmt)
+        own = substitute_body(tuple(products), {self.ring.slot: (slot := self.step % self.ring.depth)})
+
+        def issued(meanwhile: Body, pending: int) -> Body:
+            channel = channels.accumulators(pending)
+            return *pins(own), *channel.filled(*own), *meanwhile, *channel.wait, *pins(own)
+
+        return _Feeding((), (*head, *self._at(self.step, slot).wait), issued, tuple(tail))
 
     def _in_turn(self, steps: For) -> Body:
         roles = self.roles

@@ -16,6 +16,8 @@ from metasched.stages.state import Loop, Nest, Tensorized
 from metasched.stages.tiles import digits_of, padded_axes
 from metasched.stages.tree import KernelTree
 
+_LEAST_SHARED_DEPTH = 3
+
 
 def warpgroup_roles(kernel: KernelTree, team_size: int, held: int, target: Target) -> Occupancy:
     """The threads and the registers of a block, with no shared memory yet. Fragments take `held` of each thread's."""
@@ -62,15 +64,19 @@ def warpgroup_launch(
 
 
 def _check_lag(member: KernelTree, depths: Mapping[Loop, int], consumers: int) -> None:
-    """Its guests' tiles have rings of their own, since they are used a step before its own."""
+    """Its guests' tiles are used a step before its own. They all have rings of their own, or all lie in its ring."""
     for loop in (loop for loop, options in member.root.loop_options.items() if options.lag):
         guests = [guest for guest in member.guests if guest.root.shared_loop is loop]
-        shared = (tile.attach is x.levels[x.inherited - 1].own for x in guests for tile in x.tiles.values())
-        are_apart = guests and all(guest.root.atom for guest in guests) and not any(shared)
-        if not are_apart or any(tile.attach is not loop for tile in member.tiles.values()):
-            raise ScheduleError("lag: the loop needs its stage's tiles, and products as guests with tiles elsewhere")
+        is_shared = any(tile.attach is x.levels[x.inherited - 1].own for x in guests for tile in x.tiles.values())
+        inside = [level.loop for x in guests for level in x.levels[x.inherited :] if level.loop in depths]
+        are_alike = guests and all(guest.root.atom for guest in guests) and not (is_shared and inside)
+        if not are_alike or any(tile.attach is not loop for tile in member.tiles.values()):
+            raise ScheduleError(
+                "lag: the loop needs its stage's tiles, and products as guests with all or no tiles in it"
+            )
+        if is_shared and depths.get(loop, 0) < _LEAST_SHARED_DEPTH:
+            raise Rejection("a ring with no slot to fill while two steps use theirs")
         # One consumer would keep the turn while it waits for a slot that the others free only in theirs.
-        inside = (level.loop for x in guests for level in x.levels[x.inherited :] if level.loop in depths)
         fits = all(at_most(x.extent, depths[x]) for x in inside)
         if member.root.options_of(loop).ping_pong and consumers > 1 and not fits:
             raise Rejection("a turn of more steps than its ring holds")

@@ -162,7 +162,10 @@ class Translation:
         return list(writes)
 
     def _steps_apart(self, results: list[tuple[Term, Order]], nodes: list[Node]) -> list[int]:
-        """Results that would share no kernel are tuned far sooner each on its own. Their statistics come first."""
+        """Results that would share no kernel are tuned far sooner apart. Their statistics come first.
+
+        The gradients of keys and values, which are both sums over the queries, may share one.
+        """
         outputs = [term.stored(order, "out") for term, order in results]
         tensors, title = tensors_under(*(tensor.at() for tensor in outputs)), self._title(nodes)
         fields = dict[Buffer, Field]()
@@ -170,10 +173,10 @@ class Translation:
             term, order = Term.row_major(statistic), tuple(range(len(statistic.shape)))
             stored = self._term(self._step([(term, order)], f"row sums for {title}")[0], term.shape, order, term.dtype)
             fields[statistic] = Field(stored.axes, stored.value)
-        made = []
-        for number, tensor in enumerate(with_fields(Workload([x for x in tensors if x.body is None], outputs), fields)):
-            order = tuple(range(len(tensor.shape)))
-            made += self._step([(Term.row_major(tensor), order)], f"result {number} of {title}", nodes)
+        found, made = with_fields(Workload([x for x in tensors if x.body is None], outputs), fields), list[int]()
+        for name, own in ("first", found[:-2]), ("last", found[-2:]):
+            if wanted := [(Term.row_major(x), tuple(range(len(x.shape)))) for x in own]:
+                made += self._step(wanted, f"{name} results of {title}", nodes)
         return made
 
     def _title(self, nodes: list[Node]) -> str:

@@ -1,5 +1,6 @@
 """The primitive that computes a product's factor a second time, so that it need not be stored."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from metasched.compute.definition import Axis, Definition
@@ -13,24 +14,27 @@ from metasched.stages.state import Illegal, Nest, Stage
 
 class RecomputationPrimitives(Recorder):
     @primitive
-    def recompute(self, stage: Stage, operand: int) -> list[Stage]:
+    def recompute(self, stage: Stage, operand: int, shared: Sequence[Stage] = ()) -> list[Stage]:
         """Gives a reduction its own copies of the stages that an operand comes from, as far back as other reductions.
 
         Only those are copied that it reads along all axes of the operand. They have these axes, in the reduction's
         order, and so may be transposed. A stage that none reads any more is dropped.
+        Where one of the `shared` stages is what a copy would be, it serves as that.
         """
         nest = self._state.nest(stage)
         reader, read = nest.definition, operand_at(nest, operand)
         if not reader.reducer or not self._state.is_untouched(nest):
             raise Illegal(f"{stage.name} must be a reduction whose loops are not yet scheduled")
         plain = (x for x in self._state.nests.values() if self._state.is_untouched(x) and not x.is_online)
-        copier = _Copier(reader, read, [x.definition for x in plain])
+        copier = _Copier(reader, read, [x.definition for x in plain], [self._state.nest(x).definition for x in shared])
         if not (own := copier.copy_of(read)):
             raise Illegal(f"{read.buffer.name} must be an unscheduled stage, which is read without a mask or a lookup")
         nest.definition = replace(reader, body=rewrite(reader.body, lambda node: own if node == read else None))
-        nests = list(map(Nest.of, copier.copies.values()))
+        nests = [Nest.of(x) for x in copier.copies.values() if x not in copier.shared.values()]
         for each in nests:
             self._state.insert(each, nest, after=False)
+        if shared:
+            self._state.sort()
         for each in reversed(list(self._state.nests.values())):
             is_copied = any(each.buffer is x.buffer for x in copier.copies)
             if is_copied and each.buffer not in self.workload.outputs and not self._state.consumers(each):
@@ -39,7 +43,8 @@ class RecomputationPrimitives(Recorder):
 
 
 class _Copier:
-    def __init__(self, reader: Definition, read: Access, stages: list[Definition]) -> None:
+    def __init__(self, reader: Definition, read: Access, stages: list[Definition], shared: list[Definition]) -> None:
+        self.shared = {x.meaning: x for x in shared}
         self._ranges, self._axes = reader.ranges, [axis for axis in reader.axes if axis in variables(read)]
         self._stages = {x.buffer: x for x in stages if x.indices == x.spatial_axes and len(x.buffers) == 1}
         self.copies: dict[Access, Definition] = {}  # by the read that each serves, over the reader's axes
@@ -58,5 +63,6 @@ class _Copier:
             along = {axis: Axis(axis.name, extent=axis.extent, reduces=True) for axis in source.reduce_axes}
             buffer = Buffer(f"{read.buffer.name}_again", tuple(axis.extent for axis in own), read.dtype)
             axes, body = (*own.values(), *along.values()), substitute(body, dict[Var, Expr]((own | along).items()))
-            self.copies[read] = Definition((buffer,), axes, axes[: len(own)], body, source.reducer)
+            copy = Definition((buffer,), axes, axes[: len(own)], body, source.reducer)
+            self.copies[read] = self.shared.get(copy.meaning, copy)
         return self.copies[read].buffer.at(*self._axes)

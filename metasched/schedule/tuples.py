@@ -79,27 +79,32 @@ class TuplePrimitives(StagePrimitives):
         return readers[0].stage
 
     @primitive
-    def join_maps(self, stage: Stage, other: Stage) -> None:
-        """Makes an elementwise stage compute the results of a later one of its shape too, in the same pass.
+    def join_stages(self, stage: Stage, other: Stage) -> None:
+        """Makes a stage compute the results of another with the same axes too, in the same loops.
 
-        The later one may read it at its own place, and not through any third stage.
+        Both are elementwise, and the other may read the first at its own place. Or both are sums of products.
         """
         state, nest, joining = self._state, self._state.nest(stage), self._state.nest(other)
         first, second = nest.definition, joining.definition
+        are_sums = bool(first.products and second.products)
         for each in nest, joining:
-            own = each.definition
-            if own.reducer or own.indices != own.axes or own.buffer.scope != "global" or not state.is_untouched(each):
-                raise Illegal(f"{each.stage.name} must be an unscheduled elementwise stage over its own axes")
-            if any(is_start_of(each.buffer, reader) for reader in state.consumers(each)):
-                raise Illegal(f"{each.stage.name} shares its memory with a scatter")
+            is_map = not each.definition.reducer and each.definition.indices == each.definition.axes
+            if not ((are_sums or (is_map and each.buffer.scope == "global")) and state.is_untouched(each)):
+                raise Illegal("it needs two unscheduled stages, both elementwise over their own axes or both products")
+            if each.is_online or any(is_start_of(each.buffer, reader) for reader in state.consumers(each)):
+                raise Illegal(f"{each.stage.name} runs online, or shares its memory with a scatter")
+        renamed = dict[Var, Expr](zip(second.axes, first.axes))
+        kinds = [(x.buffer.scope, [(axis.extent, axis.reduces) for axis in x.axes]) for x in (first, second)]
         if (
-            list(state.nests).index(stage) >= list(state.nests).index(other)
-            or first.buffer.shape != second.buffer.shape
+            nest is joining
+            or kinds[0] != kinds[1]
+            or [substitute(x, renamed) for x in second.indices] != [*first.indices]
         ):
-            raise Illegal(f"{other.name} must come after {stage.name}, and have its shape")
-        places = [x if x.extent > 1 else Const(0) for x in first.axes]
-        body = substitute(second.body, dict[Var, Expr](zip(second.axes, first.axes)))
-        values = dict(zip(first.buffers, first.values))
+            raise Illegal(f"{other.name} must be another stage than {stage.name}, and have its shape")
+        between = (x for x in state.consumers(nest) if x is not joining)
+        if joining in state.descendants([nest] if are_sums else between) or nest in state.descendants([joining]):
+            raise Illegal(f"{other.name} reads {stage.name} through a third stage or a sum, or is read by it")
+        places, values = [x if x.extent > 1 else Const(0) for x in first.axes], dict(zip(first.buffers, first.values))
 
         def own_value(node: Expr) -> Expr | None:
             if not (isinstance(node, Access) and node.buffer in values):
@@ -108,9 +113,9 @@ class TuplePrimitives(StagePrimitives):
                 raise Illegal(f"{other.name} reads {stage.name} at other places than its own")
             return values[node.buffer]
 
-        if joining in state.descendants(x for x in state.consumers(nest) if x is not joining):
-            raise Illegal(f"{other.name} reads {stage.name} through a third stage")
-        added = replace(second, body=rewrite(body, own_value)).values
-        nest.definition = replace(first, buffers=first.buffers + second.buffers, body=joined([*first.values, *added]))
+        buffers, added = first.buffers + second.buffers, (substitute(x, renamed) for x in second.values)
+        body = joined([*first.values, *(rewrite(value, own_value) for value in added)])
+        reducer = sums_reducer([x.dtype for x in buffers]) if are_sums else None
+        nest.definition = replace(first, buffers=buffers, body=body, reducer=reducer)
         del state.nests[other]
         state.sort()

@@ -61,4 +61,4 @@ def test_what_cannot_be_joined(element, size, message):
     last = ms.compute(size, lambda i: element(first, between, i))
     schedule = ms.Schedule(ms.Workload([x], [first, between, last]))
     with pytest.raises(ms.ScheduleError, match=message):
-        schedule.join_maps(schedule.stage(first), schedule.stage(last))
+        schedule.join_stages(schedule.stage(first), schedule.stage(last))

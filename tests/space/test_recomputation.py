@@ -1,4 +1,5 @@
 import random
+from itertools import count, islice
 
 import pytest
 
@@ -31,6 +32,33 @@ def test_the_gradient_of_attention_stores_no_scores(case, target):
         schedule = (random.Random(seed).choice(sketches) if seed else sketches[0]).sample(seed)
         assert largest_stored(schedule) <= max(x.size for x in workload.inputs)
         assert "ms_exp2" in assert_planned_right(schedule, target).text
+
+
+def of_keys_and_values(**keys):
+    forward = ms.workload("attention", **{"head_dim": 64, "dtype": "bfloat16"} | keys, logsumexp=True)
+    return ms.gradient(forward, forward.inputs[1:])
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("way", ["lag", "ping_pong", "in step", "mma"])
+def test_keys_and_values_share_a_kernel_and_its_tiles(case, way):
+    target, workload = AMPERE if way == "mma" else HOPPER, of_keys_and_values(**CASES[case])
+    sketches = [
+        x for x in ms.sketches(workload, target) if "for two" in x.name and ("mma tiles" in x.name) == (way == "mma")
+    ]
+    wanted = {"lag": (True, False), "ping_pong": (True, True)}.get(way, (False, False))
+    drawn = (random.Random(seed).choice(sketches).sample(seed) for seed in count())
+    fitting = (x for x in drawn if any(plan.atom and (plan.lag, plan.ping_pong) == wanted for plan in x.plan(target)))
+    for schedule in islice(fitting, SCALE):
+        (kernel,) = (x for x in schedule.kernels() if x.root.atom)
+        assert len(kernel.root.definition.buffers) == 2 and [len(x.borrowed) for x in kernel.guests] == [1, 1]
+        assert_planned_right(schedule, target)
+
+
+@pytest.mark.parametrize("keys", [{"head_dim": 256}, {"value_dim": 32}, {"dtype": "float32"}], ids=str)
+def test_sums_that_are_wide_or_unlike_stay_apart(keys):
+    sketches = ms.sketches(of_keys_and_values(heads=1, q_len=512, **keys), HOPPER)
+    assert all(x.name.startswith("recomputed,") for x in sketches)
 
 
 @pytest.mark.gpu

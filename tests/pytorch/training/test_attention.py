@@ -33,14 +33,16 @@ def test_both_passes_are_taken(case, untuned):
     ours, reports = compiled(function)
     assert_agree(with_gradients(ours, inputs, []), with_gradients(function, inputs, []))
     assert [report.left for report in reports] == [{}, {}]
-    assert sum(name.startswith("result") for name in steps(reports)) == 3
+    assert sum(" results of " in name for name in steps(reports)) == 2
 
 
-def test_only_the_gradients_that_are_needed_are_computed(untuned):
-    query, key, value = operands()
-    inputs, (ours, reports) = [query.detach(), key.detach(), value], compiled(lambda *x: attention(*x))
+@pytest.mark.parametrize("needed", ["v", "qk", "qv", "kv"])
+def test_only_the_gradients_that_are_needed_are_computed(needed, untuned):
+    inputs = [x if name in needed else x.detach() for name, x in zip("qkv", operands())]
+    ours, reports = compiled(lambda *x: attention(*x))
     assert_agree(with_gradients(ours, inputs, []), with_gradients(attention, inputs, []))
-    assert steps(reports[1:]) == ["result 0 of attention_gradients"]
+    row_sums = ["row sums for attention_gradients"] * (needed != "v")
+    assert steps(reports[1:]) == [*row_sums, "last results of attention_gradients"]
 
 
 def test_pytorchs_backward_call_takes_what_our_forward_kernel_saved(untuned, monkeypatch):
