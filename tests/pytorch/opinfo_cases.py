@@ -45,7 +45,8 @@ def samples_of(op, needs_gradients=False):
     dtypes = op.supported_backward_dtypes("cpu") if needs_gradients else op.supported_dtypes("cpu")
     samples = [x for dtype in LIMITS if dtype in dtypes for x in op.sample_inputs("cpu", dtype, needs_gradients)]
     choices.shuffle(samples)
-    return (sample.noncontiguous() if choices.random() < 0.25 else sample for sample in samples)
+    share = 0 if op.name == "native_group_norm" else 0.25  # eager refuses gaps there
+    return (sample.noncontiguous() if choices.random() < share else sample for sample in samples)
 
 
 def run(function, sample, backend=None):
