@@ -41,6 +41,7 @@ from metasched.pytorch.report import Report, times_of
 from metasched.pytorch.rewrite import Rewrite
 from metasched.pytorch.training.memory import Consuming
 from metasched.pytorch.training.partition import partitioned
+from metasched.pytorch.training.saving import DECOMPOSITIONS
 from metasched.pytorch.variants import Compiled, Run, State, Variants, alone
 from metasched.pytorch.warm import Settled, Traced, digests, key_of
 from metasched.runtime.kernel import Kernel
@@ -77,6 +78,7 @@ def backend(
                 fw_compiler=partial(compiler.deferred, "forward"),
                 bw_compiler=partial(compiler.deferred, "backward"),
                 partition_fn=compiler.partition,
+                decompositions=DECOMPOSITIONS,
                 keep_inference_input_mutations=True,
             )(module, example_inputs)
         return _without_gradients(bare[0]) if bare else wrapped

@@ -25,6 +25,12 @@ def with_gradients(function, inputs, parameters):
     return result.detach(), *torch.autograd.grad(result, wanted, weights)
 
 
+def with_saved(function, inputs, parameters=()):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        return with_gradients(function, inputs, parameters), saved
+
+
 def without_copies(names):
     """Those that arrange a product's factors or its result."""
     return [name for name in names if not name.startswith("copy ")]

@@ -4,16 +4,14 @@ If its logits come from a linear layer, and nothing else needs them, they are no
 computes them again, for a part of the classes at a time.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from metasched.pytorch.nodes import arguments_of, aten, results_of, shape_of, traced
+from metasched.pytorch.training.joint import Writer, writing_after
 
 LEAST_CLASSES, PART_ELEMENTS = 4096, 2**26
 _ALIGNMENT = 64  # of a part's classes
@@ -34,10 +32,9 @@ class _Loss(NamedTuple):
 
 
 def rewrite_cross_entropies(graph: Graph) -> None:
-    """The new calls are not yet in the order of their operands."""
     for node in graph.find_nodes(op="call_function", target=aten._log_softmax.default):
         if loss := _loss_of(node):
-            _Rewriter(graph, loss).rewrite()
+            _Rewriter(loss).rewrite()
 
 
 def _loss_of(log_softmax: Node) -> _Loss | None:
@@ -60,26 +57,29 @@ def _is_passage(node: Node) -> bool:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, loss: _Loss) -> None:
-        self._graph, self._loss, self._given = graph, loss, arguments_of(loss.of_loss)
+    _call: Writer
+
+    def __init__(self, loss: _Loss) -> None:
+        self._loss, self._given = loss, arguments_of(loss.of_loss)
         self._logits, (self._rows, self._classes) = loss.log_softmax.args[0], shape_of(loss.log_softmax)
-        self._meta: dict[str, Any] = {}
 
     def rewrite(self) -> None:
-        loss, given, call = self._loss, self._given, self._call
+        loss, given = self._loss, self._given
         layer, gradient = self._layer(), self._gradient_of_layer()
         readers = self._readers_of(gradient) if layer and traced(gradient).dtype is traced(layer).dtype else None
-        with self._beside(loss.forward):
+        with writing_after(loss.forward) as call:
+            self._call = call
             is_counted = call(aten.ne.Scalar, given["target"], given["ignore_index"])
-            target = call(aten.mul.Tensor, self._cast(given["target"], torch.int64), is_counted)
-            weights = self._cast(is_counted)
+            target = call(aten.mul.Tensor, self._call.cast(given["target"], torch.int64), is_counted)
+            weights = self._call.cast(is_counted)
             if given["weight"]:
                 weights = call(aten.mul.Tensor, weights, call(aten.index_select.default, given["weight"], 0, target))
             logits = self._made_again(layer, 0, self._classes) if layer and readers else self._as_stored()
             logsumexp, total = call(aten.logsumexp.default, logits, [1]), call(aten.sum.default, weights)
             picked = self._made_for(layer, target) if layer and readers else self._picked(logits, target)
             self._replace_loss(call(aten.sub.Tensor, logsumexp, picked), is_counted, weights, total)
-        with self._beside(loss.of_softmax):
+        with writing_after(loss.of_softmax) as call:
+            self._call = call
             slopes = call(aten.mul.Tensor, weights, given["grad_output"])
             if given["reduction"] == _MEAN:  # with nothing counted, the gradient is 0 and not NaN
                 slopes = call(aten.where.self, is_counted, call(aten.div.Tensor, slopes, total), weights)
@@ -89,27 +89,12 @@ class _Rewriter:
             else:
                 loss.of_softmax.replace_all_uses_with(of_logits(logits, target, traced(loss.of_softmax).dtype))
 
-    @contextmanager
-    def _beside(self, node: Node) -> Iterator[None]:
-        """New calls belong to the same pass and the same checkpoint as this one."""
-        self._meta = {key: value for key, value in node.meta.items() if key not in ("val", "tensor_meta")}
-        with self._graph.inserting_before(node), traced(self._logits).fake_mode:
-            yield
-
-    def _call(self, function: Any, *args: Any, **kwargs: Any) -> Node:
-        node: Node = self._graph.call_function(function, args, kwargs)
-        node.meta = self._meta | {"val": function(*map_arg(args, traced), **kwargs)}
-        return node
-
-    def _cast(self, node: Node, dtype: torch.dtype = torch.float32) -> Node:
-        return node if traced(node).dtype is dtype else self._call(aten._to_copy.default, node, dtype=dtype)
-
     def _as_stored(self) -> Node:
         """Both passes must see the same logits, so one that computes them must round them as memory would."""
         source = self._logits
         while _is_passage(source) and traced(source.args[0]).itemsize <= traced(source).itemsize:
             source = source.args[0]
-        return self._cast(self._cast(self._cast(self._logits), traced(source).dtype))
+        return self._call.cast(self._call.cast(self._call.cast(self._logits), traced(source).dtype))
 
     def _picked(self, logits: Node, target: Node) -> Node:
         column = self._call(aten.gather.default, logits, 1, self._call(aten.unsqueeze.default, target, 1))
@@ -121,14 +106,14 @@ class _Rewriter:
         losses = losses if reduction == _NONE else call(aten.sum.default, losses)
         results = call(aten.div.Tensor, losses, total) if reduction == _MEAN else losses, total
         for number, old in results_of(self._loss.forward).items():
-            old.replace_all_uses_with(self._cast(results[number], traced(old).dtype))
+            old.replace_all_uses_with(self._call.cast(results[number], traced(old).dtype))
 
     def _gradient(self, logsumexp: Node, slopes: Node, logits: Node, target: Node, dtype: torch.dtype) -> Node:
         call = self._call
         classes = call(aten.arange.default, shape_of(logits)[1], device=traced(logits).device)
-        is_target = self._cast(call(aten.eq.Tensor, classes, call(aten.unsqueeze.default, target, 1)))
+        is_target = self._call.cast(call(aten.eq.Tensor, classes, call(aten.unsqueeze.default, target, 1)))
         errors = call(aten.sub.Tensor, call(aten.exp.default, call(aten.sub.Tensor, logits, logsumexp)), is_target)
-        return self._cast(call(aten.mul.Tensor, errors, call(aten.unsqueeze.default, slopes, 1)), dtype)
+        return self._call.cast(call(aten.mul.Tensor, errors, call(aten.unsqueeze.default, slopes, 1)), dtype)
 
     # A linear layer's logits
 
@@ -173,7 +158,7 @@ class _Rewriter:
         """The logit of each row's own class."""
         call, (*bias, rows, weights) = self._call, layer.args
         own = call(aten.index_select.default, call(aten.t.default, weights), 0, target)
-        logit = call(aten.sum.dim_IntList, call(aten.mul.Tensor, self._cast(rows), self._cast(own)), [1])
+        logit = call(aten.sum.dim_IntList, call(aten.mul.Tensor, self._call.cast(rows), self._call.cast(own)), [1])
         return call(aten.add.Tensor, logit, call(aten.index_select.default, bias[0], 0, target)) if bias else logit
 
     def _part(self, node: Node, dim: int, start: int, end: int) -> Node:
@@ -200,7 +185,7 @@ class _Rewriter:
                     parts.append(call(reader.target, *args))
         for reader, parts in found.items():
             dim = readers[reader][1] if reader.target is aten.mm.default else -1
-            whole = call(aten.cat.default, parts, dim) if parts[1:] else self._cast(parts[0], traced(reader).dtype)
+            whole = call(aten.cat.default, parts, dim) if parts[1:] else self._call.cast(parts[0], traced(reader).dtype)
             reader.replace_all_uses_with(whole)
 
 

@@ -1,28 +1,34 @@
 """Decides what the forward graph saves and what the backward graph computes again, by PyTorch's min-cut partitioner."""
 
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 from functorch.compile import min_cut_rematerialization_partition
-from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from metasched.pytorch.nodes import dense_order, is_pointwise
+from metasched.pytorch.aten.anchors import ANCHORS
+from metasched.pytorch.mutations import aliases_of
+from metasched.pytorch.nodes import aten, dense_order, is_pointwise, is_tensor
 from metasched.pytorch.repeats import is_mutation, may_alias
 from metasched.pytorch.training.attention import attention_gradients, shorten_attention_gradients
 from metasched.pytorch.training.losses import rewrite_cross_entropies
+from metasched.pytorch.training.saving import save_less
 
 
 def partitioned(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
     graph = joint.graph
     shorten_attention_gradients(graph)
     rewrite_cross_entropies(graph)
-    stable_topological_sort(graph)
+    save_less(graph)
+    _put_in_order(graph, graph.nodes)
     graph.eliminate_dead_code()
     _save_whole_tensors(graph)
+    _save_what_writes_would_change(graph)
     joint.recompile()
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
-    _hoist_elementwise(backward.graph)
+    if not any(map(is_mutation, backward.graph.nodes)):
+        _put_in_order(backward.graph, _with_elementwise_early(backward.graph))
     backward.recompile()
     return forward, backward
 
@@ -36,28 +42,49 @@ def _save_whole_tensors(graph: Graph) -> None:
                 operands.append(view.args[0])
 
 
-def _hoist_elementwise(graph: Graph) -> None:
-    """Autograd finishes one branch before the next. A product's epilogue can take only what follows it at once."""
-    if any(map(is_mutation, graph.nodes)):
-        return
-    order = dict.fromkeys(graph.find_nodes(op="placeholder"))
-    gradients = {node for node in order if node.name.startswith("tangents")}
-    for node in graph.nodes:
-        gradients.update([] if gradients.isdisjoint(node.all_input_nodes) else [node])
+def _save_what_writes_would_change(graph: Graph) -> None:
+    """The partitioner would compute a value again from an input that has been written to since."""
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        for reader in (user for alias in aliases_of(write.args[0]) for user in alias.users):
+            if is_tensor(reader) and not (may_alias(reader) or is_mutation(reader)):
+                reader.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _put_in_order(graph: Graph, calls: Iterable[Node]) -> None:
+    """An operand that would come too late is moved up. Were its reader to wait, the others would stay in memory."""
+    order, output = dict.fromkeys(graph.find_nodes(op="placeholder")), graph.output_node()
 
     def place(node: Node) -> None:
         for operand in (each for each in node.all_input_nodes if each not in order):
             place(operand)
         order[node] = None
 
-    for first in graph.nodes:
-        for node in (ready := [first]):
-            place(node)
-            users = (user for user in node.users if node in gradients and user not in order and _is_light(user))
-            ready += [x for x in users if all(y in order for y in gradients.intersection(x.all_input_nodes))]
-    output = graph.output_node()
+    for call in calls:
+        place(call)
     for node in (each for each in order if each is not output):
         output.prepend(node)
+
+
+def _with_elementwise_early(graph: Graph) -> Iterator[Node]:
+    """Autograd finishes one branch before the next. A product's epilogue can take only what follows it at once."""
+    done = set(graph.find_nodes(op="placeholder"))
+    gradients = {node for node in done if node.name.startswith("tangents")}
+    for node in graph.nodes:
+        gradients.update([] if gradients.isdisjoint(node.all_input_nodes) else [node])
+    for first in graph.nodes:
+        for node in (ready := [first]):
+            yield node
+            done.add(node)
+            users = (user for user in node.users if user in gradients and user not in done and _is_light(user))
+            ready += [x for x in users if not any(y in gradients or y.target in ANCHORS for y in _missing(x, done))]
+
+
+def _missing(node: Node, done: Set[Node]) -> Iterator[Node]:
+    """The calls that must yet come before it."""
+    for each in (found := [node]):
+        operands = [x for x in each.all_input_nodes if x not in done and x not in found]
+        found += operands
+        yield from operands
 
 
 def _is_light(node: Node) -> bool:

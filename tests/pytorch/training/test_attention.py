@@ -3,7 +3,7 @@ import pytest
 torch = pytest.importorskip("torch")
 from torch.nn.functional import scaled_dot_product_attention as attention  # noqa: E402
 
-from tests.pytorch.support import assert_agree, compiled, steps, with_gradients  # noqa: E402
+from tests.pytorch.support import assert_agree, compiled, steps, with_gradients, with_saved  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::metasched.TuningWarning")
 
@@ -59,9 +59,8 @@ def test_parts_of_one_projection_are_saved_whole(untuned):
     def function(x):
         return attention(*(part.unflatten(2, (2, 16)).transpose(1, 2) for part in (x @ weight).chunk(3, 2)))
 
-    inputs, weight, saved = [torch.randn(2, 24, 8, requires_grad=True)], torch.randn(8, 96) / 3, []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        found = with_gradients(compiled(function)[0], inputs, [])
+    inputs, weight = [torch.randn(2, 24, 8, requires_grad=True)], torch.randn(8, 96) / 3
+    found, saved = with_saved(compiled(function)[0], inputs)
     assert_agree(found, with_gradients(function, inputs, []))
     assert 2 * 24 * 96 in [x.numel() for x in saved]
 

@@ -3,8 +3,9 @@ import pytest
 torch = pytest.importorskip("torch")
 from torch.nn import functional as F  # noqa: E402
 
+from metasched.pytorch.plans import Plan  # noqa: E402
 from metasched.pytorch.training import losses  # noqa: E402
-from tests.pytorch.support import assert_agree, compiled, with_gradients  # noqa: E402
+from tests.pytorch.support import assert_agree, compiled, with_gradients, with_saved  # noqa: E402
 
 pytestmark = [pytest.mark.usefixtures("untuned"), pytest.mark.filterwarnings("error::metasched.TuningWarning")]
 ROWS, WIDTH = 24, 8
@@ -22,12 +23,6 @@ def layer(classes, dtype=torch.float32):
     return [*(torch.randn(shape).to(dtype).requires_grad_() for shape in shapes), target]
 
 
-def with_saved(function, inputs):
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        return with_gradients(function, inputs, []), saved
-
-
 @pytest.mark.parametrize(("classes", "reduction"), [(384, "mean"), (333, "none"), (200, "sum")])
 def test_the_logits_of_a_linear_layer_are_never_held(classes, reduction):
     def function(x, weight, bias, target):
@@ -40,6 +35,21 @@ def test_the_logits_of_a_linear_layer_are_never_held(classes, reduction):
     assert not reports[0].left and not reports[1].left
     made = [x for kernel, _ in reports[1].taken for x in kernel.workload.outputs]
     assert max(x.numel() for x in saved) < ROWS * classes > max(x.size for x in made)
+
+
+def test_each_part_of_their_gradient_is_used_before_the_next_is_made(monkeypatch):
+    def noting(plan, inputs, call=Plan.__call__):
+        arenas.append(plan.arena.nbytes)
+        return call(plan, inputs)
+
+    monkeypatch.setattr(Plan, "__call__", noting)
+    ours, _ = compiled(lambda x, weight, target: F.cross_entropy(F.linear(x, weight).flatten(0, 1), target))
+    (*floats, _, target), arenas = layer(1024), []
+    with_gradients(ours, [*floats, target], [])
+    loss = ours(*floats, target)
+    arenas.clear()
+    loss.backward()
+    assert max(arenas) < ROWS * 1024 * loss.itemsize
 
 
 def test_in_half_precision_it_is_no_further_off_than_eager():

@@ -81,6 +81,18 @@ def test_a_checkpoint_saves_only_its_inputs():
     assert {each.data_ptr() for each in saved} <= {each.data_ptr() for each in (x, *model.parameters())}
 
 
+@pytest.mark.parametrize("read", [torch.clone, torch.exp, lambda x: x[1:].sum(0), lambda x: x.detach().t().neg().t()])
+def test_nothing_is_computed_again_from_an_input_that_has_changed(read):
+    def function(weight, state):
+        result = (weight * read(state)).tanh()
+        state.mul_(2)
+        return result
+
+    weight, state, (ours, _) = torch.randn(6, 5, requires_grad=True), torch.randn(6, 5), compiled(function)
+    for _ in range(2):
+        assert_agree(*(with_gradients(each, [weight, state.clone()], []) for each in (ours, function)))
+
+
 def test_autocast():
     model = MLP()
     function = torch.autocast("cpu", torch.bfloat16)(model.forward)
