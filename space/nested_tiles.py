@@ -99,7 +99,8 @@ class _Tiler:
         if len(nesting.feeders) < 2 or not all(map(self.is_short, nesting.feeders)) or nesting.takes_one_step:
             return False
         right = 1 - definition.operands.index(left_operand(definition))
-        for cache in self.caches[nesting.stage] if at_most(nesting.product.n.extent, WIDEST_TILE) else ():
+        width = nesting.product.n.extent  # both must pad it alike, so neither does
+        for cache in self.caches[nesting.stage] if width in TILE_WIDTHS and width % self.atom.k == 0 else ():
             with suppress(ScheduleError):
                 self.sch.share_read(feeder, right, cache)
                 return True
@@ -171,7 +172,9 @@ class _Tiler:
         """Guests that feed it are repeated for each tile of columns, so then those are few."""
         n, nesting = self.nesting.product.n, self.nesting
         if nesting.feeders or nesting.chain.needs_whole_rows:
-            covering = [x for x in TILE_WIDTHS if x >= n.extent][: 1 if n.extent % _PANEL == 0 else 2]
+            covering = [x for x in TILE_WIDTHS if x >= n.extent][
+                : 1 if self.has_one_ring or n.extent % _PANEL == 0 else 2
+            ]
             return self.sch.sample_categorical(covering or _WIDE_TILES)
         return tile_size(self.sch, n, TILE_WIDTHS)
 

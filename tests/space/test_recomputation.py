@@ -5,7 +5,7 @@ import pytest
 
 import metasched as ms
 from metasched.errors import ScheduleError
-from tests.support import AMPERE, CPU, HOPPER, SCALE, assert_planned_right, assert_right
+from tests.support import AMPERE, CPU, HOPPER, SCALE, assert_planned_right, assert_right, valid_sample
 
 CASES = {
     "full": {"heads": 2, "q_len": 150, "kv_len": 200},
@@ -53,6 +53,15 @@ def test_keys_and_values_share_a_kernel_and_its_tiles(case, way):
         (kernel,) = (x for x in schedule.kernels() if x.root.atom)
         assert len(kernel.root.definition.buffers) == 2 and [len(x.borrowed) for x in kernel.guests] == [1, 1]
         assert_planned_right(schedule, target)
+
+
+@pytest.mark.parametrize("width", [16, 40, 80])
+def test_they_share_a_kernel_at_widths_that_need_padding(width):
+    sketches = ms.sketches(of_keys_and_values(heads=1, q_len=512, head_dim=width), HOPPER)
+    sketch = next(x for x in sketches if "for two" in x.name and "wgmma" in x.name)
+    schedules = [valid_sample(sketch, HOPPER, seed) for seed in range(4)]
+    assert all(schedules)
+    assert_planned_right(schedules[0], HOPPER)
 
 
 @pytest.mark.parametrize("keys", [{"head_dim": 256}, {"value_dim": 32}, {"dtype": "float32"}], ids=str)
