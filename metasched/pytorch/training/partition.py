@@ -44,8 +44,12 @@ def _save_whole_tensors(graph: Graph) -> None:
 
 def _save_what_writes_would_change(graph: Graph) -> None:
     """The partitioner would compute a value again from an input that has been written to since."""
-    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
-        for reader in (user for alias in aliases_of(write.args[0]) for user in alias.users):
+    written = [write.args[0] for write in graph.find_nodes(op="call_function", target=aten.copy_.default)]
+    # One that needs a gradient is written to after the graph, from a result.
+    later = [x.mutated_input for x in graph.output_node().meta.get("desc", ()) if hasattr(x, "mutated_input")]
+    written += [node for node in graph.find_nodes(op="placeholder") if node.meta.get("desc") in later]
+    for source in written:
+        for reader in (user for alias in aliases_of(source) for user in alias.users):
             if is_tensor(reader) and not (may_alias(reader) or is_mutation(reader)):
                 reader.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 

@@ -82,15 +82,16 @@ def test_a_checkpoint_saves_only_its_inputs():
 
 
 @pytest.mark.parametrize("read", [torch.clone, torch.exp, lambda x: x[1:].sum(0), lambda x: x.detach().t().neg().t()])
-def test_nothing_is_computed_again_from_an_input_that_has_changed(read):
+@pytest.mark.parametrize("joins_autograd", [False, True])
+def test_nothing_is_computed_again_from_an_input_that_has_changed(read, joins_autograd):
     def function(weight, state):
-        result = (weight * read(state)).tanh()
-        state.mul_(2)
+        result = (weight * (read(state) + 1)).tanh()
+        state.mul_(weight if joins_autograd else 2)
         return result
 
     weight, state, (ours, _) = torch.randn(6, 5, requires_grad=True), torch.randn(6, 5), compiled(function)
     for _ in range(2):
-        assert_agree(*(with_gradients(each, [weight, state.clone()], []) for each in (ours, function)))
+        assert_agree(*(torch.autograd.grad(each(weight, state.clone()).sum(), weight) for each in (ours, function)))
 
 
 def test_autocast():
