@@ -72,7 +72,7 @@ class _Tiler:
         self.caches = {nesting.stage: self.cached(nesting.stage, with_left=not is_fed)}
         self.has_one_ring = False  # for the root's tiles and those of its feeders, since they share some
         for guest in nesting.preludes + nesting.feeders:
-            if guest in nesting.feeders and self.is_short(guest):
+            if guest in nesting.feeders:
                 self.has_one_ring |= self.borrows_tile(guest.matrix.stage)
             self.caches[guest.matrix.stage] = left, *_ = self.cached(guest.matrix.stage, with_left=True)
             for stage in (rider.matrix.stage for rider in guest.riders):
@@ -98,9 +98,10 @@ class _Tiler:
         definition, nesting = self.sch.definition(feeder), self.nesting
         if len(nesting.feeders) < 2 or not all(map(self.is_short, nesting.feeders)) or nesting.takes_one_step:
             return False
+        if (width := nesting.product.n.extent) not in TILE_WIDTHS or width % self.atom.k:
+            return False  # the two would pad it differently
         right = 1 - definition.operands.index(left_operand(definition))
-        width = nesting.product.n.extent  # both must pad it alike, so neither does
-        for cache in self.caches[nesting.stage] if width in TILE_WIDTHS and width % self.atom.k == 0 else ():
+        for cache in self.caches[nesting.stage]:
             with suppress(ScheduleError):
                 self.sch.share_read(feeder, right, cache)
                 return True
@@ -172,9 +173,8 @@ class _Tiler:
         """Guests that feed it are repeated for each tile of columns, so then those are few."""
         n, nesting = self.nesting.product.n, self.nesting
         if nesting.feeders or nesting.chain.needs_whole_rows:
-            covering = [x for x in TILE_WIDTHS if x >= n.extent][
-                : 1 if self.has_one_ring or n.extent % _PANEL == 0 else 2
-            ]
+            may_widen = not (self.has_one_ring or n.extent % _PANEL == 0)
+            covering = [x for x in TILE_WIDTHS if x >= n.extent][: 2 if may_widen else 1]
             return self.sch.sample_categorical(covering or _WIDE_TILES)
         return tile_size(self.sch, n, TILE_WIDTHS)
 

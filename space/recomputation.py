@@ -40,8 +40,10 @@ def _recomputed(sch: Schedule, products: list[Stage], target: Target, pair: Sequ
     for stage in products:
         piece = _in_pieces(sch, stage, target)
         left = sch.definition(piece).operands.index(_left(sch, piece))
-        made = sch.recompute(piece, left, *([copies] if stage in pair and copies else []))
-        copies += made if stage in pair else []
+        if stage in pair:
+            copies += sch.recompute(piece, left, copies)
+        else:
+            sch.recompute(piece, left)
     return sch
 
 

@@ -34,9 +34,10 @@ def pins(products: Body) -> Body:
     return tuple(Call("pin_registers", (op("address", first),), {"count": first.buffer.size}) for first in firsts)
 
 
-def awaited(products: Body) -> Body:
-    channel = accumulators(pending=0)
-    return *pins(products), *channel.filled(*products), *channel.wait, *pins(products)
+def awaited(products: Body, meanwhile: Body = (), pending: int = 0) -> Body:
+    """So many groups of products may still be `pending` afterwards, of those that `meanwhile` starts."""
+    channel = accumulators(pending)
+    return *pins(products), *channel.filled(*products), *meanwhile, *channel.wait, *pins(products)
 
 
 def before_first_use(buffers: Collection[Buffer], body: Body, wait: Body) -> Body:

@@ -8,6 +8,7 @@ producer runs ahead into the next. In ping-pong, teams of consumers take the til
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -133,7 +134,7 @@ class _Roles:
 
 
 class _Feeding(NamedTuple):
-    """What the guests of a loop that lags do at each step."""
+    """What a loop's guests do at each step."""
 
     fills: Body  # by the producer
     head: Body
@@ -269,12 +270,7 @@ class _SpecializedLoop:
                 raise BuildError(_CANNOT_LAG)
             (products if is_product else head if isinstance(stmt, Alloc | Let) or not products else tail).append(stmt)
         own = substitute_body(tuple(products), {self.ring.slot: (slot := self.step % self.ring.depth)})
-
-        def issued(meanwhile: Body, pending: int) -> Body:
-            channel = channels.accumulators(pending)
-            return *pins(own), *channel.filled(*own), *meanwhile, *channel.wait, *pins(own)
-
-        return _Feeding((), (*head, *self._at(self.step, slot).wait), issued, tuple(tail))
+        return _Feeding((), (*head, *self._at(self.step, slot).wait), partial(awaited, own), tuple(tail))
 
     def _in_turn(self, steps: For) -> Body:
         roles = self.roles

@@ -17,7 +17,7 @@ _MOST_TOGETHER = 6
 
 def updates_of_inputs(graph: Graph) -> dict[Node, Node]:
     """The calls that can be done in place, as a scatter into a cache, each with the call that would copy it back."""
-    writes = ((*write.args[:2], write) for write in _writes(graph))
+    writes = ((*write.args[:2], write) for write in writes_to_inputs(graph))
     return {
         new: x for old, new, x in writes if new.target in _UPDATES and new.args[0] is old and _is_last_use(old, new, x)
     }
@@ -28,7 +28,10 @@ def copy_before_writing(graph: Graph) -> None:
 
     Those of single numbers come last, since others may read these as they were, as an optimizer does its counters.
     """
-    writes, direct = _writes(graph), {write for new, write in updates_of_inputs(graph).items() if not _can_wait(new)}
+    writes, direct = (
+        writes_to_inputs(graph),
+        {write for new, write in updates_of_inputs(graph).items() if not _can_wait(new)},
+    )
     for write in sorted((x for x in writes if x not in direct), key=lambda x: not shape_of(x.args[0])):
         old, new = write.args[:2]
         if old.op == "placeholder" and dense_order(old) is not None and not write.users and new < writes[0]:
@@ -68,7 +71,7 @@ def updated_together(updates: Iterable[Node], may_share: Callable[[Node], bool])
     return groups
 
 
-def _writes(graph: Graph) -> list[Node]:
+def writes_to_inputs(graph: Graph) -> list[Node]:
     return sorted(graph.find_nodes(op="call_function", target=aten.copy_.default))
 
 

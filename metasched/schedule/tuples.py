@@ -52,11 +52,7 @@ class TuplePrimitives(StagePrimitives):
         first, second, readers = nest.definition, joining.definition, self._state.consumers(nest)
         if nest is joining or not all(x.definition.factors and self._state.is_untouched(x) for x in (nest, joining)):
             raise Illegal("it needs two sums of products, whose loops are not yet scheduled")
-        renamed = dict[Var, Expr](zip(second.axes, first.axes))
-        kinds = [
-            (x.buffer.dtype, x.buffer.scope, [(axis.extent, axis.reduces) for axis in x.axes]) for x in (first, second)
-        ]
-        if kinds[0] != kinds[1] or tuple(substitute(index, renamed) for index in second.indices) != first.indices:
+        if (renamed := _matched_axes(first, second)) is None or first.buffer.dtype is not second.buffer.dtype:
             raise Illegal(f"{stage.name} and {other.name} must have the same axes and dtype")
         results = first.buffer, second.buffer
         if (
@@ -93,13 +89,7 @@ class TuplePrimitives(StagePrimitives):
                 raise Illegal("it needs two unscheduled stages, both elementwise over their own axes or both products")
             if each.is_online or any(is_start_of(each.buffer, reader) for reader in state.consumers(each)):
                 raise Illegal(f"{each.stage.name} runs online, or shares its memory with a scatter")
-        renamed = dict[Var, Expr](zip(second.axes, first.axes))
-        kinds = [(x.buffer.scope, [(axis.extent, axis.reduces) for axis in x.axes]) for x in (first, second)]
-        if (
-            nest is joining
-            or kinds[0] != kinds[1]
-            or [substitute(x, renamed) for x in second.indices] != [*first.indices]
-        ):
+        if nest is joining or (renamed := _matched_axes(first, second)) is None:
             raise Illegal(f"{other.name} must be another stage than {stage.name}, and have its shape")
         between = (x for x in state.consumers(nest) if x is not joining)
         if joining in state.descendants([nest] if are_sums else between) or nest in state.descendants([joining]):
@@ -119,3 +109,11 @@ class TuplePrimitives(StagePrimitives):
         nest.definition = replace(first, buffers=buffers, body=body, reducer=reducer)
         del state.nests[other]
         state.sort()
+
+
+def _matched_axes(first: Definition, second: Definition) -> dict[Var, Expr] | None:
+    """The first's axis for each of the second's, if both have the same loops and store alike."""
+    renamed = dict[Var, Expr](zip(second.axes, first.axes))
+    kinds = [(x.buffer.scope, [(axis.extent, axis.reduces) for axis in x.axes]) for x in (first, second)]
+    are_alike = kinds[0] == kinds[1] and tuple(substitute(x, renamed) for x in second.indices) == first.indices
+    return renamed if are_alike else None

@@ -20,6 +20,7 @@ from metasched.schedule.recorder import PRIMITIVES
 from tests.few_rows import layer
 from tests.random_workloads import swiglu
 from tests.space.test_permutations import sort
+from tests.space.test_recomputation import of_keys_and_values
 from tests.space.test_transposes import transpose
 from tests.support import AMPERE, CPU, HOPPER, assert_right, fault_of, run_on_cpu, valid_sample
 
@@ -48,11 +49,6 @@ def gated_experts():
     return ms.Workload([x, w, chosen], [ms.compute((8, 4), lambda i, j: both[i, j] * both[i, j + 4])])
 
 
-def gradients_of_keys_and_values():
-    forward = ms.workload("attention", heads=1, q_len=512, head_dim=16, dtype="float16", logsumexp=True)
-    return ms.gradient(forward, forward.inputs[1:])
-
-
 WORKLOAD = ms.workload("gemm", m=8, n=8, k=8, dtype="float16")
 VARIED = [
     ms.workload("conv2d", n=1, h=17, w=17, c=112, k=64, kernel=3, groups=2, dtype="float16", epilogue="relu"),
@@ -64,7 +60,7 @@ VARIED = [
     factored(ms.workload("attention", heads=2, q_len=1, kv_len=600, head_dim=16, dtype="float16")),
     ms.workload("attention", heads=1, q_len=128, head_dim=16, causal=True, dtype="float16"),
     difference_of_softmaxes(),
-    gradients_of_keys_and_values(),
+    of_keys_and_values(heads=1, q_len=512, head_dim=16, dtype="float16"),
     linear_layer_norm((16,), 16, 16),
     linear_cross_entropy((16,), 16, 600),
     transpose(2, 72, 136),

@@ -70,8 +70,8 @@ class _Rewriter:
         with writing_after(loss.forward) as call:
             self._call = call
             is_counted = call(aten.ne.Scalar, given["target"], given["ignore_index"])
-            target = call(aten.mul.Tensor, self._call.cast(given["target"], torch.int64), is_counted)
-            weights = self._call.cast(is_counted)
+            target = call(aten.mul.Tensor, call.cast(given["target"], torch.int64), is_counted)
+            weights = call.cast(is_counted)
             if given["weight"]:
                 weights = call(aten.mul.Tensor, weights, call(aten.index_select.default, given["weight"], 0, target))
             logits = self._made_again(layer, 0, self._classes) if layer and readers else self._as_stored()
@@ -106,14 +106,14 @@ class _Rewriter:
         losses = losses if reduction == _NONE else call(aten.sum.default, losses)
         results = call(aten.div.Tensor, losses, total) if reduction == _MEAN else losses, total
         for number, old in results_of(self._loss.forward).items():
-            old.replace_all_uses_with(self._call.cast(results[number], traced(old).dtype))
+            old.replace_all_uses_with(call.cast(results[number], traced(old).dtype))
 
     def _gradient(self, logsumexp: Node, slopes: Node, logits: Node, target: Node, dtype: torch.dtype) -> Node:
         call = self._call
         classes = call(aten.arange.default, shape_of(logits)[1], device=traced(logits).device)
-        is_target = self._call.cast(call(aten.eq.Tensor, classes, call(aten.unsqueeze.default, target, 1)))
+        is_target = call.cast(call(aten.eq.Tensor, classes, call(aten.unsqueeze.default, target, 1)))
         errors = call(aten.sub.Tensor, call(aten.exp.default, call(aten.sub.Tensor, logits, logsumexp)), is_target)
-        return self._call.cast(call(aten.mul.Tensor, errors, call(aten.unsqueeze.default, slopes, 1)), dtype)
+        return call.cast(call(aten.mul.Tensor, errors, call(aten.unsqueeze.default, slopes, 1)), dtype)
 
     # A linear layer's logits
 
@@ -158,7 +158,7 @@ class _Rewriter:
         """The logit of each row's own class."""
         call, (*bias, rows, weights) = self._call, layer.args
         own = call(aten.index_select.default, call(aten.t.default, weights), 0, target)
-        logit = call(aten.sum.dim_IntList, call(aten.mul.Tensor, self._call.cast(rows), self._call.cast(own)), [1])
+        logit = call(aten.sum.dim_IntList, call(aten.mul.Tensor, call.cast(rows), call.cast(own)), [1])
         return call(aten.add.Tensor, logit, call(aten.index_select.default, bias[0], 0, target)) if bias else logit
 
     def _part(self, node: Node, dim: int, start: int, end: int) -> Node:
@@ -185,7 +185,7 @@ class _Rewriter:
                     parts.append(call(reader.target, *args))
         for reader, parts in found.items():
             dim = readers[reader][1] if reader.target is aten.mm.default else -1
-            whole = call(aten.cat.default, parts, dim) if parts[1:] else self._call.cast(parts[0], traced(reader).dtype)
+            whole = call(aten.cat.default, parts, dim) if parts[1:] else call.cast(parts[0], traced(reader).dtype)
             reader.replace_all_uses_with(whole)
 
 

@@ -8,8 +8,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from metasched.pytorch.aten.anchors import ANCHORS
-from metasched.pytorch.mutations import aliases_of
-from metasched.pytorch.nodes import aten, dense_order, is_pointwise, is_tensor
+from metasched.pytorch.mutations import aliases_of, writes_to_inputs
+from metasched.pytorch.nodes import dense_order, is_pointwise, is_tensor
 from metasched.pytorch.repeats import is_mutation, may_alias
 from metasched.pytorch.training.attention import attention_gradients, shorten_attention_gradients
 from metasched.pytorch.training.losses import rewrite_cross_entropies
@@ -44,7 +44,7 @@ def _save_whole_tensors(graph: Graph) -> None:
 
 def _save_what_writes_would_change(graph: Graph) -> None:
     """The partitioner would compute a value again from an input that has been written to since."""
-    written = [write.args[0] for write in graph.find_nodes(op="call_function", target=aten.copy_.default)]
+    written = [write.args[0] for write in writes_to_inputs(graph)]
     # One that needs a gradient is written to after the graph, from a result.
     later = [x.mutated_input for x in graph.output_node().meta.get("desc", ()) if hasattr(x, "mutated_input")]
     written += [node for node in graph.find_nodes(op="placeholder") if node.meta.get("desc") in later]

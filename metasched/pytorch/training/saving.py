@@ -6,8 +6,8 @@ import torch
 from torch._decomp import get_decompositions
 from torch.fx import Graph, Node
 
-from metasched.pytorch.mutations import aliases_of
 from metasched.pytorch.nodes import arguments_of, aten, dense_order, inverse, results_of, shape_of, traced
+from metasched.pytorch.repeats import is_returned
 from metasched.pytorch.training.joint import writing_after
 
 # The partitioner does not know these to be elementwise, and would save what they read.
@@ -20,18 +20,13 @@ _OFFSET_DTYPES = torch.uint8, torch.int16, torch.int64
 
 def save_less(graph: Graph) -> None:
     for node in list(graph.nodes):
-        if node.target is aten.detach.default:
-            _bypass(node)
+        # The partitioner would take a detach for a call that needs its operand in memory. Only results show it.
+        if node.target is aten.detach.default and not is_returned(node):
+            node.replace_all_uses_with(node.args[0])
         elif node.target in _BATCH_NORMS:
             _separate_statistics(node)
         elif node.target in _POOL_GRADIENTS and all(isinstance(size, int) for size in shape_of(node)):
             _save_offsets(node, _POOL_GRADIENTS[node.target])
-
-
-def _bypass(detach: Node) -> None:
-    """The partitioner would take it for a call that needs its operand in memory. Only a result shows its effect."""
-    if not any(user.op == "output" for alias in aliases_of(detach) for user in alias.users):
-        detach.replace_all_uses_with(detach.args[0])
 
 
 def _separate_statistics(norm: Node) -> None:
