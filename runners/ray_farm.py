@@ -30,6 +30,8 @@ from metasched.search.interfaces import Machine, Recipe
 _REACH_SECONDS, _JOIN_SECONDS, _START_SECONDS = 4.0, 30.0, 120.0
 _SILENCE_SECONDS, _CLOSE_SECONDS = 30.0, 10.0
 _CLIENT_RETRIES = 2
+# Ray gives the second if that process dies just as the head looks at it.
+_CLIENT_SERVER_FAILURES = "Starting Ray client server failed", "psutil.ZombieProcess"
 _LONGEST_FOLDER = 12  # Ray makes sockets some 90 bytes below it, and the path of a socket has at most 107
 
 
@@ -145,7 +147,7 @@ class RayFarm:
             try:
                 return self._wait_for_driver(address)
             except TargetError as error:
-                if "Starting Ray client server failed" not in str(error):
+                if not any(failure in str(error) for failure in _CLIENT_SERVER_FAILURES):
                     raise
             self._worker.close()
             self._worker = start_driver()

@@ -185,7 +185,10 @@ def test_a_private_instance_binds_and_connects_to_loopback_only(tmp_path):
     assert len(stored(tmp_path / "metasched.db")) == 2 and not [*home.iterdir(), *temporary.iterdir()]
 
 
-@pytest.mark.parametrize(("reason", "tries"), [("Starting Ray client server failed.", 3), ("A wrong token.", 1)])
+@pytest.mark.parametrize(
+    ("reason", "tries"),
+    [("Starting Ray client server failed.", 3), ("psutil.ZombieProcess: PID still exists", 3), ("A wrong token.", 1)],
+)
 def test_only_a_client_server_that_did_not_start_is_tried_again(monkeypatch, reason, tries):
     driver = Mock(**{"wait_until_ready.side_effect": ray_farm.WorkerFailure(reason)})
     monkeypatch.setattr(ray_farm, "Worker", lambda *_, **__: driver)
