@@ -24,6 +24,7 @@ from metasched.pytorch.nodes import (
     inverse,
     is_pointwise,
     is_tensor,
+    name_of,
     order_of,
     shape_at,
     traced,
@@ -130,11 +131,9 @@ def for_any_strides(module: GraphModule) -> GraphModule:
 
 
 def _is_indifferent(node: Node) -> bool:
-    return (
-        is_pointwise(node)
-        or is_mutation(node)
-        or any(node.target in calls for calls in (MEANINGS, ANCHORS, [operator.getitem]))
-    )
+    """Only autograd makes a backward call, which may count on how the forward one left its results."""
+    is_plain = node.target in MEANINGS and not name_of(node).endswith("_backward")
+    return is_plain or is_pointwise(node) or is_mutation(node) or node.target in (*ANCHORS, operator.getitem)
 
 
 def laid_out(tensor: torch.Tensor, order: Order) -> torch.Tensor:

@@ -36,6 +36,18 @@ def test_a_gates_two_gradients_are_one_epilogue():
     assert all(name.startswith("gemm") for name in steps(reports))
 
 
+def test_pytorchs_backward_calls_get_statistics_as_they_were_traced(monkeypatch):
+    """This norm's are stored in the order of a transposed product, and PyTorch's gradient ignores their strides."""
+    from metasched.pytorch.trials import SLOWER, Trial
+
+    norm, layer, x = nn.LayerNorm(16), nn.Linear(16, 16), torch.randn(3, 5, 16, requires_grad=True)
+    ours, reports = compiled(function := lambda x: layer(norm(x + layer(x.transpose(0, 1)).transpose(0, 1))))
+    result, wanted = ours(x), [x, *norm.parameters()]
+    monkeypatch.setattr(Trial, "lost", lambda *_: SLOWER)
+    assert_agree(*(torch.autograd.grad(each.square().sum(), wanted) for each in (result, function(x))))
+    assert reports[0].taken and not reports[1].taken
+
+
 IMAGES = {
     "max_pool": lambda x: F.max_pool2d(x, 3, 2, 1),
     "max_pool, dilated and uneven": lambda x: F.max_pool2d(x, (2, 3), (3, 1), dilation=2, ceil_mode=True),
