@@ -228,6 +228,8 @@ def _compare(found: Array, unwritten: Array | bool, window: Window) -> str | Non
     right = error == 0
     if window.limit:
         right |= np.isfinite(error) & (error <= (np.abs(expected) + np.float32(window.scale)) * window.element_limit)
+    if window.limit and not right.all():  # some rows are far larger than the rest, as the first of causal attention are
+        right |= np.isfinite(error) & (error <= (np.abs(expected) + _size_of_rows(expected)) * window.element_limit)
     right, norm = right & np.logical_not(unwritten), math.sqrt(np.square(error, dtype=np.float64).sum())
     if wrong := expected.size - np.count_nonzero(right):
         first = np.unravel_index(np.argmin(right), expected.shape)
@@ -252,6 +254,11 @@ def _rms(values: Array) -> float:
             flat = flat[np.abs(flat) < np.finfo(np.float32).max]
             squares = float(flat @ flat)
     return math.sqrt(squares / max(flat.size, 1))
+
+
+def _size_of_rows(values: Array) -> Array:
+    """A median, so that a row's few huge elements excuse nothing."""
+    return np.asarray(np.median(np.nan_to_num(np.abs(np.atleast_1d(values)), posinf=0), axis=-1, keepdims=True))
 
 
 def _boxes(tensor: Buffer) -> Iterator[Box]:

@@ -107,7 +107,7 @@ class Trial(NamedTuple):
         check_dtypes(first := self.theirs(*inputs), [result.dtype for result in found])
         telling = self._telling(inputs, found, first)
         found, references = telling(found), [telling(first)]
-        if _agree(found, references, limit, [0] * len(found)):
+        if _agree(found, references, limit, [None] * len(found)):
             return True
         # Eager rounds after each call, so it may be the one that is far off.
         with suppress(RuntimeError), _InDoubles():
@@ -134,17 +134,19 @@ def _with_floats(values: Any, change: Callable[[torch.Tensor], torch.Tensor]) ->
     return tree_map_only(torch.Tensor, lambda x: change(x) if x.is_floating_point() else x, values)
 
 
-def _agree(found: Results, references: list[Results], limit: float, noises: Sequence[float]) -> bool:
-    """`noises` has an error for each result that is allowed however small its values are."""
+def _agree(found: Results, references: list[Results], limit: float, noises: Sequence[torch.Tensor | None]) -> bool:
+    """`noises` has, for each result, the errors that are allowed however small its values are."""
     results = zip(found, noises, *references)
     return all(_strays(ours, theirs, limit, noise) <= _MOST_STRAYS * ours.numel() for ours, noise, *theirs in results)
 
 
-def _strays(found: torch.Tensor, references: list[torch.Tensor], limit: float, noise: float) -> int:
+def _strays(found: torch.Tensor, references: list[torch.Tensor], limit: float, noise: torch.Tensor | None) -> int:
     """How many elements are near none of their references."""
+    if noise is not None and found.is_floating_point():
+        found = torch.where((found.float() - references[0].float()).abs() <= noise, references[0], found)
     order = sorted(range(found.dim()), key=lambda dim: -found.stride(dim))
     ours, *theirs = (each.permute(order).reshape(-1) for each in (found, *references))
-    allowed = max(limit * _usual_size(theirs[-1]), noise)
+    allowed = limit * _usual_size(theirs[-1])
 
     def near(part: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
         if not part.is_floating_point():
@@ -157,19 +159,19 @@ def _strays(found: torch.Tensor, references: list[torch.Tensor], limit: float, n
 
 def _usual_size(values: torch.Tensor) -> float:
     """A median, so that the huge values of a mask do not hide errors among the others."""
-    sizes = _sample(values).abs()
+    sizes = values[:: len(values) // _SAMPLE | 1].cpu().double().abs()
     sizes = sizes[(sizes > 0) & (sizes < _HUGE)]
     return float(sizes.median()) if len(sizes) else 0.0
 
 
-def _usual_change(before: torch.Tensor, after: torch.Tensor) -> float:
-    """A median, in which the huge values of a mask count as unchanged."""
-    old, new = _sample(before), _sample(after)
-    return float(torch.where(old.abs() < _HUGE, new - old, 0).nan_to_num(0, 0, 0).abs().median())
-
-
-def _sample(values: torch.Tensor) -> torch.Tensor:
-    return values.reshape(-1)[:: values.numel() // _SAMPLE | 1].cpu().double()
+def _usual_change(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    """The median of each row, or of all if that is larger. The huge values of a mask count as unchanged."""
+    old, new = before.float(), after.float()
+    changes = torch.where(old.abs() < _HUGE, new - old, 0).nan_to_num(0, 0, 0).abs()
+    if not changes.dim() or not changes.numel():
+        return changes
+    rows = changes.sort().values[..., (changes.shape[-1] - 1) // 2, None]
+    return rows.clamp_min(rows.median())
 
 
 class Time(NamedTuple):

@@ -51,6 +51,14 @@ def test_a_sum_that_is_only_rounding_is_kept():
     assert ours(x - x.mean(1, keepdim=True)).abs().max() < 1e-4 and steps(reports) == ["sum"]
 
 
+@pytest.mark.filterwarnings("error::metasched.TuningWarning")
+def test_so_are_a_few_rows_of_such_sums_among_far_smaller_ones():
+    x = torch.randn(40, 30, 33)
+    x[:4] *= 1e4
+    ours, reports = compiled(lambda x: x.sum(2))
+    assert ours(x - x.mean(2, keepdim=True)).abs().max() < 1 and steps(reports) == ["sum"]
+
+
 def test_a_small_mistake_is_caught_beside_a_mask(monkeypatch):
     monkeypatch.setitem(MEANINGS, aten.silu.default, MEANINGS[aten.hardswish.default])
     ours, _ = compiled(lambda x, mask: F.silu(x).masked_fill(mask, -1e30))

@@ -34,6 +34,19 @@ def test_one_wrong_element_is_found_though_the_norm_hides_it(spoiled):
     assert f"1 of 1,048,576 elements are wrong; [1023, {column}]" in fault_of(workload, inputs, [out])
 
 
+def test_an_element_of_a_large_row_is_judged_by_that_row():
+    x = ms.placeholder((4096, 64), "bfloat16")
+    workload = ms.Workload([x], [ms.compute(x.shape, lambda i, j: ms.cast(x[i, j] * 2, "bfloat16"))])
+    (values,) = random_inputs(workload)
+    values[1:] /= 64
+    values[:2, 0] = 0
+    out = values + values
+    out[0, 0] = 0.01
+    assert fault_of(workload, [values], [out]) is None
+    out[1, 0] = 0.01
+    assert "1 of 262,144 elements are wrong; [1, 0]" in fault_of(workload, [values], [out])
+
+
 def test_a_small_error_everywhere_is_found_though_each_element_passes():
     workload = ms.workload("gemm", m=32, n=32, k=32)
     inputs = random_inputs(workload)
