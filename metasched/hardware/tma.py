@@ -33,6 +33,7 @@ from metasched.ir.stmt import Attrs
 
 TMA_MAX_RANK, TMA_MAX_BOX = 5, 256
 _MAX_PIXEL_STRIDE = 8
+_LEAST_DIGIT = 32  # rows: threads gather shorter runs faster than TMA takes so many boxes
 _REMEMBERED = 64  # analyses, for which the primitive and the plan of each candidate ask again
 _OFFSET_BITS = {1: 16, 2: 8, 3: 5}  # of a patch's corners and taps, by the dimensions of the image
 
@@ -61,6 +62,14 @@ class Box(NamedTuple):
         is_bounded = _open_tests(mask, copy.ranges) == _open_tests(inside, copy.ranges)
         if mask != TRUE and (box.joined or not runs_forwards or not is_bounded):
             raise Mismatch("it is not a plain copy")
+        return box
+
+    @staticmethod
+    def of_digits(copy: Definition) -> "Box":
+        """Its coordinates may be the digits of a merged axis in any order, as a transposed convolution's taps are."""
+        box = Box._looked_up(copy)
+        if not box.page or box.page % _LEAST_DIGIT:
+            raise Mismatch("it is not a box")
         return box
 
     @staticmethod
@@ -137,9 +146,9 @@ class Patches(NamedTuple):
     # The rest has a number for each dimension of the image.
     pixels: tuple[int, ...]
     stride: tuple[int, ...]
-    start: tuple[int, ...]  # where the first pixel's first tap is, which is negative with padding
+    start: tuple[int, ...]  # where the first pixel's lowest tap is, which is negative with padding
     taps: tuple[int, ...]
-    dilation: tuple[int, ...]
+    dilation: tuple[int, ...]  # negative where the taps go backwards
 
     @staticmethod
     def of(copy: Definition) -> "Patches":
@@ -147,31 +156,34 @@ class Patches(NamedTuple):
         if not isinstance(read, Access) or len(read.indices) - 2 not in _OFFSET_BITS:
             raise Mismatch("it is no read of an image, with zeros around it")
         image, ranges = read.buffer, copy.ranges
-        batch, *places, channel = map(affine, read.indices)
+        batch, channel = affine(read.indices[0]), affine(read.indices[-1])
+        places = [affine(index, _without_unit_divisor) for index in read.indices[1:-1]]
         row, digits = _undivided(batch.only_atom), [atom for atom in channel.terms if not isinstance(atom, Axis)]
-        if not isinstance(row, Axis) or len(digits) != 1 or any(len(place.terms) != 2 for place in places):
+        if row is None or len(digits) != 1 or any(len(place.terms) != 2 for place in places):
             raise Mismatch("it does not read patches of a channels-last image")
         column, first = _undivided(digits[0]), channel.plus(Affine({digits[0]: 1}), -1)
-        pixel, tap = zip(*(sorted(place.terms, key=lambda atom: row not in variables(atom)) for place in places))
+        down, of_rows = canonical(row, ranges), set(variables(row))
+        pixel, tap = zip(*(sorted(place.terms, key=lambda x: of_rows.isdisjoint(variables(x))) for place in places))
         pixels, taps, (channels,) = (tuple(ranges.of(x)[1] + 1 for x in atoms) for atoms in (pixel, tap, digits))
         stride, dilation = (tuple(place.terms[x] for place, x in zip(places, atoms)) for atoms in (pixel, tap))
         if (
             column is None
             or [batch.only_atom, *pixel] != unravel(row, (image.shape[0], *pixels))
             or [*tap, *digits] != unravel(column, (*taps, channels))
-            or row.extent != image.shape[0] * math.prod(pixels)
+            or _count_from_zero(down) != image.shape[0] * math.prod(pixels)
             or not first.is_linear
-            or not {row, *variables(column)}.isdisjoint(first.terms)
+            or not {*of_rows, *variables(column)}.isdisjoint(first.terms)
             or not (along := canonical(column, ranges)).is_linear
             or _open_tests(mask, ranges) != _open_tests(in_bounds(read.indices, image.shape), ranges)
         ):
             raise Mismatch("it does not read patches of a channels-last image")
-        origin, start = image.at(*[0] * (len(places) + 1), first.expr()), tuple(place.constant for place in places)
+        origin = image.at(*[0] * (len(places) + 1), first.expr())
+        start = tuple(place.constant + min((n - 1) * gap, 0) for place, n, gap in zip(places, taps, dilation))
         _check_layout(image.shape, image.dtype.itemsize)
         if not first.is_multiple_of(VECTOR_BYTES // image.dtype.itemsize):
             raise Mismatch(f"TMA needs channels that start at a multiple of {VECTOR_BYTES} bytes")
         check_patches(image.shape, pixels, stride, start, taps, dilation)
-        return Patches(origin, row, along.expr(), channels, pixels, stride, start, taps, dilation)
+        return Patches(origin, down.expr(), along.expr(), channels, pixels, stride, start, taps, dilation)
 
     @property
     def attrs(self) -> Attrs:
@@ -179,14 +191,13 @@ class Patches(NamedTuple):
 
     @property
     def unbounded(self) -> frozenset[Expr]:
-        return frozenset(variables(self.column, self.origin))
+        return frozenset(variables(self.column, self.origin, *([] if isinstance(self.row, Axis) else [self.row])))
 
     def has_tiles(self, rows: Expr, columns: Expr, panel: int) -> bool:
         """Whether the rows are pixels, and each `panel` of columns lies within one tap."""
         rest = affine(self.column - columns)
-        return (
-            rows is self.row and columns not in rest.terms and self.channels % panel == 0 and rest.is_multiple_of(panel)
-        )
+        are_pixels = affine(self.row).terms.get(rows) == 1
+        return are_pixels and columns not in rest.terms and self.channels % panel == 0 and rest.is_multiple_of(panel)
 
 
 PATCH_ATTRS = Patches._fields[3:]
@@ -195,13 +206,13 @@ PATCH_ATTRS = Patches._fields[3:]
 @lru_cache(maxsize=_REMEMBERED)
 def tma_source(copy: Definition) -> Box | Patches:
     """How TMA does a copy. Raises `Mismatch` if it cannot."""
-    try:
-        return Box.of_copy(copy)
-    except Mismatch as no_box:
+    reasons = []
+    for analyse in Box.of_copy, Patches.of, Box.of_digits:
         try:
-            return Patches.of(copy)
-        except Mismatch as no_patches:
-            raise Mismatch("; ".join(dict.fromkeys(map(str, (no_box, no_patches))))) from None
+            return analyse(copy)
+        except Mismatch as error:
+            reasons.append(str(error))
+    raise Mismatch("; ".join(dict.fromkeys(reasons[:2])))
 
 
 def joined_shape(shape: Sequence[int], joined: Sequence[int]) -> tuple[int, ...]:
@@ -213,7 +224,7 @@ def runs(lengths: Sequence[int]) -> list[slice]:
 
 
 def last_corner(shape: Sequence[int], pixels: Sequence[int], stride: Sequence[int], start: Sequence[int]) -> list[int]:
-    """Where the last pixel's first tap is, counted from the image's last pixel."""
+    """Where the last pixel's lowest tap is, counted from the image's last pixel."""
     return [low + (count - 1) * step + 1 - size for size, count, step, low in zip(shape[1:], pixels, stride, start)]
 
 
@@ -223,9 +234,9 @@ def check_patches(shape: Sequence[int], *geometry: Sequence[int]) -> None:
     if (
         not all(0 < step <= _MAX_PIXEL_STRIDE for step in stride)
         or not all(-limit <= corner < limit for corner in (*start, *last_corner(shape, pixels, stride, start)))
-        or not all(gap > 0 and (count - 1) * gap < 2 * limit for count, gap in zip(taps, dilation))
+        or not all(gap and (count - 1) * abs(gap) < 2 * limit for count, gap in zip(taps, dilation))
     ):
-        raise Mismatch(f"TMA takes strides up to {_MAX_PIXEL_STRIDE}, and taps forwards within {limit} pixels")
+        raise Mismatch(f"TMA takes strides up to {_MAX_PIXEL_STRIDE}, and taps within {limit} pixels")
 
 
 def residual(target: Access, value: Expr, held: Collection[Buffer] = ()) -> Access | None:
@@ -249,6 +260,17 @@ def _linear_run(indices: Sequence[Expr], shape: Sequence[int], ranges: Ranges) -
         if (form := canonical(position, ranges)).is_linear:
             return count, form
     raise Mismatch("it is not a box")
+
+
+def _without_unit_divisor(part: Expr) -> Affine:
+    return affine(part.args[0]) if isinstance(part, Op) and part == part.args[0] // 1 else atom(part)
+
+
+def _count_from_zero(form: Affine) -> int:
+    """How far a sum of axes reaches, if it starts at 0. Otherwise 0."""
+    axes = {axis: scale for axis, scale in form.terms.items() if isinstance(axis, Axis) and scale > 0}
+    is_sum = axes == form.terms and not form.constant
+    return 1 + sum(scale * (axis.extent - 1) for axis, scale in axes.items()) if is_sum else 0
 
 
 def _place_in_page(index: Affine) -> tuple[Axis, int] | None:

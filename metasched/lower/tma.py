@@ -244,7 +244,7 @@ class _PatchTransfer(TmaTransfer):
         top, left = map(self.at_corner, self.place)
         image, *pixel = unravel(top + row, (self.tensor.shape[0], *self.pixels))
         *tap, channel = unravel(left + column, (*self.taps, self.channels))
-        offsets = [index * gap for index, gap in zip(tap, self.dilation)]
+        offsets = [index * gap - min((n - 1) * gap, 0) for index, n, gap in zip(tap, self.taps, self.dilation)]
         first_tap = [index * step + low for index, step, low in zip(pixel, self.stride, self.start)]
         return [*offsets, image, *first_tap, self.origin.indices[-1] + channel]
 

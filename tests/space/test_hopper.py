@@ -43,6 +43,25 @@ def test_tma_moves_what_it_can_of_a_convolution(keys, patches, boxes):
     assert [len({x.buffer for x in maps if bool(x.pixels) == kind}) for kind in (True, False)] == [patches, boxes]
 
 
+@pytest.mark.parametrize(
+    ("op", "keys", "name", "patches", "boxes"),
+    [
+        ("conv2d_transpose", {"kernel": "3x2", "padding": "1x0", "dilation": "1x2"}, "wgmma", 1, 1),
+        ("conv2d_transpose", {"n": 1, "c": 96, "padding": 3}, "wgmma", 1, 1),
+        ("conv2d_transpose", {"stride": 2, "padding": 1, "output_padding": 1}, "wgmma", 0, 1),
+        ("conv2d_transpose", {"c": 16}, "wgmma", 0, 0),
+        ("conv2d_backward_weight", {"n": 16, "h": 8, "w": 6, "padding": 1}, "split wgmma", 1, 1),
+        ("conv2d_backward_weight", {"n": 1, "h": 65, "w": 49, "stride": 2}, "split wgmma", 1, 1),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_and_of_its_gradients(op, keys, name, patches, boxes, seed):
+    workload = ms.workload(op, **{"n": 2, "h": 7, "w": 9, "c": 32, "k": 32, "kernel": 3, "dtype": "float16"} | keys)
+    maps = assert_right(sketch_named(workload, HOPPER, name).sample(seed), HOPPER).launches[0].tensor_maps
+    assert [len({x.buffer for x in maps if bool(x.pixels) == kind}) for kind in (True, False)] == [patches, boxes]
+
+
 @pytest.mark.parametrize(("low", "fill", "is_tma"), [(1, 0, True), (2, 0, False), (1, 1, False)])
 def test_only_zeros_outside_the_image_are_left_to_tma(low, fill, is_tma):
     x, w = ms.placeholder((2, 40, 32), "float16"), ms.placeholder((16, 3, 32), "float16")
