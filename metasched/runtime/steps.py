@@ -19,6 +19,7 @@ from metasched.runtime.function import Function
 _THREADS_PER_SM, _SHARED_BYTES_PER_SM = 1024, 96 * 1024
 _MOST_MEMBERS, _MOST_PARAMETER_BYTES, _MAP_BYTES = 32, 3072, 128
 _MOST_WASTE, _FREE_SHARED_BYTES = 2, 8192
+_MOST_EARLY_BYTES = 2**26  # of a step's results, which hold their memory for longer if it moves up
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +97,8 @@ def with_bundles(steps: Iterable[Step]) -> list[Step]:
     """Each step joins the earliest launch that it suits, among those after the last that it must follow."""
     groups: list[list[Step]] = []
     for step in steps:
-        free = takewhile(partial(_is_independent, step), reversed(groups)) if step.member.is_linkable else ()
+        may_move = step.member.is_linkable and _temporary_bytes(step.writes) < _MOST_EARLY_BYTES
+        free = takewhile(partial(_is_independent, step), reversed(groups)) if may_move else ()
         if group := next(filter(partial(_suits, step), reversed(list(free))), None):
             group.append(step)
         else:
@@ -127,6 +129,10 @@ def compile_together(steps: Iterable[Step]) -> None:
 
 def _memory(place: Place, aliases: Mapping[int, int]) -> Memory:
     return aliases.get(place.memory, place.memory) if isinstance(place.memory, int) else place.memory
+
+
+def _temporary_bytes(memories: Iterable[Memory]) -> int:
+    return sum(each.nbytes for each in memories if isinstance(each, Temporary))
 
 
 def _is_independent(step: Step, group: Sequence[Step]) -> bool:

@@ -65,6 +65,12 @@ def test_large_kernels_share_a_launch_only_if_they_are_alike_and_share_an_input(
     assert sizes([step(0, 1, 2, **large), step(0, 3, 4, **wide)]) == [1, 1]
 
 
+def test_a_large_temporary_is_not_made_before_its_turn():
+    for nbytes, expected in (2**20, [2, 2]), (2**26, [1, 1, 1, 1]):
+        first, second = Temporary(nbytes), Temporary(nbytes)
+        assert sizes([step(0, 1, first), step(first, 1, 2), step(0, 3, second), step(second, 1, 4)]) == expected
+
+
 def test_large_updates_of_tensors_of_their_own_share_launches():
     old, slope = ms.placeholder(2**22), ms.placeholder(2**22)
     new = ms.compute(2**22, lambda i: old[i] - slope[i])

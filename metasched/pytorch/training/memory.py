@@ -18,11 +18,13 @@ def release_points(graph: Graph) -> set[Node]:
     ends = sorted(
         (max(user for x in aliases_of(node) for user in (x, *x.users)), traced(node).nbytes) for node in fixed
     )
-    points, freed, enough = set[Node](), 0, max(sum(nbytes for _, nbytes in ends) // _MOST_RUNS, _LEAST_BYTES)
+    points, held, freed = set[Node](), 0, 0
+    usual = max(sum(nbytes for _, nbytes in ends) // _MOST_RUNS, _LEAST_BYTES)
     for last, nbytes in ends:
-        if (freed := freed + nbytes) >= enough:
+        # Memory is at its peak at first, so the runs grow only with the room that earlier ones have made.
+        if (held := held + nbytes) >= min(max(freed, _LEAST_BYTES // 4), usual):
             points.add(last)
-            freed = 0
+            held, freed = 0, freed + held
     return points
 
 
