@@ -17,6 +17,7 @@ from metasched.space.structure import (
     LONGEST_RUN,
     covering,
     is_blend,
+    is_long_column,
     is_streaming,
     lane_counts,
     merged,
@@ -41,6 +42,8 @@ def shared_rows(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[s
         return
     if definition.is_product and is_blend(definition) and not runs_along_memory(definition):
         return  # a thread is better off with a vector of results
+    if target.is_gpu and is_long_column(definition) and definition.points >= _FEW_POINTS * target.cores:
+        return
     wants_alone, seen = definition.buffer.size < _FEW_ROWS * target.cores, list[set[Stage]]()
     for suffix, with_columns, keeps in ("", True, True), (", recomputed", True, False), (" alone", False, False):
         if not (with_columns or wants_alone):
@@ -137,7 +140,8 @@ def schedule_rows(sch: Schedule, group: Group, target: Target) -> bool:
         lanes, threads, rows = (sch.sample_categorical(each) for each in (choices, across, down))
         sch.constrain([threads, rows], min(WARP, across[-1] * down[-1]), MAX_THREADS, "threads")
         sch.constrain([threads, lanes], math.ceil(fewest), max(2 * longest, WARP * choices[-1]), "threads times lanes")
-        shared = [_on_threads(sch, stage, *loops[stage], rows, threads, lanes, bool(run)) for stage in group]
+        interleaves = bool(run) or not runs_along_memory(first.definition)
+        shared = [_on_threads(sch, stage, *loops[stage], rows, threads, lanes, interleaves) for stage in group]
         sch.auto_unroll(sch.loops(first_stage)[0], _UNROLL_LIMIT)
     else:
         choices = [n for n in covering(_POWERS[:7], longest)[-4:] if n * LONGEST_RUN >= longest]

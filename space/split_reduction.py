@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
-from metasched.compute.definition import Axis, Definition
+from metasched.compute.definition import Axis
 from metasched.hardware.atoms import WARP_ATOMS, WARPGROUP_ATOMS
 from metasched.hardware.target import Target
 from metasched.ir.stmt import BLOCK, THREAD
@@ -18,7 +18,15 @@ from metasched.space.products import as_matrix_product
 from metasched.space.register_tiles import register_tiling
 from metasched.space.row_groups import row_group
 from metasched.space.rows import schedule_rows
-from metasched.space.structure import LONGEST_RUN, covering, has_reuse, is_streaming, merged, runs_along_memory
+from metasched.space.structure import (
+    LONGEST_RUN,
+    covering,
+    has_reuse,
+    is_long_column,
+    is_streaming,
+    merged,
+    runs_along_memory,
+)
 from metasched.space.warp_tiles import warp_tiling
 from metasched.stages.state import Stage
 
@@ -67,13 +75,8 @@ def split_reduction(sch: Schedule, stage: Stage, target: Target) -> Iterator[tup
         wanted = min(_COLUMNS_PER_SM * target.cores // results, length // _SHORTEST_COLUMN)
         if wanted >= 2 and (partial := _cut(sch, stage, wanted, exact=False)):
             one_by_one(sch, partial, target)
-            if schedule_rows(sch, row_group(sch, stage, with_columns=False, refuses=_is_long_column), target):
+            if schedule_rows(sch, row_group(sch, stage, with_columns=False, refuses=is_long_column), target):
                 yield "split columns", sch
-
-
-def _is_long_column(definition: Definition) -> bool:
-    """Such as a variance after its mean. It would read its columns as if they were rows, so it is split in its turn."""
-    return size(definition.reduce_axes) >= _SHORTEST_ROW and not runs_along_memory(definition)
 
 
 def _split_interleaved(sch: Schedule, stage: Stage, run: list[Axis], target: Target) -> Iterator[tuple[str, Schedule]]:

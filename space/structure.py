@@ -14,7 +14,7 @@ from metasched.stages.state import Loop, Stage
 
 LONGEST_RUN = 2**14  # terms for one thread or lane; a longer reduction is shared out
 _MAX_OPERANDS, _MOST_BLENDED = 4, 16
-MOST_STREAMING_READS = 8
+MOST_STREAMING_READS, _LONG_COLUMN = 8, 2048
 _BUSY_THREADS = 1024  # on each SM. Any more would wait for a second wave, and only add shuffles
 
 # A rule schedules one stage in its own copy of the schedule, and yields each variant with its name.
@@ -51,6 +51,13 @@ def runs_along_memory(definition: Definition) -> bool:
     steps = max(zip(definition.operands, definition.operand_steps), key=lambda pair: pair[0].buffer.nbytes)[1]
     moving = [axis for axis in definition.axes if axis.extent > 1 and steps.get(axis)]
     return not moving or min(moving, key=lambda axis: abs(steps[axis])).reduces
+
+
+def is_long_column(definition: Definition) -> bool:
+    """Threads that shared such a reduction as if it were a row would each read a sector of their own."""
+    return math.prod(axis.extent for axis in definition.reduce_axes) >= _LONG_COLUMN and not runs_along_memory(
+        definition
+    )
 
 
 def lane_counts(definitions: Iterable[Definition], extent: int, target: Target) -> list[int]:

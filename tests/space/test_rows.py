@@ -102,3 +102,19 @@ def test_two_statistics_of_a_single_row_share_its_kernel(target):
     low, high = (ms.compute((1,), lambda _, reduce=reduce: reduce(x[r], r)) for reduce in (ms.min, ms.max))
     workload = ms.Workload([x], [ms.compute((200,), lambda j: (x[j] - low[0]) / (high[0] - low[0]))])
     assert len(assert_right(sketch_named(workload, target, "rows").sample(0), target).launches) == 1
+
+
+def column_sums(rows, columns):
+    x, r = ms.placeholder((rows, columns)), ms.reduce_axis(rows)
+    return ms.Workload([x], [ms.compute(columns, lambda j: ms.sum(x[r, j], r))])
+
+
+def test_neighbouring_threads_take_neighbouring_columns():
+    one_lane, threads_32, rows_8 = ("SampleCategorical", 0), ("SampleCategorical", 5), ("SampleCategorical", 3)
+    schedule = sketch_named(column_sums(300, 24), HOPPER, "rows").replay([one_lane, threads_32, rows_8])
+    assert_right(schedule, HOPPER)
+    assert schedule.plan(HOPPER)[0].operands[0].wavefronts == 4
+
+
+def test_long_columns_of_a_large_tensor_are_always_split():
+    assert [sketch.name for sketch in ms.sketches(column_sums(4096, 512), HOPPER)] == ["split columns", "plain"]
