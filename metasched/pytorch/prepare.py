@@ -24,6 +24,8 @@ def prepare(graph: Graph) -> None:
                 _replace(node, inserted(graph, traced(node), aten.reshape.default, *node.args))
         elif node.target in _FIXED_BATCH_NORMS:
             _separate_empty_statistics(graph, node)
+        elif node.target is aten._native_batch_norm_legit_functional.default:
+            _narrow_running_statistics(node)
     graph.eliminate_dead_code()
     for node in [node for node in graph.nodes if node.target is aten.convolution_backward.default]:
         _separate_gradients(graph, node)
@@ -68,6 +70,16 @@ def _separate_empty_statistics(graph: Graph, norm: Node) -> None:
             made = inserted(graph, value := traced(result), aten.empty.memory_format, [0])
         made.kwargs = {"dtype": value.dtype, "device": value.device}
         _replace(result, made)
+
+
+def _narrow_running_statistics(norm: Node) -> None:
+    """They are traced as float32 and then cast, but PyTorch's kernel gives them in the dtype of the old ones."""
+    for number, result in results_of(norm).items():
+        if number >= 3:  # at the places of the old ones among its arguments
+            result.meta["val"] = traced(norm.args[number])
+            for cast in [x for x in result.users if x.target is aten._to_copy.default]:
+                if traced(cast).dtype is traced(result).dtype:
+                    _replace(cast, result)
 
 
 def _replace(old: Node, new: Node) -> None:

@@ -62,3 +62,13 @@ def test_windows_that_are_all_minus_infinity_give_eagers_gradient():
 
     images = torch.full((2, 3, 7, 9), -math.inf, requires_grad=True)
     assert_agree(*(with_gradients(each, [images], [])[1] for each in (compiled(function)[0], function)))
+
+
+def test_running_statistics_of_half_precision_may_leave_a_piece(monkeypatch):
+    monkeypatch.setattr("metasched.pytorch.regions._MOST_CALLS", 1)
+    function = lambda *given: F.batch_norm(*given, training=True)  # noqa: E731
+    x = torch.randn(50, 4).bfloat16().requires_grad_()
+    found, expected = ([torch.zeros(4).bfloat16(), torch.ones(4).bfloat16()] for _ in range(2))
+    ours, reports = compiled(function)
+    assert_agree([ours(x, *found), *found], [function(x, *expected), *expected], 2e-2)
+    assert not reports[0].left
