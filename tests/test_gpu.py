@@ -129,6 +129,17 @@ def test_the_sigmoid_of_halves_is_off_by_little_more_than_its_rounding(dtype, ul
     np.testing.assert_allclose(kernel(values).astype(float), expit(values.astype(float)), rtol=0.51 * ulp, atol=least)
 
 
+@pytest.mark.parametrize("function", [lambda x: 1 + ms.tanh(x), lambda x: 1 - ms.tanh(x) * ms.tanh(x)])
+def test_so_are_the_sums_of_one_and_a_tanh(function):
+    x = ms.placeholder(2**20)
+    wide, narrow = (ms.compute(x.shape, lambda i, t=t: ms.cast(function(x[i]), t)) for t in ("float32", "float16"))
+    values = np.sinh(np.linspace(-6, 6, x.size, dtype=np.float32))
+    values[:4] = np.nan, np.inf, -np.inf, 0
+    kernel, exact = ms.build(ms.Workload([x], [narrow]), "cuda"), ms.reference(ms.Workload([x], [wide]), values)
+    assert "ms_near_tanh(" in kernel.source.partition("// MS_TWIN")[2]
+    np.testing.assert_allclose(kernel(values).astype(float), exact, rtol=2**-11, atol=2**-20)
+
+
 @pytest.mark.parametrize("seed", range(150))
 def test_random_warp_products_are_right(seed):
     workload = random_workloads.tensor_product(rng := random.Random(seed))

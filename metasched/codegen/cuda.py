@@ -221,6 +221,11 @@ class _CudaPrinter(Printer):
                 return f"ms_near_div({self.expr(dividend)}, {self.expr(divisor)})", ATOM
             case Op("add") if value := _one_plus("erf", expr):
                 return f"ms_add(1.0f, ms_near_erf({self.expr(value)}))", ATOM
+            case Op("add") if self.has_narrow_results and (value := _one_plus("tanh", expr)):
+                return f"ms_add(1.0f, ms_near_tanh({self.expr(value)}))", ATOM
+            case Op("sub", (Const(1), Op("mul", (Op("tanh", (value,)) as x, y)))) if self.has_narrow_results and x == y:
+                tanh = f"ms_near_tanh({self.expr(value)})"
+                return f"ms_sub(1.0f, ms_mul({tanh}, {tanh}))", ATOM
         return super().unbracketed(expr)
 
     def packed(self, dtype: DType, lanes: list[str]) -> str:

@@ -20,6 +20,9 @@ MS_INLINE float ms_near_logistic(float x) {
   return x;
 }
 
+// Off by 2^-21 at most, however small it is. Only a term of a sum near 1 can afford that.
+MS_INLINE float ms_near_tanh(float x) { return __fmaf_rn(ms_near_logistic(2.0f * x), -2.0f, 1.0f); }
+
 // One instruction for each x, since the rest is the same for a whole row. What it adds is the rounding of most * scale.
 // Where that could pass 4, even the next float below `most` has no weight, so any steep slope will do that is exact.
 MS_INLINE float ms_scaled_gap(float x, float most, float scale) {

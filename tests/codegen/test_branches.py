@@ -31,6 +31,13 @@ def test_only_results_of_half_precision_get_the_quickest_sigmoid(silu, dtype, is
     assert ("ms_near_logistic(" in kernel_text(lambda x, y: ms.cast(silu(x), dtype))) == is_quick
 
 
+@pytest.mark.parametrize(("dtype", "is_quick"), [("bfloat16", True), ("float32", False)])
+def test_and_a_quick_tanh_only_beside_a_one(dtype, is_quick):
+    assert ("ms_near_tanh(" in kernel_text(lambda x, y: ms.cast(x * (1 + ms.tanh(x)), dtype))) == is_quick
+    assert ("ms_near_tanh(" in kernel_text(lambda x, y: ms.cast(1 - ms.tanh(x) * ms.tanh(x), dtype))) == is_quick
+    assert "ms_near_tanh(" not in kernel_text(lambda x, y: ms.cast(1 - ms.tanh(x) * ms.tanh(y), dtype))
+
+
 @pytest.mark.parametrize("device", ["twin", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("divisor", [3, 49, -50])
 def test_halves_are_divided_by_a_constant_with_no_branch_and_whole_quotients_stay_whole(divisor, device):

@@ -63,6 +63,7 @@ inline float ms_scaled_gap(float x, float most, float scale) {
 }
 inline float ms_select(bool test, float a, float b) { return test ? a : b; }
 inline float ms_near_erf(float x) { return erff(x); }
+inline float ms_near_tanh(float x) { return tanhf(x); }
 inline float ms_fast_div(float a, float b) { return a / b; }
 inline float ms_fast_exp(float x) { return expf(x); }
 inline float ms_fast_log(float x) { return logf(x); }
