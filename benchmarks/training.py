@@ -4,7 +4,8 @@ python benchmarks/training.py --only llama,resnet50 --seconds 120    # needs a G
 
 A step computes the loss and all gradients, in bfloat16. Inductor is timed both plainly and from a CUDA graph.
 Errors are those of each parameter's gradient against the same weights in float32, and the script fails if one of ours
-is over twice eager's. Dropout is off, so that all compute the same.
+is over twice eager's. Dropout is off, so that all compute the same. `--steps` then trains each model with AdamW, eagerly
+and through the backend, and fails if the losses part.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import statistics
 import sys
 import time
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
@@ -21,6 +23,7 @@ from torch import nn
 
 from metasched.peers.racing import relative_error
 
+BATCHES, MOST_GAP = 8, 0.05  # between the mean losses of a pass over the batches, relative to the first
 NOISE = 0.5  # a gradient of which eager gets less right is only rounding, as that of the keys' bias is
 
 
@@ -83,6 +86,33 @@ def errors_of(gradients, exact):
     return torch.tensor([relative_error(x, y.double()) for x, y in zip(gradients, exact, strict=True)])
 
 
+def trained(call, model, update, batches, steps):
+    """The mean loss of each pass over the batches. The model gets its weights back."""
+    before, losses = copy.deepcopy(model.state_dict()), []
+    for batch in islice(cycle(batches), steps - steps % len(batches)):
+        model.zero_grad()
+        (loss := call(*batch)).backward()
+        update()
+        losses.append(loss.detach().float())
+    model.load_state_dict(before)
+    return torch.stack(losses).view(-1, len(batches)).mean(1).cpu()
+
+
+def follows_eager(compiled, model, inputs, steps, settings):
+    """Prints the losses, and the time of an optimizer's step beside that of PyTorch's fused one."""
+    batches = [[x.roll(n, 0) if x.is_floating_point() else (x + n) % x.max() for x in inputs] for n in range(BATCHES)]
+    adamw = partial(torch.optim.AdamW, lr=1e-4, capturable=True)
+    fused, plain = adamw(model.parameters(), fused=True).step, adamw(model.parameters(), foreach=True).step
+    updates = {"fused": fused, "ours": torch.compile(plain, backend="metasched", options=settings)}
+    eager, ours = (trained(x, model, y, batches, steps) for x, y in zip((model, compiled), updates.values()))
+    gap, times = (ours - eager).abs().max() / eager[0], plain_race(updates, [])
+    print(
+        f"  loss from {eager[0]:.3f} to {ours[-1]:.3f}, and eager's to {eager[-1]:.3f}; at most {gap:.1%} apart."
+        f" AdamW takes {times['ours']:.0f} µs, and PyTorch's fused one {times['fused']:.0f}"
+    )
+    return gap <= MOST_GAP
+
+
 def compared(name, options):
     """Prints a model's figures. Gives the best peer's time over ours, and whether our errors are small enough."""
     torch.manual_seed(0)
@@ -95,7 +125,7 @@ def compared(name, options):
     del wide
     ours = {"db": options.folder / f"training_{name}.db", "report": print, "seconds": options.seconds}
     calls = {"eager": model, "inductor": torch.compile(model, mode=options.mode)}
-    calls |= {"metasched": torch.compile(model, backend="metasched", options=ours)}
+    calls |= {"metasched": (compiled := torch.compile(model, backend="metasched", options=ours))}
     calls, errors, starts, peaks = {who: partial(step, call, model) for who, call in calls.items()}, {}, {}, {}
     for who, call in calls.items():
         start = time.monotonic()
@@ -118,13 +148,15 @@ def compared(name, options):
         )
         for kernel, us in busy.most_common(options.profile):
             print(f"    {counts[kernel]:5} in {us:8.1f} µs  {kernel[:120]}")
-    return min(times.values()) / own, worst["metasched"] <= 2
+    follows = not options.steps or follows_eager(compiled, model, inputs, options.steps, ours | {"seconds": 5})
+    return min(times.values()) / own, follows and worst["metasched"] <= 2
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", default=",".join(MODELS))
     parser.add_argument("--seconds", type=float, default=120, help="of tuning for each model")
+    parser.add_argument("--steps", type=int, default=0, help="of training, after the timing")
     parser.add_argument("--mode", choices=["default", "max-autotune-no-cudagraphs"], help="Inductor's")
     parser.add_argument("--folder", type=Path, default=Path(), help="for each model's own database")
     parser.add_argument("--profile", type=int, default=0, metavar="N", help="list the N kernels that take longest")
