@@ -42,8 +42,6 @@ def shared_rows(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[s
         return
     if definition.is_product and is_blend(definition) and not runs_along_memory(definition):
         return  # a thread is better off with a vector of results
-    if target.is_gpu and is_long_column(definition) and definition.points >= _FEW_POINTS * target.cores:
-        return
     wants_alone, seen = definition.buffer.size < _FEW_ROWS * target.cores, list[set[Stage]]()
     for suffix, with_columns, keeps in ("", True, True), (", recomputed", True, False), (" alone", False, False):
         if not (with_columns or wants_alone):
@@ -60,10 +58,10 @@ def shared_rows(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[s
 
 
 def _scatters(member: Member, target: Target) -> bool:
-    """Whether it transposes, at a size where that is worth a kernel of its own."""
+    """Whether it transposes or goes down long columns, at a size where that is worth kernels of its own."""
     definition = member.definition
     is_large = member.width > _SHORT_ROW and size(definition.axes) >= _FEW_POINTS * target.cores
-    return is_large and not definition.reducer and crossing(definition) is not None
+    return is_large and (is_long_column(definition) if definition.reducer else crossing(definition) is not None)
 
 
 def _side_by_side(sch: Schedule, group: Group, target: Target) -> bool:

@@ -75,6 +75,9 @@ def split_reduction(sch: Schedule, stage: Stage, target: Target) -> Iterator[tup
         wanted = min(_COLUMNS_PER_SM * target.cores // results, length // _SHORTEST_COLUMN)
         if wanted >= 2 and (partial := _cut(sch, stage, wanted, exact=False)):
             one_by_one(sch, partial, target)
+            # Few columns make few blocks, which would take long over so many pieces.
+            if is_long_column(sch.definition(stage)) and (again := _cut(sch, stage, wanted // _SHORTEST_COLUMN, False)):
+                one_by_one(sch, again, target)
             if schedule_rows(sch, row_group(sch, stage, with_columns=False, refuses=is_long_column), target):
                 yield "split columns", sch
 

@@ -118,3 +118,15 @@ def test_neighbouring_threads_take_neighbouring_columns():
 
 def test_long_columns_of_a_large_tensor_are_always_split():
     assert [sketch.name for sketch in ms.sketches(column_sums(4096, 512), HOPPER)] == ["split columns", "plain"]
+
+
+def test_the_many_pieces_of_few_columns_are_split_again():
+    schedule = valid_sample(sketch_named(column_sums(2**15 + 5, 4), HOPPER, "split columns"), HOPPER)
+    assert len(assert_right(schedule, HOPPER).launches) == 3
+
+
+def test_a_short_sum_takes_no_long_column_into_its_kernel():
+    x, few, r = ms.placeholder((4096, 512)), ms.reduce_axis(64), ms.reduce_axis(4096)
+    rough = ms.compute(512, lambda j: ms.sum(x[few, j], few))
+    workload = ms.Workload([x], [ms.compute(512, lambda j: ms.sum(x[r, j] - rough[j], r))])
+    assert all(len(valid_sample(each, HOPPER).plan(HOPPER)) > 1 for each in ms.sketches(workload, HOPPER))
