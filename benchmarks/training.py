@@ -4,8 +4,8 @@ python benchmarks/training.py --only llama,resnet50 --seconds 120    # needs a G
 
 A step computes the loss and all gradients, in bfloat16. Inductor is timed both plainly and from a CUDA graph.
 Errors are those of each parameter's gradient against the same weights in float32, and the script fails if one of ours
-is over twice eager's. Dropout is off, so that all compute the same. `--steps` then trains each model with AdamW, eagerly
-and through the backend, and fails if the losses part.
+is over twice eager's. Dropout is off, so that all compute the same. `--steps` then trains each model with AdamW,
+eagerly and through the backend, and fails if the losses part.
 """
 
 import argparse

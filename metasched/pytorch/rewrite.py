@@ -22,7 +22,7 @@ from metasched.pytorch.prepare import prepare
 from metasched.pytorch.regions import Partition, Region
 from metasched.pytorch.repeats import is_mutation, may_alias
 from metasched.pytorch.runs import join_runs
-from metasched.pytorch.training.memory import release_points
+from metasched.pytorch.training.memory import backward_ends, forward_ends
 
 
 class _Use(NamedTuple):
@@ -49,8 +49,8 @@ class Rewrite:
         prepare(graph := self._graph)
         copy_before_writing(graph)
         self._calls, sizes = list(filter(_computes, graph.nodes)), first_sizes(graph)
-        self._writes, self._is_backward = updates_of_inputs(graph), received is not None
-        trains = self._is_backward or visible is not None
+        self._writes, trains = updates_of_inputs(graph), received is not None or visible is not None
+        self._ends = (forward_ends if received is None else backward_ends) if trains else None
         self._partition, results = Partition(graph, sizes, self._writes, trains), graph.output_node().args[0]
         layouts = Layouts(self._partition, sizes, set(results) - set(results[:visible]))
         layouts.receive(graph, received or {})
@@ -93,7 +93,7 @@ class Rewrite:
     def module(self) -> GraphModule:
         """Pieces that have won their trials are joined into runs. So there is a better module after the first call."""
         graph, calls = self.with_pieces()
-        join_runs(graph, calls, release_points(graph) if self._is_backward else ())
+        join_runs(graph, calls, self._ends(graph) if self._ends else ())
         graph.lint()
         return GraphModule(self._root, graph)
 

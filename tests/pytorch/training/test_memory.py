@@ -9,6 +9,21 @@ from metasched.pytorch.training import memory  # noqa: E402
 from tests.pytorch.support import assert_agree, compiled  # noqa: E402
 
 
+def test_the_forward_pass_takes_its_memory_in_ever_shorter_runs(untuned, monkeypatch):
+    def function(x):
+        for _ in range(8):
+            x = (x @ weight).tanh()
+        return x
+
+    monkeypatch.setattr(memory, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(Run, "__call__", lambda *x, call=Run.__call__: runs.append(call(*x)) or runs[-1])
+    weight, x, runs = torch.randn(8, 8, requires_grad=True), torch.randn(30, 8), []
+    ours = compiled(function)[0]
+    ours(x)
+    assert_agree(ours(x), function(x))
+    assert [len({each.data_ptr() for each in run if len(each) == 30}) for run in runs] == [1, 4, 2, 1]
+
+
 def test_what_was_saved_is_freed_during_the_backward_pass(untuned, monkeypatch):
     def function(x):
         for weight in weights:
