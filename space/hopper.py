@@ -23,6 +23,7 @@ from metasched.space.products import (
     gather_width,
     group_sizes,
     join_sibling,
+    sums_segments,
     tile_size,
 )
 from metasched.stages.state import Loop, Stage
@@ -69,6 +70,8 @@ def _tiled(
     reads = sch.definition(stage).operands
     if not atom.dtypes[0].is_half and any(read.indices[-1] is not k.digits[0].axis for read in reads):
         return  # wgmma transposes only halves
+    if (skips := sums_segments(sch, stage, caches, k)) and is_paired:
+        return  # threads gather such tiles for their own block, and teams need equal steps
 
     halves = 2 if chain.needs_whole_rows and n.extent > WIDEST_TILE else 1  # of a row, for two warpgroups
     heights = ((1,), (1,)) if halves > 1 else (_TEAM_SIZES, _TILES_PER_CONSUMER)
@@ -122,6 +125,8 @@ def _tiled(
             sch.vector_width(copy, gather_width(sch.definition(copy)))
     sch.pipeline(steps, depth)
     sch.specialize(steps, teams)
+    if skips:
+        sch.skip_masked(steps)
     if is_paired:
         sch.cluster(tiles, sides)
     # With two blocks on an SM, one's epilogue runs under the other's products.

@@ -14,6 +14,7 @@ from metasched.ir.expr import Access, Var, accesses, flattened, uncast, variable
 from metasched.ir.extent import common_divisor, is_fixed
 from metasched.schedule.schedule import Schedule
 from metasched.space.structure import Contraction, covering, merged
+from metasched.stages.masks import bounds_of_copy
 from metasched.stages.state import Choice, Loop, Stage
 
 
@@ -120,6 +121,12 @@ def _widen_float8(sch: Schedule, stage: Stage) -> None:
     half = next((dtype for dtype in dtypes if dtype.is_half), DType.FLOAT16)
     for position in (n for n, dtype in enumerate(dtypes) if dtype.is_float8):
         sch.outline(stage, position, dtype=half.value)
+
+
+def sums_segments(sch: Schedule, stage: Stage, caches: Sequence[Stage], k: Loop) -> bool:
+    """Whether loaded bounds make both factors zero in most steps."""
+    pairs = zip(map(sch.definition, caches), sch.definition(stage).operands)
+    return all(any(map(accesses, bounds_of_copy(copy, read, k.digits[0].axis))) for copy, read in pairs)
 
 
 def gather_width(copy: Definition) -> int:

@@ -11,7 +11,14 @@ from metasched.ir.stmt import BLOCK, THREAD_ROW, THREADS
 from metasched.schedule.schedule import Schedule
 from metasched.space.chains import Chain, chains
 from metasched.space.fusion import cache_operands
-from metasched.space.products import MatrixProduct, as_matrix_product, gather_width, group_sizes, tile_size
+from metasched.space.products import (
+    MatrixProduct,
+    as_matrix_product,
+    gather_width,
+    group_sizes,
+    sums_segments,
+    tile_size,
+)
 from metasched.stages.state import Stage
 
 _MAX_GROUP, _WIDEST_WARP_TILE = 8, 128
@@ -29,6 +36,7 @@ def warp_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[s
 def _tile(sch: Schedule, stage: Stage, product: MatrixProduct, chain: Chain) -> None:
     (atom, batch, m, n, k), tile = product, partial(tile_size, sch)
     caches = cache_operands(sch, stage, "shared", gather=lambda _: True)
+    skips = sums_segments(sch, stage, caches, k)
     m0, m1, m2 = sch.split(m, [None, tile(m, (1, 2, 4), atom.m), tile(m, (16, 32, 64))])
     sharers = -(-n.extent // _WIDEST_WARP_TILE) if chain.needs_whole_rows else 1  # warps, of each row
     if chain.needs_whole_rows or chain.piece:
@@ -52,3 +60,5 @@ def _tile(sch: Schedule, stage: Stage, product: MatrixProduct, chain: Chain) -> 
         sch.compute_at(cache, steps)
         sch.vector_width(cache, gather_width(sch.definition(cache)))
     sch.pipeline(steps, sch.sample_categorical([1, 2, 3, 4, 5]))
+    if skips:
+        sch.skip_masked(steps)

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from metasched.compute.forms import Scan, Scatter
+from metasched.compute.forms import Scan, Scatter, Segments
 from metasched.compute.size import as_extent
 from metasched.ir.affine import Affine, affine
 from metasched.ir.caching import Caching
@@ -177,6 +177,10 @@ class Definition(Caching):
     def scatter(self) -> Scatter | None:
         return Scatter.of(self)
 
+    @cached_property
+    def segments(self) -> Segments | None:
+        return Segments.of(self)
+
     @property
     def terms_per_result(self) -> int:
         """As it is written."""
@@ -186,6 +190,7 @@ class Definition(Caching):
     def points(self) -> int:
         """How often its body must be evaluated."""
         spared = self.reduce_axes if self.scan else self.scatter.places if self.scatter else ()
+        spared = (self.segments.axis,) if self.segments else spared
         return math.prod(as_extent(axis.extent) for axis in self.axes if axis not in spared)
 
     @cached_property

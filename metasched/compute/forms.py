@@ -1,6 +1,7 @@
-"""Two kinds of reduction whose terms are nearly all masked, and which are computed without going through those.
+"""Kinds of reduction whose terms are nearly all masked, and which are computed without going through those.
 
 A scan reduces the terms up to each place. A scatter reduces those that a loaded index sends to each element.
+A product over segments sums, for each of a batch, the terms between two loaded bounds.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from metasched.ir.affine import affine, atom
 from metasched.ir.dtype import INDEX
-from metasched.ir.expr import Expr, Op, Var, accesses, all_of, flattened, substitute, variables
+from metasched.ir.expr import Expr, Op, Var, accesses, all_of, flattened, substitute, uncast, unmasked, variables
 from metasched.ir.loads import on_indices
 
 if TYPE_CHECKING:
@@ -54,6 +55,24 @@ class Scatter(NamedTuple):
         if not any(accesses(x) and (is_single or {*variables(x)} & {*stage.reduce_axes}) for x in places.values()):
             return None
         return Scatter(places, substitute(all_of(others), places), substitute(masked[1][0], places))
+
+
+class Segments(NamedTuple):
+    """Both factors are zero where the test fails, so that not even an infinity of one segment reaches another."""
+
+    test: Expr
+    axis: Axis  # that counts the segments
+    along: Axis
+
+    @staticmethod
+    def of(stage: Definition) -> Segments | None:
+        factors = flattened(stage.body, "mul") if stage.reducer_name == "sum" else []
+        match [unmasked(uncast(factor))[0] for factor in factors], stage.reduce_axes:
+            case [test, other], [along] if test == other and len(loads := set(accesses(test))) == 2:
+                axes = [axis for axis in stage.spatial_axes if axis in variables(test)]
+                if len(axes) == 1 and along in variables(test) and along not in variables(*loads):
+                    return Segments(test, axes[0], along)
+        return None
 
 
 def _masked(stage: Definition) -> tuple[Expr, list[Expr]] | None:

@@ -17,6 +17,7 @@ from metasched.compute.classes import classes_of, for_members, within_class
 from metasched.compute.definition import COSTLY, Axis, Definition
 from metasched.compute.dimensions import symbol_values
 from metasched.compute.emptiness import without_empty_tensors
+from metasched.compute.forms import Segments
 from metasched.compute.size import as_extent
 from metasched.compute.tensor import Tensor
 from metasched.compute.workload import Workload, check_workload
@@ -147,6 +148,8 @@ class Reference:
         results = [np.empty(tuple(map(len, box)), working_dtype(each.dtype)) for each in stage.buffers]
         if stage.scan or stage.scatter:
             results = self._sparse(stage, spans)
+        elif stage.segments:
+            self._by_segment(stage, stage.segments, spans, results[0])
         else:
             self._in_chunks(stage, spans, results, threads)
         return results[stage.buffers.index(buffer)]
@@ -192,6 +195,15 @@ class Reference:
             for x, own in zip(box, self._box(buffer))
         )
         return np.asarray(self._known[buffer][tuple(within)])
+
+    def _by_segment(self, stage: Definition, form: Segments, spans: dict[Axis, range], result: Array) -> None:
+        """Leaves out the terms before each and after it, but keeps one where it is empty."""
+        for place, number in enumerate(spans[form.axis]):
+            own = {form.axis: range(number, number + 1)}
+            inside = np.flatnonzero(self._at_all(form.test, own | {form.along: spans[form.along]}))
+            own[form.along] = range(inside[0], inside[-1] + 1) if inside.size else range(1)
+            part = result[(*[slice(None)] * stage.axes.index(form.axis), slice(place, place + 1))]
+            self._in_chunks(stage, spans | own, [part], 1)
 
     def _by_key(self, stage: Definition, key: Expr, spans: dict[Axis, range], results: list[Array]) -> None:
         """Takes together the rows for which a load picks the same matrix."""

@@ -156,7 +156,7 @@ def _on_tensor_cores(kernel: KernelTree, steps: list[Step], spread: dict[str, in
     else:
         launch = warp_launch(kernel, _threads(spread), held, members, target)
     plans = {each.tree.root: _plan_member(each, spread, launch, kernel.root.atom.threads) for each in members}
-    if not kernel.guests:
+    if not (kernel.guests or options.skip_masked):
         return plans[kernel.root]
     masks, blocks = skipping_masks(kernel, steps), options.blocks_per_sm * target.cores
     plans = {each.root: _without_masked_steps(plans[each.root], each, masks) for each in kernel.members}

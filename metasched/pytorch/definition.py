@@ -152,7 +152,7 @@ class Translation:
         inputs = [tensor for tensor in dict.fromkeys([*fixed, *tensors]) if tensor.body is None]
         updates = {new: x for new, old in zip(outputs, updated) for x in inputs if x is old}
         workload = factored(Workload(inputs, outputs, title, math=liberties_of(nodes, tensors), updates=updates), fixed)
-        if not products:
+        if not (products and self._heading):
             largest = max((*workload.outputs, *workload.inputs), key=lambda tensor: tensor.size)
             shape = "x".join(str(n) if is_fixed(n) else f"({n})" for n in largest.shape)
             workload.name += f" shape={shape} dtype={outputs[0].dtype}"

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from metasched.pytorch.aten.anchors import factors_of
-from metasched.pytorch.aten.grouped import GROUPED
+from metasched.pytorch.aten.grouped import routes_rows
 from metasched.pytorch.aten.interpreter import UnknownCall, is_known
 from metasched.pytorch.aten.sorting import SORTS
 from metasched.pytorch.chains import chain_into, source_of
@@ -70,7 +70,7 @@ class Partition:
         self._free -= set(in_place)
         for node in self._unclaimed(x for x in self.traits if x.target in SORTS):
             self._claim(node, [node])
-        for node in self._unclaimed(x for x in anchors if x.target in GROUPED):
+        for node in self._unclaimed(filter(routes_rows, anchors)):
             self._claim(node, self._with_routing(node), is_chain=True)
         for node in self._unclaimed(anchors):
             if chain := self._with_chain(node):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from torch.fx import Node
 
 from metasched.pytorch.aten.calls import table
-from metasched.pytorch.aten.grouped import GROUPED
+from metasched.pytorch.aten.grouped import routes_rows
 from metasched.pytorch.flow import chain_of, maker_of, producers_of, readers_of
 from metasched.pytorch.traits import Traits
 
@@ -51,4 +51,4 @@ def _source(node: Node) -> Node:
 
 
 def _has_groups_of(product: Node, other: Node) -> bool:
-    return other.target in GROUPED and other.args[2:3] == product.args[2:3]
+    return routes_rows(other) and other.args[2:3] == product.args[2:3]

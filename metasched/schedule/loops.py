@@ -197,7 +197,8 @@ class LoopPrimitives(Recorder):
     def skip_masked(self, loop: Loop) -> None:
         """Leaves out the steps of a reduce loop in which a condition on indices makes every term an identity.
 
-        Steps in which neither that nor padding hides anything test for neither. Both hold for the epilogues of guests.
+        The condition may be the stage's own, that of its factors' tiles, or that of its guests' epilogues.
+        Those test for neither it nor padding in the steps in which nothing is hidden.
         """
         nest = self._state.owner(loop)
         if not loop.reduces or loop in nest.kinds:

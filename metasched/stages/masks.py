@@ -26,6 +26,7 @@ from metasched.ir.expr import (
     is_zero,
     op,
     rewrite,
+    unmasked,
     variables,
     zero,
 )
@@ -79,7 +80,9 @@ def _masks_of(steps: Sequence[Step], loop: Loop) -> dict[Nest, Mask]:
 def skipping_masks(kernel: KernelTree, steps: Sequence[Step]) -> Masks:
     """Those of each loop that skips masked steps."""
     options = (pair for member in kernel.members for pair in member.root.loop_options.items())
-    masks_of = partial(_masks_of, steps) if kernel.guests else partial(_own_mask, kernel)
+    masks_of = (
+        partial(_masks_of, steps) if kernel.guests else partial(_mask_of_tiles if kernel.tiles else _own_mask, kernel)
+    )
     return {loop: masks for loop, each in options if each.skip_masked and (masks := masks_of(loop))}
 
 
@@ -87,12 +90,26 @@ def _own_mask(kernel: KernelTree, loop: Loop) -> dict[Nest, Mask]:
     """Of a reduction that chooses its identity itself. Its threads wait for no other, so each has bounds of its own."""
     root, (step, *more) = kernel.root, loop.digits
     match root.definition.body, root.definition.reducer:
-        case Op("select", (test, _, other)), Reducer(identity=[identity]) if other == identity and not kernel.tiles:
+        case Op("select", (test, _, other)), Reducer(identity=[identity]) if other == identity:
             tests = tuple((x, TRUE) for x in flattened(test, "and") if _compares_indices(x, [step.axis]))
             is_whole = not more and volume(x for x in root.loops if x.reduces) == loop.extent
             tile = tuple(digits_of(loops_inside(root, loop)))
             return {root: Mask(root.definition, tests, (), step, tile, ())} if tests and is_whole else {}
     return {}
+
+
+def _mask_of_tiles(kernel: KernelTree, loop: Loop) -> dict[Nest, Mask]:
+    """Of a product whose factors are filled with zeros."""
+    root, (step, tile, tasks) = kernel.root, _digits(kernel, loop)
+    copies = ((kernel.tiles[x.buffer].definition, x) for x in root.definition.factors if x.buffer in kernel.tiles)
+    tests = dict.fromkeys((x, TRUE) for copy, read in copies for x in bounds_of_copy(copy, read, step.axis))
+    return {root: Mask(root.definition, tuple(tests), (), step, tile, tasks)} if tests else {}
+
+
+def bounds_of_copy(copy: Definition, read: Access, along: Axis) -> list[Expr]:
+    """The tests of this axis of its reader, without which the read gives zero."""
+    tests = flattened(unmasked(copy.value_at(read) or read)[0], "and")
+    return [test for test in tests if along in variables(test) and _compares_indices(test, [along])]
 
 
 def _digits(member: KernelTree, loop: Loop) -> tuple[Digit, tuple[Digit, ...], tuple[Digit, ...]]:

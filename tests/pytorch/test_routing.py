@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional as F
 
 import metasched as ms
-from tests.pytorch.support import assert_agree, compiled, steps
+from tests.pytorch.support import assert_agree, compiled, steps, with_gradients
 from tests.support import HOPPER
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch has no grouped product on a CPU")
@@ -52,6 +52,36 @@ def test_a_layer_of_experts_is_one_piece_whose_rows_are_sorted_once(layer, untun
     assert sum("sort" in name for name in steps(reports)) == 1 and "indices in range" not in steps(reports)
     names = (sketch.name for sketch in ms.sketches(workload, HOPPER))
     assert any(name.startswith("rows sorted into 32s") and "joined wgmma, wgmma" in name for name in names)
+
+
+@pytest.mark.filterwarnings("error::metasched.TuningWarning")
+@pytest.mark.parametrize("layer", [fused, apart, added_up])
+def test_its_gradients_are_taken(layer, untuned):
+    inputs, (ours, reports) = [x.requires_grad_(x.is_floating_point()) for x in layer_inputs(24)], compiled(layer)
+    assert_agree(with_gradients(ours, inputs, []), with_gradients(layer, inputs, []), 2e-2)
+    assert not [call for report in reports for call in report.left if "grouped_mm" in call]
+    assert any(stage.segments for kernel, _ in reports[1].taken for stage in kernel.workload.stages)
+
+
+def test_also_for_any_number_of_tokens(untuned):
+    ours, reports = compiled(fused)
+    for tokens in 24, 40:
+        for each in (inputs := [x.requires_grad_(x.is_floating_point()) for x in layer_inputs(tokens)])[:3]:
+            torch._dynamo.mark_dynamic(each, 0)
+        assert_agree(with_gradients(ours, inputs, []), with_gradients(fused, inputs, []), 2e-2)
+    assert len(reports) == 2 and not [call for call in reports[1].left if "grouped_mm" in call]
+
+
+def test_no_row_reaches_the_gradient_of_another_group(untuned):
+    x, y, ends = torch.randn(32, 8).bfloat16(), torch.randn(32, 16).bfloat16(), torch.tensor([8, 8, 16, 24]).int()
+    ours, reports = compiled(lambda x, y, ends: torch._grouped_mm(x.T, y, ends))
+    ours(x, y, ends)
+    x[8], y[15], x[24:], y[24:] = torch.inf, torch.nan, torch.nan, torch.inf
+    found = ours(x, y, ends)
+    assert_agree(
+        [found[0], found[1], found[3]], [x[rows].T @ y[rows] for rows in (slice(8), slice(0), slice(16, 24))], 1e-2
+    )
+    assert found[2].isnan().all() and not reports[0].left
 
 
 def test_it_takes_any_number_of_tokens(untuned, calls):

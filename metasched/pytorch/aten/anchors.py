@@ -15,7 +15,7 @@ from metasched.pytorch.aten.attention import ATTENTIONS, Attention, product
 from metasched.pytorch.aten.block_scales import block_scaled_product
 from metasched.pytorch.aten.calls import AtenCall, table
 from metasched.pytorch.aten.gradients import derived_gradients
-from metasched.pytorch.aten.grouped import GROUPED, group_of_each, grouped_product
+from metasched.pytorch.aten.grouped import GROUPED, group_of_each, grouped_product, product_of_segments
 from metasched.pytorch.aten.quantized import int4_weights
 from metasched.pytorch.aten.terms import Order, Term
 from metasched.pytorch.nodes import Unsupported
@@ -112,16 +112,18 @@ def _is_transposed(matrix: Term) -> bool:
 
 
 def _grouped(call: AtenCall) -> Anchor:
-    """It is always a chain."""
-    left, matrices, ends = *call.args[:2], call.given["offs"]
-    if (len(left.shape), len(matrices.shape)) != (2, 3) or call.given["bias"] or not is_fixed(matrices.shape[0]):
+    """The groups are runs of rows or, if both operands are matrices, parts of the sum."""
+    left, right, ends = *call.args[:2], call.given["offs"]
+    if len(left.shape) != 2 or call.given["bias"] or not is_fixed(ends.shape[0]):
         raise Unsupported("its groups are not a fixed number of runs of rows")
-    keys = {"m": left.shape[0], "n": matrices.shape[2], "k": left.shape[1]}
+    keys = {"m": left.shape[0], "n": right.shape[-1], "k": left.shape[1]}
 
     def in_chain() -> Term:
-        return grouped_product(left, matrices, group_of_each(left.shape[0], ends))
+        if len(right.shape) == 2:
+            return product_of_segments(left, right, ends)
+        return grouped_product(left, right, group_of_each(left.shape[0], ends))
 
-    return Anchor("gemm", keys, [], (0, 1), in_chain=in_chain)
+    return Anchor("gemm", keys, [], tuple(range(len(call.shape))), in_chain=in_chain)
 
 
 def _attention(call: AtenCall) -> Anchor:
