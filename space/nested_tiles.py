@@ -27,6 +27,7 @@ from metasched.space.products import (
     left_operands,
     tile_size,
 )
+from metasched.space.structure import by_kind
 from metasched.stages.state import Choice, Loop, Stage
 from metasched.stages.structure import check_structure
 
@@ -109,7 +110,7 @@ class _Tiler:
 
     def tile(self) -> None:
         sch, atom, nesting = self.sch, self.atom, self.nesting
-        batch, m, n, k = nesting.product
+        (batch, rounds), (_, m, n, k) = by_kind(nesting.product.batch), nesting.product
         groups = tile_size(sch, m, _WARPGROUPS if atom.is_warpgroup else _WARPS, atom.m)
         height, width = tile_size(sch, m, _HEIGHTS, atom.m), self.width()
         sums = [count] if (count := len(sch.definition(nesting.stage).buffers)) > 1 else []
@@ -130,7 +131,7 @@ class _Tiler:
         (n0, n1), (once, steps, k1, k2) = sch.split(n, [None, width]), sch.split(k, [1, None, products, atom.k])
         batch, sorted_together = self.grouped(batch) if nesting.is_masked and batch else (batch, [])
         blocks = [*batch, outer, n0, in_group, *sorted_together, below]
-        sch.reorder([*blocks, own_group, once, steps, k1, m1, m2, n1, k2])
+        sch.reorder([*blocks, own_group, once, *rounds, steps, k1, m1, m2, n1, k2])
         sch.bind(tiles := sch.fuse(blocks), BLOCK)
         sch.bind(own_group, WARPGROUP if atom.is_warpgroup else THREAD_ROW)
         self.tensorize(k1, m1, m2, n1, k2)
@@ -211,7 +212,8 @@ class _Tiler:
         guest.finish(sch, finish)
 
     def feeder(self, guest: Guest, once: Loop, steps: Loop) -> None:
-        (*_, own_once, own_steps), rows, columns, along_sum = guest.placed(self.sch, steps)
+        around, rows, columns, along_sum = guest.placed(self.sch, steps)
+        own_once, own_steps = around[self.sch.loops(once.stage).index(once)], around[-1]
         left, *right = caches = self.caches[guest.matrix.stage]
         if not along_sum:
             self.fill(caches, own_steps, steps, self.nesting.takes_one_step)

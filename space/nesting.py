@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import groupby
+from operator import attrgetter
 
 from metasched.compute.definition import Axis
 from metasched.compute.separation import written_out
@@ -85,9 +86,8 @@ def hosts_near(sch: Schedule, stage: Stage) -> list[Stage]:
 def online_softmax(sch: Schedule, root: Stage) -> tuple[list[Stage], Stage] | None:
     """The products that feed the root, and the one maximum that it then runs online against, if there is one."""
     chooser = _Chooser(sch, root, lambda *_: None, "global")
-    maxima = [stage for stage in chooser.reductions if sch.definition(stage).reducer_name == "max"]
-    is_online = chooser.sources and len(maxima) == 1 and root in chooser.without_waiting()
-    return (chooser.sources, maxima[0]) if is_online else None
+    is_online = chooser.sources and len(chooser.maxima) == 1 and root in chooser.without_waiting()
+    return (chooser.sources, chooser.maxima[0]) if is_online else None
 
 
 def _is_product(sch: Schedule, stage: Stage) -> bool:
@@ -121,6 +121,7 @@ class _Chooser:
         self.upstream = sch.in_order(filter(sch.is_untouched, found))
         self.sources = [stage for stage in self.upstream if _is_product(sch, stage)]
         self.reductions = [x for x in self.upstream if sch.definition(x).reducer and x not in self.sources]
+        self.maxima = [stage for stage in self.reductions if sch.definition(stage).reducer_name == "max"]
         self.is_masked = self._has_mask()
 
     def in_one_pass(self) -> Nesting:
@@ -150,7 +151,7 @@ class _Chooser:
             return chain
         if not any(sch.definition(x).buffer is left_operand(sch.definition(other)).buffer for x in made):
             return chain
-        product = self._as_product(other, self._unmerged_rows(other))
+        product = self._as_product(other, self._unmerged(other))
         own = longest_chain(sch, Matrix.of(other, product), self.scope, 0, but=chain.stages)
         sch.join_stages(self.root, other)
         return chain._replace(stages=sch.in_order([*chain.stages, *own.stages]))
@@ -171,8 +172,7 @@ class _Chooser:
 
     def part_that_follows(self, source: Stage) -> Stage:
         """A sum runs online against one maximum. With two, as in a difference of softmaxes, it becomes two sums."""
-        maxima = [stage for stage in self.reductions if self.sch.definition(stage).reducer_name == "max"]
-        if len(maxima) != 2 or source not in self.sources:
+        if len(self.maxima) != 2 or source not in self.sources:
             raise Mismatch("it need not be distributed")
         self._absorb()
         other, _ = self.sch.distribute(self.root)
@@ -189,7 +189,7 @@ class _Chooser:
     def _root(self) -> tuple[Sides, Chain, list[Guest]]:
         """With the products that its epilogues read. One that shares an operand with it is for `join_sums`."""
         self._outline()
-        product = self._as_product(self.root, self._unmerged_rows(self.root))
+        product = self._as_product(self.root, self._unmerged(self.root))
         sch, matrix = self.sch, Matrix.of(self.root, product)
         self.batch = {loop.digits[0].axis for loop in product.batch}
         chain, own = longest_chain(sch, matrix, self.scope, WIDEST_TILE), sch.definition(self.root).reads
@@ -211,11 +211,15 @@ class _Chooser:
             return any({axis in root.reduce_axes for axis in axes} == {True, False} for axes in used)
         return False
 
-    def _unmerged_rows(self, stage: Stage) -> list[Axis]:
-        """Tiles within one axis of rows skip more of a mask, and suit TMA whatever the strides of the others."""
-        roles = Contraction.of(self.sch.definition(stage))
-        rows = roles.m[-1].extent if roles else 0
-        return roles.m if roles and (rows >= _TALL if self.is_masked else roles.batch and rows % _EVEN == 0) else []
+    def _unmerged(self, stage: Stage) -> list[Axis]:
+        """Tiles within one axis skip more of a mask, and suit TMA whatever the strides of the others."""
+        if not (roles := Contraction.of(self.sch.definition(stage))):
+            return []
+        rows = roles.m[-1].extent
+        are_apart = rows >= _TALL if self.is_masked else roles.batch and rows % _EVEN == 0
+        *rounds, _ = sorted(roles.k, key=attrgetter("extent"))  # each is a loop around the steps
+        has_rounds = self.scope == "fragment" and self.sources and not self.maxima
+        return [*(roles.m if are_apart else ()), *(rounds if has_rounds else ())]
 
     def _as_product(self, stage: Stage, apart: Collection[Var]) -> Sides:
         if not (product := self.sides_of(self.sch, stage, apart)) or 1 in (product.n.extent, product.k.extent):

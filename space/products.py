@@ -67,13 +67,12 @@ def join_sibling(sch: Schedule, stage: Stage, atoms: Sequence[Atom], target: Tar
 
 
 def merged_sides(sch: Schedule, stage: Stage, apart: Collection[Var] = ()) -> Sides | None:
-    """Axes that are to stay `apart` count as batch, unless one is the last of its side."""
+    """Axes that are to stay `apart` count as batch, even if they reduce. Rows and columns keep at least their last."""
     if not (roles := Contraction.of(definition := sch.definition(stage))):
         return None
     loops = dict(zip(definition.axes, sch.loops(stage)))
-    batch = [
-        x for x in definition.spatial_axes if x in roles.batch or (x in apart and x not in (roles.m[-1], roles.n[-1]))
-    ]
+    kept = [side[-1] for side in (roles.m, roles.n) if all(x in apart for x in side)]
+    batch = [x for x in definition.axes if x in roles.batch or (x in apart and x not in kept)]
     sides = ([loops[axis] for axis in axes if axis not in batch] for axes in roles[1:])
     return Sides([loops[axis] for axis in batch], *(merged(sch, side) for side in sides))
 

@@ -15,7 +15,7 @@ from metasched.schedule.schedule import Schedule
 from metasched.space.chains import WIDEST_TILE
 from metasched.space.products import left_operand
 from metasched.space.structure import Contraction
-from metasched.stages.state import Stage
+from metasched.stages.state import Loop, Stage
 
 _TILE, _SHORTEST_PIECE = 128, 256
 
@@ -40,10 +40,10 @@ def _recomputed(sch: Schedule, products: list[Stage], target: Target, pair: Sequ
     for stage in products:
         piece = _in_pieces(sch, stage, target)
         left = sch.definition(piece).operands.index(_left(sch, piece))
-        if stage in pair:
-            copies += sch.recompute(piece, left, copies)
-        else:
-            sch.recompute(piece, left)
+        # Fragments have their columns last. Other targets merge all axes of the sum.
+        last = _along_sum(sch, piece)[-1] if _has_atom(sch, piece, target) else None
+        own = sch.recompute(piece, left, copies if stage in pair else [], last)
+        copies += own if stage in pair else []
     return sch
 
 
@@ -52,8 +52,11 @@ def _may_share(sch: Schedule, one: Stage, other: Stage, sources: Mapping[Stage, 
     first, second = map(sch.definition, (one, other))
     are_alike = [axis.extent for axis in first.axes] == [axis.extent for axis in second.axes]
     is_nested = sources[one] <= sources[other] or sources[other] <= sources[one]
-    has_atom = target.is_gpu and target.capability in ATOMS["mma"].capabilities and _left(sch, one).dtype.is_half
-    return are_alike and is_nested and has_atom and _is_narrow(sch, one, WIDEST_TILE // 2)
+    return are_alike and is_nested and _has_atom(sch, one, target) and _is_narrow(sch, one, WIDEST_TILE // 2)
+
+
+def _has_atom(sch: Schedule, product: Stage, target: Target) -> bool:
+    return target.is_gpu and target.capability in ATOMS["mma"].capabilities and _left(sch, product).dtype.is_half
 
 
 def _left(sch: Schedule, product: Stage) -> Access:
@@ -86,14 +89,20 @@ def _sources(sch: Schedule, product: Stage, largest: int) -> set[Stage]:
     return products
 
 
+def _along_sum(sch: Schedule, product: Stage) -> list[Loop]:
+    """The longest comes last."""
+    return sorted((x for x in sch.loops(product) if x.reduces), key=lambda loop: loop.extent)
+
+
 def _in_pieces(sch: Schedule, product: Stage, target: Target) -> Stage:
-    """A mask bounds only a sum of one axis, so others are added up afterwards. So are pieces that fill a GPU."""
-    *others, longest = sorted((x for x in sch.loops(product) if x.reduces), key=lambda loop: loop.extent)
+    """Pieces that fill a GPU are added up afterwards. So are further axes of a sum, but for enough tiles of halves."""
+    *others, longest = _along_sum(sch, product)
     if not (target.is_gpu and is_fixed((others or [longest])[-1].extent)):
         return product
+    tiles = -(-int(_left(sch, product).buffer.size) // (int(sch.definition(product).terms_per_result) * _TILE))
     if others:
-        return sch.rfactor(product, None, over=others[-1])
-    tiles = -(-int(_left(sch, product).buffer.size) // (longest.extent * _TILE))
+        is_whole = tiles >= target.cores and _has_atom(sch, product, target)
+        return product if is_whole else sch.rfactor(product, None, over=others[-1])
     most = min(target.cores // tiles, longest.extent // _SHORTEST_PIECE)
     pieces = max((count for count in range(2, most + 1) if longest.extent % count == 0), default=1)
     return sch.rfactor(product, pieces, over=longest) if pieces > 1 else product

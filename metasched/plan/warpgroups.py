@@ -109,7 +109,10 @@ def _check_operands(kernel: KernelTree, operands: tuple[Traffic, ...]) -> None:
     if not are_filled or (root.tensorized and any(x.scope == "global" for x in operands)):
         raise ScheduleError("tensorize: it needs shared operands, in a specialized loop under the warpgroups")
     if root.tensorized:
-        check_plain_matrices(kernel, operands, len({digit.axis for digit in digits_of(root.loops[1:])}))
+        # The loops of a sum that lie around the tiles may go along further axes.
+        around = kernel.levels[: max(kernel.depth(tile.attach) for tile in kernel.tiles.values())]
+        moving = set(root.loops[1:]) - {level.own for level in around if level.loop.reduces}
+        check_plain_matrices(kernel, operands, len({digit.axis for digit in digits_of(moving)}))
     for read, operand in zip(root.definition.operands, operands):
         if operand.scope != "shared":
             continue

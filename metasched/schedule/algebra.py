@@ -100,7 +100,8 @@ class AlgebraPrimitives(Recorder):
             count = ceil_div(length, steps_in_piece)
         part, step = Axis("part", extent=count), Axis("step", extent=steps_in_piece, reduces=True)
         position = part if not parts else step * count + part if interleave else part * step.extent + step
-        places = [position] if unit > 1 and len(cut) == 1 else unravel(position, extents)  # TMA needs it linear
+        is_linear = not parts or (unit > 1 and len(cut) == 1)  # as TMA and nested products need it
+        places = [position] if is_linear else unravel(position, extents)
         values = [substitute(value, dict(zip(cut, places))) for value in whole.values]
         is_padded = length != count * step.extent
         if unit > 1 and whole.factors:

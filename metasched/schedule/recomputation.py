@@ -9,24 +9,31 @@ from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify
 from metasched.schedule.recorder import Recorder, primitive
 from metasched.schedule.stages import guarded, operand_at
-from metasched.stages.state import Illegal, Nest, Stage
+from metasched.stages.state import Illegal, Loop, Nest, Stage
 
 
 class RecomputationPrimitives(Recorder):
     @primitive
-    def recompute(self, stage: Stage, operand: int, shared: Sequence[Stage] = ()) -> list[Stage]:
+    def recompute(
+        self, stage: Stage, operand: int, shared: Sequence[Stage] = (), last: Loop | None = None
+    ) -> list[Stage]:
         """Gives a reduction its own copies of the stages that an operand comes from, as far back as other reductions.
 
         Only those are copied that it reads along all axes of the operand. They have these axes, in the reduction's
-        order, and so may be transposed. A stage that none reads any more is dropped.
+        order but for that of `last`, and so may be transposed. A stage that none reads any more is dropped.
         Where one of the `shared` stages is what a copy would be, it serves as that.
         """
         nest = self._state.nest(stage)
         reader, read = nest.definition, operand_at(nest, operand)
         if not reader.reducer or not self._state.is_untouched(nest):
             raise Illegal(f"{stage.name} must be a reduction whose loops are not yet scheduled")
+        if last and self._state.owner(last) is not nest:
+            raise Illegal(f"`last` must be a loop of {stage.name}")
+        axes = sorted(
+            (x for x in reader.axes if x in variables(read)), key=lambda x: bool(last and x is last.digits[0].axis)
+        )
         plain = (x for x in self._state.nests.values() if self._state.is_untouched(x) and not x.is_online)
-        copier = _Copier(reader, read, [x.definition for x in plain], [self._state.nest(x).definition for x in shared])
+        copier = _Copier(reader, axes, [x.definition for x in plain], [self._state.nest(x).definition for x in shared])
         if not (own := copier.copy_of(read)):
             raise Illegal(f"{read.buffer.name} must be an unscheduled stage, which is read without a mask or a lookup")
         nest.definition = replace(reader, body=rewrite(reader.body, lambda node: own if node == read else None))
@@ -43,9 +50,11 @@ class RecomputationPrimitives(Recorder):
 
 
 class _Copier:
-    def __init__(self, reader: Definition, read: Access, stages: list[Definition], shared: list[Definition]) -> None:
+    def __init__(
+        self, reader: Definition, axes: list[Axis], stages: list[Definition], shared: list[Definition]
+    ) -> None:
         self.shared = {x.meaning: x for x in shared}
-        self._ranges, self._axes = reader.ranges, [axis for axis in reader.axes if axis in variables(read)]
+        self._ranges, self._axes = reader.ranges, axes
         self._stages = {x.buffer: x for x in stages if x.indices == x.spatial_axes and len(x.buffers) == 1}
         self.copies: dict[Access, Definition] = {}  # by the read that each serves, over the reader's axes
 

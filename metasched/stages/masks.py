@@ -63,8 +63,8 @@ Masks = Mapping[Loop, Mapping[Nest, Mask]]  # by their loops, and the roots of t
 def _masks_of(steps: Sequence[Step], loop: Loop) -> dict[Nest, Mask]:
     """For each member whose epilogues run at every step of the loop, if anything is hidden from those."""
     inside, masks = [step for step in steps if loop in step.loops], {}
-    work = tuple((step.epilogue or step.nest.definition, step.running_loop is loop) for step in inside)
-    each_time = (step for step in inside if loop not in (step.running_loop, step.final_after))
+    work = tuple((step.epilogue or step.nest.definition, step.runs_along(loop)) for step in inside)
+    each_time = (step for step in inside if not (step.runs_along(loop) or step.final_after is loop))
     is_stored = any(step.nest.buffer in step.member.results for step in each_time)
     for root, member in {step.member.root: step.member for step in inside if step.epilogue}.items():
         step, tile, tasks = _digits(member, loop)

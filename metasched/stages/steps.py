@@ -30,6 +30,10 @@ class Step(NamedTuple):
         """Over the axes of its member."""
         return self.epilogue.reads if self.epilogue else self.nest.definition.operands
 
+    def runs_along(self, loop: Loop) -> bool:
+        """Whether a reduction goes on through the iterations of this loop, which is around it."""
+        return self.running_loop in self.loops[: self.loops.index(loop) + 1]
+
     @property
     def is_deferred(self) -> bool:
         """Whether it runs just once, after the loop that it waits for."""

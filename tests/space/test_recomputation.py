@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 from itertools import count, islice
 
 import pytest
@@ -55,6 +56,22 @@ def test_keys_and_values_share_a_kernel_and_its_tiles(case, way):
         assert_planned_right(schedule, target)
 
 
+@pytest.mark.parametrize("name", ["two, rows, nested wgmma", "two, rows, nested mma", "wgmma, nested wgmma"])
+@pytest.mark.parametrize("keys", [{}, {"causal": True}, {"causal": True, "window": 70}], ids=str)
+def test_with_enough_tiles_one_takes_all_heads_that_share_its_keys(name, keys):
+    sketches = ms.sketches(of_keys_and_values(heads=6, kv_heads=2, q_len=200, **keys), HOPPER)
+    for seed in range(2 * SCALE):
+        schedule = next(x for x in sketches if name in x.name).sample(seed)
+        assert largest_stored(schedule) == 2 * 200 * 64
+        assert_planned_right(schedule, HOPPER)
+
+
+def test_with_too_few_each_head_has_tiles_of_its_own():
+    sketch = ms.sketches(of_keys_and_values(heads=6, kv_heads=2, q_len=200), target := replace(HOPPER, cores=8))[0]
+    assert_planned_right(schedule := sketch.sample(0), target)
+    assert largest_stored(schedule) == 6 * 200 * 64
+
+
 @pytest.mark.parametrize("width", [16, 40, 80])
 def test_they_share_a_kernel_at_widths_that_need_padding(width):
     sketches = ms.sketches(of_keys_and_values(heads=1, q_len=512, head_dim=width), HOPPER)
@@ -71,9 +88,9 @@ def test_sums_that_are_wide_or_unlike_stay_apart(keys):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", CASES)
-def test_it_is_right_on_a_gpu(case):
-    sketches = ms.sketches(backward(**CASES[case], batch=3), "cuda")
+@pytest.mark.parametrize(("case", "batch"), [*((case, 3) for case in CASES), ("shared heads", 70)])
+def test_it_is_right_on_a_gpu(case, batch):
+    sketches = ms.sketches(backward(**CASES[case], batch=batch), "cuda")
     for seed in range(2 * SCALE):
         sketch = random.Random(seed).choice(sketches)
         assert_right(sketch.sample(seed), sketch.target)
