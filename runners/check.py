@@ -59,13 +59,10 @@ def random_inputs(workload: Workload, seed: int = 0) -> list[Array]:
 
 def _holds_offsets(workload: Workload, tensor: Buffer) -> bool:
     """Whether it bounds segments, or a stage counts how many of its elements an index has passed to find its group."""
-    if any(
-        {x.buffer for x in accesses(stage.segments.test)} == {tensor} for stage in workload.stages if stage.segments
-    ):
-        return True
+    bounds = ({x.buffer for x in accesses(stage.segments.test)} for stage in workload.stages if stage.segments)
     counts = (x for x in workload.stages if x.reducer_name == "sum" and x.reads == {tensor} and len(x.reduce_axes) == 1)
     tests = (uncast(x.body) for x in counts if x.spatial_axes and x.operands[0].indices == x.reduce_axes)
-    return any(isinstance(test, Op) and test.name in ("lt", "le") for test in tests)
+    return {tensor} in bounds or any(isinstance(test, Op) and test.name in ("lt", "le") for test in tests)
 
 
 def _offsets(rng: np.random.Generator, tensor: Buffer, total: int) -> Array:
@@ -266,14 +263,14 @@ def _size_of_rows(values: Array) -> Array:
 
 
 def _boxes(tensor: Buffer) -> Iterator[Box]:
-    """All of an output or, if it is huge, runs of its memory from the first element to the last."""
+    """All of an output or, if it is huge, boxes along its diagonal, each within few of its matrices."""
     sizes = list(tensor.shape)
     if tensor.size <= WHOLE:
         yield tuple(map(range, sizes))
         return
     while math.prod(sizes) > _WINDOW_ELEMENTS:
-        outermost = next(dim for dim, size in enumerate(sizes) if size > 1)
-        sizes[outermost] = (sizes[outermost] + 1) // 2
+        dim = next((dim for dim, size in enumerate(sizes[:-2]) if size > 1), sizes.index(max(sizes)))
+        sizes[dim] = (sizes[dim] + 1) // 2
     for thirds in range(4):
         starts = [(extent - size) * thirds // 3 for extent, size in zip(tensor.shape, sizes)]
         yield tuple(range(start, start + size) for start, size in zip(starts, sizes))

@@ -217,9 +217,10 @@ class _Chooser:
             return []
         rows = roles.m[-1].extent
         are_apart = rows >= _TALL if self.is_masked else roles.batch and rows % _EVEN == 0
-        *rounds, _ = sorted(roles.k, key=attrgetter("extent"))  # each is a loop around the steps
-        has_rounds = self.scope == "fragment" and self.sources and not self.maxima
-        return [*(roles.m if are_apart else ()), *(rounds if has_rounds else ())]
+        *others, longest = sorted(roles.k, key=attrgetter("extent"))
+        has_rounds = self.scope == "fragment" and self.sources and not self.maxima and longest.extent >= _TALL
+        rounds = [axis for axis in others if has_rounds and axis.extent > 1]  # each is a loop around the steps
+        return [*(roles.m if are_apart else ()), *rounds]
 
     def _as_product(self, stage: Stage, apart: Collection[Var]) -> Sides:
         if not (product := self.sides_of(self.sch, stage, apart)) or 1 in (product.n.extent, product.k.extent):

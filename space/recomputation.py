@@ -101,7 +101,7 @@ def _in_pieces(sch: Schedule, product: Stage, target: Target) -> Stage:
         return product
     tiles = -(-int(_left(sch, product).buffer.size) // (int(sch.definition(product).terms_per_result) * _TILE))
     if others:
-        is_whole = tiles >= target.cores and _has_atom(sch, product, target)
+        is_whole = tiles >= target.cores and longest.extent >= _TILE and _has_atom(sch, product, target)
         return product if is_whole else sch.rfactor(product, None, over=others[-1])
     most = min(target.cores // tiles, longest.extent // _SHORTEST_PIECE)
     pieces = max((count for count in range(2, most + 1) if longest.extent % count == 0), default=1)

@@ -33,7 +33,7 @@ from metasched.ir.stmt import Attrs
 
 TMA_MAX_RANK, TMA_MAX_BOX = 5, 256
 _MAX_PIXEL_STRIDE = 8
-_LEAST_DIGIT = 32  # rows: threads gather shorter runs faster than TMA takes so many boxes
+_LEAST_DIGIT = 32  # rows, or a tile would take many small boxes
 _REMEMBERED = 64  # analyses, for which the primitive and the plan of each candidate ask again
 _OFFSET_BITS = {1: 16, 2: 8, 3: 5}  # of a patch's corners and taps, by the dimensions of the image
 

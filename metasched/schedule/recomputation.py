@@ -29,9 +29,8 @@ class RecomputationPrimitives(Recorder):
             raise Illegal(f"{stage.name} must be a reduction whose loops are not yet scheduled")
         if last and self._state.owner(last) is not nest:
             raise Illegal(f"`last` must be a loop of {stage.name}")
-        axes = sorted(
-            (x for x in reader.axes if x in variables(read)), key=lambda x: bool(last and x is last.digits[0].axis)
-        )
+        final = last.digits[0].axis if last else None
+        axes = sorted((x for x in reader.axes if x in variables(read)), key=lambda x: x is final)
         plain = (x for x in self._state.nests.values() if self._state.is_untouched(x) and not x.is_online)
         copier = _Copier(reader, axes, [x.definition for x in plain], [self._state.nest(x).definition for x in shared])
         if not (own := copier.copy_of(read)):

@@ -80,9 +80,8 @@ def _masks_of(steps: Sequence[Step], loop: Loop) -> dict[Nest, Mask]:
 def skipping_masks(kernel: KernelTree, steps: Sequence[Step]) -> Masks:
     """Those of each loop that skips masked steps."""
     options = (pair for member in kernel.members for pair in member.root.loop_options.items())
-    masks_of = (
-        partial(_masks_of, steps) if kernel.guests else partial(_mask_of_tiles if kernel.tiles else _own_mask, kernel)
-    )
+    without_guests = partial(_mask_of_tiles if kernel.tiles else _own_mask, kernel)
+    masks_of = partial(_masks_of, steps) if kernel.guests else without_guests
     return {loop: masks for loop, each in options if each.skip_masked and (masks := masks_of(loop))}
 
 

@@ -66,8 +66,10 @@ def test_with_enough_tiles_one_takes_all_heads_that_share_its_keys(name, keys):
         assert_planned_right(schedule, HOPPER)
 
 
-def test_with_too_few_each_head_has_tiles_of_its_own():
-    sketch = ms.sketches(of_keys_and_values(heads=6, kv_heads=2, q_len=200), target := replace(HOPPER, cores=8))[0]
+@pytest.mark.parametrize(("cores", "queries"), [(8, 200), (2, 100)])
+def test_with_too_few_or_with_few_queries_each_head_has_tiles_of_its_own(cores, queries):
+    workload, target = of_keys_and_values(heads=6, kv_heads=2, q_len=queries, kv_len=200), replace(HOPPER, cores=cores)
+    sketch = ms.sketches(workload, target)[0]
     assert_planned_right(schedule := sketch.sample(0), target)
     assert largest_stored(schedule) == 6 * 200 * 64
 
