@@ -117,6 +117,7 @@ class Llama(nn.Module):
         return self.model(tokens, past_key_values=self.cache, use_cache=bool(self.cached), logits_to_keep=1).logits
 
 
+PEERS = {"inductor": "default", "max-autotune": "max-autotune-no-cudagraphs"}  # the modes of torch.compile
 MODELS = {
     "resnet50": partial(from_torchvision, "resnet50", norm_layer=partial(nn.BatchNorm2d, momentum=None)),
     "convnext": partial(from_torchvision, "convnext_tiny"),
@@ -190,9 +191,9 @@ def made(make):
 def compiled(name, model, backend, options):
     ours = {"db": options.folder / f"{name}.db", "report": print}
     ours |= {"seconds": options.seconds} if options.seconds else {}
-    if backend == "max-autotune":
-        return torch.compile(model, mode="max-autotune-no-cudagraphs")
-    return torch.compile(model, backend=backend, options=ours if backend == "metasched" else None)
+    if backend in PEERS:
+        return torch.compile(model, mode=PEERS[backend])
+    return torch.compile(model, backend=backend, options=ours)
 
 
 @torch.no_grad()
@@ -243,9 +244,7 @@ def main(models, description):
     parser.add_argument("--seconds", type=float, help="of tuning for each model, in the place of the default")
     parser.add_argument("--folder", type=Path, default=Path(), help="for each model's own database")
     parser.add_argument("--start", choices=["metasched", "inductor"], help="only time the first call with this backend")
-    parser.add_argument(
-        "--peers", nargs="*", choices=["inductor", "max-autotune"], default=["inductor"], help="beside eager"
-    )
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["inductor"], help="beside eager")
     parser.add_argument("--profile", type=int, default=0, metavar="N", help="list the N kernels that take longest")
     options = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")

@@ -2,7 +2,7 @@
 
 python benchmarks/training.py --only llama,resnet50 --seconds 120    # needs a GPU, torchvision and transformers
 
-A step computes the loss and all gradients, in bfloat16. Inductor is timed both plainly and from a CUDA graph.
+A step computes the loss and all gradients, in bfloat16. Each mode of Inductor is timed plainly and from a CUDA graph.
 Errors are those of each parameter's gradient against the same weights in float32, and the script fails if one of ours
 is over twice eager's. Dropout is off, so that all compute the same. `--steps` then trains each model with AdamW,
 eagerly and through the backend, and fails if the losses part.
@@ -18,10 +18,10 @@ from itertools import cycle, islice
 from pathlib import Path
 
 import torch
-from models import WARM_UP, from_torchvision, kernels_of, plain_race, replayed
+from models import PEERS, WARM_UP, from_torchvision, kernels_of, plain_race, replayed
 from torch import nn
 
-from metasched.peers.racing import relative_error
+from metasched.peers.racing import relative_error, set_up_pytorch
 
 BATCHES, MOST_GAP = 8, 0.05  # between the mean losses of a pass over the batches, relative to the first
 NOISE = 0.5  # a gradient of which eager gets less right is only rounding, as that of the keys' bias is
@@ -124,7 +124,7 @@ def compared(name, options):
     exact = step(wide, wide, *(x.float() if x.is_floating_point() else x for x in inputs))
     del wide
     ours = {"db": options.folder / f"training_{name}.db", "report": print, "seconds": options.seconds}
-    calls = {"eager": model, "inductor": torch.compile(model, mode=options.mode)}
+    calls = {"eager": model} | {peer: torch.compile(model, mode=PEERS[peer]) for peer in options.peers}
     calls |= {"metasched": (compiled := torch.compile(model, backend="metasched", options=ours))}
     calls, errors, starts, peaks = {who: partial(step, call, model) for who, call in calls.items()}, {}, {}, {}
     for who, call in calls.items():
@@ -134,15 +134,16 @@ def compared(name, options):
         peaks[who] = peak_megabytes(call, inputs)
     for _ in range(WARM_UP):
         calls["metasched"](*inputs)
-    times = plain_race(calls | {"graph": replayed(calls["inductor"], inputs)}, inputs)
+    graphs = {f"{peer} from a CUDA graph": replayed(calls[peer], inputs) for peer in options.peers}
+    times = plain_race(calls | graphs, inputs)
     own, is_telling = times.pop("metasched"), errors["eager"] < NOISE
     worst = {who: (each / errors["eager"])[is_telling].max() for who, each in errors.items()}
-    print(f"{name}: Inductor from a CUDA graph {times['graph']:.0f} µs")
+    print(f"{name}:", *(f"{who} {times[who]:.0f} µs;" for who in graphs))
     for who, call in calls.items():
         counts, busy = kernels_of(call, inputs)
         generated = sum(us for kernel, us in busy.items() if kernel.startswith("kernel_"))
         print(
-            f"  {who:10} {times.get(who, own):7.0f} µs  peak {peaks[who]:6.0f} MB  errors up to {worst[who]:.2f} of"
+            f"  {who:12} {times.get(who, own):7.0f} µs  peak {peaks[who]:6.0f} MB  errors up to {worst[who]:.2f} of"
             f" eager's  first result in {starts[who]:5.1f} s  {counts.total()} kernels in {busy.total():.0f} µs,"
             f" {generated / busy.total():.1%} generated"
         )
@@ -157,16 +158,17 @@ def main():
     parser.add_argument("--only", default=",".join(MODELS))
     parser.add_argument("--seconds", type=float, default=120, help="of tuning for each model")
     parser.add_argument("--steps", type=int, default=0, help="of training, after the timing")
-    parser.add_argument("--mode", choices=["default", "max-autotune-no-cudagraphs"], help="Inductor's")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="beside eager")
     parser.add_argument("--folder", type=Path, default=Path(), help="for each model's own database")
     parser.add_argument("--profile", type=int, default=0, metavar="N", help="list the N kernels that take longest")
     options = parser.parse_args()
+    set_up_pytorch()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     results = {name: compared(name, options) for name in options.only.split(",")}
     ratios = [ratio for ratio, _ in results.values()]
     print(f"the peer's time over ours: least {min(ratios):.3f}, geometric mean {statistics.geometric_mean(ratios):.3f}")
     if wrong := [name for name, (_, is_right) in results.items() if not is_right]:
-        sys.exit(f"further from float32 than rounding explains: {', '.join(wrong)}")
+        sys.exit(f"gradients or losses are further off than rounding explains: {', '.join(wrong)}")
 
 
 if __name__ == "__main__":

@@ -252,7 +252,7 @@ class _CudaPrinter(Printer):
             return f"ms::scaled_field<{str(expr.dtype is DType.BFLOAT16).lower()}>({', '.join(args)})"
         if expr.name in ("exp2", "scaled_gap"):
             return f"ms_{expr.name}({', '.join(args)})"
-        if expr.name in ("warp_uniform", "shuffle_xor", "matrix_descriptor", "bit_field"):
+        if expr.name in ("warp_uniform", "shuffle", "shuffle_xor", "matrix_descriptor", "bit_field"):
             return f"ms::{expr.name}({', '.join(args)})"
         raise BuildError(f"CUDA has no operation {expr.name}")
 

@@ -185,6 +185,7 @@ MS_INLINE void warpgroup_barrier(int group) { asm volatile("bar.sync %0, 128;" :
 template <int Threads> MS_INLINE void consumer_barrier() { asm volatile("bar.sync 15, %0;" ::"n"(Threads) : "memory"); }
 MS_INLINE void warp_barrier() { __syncwarp(); }
 MS_INLINE int warp_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
+template <class T> MS_INLINE T shuffle(T value, int lane) { return (T)__shfl_sync(0xffffffff, +value, lane); }
 template <class T> MS_INLINE T shuffle_xor(T value, int bits) { return (T)__shfl_xor_sync(0xffffffff, +value, bits); }
 
 // (word >> shift & mask ^ flip) - offset. The field stays where it is, in the fraction of a float whose exponent makes

@@ -198,6 +198,7 @@ OPERATIONS: dict[str, Operation] = {
     "address": Operation(1, DType.POINTER),
     "thread_slot": Operation(0, INDEX),  # which CPU thread of a parallel loop this is
     "warp_uniform": Operation(1),  # its argument, with a promise that a warp's threads agree on it
+    "shuffle": Operation(2),  # (value, lane): the value of that thread of the warp
     "shuffle_xor": Operation(2),  # (value, bits): the value of the warp's thread whose number differs in these bits
     "matrix_descriptor": Operation(4, DType.INT64),  # (address, leading bytes, stride bytes, swizzle bytes)
     "image_patch": Operation(3),  # (origin, row, column): an element of the matrix that its stage's attributes describe

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from metasched.ir.affine import affine
 from metasched.ir.dtype import INDEX, DType
-from metasched.ir.expr import Access, Const, Expr, Op, Var, accesses, as_expr, cast, op, uncast, variables
+from metasched.ir.expr import Access, Const, Expr, Op, Var, accesses, as_expr, cast, map_children, op, uncast, variables
 from metasched.ir.extent import extent_of, is_fixed
 from metasched.ir.ranges import Ranges
 from metasched.ir.symbols import at_samples, is_uniform
@@ -21,6 +21,14 @@ def clamped(value: Expr, least: int, most: int) -> Expr:
     top = most if is_fixed(most) else _MOST_NARROW
     index = cast(op("min", op("max", wide, Const(least, wide.dtype)), Const(top, wide.dtype)), INDEX)
     return index if is_fixed(most) else op("min", index, as_expr(most))
+
+
+def within_bounds(expr: Expr) -> Expr:
+    """For loads that leave their conditions, and may then point anywhere. Their values are not used in that case."""
+    expr = map_children(expr, within_bounds)
+    if not isinstance(expr, Access):
+        return expr
+    return expr.buffer.at(*(op("max", op("min", x, size - 1), 0) for x, size in zip(expr.indices, expr.buffer.shape)))
 
 
 def loaded_indices(expr: Expr) -> Iterator[Expr]:

@@ -27,7 +27,7 @@ _MIXED: dict[str, tuple[tuple[DType, ...], ...]] = {
     "address": (_VALUES,),
     "thread_slot": (),
     "warp_uniform": ((INDEX,),),
-    "shuffle_xor": (tuple(dtype for dtype in _VALUES if dtype is not INDEX), (INDEX,)),
+    **dict.fromkeys(("shuffle", "shuffle_xor"), (tuple(dtype for dtype in _VALUES if dtype is not INDEX), (INDEX,))),
     "matrix_descriptor": ((DType.POINTER,), (INDEX,), (INDEX,), (INDEX,)),
     "image_patch": (_VALUES, (INDEX,), (INDEX,)),
     "bit_field": ((DType.INT32,),) * 5,

@@ -7,8 +7,8 @@ import math
 from collections.abc import Collection
 
 from metasched.hardware.target import Target
-from metasched.ir.expr import Access, Buffer, Const, Expr, Var, accesses, map_children, op, ravel, variables
-from metasched.ir.loads import loaded_indices
+from metasched.ir.expr import Access, Buffer, Const, Expr, Var, accesses, map_children, ravel, variables
+from metasched.ir.loads import loaded_indices, within_bounds
 from metasched.ir.stmt import SERIAL, UNROLLED, Alloc, Body, Call, For, Let, Stmt, Store
 from metasched.ir.trees import loop_nest, map_bodies, map_own_exprs, statements, written
 
@@ -64,13 +64,5 @@ class _Hoisting:
         if (load, turns) not in self._held:
             registers = Buffer(f"{load.buffer.name}_ahead", (math.prod(counts),), load.dtype, "local")
             self._held[load, turns] = place = registers.at(ravel([var for var, _ in turns], counts))
-            self.loads += Alloc(registers), *loop_nest(turns, (Store(place, _inside(load)),), UNROLLED)
+            self.loads += Alloc(registers), *loop_nest(turns, (Store(place, within_bounds(load)),), UNROLLED)
         return self._held[load, turns]
-
-
-def _inside(expr: Expr) -> Expr:
-    """Without its conditions, a load may point anywhere. Its value is then not used."""
-    expr = map_children(expr, _inside)
-    if not isinstance(expr, Access):
-        return expr
-    return expr.buffer.at(op("max", op("min", expr.indices[0], expr.buffer.size - 1), 0))

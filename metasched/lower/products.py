@@ -1,12 +1,12 @@
 """A warpgroup's products run while its threads go on. These are the fences and the waits around them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from metasched.hardware.atoms import WARPGROUP_INSTRUCTIONS
 from metasched.ir.dtype import DType
 from metasched.ir.expr import ZERO, Buffer, accesses, op
 from metasched.ir.stmt import Body, Call, For, If, Stmt
-from metasched.ir.trees import statements, touches
+from metasched.ir.trees import map_bodies, statements, touches, written
 from metasched.lower.channels import accumulators
 
 
@@ -30,7 +30,11 @@ def registers_of(products: Body) -> list[Buffer]:
 
 def pins(products: Body) -> Body:
     """Keeps the compiler from moving other uses of their registers past this place."""
-    firsts = (each.at(*[ZERO] * len(each.shape)) for each in registers_of(products))
+    return _pins_of(registers_of(products))
+
+
+def _pins_of(buffers: Iterable[Buffer]) -> Body:
+    firsts = (each.at(*[ZERO] * len(each.shape)) for each in buffers)
     return tuple(Call("pin_registers", (op("address", first),), {"count": first.buffer.size}) for first in firsts)
 
 
@@ -38,6 +42,15 @@ def awaited(products: Body, meanwhile: Body = (), pending: int = 0) -> Body:
     """So many groups of products may still be `pending` afterwards, of those that `meanwhile` starts."""
     channel = accumulators(pending)
     return *pins(products), *channel.filled(*products), *meanwhile, *channel.wait, *pins(products)
+
+
+def with_pins(body: Body, products: Body) -> Body:
+    """Each version of an epilogue pins what it makes for them, or halves would leave it singly and be paired later."""
+
+    def pinned(version: Body) -> Body:
+        return *version, *_pins_of(x for x in registers_of(products) if x in written(version))
+
+    return tuple(map_bodies(stmt, pinned) if isinstance(stmt, If) and stmt.orelse else stmt for stmt in body)
 
 
 def before_first_use(buffers: Collection[Buffer], body: Body, wait: Body) -> Body:

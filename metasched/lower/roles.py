@@ -6,7 +6,6 @@ producer runs ahead into the next. In ping-pong, teams of consumers take the til
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -24,10 +23,10 @@ from metasched.lower.channels import PROXY_FENCE, Channel, Mbarriers
 from metasched.lower.laps import Counter, Passes
 from metasched.lower.launch import launch_loops, with_thread_loop
 from metasched.lower.pipelines import Ring
-from metasched.lower.products import are_products, awaited, before_first_use, is_wait, pins, registers_of
+from metasched.lower.products import are_products, awaited, before_first_use, is_wait, pins, registers_of, with_pins
 from metasched.lower.tma import TmaTransfer, transfer
 
-_CANNOT_LAG = "a loop that lags must end in the products that read its tiles, after products that feed them"
+_NOT_FED = "a loop that lags or takes turns must end in the products that read its tiles, after others that feed them"
 
 
 def specialize_roles(kernel: Body, target: Target) -> Body:
@@ -140,6 +139,7 @@ class _Feeding(NamedTuple):
     head: Body
     issued: Callable[[Body, int], Body]  # starts their products and what it is given, and waits for all but so many
     tail: Body
+    shares_tiles: bool  # with the loop's own products, which then need not wait for them again
 
 
 class _SpecializedLoop:
@@ -162,14 +162,14 @@ class _SpecializedLoop:
         work, tiles = self.ring.work, self.ring.tiles
         if are_products(work):
             return self.filled(), self.multiplied()
-        if self.loop.attrs.get("lag"):
-            return self._lagging()
         guests, products = self._guests_and_products()
-        if products and sum(are_products((x,)) and touches(x, tiles) for x in guests) > 1:
-            with suppress(BuildError):  # then each is waited for on its own
-                _, head, issued, tail = self._fed_from_own_ring(guests)
-                step = *head, *issued((), 0), *tail, *awaited(products), *self.channel.release
-                return self.filled(), self._in_turn(self._each_step(*step))
+        if self.loop.attrs.get("lag"):
+            return self._lagging(guests, products)
+        if self.loop.attrs.get("ping_pong"):
+            return self._in_step(self._fed(guests, products), products)
+        are_several = sum(are_products((x,)) and touches(x, tiles) for x in guests) > 1
+        if products and are_several and (feeding := self._fed_from_own_ring(guests)):
+            return self._in_step(feeding, products)
         first = next((n for n, stmt in enumerate(work) if touches(stmt, tiles)), 0)
         (early, before), (late, rest) = (self.roles.split(x, self.inside) for x in (work[:first], work[first:]))
         end = max((n for n, stmt in enumerate(rest, 1) if touches(stmt, tiles)), default=0)
@@ -218,20 +218,25 @@ class _SpecializedLoop:
         first = max((n for n, stmt in enumerate(self.ring.work, 1) if not are_products((stmt,))), default=0)
         return self.ring.work[:first], self.ring.work[first:]
 
-    def _lagging(self) -> tuple[Body, Body]:
+    def _turns(self) -> Channel:
+        return self.roles.turns(self.step) if self.loop.attrs.get("ping_pong") else Channel()
+
+    def _in_step(self, feeding: _Feeding, products: Body) -> tuple[Body, Body]:
+        (fills, head, issued, tail, shares_tiles), turns = feeding, self._turns()
+        fed = *head, *turns.wait, *issued(turns.release, 0), *with_pins(tail, products)
+        step = *fed, *(() if shares_tiles else self.channel.wait), *awaited(products), *self.channel.release
+        return self.filled(fills), self._in_turn(self._each_step(*step))
+
+    def _lagging(self, guests: Body, products: Body) -> tuple[Body, Body]:
         """A step starts its guests' products, then the previous step's own, and does the rest under those."""
-        roles, var, (guests, products) = self.roles, self.loop.var, self._guests_and_products()
-        registers = registers_of(products)
+        var, registers, turns = self.loop.var, registers_of(products), self._turns()
         held = [stmt for stmt in guests if isinstance(stmt, Alloc) and stmt.buffer in registers]
-        guests = tuple(stmt for stmt in guests if stmt not in held)
-        shares_tiles = any(touches(stmt, self.ring.tiles) for stmt in guests)
-        fills, head, issued, tail = (self._fed_from_own_ring if shares_tiles else self._fed_by_last_ring)(guests)
-        if not products or any(touches(stmt, registers) for stmt in (*head, *issued((), 0))):
-            raise BuildError(_CANNOT_LAG)
-        turns = roles.turns(self.step) if self.loop.attrs.get("ping_pong") else Channel()
+        fills, head, issued, tail, shares_tiles = self._fed(tuple(x for x in guests if x not in held), products)
+        if any(touches(stmt, registers) for stmt in (*head, *issued((), 0))):
+            raise BuildError(_NOT_FED)
 
         def step(start: Body, finish: Body) -> Body:
-            rest = before_first_use(registers, tail, finish) if finish else tail
+            rest = before_first_use(registers, tail, finish) if finish else with_pins(tail, products)
             return *head, *turns.wait, *issued((*start, *turns.release), int(bool(start))), *rest
 
         # The step before, counted two laps on so that it is never negative and keeps its phase.
@@ -248,29 +253,36 @@ class _SpecializedLoop:
             *substitute_body((*start, *finish), {var: self.loop.extent}),
         )
 
-    def _fed_by_last_ring(self, guests: Body) -> _Feeding:
+    def _fed(self, guests: Body, products: Body) -> _Feeding:
+        shares_tiles = any(touches(stmt, self.ring.tiles) for stmt in guests)
+        feeding = (self._fed_from_own_ring if shares_tiles else self._fed_by_last_ring)(guests)
+        if not (feeding and products):
+            raise BuildError(_NOT_FED)
+        return feeding
+
+    def _fed_by_last_ring(self, guests: Body) -> _Feeding | None:
         place = max((n for n, stmt in enumerate(guests) if _is_specialized(stmt)), default=-1)
         feeder = guests[place] if place >= 0 else None
         if not (isinstance(feeder, For) and isinstance(feeder.extent, Const)):
-            raise BuildError(_CANNOT_LAG)
+            return None
         (early, head), (late, tail) = (self.roles.split(x, self.inside) for x in (guests[:place], guests[place + 1 :]))
         ring = self.roles.ring(feeder, self.inside, self.inside.inside(feeder))
         if not are_products(ring.ring.work):
-            raise BuildError(_CANNOT_LAG)
-        return _Feeding((*early, *ring.filled(), *late), head, ring.multiplied, tail)
+            return None
+        return _Feeding((*early, *ring.filled(), *late), head, ring.multiplied, tail, shares_tiles=False)
 
-    def _fed_from_own_ring(self, guests: Body) -> _Feeding:
+    def _fed_from_own_ring(self, guests: Body) -> _Feeding | None:
         """The products of all guests start together, before the epilogues of any."""
         head, products, tail = list[Stmt](), list[Stmt](), list[Stmt]()
         for stmt in guests:
             if is_product := are_products((stmt,)):
                 if any(touches(each, registers_of((stmt,))) for each in tail):
-                    raise BuildError(_CANNOT_LAG)
+                    return None
             elif touches(stmt, self.ring.tiles) or any(map(_is_specialized, statements((stmt,)))):
-                raise BuildError(_CANNOT_LAG)
+                return None
             (products if is_product else head if isinstance(stmt, Alloc | Let) or not products else tail).append(stmt)
         own = substitute_body(tuple(products), {self.ring.slot: (slot := self.step % self.ring.depth)})
-        return _Feeding((), (*head, *self._at(self.step, slot).wait), partial(awaited, own), tuple(tail))
+        return _Feeding((), (*head, *self._at(self.step, slot).wait), partial(awaited, own), tuple(tail), True)
 
     def _in_turn(self, steps: For) -> Body:
         roles = self.roles

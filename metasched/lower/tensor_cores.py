@@ -13,6 +13,7 @@ from metasched.lower.launch import launch_loops, with_thread_loop
 from metasched.lower.promotion import promote_runs
 from metasched.lower.staging import StagedStore
 from metasched.lower.tma import tile_swizzle
+from metasched.lower.vectors import load_vectors_ahead
 
 
 def lower_tensor_cores(kernel: Body, target: Target) -> Body:
@@ -50,7 +51,7 @@ def lower_tensor_cores(kernel: Body, target: Target) -> Body:
                 result.append(map_bodies(stmt, with_staging))
         return tuple(result)
 
-    body = without_clearing(promote_runs(team.body, _instruction, thread), _instruction)
+    body = without_clearing(promote_runs(load_vectors_ahead(team.body, thread), _instruction, thread), _instruction)
     body = with_staging(transform(body, change))
     body = *(x for each in staged for x in each.first), *body, *(x for each in staged for x in each.last)
     body = in_registers(body, [alloc.buffer for alloc in allocations(body, "fragment")], WGMMA)

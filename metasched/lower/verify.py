@@ -35,7 +35,7 @@ from metasched.vendor.calls import library_call
 
 _SET_BY_PASSES = ("cooperative", "threads", "asynchronous", "swizzle", "offset", "multicast")
 _GPU_OPERATIONS = (
-    *("address", "warp_uniform", "shuffle_xor", "matrix_descriptor"),
+    *("address", "warp_uniform", "shuffle", "shuffle_xor", "matrix_descriptor"),
     *("image_patch", "bit_field", "scaled_field", "exp2", "scaled_gap"),
 )
 

@@ -101,8 +101,8 @@ def shared_table(
         return table + [Room(nbytes) for _ in sharing_the_sum for nbytes in sizes]
     table += (Room.for_mbarriers(depth) for depth in rings(kernel).values() for _ in ("full", "empty"))
     table += [Room.for_mbarriers(teams)] if teams > 1 else []
-    lagging = (x for member in kernel.members for x in member.root.loop_options.values() if x.ping_pong)
-    table += (Room.for_mbarriers(groups) for _ in lagging if groups > 1)
+    in_turn = (x for member in kernel.members for x in member.root.loop_options.values() if x.ping_pong)
+    table += (Room.for_mbarriers(groups) for _ in in_turn if groups > 1)
     table += (Room(groups * each.nbytes, is_swizzled=True) for each in staged)
     return table + [Room.for_mbarriers(groups) for each in staged if each.prefetches]
 

@@ -65,7 +65,7 @@ def warpgroup_launch(
 
 def _check_lag(member: KernelTree, depths: Mapping[Loop, int], consumers: int) -> None:
     """Its guests' tiles are used a step before its own. They all have rings of their own, or all lie in its ring."""
-    for loop in (loop for loop, options in member.root.loop_options.items() if options.lag):
+    for loop in (loop for loop, options in member.root.loop_options.items() if options.lag or options.ping_pong):
         guests = [guest for guest in member.guests if guest.root.shared_loop is loop]
         is_shared = any(tile.attach is x.levels[x.inherited - 1].own for x in guests for tile in x.tiles.values())
         inside = [level.loop for x in guests for level in x.levels[x.inherited :] if level.loop in depths]
@@ -74,7 +74,7 @@ def _check_lag(member: KernelTree, depths: Mapping[Loop, int], consumers: int) -
             raise ScheduleError(
                 "lag: the loop needs its stage's tiles, and products as guests with all or no tiles in it"
             )
-        if is_shared and depths.get(loop, 0) < _LEAST_SHARED_DEPTH:
+        if is_shared and member.root.options_of(loop).lag and depths.get(loop, 0) < _LEAST_SHARED_DEPTH:
             raise Rejection("a ring with no slot to fill while two steps use theirs")
         # One consumer would keep the turn while it waits for a slot that the others free only in theirs.
         fits = all(at_most(x.extent, depths[x]) for x in inside)

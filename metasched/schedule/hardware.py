@@ -112,8 +112,8 @@ class HardwarePrimitives(Recorder):
         nest, late, in_turn = self._state.owner(loop), value_of(steps), value_of(ping_pong)
         if not nest.options_of(loop).specialize or not {late, in_turn} <= {0, 1}:
             raise Illegal("the loop must be specialized first, and both numbers be 0 or 1")
-        if late and loop.extent > 1:
-            nest.annotate(loop, lag=True, ping_pong=bool(in_turn))
+        if loop.extent > 1:
+            nest.annotate(loop, lag=bool(late), ping_pong=bool(in_turn))
 
     @primitive
     def cluster(self, loop: Loop, factors: Sequence[int | Choice]) -> None:

@@ -11,7 +11,7 @@ class LoopOptions(NamedTuple):
     specialize: bool = False  # a producer warpgroup fills them
     teams: int = 1  # of consumers, which take a block's tiles in ping-pong
     lag: bool = False  # each step's own products start only with the next step's guests
-    ping_pong: bool = False  # then the consumers take turns at starting theirs
+    ping_pong: bool = False  # the consumers take turns at starting a step's products
     skip_masked: bool = False
     longest_first: bool = False  # of the tiles of a loop over blocks
     relay: bool = False  # its blocks pass the totals of a scan on

@@ -41,13 +41,13 @@ def of_keys_and_values(**keys):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("way", ["lag", "ping_pong", "in step", "mma"])
+@pytest.mark.parametrize("way", ["lag", "lag and ping-pong", "ping-pong", "in step", "mma"])
 def test_keys_and_values_share_a_kernel_and_its_tiles(case, way):
     target, workload = AMPERE if way == "mma" else HOPPER, of_keys_and_values(**CASES[case])
     sketches = [
         x for x in ms.sketches(workload, target) if "for two" in x.name and ("mma tiles" in x.name) == (way == "mma")
     ]
-    wanted = {"lag": (True, False), "ping_pong": (True, True)}.get(way, (False, False))
+    wanted = "lag" in way, "ping-pong" in way
     drawn = (random.Random(seed).choice(sketches).sample(seed) for seed in count())
     fitting = (x for x in drawn if any(plan.atom and (plan.lag, plan.ping_pong) == wanted for plan in x.plan(target)))
     for schedule in islice(fitting, SCALE):

@@ -138,6 +138,7 @@ template <class T> void publish(Pointer<long long> words, const T* value) { publ
 template <class T, class Word> void receive(T* value, Pointer<Word> words) {
   receive_bytes(value, words.span((sizeof(T) + 3) / 4), sizeof(T));
 }
+template <class T> T shuffle(T value, int lane) { return exchange(&value, sizeof value, lane ^ threadIdx.x % 32), value; }
 template <class T> T shuffle_xor(T value, int bits) { return exchange(&value, sizeof value, bits), value; }
 
 inline float bit_field(int word, int shift, int mask, int flip, int offset) {

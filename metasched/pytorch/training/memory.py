@@ -33,12 +33,12 @@ def backward_ends(graph: Graph) -> set[Node]:
 
 
 def _ends(sized: Iterable[tuple[Node, int]], most: float) -> set[Node]:
-    """Going away from the peak, each run may hold as much as those before it have made room for."""
+    """Going away from the peak, each run may hold half the room that those before it have made."""
     points, held, room = set[Node](), 0, 0
     for node, nbytes in sized:
         if (held := held + nbytes) >= min(max(room, _LEAST_BYTES), most):
             points.add(node)
-            held, room = 0, room + held
+            held, room = 0, room + held // 2
     return points
 
 

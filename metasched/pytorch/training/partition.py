@@ -5,15 +5,19 @@ from typing import Any
 
 from functorch.compile import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from metasched.pytorch.aten.anchors import ANCHORS
+from metasched.pytorch.flow import producers_of, readers_of
 from metasched.pytorch.mutations import aliases_of, writes_to_inputs
-from metasched.pytorch.nodes import dense_order, is_pointwise, is_tensor
+from metasched.pytorch.nodes import aten, dense_order, is_pointwise, is_tensor, traced
 from metasched.pytorch.repeats import is_mutation, may_alias
 from metasched.pytorch.training.attention import attention_gradients, shorten_attention_gradients
 from metasched.pytorch.training.losses import rewrite_cross_entropies
 from metasched.pytorch.training.saving import save_less
+
+_PRODUCTS = aten.mm.default, aten.bmm.default
 
 
 def partitioned(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
@@ -28,7 +32,8 @@ def partitioned(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[Graph
     joint.recompile()
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
     if not any(map(is_mutation, backward.graph.nodes)):
-        _put_in_order(backward.graph, _with_elementwise_early(backward.graph))
+        for order in _with_smaller_products_first, _with_elementwise_early:
+            _put_in_order(backward.graph, order(backward.graph))
     backward.recompile()
     return forward, backward
 
@@ -69,18 +74,35 @@ def _put_in_order(graph: Graph, calls: Iterable[Node]) -> None:
         output.prepend(node)
 
 
+def _with_smaller_products_first(graph: Graph) -> Iterator[Node]:
+    """Of two that read one gradient, that for the weights frees what was saved, and makes room for the other."""
+    gradients = _gradients(graph)
+    for node in graph.nodes:
+        if node.target in _PRODUCTS:
+            shared = gradients.intersection(producers_of(node))
+            others = (x for each in sorted(shared) for x in readers_of(each) if x.target in _PRODUCTS)
+            ready = (x for x in others if gradients.intersection(producers_of(x)) <= shared)
+            yield from (x for x in ready if statically_known_true(traced(x).numel() < traced(node).numel()))
+        yield node
+
+
 def _with_elementwise_early(graph: Graph) -> Iterator[Node]:
     """Autograd finishes one branch before the next. A product's epilogue can take only what follows it at once."""
-    done = set(graph.find_nodes(op="placeholder"))
-    gradients = {node for node in done if node.name.startswith("tangents")}
-    for node in graph.nodes:
-        gradients.update([] if gradients.isdisjoint(node.all_input_nodes) else [node])
+    done, gradients = set(graph.find_nodes(op="placeholder")), _gradients(graph)
     for first in graph.nodes:
         for node in (ready := [first]):
             yield node
             done.add(node)
             users = (user for user in node.users if user in gradients and user not in done and _is_light(user))
             ready += [x for x in users if not any(y in gradients or y.target in ANCHORS for y in _missing(x, done))]
+
+
+def _gradients(graph: Graph) -> set[Node]:
+    """All that depends on the gradients of the results."""
+    found = {node for node in graph.find_nodes(op="placeholder") if node.name.startswith("tangents")}
+    for node in graph.nodes:
+        found.update([] if found.isdisjoint(node.all_input_nodes) else [node])
+    return found
 
 
 def _missing(node: Node, done: Set[Node]) -> Iterator[Node]:

@@ -21,7 +21,7 @@ def test_the_forward_pass_takes_its_memory_in_ever_shorter_runs(untuned, monkeyp
     ours = compiled(function)[0]
     ours(x)
     assert_agree(ours(x), function(x))
-    assert [len({each.data_ptr() for each in run if len(each) == 30}) for run in runs] == [1, 4, 2, 1]
+    assert [len({each.data_ptr() for each in run if len(each) == 30}) for run in runs] == [1, 3, 2, 1, 1]
 
 
 def test_what_was_saved_is_freed_during_the_backward_pass(untuned, monkeypatch):
