@@ -131,7 +131,14 @@ def linear_argmax(rows, width, columns, dtype="float16"):
 
 
 def workload_of(words):
-    """One of this file, as in `chain mlp rows=8x512 width=96 hidden=384`, or else one as on the command line."""
+    """One of this file, as in `chain mlp rows=8x512 width=96 hidden=384`, or else one as on the command line.
+
+    `gradient k,v attention ...` is the gradient of those inputs of what follows.
+    """
+    if words.startswith("gradient "):
+        _, names, rest = words.split(maxsplit=2)
+        forward = workload_of(rest)
+        return ms.gradient(forward, [x for x in forward.inputs if x.name in names.split(",")])
     if not words.startswith("chain "):
         return read_workload([words]).workload
     _, name, *settings = words.split()

@@ -67,6 +67,8 @@ def _of_member(member: KernelPlan, team: int, together: int) -> tuple[float, flo
             arithmetic = bottleneck(arithmetic, (arithmetic + promoting * team) / (team * together))
     loads = (read + sum(tile.fills * tile.stored_bytes for tile in tiles)) / _SHARED_BYTES_PER_CYCLE
     filling = sum(tile.fills * _fill(tile, together) for tile in tiles)
+    if any(tile.scope == "shared" and not tile.fills for tile in member.operands):  # it steps through another's ring
+        return arithmetic, loads, filling, steps * _REFILL_LATENCY / min((x.depth for x in tiles), default=1) / together
     # A slot is free only once the step after it has begun, so the others must hide the latency.
     depth = min((tile.depth for tile in tiles if tile.fills == steps), default=1)
     return arithmetic, loads, filling, (steps * _REFILL_LATENCY + arithmetic) / (depth - 0.7) / together

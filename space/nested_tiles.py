@@ -34,7 +34,7 @@ from metasched.stages.structure import check_structure
 _WARPGROUPS, _WARPS, _HEIGHTS, _WIDE_TILES = (1, 2, 3), (1, 2, 4, 8), (1, 2), (128, 160, 192, 256)
 _PRODUCTS_PER_STEP, _COLUMNS_PER_PASS = (2, 4, 6, 8, 12), (64, 128)
 _FED_PRODUCTS = (2, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 16)  # such a step is a guest's width, which registers limit
-_SHARED_PRODUCTS = (2, 3, 4, 5, 6, 8)  # of several guests, which hold their sums at the same time
+_SHARED_PRODUCTS = (2, 3, 4, 5, 6, 7, 8)  # of several guests, which hold their sums at the same time
 _LARGEST_GROUP, _PANEL = 256, 64  # a wider tile than its rows need may have wider panels
 _DEPTHS, _DEPTHS_FOR_ONE_STEP = (2, 3, 4, 6), (1, 2)
 
