@@ -73,15 +73,14 @@ class RegisterSplit(NamedTuple):
     consumer: int
 
 
-def split_registers(consumers: int, resident: int, producer_computes: bool, is_tight: bool = False) -> RegisterSplit:
-    """Each role's registers, once the producer warpgroup has given up what it can spare: more, if they are tight."""
+def split_registers(consumers: int, resident: int, producer_computes: bool, has_guests: bool = False) -> RegisterSplit:
+    """Each role's registers, once the producer warpgroup has given up what it can spare: more, if there are guests."""
     each = register_cap((consumers + 1) * WARPGROUP_THREADS, resident)
     if each == MAX_REGISTERS:
         return RegisterSplit(each, each)
-    needed = 72 if producer_computes else 32 if is_tight else 40  # one that gathers needs room for addresses
-    producer = min(each, needed)
-    spare = (each - producer) // consumers // _REGISTER_STEP * _REGISTER_STEP
-    return RegisterSplit(producer, min(each + spare, 240))
+    needed = 72 if producer_computes else 32 if has_guests else 40  # one that gathers needs room for addresses
+    gain = max(each - needed, 0) // consumers // _REGISTER_STEP * _REGISTER_STEP
+    return RegisterSplit(each - gain * consumers, each + gain)
 
 
 def resident_blocks(threads: int, registers: int, shared_bytes: int, target: Target) -> int:

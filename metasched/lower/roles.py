@@ -44,8 +44,7 @@ def specialize_roles(kernel: Body, target: Target) -> Body:
     # A thread must not exit under its own copies. With TMA alone, one thread does all the work.
     gathers, consumers = any(loop.gathers for loop in roles.loops), threads.count // WARPGROUP_THREADS
     producer = (*producer, Call("cp_async_wait_all")) if gathers else (If(roles.is_leader, producer),)
-    lags = any(each.loop.attrs.get("lag") for each in roles.loops)
-    split = split_registers(consumers, int_attr(blocks.attrs, "blocks_per_sm", 1), gathers, is_tight=lags)
+    split = split_registers(consumers, int_attr(blocks.attrs, "blocks_per_sm", 1), gathers, len(roles.loops) > 1)
     if split.consumer > split.producer:
         producer = (Call("release_registers", attrs={"keep": split.producer}), *producer)
         consumer = (Call("acquire_registers", attrs={"total": split.consumer}), *consumer)

@@ -12,6 +12,7 @@ from metasched.hardware.atoms import WGMMA
 from metasched.hardware.target import WARP
 from metasched.ir.dtype import FLOAT32, INDEX
 from metasched.ir.expr import (
+    ZERO,
     Access,
     Buffer,
     Const,
@@ -29,7 +30,17 @@ from metasched.ir.expr import (
 )
 from metasched.ir.loads import within_bounds
 from metasched.ir.stmt import UNROLLED, Alloc, Block, Body, For, If, Let, Stmt, Store
-from metasched.ir.trees import all_accesses, all_exprs, loop_nest, map_bodies, map_exprs, statements, transform, written
+from metasched.ir.trees import (
+    all_accesses,
+    all_exprs,
+    loop_nest,
+    map_bodies,
+    map_exprs,
+    statements,
+    touches,
+    transform,
+    written,
+)
 from metasched.lower.fragments import touches_fragment
 
 _ADJACENT, _SHARERS = (place.extent for place in WGMMA.columns)  # columns of one thread, and lanes of one row
@@ -52,7 +63,7 @@ def load_vectors_ahead(body: Body, thread: Var) -> Body:
 
 
 class _Ring:
-    """What belongs to rows is loaded before the loop, and what belongs to columns at the start of each step."""
+    """What belongs to rows is loaded before the loop, and what belongs to columns a step ahead."""
 
     def __init__(self, loop: For, lane: Expr, changing: Collection[Buffer]) -> None:
         self._loop, self._lane, self._changing = loop, lane, changing
@@ -60,16 +71,21 @@ class _Ring:
         self._rows, self._columns = dict[Vector, Buffer](), dict[Vector, Buffer]()
 
     def rewritten(self) -> Body:
-        body, part = self._loop.body, Var("part")
+        body, before = self._loop.body, list[Stmt]()
         first = next((n for n, x in enumerate(body) if any(map(_is_product, statements((x,))))), len(body))
-        rest, before, each_step = self._from_registers(body[first:], ()), list[Stmt](), list[Stmt]()
+        body = *body[:first], *self._from_registers(body[first:], ())
         for (load, count), held in self._rows.items():
             store = Store(held.at(row := Var("row")), within_bounds(substitute(load, {_PLACE: row})))
             before += Alloc(held), Block(held.name, loop_nest([(row, count)], (store,)))
+        used = max((n for n, stmt in enumerate(body, 1) if touches(stmt, self._columns.values())), default=0)
+        body = *body[:used], *self._loads_of_columns(self._loop.var + 1), *body[used:]
+        before += *map(Alloc, self._columns.values()), *self._loads_of_columns(ZERO)
+        return *before, replace(self._loop, body=body)
+
+    def _loads_of_columns(self, step: Expr) -> Iterator[Stmt]:
         for (load, _), held in self._columns.items():
-            store = Store(held.at(part), within_bounds(substitute(load, {_PLACE: part * WARP + self._lane})))
-            each_step += Alloc(held), *loop_nest([(part, held.size)], (store,), UNROLLED)
-        return *before, replace(self._loop, body=(*body[:first], *each_step, *rest))
+            there = substitute(load, {self._loop.var: step, _PLACE: (part := Var("part")) * WARP + self._lane})
+            yield from loop_nest([(part, held.size)], (Store(held.at(part), within_bounds(there)),), UNROLLED)
 
     def _from_registers(self, body: Body, earlier: Iterable[tuple[Vector, Buffer]]) -> Body:
         """`earlier` has what each thread has already got for its own columns."""

@@ -33,7 +33,7 @@ def warpgroup_roles(kernel: KernelTree, team_size: int, held: int, target: Targe
     registers += max(product.n.extent // 2 if product.atom.is_coarse else 0 for product in products)  # a run's sums
     threads = (consumers + 1) * WARPGROUP_THREADS
     gathers = any(tile.transfer.engine != "tma" for member in members for tile in member.tiles.values())
-    split = split_registers(consumers, resident, gathers, options.lag)
+    split = split_registers(consumers, resident, gathers, len(rings(kernel)) > 1)
     # ptxas wants one instruction's accumulators to fit even before registers move between the roles.
     if registers > split.consumer or columns // 2 + OVERHEAD_REGISTERS > register_cap(threads, resident):
         raise Rejection("too many registers", f"{registers} of {split.consumer}")
