@@ -25,6 +25,7 @@ from metasched.peers.attention import attention_calls, flex
 from metasched.peers.racing import input_sets, race, relative_error, set_up_pytorch
 
 BATCH, HEADS, LENGTH, WIDTH, DOCUMENTS = 2, 16, 4096, 128, 6  # for the new variants
+FORWARD_SHARE = 1 / 5  # of the seconds, where each pass is tuned on its own
 
 
 class Case(NamedTuple):
@@ -135,7 +136,9 @@ def with_gradients(function, *arguments):
 def trainable(keys, options):
     settings = {"seconds": options.seconds, "db": options.db, "origins": ["generated"]}
     if keys["window"] or keys["softcap"]:
-        kernel = ms.tune(ms.workload("attention", **keys | {"logsumexp": True}), **settings)
+        forward, seconds = ms.workload("attention", **keys | {"logsumexp": True}), options.seconds * FORWARD_SHARE
+        kernel = ms.tune(forward, **settings | {"seconds": seconds})
+        ms.tune(ms.gradient(forward), **settings | {"seconds": options.seconds - seconds})  # which autograd then loads
         return lambda *inputs: kernel(*inputs)[0]
     fused = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=keys["causal"], enable_gqa=True)
     return torch.compile(lambda *x: fused(*x), backend="metasched", options=settings | {"report": print}, dynamic=False)

@@ -3,10 +3,13 @@ import copy
 import pytest
 
 torch = pytest.importorskip("torch")
+from functorch.compile import aot_function  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
+from metasched.pytorch.nodes import shape_of  # noqa: E402
+from metasched.pytorch.training.partition import partitioned  # noqa: E402
 from tests.pytorch.support import MLP, ConvNet, assert_agree, compiled, steps, with_gradients  # noqa: E402
 
 pytestmark = [pytest.mark.usefixtures("untuned"), pytest.mark.filterwarnings("error::metasched.TuningWarning")]
@@ -34,6 +37,18 @@ def test_a_gates_two_gradients_are_one_epilogue():
     inputs = [torch.randn(shape, requires_grad=True) for shape in [(12, 8), (8, 20), (8, 20), (20, 8)]]
     reports = assert_same_gradients(lambda x, gate, up, down: (F.silu(x @ gate) * (x @ up)) @ down, inputs)
     assert all(name.startswith("gemm") for name in steps(reports))
+
+
+def test_the_gradient_of_weights_comes_before_a_larger_one():
+    inputs, shapes = [torch.randn(shape, requires_grad=True) for shape in [(50, 8), (20, 8)]], []
+
+    def noting(*given, **settings):
+        forward, backward = partitioned(*given, **settings)
+        shapes.extend(shape_of(x) for x in backward.graph.nodes if x.target is torch.ops.aten.mm.default)
+        return forward, backward
+
+    aot_function(lambda x, w: F.linear(x, w).tanh(), lambda graph, _: graph, partition_fn=noting)(*inputs)
+    assert shapes == [(20, 8), (50, 8)]
 
 
 def test_pytorchs_backward_calls_get_statistics_as_they_were_traced(monkeypatch):
