@@ -154,7 +154,8 @@ class Evolution:
         for best in _best_of_each(scored)[:_GRAFTED_SKETCHES]:
             sketch = best[1].sketch
             for part in sketch.parts if len(sketch.parts) > 1 else ():
-                tried = self._sampler.grafted(best[1], part, self._winners(part.name)[:_GRAFTED_WINNERS])
+                alike = (values for values in self._winners(part.name) if len(values) == len(part.decisions))
+                tried = self._sampler.grafted(best[1], part, islice(alike, _GRAFTED_WINNERS))
                 found += (new := self._scored(list({x.plan: x for x in tried if x.plan not in known}.values())))
                 known.update(each.plan for _, each in new)
                 best = min([best, *new], key=lambda pair: pair[0])
