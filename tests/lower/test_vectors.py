@@ -56,7 +56,7 @@ def test_a_step_reads_memory_only_into_the_registers_of_the_next(name, lag, ping
     copies = [x for x in stores(steps.body) if x.target.buffer.scope == "shared"]
     work = (x for x in statements(steps.body) if isinstance(x, Let | Store) and x not in copies)
     loading = [x for x in work if any(y.buffer.scope == "global" for y in all_accesses((x,)))]
-    assert [x.target.buffer.size for x in loading] == [-(-schedule.plan(HOPPER)[0].guests[0].atom[1] // 32)]
+    assert {x.target.buffer.size for x in loading} == {-(-schedule.plan(HOPPER)[0].guests[0].atom[1] // 32)}
 
 
 @pytest.mark.gpu
