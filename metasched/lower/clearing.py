@@ -10,6 +10,7 @@ from metasched.ir.expr import Buffer, Const, Expr, is_zero, op, total, variables
 from metasched.ir.stmt import Block, Body, Call, For, Stmt, Store
 from metasched.ir.trees import map_bodies, perfect_nest, touches
 from metasched.lower.fragments import AtomProduct
+from metasched.lower.pipelines import is_specialized
 
 Instruction = Callable[[Block, None, Expr], Call]  # from a product, and whether it adds to its accumulators
 
@@ -24,8 +25,7 @@ def without_clearing(body: Body, instruction: Instruction, is_in_ring: bool = Fa
                 result.remove(stmt)
 
     def inside(stmt: Stmt) -> Stmt:
-        is_ring = isinstance(stmt, For) and bool(stmt.attrs.get("specialize"))
-        return map_bodies(stmt, lambda inner: without_clearing(inner, instruction, is_in_ring or is_ring))
+        return map_bodies(stmt, lambda inner: without_clearing(inner, instruction, is_in_ring or is_specialized(stmt)))
 
     return tuple(map(inside, result))
 

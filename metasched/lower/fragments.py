@@ -65,6 +65,10 @@ def _is_matrix(access: Access, loops: tuple[For, For]) -> bool:
     )
 
 
+def is_atom_product(stmt: Stmt) -> bool:
+    return isinstance(stmt, Block) and "atom" in stmt.attrs
+
+
 def touches_fragment(block: Block) -> bool:
     return any(access.buffer.scope == "fragment" for access in all_accesses(block.body))
 

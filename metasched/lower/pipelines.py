@@ -17,6 +17,11 @@ def fills_shared(stmt: Stmt) -> bool:
     return isinstance(stmt, Block) and "cooperative" in stmt.attrs
 
 
+def is_specialized(stmt: Stmt) -> bool:
+    """Whether it is a loop whose tiles a producer warpgroup fills."""
+    return isinstance(stmt, For) and bool(stmt.attrs.get("specialize"))
+
+
 class Ring(NamedTuple):
     """The body of a pipelined loop, with a slot of each tile for every stage; `slot` says which is meant."""
 

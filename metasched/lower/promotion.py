@@ -11,6 +11,7 @@ from metasched.ir.expr import FALSE, ZERO, Access, Buffer, Const, Expr, Var, fla
 from metasched.ir.stmt import UNROLLED, Alloc, Block, Body, Call, For, If, Let, Stmt, Store
 from metasched.ir.trees import loop_nest, map_bodies, statements, substitute_body
 from metasched.lower.fragments import AtomProduct
+from metasched.lower.pipelines import is_specialized
 
 Instruction = Callable[[Block, Access, Expr], Call]  # from a product, its accumulators, and whether it adds to them
 _LANES = next(place.extent for place in WGMMA.columns if place.holder == "thread")  # that hold one row
@@ -75,7 +76,7 @@ def promote_runs(body: Body, instruction: Instruction, thread: Var, scales: _Row
         moves = loop and loop.var in variables(*parts)
         if blocks and len(blocks) == len(inner) and not moves:
             result += (new for block in blocks for new in _run(block, loop, instruction, scales))
-        elif loop and loop.attrs.get("specialize"):
+        elif loop and is_specialized(loop):
             own = _RowScales(loop, thread)
             result += own.around(promote_runs(loop.body, instruction, thread, own))
         else:

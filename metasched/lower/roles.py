@@ -22,7 +22,7 @@ from metasched.lower import channels
 from metasched.lower.channels import PROXY_FENCE, Channel, Mbarriers
 from metasched.lower.laps import Counter, Passes
 from metasched.lower.launch import launch_loops, with_thread_loop
-from metasched.lower.pipelines import Ring
+from metasched.lower.pipelines import Ring, is_specialized
 from metasched.lower.products import are_products, awaited, before_first_use, is_wait, pins, registers_of, with_pins
 from metasched.lower.tma import TmaTransfer, transfer
 
@@ -31,7 +31,7 @@ _NOT_FED = "a loop that lags or takes turns must end in the products that read i
 
 def specialize_roles(kernel: Body, target: Target) -> Body:
     blocks, threads = launch_loops(kernel)
-    if not (loops := list(filter(_is_specialized, statements(kernel)))):
+    if not (loops := list(filter(is_specialized, statements(kernel)))):
         return kernel
     group, *body = threads.body
     assert isinstance(group, Let)
@@ -50,10 +50,6 @@ def specialize_roles(kernel: Body, target: Target) -> Body:
         consumer = (Call("acquire_registers", attrs={"total": split.consumer}), *consumer)
     both = (group, *roles.set_up(), If(op("lt", group.var, consumers), consumer, producer))
     return with_thread_loop(kernel, replace(threads, extent=Const(threads.count + WARPGROUP_THREADS), body=both))
-
-
-def _is_specialized(stmt: Stmt) -> bool:
-    return isinstance(stmt, For) and bool(stmt.attrs.get("specialize"))
 
 
 def _with_lookups(loads: Body) -> tuple[Body, Body]:
@@ -88,18 +84,18 @@ class _Roles:
                 filling, using = self._roles_of(stmt, passes)
                 producer += filling
                 consumer += using
-        if self.teams > 1 and any(map(_is_specialized, body)):
+        if self.teams > 1 and any(map(is_specialized, body)):
             return tuple(producer), (If(op("eq", passes.so_far % self.teams, self.team), tuple(consumer)),)
         return tuple(producer), tuple(consumer)
 
     def _roles_of(self, stmt: Stmt, passes: Passes) -> tuple[Body, Body]:
-        if not isinstance(stmt, For) or not any(map(_is_specialized, statements((stmt,)))):
+        if not isinstance(stmt, For) or not any(map(is_specialized, statements((stmt,)))):
             return (stmt,) if isinstance(stmt, Let) else (), (self._awaiting(stmt),)
         inside, advance = passes.inside(stmt), Body()
         if set(variables(stmt.extent)) - {self.block}:
             self.counters.append(counter := Counter.of(stmt))
             _, inside, advance = counter
-        if _is_specialized(stmt):
+        if is_specialized(stmt):
             producer, consumer = self.ring(stmt, passes, inside).split()
         else:
             producer, consumer = ((replace(stmt, body=body),) for body in self.split(stmt.body, inside))
@@ -260,7 +256,7 @@ class _SpecializedLoop:
         return feeding
 
     def _fed_by_last_ring(self, guests: Body) -> _Feeding | None:
-        place = max((n for n, stmt in enumerate(guests) if _is_specialized(stmt)), default=-1)
+        place = max((n for n, stmt in enumerate(guests) if is_specialized(stmt)), default=-1)
         feeder = guests[place] if place >= 0 else None
         if not (isinstance(feeder, For) and isinstance(feeder.extent, Const)):
             return None
@@ -277,7 +273,7 @@ class _SpecializedLoop:
             if is_product := are_products((stmt,)):
                 if any(touches(each, registers_of((stmt,))) for each in tail):
                     return None
-            elif touches(stmt, self.ring.tiles) or any(map(_is_specialized, statements((stmt,)))):
+            elif touches(stmt, self.ring.tiles) or any(map(is_specialized, statements((stmt,)))):
                 return None
             (products if is_product else head if isinstance(stmt, Alloc | Let) or not products else tail).append(stmt)
         own = substitute_body(tuple(products), {self.ring.slot: (slot := self.step % self.ring.depth)})

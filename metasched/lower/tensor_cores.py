@@ -8,7 +8,15 @@ from metasched.ir.expr import ZERO, Access, Const, Expr, Var, op, substitute, va
 from metasched.ir.stmt import THREAD, WARPGROUP, Alloc, Attrs, Block, Body, Call, For, Let, Stmt, int_attr, without
 from metasched.ir.trees import allocations, map_bodies, statements, transform
 from metasched.lower.clearing import without_clearing
-from metasched.lower.fragments import AtomProduct, exchanged, in_registers, is_exchange, own_elements, touches_fragment
+from metasched.lower.fragments import (
+    AtomProduct,
+    exchanged,
+    in_registers,
+    is_atom_product,
+    is_exchange,
+    own_elements,
+    touches_fragment,
+)
 from metasched.lower.launch import launch_loops, with_thread_loop
 from metasched.lower.promotion import promote_runs
 from metasched.lower.staging import StagedStore
@@ -20,7 +28,7 @@ def lower_tensor_cores(kernel: Body, target: Target) -> Body:
     team = launch_loops(kernel)[1]
     if team.kind != WARPGROUP:
         return kernel
-    if not any(isinstance(stmt, Block) and "atom" in stmt.attrs for stmt in statements(kernel)):
+    if not any(map(is_atom_product, statements(kernel))):
         raise BuildError("a loop can be bound to warpgroups only around a stage that is tensorized")
     teams = max(int_attr(stmt.attrs, "teams", 1) for stmt in statements(kernel) if isinstance(stmt, For))
     thread, groups, staged = Var("thread"), team.count * teams, list[StagedStore]()
@@ -31,7 +39,7 @@ def lower_tensor_cores(kernel: Body, target: Target) -> Body:
             return (Alloc(stmt.buffer, {"swizzle": tile_swizzle(stmt.buffer)}),)
         if not isinstance(stmt, Block) or not touches_fragment(stmt):
             return None
-        if "atom" in stmt.attrs:
+        if is_atom_product(stmt):
             return (_instruction(stmt),)
         if is_exchange(stmt):
             barrier = Call("consumer_barrier", attrs={"threads": groups * WARPGROUP_THREADS})

@@ -41,7 +41,8 @@ from metasched.ir.trees import (
     transform,
     written,
 )
-from metasched.lower.fragments import touches_fragment
+from metasched.lower.fragments import is_atom_product, touches_fragment
+from metasched.lower.pipelines import is_specialized
 
 _ADJACENT, _SHARERS = (place.extent for place in WGMMA.columns)  # columns of one thread, and lanes of one row
 _PLACE = Var("place")
@@ -52,14 +53,12 @@ Vector = tuple[Expr, int]  # the value at `_PLACE`, and the number of rows or co
 def load_vectors_ahead(body: Body, thread: Var) -> Body:
     changing = written(body)
 
-    def visit(inner: Body) -> Body:
-        result: list[Stmt] = []
-        for stmt in (map_bodies(each, visit) for each in inner):
-            is_ring = isinstance(stmt, For) and stmt.attrs.get("specialize")
-            result += _Ring(stmt, thread % WARP, changing).rewritten() if isinstance(stmt, For) and is_ring else [stmt]
-        return tuple(result)
+    def change(stmt: Stmt) -> Body | None:
+        if isinstance(stmt, For) and is_specialized(stmt):
+            return _Ring(stmt, thread % WARP, changing).rewritten()
+        return None
 
-    return visit(body)
+    return transform(body, change)
 
 
 class _Ring:
@@ -72,7 +71,7 @@ class _Ring:
 
     def rewritten(self) -> Body:
         body, before = self._loop.body, list[Stmt]()
-        first = next((n for n, x in enumerate(body) if any(map(_is_product, statements((x,))))), len(body))
+        first = next((n for n, x in enumerate(body) if any(map(is_atom_product, statements((x,))))), len(body))
         body = *body[:first], *self._from_registers(body[first:], ())
         for (load, count), held in self._rows.items():
             store = Store(held.at(row := Var("row")), within_bounds(substitute(load, {_PLACE: row})))
@@ -174,10 +173,6 @@ def _unbranched(store: Stmt) -> Body | None:
         return None
     value = visit(store.value)
     return *(Let(var, each) for each, var in names.items()), replace(store, value=value)
-
-
-def _is_product(stmt: Stmt) -> bool:
-    return isinstance(stmt, Block) and "atom" in stmt.attrs
 
 
 def _rows_and_columns(block: Block) -> list[For] | None:

@@ -47,7 +47,7 @@ def warpgroup_launch(
     depths, consumers = rings(kernel), roles.threads // WARPGROUP_THREADS - 1
     for member in members:
         _check_operands(member.tree, member.operands)
-        _check_lag(member.tree, depths, consumers)
+        _check_lag_and_turns(member.tree, depths, consumers)
     if any(depth < 2 and (loop.extent > 1 or not kernel.guests) for loop, depth in depths.items()):
         raise Rejection("a specialized pipeline of one stage")
     if roles.cluster > 1 and all(operand.sharers == 1 for operand in operands):
@@ -63,9 +63,11 @@ def warpgroup_launch(
     return fitted(launch, register_cap(roles.threads, options.resident), options, target)
 
 
-def _check_lag(member: KernelTree, depths: Mapping[Loop, int], consumers: int) -> None:
-    """Its guests' tiles are used a step before its own. They all have rings of their own, or all lie in its ring."""
-    for loop in (loop for loop, options in member.root.loop_options.items() if options.lag or options.ping_pong):
+def _check_lag_and_turns(member: KernelTree, depths: Mapping[Loop, int], consumers: int) -> None:
+    """For either, its guests' tiles all have rings of their own, or all lie in its ring."""
+    for loop, options in member.root.loop_options.items():
+        if not (options.lag or options.ping_pong):
+            continue
         guests = [guest for guest in member.guests if guest.root.shared_loop is loop]
         is_shared = any(tile.attach is x.levels[x.inherited - 1].own for x in guests for tile in x.tiles.values())
         inside = [level.loop for x in guests for level in x.levels[x.inherited :] if level.loop in depths]
@@ -74,11 +76,11 @@ def _check_lag(member: KernelTree, depths: Mapping[Loop, int], consumers: int) -
             raise ScheduleError(
                 "lag: the loop needs its stage's tiles, and products as guests with all or no tiles in it"
             )
-        if is_shared and member.root.options_of(loop).lag and depths.get(loop, 0) < _LEAST_SHARED_DEPTH:
+        if is_shared and options.lag and depths.get(loop, 0) < _LEAST_SHARED_DEPTH:
             raise Rejection("a ring with no slot to fill while two steps use theirs")
         # One consumer would keep the turn while it waits for a slot that the others free only in theirs.
         fits = all(at_most(x.extent, depths[x]) for x in inside)
-        if member.root.options_of(loop).ping_pong and consumers > 1 and not fits:
+        if options.ping_pong and consumers > 1 and not fits:
             raise Rejection("a turn of more steps than its ring holds")
 
 

@@ -32,8 +32,9 @@ def partitioned(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[Graph
     joint.recompile()
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
     if not any(map(is_mutation, backward.graph.nodes)):
-        for order in _with_smaller_products_first, _with_elementwise_early:
-            _put_in_order(backward.graph, order(backward.graph))
+        gradients = _gradients(backward.graph)
+        _put_in_order(backward.graph, _with_smaller_products_first(backward.graph, gradients))
+        _put_in_order(backward.graph, _with_elementwise_early(backward.graph, gradients))
     backward.recompile()
     return forward, backward
 
@@ -74,9 +75,8 @@ def _put_in_order(graph: Graph, calls: Iterable[Node]) -> None:
         output.prepend(node)
 
 
-def _with_smaller_products_first(graph: Graph) -> Iterator[Node]:
+def _with_smaller_products_first(graph: Graph, gradients: set[Node]) -> Iterator[Node]:
     """Of two that read one gradient, that for the weights frees what was saved, and makes room for the other."""
-    gradients = _gradients(graph)
     for node in graph.nodes:
         if node.target in _PRODUCTS:
             shared = gradients.intersection(producers_of(node))
@@ -86,9 +86,9 @@ def _with_smaller_products_first(graph: Graph) -> Iterator[Node]:
         yield node
 
 
-def _with_elementwise_early(graph: Graph) -> Iterator[Node]:
+def _with_elementwise_early(graph: Graph, gradients: set[Node]) -> Iterator[Node]:
     """Autograd finishes one branch before the next. A product's epilogue can take only what follows it at once."""
-    done, gradients = set(graph.find_nodes(op="placeholder")), _gradients(graph)
+    done = set(graph.find_nodes(op="placeholder"))
     for first in graph.nodes:
         for node in (ready := [first]):
             yield node
