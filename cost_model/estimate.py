@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from metasched.compute.size import as_extent
 from metasched.compute.workload import Workload
-from metasched.cost_model.warpgroups import bottleneck, guest_cycles, reread_bytes, warpgroup_cycles
+from metasched.cost_model.warpgroups import bottleneck, guest_cycles, l2_bytes, reread_bytes, warpgroup_cycles
 from metasched.hardware.atoms import ATOMS
 from metasched.hardware.target import WARP, Target
 from metasched.ir.expr import Buffer
@@ -16,10 +16,12 @@ from metasched.plan.planner import KernelPlan
 # Typical of recent hardware. The learned model corrects them, so they need only be the right size.
 GPU_CYCLES_PER_US, _CPU_CYCLES_PER_US, _LAUNCH_US = 1750, 3000, 1.5
 _SCHEDULERS, _TENSOR_PRODUCTS_PER_CYCLE, _SHARED_BYTES_PER_CYCLE = 4, 2048, 128
-_WARP_PRODUCTS_PER_CYCLE = {"mma": 1300, "mma_int8": 2600, "mma_tf32": 600, "mma_3xtf32": 180}
-_L2_BYTES_PER_CYCLE, _DRAM_BYTES_PER_CYCLE = 40, 13  # for each SM
+_WARP_PRODUCTS_PER_CYCLE = {"mma": 1300, "mma_int8": 2600, "mma_tf32": 600, "mma_3xtf32": 180, "mma_float64": 145}
+_WIDENING = 2  # converting an operand to float64 takes so many times as long as loading it
+_L2_BYTES_PER_CYCLE, _L2_OUTPUT, _DRAM_BYTES_PER_CYCLE = 40, 32, 13  # for each SM
 _MEMORY_LATENCY, _EXCHANGE_LATENCY, _SECTOR_BYTES = 700, 30, 32
 _RELAY_LATENCY = 6 * _MEMORY_LATENCY  # a ticket, the slowest earlier block's loads, and two values stored and loaded
+_BLOCK_START = 250  # an SM takes new blocks no faster
 _PROLOGUE_LATENCY = 600  # loads from L2, an exchange and two barriers
 _INDEPENDENT_SUMS, _BANK_CONFLICTS = 32, 0.1
 _CPU_L2_BYTES = 512 * 1024
@@ -76,7 +78,8 @@ def peak_bytes_per_us(gpu: Target) -> float:
 
 def _on_warpgroups(kernel: KernelPlan, target: Target) -> Estimate:
     (arithmetic, loads, filling, finishing, stalls), cycles = warpgroup_cycles(kernel, target)
-    total = bottleneck(cycles, (kernel.nbytes + reread_bytes(kernel, target)) / _DRAM_BYTES_PER_CYCLE / target.cores)
+    from_memory = (kernel.nbytes + reread_bytes(kernel, target)) / _DRAM_BYTES_PER_CYCLE
+    total = bottleneck(cycles, from_memory / target.cores, l2_bytes(kernel, target) / _L2_OUTPUT / target.cores)
     return Estimate(arithmetic, loads, filling, finishing, stalls, _LAUNCH_US + total / GPU_CYCLES_PER_US)
 
 
@@ -99,6 +102,7 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
     # A tensor-core tile of m × n reads each element of A for n products, and each of B for m.
     loads = sum(points / side * tiles[0].itemsize for side in kernel.atom[:2]) / _SHARED_BYTES_PER_CYCLE
     if kernel.atom_name in _WARP_PRODUCTS_PER_CYCLE:
+        loads *= _WIDENING if ATOMS[kernel.atom_name].is_wide else 1
         arithmetic = points / _WARP_PRODUCTS_PER_CYCLE[kernel.atom_name] + copy_instructions / _SCHEDULERS
         for guest in kernel.guests:
             own = guest.points / guest.tasks if guest.atom else 0
@@ -134,7 +138,7 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
         busy, waiting = prologue.arithmetic + prologue.loads, _PROLOGUE_LATENCY / together
         arithmetic, stalls, cycles = arithmetic + busy, stalls + waiting, cycles + busy + waiting
     compulsory = (kernel.result_bytes + sum(x.tensor_bytes for x in operands)) / _DRAM_BYTES_PER_CYCLE
-    total = math.hypot(cycles * turns, compulsory / target.cores)
+    total = math.hypot(max(cycles, _BLOCK_START) * turns, compulsory / target.cores)
     return Estimate(arithmetic, loads, filling, finishing, stalls, _LAUNCH_US + total / GPU_CYCLES_PER_US)
 
 

@@ -3,7 +3,7 @@
 import math
 
 from metasched.cost_model.estimate import GPU_CYCLES_PER_US, Estimate, estimate
-from metasched.cost_model.warpgroups import reread_bytes
+from metasched.cost_model.warpgroups import l2_bytes, reread_bytes
 from metasched.hardware.target import WARP, Target
 from metasched.plan.planner import KernelPlan, Plan
 from metasched.plan.traffic import Traffic
@@ -46,6 +46,8 @@ def _pressures(kernel: KernelPlan, guess: Estimate, target: Target) -> list[floa
         fetched * share / cycles,
         fetched * kernel.tasks / kernel.nbytes,
         reread_bytes(kernel, target) / kernel.nbytes if kernel.atom else 0,
+        l2_bytes(kernel, target) / target.cores / cycles if kernel.atom else 0,
+        kernel.is_swapped,
         kernel.nbytes,
         in_flight * together,
         in_flight * min(share, launch.resident),

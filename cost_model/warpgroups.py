@@ -8,9 +8,9 @@ from metasched.ir.stmt import BLOCK
 from metasched.plan.planner import KernelPlan
 from metasched.plan.traffic import Traffic
 
-_PRODUCT_BYTES_PER_CYCLE, _SHARED_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE = 4096, 256, 59
+_PRODUCT_BYTES_PER_CYCLE, _SHARED_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE = 4096, 256, 72
 _HANDSHAKE, _REFILL_LATENCY, _START = 50, 1250, 1000
-_LINE_BYTES, _SHORT_ROW_COST, _MULTICAST_GAIN = 128, 0.7, 0.4
+_LINE_BYTES, _SHORT_ROW_COST, _MULTICAST_GAIN = 128, 0.7, 0.33
 _GATHER_INSTRUCTION, _PROMOTION, _RUN_LATENCY = 2, 1.5, 100
 # For each accumulator of a thread, and each warpgroup of its team.
 _DIRECT_STORE, _STAGED_STORE, _TMA_STORE, _NARROW_PANELS, _INSTRUCTION, _DIRECT_READ = 39, 20, 2, 20, 4, 32
@@ -19,7 +19,7 @@ _DRAIN = 150  # at each step of a guest, for the waits that empty the tensor cor
 _MOVES = 2  # for each result of a guest: to clear or to load it, and to hand it on
 _SPECIAL_FUNCTION = 8  # cycles of its unit, for a warp
 _BESIDE_LAGGING = 0.5  # the share of its products that a warpgroup still waits for
-_L2_BYTES, _REREAD_SHARE = 21e6, 0.6
+_L2_BYTES, _REREAD_SHARE, _SM_GROUPS = 21e6, 0.6, 6
 
 
 def bottleneck(*cycles: float) -> float:
@@ -85,15 +85,27 @@ def guest_cycles(guest: KernelPlan) -> float:
 
 def reread_bytes(kernel: KernelPlan, target: Target) -> float:
     """What later waves of blocks fetch from memory again, which the order of the tiles decides."""
+    waves, again = max(1, kernel.tasks / target.cores), 0.0
+    for count, tile in zip(_distinct_tiles(kernel, target), kernel.operands):
+        fetched = count * tile.stored_bytes * tile.fills * waves / tile.lookups  # neighbours pick the same matrix
+        again += max(0, fetched - tile.tensor_bytes) * min(1, tile.tensor_bytes / _L2_BYTES)
+    return _REREAD_SHARE * again
+
+
+def l2_bytes(kernel: KernelPlan, target: Target) -> float:
+    """What L2 must hand out. Requests for one tile are merged on the way, among the SMs that lie close together."""
+    waves, pairs = max(1, kernel.tasks / target.cores), zip(_distinct_tiles(kernel, target), kernel.operands)
+    copies = ((min(kernel.tasks / tile.sharers, count * waves * _SM_GROUPS), tile) for count, tile in pairs)
+    return sum(count * tile.stored_bytes * tile.fills for count, tile in copies)
+
+
+def _distinct_tiles(kernel: KernelPlan, target: Target) -> list[float]:
+    """Of each operand, among the blocks of one wave."""
     room, distinct = float(min(target.cores, kernel.tasks)), [1.0] * len(kernel.operands)
     for _, axis, extent, _ in (digit for digit in reversed(kernel.digits) if digit[0] == BLOCK):
         room /= (taken := min(extent, room))
         distinct = [count * (taken if axis in tile.axes else 1) for count, tile in zip(distinct, kernel.operands)]
-    waves, again = max(1, kernel.tasks / target.cores), 0.0
-    for count, tile in zip(distinct, kernel.operands):
-        fetched = count * tile.stored_bytes * tile.fills * waves / tile.lookups  # neighbours pick the same matrix
-        again += max(0, fetched - tile.tensor_bytes) * min(1, tile.tensor_bytes / _L2_BYTES)
-    return _REREAD_SHARE * again
+    return distinct
 
 
 def _fill(tile: Traffic, together: int) -> float:
@@ -108,6 +120,7 @@ def _fill(tile: Traffic, together: int) -> float:
 def _finish(kernel: KernelPlan) -> float:
     launch = kernel.launch
     storing = _TMA_STORE if launch.stores_by_tma else _STAGED_STORE if launch.staged_parts else _DIRECT_STORE
-    storing += _NARROW_PANELS * (launch.stores_by_tma and kernel.atom[1] // launch.staged_parts % 32 > 0)
+    if launch.stores_by_tma and not kernel.is_swapped and kernel.atom[1] // launch.staged_parts % 32:
+        storing += _NARROW_PANELS
     reading = 0 if launch.prefetches else _DIRECT_READ * kernel.epilogue_bytes / kernel.result_bytes
     return (storing + reading) * kernel.stored_share + _INSTRUCTION * kernel.epilogue_instructions

@@ -14,6 +14,7 @@ from metasched.space.classic import classic_tiling
 from metasched.space.cpu import cpu_tiling, nested_cpu_tiling
 from metasched.space.fallback import complete, fallback, sparse_variants
 from metasched.space.fusion import inline_elementwise, join_maps, split_divided_axes
+from metasched.space.halos import shared_halos
 from metasched.space.hopper import hopper_tiling
 from metasched.space.nested_registers import nested_register_tiling
 from metasched.space.nested_tiles import nested_products
@@ -22,7 +23,7 @@ from metasched.space.products import outline_lookups
 from metasched.space.prologues import surely_pays, with_prologue
 from metasched.space.recomputation import recomputations
 from metasched.space.register_tiles import register_tiling
-from metasched.space.repacking import repacked_operands, widened_channels
+from metasched.space.repacking import channels_last, repacked_operands, widened_channels
 from metasched.space.rows import shared_rows
 from metasched.space.sorted_rows import row_orders
 from metasched.space.split_nesting import split_nested_products
@@ -40,7 +41,8 @@ Rules = str | Rule | Sequence[str | Rule]
 RULE_SETS: dict[str, Sequence[Rule]] = {
     "default": (
         *(nested_products, split_nested_products, nested_register_tiling),
-        *(paired_products, hopper_tiling, warp_tiling, streamed_products, repacked_operands, widened_channels),
+        *(paired_products, hopper_tiling, warp_tiling, streamed_products),
+        *(shared_halos, repacked_operands, widened_channels, channels_last),
         *(register_tiling, classic_tiling, nested_cpu_tiling, cpu_tiling),
         *(shared_rows, with_prologue, split_reduction, transposed_or_plain),
     ),

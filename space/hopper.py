@@ -1,16 +1,20 @@
 """The Hopper space: persistent blocks in which a producer warpgroup feeds wgmma through a ring of tiles."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from typing import NamedTuple
 
 from metasched.compute.definition import Axis, Definition
 from metasched.errors import Mismatch, ScheduleError
-from metasched.hardware.atoms import WARPGROUP_ATOMS, WGMMA
+from metasched.hardware.atoms import VECTOR_BYTES, WARPGROUP_ATOMS, WGMMA, Atom
+from metasched.hardware.resources import round_up
 from metasched.hardware.target import MAX_REGISTERS, REGISTERS_PER_SM, Target
 from metasched.hardware.tma import Box, Patches, tma_source
 from metasched.ir.expr import Access, Expr, variables
-from metasched.ir.extent import at_most, is_fixed
+from metasched.ir.extent import at_most, common_divisor, is_fixed
 from metasched.ir.loads import loaded_indices
 from metasched.ir.stmt import BLOCK, WARPGROUP
 from metasched.schedule.algebra import block_scaled
@@ -23,15 +27,18 @@ from metasched.space.products import (
     gather_width,
     group_sizes,
     join_sibling,
+    outline_factors,
     sums_segments,
     tile_size,
 )
+from metasched.space.structure import Contraction
 from metasched.stages.state import Loop, Stage
 
 # Sides that are no power of two can fill the last wave of blocks better.
 TILE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
 _TEAM_SIZES, _TILES_PER_CONSUMER, _PRODUCTS_PER_STEP = (1, 2, 3), (1, 2, 3, 4), (2, 4, 8)
-_DEPTHS, _PARTS, _NEIGHBOURS = (2, 3, 4, 5, 6, 8, 10), (1, 2, 4), 8
+_DEPTHS, _PARTS, _NEIGHBOURS = (2, 3, 4, 5, 6, 7, 8, 10, 13), (1, 2, 4), 8
+_DEPTHS_OF_LINES, _FEW_TILES = (2, 3, 4), 8
 _CLUSTER_SIDES = (1, 2)  # larger clusters leave some of an H100's SMs idle
 MAX_GROUP, _PRODUCT_BYTES = 16, 32  # one wgmma takes so many bytes of each row
 
@@ -43,30 +50,57 @@ def hopper_tiling(sch: Schedule, stage: Stage, target: Target) -> Variants:
         with suppress(ScheduleError):
             sch.scale_runs(stage)
     atoms = [atom for atom in WARPGROUP_ATOMS if atom.is_coarse or not is_scaled]
+    whole = sch.copy()
     if not (product := as_matrix_product(sch, stage, atoms, target)):
         return
     joined = sch.copy()
     if epilogue := join_sibling(joined, stage, WARPGROUP_ATOMS, target):
         yield from ((f"joined {name}", x) for name, x in warpgroup_tiles(joined, stage, product, target, epilogue))
     yield from warpgroup_tiles(sch, stage, product, target)
+    yield from _batched(whole, stage, atoms, target)
+
+
+def _batched(sch: Schedule, stage: Stage, atoms: Sequence[Atom], target: Target) -> Variants:
+    """Where rows come between the axes of the columns, as channels do in NCHW, TMA needs a matrix for each image."""
+    outline_factors(sch, stage)
+    roles, order = Contraction.of(sch.definition(stage)), sch.definition(stage).spatial_axes
+    assert roles
+    apart = [axis for axis in roles.n if axis.extent > 1 and order.index(axis) < order.index(roles.m[-1])]
+    if apart and (product := as_matrix_product(sch, stage, atoms, target, apart)):
+        variants = warpgroup_tiles(sch, stage, product, target)
+        yield from ((f"batched {name}", each) for name, each in variants if name.endswith("TMA stores"))
+
+
+class _Kind(NamedTuple):
+    is_paired: bool  # blocks form clusters that share an operand, or two teams take a block's tiles in turn
+    is_swapped: bool  # tiles have the instruction's 64 rows along the result's columns, and so nearly any height
+    taps: Sequence[Loop]  # further loops of the sum. The last one slides down an operand's tile
+
+    @property
+    def name(self) -> str:
+        return "swapped " * self.is_swapped + "paired " * self.is_paired + "wgmma"
 
 
 def warpgroup_tiles(
-    sch: Schedule, stage: Stage, product: MatrixProduct, target: Target, epilogue: Stage | None = None
+    sch: Schedule,
+    stage: Stage,
+    product: MatrixProduct,
+    target: Target,
+    epilogue: Stage | None = None,
+    taps: Sequence[Loop] = (),
 ) -> Variants:
-    """In a paired kernel, blocks form clusters that share an operand, or two teams take a block's tiles in turn."""
     may_pair = sch.definition(stage).buffer.size > 2 * target.cores * product.atom.m * TILE_WIDTHS[0]
     for prefix, finished, chain in [("", sch, Chain([epilogue]))] if epilogue else chains(sch, stage, product):
-        for is_paired in (False, True) if may_pair else (False,):
-            tiled = _tiled(finished.copy(), stage, chain, product, target, is_paired)
+        may_swap = not (prefix or product.atom.is_coarse)
+        for is_swapped, is_paired in itertools.product((False, True)[: 1 + may_swap], (False, True)[: 1 + may_pair]):
+            tiled = _tiled(finished.copy(), stage, chain, product, target, _Kind(is_paired, is_swapped, taps))
             yield from ((prefix + name, each) for name, each in tiled)
 
 
-def _tiled(
-    sch: Schedule, stage: Stage, chain: Chain, product: MatrixProduct, target: Target, is_paired: bool
-) -> Variants:
-    (atom, batch, m, n, k), tile = product, partial(tile_size, sch)
-    caches = cache_operands(sch, stage, "shared", gather=lambda _: True)
+def _tiled(sch: Schedule, stage: Stage, chain: Chain, product: MatrixProduct, target: Target, kind: _Kind) -> Variants:
+    oriented = product._replace(m=product.n, n=product.m) if kind.is_swapped else product
+    (atom, batch, m, n, k), (is_paired, _, taps), tile = oriented, kind, partial(tile_size, sch)
+    caches = cache_operands(sch, stage, "shared", gather=lambda read: not (taps and _slides(read)))
     reads = sch.definition(stage).operands
     if not atom.dtypes[0].is_half and any(read.indices[-1] is not k.digits[0].axis for read in reads):
         return  # wgmma transposes only halves
@@ -79,8 +113,10 @@ def _tiled(
     if chain.needs_whole_rows:
         # Only some widths can be staged or swizzled, so a row may be better off in a wider tile than it needs.
         width = sch.sample_categorical([x for x in TILE_WIDTHS if x * halves >= n.extent][:4])
+    elif chain.piece:
+        width = sch.sample_categorical([chain.piece])
     else:
-        width = sch.sample_categorical([chain.piece]) if chain.piece else tile(n, TILE_WIDTHS)
+        width = tile(n, _even_widths(n.extent, atom) if kind.is_swapped else TILE_WIDTHS)
     sch.constrain([height, width], 1, 2 * MAX_REGISTERS, "accumulators")
     across = _CLUSTER_SIDES[:1] if chain.needs_whole_rows else _CLUSTER_SIDES
     sides = (tile(m, _CLUSTER_SIDES, atom.m), tile(n, across, TILE_WIDTHS[0])) if is_paired else (1, 1)
@@ -106,7 +142,9 @@ def _tiled(
         # Neighbours in the batch may look up the same matrix, so they too run together.
         outer[len(batch) - 1], neighbours = sch.split(batch[-1], [None, min(int(batch[-1].extent), _NEIGHBOURS)])
         outer.insert(-2, neighbours)
-    sch.reorder([*outer, consumers, *half, steps, *((m1, k1) if atom.is_coarse else (k1, m1)), m2, n1, k2])
+    along_sum = [*taps[:-1], steps, *taps[-1:]]
+    sch.reorder([*outer, consumers, *half, *along_sum, *((m1, k1) if atom.is_coarse else (k1, m1)), m2, n1, k2])
+    lines, steps = (sch.fuse(along_sum[:-1]), taps[-1]) if taps else (steps, steps)
     sch.bind(tiles := sch.fuse(outer), BLOCK)
     sch.bind(consumers := sch.fuse([consumers, *half]) if half else consumers, WARPGROUP)
     sch.unroll(k1)
@@ -116,8 +154,8 @@ def _tiled(
         sch.reverse_compute_at(epilogue, consumers)
 
     for copy, read in zip(caches, reads):
-        sch.compute_at(copy, steps)
-        if loads_by_tma(sch.definition(copy), read, product):
+        sch.compute_at(copy, lines if _slides(read) else steps)
+        if loads_by_tma(sch.definition(copy), read, oriented):
             sch.copy_with(copy, "tma")
             if _is_read_once(sch.definition(copy), read, product):
                 sch.stream(copy)
@@ -125,16 +163,31 @@ def _tiled(
             sch.vector_width(copy, gather_width(sch.definition(copy)))
     sch.pipeline(steps, depth)
     sch.specialize(steps, teams)
+    if taps:
+        sch.pipeline(lines, sch.sample_categorical(_DEPTHS_OF_LINES))
+        sch.specialize(lines, teams)
     if skips:
         sch.skip_masked(steps)
     if is_paired:
         sch.cluster(tiles, sides)
     # With two blocks on an SM, one's epilogue runs under the other's products.
     sch.persist(tiles, sch.sample_categorical([1, 2]))
-    name = "paired wgmma" if is_paired else "wgmma"
-    yield name, sch.copy()
-    if stores := stage_stores(sch, Matrix.of(stage, product), chain, in_parts=is_paired):
-        yield f"{name} with {stores}", sch
+    if not (kind.is_swapped or taps):
+        yield kind.name, sch.copy()
+    if stores := stage_stores(sch, Matrix.of(stage, product), chain, in_parts=any(kind)):
+        yield f"{kind.name} with {stores}", sch
+
+
+def _slides(read: Access) -> bool:
+    return any(len(variables(index)) > 1 for index in read.indices)
+
+
+def _even_widths(extent: int, atom: Atom) -> list[int]:
+    """Beside the usual ones, those that cover the side in a few equal tiles."""
+    fitting = (round_up(-(-int(extent) // count), atom.min_n) for count in range(1, _FEW_TILES + 1))
+    return sorted(
+        x for x in {*TILE_WIDTHS, *fitting} if x >= min(extent, TILE_WIDTHS[0]) and atom.covers(atom.m, x, atom.k)
+    )
 
 
 def _is_read_once(copy: Definition, read: Access, product: MatrixProduct) -> bool:
@@ -161,14 +214,24 @@ def stage_stores(sch: Schedule, matrix: Matrix, chain: Chain, in_parts: bool) ->
     parts = sch.sample_categorical(_PARTS) if in_parts else 1
     for epilogue, engine in engines.items():
         sch.copy_with(epilogue, engine, parts)
+        if engine == "staged" and (lanes := _aligned_run(sch.stored_tile(epilogue), matrix.columns)) > 1:
+            sch.vector_width(epilogue, lanes)
     return "TMA stores" if "tma" in engines.values() else "staged stores"
+
+
+def _aligned_run(stored: Access | None, columns: Axis) -> int:
+    """How many columns make a vector in memory."""
+    assert stored
+    dims = zip(stored.indices[::-1], stored.buffer.shape[::-1])
+    last = itertools.takewhile(lambda dim: variables(dim[0]) == [columns], dims)
+    return common_divisor(VECTOR_BYTES // stored.dtype.itemsize, math.prod(size for _, size in last))
 
 
 def loads_by_tma(copy: Definition, read: Access, product: MatrixProduct) -> bool:
     atom, _, *loops = product
     least = atom.m, TILE_WIDTHS[0], atom.k * _PRODUCTS_PER_STEP[0]
     units: dict[Expr, int] = {loop.digits[0].axis: unit for loop, unit in zip(loops, least)}
-    sides = [(axis, units[index]) for axis, index in zip(copy.axes, read.indices) if index in units]
+    sides = [(axis, units[x]) for axis, index in zip(copy.axes, read.indices) for x in variables(index) if x in units]
     return suits_tma(partial(tma_source, copy), sides)
 
 

@@ -42,6 +42,7 @@ def as_matrix_product(
     if not outline_factors(sch, stage):
         return None
     usable = [x for x in atoms if target.capability in x.capabilities and not x.objection(sch.workload)]
+    usable = [x for x in usable if not (x.is_wide and target.has_slow_float64)]
     if not _atom_for(sch.definition(stage), usable) and any(atom.dtypes[0].is_half for atom in usable):
         _widen_float8(sch, stage)
     atom = _atom_for(sch.definition(stage), usable)

@@ -37,7 +37,8 @@ def _tile(sch: Schedule, stage: Stage, product: MatrixProduct, chain: Chain) -> 
     (atom, batch, m, n, k), tile = product, partial(tile_size, sch)
     caches = cache_operands(sch, stage, "shared", gather=lambda _: True)
     skips = sums_segments(sch, stage, caches, k)
-    m0, m1, m2 = sch.split(m, [None, tile(m, (1, 2, 4), atom.m), tile(m, (16, 32, 64))])
+    heights = (16, 32, 48, 64) if atom.is_wide else (16, 32, 64)  # slow products must fill the last wave well
+    m0, m1, m2 = sch.split(m, [None, tile(m, (1, 2, 4), atom.m), tile(m, heights)])
     sharers = -(-n.extent // _WIDEST_WARP_TILE) if chain.needs_whole_rows else 1  # warps, of each row
     if chain.needs_whole_rows or chain.piece:
         n0, n1, n2 = sch.split(n, [None, sharers, chain.piece or round_up(-(-n.extent // sharers), atom.min_n)])

@@ -346,6 +346,20 @@ MS_INLINE void pin_loads() {
 }
 
 #if __CUDA_ARCH__ >= 900
+// Products of floats are exact in float64. `sums` has the bits of four.
+MS_INLINE void mma_float64(long long* sums, const float* a, const float* b) {
+  double d[4];
+  memcpy(d, sums, sizeof d);
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "d"((double)a[0]), "d"((double)a[1]), "d"((double)a[2]), "d"((double)a[3]), "d"((double)b[0]), "d"((double)b[1]));
+  memcpy(sums, d, sizeof d);
+}
+template <int Count> MS_INLINE void add_wide_sums(float* totals, const long long* sums) {
+#pragma unroll
+  for (int n = 0; n < Count; ++n) totals[n] = ms_add(totals[n], (float)__longlong_as_double(sums[n]));
+}
+
 // Waits until the stream's earlier kernels are complete, and then lets the next one start and come as far as this.
 MS_INLINE void await_earlier_kernels() {
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
@@ -450,6 +464,20 @@ template <class... At> MS_INLINE void tma_store(const void* tile, const TensorMa
 MS_INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;"); }
 // Waits until this thread's stores have read their tiles, which may then be written again.
 MS_INLINE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// The inverse of `ldmatrix`.
+template <int Count, bool Transpose, class T> MS_INLINE void stmatrix(T* row, const T* from) {
+  unsigned r[4] = {};
+  memcpy(r, from, 4 * Count);
+#define MS_STMATRIX(count, transpose, shape, values)                                            \
+  if constexpr (Count == count && Transpose == transpose)                                       \
+    asm volatile("stmatrix.sync.aligned.m8n8" shape ".shared.b16 [%4], {" values "};"           \
+                 ::"r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(shared_address(row)) : "memory");
+  MS_STMATRIX(2, false, ".x2", "%0, %1")
+  MS_STMATRIX(2, true, ".x2.trans", "%0, %1")
+  MS_STMATRIX(4, false, ".x4", "%0, %1, %2, %3")
+  MS_STMATRIX(4, true, ".x4.trans", "%0, %1, %2, %3")
+}
 
 // Warpgroup matrix products.
 

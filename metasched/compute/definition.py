@@ -20,6 +20,7 @@ from metasched.ir.expr import (
     ZERO,
     Access,
     Buffer,
+    Const,
     Expr,
     Op,
     Var,
@@ -138,6 +139,14 @@ class Definition(Caching):
     @cached_property
     def result_steps(self) -> dict[Expr, int]:
         return _steps(self.buffer.at(*self.indices))
+
+    @cached_property
+    def crops(self) -> tuple[Expr, ...]:
+        """The tests that a result passes unless it is dropped: `slide` makes an index wrap only past its end."""
+        periods = (
+            (x, x.args[1], n) for x, n in zip(self.indices, self.buffer.shape) if isinstance(x, Op) and x.name == "mod"
+        )
+        return tuple(op("lt", x, n) for x, period, n in periods if isinstance(period, Const) and period.value > n)
 
     @cached_property
     def meaning(self) -> object:

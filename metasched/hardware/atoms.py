@@ -33,6 +33,7 @@ class Atom:
     columns: tuple[FragmentPlace, ...]
     math: str | None = None  # what a workload must allow, if it rounds its operands
     is_coarse: bool = False  # its sums keep only 14 bits, so it takes short runs, which threads add up
+    is_wide: bool = False  # it multiplies and adds in float64, so each sum takes two registers
 
     @cached_property
     def m(self) -> int:
@@ -98,11 +99,13 @@ WGMMA_FROM_REGISTERS = "wgmma_from_registers"
 WGMMA_STARTING = "wgmma_starting"  # it may overwrite its accumulators
 WARPGROUP_INSTRUCTIONS = (*(atom.name for atom in WARPGROUP_ATOMS), WGMMA_FROM_REGISTERS, WGMMA_STARTING)
 # Each is an mma.sync of 16 × 8 results, over 32 bytes of k.
+WIDE_MMA = Atom("mma_float64", _HOPPER, (FLOAT32,), 8, _ROWS, _COLUMNS, is_wide=True)
 WARP_ATOMS = (
     Atom("mma", _FROM_AMPERE, _HALVES, 16, _ROWS, _COLUMNS),
     Atom("mma_int8", _FROM_AMPERE, _BYTES, 32, _ROWS, _COLUMNS),
     Atom("mma_tf32", _FROM_AMPERE, (FLOAT32,), 8, _ROWS, _COLUMNS, math="tf32"),
     Atom("mma_3xtf32", _FROM_AMPERE, (FLOAT32,), 8, _ROWS, _COLUMNS, math="3xtf32"),
+    WIDE_MMA,
 )
 ATOMS = {atom.name: atom for atom in (*WARPGROUP_ATOMS, *WARP_ATOMS)}
 

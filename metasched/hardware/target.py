@@ -22,6 +22,7 @@ REGISTERS_PER_SM, MAX_REGISTERS, REGISTER_BYTES = 65536, 255, 4
 RESERVED_SHARED_BYTES = 1024  # what the driver keeps of an SM's shared memory for each block
 _ARM = "aarch64", "arm64"
 INSTALL_CUDA = "install metasched with its `cuda` extra (in a checkout: pip install '.[cuda]')"
+_FLOAT32S_PER_FLOAT64 = 2  # operations in the same time, where float64 is fast
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Target:
     shared_bytes: int = 0  # the most that one block can have
     threads_per_sm: int = 0
     selector: str = field(default="", compare=False)  # the CUDA_VISIBLE_DEVICES that leaves only this GPU
+    has_slow_float64: bool = field(default=False, compare=False)  # as some cards do whose architecture is fast
 
     @property
     def is_gpu(self) -> bool:
@@ -212,4 +214,5 @@ def _gpu(driver: ctypes.CDLL, ordinal: int, selector: str) -> Target:
         shared_bytes=attribute(97),
         threads_per_sm=attribute(39),
         selector=selector,
+        has_slow_float64=attribute(87) > _FLOAT32S_PER_FLOAT64,
     )

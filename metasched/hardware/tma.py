@@ -12,6 +12,7 @@ from metasched.ir.affine import Affine, affine, atom
 from metasched.ir.dtype import INDEX
 from metasched.ir.expr import (
     TRUE,
+    ZERO,
     Access,
     Buffer,
     Const,
@@ -109,7 +110,7 @@ class Box(NamedTuple):
         tensor, joined, coordinates = access.buffer, list[int](), list[Affine]()
         while (start := sum(joined)) < len(tensor.shape):
             count, form = _linear_run(access.indices[start:], tensor.shape[start:], owner.ranges)
-            joined.append(count)
+            joined.append(len(tensor.shape) - start if math.prod(tensor.shape[start + count :]) == 1 else count)
             coordinates.append(form)
         used = [axis for form in coordinates for axis in form.terms]
         if len(set(used)) < len(used):
@@ -158,18 +159,24 @@ class Patches(NamedTuple):
         image, ranges = read.buffer, copy.ranges
         batch, channel = affine(read.indices[0]), affine(read.indices[-1])
         places = [affine(index, _without_unit_divisor) for index in read.indices[1:-1]]
-        row, digits = _undivided(batch.only_atom), [atom for atom in channel.terms if not isinstance(atom, Axis)]
-        if row is None or len(digits) != 1 or any(len(place.terms) != 2 for place in places):
+        row = _undivided(batch.only_atom)
+        # Taps and channels are the digits of a merged axis, or else each is an axis, which a tap of 0 does not need.
+        are_apart = channel.is_linear and all(
+            len(x.terms) - sum(isinstance(t, Axis) for t in x.terms) == 1 for x in places
+        )
+        digits = [x for x, n in channel.terms.items() if (n == 1 if are_apart else not isinstance(x, Axis))]
+        if row is None or len(digits) != 1 or any(not 2 - are_apart <= len(place.terms) <= 2 for place in places):
             raise Mismatch("it does not read patches of a channels-last image")
-        column, first = _undivided(digits[0]), channel.plus(Affine({digits[0]: 1}), -1)
-        down, of_rows = canonical(row, ranges), set(variables(row))
-        pixel, tap = zip(*(sorted(place.terms, key=lambda x: of_rows.isdisjoint(variables(x))) for place in places))
+        first, down, of_rows = channel.plus(Affine({digits[0]: 1}), -1), canonical(row, ranges), set(variables(row))
+        in_order = ((*sorted(x.terms, key=lambda term: of_rows.isdisjoint(variables(term))), ZERO)[:2] for x in places)
+        pixel, tap = zip(*in_order)
         pixels, taps, (channels,) = (tuple(ranges.of(x)[1] + 1 for x in atoms) for atoms in (pixel, tap, digits))
-        stride, dilation = (tuple(place.terms[x] for place, x in zip(places, atoms)) for atoms in (pixel, tap))
+        stride, dilation = (tuple(place.terms.get(x, 1) for place, x in zip(places, atoms)) for atoms in (pixel, tap))
+        column = ravel([*tap, *digits], (*taps, channels)) if are_apart else _undivided(digits[0])
         if (
             column is None
             or [batch.only_atom, *pixel] != unravel(row, (image.shape[0], *pixels))
-            or [*tap, *digits] != unravel(column, (*taps, channels))
+            or not (are_apart or [*tap, *digits] == unravel(column, (*taps, channels)))
             or _count_from_zero(down) != image.shape[0] * math.prod(pixels)
             or not first.is_linear
             or not {*of_rows, *variables(column)}.isdisjoint(first.terms)

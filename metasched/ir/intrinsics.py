@@ -48,8 +48,10 @@ INTRINSICS = {
     "tma_store": Intrinsic((_ADDRESS, _ADDRESS), _BOX, takes_coordinates=True),
     "tma_store_commit": Intrinsic(),
     "tma_store_wait": Intrinsic(),
-    "ldmatrix": Intrinsic((_ADDRESS, _ADDRESS), ("count", "transpose"), only_reads=(1,)),
+    **dict.fromkeys(("ldmatrix", "stmatrix"), Intrinsic((_ADDRESS,) * 2, ("count", "transpose"), only_reads=(1,))),
     "mma": Intrinsic((_ADDRESS, _ADDRESS, _ADDRESS), ("bfloat16", "compensated"), only_reads=(1, 2)),
+    "mma_float64": Intrinsic((_ADDRESS, _ADDRESS, _ADDRESS), only_reads=(1, 2)),
+    "add_wide_sums": Intrinsic((_ADDRESS, _ADDRESS), ("count",), only_reads=(1,)),
     "wgmma": Intrinsic((_ADDRESS, _DESCRIPTOR, _DESCRIPTOR), _OF_HALVES),
     "wgmma_from_registers": Intrinsic(
         (_ADDRESS, _ADDRESS, _DESCRIPTOR), ("n", "bfloat16", "transpose_b"), only_reads=(1,)

@@ -73,7 +73,7 @@ _ATTRIBUTES = {
     "swizzle": _among(32, 64, 128),
     "bytes": _among(4, 8, 16),
     "engine": _among("tma", "threads", "stream", "staged"),
-    "atom": _among("wgmma", "wgmma_int8", "wgmma_fp8", "mma", "mma_int8", "mma_tf32", "mma_3xtf32"),
+    "atom": _among("wgmma", "wgmma_int8", "wgmma_fp8", "mma", "mma_int8", "mma_tf32", "mma_3xtf32", "mma_float64"),
     "device": _among("cpu", "cuda"),
 }
 # These are read only on a loop, and those below only beside an engine or by an instruction.

@@ -48,7 +48,8 @@ class AtomProduct(NamedTuple):
                 and value in [store.target + left * right for left, right in terms]
                 and atom.covers(m.count, n.count, k.count)
                 and store.target.buffer.scope == "fragment"
-                and all(map(_is_matrix, (store.target, *operands), ((m, n), (m, k), (n, k))))
+                and _is_matrix(store.target, (m, n))
+                and all(_is_matrix(x, (side, k)) or _slides(x, side, k, atom) for x, side in zip(operands, (m, n)))
             ):
                 is_swapped = m.var in variables(store.target.indices[1])
                 return AtomProduct(atom, loops, store.target, operands, is_swapped, scale)
@@ -63,6 +64,14 @@ def _is_matrix(access: Access, loops: tuple[For, For]) -> bool:
         all(affine(index - loop.var).is_multiple_of(loop.count) for index, loop in zip(access.indices, order))
         for order in (loops, loops[::-1])
     )
+
+
+def _slides(access: Access, side: For, k: For, atom: Atom) -> bool:
+    """wgmma swizzles whole addresses, so a shared matrix that runs along the sum may start at any row."""
+    if not atom.is_warpgroup or access.buffer.scope != "shared" or len(access.indices) != 2:
+        return False
+    top, left = (affine(index - loop.var) for index, loop in zip(access.indices, (side, k)))
+    return left.is_multiple_of(k.count) and {side.var, k.var}.isdisjoint(variables(*top.terms, *left.terms))
 
 
 def is_atom_product(stmt: Stmt) -> bool:

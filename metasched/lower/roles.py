@@ -38,8 +38,8 @@ def specialize_roles(kernel: Body, target: Target) -> Body:
     teams = max(int_attr(loop.attrs, "teams", 1) for loop in loops if isinstance(loop, For))
     roles = _Roles(blocks, threads, group.var, teams)
     producer, consumer = roles.split(tuple(body), Passes(ZERO, Const(1)))
-    if teams > 1 and (len(loops) > 1 or roles.counters):
-        raise BuildError("teams of consumers can take turns only at a kernel's one specialized loop, of a fixed extent")
+    if teams > 1 and (len(loops) > 1 + roles.loops[0].is_around_products or roles.counters):
+        raise BuildError("teams of consumers can take turns only at the rings of one product, of fixed extents")
     producer += tuple(stmt for loop in roles.loops for stmt in loop.outlast_peers())
     # A thread must not exit under its own copies. With TMA alone, one thread does all the work.
     gathers, consumers = any(loop.gathers for loop in roles.loops), threads.count // WARPGROUP_THREADS
@@ -157,6 +157,8 @@ class _SpecializedLoop:
         work, tiles = self.ring.work, self.ring.tiles
         if are_products(work):
             return self.filled(), self.multiplied()
+        if self.is_around_products:
+            return self._around_products()
         guests, products = self._guests_and_products()
         if self.loop.attrs.get("lag"):
             return self._lagging(guests, products)
@@ -201,12 +203,39 @@ class _SpecializedLoop:
         So many groups of products may be `pending` of those that `meanwhile` starts, during its last step.
         """
         products, last = self.ring.work, substitute(self.step, {self.loop.var: self.loop.extent - 1})
-        step_before = If(op("lt", 0, self.loop.var), self._at(self.step + (self.ring.depth - 1)).release)
         channel = channels.accumulators(pending=1)
-        waiting = () if self.loop.extent == Const(1) else (*channel.wait, step_before)
+        waiting = () if self.loop.extent == Const(1) else (*channel.wait, self._freeing_last())
         steps = self._in_turn(self._each_step(*self.channel.wait, *channel.filled(*products), *waiting))
         done = channels.accumulators(pending).wait
         return *pins(products), *steps, *meanwhile, *done, *pins(products), *self._at(last).release
+
+    @property
+    def is_around_products(self) -> bool:
+        """Whether it holds only another ring, of a fixed extent, and that only products."""
+        match self.ring.work:
+            case (For(extent=Const()) as inner,) if is_specialized(inner):
+                return are_products(Ring.of(inner).work)
+        return False
+
+    def _around_products(self) -> tuple[Body, Body]:
+        """As in `multiplied`, the products never pause, and a slot is freed once the step after its last has begun."""
+        (loop,) = self.ring.work
+        assert isinstance(loop, For)
+        inner = self.roles.ring(loop, self.inside, self.inside.inside(loop))
+        products, channel = inner.ring.work, channels.accumulators(pending=1)
+        freeing = inner._freeing_last(self.loop.var + loop.var), If(op("eq", loop.var, 0), (self._freeing_last(),))
+        step = inner._each_step(*inner.channel.wait, *channel.filled(*products), *channel.wait, *freeing)
+        steps, ends = (
+            self._in_turn(self._each_step(*self.channel.wait, step)),
+            {x.var: x.extent - 1 for x in (self.loop, loop)},
+        )
+        last = (x for each in (inner, self) for x in each._at(substitute(each.step, ends)).release)
+        done = *channels.accumulators(pending=0).wait, *pins(products), *last
+        return self.filled(after=inner.filled()), (*pins(products), *steps, *done)
+
+    def _freeing_last(self, so_far: Expr | None = None) -> Stmt:
+        """The slot of the step before, unless there has been none `so_far`."""
+        return If(op("lt", 0, so_far or self.loop.var), self._at(self.step + (self.ring.depth - 1)).release)
 
     def _guests_and_products(self) -> tuple[Body, Body]:
         """Its work, cut before the products that it ends in."""

@@ -41,6 +41,7 @@ from metasched.ir.trees import (
     written,
 )
 from metasched.lower.fragments import AtomProduct, exchanged, in_registers, is_exchange, own_elements, touches_fragment
+from metasched.lower.wide_sums import with_wide_sums
 
 _GROUP_ROWS, _ROW_THREADS = 8, 4  # a register holds part of a row, for each row of a group
 _POWERS = [2**n for n in range(8)]
@@ -189,7 +190,8 @@ class _Lowering:
 
     def body(self, body: Body) -> Body:
         body = transform(body, self.stmt)
-        return in_registers(body, [alloc.buffer for alloc in allocations(body, "fragment")], self.atom, self.is_swapped)
+        body = in_registers(body, [alloc.buffer for alloc in allocations(body, "fragment")], self.atom, self.is_swapped)
+        return with_wide_sums(body) if self.atom.is_wide else body
 
     def stmt(self, stmt: Stmt) -> Body | None:
         if isinstance(stmt, Alloc) and stmt.buffer in self.tiles:
@@ -231,7 +233,8 @@ class _Lowering:
             )
         corner = substitute(accumulator, {loops[0].var: i * atom.m, loops[1].var: j * atom.min_n})
         attrs = {"bfloat16": a.tile.dtype is DType.BFLOAT16, "compensated": atom.math == "3xtf32"}
-        call = Call("mma", (op("address", corner), a.address(step, i), b.address(step, j)), attrs)
+        addresses = op("address", corner), a.address(step, i), b.address(step, j)
+        call = Call(atom.name, addresses) if atom.is_wide else Call("mma", addresses, attrs)
         counts = [(step, a.depth // atom.k), (i, a.rows // atom.m), (j, b.rows // atom.min_n)]
         return *body, *loop_nest(counts, (call,), UNROLLED)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from metasched.errors import Rejection, ScheduleError
-from metasched.hardware.atoms import STAGING
+from metasched.hardware.atoms import STAGING, WIDE_MMA
 from metasched.hardware.resources import register_cap, resident_blocks, shared_layout
 from metasched.hardware.target import MAX_THREADS, WARP, Target
 from metasched.plan.buffers import shared_table
@@ -49,8 +49,8 @@ def warp_launch(
     kernel: KernelTree, warps: int, held: int, members: Sequence[MemberTraffic], target: Target
 ) -> Occupancy:
     options, threads = kernel.root.options, warps * WARP
-    cap = register_cap(threads, options.resident)
-    registers = OVERHEAD_REGISTERS + held + max(map(_operand_registers, members))
+    cap, words = register_cap(threads, options.resident), 2 if kernel.root.atom is WIDE_MMA else 1
+    registers = OVERHEAD_REGISTERS + (held := held * words) + max(map(_operand_registers, members)) * words
     if held + OVERHEAD_REGISTERS > cap:
         raise Rejection("too many registers", f"{registers} of {cap}")
     _, shared = shared_layout(shared_table(kernel, [x for member in members for x in member.operands], warps))

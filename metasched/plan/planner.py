@@ -68,6 +68,7 @@ class KernelPlan(NamedTuple):
     store_width: int
     store_sectors: int
     atom_name: str = ""
+    is_swapped: bool = False  # the atom's rows are the result's columns
     epilogue_instructions: int = 0
     epilogue_bytes: int = 0  # that it reads from memory
     result_alignment: int = 0  # of its rows, in bytes
@@ -275,6 +276,7 @@ def _plan_member(member: MemberTraffic, spread: dict[str, int], launch: Occupanc
         store_width=store_width,
         store_sectors=store_sectors,
         atom_name=atom.name if atom else "",
+        is_swapped=root.is_swapped,
         epilogue_instructions=epilogue.instructions,
         epilogue_bytes=epilogue.nbytes,
         result_alignment=row_alignment(frozenset(kernel.results)),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from metasched.compute.definition import Axis
-from metasched.ir.expr import Access, Buffer, Expr, Var, all_of, map_children, op
+from metasched.ir.expr import Access, Buffer, Expr, Var, all_of, map_children, op, variables
 from metasched.plan.counters import Counters, axis_value, counted
 from metasched.plan.kept import Kept
 from metasched.plan.maxima import is_for_rows, with_quick_weights
@@ -82,7 +82,9 @@ class Point:
         return any(x.buffer.scope == "global" and x.buffer not in self._registers.kept for x in self.epilogue.reads)
 
     def is_inside(self, axes: Sequence[Axis]) -> Expr:
-        return all_of(op("lt", self.expr(axis), axis.extent) for axis in self._padded if axis in axes)
+        ends = (op("lt", axis, axis.extent) for axis in self._padded)
+        tests = (*ends, *self._registers.member.root.definition.crops)
+        return all_of(self.expr(test) for test in tests if any(axis in axes for axis in variables(test.children[0])))
 
     def loops(self, axes: Iterable[Axis]) -> list[tuple[Var, int]]:
         return [(self.variables[axis], volume(self._registers.digits[axis])) for axis in axes]

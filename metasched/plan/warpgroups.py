@@ -28,6 +28,8 @@ def warpgroup_roles(kernel: KernelTree, team_size: int, held: int, target: Targe
     if cluster > MAX_CLUSTER:
         raise Rejection("too many blocks for one cluster", f"{cluster} of {MAX_CLUSTER}")
     products = [member.root.tensorized for member in members if member.root.tensorized]
+    if any(x.root.is_swapped for x in members) and (kernel.guests or products[0].atom.is_coarse):
+        raise ScheduleError("tensorize: wgmma can swap its operands only in a kernel's one product, and not of float8")
     consumers, columns = team_size * teams, max(product.n.extent for product in products)
     registers = held + OVERHEAD_REGISTERS
     registers += max(product.n.extent // 2 if product.atom.is_coarse else 0 for product in products)  # a run's sums
@@ -52,7 +54,8 @@ def warpgroup_launch(
         raise Rejection("a specialized pipeline of one stage")
     if roles.cluster > 1 and all(operand.sharers == 1 for operand in operands):
         raise Rejection("a cluster that shares no tile")
-    if roles.teams > 1 and (len(depths) > 1 or options.skip_masked or posts_of_rows(kernel, consumers)):
+    has_several_rings = len(depths) > 1 and not _are_nested(kernel)
+    if roles.teams > 1 and (has_several_rings or options.skip_masked or posts_of_rows(kernel, consumers)):
         raise Rejection("teams in a kernel with several rings, that skips steps, or whose warpgroups share rows")
     stored = ((tree, x) for tree in kernel.members for x in tree.epilogues if x.buffer in kernel.results)
     staged = [_staging(tree, epilogue) for tree, epilogue in stored if epilogue.transfer.engine in STAGING]
@@ -61,6 +64,12 @@ def warpgroup_launch(
         _, parts, by_tma, prefetches = staged[-1]
         launch = launch._replace(stores_by_tma=by_tma, staged_parts=parts, prefetches=prefetches)
     return fitted(launch, register_cap(roles.threads, options.resident), options, target)
+
+
+def _are_nested(kernel: KernelTree) -> bool:
+    """Whether one product has all rings, with no loop between them."""
+    depths = sorted(kernel.depth(tile.attach) for tile in kernel.tiles.values())
+    return not kernel.guests and depths[-1] - depths[0] <= 1
 
 
 def _check_lag_and_turns(member: KernelTree, depths: Mapping[Loop, int], consumers: int) -> None:
@@ -91,11 +100,13 @@ def _staging(kernel: KernelTree, epilogue: Nest) -> Staging:
     _, m, n, _ = root.tensorized
     own, itemsize = kernel.placed[kernel.epilogues.index(epilogue)], epilogue.buffer.dtype.itemsize
     parts, by_tma = epilogue.transfer.parts, epilogue.transfer.engine == "tma"
-    if n.extent % (parts * WGMMA.min_n) or not (width := swizzle_bytes(n.extent // parts * itemsize)):
+    rows, columns = (loop.digits[0].axis for loop in ((n, m) if root.is_swapped else (m, n)))
+    length = tile_elements(kernel) // n.extent if root.is_swapped else n.extent // parts
+    if n.extent % (parts * WGMMA.min_n) or not (width := swizzle_bytes(length * itemsize)):
         raise Rejection("a result tile that cannot be staged", f"{n.extent} columns in {parts} parts")
     if by_tma:
         box = Box.of_store(own.targets[0], root.definition)
-        is_box = box.has_tiles(m.digits[0].axis, n.digits[0].axis, width // itemsize)
+        is_box = box.has_tiles(rows, columns, width // itemsize)
         if not is_box or not box.unbounded.isdisjoint(padded_axes(root)):
             raise Rejection("a result tile that TMA cannot store", f"{n.extent} columns")
     is_held = any(epilogue.buffer in nest.definition.reads for nest in kernel.epilogues)  # then it is stored from there
@@ -125,6 +136,9 @@ def _check_operands(kernel: KernelTree, operands: tuple[Traffic, ...]) -> None:
         rows, columns = sides
         if root.tensorized:
             _check_transposed(root.tensorized, read.indices[columns], operand.tile_shape[columns], operand.itemsize)
+            is_shifted = [len(variables(index)) > 1 for index in read.indices]
+            if is_shifted[columns] or (is_shifted[rows] and read.indices[columns] is not root.tensorized.axes[-1]):
+                raise ScheduleError("tensorize: a window can slide only down the rows of a tile that runs along k")
         if operand.engine == "tma":
             source = tma_source(copy)
             overrun = {axis for axis, index in zip(copy.axes, read.indices) if index in padded}

@@ -42,7 +42,8 @@ _DAMAGE = (
 def save(kernel: Kernel, path: Path) -> None:
     parts, archive = kernel.kernels if isinstance(kernel, DynamicKernel) else [kernel], io.BytesIO()
     index = {"metasched": "kernel", "format": FORMAT, "version": VERSION, "host": platform.machine()}
-    index |= {"target": asdict(kernel.target) | {"selector": ""}, "kernels": list(map(_described, parts))}
+    target = {key: value for key, value in asdict(kernel.target).items() if key != "has_slow_float64"}
+    index |= {"target": target | {"selector": ""}, "kernels": list(map(_described, parts))}
     index |= {"dynamic": _dynamic(kernel.workload)}
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as files:
         files.writestr(_INDEX, json.dumps(index, indent=1))

@@ -15,7 +15,10 @@ from metasched.stages.tree import member_of
 class HardwarePrimitives(Recorder):
     @primitive
     def tensorize(self, loops: Sequence[Loop], atom: str) -> None:
-        """Runs the three innermost loops, over m, n and k in this order, on tensor cores."""
+        """Runs the three innermost loops, over m, n and k in this order, on tensor cores.
+
+        The operands are swapped if m runs along the result's columns, and n along its rows.
+        """
         if atom not in ATOMS:
             raise Illegal(f"the atom must be one of {', '.join(ATOMS)}, not {atom!r}")
         if len(loops) != 3 or any(len(loop.digits) != 1 or loop.digits[0].stride != 1 for loop in loops):
@@ -38,8 +41,6 @@ class HardwarePrimitives(Recorder):
             or not k.reduces
         ):
             raise Illegal("one operand must use the first and third loops, and the other the second and third")
-        if unit.is_warpgroup and definition.axes.index(m) > definition.axes.index(n):
-            raise Illegal("the m axis must come before the n axis in the result")
         rows, columns, depth = (loop.extent for loop in loops)
         if not unit.covers(rows, columns, depth):
             shapes = f"takes multiples of {unit.m} × {unit.min_n} × {unit.k}"

@@ -22,6 +22,7 @@ from metasched.schedule.rows import RowPrimitives
 from metasched.schedule.sampling import SamplingPrimitives
 from metasched.schedule.trace import Trace
 from metasched.schedule.tuples import TuplePrimitives
+from metasched.schedule.windows import WindowPrimitives
 from metasched.stages.effects import is_start_of
 from metasched.stages.state import Stage
 from metasched.stages.tree import KernelTree, kernel_of, kernels_of, member_of
@@ -30,6 +31,7 @@ from metasched.stages.tree import KernelTree, kernel_of, kernels_of, member_of
 class Schedule(
     SamplingPrimitives,
     LoopPrimitives,
+    WindowPrimitives,
     TuplePrimitives,
     AlgebraPrimitives,
     RecomputationPrimitives,

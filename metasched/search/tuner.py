@@ -99,7 +99,8 @@ class Tuner:
         """First picks and first batches need cores, which they do not give up to workloads that hardly count."""
         opening, picking = sum(task.is_opening for task in live), sum(task.is_picking for task in live)
         may_open = not opening or opening + picking < slots // _SLOTS_PER_OPENING
-        least_us = _SLIGHT * sum(task.weight_us for task in self.tasks) if opening or picking else 0
+        are_weighed = (opening or picking) and self.scheduler is by_gain
+        least_us = _SLIGHT * sum(task.weight_us for task in self.tasks) if are_weighed else 0
         ready = (task for task in live if task.room > 0 and not task.is_opening)
         return [
             x for x in ready if (may_open or not x.is_new_elsewhere) and (x.lacks_kernel or x.weight_us >= least_us)

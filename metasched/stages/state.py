@@ -153,6 +153,12 @@ class Nest:
         return self.tensorized.atom if self.tensorized else None
 
     @property
+    def is_swapped(self) -> bool:
+        """Whether the rows of its tensor cores' instruction are the result's columns."""
+        rows, columns = map(self.definition.axes.index, self.tensorized.axes[:2]) if self.tensorized else (0, 0)
+        return rows > columns
+
+    @property
     def options(self) -> LoopOptions:
         """Those of all its loops."""
         return _together(tuple(self.loop_options.values()))

@@ -51,6 +51,10 @@ def _check_nest(kernel: KernelTree) -> None:
         raise ScheduleError(f"scatter: {name} needs a kernel of its own, with nothing attached")
     if root.scale:
         _check_runs(root, root.scale)
+    if cropped := variables(*root.definition.crops):
+        is_reduced = any(axis in cropped for epilogue in kernel.placed for axis in epilogue.reduce_axes)
+        if is_reduced or not (root.tensorized and kernel.epilogues) or kernel.guests or kernel.inherited:
+            raise ScheduleError(f"slide: {name} must be a kernel's one product, with epilogues that keep pixels apart")
     check_order(root)
     if root.definition.is_dynamic:
         _check_dynamic_loops(kernel)

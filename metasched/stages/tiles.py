@@ -7,6 +7,8 @@ from typing import NamedTuple, TypeVar
 
 from metasched.compute.definition import Axis, Definition
 from metasched.errors import ScheduleError
+from metasched.hardware.atoms import SWIZZLE_ROWS
+from metasched.hardware.resources import round_up
 from metasched.ir.affine import Affine
 from metasched.ir.expr import Buffer, Const, Expr, Op, ravel
 from metasched.ir.extent import at_most
@@ -114,6 +116,9 @@ def read_tile(root: Nest, cache: Nest) -> Tile:
     digits = [digit for digit in digits_of(loops) if digit.axis in used]
     layout = cache.layout
     shape = tuple(d.extent for d in digits) if layout.packed else bounding_box(forms, digits)
+    if root.atom and root.atom.is_warpgroup:  # a window's rows are whole swizzle patterns for each block of a cluster
+        unit = SWIZZLE_ROWS * root.options.cluster
+        shape = tuple(round_up(n, unit) if n > 1 and len(form.terms) > 1 else n for n, form in zip(shape, forms))
     along = None if layout.packed else layout.along
     stored, gap = _moved_last(shape, along), layout.row_gap
     if layout.skew and shape and not layout.packed:

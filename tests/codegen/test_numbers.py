@@ -11,7 +11,7 @@ import pytest
 import metasched as ms
 from metasched.codegen import generate
 from metasched.hardware.target import resolve_target
-from tests.support import CPU, HOPPER, runner_of, valid_sample
+from tests.support import CPU, HOPPER, runner_of, sketch_named, valid_sample
 
 TARGETS = pytest.mark.parametrize("target", [CPU, HOPPER, pytest.param("cuda", marks=pytest.mark.gpu)], ids=str)
 
@@ -124,7 +124,8 @@ def test_a_long_sum_of_equal_values_keeps_the_limit(target, name):
 @pytest.mark.parametrize("k", [4096, 40_000])
 def test_so_does_a_large_tile_in_registers_and_infinities_stay(k, target):
     workload, hardware = ms.workload("gemm", m=32, n=32, k=k), resolve_target(target)
-    samples = (valid_sample(ms.sketches(workload, hardware)[0], hardware, seed) for seed in range(100))
+    sketch = sketch_named(workload, hardware, "register tiles")
+    samples = (valid_sample(sketch, hardware, seed) for seed in range(100))
     schedule = next(x for x in samples if "  ms::shed_leading_bits<" in generate(x.program(), hardware).listing)
     a, b = np.full((32, k), 0.1, "f"), np.full((k, 32), 1.3, "f") * np.linspace(1, 3, 32, dtype="f")
     a[1, 5], a[2, 700], a[3, 9], a[4] = np.inf, -np.inf, np.nan, 7e37 / k

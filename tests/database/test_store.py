@@ -55,6 +55,7 @@ VARIED = [
     ms.workload("gemm", m=1, n=1, k=20_000, epilogue="relu"),
     ms.workload("rms_norm", m=4, n=64),
     ms.workload("conv2d", n=1, h=9, w=9, c=3, k=8, kernel=3, dtype="float16"),
+    ms.workload("conv2d", n=1, h=2, w=8, c=32, k=8, kernel="1x3", dtype="float16"),
     swiglu(8, 8, 16),
     attention((16,), 16, 32),
     factored(ms.workload("attention", heads=2, q_len=1, kv_len=600, head_dim=16, dtype="float16")),

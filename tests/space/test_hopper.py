@@ -7,7 +7,7 @@ import pytest
 
 import metasched as ms
 from tests.random_workloads import swiglu
-from tests.support import CPU, HOPPER, assert_right, categorical, sketch_named, valid_sample
+from tests.support import CPU, HOPPER, assert_planned_right, assert_right, categorical, sketch_named, valid_sample
 
 
 def conv(**keys):
@@ -220,3 +220,49 @@ def test_an_extended_axis_guards_a_factor_that_another_indexes():
     sch.extend_axis(sch.loops(sch.stage(0))[-1], 8)
     ms.verify(sch.program())
     assert_right(sch, CPU)
+
+
+def swapped(workload, name="swapped wgmma with TMA stores"):
+    return sketch_named(workload, HOPPER, name)
+
+
+def test_swapped_tiles_can_cover_any_rows_evenly():
+    widths = swapped(gemm(m=300, n=256)).trace.sampling[2].argument(0, "candidates")
+    assert {152, 104} <= set(widths) and all(width % 8 == 0 for width in widths)
+
+
+@pytest.mark.parametrize(
+    ("workload", "name"),
+    [
+        (gemm(m=150, n=136, epilogue="bias+add_residual"), "swapped wgmma with TMA stores"),
+        (gemm(m=20, n=192, layout="nn", dtype="bfloat16", batch=2), "swapped paired wgmma with TMA stores"),
+        (gemm(m=96, n=70, layout="tt", epilogue="bias", bias_shape="row"), "swapped wgmma with staged stores"),
+        (gemm(n=68, dtype="int8"), "swapped wgmma with TMA stores"),
+        (gemm(m=7, k=1024), "split swapped wgmma with TMA stores"),
+        (swiglu(70, 40, 72), "joined swapped wgmma with TMA stores"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("seed", range(2))
+def test_swapped_operands_give_the_same_result(workload, name, seed):
+    assert_planned_right(valid_sample(swapped(workload, name), HOPPER, seed), HOPPER)
+
+
+@pytest.mark.parametrize(("n", "store"), [(36, "ms::load<4>(out_shared"), (35, "] = out_shared[")])
+def test_threads_store_staged_rows_in_the_vectors_that_those_allow(n, store):
+    assert store in kernels(assert_right(sample(gemm(n=n), "wgmma with staged stores"), HOPPER))
+
+
+@pytest.mark.parametrize(
+    ("keys", "name", "launches"),
+    [
+        ({"kernel": 1, "h": 8}, "batched wgmma with TMA stores", 1),
+        ({"kernel": 1}, "channels-last wgmma with staged stores", 2),
+        ({"stride": 2, "padding": 1}, "channels-last swapped wgmma with staged stores", 3),
+    ],
+    ids=str,
+)
+def test_tma_loads_both_operands_of_a_convolution_in_nchw(keys, name, launches):
+    schedule = sample(conv(layout="nchw", **keys), name)
+    assert len(assert_right(schedule, HOPPER).launches) == launches
+    assert [operand.engine for operand in schedule.plan(HOPPER)[-1].operands] == ["tma", "tma"]

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -35,7 +36,9 @@ def kernels(source):
         ({"dtype": "int8"}, "sm_110", True),
         ({"dtype": "float16"}, "sm_121", True),
         ({"dtype": "float16"}, "sm_75", False),
-        ({}, "sm_90", False),
+        ({}, "sm_89", False),
+        ({}, "sm_90", True),
+        ({}, replace(HOPPER, has_slow_float64=True), False),
     ],
 )
 def test_who_gets_tensor_cores(keys, target, expected):

@@ -169,6 +169,15 @@ template <int Count, bool Transpose, class T> void ldmatrix(T* to, Pointer<T> ro
       __builtin_memcpy((char*)to + matrix * 4 + half * 2, rows[matrix * 8 + i].row + j * 2, 2);
     }
 }
+template <int Count, bool Transpose, class T> void stmatrix(Pointer<T> row, const T* from) {
+  const Offer* rows = pool({(const char*)row.aligned(16 / sizeof(T), 16)});
+  const int group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+  for (int matrix = 0; matrix < Count; ++matrix)
+    for (int half = 0; half < 2; ++half) {
+      const int i = Transpose ? member * 2 + half : group, j = Transpose ? group : member * 2 + half;
+      __builtin_memcpy((char*)rows[matrix * 8 + i].row + j * 2, from + matrix * 2 + half, 2);
+    }
+}
 float to_tf32(float);
 void multiply_fragments(const Offer& own, int per_register, double* sums);
 template <bool Bfloat16, bool Compensated, class D, class A, class B> void mma(D* d, const A* a, const B* b) {
@@ -183,6 +192,15 @@ template <bool Bfloat16, bool Compensated, class D, class A, class B> void mma(D
   double sums[4] = {};
   multiply_fragments(own, per_register, sums);
   for (int n = 0; n < 4; ++n) d[n] += (D)sums[n];
+}
+inline void mma_float64(long long* bits, const float* a, const float* b) {
+  double sums[4];
+  __builtin_memcpy(sums, bits, sizeof sums);
+  mma<false, true>(sums, a, b);
+  __builtin_memcpy(bits, sums, sizeof sums);
+}
+template <int Count> void add_wide_sums(float* totals, const long long* sums) {
+  for (int n = 0; n < Count; ++n) totals[n] += (float)__builtin_bit_cast(double, sums[n]);
 }
 
 void start_copy(void* to, const void* from_or_null, int bytes), wait_for_copies(int pending);

@@ -1,0 +1,95 @@
+"""Taps that share a tile of pixels, and the results for padding that this computes and must drop."""
+
+import random
+
+import numpy as np
+import pytest
+
+import metasched as ms
+from tests.random_workloads import many_channels
+from tests.support import HOPPER, SCALE, assert_planned_right, runner_of, sketch_named, valid_sample
+
+
+def conv(op="conv2d", **keys):
+    sizes = {"n": 2, "h": 5, "w": 12, "c": 32, "k": 24, "kernel": 3, "padding": 1, "dtype": "float16"}
+    return ms.workload(op, **sizes | keys)
+
+
+def halos(workload):
+    return [sketch for sketch in ms.sketches(workload, HOPPER) if sketch.name.startswith("halo")]
+
+
+def test_a_tile_of_pixels_is_filled_once_for_all_taps_of_a_line():
+    (kernel,) = valid_sample(halos(conv(kernel="3x5", padding="1x2"))[0], HOPPER).plan(HOPPER)
+    assert [(x.engine, x.fills) for x in kernel.operands] == [("tma", 3), ("tma", 15)]
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        conv(epilogue="bias+add_residual"),
+        conv(c=96, padding=0, dilation="1x2", w=16, stride="2x1"),
+        conv("conv2d_transpose", kernel="2x3"),
+        conv(c=64, dtype="int8"),
+        conv("conv3d", n=1, d=2, h=3),
+    ],
+    ids=str,
+)
+def test_each_kind_is_right(workload):
+    sketches = halos(workload)
+    assert sketches
+    for seed, sketch in enumerate(sketches):
+        ms.verify((schedule := valid_sample(sketch, HOPPER, seed)).program(), HOPPER)
+        assert_planned_right(schedule, HOPPER)
+
+
+def test_teams_take_turns_at_both_rings():
+    sketch = sketch_named(conv(n=8), HOPPER, "halo paired wgmma with staged stores")
+    samples = (valid_sample(sketch, HOPPER, seed) for seed in range(100))
+    assert_planned_right(next(x for x in samples if x.plan(HOPPER)[0].launch.teams > 1), HOPPER)
+
+
+@pytest.mark.parametrize("seed", range(12 * SCALE))
+def test_random_candidates(seed):
+    rng, sketches = random.Random(seed), []
+    while not sketches:
+        kinds = "halo", "channels-last", "batched"
+        sketches = [x for x in ms.sketches(many_channels(rng), HOPPER) if x.name.startswith(kinds)]
+    if schedule := valid_sample(rng.choice(sketches), HOPPER, seed):
+        assert_planned_right(schedule, HOPPER)
+
+
+def test_a_nan_reaches_only_the_pixels_whose_windows_hold_it():
+    workload = conv(padding=0)
+    image, weights = (np.ones(tensor.shape, np.float16) for tensor in workload.inputs)
+    image[0, 2, 0] = image[0, 4, 11] = np.nan  # where one line runs on into the next
+    (found,) = runner_of(valid_sample(halos(workload)[0], HOPPER), HOPPER)([image, weights])
+    np.testing.assert_array_equal(found, ms.reference(workload, image, weights))
+
+
+@pytest.mark.parametrize("keys", [{"stride": 2}, {"kernel": "3x1"}, {"w": 5}, {"c": 24}, {"layout": "nchw"}], ids=str)
+def test_it_is_offered_only_where_lines_can_be_shared_and_little_is_dropped(keys):
+    assert not halos(conv(**keys))
+
+
+def slid(workload, pixels=slice(0, 3), tap=5):
+    sch = ms.Schedule(workload)
+    sch.inline(sch.stage(0), stage := sch.stage(1))
+    loops = sch.loops(stage)
+    sch.slide(loops[pixels], loops[tap])
+    return sch
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (lambda: slid(conv(stride=2)), "slide: .* rw must move it along w"),
+        (lambda: slid(conv(), tap=4), "slide: .* rh must move it along w"),
+        (lambda: slid(conv(), pixels=slice(2, 4)), "slide: just one factor"),
+        (lambda: slid(conv(), tap=3), "slide: it needs distinct spatial loops, and a reduce loop"),
+        (lambda: slid(conv()).program(), "slide: .* must be a kernel's one product"),
+    ],
+)
+def test_what_would_be_wrong_is_refused(step, cause):
+    with pytest.raises(ms.ScheduleError, match=cause):
+        step()
