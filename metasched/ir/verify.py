@@ -83,10 +83,10 @@ _LOOP_ATTRIBUTES = {
 }
 _COPY_ATTRIBUTES = {
     **dict.fromkeys(("width", "channels", "parts", "page"), _at_least(1)),
-    **dict.fromkeys(("joined", "pixels", "stride", "taps", "dilation"), _SIZES),
+    **dict.fromkeys(("joined", "pixels", "stride", "taps"), _SIZES),
     "spare_rows": _among(True, False),
     "multicast": _among(*range(1, 9)),
-    "start": ("a tuple of integers", _each_at_least(-(2**31))),
+    **dict.fromkeys(("start", "dilation"), ("a tuple of integers", _each_at_least(-(2**31)))),
 }
 
 
