@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from metasched.hardware.atoms import SWIZZLE_ALIGNMENT, VECTOR_BYTES
+from metasched.hardware.atoms import SWIZZLE_ALIGNMENT, VECTOR_BYTES, WGMMA
 from metasched.hardware.target import (
     MAX_REGISTERS,
     REGISTERS_PER_SM,
@@ -49,6 +49,12 @@ def shared_layout(table: Sequence[Room]) -> tuple[dict[int, int], int]:
         offsets[position] = round_up(end, SWIZZLE_ALIGNMENT if is_swizzled else VECTOR_BYTES)
         end = offsets[position] + nbytes
     return offsets, round_up(end, VECTOR_BYTES)
+
+
+def part_width(columns: int, parts: int, is_swapped: bool) -> int:
+    """Of wgmma's columns, those that are staged at once, or 0. As rows in memory, the last ones may be fewer."""
+    width = round_up(ceil_div(columns, parts), WGMMA.min_n)
+    return width if width * parts == columns or (is_swapped and width * (parts - 1) < columns) else 0
 
 
 def shuffle_group(extent: int, stride: int, threads: int) -> int:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from metasched.errors import Rejection, ScheduleError
-from metasched.hardware.atoms import STAGING, WGMMA, keeps_to_panels, swizzle_bytes
-from metasched.hardware.resources import register_cap, shared_layout, split_registers
+from metasched.hardware.atoms import STAGING, keeps_to_panels, swizzle_bytes
+from metasched.hardware.resources import part_width, register_cap, shared_layout, split_registers
 from metasched.hardware.target import MAX_CLUSTER, WARPGROUP_THREADS, Target
 from metasched.hardware.tma import Box, residual, tma_source
 from metasched.ir.expr import Expr, variables
@@ -101,8 +101,8 @@ def _staging(kernel: KernelTree, epilogue: Nest) -> Staging:
     own, itemsize = kernel.placed[kernel.epilogues.index(epilogue)], epilogue.buffer.dtype.itemsize
     parts, by_tma = epilogue.transfer.parts, epilogue.transfer.engine == "tma"
     rows, columns = (loop.digits[0].axis for loop in ((n, m) if root.is_swapped else (m, n)))
-    length = tile_elements(kernel) // n.extent if root.is_swapped else n.extent // parts
-    if n.extent % (parts * WGMMA.min_n) or not (width := swizzle_bytes(length * itemsize)):
+    height, at_once = tile_elements(kernel) // n.extent, part_width(n.extent, parts, root.is_swapped)
+    if not at_once or not (width := swizzle_bytes((height if root.is_swapped else at_once) * itemsize)):
         raise Rejection("a result tile that cannot be staged", f"{n.extent} columns in {parts} parts")
     if by_tma:
         box = Box.of_store(own.targets[0], root.definition)
@@ -111,7 +111,7 @@ def _staging(kernel: KernelTree, epilogue: Nest) -> Staging:
             raise Rejection("a result tile that TMA cannot store", f"{n.extent} columns")
     is_held = any(epilogue.buffer in nest.definition.reads for nest in kernel.epilogues)  # then it is stored from there
     has_residual = not is_held and residual(own.targets[0], own.values[0], kernel.held) is not None
-    return Staging(tile_elements(kernel) // parts * itemsize, parts, by_tma, by_tma and parts == 1 and has_residual)
+    return Staging(height * at_once * itemsize, parts, by_tma, by_tma and parts == 1 and has_residual)
 
 
 def _check_operands(kernel: KernelTree, operands: tuple[Traffic, ...]) -> None:

@@ -248,6 +248,16 @@ def test_swapped_operands_give_the_same_result(workload, name, seed):
     assert_planned_right(valid_sample(swapped(workload, name), HOPPER, seed), HOPPER)
 
 
+@pytest.mark.parametrize("n", [128, 126])
+def test_the_last_part_of_a_swapped_tile_may_be_shorter(n):
+    sketch = swapped(gemm(m=104, n=n), f"swapped wgmma with {'TMA' if n % 8 == 0 else 'staged'} stores")
+    widest = len(sketch.trace.sampling[2].argument(0, "candidates")) - 1
+    decisions = *categorical(0, 1, widest, 0), ("SamplePerfectTile", [1, 1]), *categorical(0, 0, 2)
+    (kernel,) = (schedule := sketch.replay(decisions)).plan(HOPPER)
+    assert (kernel.atom[1], kernel.launch.staged_parts) == (104, 4)
+    assert "out_shared = ms::shared<ms_float16, 4096>" in assert_planned_right(schedule, HOPPER).text
+
+
 @pytest.mark.parametrize(("n", "store"), [(36, "ms::load<4>(out_shared"), (35, "] = out_shared[")])
 def test_threads_store_staged_rows_in_the_vectors_that_those_allow(n, store):
     assert store in kernels(assert_right(sample(gemm(n=n), "wgmma with staged stores"), HOPPER))
