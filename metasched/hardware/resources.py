@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from metasched.hardware.atoms import SWIZZLE_ALIGNMENT, VECTOR_BYTES, WGMMA
+from metasched.hardware.atoms import SWIZZLE_ALIGNMENT, VECTOR_BYTES, WGMMA, swizzle_bytes
 from metasched.hardware.target import (
     MAX_REGISTERS,
     REGISTERS_PER_SM,
@@ -51,10 +51,14 @@ def shared_layout(table: Sequence[Room]) -> tuple[dict[int, int], int]:
     return offsets, round_up(end, VECTOR_BYTES)
 
 
-def part_width(columns: int, parts: int, is_swapped: bool) -> int:
-    """Of wgmma's columns, those that are staged at once, or 0. As rows in memory, the last ones may be fewer."""
-    width = round_up(ceil_div(columns, parts), WGMMA.min_n)
-    return width if width * parts == columns or (is_swapped and width * (parts - 1) < columns) else 0
+def part_width(columns: int, parts: int, itemsize: int, is_swapped: bool) -> int:
+    """How many of wgmma's columns are staged at once, or 0. The last part may have fewer, in whole swizzle panels."""
+    least, most = round_up(ceil_div(columns, parts), WGMMA.min_n), ceil_div(columns, max(parts // 2, 1))
+    for width in range(least, most + (parts == 1), WGMMA.min_n):  # any wider, and half as many parts would do
+        panel = 1 if is_swapped else swizzle_bytes(width * itemsize)
+        if panel and columns % width * itemsize % panel == 0:
+            return width
+    return 0
 
 
 def shuffle_group(extent: int, stride: int, threads: int) -> int:

@@ -29,13 +29,12 @@ class StagedStore:
     def __init__(self, epilogue: Block, thread: Var, group: Expr, groups: int, is_swapped: bool) -> None:
         (loops, body), parts = perfect_nest(epilogue.body), int_attr(epilogue.attrs, "parts", 1)
         across = loops[0 if is_swapped else -1] if len(loops) == 2 and len(stores(body)) == 1 else None
-        if not across or not (width := part_width(across.count, parts, is_swapped)):
-            raise BuildError(
-                f"{epilogue.name} must store one matrix, in parts of whole groups of {WGMMA.min_n} columns"
-            )
+        result = stores(body)[0].target
+        if not across or not (width := part_width(across.count, parts, result.dtype.itemsize, is_swapped)):
+            raise BuildError(f"{epilogue.name} must store one matrix, in parts whose rows can be swizzled")
         self._thread, self._group, self._is_swapped = thread, group, is_swapped
         self._place, self._by_tma = [loop.var for loop in loops], epilogue.attrs["engine"] == "tma"
-        shape, result = (width if loop is across else loop.count for loop in loops), stores(body)[0].target
+        shape = (width if loop is across else loop.count for loop in loops)
         self._tile = Buffer(f"{result.buffer.name}_shared", (groups, *shape), result.dtype, "shared")
         self._element, self._channel = self._tile.at(group, *self._place), channels.staging(group, thread, self._by_tma)
         self.first: Body = (Alloc(self._tile, {"swizzle": tile_swizzle(self._tile)}),)

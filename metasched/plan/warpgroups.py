@@ -101,7 +101,7 @@ def _staging(kernel: KernelTree, epilogue: Nest) -> Staging:
     own, itemsize = kernel.placed[kernel.epilogues.index(epilogue)], epilogue.buffer.dtype.itemsize
     parts, by_tma = epilogue.transfer.parts, epilogue.transfer.engine == "tma"
     rows, columns = (loop.digits[0].axis for loop in ((n, m) if root.is_swapped else (m, n)))
-    height, at_once = tile_elements(kernel) // n.extent, part_width(n.extent, parts, root.is_swapped)
+    height, at_once = tile_elements(kernel) // n.extent, part_width(n.extent, parts, itemsize, root.is_swapped)
     if not at_once or not (width := swizzle_bytes((height if root.is_swapped else at_once) * itemsize)):
         raise Rejection("a result tile that cannot be staged", f"{n.extent} columns in {parts} parts")
     if by_tma:

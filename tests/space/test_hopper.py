@@ -258,6 +258,12 @@ def test_the_last_part_of_a_swapped_tile_may_be_shorter(n):
     assert "out_shared = ms::shared<ms_float16, 4096>" in assert_planned_right(schedule, HOPPER).text
 
 
+def test_so_may_that_of_a_tile_whose_width_is_no_power_of_two():
+    sketch = sketch_named(gemm(m=256, n=176), HOPPER, "paired wgmma with TMA stores")
+    schedule = sketch.replay([*categorical(0, 0, 10, 1, 0, 0, 0), ("SamplePerfectTile", [2, 1]), *categorical(0, 0, 2)])
+    assert f"out_shared = ms::shared<ms_float16, {64 * 48}>" in assert_planned_right(schedule, HOPPER).text
+
+
 @pytest.mark.parametrize(("n", "store"), [(36, "ms::load<4>(out_shared"), (35, "] = out_shared[")])
 def test_threads_store_staged_rows_in_the_vectors_that_those_allow(n, store):
     assert store in kernels(assert_right(sample(gemm(n=n), "wgmma with staged stores"), HOPPER))
