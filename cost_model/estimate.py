@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from metasched.compute.size import as_extent
 from metasched.compute.workload import Workload
+from metasched.cost_model.cores import core_cycles
 from metasched.cost_model.warpgroups import bottleneck, guest_cycles, l2_bytes, reread_bytes, warpgroup_cycles
 from metasched.hardware.atoms import ATOMS
 from metasched.hardware.target import WARP, Target
@@ -24,7 +25,6 @@ _RELAY_LATENCY = 6 * _MEMORY_LATENCY  # a ticket, the slowest earlier block's lo
 _BLOCK_START = 250  # an SM takes new blocks no faster
 _PROLOGUE_LATENCY = 600  # loads from L2, an exchange and two barriers
 _INDEPENDENT_SUMS, _BANK_CONFLICTS = 32, 0.1
-_CPU_L2_BYTES = 512 * 1024
 _MOST_DECODING = 28  # nodes of a fragment's element; any more are of its indices, which unrolling folds
 
 
@@ -143,19 +143,5 @@ def _on_gpu(kernel: KernelPlan, target: Target) -> Estimate:
 
 
 def _on_cpu(kernel: KernelPlan, target: Target) -> Estimate:
-    """Two multiply-adds and two loads a cycle, and four cycles before a sum can be added to again."""
-    points, tiles = kernel.points / kernel.tasks, [operand for operand in kernel.operands if operand.fills]
-    vectors = kernel.unrolled / kernel.lanes
-    passes = points / kernel.unrolled
-    arithmetic = passes * max(vectors * (kernel.point_cost + kernel.masked) / 2, 4)
-    loads = passes * sum(operand.register_reads for operand in kernel.operands) / 2
-    needed = vectors + 1 + min((operand.register_reads for operand in kernel.operands), default=0)
-    arithmetic *= 1.5 if needed > target.vector_registers else 1
-    filling = sum(math.prod(t.tile_shape) * t.fills * (0.4 + 8 / t.run + t.fill_cost / 40) for t in tiles)
-    step = kernel.inner_points / kernel.accumulators  # reduction steps between two visits to an accumulator
-    finishing = kernel.accumulators * 0.5 * (1 + kernel.result_cost / 4) if tiles else 0
-    spilled = max(0, math.log2(max(1, sum(tile.stored_bytes for tile in tiles)) / _CPU_L2_BYTES))
-    stalls = arithmetic * (6 / step + 0.05 * spilled)
-    cycles = max(arithmetic, loads) + 0.2 * loads + filling + finishing + stalls + 100
-    total = cycles * math.ceil(kernel.tasks / target.cores)
-    return Estimate(arithmetic, loads, filling, finishing, stalls, _LAUNCH_US + total / _CPU_CYCLES_PER_US)
+    (arithmetic, loads, filling, finishing, stalls), cycles = core_cycles(kernel, target)
+    return Estimate(arithmetic, loads, filling, finishing, stalls, _LAUNCH_US + cycles / _CPU_CYCLES_PER_US)

@@ -7,8 +7,10 @@ from metasched.compute.definition import Axis, Definition
 from metasched.errors import ScheduleError
 from metasched.hardware.target import Target
 from metasched.ir.expr import variables
+from metasched.ir.extent import at_most
 from metasched.schedule.schedule import Schedule
-from metasched.space.fusion import cache_operands, cache_result
+from metasched.space.crossings import largest_first, size, steps_of
+from metasched.space.fusion import absorb_producers, cache_operands, cache_result
 from metasched.space.guests import Nesting
 from metasched.space.nesting import cached_operand, nestings, plain_sides
 from metasched.space.structure import by_kind, covering, has_reuse, streamed_operands
@@ -17,6 +19,7 @@ from metasched.stages.structure import check_structure
 
 _ROWS, _VECTORS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14), (1, 2, 3, 4)
 _LONGEST_TILE, _SHORTEST_STEP = 1024, 32
+_SHORT_SIDE, _MOST_GROUPS, _LONGEST_STRIP, _STREAMS = 32, 8, 2048, (4, 8, 16)
 _ROW_GROUPS, _COLUMN_GROUPS, _WIDEST_VECTOR, _CACHE_BYTES = (8, 16, 32, 64), (1, 2, 4, 8), 16, 2**20
 
 
@@ -60,6 +63,55 @@ def cpu_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[st
             sch.pack(cache)
             sch.vector_width(cache, lanes)
     yield "packed tiles", sch
+
+
+def streamed_cpu_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:
+    """A product with one short side. The other operand is used too little to repay packing."""
+    definition = sch.definition(stage)
+    if (
+        target.is_gpu
+        or not definition.is_product
+        or len(definition.reduce_axes) != 1
+        or not all(definition.operand_forms)
+    ):
+        return
+    read, (along,) = largest_first(definition)[0], definition.reduce_axes
+    steps, axes = steps_of(definition, read), [axis for axis in definition.spatial_axes if axis.extent > 1]
+    own, short = [x for x in axes if x in steps], [x for x in axes if x not in steps]
+    long = min(own, key=steps.__getitem__, default=None)
+    if not long or 1 not in (steps[long], steps.get(along)) or not at_most(size(short), _SHORT_SIDE) or short[1:]:
+        return
+    is_dot = steps.get(along) == 1
+    if is_dot and any(each.get(along) != 1 for each in definition.operand_steps):
+        return
+    result = cache_result(sch, stage, "local")
+    absorb_producers(sch, stage)
+    loops = dict(zip(definition.axes, sch.loops(stage)))
+    rows = sch.sample_categorical(covering(_ROWS[:8], size(short)))
+    lanes = _lanes(definition, along if is_dot else long, target)
+    vectors = sch.sample_categorical(covering((*_VECTORS, 8), -(-long.extent // (1 if is_dot else lanes))))
+    sch.constrain([rows, vectors], 1, target.vector_registers - _VECTORS[-1] - 1, "accumulators")
+    parts = list[Loop]()
+    if short:  # rows beyond these groups, as a dynamic size may have, stream the long side again
+        groups = sch.sample_categorical(covering(range(1, _MOST_GROUPS + 1), size(short)))
+        loops[short[0]], *parts = sch.split(loops[short[0]], [None, groups, rows])
+    m0, micro = parts[:1], parts[1:]
+    if is_dot:  # lanes share the sum
+        tasks, n0, n1 = sch.split(loops.pop(long), [target.cores, None, vectors])
+        k0, lane = sch.split(loops.pop(along), [None, lanes])
+        finish, inner = (m0 or [n0])[-1], [n0, *m0, k0]
+    else:  # a few long rows of it at a time, which the hardware can prefetch
+        count = target.cores * -(-long.extent // (_LONGEST_STRIP * target.cores))
+        tasks, n0, n1, lane = sch.split(loops.pop(long), [count, None, vectors, lanes])
+        k0, k1 = sch.split(loops.pop(along), [None, sch.sample_categorical(covering(_STREAMS, along.extent))])
+        finish, inner = None, [k0, n0, *m0, k1]
+    sch.reorder([*loops.values(), tasks, *inner, *micro, n1, lane])
+    sch.parallel(tasks := sch.fuse([*loops.values(), tasks]))
+    for loop in *micro, n1:
+        sch.unroll(loop)
+    sch.vectorize(lane)
+    sch.reverse_compute_at(result, finish or tasks)
+    yield "streamed dots" if is_dot else "streamed tiles", sch
 
 
 def nested_cpu_tiling(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[str, Schedule]]:

@@ -11,7 +11,7 @@ from metasched.schedule.schedule import Schedule
 from metasched.schedule.sketch import Part, Sketch
 from metasched.schedule.trace import Instruction
 from metasched.space.classic import classic_tiling
-from metasched.space.cpu import cpu_tiling, nested_cpu_tiling
+from metasched.space.cpu import cpu_tiling, nested_cpu_tiling, streamed_cpu_tiling
 from metasched.space.fallback import complete, fallback, sparse_variants
 from metasched.space.fusion import inline_elementwise, join_maps, split_divided_axes
 from metasched.space.halos import shared_halos
@@ -43,7 +43,7 @@ RULE_SETS: dict[str, Sequence[Rule]] = {
         *(nested_products, split_nested_products, nested_register_tiling),
         *(paired_products, hopper_tiling, warp_tiling, streamed_products),
         *(shared_halos, repacked_operands, widened_channels, channels_last),
-        *(register_tiling, classic_tiling, nested_cpu_tiling, cpu_tiling),
+        *(register_tiling, classic_tiling, nested_cpu_tiling, cpu_tiling, streamed_cpu_tiling),
         *(shared_rows, with_prologue, split_reduction, transposed_or_plain),
     ),
     "classic": (classic_tiling, cpu_tiling),

@@ -89,7 +89,7 @@ def record(job):
             plans.append(candidate.plan)
             if time.time() > end:
                 break
-    recording = Recording(words, target, [(each.name, each.trace) for each in sketches], trials)
+    recording = Recording(words, target, [(each.name, each.trace.to_json()) for each in sketches], trials)
     return recording, Example.of(recording, plans)
 
 

@@ -6,6 +6,7 @@ depends neither on the rules nor on the features.
 
 import json
 import lzma
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,15 +30,15 @@ class Trial(NamedTuple):
 class Recording(NamedTuple):
     workload: str  # as `workload_of` reads it
     target: Target
-    sketches: list[tuple[str, Trace]]
+    sketches: list[tuple[str, str]]  # names, and traces as JSON, which are slow to read
     trials: list[Trial]
 
     def plans(self):
         workload = workload_of(self.workload)
-        sketches = [Sketch(workload, trace, name) for name, trace in self.sketches]
+        sketch = cache(lambda number: Sketch(workload, Trace.from_json(self.sketches[number][1]), "recorded"))
         for trial in self.trials:
-            kinds = (each.decision_kind for each in sketches[trial.sketch].trace.sampling)
-            yield sketches[trial.sketch].replay(zip(kinds, trial.decisions)).plan(self.target)
+            kinds = (each.decision_kind for each in sketch(trial.sketch).trace.sampling)
+            yield sketch(trial.sketch).replay(zip(kinds, trial.decisions)).plan(self.target)
 
 
 def read(folder=FOLDER):
@@ -48,12 +49,12 @@ def read(folder=FOLDER):
             target = Target(**device)
             recording = found.setdefault((words, str(target)), Recording(words, target, [], []))
             recording.trials.extend(Trial(number + len(recording.sketches), *rest) for number, *rest in trials)
-            recording.sketches.extend((name, Trace.from_json(trace)) for name, trace in sketches)
+            recording.sketches.extend(map(tuple, sketches))
     return list(found.values())
 
 
 def write(recordings, path):
     with lzma.open(path, "wt") as file:
         for words, target, sketches, trials in recordings:
-            row = words, vars(target) | {"selector": ""}, [(name, x.to_json()) for name, x in sketches], trials
+            row = words, vars(target) | {"selector": ""}, sketches, trials
             print(json.dumps(row, separators=(",", ":")), file=file)

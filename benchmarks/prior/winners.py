@@ -13,6 +13,7 @@ import metasched as ms
 from benchmarks.chain_definitions import workload_of
 from benchmarks.prior import recordings
 from metasched.cost_model.winners import WINNERS
+from metasched.schedule.trace import Trace
 from metasched.search.transfer import shared_questions, value_of
 
 FEW = 8
@@ -29,11 +30,13 @@ def winners_text():
     won, lent, in_part = (defaultdict(Counter) for _ in range(3))
     for recording in recordings.read():
         best = min((trial for trial in recording.trials if trial.latency_us), key=lambda trial: trial.latency_us)
-        name, trace = recording.sketches[best.sketch]
+        name, text = recording.sketches[best.sketch]
+        trace = Trace.from_json(text)
         won[name][values := tuple(map(value_of, trace.sampling, best.decisions))] += 1
         if part := main_part(recording, name, values):
             in_part[part.name][part.of(values)] += 1
-        for other, its_trace in dict(recording.sketches).items():
+        for other, its_text in dict(recording.sketches).items():
+            its_trace = Trace.from_json(its_text)
             if other != name and len(places := shared_questions(trace, its_trace)) == len(its_trace.sampling):
                 lent[other][tuple(values[places[n]] for n in sorted(places))] += 1
 

@@ -17,6 +17,7 @@ from metasched.lower.bit_fields import decode_bit_fields
 from metasched.lower.cascade import cascade_sums
 from metasched.lower.clusters import mark_multicasts
 from metasched.lower.copies import distribute_copies, issue_async_copies
+from metasched.lower.edges import peel_edges
 from metasched.lower.host import map_kernels, size_launches, split_host
 from metasched.lower.invariants import hoist_invariants
 from metasched.lower.lookups import load_indices_ahead
@@ -92,6 +93,7 @@ CPU_PASSES: tuple[Pass, ...] = (
     _each_kernel(drop_unit_extents),
     _each_kernel(promote_accumulators),
     _each_kernel(cascade_sums),
+    _each_kernel(peel_edges),
     _each_kernel(distribute_copies),
     move_large_tiles_to_scratch,
     flatten,

@@ -1,6 +1,7 @@
 """Keeps the elements that a CPU's micro-kernel updates in registers for the whole of its reduce loops."""
 
 import math
+from functools import partial
 
 from metasched.hardware.target import Target
 from metasched.ir.evaluate import are_distinct
@@ -11,21 +12,23 @@ from metasched.ir.trees import added_term, inside, map_bodies, perfect_nest
 _MAX_ELEMENTS = 1024
 
 
-def promote_accumulators(kernel: Body, target: Target) -> Body:
-    """Looks for serial loops around unrolled ones, around an update that is at the same places each time."""
-    return tuple(
-        _promoted(stmt) or map_bodies(stmt, lambda body: promote_accumulators(body, target)) for stmt in kernel
-    )
+def promote_accumulators(kernel: Body, target: Target, may_be_empty: bool = False) -> Body:
+    """Looks for serial loops around unrolled ones, around an update that is at the same places each time.
+
+    The outermost `may_be_empty` only if those places exist even then.
+    """
+    further = partial(promote_accumulators, target=target, may_be_empty=may_be_empty)
+    return tuple(_promoted(stmt, may_be_empty) or map_bodies(stmt, further) for stmt in kernel)
 
 
-def _promoted(stmt: Stmt) -> Stmt | None:
+def _promoted(stmt: Stmt, may_be_empty: bool) -> Stmt | None:
     loops, body = perfect_nest((stmt,))
     if not loops or len(body) != 1 or not isinstance(update := body[0], Store):
         return None
     others = (read for read in accesses(update.value) if read != update.target)
     if any(read.buffer is update.target.buffer for read in others) or accesses(update.target) != [update.target]:
         return None
-    if not all(isinstance(loop.extent, Const) and loop.count > 0 for loop in loops):
+    if not all(isinstance(loop.extent, Const) and loop.count > 0 for loop in loops[may_be_empty:]):
         return None
     moving = variables(update.target)
     repeating = [loop for loop in loops if loop.var not in moving]

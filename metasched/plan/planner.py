@@ -34,6 +34,7 @@ from metasched.plan.traffic import (
     result_run,
     row_alignment,
     store_pattern,
+    with_walk,
 )
 from metasched.plan.warpgroups import warpgroup_launch, warpgroup_roles
 from metasched.stages.effects import is_contended
@@ -142,6 +143,8 @@ def _plan_kernel(kernel: KernelTree, target: Target) -> KernelPlan:
         member, launch = _member(tree), Occupancy()
         if target.is_gpu:
             launch = thread_launch(kernel, _threads(spread), _accumulators(tree, spread), member.operands, target)
+        else:
+            member = member._replace(operands=tuple(with_walk(x, tree.root, n) for n, x in enumerate(member.operands)))
         plans.append(_without_masked_steps(_plan_member(member, spread, launch), tree, masks))
     return _together(kernel, plans, target) if kernel.guests else plans[0]
 

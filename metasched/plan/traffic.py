@@ -25,6 +25,14 @@ _BANKS, _BANK_BYTES, _SECTOR_BYTES, _LINE_BYTES = 32, 4, 32, 128
 _TASKS = frozenset((*BLOCKS, PARALLEL))
 
 
+class Stride(NamedTuple):
+    """How a digit moves through an operand."""
+
+    kind: str
+    extent: int
+    nbytes: int
+
+
 class Traffic(NamedTuple):
     """One operand of a kernel's root stage."""
 
@@ -49,6 +57,7 @@ class Traffic(NamedTuple):
     fill_wavefronts: int = 1  # memory cycles for a warp's stores into a tile that is transposed
     alignment: int = 0  # of the rows that it is filled from, in bytes
     depth: int = 1  # copies of it in shared memory
+    walk: tuple[Stride, ...] = ()  # on a CPU, the digits of a task from the innermost
     lookups: float = 1  # how often loaded indices pick each part of its tensor, on average
 
     @property
@@ -80,6 +89,13 @@ class MemberTraffic(NamedTuple):
     operands: tuple[Traffic, ...]
     digits: Digits
     first_inner: int  # the position of the loop from which on one thread does nothing but the stage's own work
+
+
+def with_walk(traffic: Traffic, root: Nest, position: int) -> Traffic:
+    steps, loops = root.definition.operand_steps[position], [x for x in root.loops if root.kind(x) != PARALLEL]
+    digits = ((root.kind(loop), *digit) for loop in loops for digit in digits_of([loop]))
+    walk = [Stride(kind, count, abs(steps.get(axis, 0)) * by * traffic.itemsize) for kind, axis, count, by in digits]
+    return traffic._replace(walk=tuple(walk[::-1]))
 
 
 def operand_traffic(kernel: KernelTree, position: int, digits: Digits, spread: int) -> Traffic:

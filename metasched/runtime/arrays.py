@@ -42,9 +42,9 @@ class Library(ABC):
     def copy_on_host(self, array: Any, dtype: DType) -> Any:
         """A dense array of NumPy's."""
 
+    @abstractmethod
     def reader(self, shape: tuple[int, ...], dtype: DType) -> Callable[[Any], int]:
         """A quick function that gives the address of a dense array like this, and 0 for anything else."""
-        return lambda _: 0
 
     def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
         """`empty`, for many arrays alike, while its device is the current one."""
@@ -100,6 +100,10 @@ class _NumPy(Library):
 
     def copy_on_host(self, array: Any, dtype: DType) -> Any:
         return np.array(array, order="C")
+
+    def reader(self, shape: tuple[int, ...], dtype: DType) -> Callable[[Any], int]:
+        wanted = shape, dtype.numpy, True  # the last is for dense, aligned and writable
+        return lambda x: x.ctypes.data if type(x) is np.ndarray and (x.shape, x.dtype, x.flags.carray) == wanted else 0
 
 
 class _CuPy(_NumPy):

@@ -1,4 +1,4 @@
-"""The usual call of a GPU kernel, in as little of the host's time as Python allows."""
+"""The usual call of a kernel, in as little of the host's time as Python allows."""
 
 import operator
 from collections.abc import Callable, Sequence

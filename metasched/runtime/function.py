@@ -112,10 +112,15 @@ class Function(Caching):
             with on_device(first.library.device or 0):
                 run = self._run_with_copies if first.library.device is None else self._run
                 results = run(first.library, inputs, outputs)
-            if (device := first.library.device) is not None and first.library is not self._direct_library:
-                launches, self._direct_library = self._executable(device).launches, first.library
-                self._direct = direct_call(self._signature, first.library, launches, self._numbers)
+        if first.library is not self._direct_library and (self._cpu or first.library.device is not None):
+            self._direct, self._direct_library = self._direct_call(first.library), first.library
         return returned(given, first, [each.array for each in outputs] or results)
+
+    def _direct_call(self, library: Library) -> DirectCall:
+        if not (cpu := self._cpu):
+            return direct_call(self._signature, library, self._executable(library.device or 0).launches, self._numbers)
+        numbers = self._numbers  # a CPU's executable adds the sizes and its own scratch memory
+        return direct_call(self._signature, library, lambda pointers, _: cpu(pointers, numbers), Numbers((), ()))
 
     def _run(self, library: Library, inputs: list[Argument], outputs: list[Argument]) -> list[Any]:
         """Runs where the arrays are. A view that the kernel cannot use as it is goes through a copy."""

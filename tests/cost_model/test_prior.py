@@ -16,14 +16,14 @@ from metasched.cost_model.training import Kernels, Timings, boost
 from metasched.cost_model.winners import WINNERS, shipped_winners
 from metasched.search.sampler import Sampler
 from tests.cost_model.test_model import plans
-from tests.support import AMPERE, CPU, HOPPER
+from tests.support import AMPERE, CPU, HOPPER, SCALE
 
 pytestmark = pytest.mark.xdist_group("prior")
 
 
 @pytest.fixture(scope="module")
 def examples():
-    return list(map(train.Example.of, recordings.read()))
+    return list(map(train.Example.of, recordings.read()[:: max(4 // SCALE, 1)]))
 
 
 def test_the_shipped_winners_are_those_of_the_recordings_and_fit_todays_sketches():

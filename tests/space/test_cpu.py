@@ -1,0 +1,57 @@
+"""Products with a short side on a CPU, which read their large operand as it lies."""
+
+import random
+
+import numpy as np
+import pytest
+
+import metasched as ms
+from metasched.api.request import first_pick
+from metasched.hardware.target import Target
+from metasched.ir.stmt import Block, If
+from metasched.ir.trees import kernels_of, statements
+from metasched.search.sampler import Sampler
+from tests import random_workloads
+from tests.support import CPU, SCALE, assert_right, sketch_named
+
+SERVER = Target("x86_64", cores=8, vector_bytes=32)
+
+
+def streamed(workload, target=CPU):
+    return [sketch for sketch in ms.sketches(workload, target) if sketch.name.startswith("streamed")]
+
+
+@pytest.mark.parametrize(
+    ("m", "layout", "name"),
+    [
+        (1, "nn", "streamed tiles"),
+        (1, "nt", "streamed dots"),
+        (6, "nn", "streamed tiles"),
+        (20, "nt", "streamed dots"),
+        (200, "nn", "packed tiles"),
+        (200, "nt", "packed tiles"),
+    ],
+)
+def test_a_first_pick_reads_memory_in_order(m, layout, name):
+    workload = ms.workload("gemm", m=m, n=3072, k=2304, layout=layout)
+    sampler = Sampler(ms.sketches(workload, SERVER), SERVER, 0)
+    assert sampler.recognise(first_pick(workload, SERVER, 0)).sketch.name == name
+
+
+@pytest.mark.parametrize("seed", range(16 * SCALE))
+def test_random_candidates(seed):
+    rng, sketches = random.Random(seed), []
+    while not sketches:
+        sketches = streamed(random_workloads.gemm(rng, most=rng.choice((40, 200))))
+    assert_right(sketches[0].sample(seed), CPU)
+
+
+@pytest.mark.parametrize(("layout", "name"), [("nn", "streamed tiles"), ("nt", "streamed dots")])
+def test_whole_tiles_have_no_mask_and_long_sums_stay_accurate(layout, name):
+    workload = ms.workload("gemm", m=3, n=203, k=30_001, layout=layout)
+    schedule = sketch_named(workload, CPU, name).sample(1)
+    (kernel,) = kernels_of(ms.lowered(schedule, CPU))
+    micro = [x for x in statements(kernel.body) if isinstance(x, Block) and x.name == "micro_kernel"]
+    assert micro and not any(isinstance(x, If) for x in statements(micro[0].body))
+    a, b = (np.full(tensor.shape, value, np.float32) for tensor, value in zip(workload.inputs, (0.1, 1.3)))
+    np.testing.assert_allclose(ms.build(schedule, CPU)(a, b), ms.reference(workload, a, b), rtol=1e-5)
