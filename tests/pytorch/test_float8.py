@@ -20,7 +20,7 @@ def test_a_scaled_product_is_one_kernel_with_its_epilogue(shapes, left, device):
     scales = [torch.rand(shape, device=device) + 0.5 for shape in shapes]
     inputs, (ours, reports) = (
         (*operands(device, left), *scales, torch.randn(256).bfloat16().to(device)),
-        compiled(layer),
+        compiled(layer, trials=0),
     )
     assert_agree(ours(*inputs), layer(*inputs), 5e-3)
     assert not reports[0].left and len(reports[0].taken) == 1

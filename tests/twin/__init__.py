@@ -63,7 +63,7 @@ def _runtime():
     path = HERE / "__pycache__" / f"twin-{digest}.so"
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
-        _compile(text, partial := path.with_suffix(f".{os.getpid()}"), "-O2")
+        _compile(text, partial := path.with_suffix(f".{os.getpid()}"), "-O2", "-fno-semantic-interposition")
         partial.rename(path)
     library = ctypes.CDLL(str(path))
     library.twin_launch.restype = ctypes.c_char_p

@@ -2,8 +2,10 @@
 //
 // A thread runs until it must wait, which is as unfair as a GPU may be. Shared memory starts poisoned.
 // Asynchronous work completes either at once or as late as is legal, so that a missing wait gives a wrong result.
+#undef _FORTIFY_SOURCE  // which forbids a jump to another stack
 #include "twin.h"
 
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -14,6 +16,8 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <numeric>
+#include <utility>
 #include <vector>
 
 Index blockIdx, threadIdx;
@@ -35,8 +39,8 @@ struct Groups {
 };
 
 struct Thread {
-  ucontext_t context;
-  bool done = false, fenced = false, needs_proxy_fence = false, may_use_memory = false;
+  jmp_buf context;
+  bool started = false, done = false, fenced = false, needs_proxy_fence = false, may_use_memory = false;
   long long offered;  // to a shuffle
   Groups copies, products, stores;
 };
@@ -66,7 +70,7 @@ struct {
   int shared_bytes, rank;
   bool late_copies, overlaps, progressed;
   const char* failure;
-  ucontext_t scheduler;
+  jmp_buf scheduler;
   std::vector<Block> cluster;
   Rendezvous all;
   std::vector<const void*> early;  // the arrays that may be read before earlier kernels are complete
@@ -76,7 +80,10 @@ Block& block() { return run.cluster[run.rank]; }
 Thread& self() { return block().threads[threadIdx.x]; }
 char* shared_memory() { return shared_memories[run.rank]; }
 
-void yield() { swapcontext(&self().context, &run.scheduler); }
+// Unlike swapcontext, these make no system call.
+void yield() {
+  if (!_setjmp(self().context)) _longjmp(run.scheduler, 1);
+}
 
 void let_others_get_ahead() {
   for (int turn = 0; turn < 3; ++turn) run.progressed = true, yield();
@@ -150,32 +157,37 @@ template <class Visit> void for_each_element(const ms::Box& box, long long tile,
   }
 }
 
-// Element (i, k) of a wgmma operand, where i runs along M for A and along N for B.
-float element(const ms::Matrix& matrix, int i, int k) {
-  auto field = [&](int bit) { return (matrix.descriptor >> bit & 0x3fff) << 4; };
-  const long long start = field(0), leading = field(16), stride = field(32);
-  const int width = 256 >> (matrix.descriptor >> 62 & 3), across = width / 2, size = matrix.element < ms::kUint8 ? 2 : 1;
-  const long long address = matrix.transposed
-                                ? start + i / across * leading + i % across * 2 + k / 8 * stride + k % 8 * width
-                                : start + i / 8 * stride + i % 8 * width + k * size;
-  unsigned short bits = 0;
-  memcpy(&bits, ms::shared_bytes(swizzled(address, width), size), size);
-  if (matrix.element == ms::kFloat8) return ms_from_float8_e4m3fn(bits);
-  if (matrix.element == ms::kE5M2) return ms_from_float8_e5m2(bits);
-  if (size == 1) return matrix.element == ms::kInt8 ? (signed char)bits : bits;
-  return matrix.element == ms::kBfloat16 ? ms_from_bfloat16(bits) : ms_from_float16(bits);
+float decoded(ms::Element element, const unsigned char* bytes) {
+  if (element == ms::kFloat16) return ms_from_float16(bytes[0] | bytes[1] << 8);
+  if (element == ms::kBfloat16) return ms_from_bfloat16(bytes[0] | bytes[1] << 8);
+  if (element == ms::kFloat8) return ms_from_float8_e4m3fn(*bytes);
+  return element == ms::kE5M2 ? ms_from_float8_e5m2(*bytes) : element == ms::kInt8 ? (signed char)*bytes : *bytes;
+}
+
+// The 32 bytes along k at place i of a wgmma operand, where i runs along M for A and along N for B.
+template <class Sum, int Depth> void read_row(const ms::Matrix& matrix, int i, Sum (&row)[Depth]) {
+  auto field = [&](int bit) { return int(matrix.descriptor >> bit & 0x3fff) << 4; };
+  constexpr int size = 32 / Depth;
+  const int start = field(0), leading = field(16), stride = field(32), width = 256 >> (matrix.descriptor >> 62 & 3);
+  const int first = start + (matrix.transposed ? i * 2 / width * leading + i * 2 % width : i / 8 * stride + i % 8 * width);
+  for (int k = 0; k < Depth; ++k) {
+    const int address = first + (matrix.transposed ? k / 8 * stride + k % 8 * width : k * size);
+    row[k] = decoded(matrix.element, (unsigned char*)ms::shared_bytes(swizzled(address, width), size));
+  }
 }
 
 template <class Sum, int Depth> void multiply(const ms::Product& p, int thread) {
-  Sum a[2][Depth];
+  Sum a[2][Depth], b[Depth];
   for (int half = 0; half < 2; ++half)
-    for (int k = 0; k < Depth; ++k)
-      a[half][k] = p.a.descriptor ? element(p.a, thread / 32 * 16 + thread % 32 / 4 + half * 8, k) : p.rows[half][k % 16];
-  for (int column = 0; column < p.n / 4; ++column)
-    for (int k = 0; k < Depth; ++k) {
-      const Sum b = element(p.b, column / 2 * 8 + thread % 4 * 2 + column % 2, k);
-      for (int half = 0; half < 2; ++half) ((Sum*)p.d)[column / 2 * 4 + half * 2 + column % 2] += a[half][k] * b;
+    if (p.a.descriptor) read_row(p.a, thread / 32 * 16 + thread % 32 / 4 + half * 8, a[half]);
+    else std::copy_n(p.rows[half], 16, a[half]);
+  for (int column = 0; column < p.n / 4; ++column) {
+    read_row(p.b, column / 2 * 8 + thread % 4 * 2 + column % 2, b);
+    for (int half = 0; half < 2; ++half) {
+      Sum& sum = ((Sum*)p.d)[column / 2 * 4 + half * 2 + column % 2];
+      sum = std::inner_product(b, b + Depth, a[half], sum);
     }
+  }
 }
 
 // Its sums are cut to 14 bits.
@@ -188,21 +200,27 @@ void thread_main() {
   run.entry(run.arguments);
   if (!self().products.open.empty() || !self().products.committed.empty()) ms::fail("a thread ends with wgmma in flight");
   self().done = run.progressed = true;
+  yield();
+}
+
+// Runs the current thread until it yields.
+void resume() {
+  static std::unique_ptr<char[]> stacks[kMaxCluster];
+  if (_setjmp(run.scheduler)) return;
+  if (std::exchange(self().started, true)) _longjmp(self().context, 1);
+  if (!stacks[run.rank]) stacks[run.rank].reset(new char[kMaxThreads * kStackBytes]);
+  ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {&stacks[run.rank][threadIdx.x * kStackBytes], 0, kStackBytes}, start.uc_link = nullptr;
+  makecontext(&start, thread_main, 0);
+  setcontext(&start);
 }
 
 void run_cluster(int first, int size, int count, bool descending) {
-  static std::unique_ptr<char[]> stacks[kMaxCluster];
   run.cluster.clear(), run.cluster.resize(size), run.all = {};
   for (run.rank = 0; run.rank < size; ++run.rank) {
-    if (!stacks[run.rank]) stacks[run.rank].reset(new char[kMaxThreads * kStackBytes]);
     memset(shared_memory(), 0xff, run.shared_bytes);
     block().threads.resize(block().alive = count);
-    for (int t = 0; t < count; ++t) {
-      ucontext_t& context = block().threads[t].context;
-      getcontext(&context);
-      context.uc_stack = {&stacks[run.rank][t * kStackBytes], 0, kStackBytes}, context.uc_link = &run.scheduler;
-      makecontext(&context, thread_main, 0);
-    }
   }
   // One block runs until it is stuck, and then the next.
   for (int alive = size * count, turn = 0, stuck = 0; alive && !run.failure; ++turn) {
@@ -211,7 +229,7 @@ void run_cluster(int first, int size, int count, bool descending) {
       run.progressed = false;
       for (int t = 0; t < count && !run.failure; ++t) {
         threadIdx.x = descending ? count - 1 - t : t;
-        if (!self().done) swapcontext(&run.scheduler, &self().context), alive -= self().done, block().alive -= self().done;
+        if (!self().done) resume(), alive -= self().done, block().alive -= self().done;
       }
       if (run.progressed) stuck = 0;
     } while (run.progressed && !run.failure);
