@@ -22,7 +22,7 @@ from tests.random_workloads import swiglu
 from tests.space.test_permutations import sort
 from tests.space.test_recomputation import of_keys_and_values
 from tests.space.test_transposes import transpose
-from tests.support import AMPERE, CPU, HOPPER, assert_right, fault_of, run_on_cpu, valid_sample
+from tests.support import AMPERE, CPU, HOPPER, SCALE, assert_right, fault_of, run_on_cpu, valid_sample
 
 
 def difference_of_softmaxes():
@@ -158,7 +158,9 @@ def test_every_primitive_gives_the_same_source_in_a_new_process(db):
     sources, used = [], set()
     with Database(db) as database:
         for workload, target in product(VARIED, TARGETS):
-            for sketch in ms.sketches(workload, target, [transposed_operand, "default", "cublas"]):
+            for number, sketch in enumerate(ms.sketches(workload, target, [transposed_operand, "default", "cublas"])):
+                if number % max(6 // SCALE, 1) and used >= {instruction.primitive for instruction in sketch.trace}:
+                    continue
                 schedule = valid_sample(sketch, target)
                 database.add(workload, target, Record(schedule.trace, 1.0))
                 sources.append(generate(schedule.program(), target).listing)
