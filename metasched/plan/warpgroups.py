@@ -8,7 +8,7 @@ from metasched.hardware.resources import part_width, register_cap, shared_layout
 from metasched.hardware.target import MAX_CLUSTER, WARPGROUP_THREADS, Target
 from metasched.hardware.tma import Box, residual, tma_source
 from metasched.ir.expr import Expr, variables
-from metasched.ir.extent import at_most
+from metasched.ir.extent import at_most, is_fixed
 from metasched.plan.buffers import Staging, posts_of_rows, rings, shared_table, tile_elements
 from metasched.plan.occupancy import OVERHEAD_REGISTERS, Occupancy, check_plain_matrices, fitted
 from metasched.plan.traffic import MemberTraffic, Traffic
@@ -87,6 +87,8 @@ def _check_lag_and_turns(member: KernelTree, depths: Mapping[Loop, int], consume
             )
         if is_shared and options.lag and depths.get(loop, 0) < _LEAST_SHARED_DEPTH:
             raise Rejection("a ring with no slot to fill while two steps use theirs")
+        if inside and not is_fixed(inside[-1].extent):
+            raise Rejection("a lag or turns after a guest with a dynamic number of steps")
         # One consumer would keep the turn while it waits for a slot that the others free only in theirs.
         fits = all(at_most(x.extent, depths[x]) for x in inside)
         if options.ping_pong and consumers > 1 and not fits:

@@ -3,7 +3,7 @@ import pytest
 import metasched as ms
 from metasched.api.summary import summary
 from tests.space.test_chains import after_product, layer_norm
-from tests.support import CPU, HOPPER, sketch_named
+from tests.support import AMPERE, CPU, HOPPER, sketch_named
 
 
 def gemm(**keys):
@@ -27,7 +27,7 @@ def test_it_says_what_each_kernel_computes():
 @pytest.mark.parametrize(
     ("workload", "name", "target", "reason"),
     [
-        (gemm(), "plain", HOPPER, "the workload must have math=tf32"),
+        (gemm(), "plain", AMPERE, "the workload must have math=tf32"),
         (gemm(dtype="float16"), "plain", HOPPER, "this schedule uses the ordinary cores"),
         (gemm(dtype="float16"), "plain", CPU, "has none"),
         (ms.workload("softmax", m=8, n=64), "rows", HOPPER, "it is no sum of products"),

@@ -20,7 +20,7 @@ from tests.simulation import CARD, WORKLOAD, EchoBuilder, SimulatedRunner, make_
 from tests.support import CPU, descendants, is_running, stored
 
 MODELS = {"0": b"Big card", "1": b"Big card", "2": b"Small card"}
-ATTRIBUTES = {75: 8, 76: 6, 16: 2, 97: 99 * 1024, 39: 1536}
+ATTRIBUTES = {75: 8, 76: 6, 16: 2, 97: 99 * 1024, 39: 1536, 87: 64}
 
 
 def visible():

@@ -13,8 +13,9 @@ def test_decisions_move_only_to_sketches_that_ask_much_the_same():
     for _ in range(30):
         sketch, decisions = sampler.transplanted(parent.sketch, parent.decisions)
         reached.add(sketch.name)
-        assert decisions[:3] == parent.decisions[:3] and len(decisions) == len(sketch.trace.sampling)
-    assert reached == {"wgmma with TMA stores", "paired wgmma", "paired wgmma with TMA stores"}
+        same = 2 if "swapped" in sketch.name else 3  # such a tile has other widths to choose from
+        assert decisions[:same] == parent.decisions[:same] and len(decisions) == len(sketch.trace.sampling)
+    assert reached == {"paired wgmma", *(f"{kind}wgmma with TMA stores" for kind in ("", "paired ", "swapped "))}
 
 
 def test_a_sketch_that_remembers_its_first_decision_gives_what_its_trace_does():

@@ -82,6 +82,6 @@ def test_the_first_batch_has_the_winner_of_a_similar_workload(db):
         return {ms.Trace.from_json(text) for text in lab.measured}
 
     similar = ms.workload("gemm", m=1024, n=512, k=512)
-    run([earlier := make_task(ms.workload("gemm", m=512, n=512, k=512), evolve=True, seed=2)], 8, db=db)
+    run([earlier := make_task(ms.workload("gemm", m=512, n=512, k=512), evolve=True)], 8, db=db)
     expected = Sampler(ms.sketches(similar, CARD), CARD, 0).adopt(earlier.finalists[0].trace).trace
     assert expected in first_batch(db) - first_batch(None)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import assume, given, settings
 
 import metasched as ms
+from benchmarks.chain_definitions import linear, rounded
 from metasched.codegen import generate
 from metasched.export.variants import Variant
 from metasched.hardware.target import resolve_target
@@ -30,6 +31,16 @@ def random_candidate(rng, target, most_flops=1e8):
 def test_random_candidates(target, rng):
     assume(schedule := random_candidate(rng, target))
     assert_right_at_many_sizes(schedule, target, rng.random(), count=2)
+
+
+def test_whatever_is_planned_for_a_guest_with_a_dynamic_sum_can_be_lowered():
+    k = ms.Size("k", samples=[96])
+    x, up = ms.placeholder((64, k), "float16", "x"), ms.placeholder((256, k), "float16", "up")
+    down = ms.placeholder((32, 256), "float16", "down")
+    workload = ms.Workload([x, up, down], [linear(rounded(linear(x, up, "wide"), "float16", "inner"), down, "out")])
+    sketch = sketch_named(workload.instances[0], HOPPER, "nested wgmma")
+    for seed in range(4):
+        assert_right_at_many_sizes(sketch.sample(seed), HOPPER, seed, count=1)
 
 
 @pytest.mark.gpu

@@ -130,7 +130,7 @@ def test_math_is_part_of_the_key_and_of_the_text():
     workloads = [ms.workload("GMM:0", math=math) for math in ("ieee", "tf32", "3xtf32", "fast", "fast+tf32")]
     assert len({workload.key for workload in workloads}) == 5 and workloads[0].key == ms.workload("GMM:0").key
     assert ms.parse(ms.unparse(workloads[4])).math == ("tf32", "fast") and not ms.structural_equal(*workloads[:2])
-    assert not any("mma" in sketch.name for sketch in ms.sketches(workloads[3], "sm_90"))
+    assert not any("mma" in sketch.name for sketch in ms.sketches(workloads[3], "sm_86"))
     for math, message in ("tf23", "did you mean 'tf32'"), ("tf32+3xtf32", "contradicts itself"):
         with pytest.raises(ms.DefinitionError, match=message):
             ms.workload("GMM:0", math=math)
