@@ -1,5 +1,6 @@
 """Times kernels on this machine's CPU, beside NumPy."""
 
+import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +19,7 @@ from metasched.runtime.cpu import CpuExecutable
 from metasched.vendor.gemm import Gemm
 from metasched.vendor.product import VendorProduct
 
-_SAMPLE_US = 2000
+_SAMPLE_SECONDS = 0.005
 _GLANCE_SECONDS, _MOST_GLANCES = 0.02, 50
 
 
@@ -59,18 +60,19 @@ class Cpu(Device):
 
 
 def _contender(call: Callable[[], object]) -> Contender:
-    def timed(repeats: int) -> float:
+    def once() -> float:
         start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        return (time.perf_counter() - start) * 1e6 / repeats
+        call()
+        return (time.perf_counter() - start) * 1e6
 
-    def sample(rough_us: float) -> float:
-        if rough_us < _SAMPLE_US:  # then waking the threads would be a large part of it
-            call()
-        return timed(max(1, int(_SAMPLE_US / rough_us)))
+    def sample() -> float:
+        """Its first half wakes threads and fills caches. A rough time is no guide, since new threads stall."""
+        times, end = list[float](), time.perf_counter() + _SAMPLE_SECONDS
+        while not times or time.perf_counter() < end:
+            times.append(once())
+        return statistics.median(times[len(times) // 2 :])
 
-    return Contender(partial(timed, 1), lambda rough_us: partial(sample, rough_us))
+    return Contender(once, lambda _: sample)
 
 
 def _alone(measure: Callable[[], float]) -> Callable[[], float]:
