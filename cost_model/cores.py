@@ -8,7 +8,7 @@ from metasched.ir.stmt import SERIAL, VECTORIZED
 from metasched.plan.planner import KernelPlan
 from metasched.plan.traffic import Stride, Traffic
 
-_L1_BYTES, _L2_BYTES = 32 * 1024, 512 * 1024
+_LINE_BYTES, _L1_BYTES, _L2_BYTES = 64, 32 * 1024, 512 * 1024
 _L2_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 48, 18
 # Prefetchers keep more bytes in flight for several streams than for one, but cannot follow very many.
 _FAR_BYTES, _MOST_STREAMS, _LONE_STREAM, _UNPREFETCHED = 256, 32, 0.6, 3
@@ -42,7 +42,13 @@ def _crosses_lanes(operand: Traffic) -> bool:
 
 
 def _packing(tile: Traffic) -> float:
-    return 0.4 + 8 / tile.run + tile.fill_cost / 40 + _TRANSPOSED * _crosses_lanes(tile)
+    return 0.4 + 8 / tile.run + tile.fill_cost / 40 + (_transposing(tile) if _crosses_lanes(tile) else 0)
+
+
+def _transposing(tile: Traffic) -> float:
+    """A run goes down a column of its panel. Rows that are a large power of two apart share few of L1's sets."""
+    row_bytes = tile.itemsize * math.prod(x.extent for x in tile.walk if x.kind != SERIAL and x.nbytes)
+    return _TRANSPOSED * (2 if tile.run * max(row_bytes & -row_bytes, _LINE_BYTES) > _L1_BYTES else 1)
 
 
 def _streaming(operand: Traffic) -> float:

@@ -75,6 +75,8 @@ class _Vectorizer:
         match self.scalar.body:
             case (If(guard, body, ()),):
                 pass
+            case (Store(target, Op("select", (guard, value, _))),) if self.is_ragged(guard):
+                body = (Store(target, value),)
             case body:
                 guard = TRUE
         try:
@@ -206,6 +208,11 @@ class _Vectorizer:
             return rest is not None and rest.is_multiple_of(self.lanes)
 
         return self.is_settled(condition) and all(map(holds, flattened(condition, "and")))
+
+    def is_ragged(self, condition: Expr) -> bool:
+        """Whether it is a CPU's test of indices that may cut a vector, as at the edge of a padded tile."""
+        is_of_indices = self.is_settled(condition) and not accesses(condition)
+        return not self.target.is_gpu and is_of_indices and not self.is_uniform(condition)
 
     def undivided(self, form: Affine) -> Affine:
         """A form that is negative where this one is: `x // n + y` is so where `x + n * y` is."""

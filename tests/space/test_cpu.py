@@ -55,3 +55,17 @@ def test_whole_tiles_have_no_mask_and_long_sums_stay_accurate(layout, name):
     assert micro and not any(isinstance(x, If) for x in statements(micro[0].body))
     a, b = (np.full(tensor.shape, value, np.float32) for tensor, value in zip(workload.inputs, (0.1, 1.3)))
     np.testing.assert_allclose(ms.build(schedule, CPU)(a, b), ms.reference(workload, a, b), rtol=1e-5)
+
+
+def test_a_tile_that_sticks_out_is_packed_in_vectors_up_to_its_edge():
+    schedule = sketch_named(ms.workload("gemm", m=40, n=203, k=70), CPU, "packed tiles").sample(0)
+    lines = assert_right(schedule, CPU).text.splitlines()
+    assert any("MS_AT" in line and "B_local" in line and ", B + " in line for line in lines)
+
+
+@pytest.mark.parametrize("m", [48, 64, 128])
+def test_a_first_pick_transposes_into_panels_whose_rows_spread_over_the_cache(m):
+    workload, target = ms.workload("gemm", m=m, n=3000, k=3000, layout="nt"), Target("x86_64", 2, None, 0, 64, 32)
+    (plan,) = Sampler(ms.sketches(workload, target), target, 0).recognise(first_pick(workload, target, 0)).plan
+    *_, steps, vectors, lanes = plan.operands[1].tile_shape
+    assert vectors % 2 or steps * vectors * lanes * 4 <= 2**15
