@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import signal
@@ -10,6 +11,8 @@ from metasched.hardware.target import resolve_target
 
 # Tests share the cores, and threads that spin while they wait would take them from each other.
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
+# Each full collection walks all that PyTorch and earlier tests have left, and they would take a seventh of the time.
+gc.set_threshold(50_000)
 
 # Seeded, so that a failure repeats; not shrunk, since each example runs a compiler.
 settings.register_profile(

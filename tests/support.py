@@ -52,7 +52,11 @@ def categorical(*positions):
 
 
 def fault_of(workload, inputs, outputs):
-    return Checker(workload, inputs).fault([output.reshape(-1).view(np.uint8) for output in outputs])
+    return Checker(workload, inputs).fault(as_bytes(outputs))
+
+
+def as_bytes(arrays):
+    return [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays]
 
 
 def run_on_cpu(source, workload, inputs):
@@ -105,7 +109,7 @@ def hard_fault(workload, run):
     """`run` takes the inputs, and gives the outputs."""
     for each in Expected.of(workload).hard:
         outputs = run([np.resize(pattern, tensor.shape) for pattern, tensor in zip(each.patterns, workload.inputs)])
-        if fault := each.fault([np.ascontiguousarray(output).reshape(-1).view(np.uint8) for output in outputs]):
+        if fault := each.fault(as_bytes(outputs)):
             return fault
     return None
 
@@ -131,8 +135,9 @@ def assert_right(schedule, target, orders=ORDERS[:2]):
         results = [runner_of(schedule, target)(inputs)]
     else:
         results = [run_on_cpu(source, workload, inputs)]
+    checker = Checker(workload, inputs)
     for outputs in results:
-        fault = fault_of(workload, inputs, outputs)
+        fault = checker.fault(as_bytes(outputs))
         assert fault is None, f"{workload} on {target}: {fault}\n{schedule.trace}"
     return source
 

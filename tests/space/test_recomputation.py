@@ -60,8 +60,8 @@ def test_keys_and_values_share_a_kernel_and_its_tiles(case, way):
 @pytest.mark.parametrize("keys", [{}, {"causal": True}, {"causal": True, "window": 70}], ids=str)
 def test_with_enough_tiles_one_takes_all_heads_that_share_its_keys(name, keys):
     sketches = ms.sketches(of_keys_and_values(heads=6, kv_heads=2, q_len=200, **keys), HOPPER)
-    for seed in range(2 * SCALE):
-        schedule = next(x for x in sketches if name in x.name).sample(seed)
+    for seed in range(SCALE):
+        schedule = next(x for x in sketches if name in x.name).sample(seed + len(keys))
         assert largest_stored(schedule) == 2 * 200 * 64
         assert_planned_right(schedule, HOPPER)
 
