@@ -130,6 +130,12 @@ def linear_argmax(rows, width, columns, dtype="float16"):
     return ms.Workload([x, weight], [by_row(linear(x, weight, "product"), ms.argmax, "best")])
 
 
+def per_head(rows, width, columns, dtype="float16", heads=16):
+    """A product whose axes lie in another order in each tensor."""
+    x, weight = ms.placeholder((*rows, heads, width), dtype, "x"), ms.placeholder((width, heads, columns), dtype, "w")
+    return ms.Workload([x, weight], [rounded(ms.einsum("blhd,dhr->hblr", x, weight), dtype, "out")])
+
+
 def workload_of(words):
     """One of this file, as in `chain mlp rows=8x512 width=96 hidden=384`, or else one as on the command line.
 

@@ -5,6 +5,7 @@ python benchmarks/chains.py --only mlp,low_rank --seconds 15    # needs a GPU
 
 import argparse
 import statistics
+from functools import partial
 
 import chain_definitions as defined
 import torch
@@ -44,6 +45,11 @@ CHAINS = {
         lambda: defined.low_rank((4096,), 2048, 2048),
         lambda x, weight, down, up: F.linear(x, weight) + 2 * F.linear(F.linear(x, down), up),
     ),
+    "gate": (
+        lambda: defined.swiglu((2048,), 2048, 5632),
+        lambda x, up, gate: F.linear(x, up) * F.linear(x, gate).sigmoid(),
+    ),
+    "einsum": (lambda: defined.per_head((8, 512), 128, 256), partial(torch.einsum, "blhd,dhr->hblr")),
     "cross_entropy": (lambda: defined.linear_cross_entropy((4096,), 2048, 32000, "bfloat16"), cross_entropy),
 }
 

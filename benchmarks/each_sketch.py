@@ -22,7 +22,7 @@ from tests.random_workloads import swiglu
 
 # Each workload, and a pattern for the sketches that it stands for. In the first ones, blocks take several tiles.
 KINDS = {
-    "gemm m=2000 n=1536 k=256 dtype=float16 layout=nt epilogue=bias+add_residual": "(paired )?wgmma.*|mma tiles",
+    "gemm m=2000 n=1536 k=256 dtype=float16 layout=nt epilogue=bias+add_residual": "(swapped|paired|wgmma).*|mma tiles",
     "gemm m=1001 n=1003 k=131 dtype=bfloat16": "(repacked )?(paired )?wgmma with staged stores|repacked.*wgmma",
     "gemm m=1024 n=1024 k=131 dtype=bfloat16": "repacked.*TMA stores",
     "gemm m=512 n=512 k=2048 dtype=float16": "split.*(wgmma|mma).*",
@@ -30,12 +30,14 @@ KINDS = {
     "gemm m=2000 n=1536 k=256 dtype=int8 layout=nt": "paired wgmma with TMA stores",
     "scaled_gemm m=2000 n=1536 k=512 scales=row": "wgmma|paired wgmma with TMA stores",
     "conv2d n=8 h=30 w=30 c=64 k=64 kernel=3 padding=1 dtype=float16": "wgmma|paired wgmma with TMA stores",
+    "conv2d n=8 h=30 w=30 c=64 k=72 kernel=3 padding=1 dtype=float16": "halo.*",
+    "conv2d n=8 h=12 w=14 c=64 k=64 kernel=1 dtype=float16 layout=nchw": "(batched|channels-last) wgmma.*",
     "conv2d n=4 h=64 w=64 c=3 k=64 kernel=3 padding=1 dtype=float16": "widened.*",
     "conv2d n=4 h=64 w=64 c=3 k=63 kernel=3 padding=1 dtype=float16": "widened.*staged stores",
     "swiglu 1024": "joined.*",
     "swiglu 1001": "joined.*staged stores",
     "quantized_gemm m=8 n=1024 k=1024 group=128": "streamed.*",
-    "gemm m=100 n=96 k=1024 layout=nt": "(split )?(register tiles|outer products)|classic.*|plain",
+    "gemm m=100 n=96 k=1024 layout=nt": "(split )?(register tiles|outer products|mma tiles)|classic.*|plain",
     "softmax m=64 n=4096": "rows(, recomputed)?|rows alone, (rows|split rows, plain)",
     "NRM:0": "rows.*|split rows",
     "gemm m=1 n=256 k=4096": "split columns",

@@ -1,4 +1,4 @@
-"""How long things take to start: the import, `metasched list` on 100,000 rows, and many workloads with `trials=0`.
+"""How long things take to start: the import, a long list, a large database, and many workloads with `trials=0`.
 
 python benchmarks/start_up.py [--target cuda] [--workloads 100] [--only first-picks]
 """
@@ -16,9 +16,16 @@ import time
 from pathlib import Path
 
 import metasched as ms
+from metasched.database import Database
 
-ROWS = 100_000
+ROWS, RECORDS, WORKLOADS = 100_000, 1_000_000, 1000
 IMPORT = "import time; start = time.perf_counter(); import metasched; print(time.perf_counter() - start)"
+FIRST_LOAD = """
+import sys, time, metasched as ms
+workload, load, start = ms.workload("gemm", m=64, n=64, k=64), ms.load, time.perf_counter()  # imports come first
+load(workload, "cpu", sys.argv[1])
+print(time.perf_counter() - start)
+"""
 
 
 def sizes(rng, keys, least, most):
@@ -35,9 +42,26 @@ def convolutions(rng):
     return "".join(json.dumps(sizes(rng, "nhw", 4, 64) | sizes(rng, "ck", 1, 512) | fixed) + "\n" for _ in range(ROWS))
 
 
+def median_seconds(*script):
+    return statistics.median(float(subprocess.check_output([sys.executable, "-c", *script])) for _ in range(9))
+
+
 def time_import(arguments, folder):
-    imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(9)]
-    print(f"import metasched: median {statistics.median(imports):.2f} s")
+    print(f"import metasched: median {median_seconds(IMPORT):.2f} s")
+
+
+def time_load(arguments, folder):
+    """All but a few of the records are made up."""
+    ms.tune(ms.workload("gemm", m=64, n=64, k=64), "cpu", trials=4, db=(path := folder / "large.db"))
+    with Database(path) as database, database.transaction():
+        rows = dict(database.rows())
+        for number in range(RECORDS):
+            row = rows["measurements"] | {"workload": f"{number % WORKLOADS:064}"}
+            database.put("measurements", row | {"trace": row["trace"] + str(number)})
+        for number in range(WORKLOADS):
+            database.put("winners", rows["winners"] | {"workload": f"{number:064}"})
+    print(f"{RECORDS:,} records of {WORKLOADS:,} workloads: {path.stat().st_size / 1e9:.2f} GB")
+    print(f"the first ms.load of a process: median {median_seconds(FIRST_LOAD, path) * 1000:.1f} ms")
 
 
 def time_list(arguments, folder):
@@ -85,7 +109,7 @@ def time_first_picks(arguments, folder):
         print(f"build of the same: {building:.1f} s, so tuning takes {tuning / building:.1f} times as long")
 
 
-PARTS = {"first-picks": time_first_picks, "import": time_import, "list": time_list}
+PARTS = {"first-picks": time_first_picks, "import": time_import, "list": time_list, "load": time_load}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

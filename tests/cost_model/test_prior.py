@@ -60,6 +60,7 @@ def test_no_recorded_workload_is_one_that_is_benchmarked():
     folder = Path(recordings.FOLDER).parent
     tables = [*folder.glob("suite/*.csv"), folder / "other_shapes.csv", folder / "attention.csv"]
     benchmarked = {each.workload.key for each in read_workloads(list(map(str, tables)))}
+    benchmarked |= {workload_of(words).key for words in (folder / "unseen.txt").read_text().splitlines()}
     recorded = {workload_of(each.workload).key for each in recordings.read()}
     assert len(benchmarked) > 40 and len(recorded) >= 100 and recorded.isdisjoint(benchmarked)
 
