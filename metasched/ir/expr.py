@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import chain
+from operator import is_
 from typing import NamedTuple
 
 import numpy as np
@@ -318,7 +320,7 @@ def walk(expr: Expr) -> Iterator[Expr]:
     while pending:
         node = pending.pop()
         yield node
-        pending.extend(reversed(node.children))
+        pending += node.children[::-1]
 
 
 def depth(expr: Expr) -> int:
@@ -330,7 +332,16 @@ def depth(expr: Expr) -> int:
 
 def variables(*exprs: Expr) -> list[Var]:
     """The distinct variables, in order of appearance."""
-    return list(dict.fromkeys(node for expr in exprs for node in walk(expr) if isinstance(node, Var)))
+    return list(dict.fromkeys(chain.from_iterable(map(_variables, exprs))))
+
+
+def _variables(expr: Expr) -> tuple[Var, ...]:
+    """An operation keeps them, as it does its hash."""
+    if not isinstance(expr, Op):
+        return (expr,) if isinstance(expr, Var) else tuple(variables(*expr.children)) if expr.children else ()
+    if (known := expr.__dict__.get("_variables")) is None:
+        known = expr.__dict__["_variables"] = tuple(variables(*expr.args))
+    return known
 
 
 def accesses(expr: Expr) -> list[Access]:
@@ -339,11 +350,13 @@ def accesses(expr: Expr) -> list[Access]:
 
 
 def map_children(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """A node whose children stay is kept, with what is known of it."""
+    if not (before := expr.children) or all(map(is_, after := tuple(map(change, before)), before)):
+        return expr
     if isinstance(expr, Op):
-        return Op(expr.name, tuple(map(change, expr.args)), expr.dtype, expr.lanes)
-    if isinstance(expr, Access):
-        return Access(expr.buffer, tuple(map(change, expr.indices)))
-    return expr
+        return Op(expr.name, after, expr.dtype, expr.lanes)
+    assert isinstance(expr, Access)
+    return Access(expr.buffer, after)
 
 
 def rewrite(expr: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
