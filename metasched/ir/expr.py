@@ -337,8 +337,10 @@ def variables(*exprs: Expr) -> list[Var]:
 
 def _variables(expr: Expr) -> tuple[Var, ...]:
     """An operation keeps them, as it does its hash."""
+    if isinstance(expr, Access):
+        return tuple(variables(*expr.indices))
     if not isinstance(expr, Op):
-        return (expr,) if isinstance(expr, Var) else tuple(variables(*expr.children)) if expr.children else ()
+        return (expr,) if isinstance(expr, Var) else ()
     if (known := expr.__dict__.get("_variables")) is None:
         known = expr.__dict__["_variables"] = tuple(variables(*expr.args))
     return known

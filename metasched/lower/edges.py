@@ -36,13 +36,13 @@ def _repeats(loops: list[For], update: Store) -> bool:
 
 def _peeled(loops: list[For], tests: list[Expr], update: Store) -> Body:
     """A test is decided at the outermost serial loop that it depends on, or else before them all."""
-    masked, last = inside(loops, (If(all_of(tests), (update,)),)), {x.var: x.extent - 1 for x in loops}
+    guarded, last = (If(all_of(tests), (update,)),), {x.var: x.extent - 1 for x in loops}
     rising, serial = [x for x in tests if _is_bound(x, loops)], {x.var for x in loops if x.kind == SERIAL}
     if not rising:
-        return masked if tests else inside(loops, (update,))
+        return inside(loops, guarded if tests else (update,))
     if steady := [x for x in rising if serial.isdisjoint(variables(x))]:
         whole = _peeled(loops, [x for x in tests if x not in steady], update)
-        return (If(substitute(all_of(steady), last), whole, masked),)
+        return (If(substitute(all_of(steady), last), whole, inside(loops, guarded)),)
     outer, *inner = loops
     own = [x for x in rising if outer.kind == SERIAL and outer.var in variables(x)]
     whole_tiles = replace(outer, body=_peeled(inner, [x for x in tests if x not in own], update))
@@ -54,7 +54,7 @@ def _peeled(loops: list[For], tests: list[Expr], update: Store) -> Body:
         at_first = substitute(room, {**last, outer.var: Const(0)}) - 1
         count = op("min", count, at_first // -affine(room).terms[outer.var] + 1)
     count, step = simplify(op("max", count, 0), Ranges()), Var(outer.var.name)
-    edge = substitute_body(inside(inner, (If(all_of(tests), (update,)),)), {outer.var: count + step})
+    edge = substitute_body(inside(inner, guarded), {outer.var: count + step})
     return replace(whole_tiles, extent=count), For(step, outer.extent - count, edge)
 
 

@@ -225,10 +225,8 @@ class _SpecializedLoop:
         products, channel = inner.ring.work, channels.accumulators(pending=1)
         freeing = inner._freeing_last(self.loop.var + loop.var), If(op("eq", loop.var, 0), (self._freeing_last(),))
         step = inner._each_step(*inner.channel.wait, *channel.filled(*products), *channel.wait, *freeing)
-        steps, ends = (
-            self._in_turn(self._each_step(*self.channel.wait, step)),
-            {x.var: x.extent - 1 for x in (self.loop, loop)},
-        )
+        steps = self._in_turn(self._each_step(*self.channel.wait, step))
+        ends = {x.var: x.extent - 1 for x in (self.loop, loop)}
         last = (x for each in (inner, self) for x in each._at(substitute(each.step, ends)).release)
         done = *channels.accumulators(pending=0).wait, *pins(products), *last
         return self.filled(after=inner.filled()), (*pins(products), *steps, *done)
