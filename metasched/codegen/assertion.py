@@ -1,6 +1,7 @@
 """The launch that fails unless a flag says that all indices were in range."""
 
 from metasched.codegen.c import routine_name
+from metasched.codegen.cuda import HEADERS
 from metasched.codegen.printer import header
 from metasched.codegen.source import HOST, Launch, Source
 from metasched.hardware.target import Target
@@ -19,8 +20,7 @@ def assertion(target: Target) -> Source:
         text = f"{header('threads.h')}const char* {routine_name(launch)}({parameters}) {{ {body} }}\n"
         return Source(HOST, text, (launch,), ())
     lines = [
-        header("scalars.cuh"),
-        header("ptx.cuh"),
+        *map(header, HEADERS),
         'extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, size_t);',
         f'extern "C" __global__ void __launch_bounds__(1) {_NAME}(',
         "    MS_GLOBAL(const bool) holds) {",

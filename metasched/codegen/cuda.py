@@ -1,4 +1,4 @@
-"""Prints CUDA. Each hardware instruction is a call to its wrapper in `ptx.cuh`."""
+"""Prints CUDA. Each hardware instruction is a call to its wrapper in one of `HEADERS`."""
 
 import math
 from collections.abc import Collection
@@ -38,6 +38,7 @@ from metasched.vendor.calls import LibraryCall, library_call
 from metasched.vendor.instantiation import instantiation
 from metasched.vendor.loops import library_block
 
+HEADERS = "scalars.cuh", "math.cuh", "ptx.cuh", "mma.cuh", "hopper.cuh"
 _TMA_TENSOR = {"tma_load": 2, "tma_stream": 2, "tma_load_patches": 2, "tma_store": 1}  # what coordinates follow
 _TMA_SIZES = "shape", "box", "pixels", "stride", "start"
 
@@ -64,7 +65,7 @@ class _CudaPrinter(Printer):
         calls = (call for kernel in kernels_of(self.program) for call in _calls(kernel.body, *WARPGROUP_INSTRUCTIONS))
         wgmmas = dict.fromkeys(map(_wgmma_wrapper, calls))
         # With MS_TWIN, an emulator supplies the same names and runs the kernels on a CPU.
-        lines = ["#ifndef MS_TWIN", header("scalars.cuh"), header("ptx.cuh"), *wgmmas, "#endif  // MS_TWIN"]
+        lines = ["#ifndef MS_TWIN", *map(header, HEADERS), *wgmmas, "#endif  // MS_TWIN"]
         return "\n".join([*lines, NARROW_INDICES] if self.largest_index else lines)
 
     def kernel(self, call: KernelCall, launch: Launch) -> tuple[list[str], Launch]:

@@ -1,4 +1,4 @@
-// The CPU twin of metasched/codegen/scalars.cuh and ptx.cuh: the same names, written from the PTX manual, so that emitted
+// The CPU twin of the .cuh headers of metasched/codegen: the same names, written from the PTX manual, so that emitted
 // kernels compile with a C++ compiler and run under the checks of twin.cc.
 #pragma once
 #define MS_TWIN
