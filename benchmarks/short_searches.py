@@ -2,7 +2,8 @@
 
 python benchmarks/short_searches.py --only gemm,attention    # needs a GPU
 
-Each search starts from nothing, the shortest first. The three winners are then timed in turns.
+Each search starts from nothing. The short one is first, so that it finds no kernel compiled.
+The three winners are then timed in turns.
 """
 
 import argparse
@@ -18,10 +19,10 @@ UNSEEN = Path(__file__).with_name("unseen.txt").read_text().splitlines()
 
 
 def shares(words, options):
-    workload, budgets = workload_of(words), [{"trials": 0}, {"seconds": options.short}, {"seconds": options.long}]
+    workload, budgets = workload_of(words), [{"seconds": options.short}, {"trials": 0}, {"seconds": options.long}]
     kernels = [ms.tune(workload, "cuda", db=None, origins=["generated"], **budget) for budget in budgets]
     sets = input_sets(workload)
-    pick, short, long = race({str(n): (kernel, sets) for n, kernel in enumerate(kernels)}).values()
+    short, pick, long = race({str(n): (kernel, sets) for n, kernel in enumerate(kernels)}).values()
     print(f"{long:8.1f} µs; first pick {long / pick:.3f}; short search {long / short:.3f}  {words}", flush=True)
     return long / pick, long / short
 

@@ -21,9 +21,10 @@ class Rejection(ScheduleError):
 
     kernel: int = 0  # how many kernels come before the one that does not fit
 
-    def __init__(self, reason: str, detail: str = "") -> None:
+    def __init__(self, reason: str, detail: str = "", room: float = 1) -> None:
+        """`room` is the share of its shared memory that there is room for."""
         super().__init__(f"{reason}: {detail}" if detail else reason)
-        self.reason = reason
+        self.reason, self.room = reason, room
 
 
 class Mismatch(ScheduleError):

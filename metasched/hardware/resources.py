@@ -93,6 +93,11 @@ def split_registers(consumers: int, resident: int, producer_computes: bool, has_
     return RegisterSplit(each - gain * consumers, each + gain)
 
 
+def shared_bytes_of_each(resident: int, target: Target) -> int:
+    """The most that a block can have, if `resident` share an SM."""
+    return (target.shared_bytes + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
+
+
 def resident_blocks(threads: int, registers: int, shared_bytes: int, target: Target) -> int:
     whole_warps = round_up(threads, WARP)
     return min(

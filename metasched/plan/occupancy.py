@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from metasched.errors import Rejection, ScheduleError
 from metasched.hardware.atoms import STAGING, WIDE_MMA
-from metasched.hardware.resources import register_cap, resident_blocks, shared_layout
+from metasched.hardware.resources import register_cap, resident_blocks, shared_bytes_of_each, shared_layout
 from metasched.hardware.target import MAX_THREADS, WARP, Target
 from metasched.plan.buffers import shared_table
 from metasched.plan.traffic import MemberTraffic, Traffic
@@ -101,10 +101,10 @@ def check_plain_matrices(kernel: KernelTree, operands: tuple[Traffic, ...], axes
 def fitted(launch: Occupancy, allocated_registers: int, options: LoopOptions, target: Target) -> Occupancy:
     if launch.threads > MAX_THREADS:
         raise Rejection("too many threads", f"{launch.threads:,}")
-    if launch.shared_bytes > target.shared_bytes:
-        raise Rejection("too much shared memory", f"{launch.shared_bytes:,} of {target.shared_bytes:,} bytes")
-    resident = resident_blocks(launch.threads, max(allocated_registers, 1), launch.shared_bytes, target)
-    wanted = options.blocks_per_sm
+    wanted, taken = options.blocks_per_sm, launch.shared_bytes
+    if taken > (most := shared_bytes_of_each(max(wanted, 1), target)):
+        raise Rejection("too much shared memory", f"{taken:,} of {most:,} bytes", room=most / taken)
+    resident = resident_blocks(launch.threads, max(allocated_registers, 1), taken, target)
     if resident < max(wanted, 1):
         raise Rejection("too many blocks for one SM", f"{resident} fit")
     return launch._replace(resident=wanted or resident, persistent=bool(wanted))

@@ -5,7 +5,7 @@ Tight limits would otherwise reject nearly all draws, and a search would take th
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
@@ -61,6 +61,19 @@ class Group:
             for question, value in zip(self.questions, rows[rng.randrange(len(rows))].tolist()):
                 values[question.position] = value
 
+    def combinations(self, values: list[Any], depths: Collection[int]) -> list[list[Any]]:
+        """Every way to choose the tile that one of its limits is about, with `depths` as great as they may be.
+
+        That is the limit with the most choices, of those that no depth enters. Other decisions stay as they are.
+        """
+        tiles = (x.questions for x in self.limits if not any(each.position in depths for each in x.questions))
+        free = max(tiles, key=_ways, default=set())
+        kept = [n for n, x in enumerate(self.questions) if x not in free and x.position not in depths]
+        rows = self._allowed[(self._allowed[:, kept] == [values[self.questions[n].position] for n in kept]).all(1)]
+        ways = (dict(zip(self.questions, row)) for row in rows.tolist())  # in rising order, so the deepest is last
+        deepest = {tuple(way[x] for x in free): {x.position: value for x, value in way.items()} for way in ways}
+        return [[way.get(position, value) for position, value in enumerate(values)] for way in deepest.values()]
+
     def mended(self, values: list[Any]) -> list[list[Any]]:
         """The ways to keep its limits by moving at most two decisions to a neighbour, and none without need."""
         steps = self._allowed - [values[question.position] for question in self.questions]
@@ -84,4 +97,8 @@ def groups_of(trace: Trace) -> list[Group]:
             tied = [group for group in groups if not limit.questions.isdisjoint(group.questions)]
             groups = [group for group in groups if group not in tied]
             groups.append(Group([*(other for group in tied for other in group.limits), limit]))
-    return [x for x in groups if math.prod(len(question.candidates) for question in x.questions) <= _MOST_COMBINATIONS]
+    return [x for x in groups if _ways(x.questions) <= _MOST_COMBINATIONS]
+
+
+def _ways(questions: Iterable[_Question]) -> int:
+    return math.prod(len(question.candidates) for question in questions)

@@ -12,7 +12,7 @@ from metasched.errors import ArgumentError, Rejection, ScheduleError
 from metasched.hardware.target import Target
 from metasched.schedule.constraints import Group, groups_of
 from metasched.schedule.recorder import Decision
-from metasched.schedule.sampling import CATEGORICAL
+from metasched.schedule.sampling import CATEGORICAL, PERFECT_TILE
 from metasched.schedule.schedule import Schedule
 from metasched.schedule.trace import Handles, Trace
 
@@ -114,6 +114,30 @@ class Sketch:
         for group in self._constrained:
             ways = [mended for way in ways for mended in group.mended(way)]
         return [list(zip(kinds, way)) for way in ways]
+
+    def shallower(self, decisions: Sequence[Decision], error: ScheduleError) -> list[Decision] | None:
+        """If a kernel lacked shared memory, the same with its deepest ring cut down in proportion."""
+        if not isinstance(error, Rejection) or error.room >= 1:
+            return None
+        others = {n for part in self.parts if part.kernel != error.kernel for n in part.decisions}
+        rings = [(depths[decisions[n][1]], n) for n, depths in self._depths.items() if n not in others]
+        for depth, n in sorted(rings, reverse=True):
+            if fewer := [each for each in self._depths[n] if each <= depth * error.room]:
+                return [*decisions[:n], (CATEGORICAL, self._depths[n].index(max(fewer))), *decisions[n + 1 :]]
+        return None
+
+    def retiled(self, decisions: Sequence[Decision]) -> list[list[Decision]]:
+        """These decisions with every tile that the constraints allow, and with rings as deep as those allow."""
+        kinds = [kind for kind, _ in decisions]
+        values = [(None, *value[1:]) if kind == PERFECT_TILE else value for kind, value in decisions]
+        return [list(zip(kinds, way)) for x in self._constrained for way in x.combinations(values, self._depths)]
+
+    @cached_property
+    def _depths(self) -> dict[int, Sequence[int]]:
+        """The candidates of each decision that is a pipeline's depth, by its position."""
+        depths = [each.argument(1, "depth") for each in self.trace if each.primitive == "pipeline"]
+        asked = ((n, x.argument(0, "candidates")) for n, x in enumerate(self.trace.sampling) if x.results in depths)
+        return {n: candidates for n, candidates in asked if all(type(each) is int for each in candidates)}
 
     @cached_property
     def _constrained(self) -> list[Group]:

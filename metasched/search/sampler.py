@@ -45,7 +45,8 @@ class Sampler:
         self._fitting: dict[Sketch, list[Decision]] = {}  # what the next random draw keeps of the last
         self._outcomes: OrderedDict[tuple[Sketch, str], Candidate | None] = OrderedDict()
 
-    def candidate(self, sketch: Sketch, decisions: Sequence[Decision] = ()) -> Candidate | None:
+    def candidate(self, sketch: Sketch, decisions: Sequence[Decision] = (), is_drawn: bool = False) -> Candidate | None:
+        """Decisions that are left open are drawn. Rings that are too deep for shared memory are made to fit."""
         if (key := (sketch, repr(decisions))) not in self._outcomes:
             self.replays += 1
             try:
@@ -54,7 +55,7 @@ class Sampler:
                 self._count(error)
                 return None
             if (key := (sketch, repr(schedule.decisions))) not in self._outcomes:
-                self._outcomes[key] = self._planned(sketch, schedule, is_random=not decisions)
+                self._outcomes[key] = self._planned(sketch, schedule, is_random=is_drawn or not decisions)
         self._outcomes.move_to_end(key)
         if len(self._outcomes) > _REMEMBERED:
             self._outcomes.popitem(last=False)
@@ -64,6 +65,8 @@ class Sampler:
         try:
             return Candidate(sketch, schedule.decisions, schedule.plan(self.target))
         except ScheduleError as error:
+            if shallower := sketch.shallower(schedule.decisions, error):
+                return self.candidate(sketch, shallower, is_random)
             self._count(error)
             if is_random:
                 self._fitting[sketch] = sketch.fitting(schedule.decisions, error)
@@ -114,6 +117,10 @@ class Sampler:
         for values in winners:
             if graft := nearest_decisions(part.of(sketch.trace.sampling), values):
                 yield from self._mended(sketch, part.grafted(decisions, graft))
+
+    def retiled(self, candidate: Candidate) -> Iterator[Candidate]:
+        sketch, decisions, _ = candidate
+        return filter(None, (self.candidate(sketch, each) for each in sketch.retiled(decisions)))
 
     def _mended(self, sketch: Sketch, decisions: Sequence[Decision]) -> Iterator[Candidate]:
         return filter(None, (self.candidate(sketch, each) for each in sketch.mended(decisions)))

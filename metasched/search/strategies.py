@@ -17,7 +17,7 @@ from metasched.search.sampler import Sampler
 from metasched.search.transfer import Values
 
 _POPULATION, _BREEDERS, _GENERATIONS, _CHILDREN = 128, 48, 3, 128
-_FIRST_IMMIGRANTS, _IMMIGRANTS, _ELITES, _FIRST_GENERATIONS = 256, 64, 16, 8
+_FIRST_IMMIGRANTS, _IMMIGRANTS, _ELITES, _FIRST_GENERATIONS = 256, 64, 16, 7
 _REPLAYS_PER_ARRIVAL = 2  # few draws fit in all of several kernels, and breeding finds those sooner
 _SCOUTS_SHARE, _PROMISING, _RIVALLING = 0.25, 3, 1.25  # times slower than the favourite
 # The share of a batch that is not the model's pick grows with the trials since the best last improved.
@@ -34,7 +34,8 @@ _SMALL = 16  # times fewer points than the largest kernel has
 _SUGGESTED_SHARE = 0.25  # of the first batch, at most
 _MOST_ALIKE = 4  # of a family: among the breeders, and among the model's picks that await their times
 # A first pick goes in rounds: so many of the best sketches each get so many random newcomers, and so many children.
-_PICK_ROUNDS = ((4, 4, 8), (3, 3, 16), (3, 0, 16), *[(2, 0, 28)] * 5, *[(1, 0, 48)] * 5)
+_PICK_ROUNDS = ((4, 4, 8), (3, 3, 16), (3, 0, 16), *[(2, 0, 28)] * 4, *[(1, 0, 48)] * 4)
+_RETILED, _RETILING_ROUND = 2, 3  # sketches, once their other decisions have had so many rounds to settle
 _PICK_SCOUTS, _PICK_BREEDERS, _PICK_ALIKE = 2, 8, 2  # of each sketch
 
 Scored = list[tuple[float, Candidate]]
@@ -112,7 +113,8 @@ class Evolution:
         elites = [candidate for _, candidate in heapq.nsmallest(_ELITES, timed, key=lambda pair: pair[0])]
         self._tried = {(each.sketch, repr(each.decisions)) for each in elites + [each for _, each in scored]}
         neighbours: list[Candidate] = []
-        for _ in range(_GENERATIONS if settled else _FIRST_GENERATIONS):
+        for generation in range(_GENERATIONS if settled else _FIRST_GENERATIONS):
+            scored = self._with_all_tiles(scored, known) if generation == _RETILING_ROUND else scored
             fittest = list(islice(_varied(candidate for _, candidate in scored), _BREEDERS))
             near = self._children(elites, _CHILDREN // 3, known)
             neighbours += near
@@ -129,7 +131,7 @@ class Evolution:
             self._sampler.taken.add(plan)
         rest = [candidate for candidate in ranked if candidate.plan not in self._sampler.taken]
         # Once random draws have dried up, what is dropped here could not be found again.
-        self._population = rest[:_POPULATION] if arrivals else rest
+        self._population = list(islice(_varied(rest), _POPULATION)) if arrivals else rest
         return batch
 
     def favourite(self, hints: Iterable[Candidate] = ()) -> Candidate | None:
@@ -138,7 +140,8 @@ class Evolution:
         known = set(first)
         scouts = [each for sketch in sampler.sketches for each in sampler.draws(sketch, _PICK_SCOUTS, known)]
         scored = self._with_winners(self._scored([*first.values(), *scouts]), known)
-        for survivors, newcomers, children in _PICK_ROUNDS:
+        for number, (survivors, newcomers, children) in enumerate(_PICK_ROUNDS):
+            scored = self._with_all_tiles(scored, known) if number == _RETILING_ROUND else scored
             promising = dict.fromkeys(each.sketch for time, each in scored if time <= _PROMISING * scored[0][0])
             new = []
             for sketch in islice(promising, survivors):
@@ -160,6 +163,14 @@ class Evolution:
                 known.update(each.plan for _, each in new)
                 best = min([best, *new], key=lambda pair: pair[0])
         return sorted((pair for pair in found if pair[1].plan not in self._sampler.taken), key=lambda pair: pair[0])
+
+    def _with_all_tiles(self, scored: Scored, known: set[Plan]) -> Scored:
+        """The few tiles that fill all SMs evenly lie far apart, so breeding misses them. The leaders try every one."""
+        leaders = [each for time, each in _best_of_each(scored)[:_RETILED] if time <= _RIVALLING * scored[0][0]]
+        tried = {x.plan: x for each in leaders for x in self._sampler.retiled(each)}
+        new = [each for plan, each in tried.items() if plan not in known and plan not in self._sampler.taken]
+        known.update(tried)
+        return sorted(scored + self._scored(new), key=lambda pair: pair[0])
 
     def _retrain(self, coming: int) -> None:
         """Until the model is ready to learn, the search goes on with what it knows."""

@@ -1,8 +1,12 @@
 from itertools import islice
 
+import pytest
+
 import metasched as ms
 from benchmarks.chain_definitions import workload_of
+from metasched.hardware.target import resolve_target
 from metasched.search.sampler import Sampler
+from metasched.search.transfer import nearest_decisions
 from tests.support import HOPPER, sketch_named
 
 
@@ -52,3 +56,26 @@ def test_replays_share_the_definitions_of_later_kernels():
     sketch = sketch_named(workload_of("chain mlp rows=512 width=64 hidden=128"), HOPPER, "wgmma, wgmma")
     one, other = ([kernel.root.definition for kernel in sketch.sample(seed).kernels()] for seed in (0, 1))
     assert len(one) == 2 and one == other
+
+
+def hopper_product(m, n, name):
+    target = resolve_target("sm_90")
+    sketch = sketch_named(ms.workload("gemm", m=m, n=n, k=4096, dtype="bfloat16", layout="nt"), target, name)
+    return Sampler([sketch], target, 0), sketch
+
+
+@pytest.mark.parametrize(("blocks", "depth"), [(1, 7), (2, 3)])
+def test_a_ring_that_is_too_deep_gets_the_most_slots_that_fit(blocks, depth):
+    sampler, sketch = hopper_product(4096, 4096, "wgmma")
+    too_deep = nearest_decisions(sketch.trace.sampling, [1, 2, 112, 4, (8,), 13, blocks])
+    (kernel,) = sampler.candidate(sketch, too_deep).plan
+    assert [(x.tile_shape, x.depth) for x in kernel.operands] == [((128, 64), depth), ((112, 64), depth)]
+    assert not sampler.rejections
+
+
+def test_a_candidate_is_tried_with_every_tile_and_keeps_its_other_decisions():
+    sampler, sketch = hopper_product(4096, 4096, "wgmma")
+    parent = sampler.candidate(sketch, nearest_decisions(sketch.trace.sampling, [1, 1, 64, 4, (8,), 2, 1]))
+    depths = {tuple(x.tile_shape for x in plan[0].operands): plan[0].depth for *_, plan in sampler.retiled(parent)}
+    assert (depths[(192, 64), (176, 64)], depths[(64, 64), (16, 64)]) == (4, 13)
+    assert len(depths) > 50 and {tile[1] for tiles in depths for tile in tiles} == {64}

@@ -1,7 +1,9 @@
 from collections import Counter
 
 import metasched as ms
+from metasched.api.request import first_pick
 from metasched.cost_model import XGBoostModel
+from metasched.hardware.target import resolve_target
 from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution, _family
 from tests.support import HOPPER, sketch_named
@@ -98,3 +100,13 @@ def test_each_kernel_of_several_can_take_the_decisions_of_a_winner():
         return Needle().predict([search.favourite().plan])
 
     assert best([[3, 1, 176, 2, (1,), 3, 1]]) == [1] != best([])
+
+
+def test_a_first_pick_finds_the_one_tile_that_fills_the_gpu_in_a_single_wave():
+    workload, target = (
+        ms.workload("gemm", m=700, n=6144, k=4096, dtype="bfloat16", layout="nt"),
+        resolve_target("sm_90"),
+    )
+    for seed in range(2):
+        first_pick(workload, target, seed).apply(schedule := ms.Schedule(workload))
+        assert [kernel.tasks for kernel in schedule.plan(target)] == [128]
