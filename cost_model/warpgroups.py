@@ -14,6 +14,7 @@ _LINE_BYTES, _SHORT_ROW_COST, _MULTICAST_GAIN = 128, 0.7, 0.33
 _GATHER_INSTRUCTION, _PROMOTION, _RUN_LATENCY = 2, 1.5, 100
 # For each accumulator of a thread, and each warpgroup of its team.
 _DIRECT_STORE, _STAGED_STORE, _TMA_STORE, _NARROW_PANELS, _INSTRUCTION, _DIRECT_READ = 39, 20, 2, 20, 4, 32
+_ALONG_ROWS = 1.5  # in place of _INSTRUCTION where rows are reduced: much of that work is done once for a row
 _STAGED_PART, _HOLD_UP = 160, 0.4
 _DRAIN = 150  # at each step of a guest, for the waits that empty the tensor cores
 _MOVES = 2  # for each result of a guest: to clear or to load it, and to hand it on
@@ -123,4 +124,5 @@ def _finish(kernel: KernelPlan) -> float:
     if launch.stores_by_tma and not kernel.is_swapped and kernel.atom[1] // launch.staged_parts % 32:
         storing += _NARROW_PANELS
     reading = 0 if launch.prefetches else _DIRECT_READ * kernel.epilogue_bytes / kernel.result_bytes
-    return (storing + reading) * kernel.stored_share + _INSTRUCTION * kernel.epilogue_instructions
+    computing = (_ALONG_ROWS if kernel.row_reductions else _INSTRUCTION) * kernel.epilogue_instructions
+    return (storing + reading) * kernel.stored_share + computing
