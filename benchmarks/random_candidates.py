@@ -1,0 +1,102 @@
+"""Checks random candidates of random workloads of every kind, as a search checks a winner: on hard inputs too.
+
+python benchmarks/random_candidates.py --count 5000
+
+The workloads are those of the tests. On a GPU, half are planned for four SMs, so that blocks take many tiles.
+"""
+
+import argparse
+import itertools
+import random
+import sys
+from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+
+import metasched as ms
+from metasched.codegen import generate
+from metasched.codegen.compilers import compile_source
+from metasched.hardware.target import resolve_target
+from metasched.runners.measurer import make_measurer
+from metasched.search.interfaces import Failure
+from metasched.search.sampler import Sampler
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests import random_chains, random_effects, random_lookups, random_sizes
+from tests import random_workloads as simple
+
+MOST_FLOPS, EACH_WORKLOAD = 1e9, 10
+
+
+def one_of(*draws):
+    return lambda rng: rng.choice(draws)(rng)
+
+
+def gradient(rng):
+    forward = one_of(simple.definition, simple.normalisation, simple.conv2d, random_chains.random_attention)(rng)
+    has_floats = all(any(x.dtype.is_float for x in side) for side in (forward.inputs, forward.outputs))
+    return ms.gradient(forward) if has_floats else None
+
+
+KINDS = {
+    "products": one_of(simple.gemm, simple.tensor_product, partial(simple.warpgroup_product, most=600)),
+    "quantised products": one_of(simple.quantized_gemm, partial(simple.float8_product, most=600)),
+    "convolutions": one_of(simple.conv2d, simple.many_channels, simple.conv_gradient),
+    "reductions": one_of(simple.normalisation, simple.operator, simple.definition),
+    "chains": one_of(random_chains.random_chain, random_chains.random_tangle),
+    "attention": random_chains.random_attention,
+    "experts and pages": one_of(*random_lookups.KINDS),
+    "scans and scatters": lambda rng: one_of(*random_effects.KINDS)(rng)[0],
+    "dynamic sizes": one_of(*random_sizes.KINDS.values()),
+    "gradients": gradient,
+}
+
+
+def checked(target_name, seed):
+    """The kind of one workload, and how each of its candidates did."""
+    rng, kind, target = random.Random(seed), list(KINDS)[seed % len(KINDS)], resolve_target(target_name, present=True)
+    drawn = next(x for x in map(KINDS[kind], itertools.repeat(rng)) if x and x.flops <= MOST_FLOPS)
+    workload, planned_for = (
+        rng.choice(drawn.instances),
+        rng.choice([target, replace(target, cores=min(4, target.cores))]),
+    )
+    measurer, outcomes = make_measurer(workload, target), Counter()
+    sampler = Sampler(ms.sketches(workload, planned_for), planned_for, seed)
+    for sketch, decisions, _ in itertools.islice(sampler.fresh(set()), EACH_WORKLOAD):
+        try:
+            binary = compile_source(generate(sketch.replay(decisions).program(), planned_for))
+        except ms.Error as error:
+            outcome, detail = "not built", str(error)
+        else:
+            outcome, detail = x if isinstance(x := measurer.measure(binary, None), Failure) else ("right", "")
+        outcomes[str(outcome)] += 1
+        if detail:
+            print(f"seed {seed}, {outcome}: {sketch.name} of {workload}, {decisions}: {detail:.400}", flush=True)
+    return kind, outcomes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--count", type=int, default=5000, help="of candidates, at least")
+    parser.add_argument("--target", default="cuda")
+    parser.add_argument("--seed", type=int, default=0, help="of the first workload")
+    options, found, seeds = parser.parse_args(), defaultdict(Counter), itertools.count()
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        # Small spaces have fewer candidates than are asked of them.
+        while (missing := options.count - sum(each.total() for each in found.values())) > 0:
+            batch = [options.seed + x for x in itertools.islice(seeds, -(-missing // EACH_WORKLOAD))]
+            for kind, outcomes in pool.map(partial(checked, options.target), batch):
+                found[kind] += outcomes
+    for kind, outcomes in [
+        *found.items(),
+        (f"all, of {next(seeds)} workloads", total := sum(found.values(), Counter())),
+    ]:
+        print(f"{kind:24}", ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common()))
+    sys.exit(total["right"] < total.total())
+
+
+if __name__ == "__main__":
+    main()
