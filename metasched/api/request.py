@@ -4,7 +4,6 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 from metasched.api.vendor_candidates import vendor_candidates
@@ -32,7 +31,6 @@ from metasched.space.vendor import refusals
 from metasched.vendor import CUBLAS, CUTLASS, GENERATED, ORIGINS
 
 DEFAULT_SECONDS = 20.0
-_MOST_HINTS = 24  # shipped winners, for each sketch
 STRATEGIES = ("evolution", "random")
 DatabasePath = FilePath | None
 
@@ -47,11 +45,7 @@ def checked_origins(given: object) -> list[str]:
 
 def first_pick(workload: Workload, target: Target, seed: int) -> Trace | None:
     sampler = Sampler(sketches(workload, target), target, seed)
-    hints = (
-        x for each in sampler.sketches for x in islice(sampler.nearest(each, shipped_winners(each.name)), _MOST_HINTS)
-    )
-    evolution = Evolution(sampler, XGBoostModel(target, seed), MUTATORS, _winners_on(target))
-    favourite = evolution.favourite(hints if target.is_gpu else ())
+    favourite = Evolution(sampler, XGBoostModel(target, seed), MUTATORS, _winners_on(target)).favourite()
     return favourite.trace if favourite else None
 
 

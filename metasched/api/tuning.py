@@ -234,13 +234,11 @@ def search_all(
     with closing(request.make_farm()) as farm:
         target, distinct = farm.target, {each.key: each for group in reversed(instances) for each in group}
         tasks, refused, weights = dict[str, Task](), dict[str, TuningError](), _weights(instances, counts, target)
-        # A lone workload has the driver to itself, which chooses a whole first batch. That can take longer than the
-        # budget, so a GPU's builders, which would be idle, make a first pick meanwhile.
-        is_alone = len(weights) == 1 and request.trials != 0
-        pick = request.make_pick() if not is_alone or (target.is_gpu and request.trials is None) else None
+        # A lone workload has the driver to itself, which chooses a whole batch as quickly as a builder picks one.
+        pick = request.make_pick() if len(weights) > 1 or request.trials == 0 else None
         for key, weight in weights.items():
             try:
-                tasks[key] = _task(distinct[key], weight, target, request, started, pick, is_alone)
+                tasks[key] = _task(distinct[key], weight, target, request, started, pick)
             except TuningError as error:  # none of the origins can compute it, which spoils no other workload
                 refused[key] = error
         is_lookup = request.trials == 0 and tasks and not target.is_gpu
@@ -302,13 +300,7 @@ def _checked_counts(workloads: Sequence[Workload], counts: Sequence[float] | Non
 
 
 def _task(
-    workload: Workload,
-    count: float,
-    target: Target,
-    request: Request,
-    started: float,
-    pick: Pick | None,
-    is_alone: bool,
+    workload: Workload, count: float, target: Target, request: Request, started: float, pick: Pick | None
 ) -> Task:
     made = cache(partial(request.make_space, workload, target))
     origins = checked_origins(request.origins) if pick else {sketch.trace.origin for sketch in made()}
@@ -318,15 +310,14 @@ def _task(
     if not request.ray:
         _check_compiler(target)
     # A CPU measures slowly enough for the driver to choose all candidates, and would be disturbed by more processes.
-    elsewhere = bool(pick) and target.is_gpu and not is_alone
+    elsewhere = bool(pick) and target.is_gpu
     portable = Request(seed=request.seed, origins=checked_origins(request.origins))
     space = (
         partial(portable.search_space, workload, target)
         if elsewhere
         else partial(request.search_space, workload, target, made)
     )
-    floor = floor_us(workload, target)
-    return Task(workload, target, space, Progress(started), count, floor, origins, pick, elsewhere, not is_alone)
+    return Task(workload, target, space, Progress(started), count, floor_us(workload, target), origins, pick, elsewhere)
 
 
 def _result(workload: Workload, task: Task, target: Target, request: Request) -> Result | BaseException:

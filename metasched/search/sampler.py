@@ -129,7 +129,8 @@ class Sampler:
         """Up to `count` random candidates of one sketch, with little patience. They are added to `known`."""
         found: list[Candidate] = []
         for _ in range(count * _DRAWS):
-            if len(found) < count and (candidate := self.candidate(sketch)) and candidate.plan not in known:
+            candidate = self.candidate(sketch) if len(found) < count else None
+            if candidate and candidate.plan not in known and candidate.plan not in self.taken:
                 known.add(candidate.plan)
                 found.append(candidate)
         return found

@@ -4,7 +4,7 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Protocol, runtime_checkable
 
 from metasched.errors import ArgumentError
@@ -17,26 +17,27 @@ from metasched.search.sampler import Sampler
 from metasched.search.transfer import Values
 
 _POPULATION, _BREEDERS, _GENERATIONS, _CHILDREN = 128, 48, 3, 128
-_FIRST_IMMIGRANTS, _IMMIGRANTS, _ELITES, _FIRST_GENERATIONS = 256, 64, 16, 7
+_FIRST_IMMIGRANTS, _IMMIGRANTS, _ELITES = 16, 64, 16
 _REPLAYS_PER_ARRIVAL = 2  # few draws fit in all of several kernels, and breeding finds those sooner
-_SCOUTS_SHARE, _PROMISING, _RIVALLING = 0.25, 3, 1.25  # times slower than the favourite
+_SCOUTS_SHARE = 0.25
+_PROMISING, _DOUBTFUL, _RIVALLING = 3, 1.6, 1.25  # times slower than the favourite
 # The share of a batch that is not the model's pick grows with the trials since the best last improved.
 _LEAST_EXPLORATION, _MOST_EXPLORATION, _STALE_TRIALS = 0.15, 0.7, 48
 _NEIGHBOURS_SHARE = 0.6  # of the explorers; the rest are newcomers
 _TRANSPLANT_SHARE = 0.2  # of the children, which move to a related sketch
 _CROSSOVER_SHARE = 0.5  # of the rest, which mix two parents: a good pipeline then reaches every tiling
 _GRAFT_SHARE = 0.7  # of those that mix several kernels, which take one of them whole
-_GRAFTED_SKETCHES, _GRAFTED_WINNERS = 10, 24
+_GRAFTED_SKETCHES, _HINTS = 10, 24  # the winners of other workloads that a sketch, or a part of one, tries
 _HOPELESS = 16  # times slower than the favourite, as the model sees it
 _RETRAIN_SHARE = 0.1  # the model is retrained whenever its data has grown by this much
 _MOST_MEASURED = 2048
 _SMALL = 16  # times fewer points than the largest kernel has
 _SUGGESTED_SHARE = 0.25  # of the first batch, at most
 _MOST_ALIKE = 4  # of a family: among the breeders, and among the model's picks that await their times
-# A first pick goes in rounds: so many of the best sketches each get so many random newcomers, and so many children.
-_PICK_ROUNDS = ((4, 4, 8), (3, 3, 16), (3, 0, 16), *[(2, 0, 28)] * 4, *[(1, 0, 48)] * 4)
+# The opening goes in rounds: so many of the best sketches each get so many random newcomers, and so many children.
+_OPENING_ROUNDS = ((4, 4, 8), (3, 3, 16), (3, 0, 16), *[(2, 0, 28)] * 4, *[(1, 0, 48)] * 4)
 _RETILED, _RETILING_ROUND = 2, 3  # sketches, once their other decisions have had so many rounds to settle
-_PICK_SCOUTS, _PICK_BREEDERS, _PICK_ALIKE = 2, 8, 2  # of each sketch
+_OPENING_SCOUTS, _OPENING_BREEDERS, _OPENING_ALIKE = 2, 8, 2  # of each sketch
 
 Scored = list[tuple[float, Candidate]]
 Winners = Callable[[str], Sequence[Values]]  # what has won elsewhere for a sketch of this name, the commonest first
@@ -98,34 +99,26 @@ class Evolution:
 
     def propose(self, count: int) -> list[Candidate]:
         self._retrain(count)
-        known = {candidate.plan for candidate in self._population}
-        settled = self._scored(self._population)
-        arrivals = self._arrivals(_IMMIGRANTS if settled else _FIRST_IMMIGRANTS, settled, known)
+        known, is_first = {candidate.plan for candidate in self._population}, not self._population
         # The model says which of the other workloads are similar: their winners look good here too.
         suggested, self._suggested = self._scored([x for x in self._suggested if x.plan not in self._sampler.taken]), []
-        unknown = [pair for pair in suggested if pair[1].plan not in known]
-        known.update(candidate.plan for _, candidate in unknown)
-        scored = sorted(arrivals + settled + unknown, key=lambda pair: pair[0])
-        scored = scored if settled else self._with_winners(scored, known)
+        scored = self._joined(self._scored(self._population), (each for _, each in suggested), known)
+        scored = self._opening(scored, known) if is_first else scored
+        arrivals = self._arrivals(_FIRST_IMMIGRANTS if is_first else _IMMIGRANTS, scored, known)
+        scored = _merged(arrivals, scored)
         # Exploring leaves out the hopeless, which can take a thousand times as long to measure.
         newcomers = [candidate for time, candidate in arrivals if time <= _HOPELESS * scored[0][0]]
         timed = [(latency, candidate) for candidate, latency in self._measured if latency is not None]
         elites = [candidate for _, candidate in heapq.nsmallest(_ELITES, timed, key=lambda pair: pair[0])]
         self._tried = {(each.sketch, repr(each.decisions)) for each in elites + [each for _, each in scored]}
         neighbours: list[Candidate] = []
-        for generation in range(_GENERATIONS if settled else _FIRST_GENERATIONS):
-            scored = self._with_all_tiles(scored, known) if generation == _RETILING_ROUND else scored
-            fittest = list(islice(_varied(candidate for _, candidate in scored), _BREEDERS))
-            near = self._children(elites, _CHILDREN // 3, known)
-            neighbours += near
-            children = near + self._children(fittest, _CHILDREN - len(near), known)
-            scored = sorted(scored + self._scored(children), key=lambda pair: pair[0])
+        for _ in range(1 if is_first else _GENERATIONS):
+            fittest = [] if is_first else list(islice(_varied(candidate for _, candidate in scored), _BREEDERS))
+            neighbours += (near := self._children(elites, _CHILDREN // 3, known))
+            scored = _merged(scored, self._scored(near + self._children(fittest, _CHILDREN - len(near), known)))
         ranked = [candidate for _, candidate in scored]
         hints = [candidate for time, candidate in suggested if time <= _PROMISING * scored[0][0]]
-        if not settled:  # the model errs most in how sketches of several kernels compare
-            rivals = (each for time, each in _best_of_each(scored) if time <= _RIVALLING * scored[0][0])
-            hints = [each for each in rivals if len(each.sketch.parts) > 1] + hints
-        batch = self._choose(count, ranked, hints, neighbours, newcomers)
+        batch = self._choose(count, ranked, _rivals(scored) + hints if is_first else hints, neighbours, newcomers)
         self._awaited = {candidate.plan for candidate in batch}
         for plan in self._awaited:
             self._sampler.taken.add(plan)
@@ -134,43 +127,50 @@ class Evolution:
         self._population = list(islice(_varied(rest), _POPULATION)) if arrivals else rest
         return batch
 
-    def favourite(self, hints: Iterable[Candidate] = ()) -> Candidate | None:
-        """The model's best, for a fraction of a batch's work. Sketches breed apart, and the slower ones drop out."""
-        sampler, first = self._sampler, {each.plan: each for each in hints}
-        known = set(first)
-        scouts = [each for sketch in sampler.sketches for each in sampler.draws(sketch, _PICK_SCOUTS, known)]
-        scored = self._with_winners(self._scored([*first.values(), *scouts]), known)
-        for number, (survivors, newcomers, children) in enumerate(_PICK_ROUNDS):
+    def favourite(self) -> Candidate | None:
+        """The model's best, before anything is measured."""
+        return next((candidate for _, candidate in self._opening([], set())), None)
+
+    def _opening(self, scored: Scored, known: set[Plan]) -> Scored:
+        """From winners of other workloads and a few draws, sketches breed apart, and the slower ones drop out."""
+        sampler = self._sampler
+        hints = (
+            x for each in sampler.sketches for x in islice(sampler.nearest(each, self._winners(each.name)), _HINTS)
+        )
+        scored = self._joined(scored, hints, known)
+        scouts = [each for sketch in sampler.sketches for each in sampler.draws(sketch, _OPENING_SCOUTS, known)]
+        scored = self._with_winners(_merged(scored, self._scored(scouts)), known)
+        for number, (survivors, newcomers, children) in enumerate(_OPENING_ROUNDS):
             scored = self._with_all_tiles(scored, known) if number == _RETILING_ROUND else scored
             promising = dict.fromkeys(each.sketch for time, each in scored if time <= _PROMISING * scored[0][0])
             new = []
             for sketch in islice(promising, survivors):
-                own = _varied((each for _, each in scored if each.sketch is sketch), most=_PICK_ALIKE)
+                own = _varied((each for _, each in scored if each.sketch is sketch), most=_OPENING_ALIKE)
                 new += sampler.draws(sketch, newcomers, known)
-                new += self._children(list(islice(own, _PICK_BREEDERS)), children, known)
-            scored = sorted(scored + self._scored(new), key=lambda pair: pair[0])
-        return scored[0][1] if scored else None
+                new += self._children(list(islice(own, _OPENING_BREEDERS)), children, known)
+            scored = _merged(scored, self._scored(new))
+        return scored
+
+    def _joined(self, scored: Scored, candidates: Iterable[Candidate], known: set[Plan]) -> Scored:
+        """With those of `candidates` that are new, which are then known."""
+        new = {x.plan: x for x in candidates if x.plan not in known and x.plan not in self._sampler.taken}
+        known.update(new)
+        return _merged(scored, self._scored(list(new.values())))
 
     def _with_winners(self, scored: Scored, known: set[Plan]) -> Scored:
         """Chance seldom suits several kernels at once. So each in turn tries what has won for its kind elsewhere."""
-        found = list(scored)
         for best in _best_of_each(scored)[:_GRAFTED_SKETCHES]:
-            sketch = best[1].sketch
+            own, sketch = [best], best[1].sketch
             for part in sketch.parts if len(sketch.parts) > 1 else ():
                 alike = (values for values in self._winners(part.name) if len(values) == len(part.decisions))
-                tried = self._sampler.grafted(best[1], part, islice(alike, _GRAFTED_WINNERS))
-                found += (new := self._scored(list({x.plan: x for x in tried if x.plan not in known}.values())))
-                known.update(each.plan for _, each in new)
-                best = min([best, *new], key=lambda pair: pair[0])
-        return sorted((pair for pair in found if pair[1].plan not in self._sampler.taken), key=lambda pair: pair[0])
+                own = self._joined(own, self._sampler.grafted(own[0][1], part, islice(alike, _HINTS)), known)
+            scored = _merged(scored, [each for each in own if each is not best])
+        return scored
 
     def _with_all_tiles(self, scored: Scored, known: set[Plan]) -> Scored:
         """The few tiles that fill all SMs evenly lie far apart, so breeding misses them. The leaders try every one."""
         leaders = [each for time, each in _best_of_each(scored)[:_RETILED] if time <= _RIVALLING * scored[0][0]]
-        tried = {x.plan: x for each in leaders for x in self._sampler.retiled(each)}
-        new = [each for plan, each in tried.items() if plan not in known and plan not in self._sampler.taken]
-        known.update(tried)
-        return sorted(scored + self._scored(new), key=lambda pair: pair[0])
+        return self._joined(scored, (x for each in leaders for x in self._sampler.retiled(each)), known)
 
     def _retrain(self, coming: int) -> None:
         """Until the model is ready to learn, the search goes on with what it knows."""
@@ -267,6 +267,17 @@ class Evolution:
         take(ranked, count - len(batch))
         # The most promising go first, since the time may end before the batch does.
         return [batch[candidate.plan] for candidate in ranked if candidate.plan in batch]
+
+
+def _merged(*lists: Scored) -> Scored:
+    return sorted(chain(*lists), key=lambda pair: pair[0])
+
+
+def _rivals(scored: Scored) -> list[Candidate]:
+    """The model errs most in how sketches of several kernels compare, with each other and with one that fuses them."""
+    bests = [(time / scored[0][0], each) for time, each in _best_of_each(scored)]
+    fused = [each for slowdown, each in bests if slowdown <= _DOUBTFUL and len(each.plan) < len(scored[0][1].plan)]
+    return fused[:1] + [each for slowdown, each in bests if slowdown <= _RIVALLING and len(each.sketch.parts) > 1]
 
 
 def _best_of_each(scored: Scored) -> Scored:

@@ -41,7 +41,6 @@ class Task:
     origins: Collection[str] = ORIGINS
     pick: Pick | None = None  # for its first candidate, if the database knows of none
     searches_elsewhere: bool = False  # on a machine of the farm, to which `make_space` is then sent
-    awaits_pick: bool = True  # before it proposes candidates of its own
 
     def __post_init__(self) -> None:
         self.jobs, self._failures = Jobs(self.workload, self.progress), Failures(self.workload, self.progress)
@@ -54,7 +53,7 @@ class Task:
         self._searchers, self._rejections, self._lost_searches = Searchers(), Counter[str](), 0
         self._is_open = self._is_searching = self._has_received = False
         self._ordered = self._unordered = 0  # candidates that are being chosen, and those to order next
-        self._proposed: dict[int, object] = {}  # by hash, since a search that is opened again knows none in flight
+        self._proposed: set[int] = set()  # hashes, since a search that is opened again knows none in flight
         self._waiting = deque[Trace]()  # vendor candidates
 
     @cached_property
@@ -97,7 +96,7 @@ class Task:
                 self._record(GENERATED, *picked, answer)
 
         def built(answer: Answer) -> None:
-            picked = found if isinstance(found := answer.result, Picked) and self._is_new(found.trace) else None
+            picked = answer.result if isinstance(answer.result, Picked) else None
             then = partial(self.jobs.finish, partial(land, picked))
             if picked:
                 arguments = partial(tuple, [picked.binary, None])
@@ -170,7 +169,7 @@ class Task:
     def room(self) -> float:
         """How many more candidates may be proposed now. Some trials are kept for libraries, but never the last."""
         remaining = self._remaining - int(min(self.progress.unbuilt.total(), self._remaining / 2))
-        if self.is_exhausted or self._resumption.awaited_generated or (self.is_picking and self.awaits_pick):
+        if self.is_exhausted or self._resumption.awaited_generated or self.is_picking:
             return 0
         return max(remaining, not self.finalists) - self.under_way
 
@@ -227,14 +226,11 @@ class Task:
         self.is_exhausted, self._rejections, self._lost_searches = not batch.proposals, batch.rejections, 0
         self._has_received = True
         # All are looked up first, since jobs that arrive together are dispatched together.
-        new = [each for each in batch.proposals if self._is_new(each.trace)]
+        new = [each for each in batch.proposals if hash(each.trace.to_json()) not in self._proposed]
         for trace, sketch in [each for each in new if not self._database.has(self.workload, self.target, each.trace)]:
+            self._proposed.add(hash(trace.to_json()))
             self._try(sketch, trace)
         self._order()
-
-    def _is_new(self, trace: Trace) -> bool:
-        """True only once for each, on whichever thread it is asked."""
-        return self._proposed.setdefault(hash(trace.to_json()), mine := object()) is mine
 
     def why_nothing_works(self) -> BaseException:
         start = f"no correct kernel was found for {self.workload} on {self.target}"

@@ -8,7 +8,7 @@ import metasched as ms
 from metasched.api.request import Request
 from metasched.search.interfaces import Failure, FailureKind, Pick
 from tests.simulation import Lab, make_task, run
-from tests.support import stored, valid_sample, wait_for
+from tests.support import stored, valid_sample
 
 
 def any_candidate(workload, target):
@@ -42,20 +42,6 @@ def test_a_search_goes_on_from_its_pick_and_ends_with_a_race(db):
     run([task], 6, lab := Lab(), db)
     assert observe.call_args_list[0].args[0].trace == any_candidate(task.workload, task.target)
     assert len(set(lab.measured)) == len(stored(db)) == 6 and task.race
-
-
-def test_a_lone_pick_is_measured_while_the_first_batch_is_chosen_and_not_again_with_it(db):
-    task, lab = make_task(pick=Pick(any_candidate), awaits_pick=False), Lab()
-    picked, propose = any_candidate(task.workload, task.target), task.space.strategy.propose
-
-    def slowly(count):
-        wait_for(lambda: lab.measured)
-        task.space.strategy.propose = propose
-        return [task.space.sampler.recognise(picked), *propose(count - 1)]
-
-    task.space.strategy.propose = slowly
-    run([task], 6, lab, db)
-    assert lab.measured[0] == picked.to_json() and len(set(lab.measured)) == len(lab.measured) == 6
 
 
 def test_a_pick_that_fails_or_finds_nothing_gives_way_to_the_search(db):

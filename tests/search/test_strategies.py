@@ -1,12 +1,15 @@
 from collections import Counter
 
 import metasched as ms
+from benchmarks.chain_definitions import workload_of
 from metasched.api.request import first_pick
 from metasched.cost_model import XGBoostModel
 from metasched.hardware.target import resolve_target
 from metasched.search.sampler import Sampler
 from metasched.search.strategies import Evolution, _family
 from tests.support import HOPPER, sketch_named
+
+H100 = resolve_target("sm_90")
 
 
 class Distance:
@@ -103,10 +106,24 @@ def test_each_kernel_of_several_can_take_the_decisions_of_a_winner():
 
 
 def test_a_first_pick_finds_the_one_tile_that_fills_the_gpu_in_a_single_wave():
-    workload, target = (
-        ms.workload("gemm", m=700, n=6144, k=4096, dtype="bfloat16", layout="nt"),
-        resolve_target("sm_90"),
-    )
+    workload = ms.workload("gemm", m=700, n=6144, k=4096, dtype="bfloat16", layout="nt")
     for seed in range(2):
-        first_pick(workload, target, seed).apply(schedule := ms.Schedule(workload))
-        assert [kernel.tasks for kernel in schedule.plan(target)] == [128]
+        first_pick(workload, H100, seed).apply(schedule := ms.Schedule(workload))
+        assert [kernel.tasks for kernel in schedule.plan(H100)] == [128]
+
+
+def test_a_first_batch_tries_the_fused_kernel_even_if_the_model_prefers_two():
+    class PrefersTwo(Distance):
+        def predict(self, plans):
+            return [1.5 if len(plan) == 1 else 1 + len(plan) / 100 for plan in plans]
+
+    sketches = ms.sketches(workload_of("chain linear_layer_norm rows=512 width=128 columns=128"), HOPPER)
+    for seed in range(3):
+        batch = Evolution(Sampler(sketches, HOPPER, seed), PrefersTwo(), ms.extend.MUTATORS).propose(8)
+        assert len(batch[0].plan) == 2 and len(batch[-1].plan) == 1
+
+
+def test_a_first_pick_keeps_a_norm_in_the_kernel_of_its_product():
+    workload = workload_of("chain linear_layer_norm rows=20000 width=640 columns=384")
+    first_pick(workload, H100, 0).apply(schedule := ms.Schedule(workload))
+    assert len(schedule.plan(H100)) == 1
