@@ -25,6 +25,8 @@ def save_less(graph: Graph) -> None:
             node.replace_all_uses_with(node.args[0])
         elif node.target in _BATCH_NORMS:
             _separate_statistics(node)
+        elif node.target is aten.native_batch_norm_backward.default and arguments_of(node)["train"]:
+            node.args = *node.args[:3], None, None, *node.args[5:]  # it never reads the running statistics
         elif node.target in _POOL_GRADIENTS and all(isinstance(size, int) for size in shape_of(node)):
             _save_offsets(node, _POOL_GRADIENTS[node.target])
 

@@ -143,3 +143,10 @@ def test_the_loss_of_200_steps_follows_eagers():
     assert expected[-1] < expected[0] / 2
     torch.testing.assert_close(found, expected, rtol=0.05, atol=0)
     torch.testing.assert_close(ours.state_dict(), eager.state_dict(), rtol=0.05, atol=0.02)
+
+
+def test_a_batch_norm_saves_no_running_statistics():
+    norm, x, saved = torch.nn.BatchNorm2d(5), torch.randn(3, 5, 4, 4, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        compiled(norm)[0](x)
+    assert sorted(each.numel() for each in saved) == [5, 5, 5, x.numel()]  # its weight, mean and scale
