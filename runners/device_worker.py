@@ -168,4 +168,7 @@ def _environment(target: Target, inherited: Mapping[str, str], folder: Path) -> 
     own = {"CUDA_VISIBLE_DEVICES": target.selector} if target.selector else {}
     if not target.is_gpu:  # times are stored under this number of cores
         own["OMP_NUM_THREADS"] = str(target.cores)
+        # By default a waiting thread spins for milliseconds. On busy cores it keeps out the one that it waits for.
+        if inherited.keys().isdisjoint(("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")):
+            own["GOMP_SPINCOUNT"] = "3000"
     return in_own_folder(inherited, folder) | own
