@@ -20,7 +20,16 @@ from metasched.api.vendor_candidates import cutlass_sources, prebuild
 from metasched.cache import CACHE_VARIABLE, cache_folder
 from metasched.cli.bench import bench
 from metasched.cli.db import app as db_commands
-from metasched.cli.display import err, live_progress, out, print_result, print_results, print_rows, print_table
+from metasched.cli.display import (
+    err,
+    live_progress,
+    out,
+    print_message,
+    print_result,
+    print_results,
+    print_rows,
+    print_table,
+)
 from metasched.cli.doctor import examine
 from metasched.cli.export import export
 from metasched.cli.inputs import read_with_inputs
@@ -36,6 +45,8 @@ from metasched.cli.options import (
     names,
 )
 from metasched.cli.spec import database_of, read_workload, read_workloads
+from metasched.compute.workload import Workload
+from metasched.database import Stored
 from metasched.errors import DatabaseError, ScheduleError, TargetError, TuningError
 from metasched.files import checked_output
 from metasched.hardware.target import resolve_target
@@ -44,6 +55,8 @@ from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
 from metasched.schedule.schedule import Schedule
 from metasched.space import sketches
+from metasched.space.vendor import refusals
+from metasched.vendor import CUTLASS
 from metasched.vendor.cutlass_builds import cached
 from metasched.version import VERSION
 from metasched.workloads import Description
@@ -195,12 +208,21 @@ def show(
     db: WorkloadsDatabase = None,
     origins: Origins = ALL_ORIGINS,
 ) -> None:
-    """Print a workload's definition, or its best stored kernel."""
-    workload = read_workload(words).workload
+    """Print each workload's definition, or its best stored kernel: with dynamic sizes, that of each sample."""
+    workloads = [each.workload for each in read_workloads(words)]
     if form is Form.DEFINITION:
-        print(unparse(workload), end="")
+        print(*map(unparse, workloads), sep="\n", end="")
         return
-    hardware, (winner, *_) = stored(workload, resolve_target(target), database_of(words, db), names(origins))
+    hardware, db = resolve_target(target), database_of(words, db)
+    shown = [x for each in workloads for x in (each.at_samples if each.sizes else [each])]
+    for workload, found in [(x, stored(x, hardware, db, names(origins))) for x in shown]:
+        if len(shown) > 1:
+            print("//" if form is Form.SOURCE else "#", json.dumps(workload.name, ensure_ascii=False))
+        _show_kernel(workload, found, form)
+
+
+def _show_kernel(workload: Workload, found: Stored, form: Form) -> None:
+    hardware, (winner, *_) = found
     with suppress(ScheduleError):  # a stored kernel's source serves even if its trace no longer applies
         winner.trace.apply(explained := Schedule(workload))
         print(*summary(explained, hardware), sep="\n", file=sys.stderr)
@@ -238,6 +260,9 @@ def prebuild_kernels(words: Words, target: TargetName = "cuda") -> None:
     if not hardware.is_gpu:
         raise TargetError("CUTLASS runs on GPUs; give an architecture, such as --target sm_90")
     sources = cutlass_sources(workloads, hardware)
+    if not sources:
+        reasons = "".join(f" ({reason})" for reason in refusals(workloads[0], hardware, [CUTLASS]))
+        print_message("warning", f"CUTLASS has no kernel for {workloads[0]}{reasons}")
     missing = [text for text in sources if not cached(text, hardware.arch)]
     for done, _ in enumerate(prebuild(missing, hardware), 1):
         err.print(f"built {done} of {len(missing)}")

@@ -11,14 +11,16 @@ from typing import Annotated
 
 import typer
 
-from metasched.cli.display import out, print_table
+from metasched.cli.display import err, out, print_table
 from metasched.cli.options import AnyWords, DatabasePath, Json, WorkloadsDatabase
 from metasched.cli.spec import database_of, read_workloads
 from metasched.database import DEFAULT_PATH, Database, Summary
 from metasched.database.exchange import absorb, exported, imported
-from metasched.errors import DatabaseError
+from metasched.errors import ArgumentError, DatabaseError
 from metasched.files import checked_output, write_whole
 from metasched.units import duration
+
+_HEADER_BYTES = 64
 
 app = typer.Typer(no_args_is_help=True, help="List, merge, export and import tuning databases.")
 
@@ -70,7 +72,17 @@ def export(
                 sys.stdout.writelines(exported(database))
                 sys.stdout.flush()
             return
-        write_whole(checked_output(file, db), map(str.encode, exported(database)))
+        if (path := checked_output(file, db)).is_file() and path.stat().st_size:
+            _check_is_export(path)
+        write_whole(path, map(str.encode, exported(database)))
+    err.print(f"Wrote {path}")
+
+
+def _check_is_export(path: Path) -> None:
+    """Unlike `metasched export`, this command writes to the file that it is given, which is easily mistaken."""
+    with _explained(str(path)), path.open("rb") as old:
+        if b'"metasched"' not in old.read(_HEADER_BYTES):
+            raise ArgumentError(f"{path} is no export of a database, and would be lost; choose another path")
 
 
 @app.command("import")

@@ -20,7 +20,7 @@ from metasched.hardware.target import Target
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.search.budget import Budget
 from metasched.search.progress import Progress
-from metasched.units import duration
+from metasched.units import amount, duration
 from metasched.vendor import CUBLAS
 from metasched.workloads import Description
 
@@ -63,7 +63,7 @@ def live_progress(workloads: Sequence[Workload], budget: Budget) -> Iterator[Rep
                 err.print(f"Tuning {workloads[0] if is_alone else f'{len(workloads)} workloads'} on {target}")
             trials = sum(each.earlier_trials + each.trials for each in progress)
             failed = sum(each.failures.total() for each in progress)
-            counts, bests = f"{trials} trials{f', {failed} failed' * bool(failed)}", [x.best_us for x in progress]
+            counts, bests = amount(trials, "trial") + f", {failed} failed" * bool(failed), [x.best_us for x in progress]
             for workload, best, before in zip_longest(workloads, bests, shown):
                 if best and best != before and not err.is_terminal:
                     which = "" if is_alone else f" for {workload}"
@@ -126,9 +126,8 @@ def print_result(description: Description, request: Request, result: Result) -> 
         rows.append((f"at {label}", f"{speed(each.workload, each.latency_us)} ({each.origin})"))
     rows += [(library, _not_ready(count)) for library, count in progress.unbuilt.items()]
     earlier = f" (and {progress.earlier_trials} earlier)" if progress.earlier_trials else ""
-    rows.append(
-        ("search", f"{progress.trials} trials{earlier} in {progress.seconds:.1f} s; {progress.stopped_because}")
-    )
+    trials = amount(progress.trials, "trial") + earlier
+    rows.append(("search", f"{trials} in {progress.seconds:.1f} s; {progress.stopped_because}"))
     if progress.failures:
         rows.append(("failed", ", ".join(f"{kind}: {count}" for kind, count in progress.failures.most_common())))
     print_rows(rows)

@@ -55,7 +55,8 @@ def _packages() -> str:
         for library in (file for file in package.files or () if ".so" in file.suffixes):
             owners[str(library.locate())].add(package.name)
     if clashes := sorted({" and ".join(sorted(names)) for names in owners.values() if len(names) > 1}):
-        raise TargetError(f"{', and '.join(clashes)} own the same files; uninstall both, and install the one you need")
+        advice = "uninstall both, and then install metasched again with its extras"
+        raise TargetError(f"{', and '.join(clashes)} own the same files; {advice}")
     return f"numpy {version('numpy')}"
 
 

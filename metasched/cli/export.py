@@ -1,9 +1,11 @@
 """`metasched export`: stored kernels as C and as shared libraries."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
 
+from metasched.api.stored import regrouped
 from metasched.api.tuning import assembled, stored
 from metasched.cli.display import out, print_message
 from metasched.cli.options import ALL_ORIGINS, Origins, TargetName, Words, WorkloadsDatabase, names
@@ -13,6 +15,7 @@ from metasched.errors import ArgumentError, DatabaseError
 from metasched.export import Export, write_exports
 from metasched.export.clashes import first_clash, free_name
 from metasched.hardware.target import Target, resolve_target
+from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
 from metasched.vendor import CUBLAS
 from metasched.workloads import Description
@@ -30,12 +33,17 @@ def export(
 ) -> None:
     """Write the best stored kernel as source, a C header and a shared library. With an architecture, needs no GPU."""
     descriptions, hardware, db = read_workloads(words), resolve_target(target), database_of(words, db)
-    if name is not None and len(descriptions) > 1:
-        raise ArgumentError("--name is for one workload; a file can name each of its rows, in the column name")
+    kernel_of = partial(_stored, target=hardware, db=db, origins=names(origins))
     if all(map(names_database, words)):
-        descriptions = _exportable(descriptions, hardware, db, names(origins))
-    kernels = [assembled(each.workload, lambda x: _stored(x, hardware, db, names(origins))) for each in descriptions]
-    exports = _named(kernels, descriptions) if name is None else [kernels[0]._export(name)]
+        groups = regrouped([each.workload for each in _exportable(descriptions, hardware, db, names(origins))])
+        kernels = [DynamicKernel(x, [*map(kernel_of, own)]) if x.sizes else kernel_of(x) for x, own in groups.items()]
+        exports_of = _named_apart
+    else:
+        kernels = [assembled(each.workload, kernel_of) for each in descriptions]
+        exports_of = partial(_numbered, descriptions=descriptions)
+    if name is not None and len(kernels) > 1:
+        raise ArgumentError("--name is for one workload; a file can name each of its rows, in the column name")
+    exports = exports_of(kernels) if name is None else [kernels[0]._export(name)]
     for (texts, *_), paths in zip(exports, write_exports(exports, output)):
         out.print(f"{texts.subject} ({texts.origin}) as {texts.name}:")
         for path in paths:
@@ -67,7 +75,12 @@ def _stored(workload: Workload, target: Target, db: str, origins: list[str]) -> 
     return Kernel(workload, tuned_for, source, trace, latency_us, origin)
 
 
-def _named(kernels: list[Kernel], descriptions: list[Description]) -> list[Export]:
+def _named_apart(kernels: list[Kernel]) -> list[Export]:
+    """A database grows, so each name comes of its own workload. Its key tells apart those that begin alike."""
+    return [each._export(f"{free_name(each.workload.name)[:56]}_{each.workload.key[:6]}") for each in kernels]
+
+
+def _numbered(kernels: list[Kernel], descriptions: list[Description]) -> list[Export]:
     """If the names of two would clash, all get their rows' numbers."""
 
     def exports(functions: list[str]) -> list[Export]:

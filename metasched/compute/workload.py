@@ -117,6 +117,13 @@ class Workload(Caching):
     def instance_at(self, sample: dict[str, int]) -> Workload:
         return self._instance(sample, self._units(sample))
 
+    def has_instance(self, other: Workload) -> bool:
+        """At any sample."""
+        if not self.sizes or len(other.symbols) != len(self.symbols) or not all(x.unit for x in other.symbols):
+            return False
+        sample = {own.name: x.sample * x.unit for own, x in zip(self.symbols, other.symbols)}
+        return self._instance(sample, [x.unit for x in other.symbols]).key == other.key
+
     def _units(self, sample: dict[str, int]) -> list[int]:
         """Where a size is the length of rows, an instance takes only multiples that keep those as aligned."""
         rows = [as_extent(x.shape[-1]) * x.dtype.itemsize for x in (*self.inputs, *self.outputs) if x.shape]

@@ -13,6 +13,7 @@ from metasched.api.request import Request
 from metasched.api.tuning import Report
 from metasched.hardware.target import Target
 from metasched.search.progress import Progress
+from metasched.units import amount
 
 _LOG_SECONDS = 5.0
 
@@ -31,14 +32,15 @@ def shown_progress(workloads: int, request: Request) -> Iterator[Report]:
 
     def state() -> Text:
         ready, trials = sum(each.best_us is not None for each in searches), sum(each.trials for each in searches)
-        return Text(f"metasched: {time.monotonic() - started:.0f} s, {ready} of {workloads} kernels, {trials} trials")
+        counts = f"{ready} of {amount(workloads, 'kernel')}, {amount(trials, 'trial')}"
+        return Text(f"metasched: {time.monotonic() - started:.0f} s, {counts}")
 
     def log() -> None:
         while not is_over.wait(_LOG_SECONDS):
             console.print(state())
 
     limit = f", for up to {request.seconds:.3g} s" if request.seconds else ""
-    console.print(f"metasched: tuning {workloads} workloads on {request.target}{limit}")
+    console.print(f"metasched: tuning {amount(workloads, 'workload')} on {request.target}{limit}")
     if console.is_interactive:
         with Live(console=console, get_renderable=state, transient=True, redirect_stdout=False):
             yield report

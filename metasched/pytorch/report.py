@@ -10,6 +10,7 @@ from metasched.files import FilePath, checked_output, write_whole
 from metasched.pytorch.pieces import Piece
 from metasched.reporting.models import PieceTimes, model_page
 from metasched.runtime.kernel import Kernel
+from metasched.units import amount
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Report:
     def summary(self) -> str:
         uses = sum(count for _, count in self.taken)
         left = ", ".join(f"{call} × {count}" for call, count in self.left.items()) or "nothing"
-        kernels = f"{len(self.taken)} kernels for {uses} uses, {self.tuned} tuned now"
+        kernels = f"{amount(len(self.taken), 'kernel')} for {amount(uses, 'use')}, {self.tuned} tuned now"
         return f"metasched, {self.graph} graph: {kernels}; left to PyTorch: {left}"
 
     def __str__(self) -> str:

@@ -14,6 +14,7 @@ from metasched.hardware.target import Target
 from metasched.runtime.arguments import Signature
 from metasched.runtime.function import Function
 from metasched.schedule.trace import Trace
+from metasched.units import duration
 
 
 class Kernel(Function):
@@ -54,4 +55,4 @@ class Kernel(Function):
         return Export(Texts(self.workload, self.target, [Variant(self._source)], name), lambda: [self._binary])
 
     def __repr__(self) -> str:
-        return f"<Kernel {self.workload} on {self.target}: {self.latency_us:.4g} µs, {self.origin}>"
+        return f"<Kernel {self.workload} on {self.target}: {duration(self.latency_us)}, {self.origin}>"

@@ -1,13 +1,16 @@
 """A database stands for its workloads."""
 
+import ctypes
 import io
 import json
 import shutil
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import metasched as ms
+from metasched.api.stored import regrouped
 from metasched.cli.commands import app
 from metasched.database import Database, Record, Use
 from metasched.database.exchange import absorb, exported, imported
@@ -99,9 +102,35 @@ def test_commands_take_a_database_for_its_workloads_and_work_on_it(tmp_path, mon
     with Database(model) as database:  # of another device
         database.offer_winner(VARIED[2], CARD, WINNER)
     run("export", model, "--target", "cpu")
-    assert sorted(path.stem for path in tmp_path.glob("exported/*.h")) == ["a_piece_of_ours", "softmax"]
+    names = sorted(path.stem.rpartition("_")[0] for path in tmp_path.glob("exported/*.h"))
+    assert names == ["a_piece_of_ours", "softmax_m_2_n_8"]
     run("report", model)
     assert "needs the definition" not in (tmp_path / "report.html").read_text()
+
+
+def test_a_database_exports_dynamic_sizes_as_one_function_and_keeps_its_names_as_it_grows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run("tune", "gemm m=dynamic:4,16 n=8 k=dynamic:8", "--target", "cpu", "--trials", 0)
+    run("export", "metasched.db", "--target", "cpu")
+    (library,) = tmp_path.glob("exported/*.so")
+    name, a, b = library.stem.removeprefix("lib"), np.ones((37, 5), "f"), np.ones((5, 8), "f")
+    arrays, sizes = (a, b, c := np.zeros((37, 8), "f")), map(ctypes.c_int64, a.shape)
+    assert ctypes.CDLL(library)[name](*(ctypes.c_void_p(x.ctypes.data) for x in arrays), *sizes, None) == 0
+    assert (c == 5).all() and "int64_t size_m, int64_t size_k" in library.with_name(f"{name}.h").read_text()
+
+    run("tune", "gemm m=2 n=8 k=8", "--target", "cpu", "--trials", 0)
+    run("export", "metasched.db", "--target", "cpu")
+    assert len(list(tmp_path.glob("exported/*.so"))) == 2 and library.exists()
+    for words, count in ("metasched.db", 4), ("gemm m=dynamic:4,16 n=8 k=dynamic:8", 3):
+        assert run("show", words, "--target", "cpu", "--as", "trace").count('# "gemm m=') == count
+
+
+def test_instances_of_different_workloads_are_kept_apart():
+    dynamic = [ms.workload("gemm", m="dynamic:4,16", n=n, k=8) for n in (8, 9)]
+    groups = regrouped([*dynamic[0].instances, OWN, *dynamic[1].instances])
+    assert [{x.key for x in own} for own in groups.values()] == [
+        {x.key for x in each.instances} for each in (dynamic[0], OWN, dynamic[1])
+    ]
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,15 @@ def test_what_is_exported_or_merged_arrives_whole_and_once():
     assert db_command("export --db merged.db") == db_command("export")
 
 
+def test_an_export_replaces_only_an_export(tmp_path):
+    (shapes := tmp_path / "shapes.csv").write_text("m,n,k\n1,2,3\n")
+    with pytest.raises(ms.ArgumentError, match="is no export of a database, and would be lost"):
+        db_command("export shapes.csv")
+    (earlier := tmp_path / "all.jsonl").write_text('{"metasched": "database", "format": 1}\n')
+    db_command("export all.jsonl")
+    assert shapes.read_text() == "m,n,k\n1,2,3\n" and earlier.read_text() == db_command("export")
+
+
 def test_an_export_goes_through_a_link(tmp_path):
     (tmp_path / "link").symlink_to("real")
     db_command("export link")

@@ -239,7 +239,7 @@ def test_a_piece_with_no_kernel_is_left_with_a_warning():
 
 def test_it_reports_on_standard_error_by_default(untuned, capsys):
     torch.compile(lambda a: (a @ a).acos(), backend="metasched", options={"db": None})(torch.randn(4, 4))
-    assert "1 kernels for 1 uses, 1 tuned now; left to PyTorch: acos × 1" in capsys.readouterr().err
+    assert "1 kernel for 1 use, 1 tuned now; left to PyTorch: acos × 1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
