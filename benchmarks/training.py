@@ -10,9 +10,12 @@ eagerly and through the backend, and fails if the losses part.
 
 import argparse
 import copy
+import re
 import statistics
 import sys
+import sysconfig
 import time
+from collections import Counter
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -23,7 +26,7 @@ from torch import nn
 
 from metasched.peers.racing import relative_error, set_up_pytorch
 
-BATCHES, MOST_GAP = 8, 0.05  # between the mean losses of a pass over the batches, relative to the first
+BATCHES, MOST_GAP = 8, 0.02  # between the mean losses of so many batches, relative to the first
 NOISE = 0.5  # a gradient of which eager gets less right is only rounding, as that of the keys' bias is
 
 
@@ -87,20 +90,37 @@ def errors_of(gradients, exact):
 
 
 def trained(call, model, update, batches, steps):
-    """The mean loss of each pass over the batches. The model gets its weights back."""
+    """The mean loss of each few steps. The model gets its weights back."""
     before, losses = copy.deepcopy(model.state_dict()), []
-    for batch in islice(cycle(batches), steps - steps % len(batches)):
+    for batch in islice(cycle(batches), steps - steps % BATCHES):
         model.zero_grad()
         (loss := call(*batch)).backward()
         update()
         losses.append(loss.detach().float())
     model.load_state_dict(before)
-    return torch.stack(losses).view(-1, len(batches)).mean(1).cpu()
+    return torch.stack(losses).view(-1, BATCHES).mean(1).cpu()
+
+
+def prose(count):
+    """Numbers for the words of Python's own library, which every machine has. The commonest get the lowest."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    words = [word for file in files for word in re.findall(rb"\w+|\S", file.read_bytes())]
+    ranks = {word: rank for rank, (word, _) in enumerate(Counter(words).most_common())}
+    return torch.tensor([ranks[word] for word in islice(cycle(words), count)])
+
+
+def batches_like(model, inputs, steps):
+    """A language model gets text. Random tokens it could only learn by heart, from a step that chance decides."""
+    if not isinstance(model, LanguageModel):
+        return [[x.roll(n, 0) if x.is_floating_point() else (x + n) % x.max() for x in inputs] for n in range(BATCHES)]
+    (tokens,) = inputs
+    rows = (prose(steps * tokens.numel()) % model.model.config.vocab_size).view(-1, tokens.shape[1])
+    return [[batch.clone()] for batch in rows[torch.randperm(len(rows))].to(tokens.device).split(len(tokens))]
 
 
 def follows_eager(compiled, model, inputs, steps, settings):
     """Prints the losses, and the time of an optimizer's step beside that of PyTorch's fused one."""
-    batches = [[x.roll(n, 0) if x.is_floating_point() else (x + n) % x.max() for x in inputs] for n in range(BATCHES)]
+    batches = batches_like(model, inputs, steps)
     adamw = partial(torch.optim.AdamW, lr=1e-4, capturable=True)
     fused, plain = adamw(model.parameters(), fused=True).step, adamw(model.parameters(), foreach=True).step
     updates = {"fused": fused, "ours": torch.compile(plain, backend="metasched", options=settings)}
