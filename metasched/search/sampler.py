@@ -17,6 +17,7 @@ from metasched.search.transfer import Values, carried_over, nearest_decisions, s
 # A sketch counts as exhausted after this many draws in a row that give nothing new.
 _PATIENCE = 300
 _DRAWS = 10  # from one sketch, before another is chosen
+_MOST_TILES = 1024  # that one candidate is tried with; a space made by hand may have far more
 _REMEMBERED = 4096  # outcomes, since evolution breeds the same children in round after round
 
 
@@ -120,7 +121,9 @@ class Sampler:
 
     def retiled(self, candidate: Candidate) -> Iterator[Candidate]:
         sketch, decisions, _ = candidate
-        return filter(None, (self.candidate(sketch, each) for each in sketch.retiled(decisions)))
+        if len(ways := sketch.retiled(decisions)) > _MOST_TILES:
+            ways = self.rng.sample(ways, _MOST_TILES)
+        return filter(None, (self.candidate(sketch, each) for each in ways))
 
     def _mended(self, sketch: Sketch, decisions: Sequence[Decision]) -> Iterator[Candidate]:
         return filter(None, (self.candidate(sketch, each) for each in sketch.mended(decisions)))

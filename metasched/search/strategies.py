@@ -112,7 +112,7 @@ class Evolution:
         elites = [candidate for _, candidate in heapq.nsmallest(_ELITES, timed, key=lambda pair: pair[0])]
         self._tried = {(each.sketch, repr(each.decisions)) for each in elites + [each for _, each in scored]}
         neighbours: list[Candidate] = []
-        for _ in range(1 if is_first else _GENERATIONS):
+        for _ in range(1 if is_first else _GENERATIONS):  # the opening has bred all but the measured ones
             fittest = [] if is_first else list(islice(_varied(candidate for _, candidate in scored), _BREEDERS))
             neighbours += (near := self._children(elites, _CHILDREN // 3, known))
             scored = _merged(scored, self._scored(near + self._children(fittest, _CHILDREN - len(near), known)))
@@ -124,7 +124,7 @@ class Evolution:
             self._sampler.taken.add(plan)
         rest = [candidate for candidate in ranked if candidate.plan not in self._sampler.taken]
         # Once random draws have dried up, what is dropped here could not be found again.
-        self._population = list(islice(_varied(rest), _POPULATION)) if arrivals else rest
+        self._population = list(islice(dict.fromkeys([*_varied(rest), *rest]), _POPULATION)) if arrivals else rest
         return batch
 
     def favourite(self) -> Candidate | None:
