@@ -63,7 +63,7 @@ def _runtime():
     path = HERE / "__pycache__" / f"twin-{digest}.so"
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
-        _compile(text, partial := path.with_suffix(f".{os.getpid()}"), "-O2", "-fno-semantic-interposition")
+        _compile(text, partial := path.with_suffix(f".{os.getpid()}"), "-O3", "-fno-semantic-interposition")
         partial.rename(path)
     library = ctypes.CDLL(str(path))
     library.twin_launch.restype = ctypes.c_char_p
@@ -72,7 +72,8 @@ def _runtime():
 
 def _loaded(text):
     with tempfile.TemporaryDirectory() as folder:
-        _compile(text, path := f"{folder}/kernels.so", "-O0", str(_runtime()[1]))
+        # The runtime brings the standard libraries, which would take the linker longer than all else.
+        _compile(text, path := f"{folder}/kernels.so", "-O0", "-nostdlib", "-Wl,--no-as-needed", str(_runtime()[1]))
         return ctypes.CDLL(path)
 
 

@@ -21,6 +21,7 @@
 #include <vector>
 
 Index blockIdx, threadIdx;
+bool ms::is_early;
 
 namespace {
 
@@ -147,17 +148,21 @@ template <class Visit> void for_each_element(const ms::Box& box, long long tile,
   if (box.corner[0] * map.itemsize % 16) ms::fail("a TMA box is misaligned in its tensor");
   long long count = 1;
   for (int dim = 0; dim < map.rank; ++dim) count *= map.box[dim];
-  for (long long n = 0; n < count; ++n) {
-    long long at[5], offset = 0, stride = map.itemsize;
-    bool inside = true;
-    locate(box, n, at);
-    for (int dim = 0; dim < map.rank; stride *= map.shape[dim++])
-      inside &= 0 <= at[dim] && at[dim] < (dim ? map.shape[dim] : map.width), offset += at[dim] * stride;
-    visit(swizzled(tile + n * map.itemsize, map.swizzle), inside ? map.data + offset : nullptr, map.itemsize);
+  for (long long row = 0; row < count; row += map.box[0]) {
+    long long at[5], offset = 0, stride = map.itemsize * map.shape[0];
+    bool has_row = true;
+    locate(box, row, at);
+    for (int dim = 1; dim < map.rank; stride *= map.shape[dim++])
+      has_row &= 0 <= at[dim] && at[dim] < map.shape[dim], offset += at[dim] * stride;
+    for (long long n = row, column = at[0]; n < row + map.box[0]; ++n, ++column) {
+      const bool inside = has_row && 0 <= column && column < map.width;
+      char* in_tensor = inside ? map.data + offset + column * map.itemsize : nullptr;
+      visit(swizzled(tile + n * map.itemsize, map.swizzle), in_tensor, map.itemsize);
+    }
   }
 }
 
-float decoded(ms::Element element, const unsigned char* bytes) {
+MS_HOT float decoded(ms::Element element, const unsigned char* bytes) {
   if (element == ms::kFloat16) return ms_from_float16(bytes[0] | bytes[1] << 8);
   if (element == ms::kBfloat16) return ms_from_bfloat16(bytes[0] | bytes[1] << 8);
   if (element == ms::kFloat8) return ms_from_float8_e4m3fn(*bytes);
@@ -170,9 +175,11 @@ template <class Sum, int Depth> void read_row(const ms::Matrix& matrix, int i, S
   constexpr int size = 32 / Depth;
   const int start = field(0), leading = field(16), stride = field(32), width = 256 >> (matrix.descriptor >> 62 & 3);
   const int first = start + (matrix.transposed ? i * 2 / width * leading + i * 2 % width : i / 8 * stride + i % 8 * width);
-  for (int k = 0; k < Depth; ++k) {
+  const int together = matrix.transposed ? 1 : 16 / size;  // a swizzle keeps 16 bytes whole
+  for (int k = 0; k < Depth; k += together) {
     const int address = first + (matrix.transposed ? k / 8 * stride + k % 8 * width : k * size);
-    row[k] = decoded(matrix.element, (unsigned char*)ms::shared_bytes(swizzled(address, width), size));
+    const auto* bytes = (unsigned char*)ms::shared_bytes(swizzled(address, width), together * size);
+    for (int n = 0; n < together; ++n) row[k + n] = decoded(matrix.element, bytes + n * size);
   }
 }
 
@@ -206,6 +213,7 @@ void thread_main() {
 // Runs the current thread until it yields.
 void resume() {
   static std::unique_ptr<char[]> stacks[kMaxCluster];
+  ms::is_early = run.overlaps && !self().may_use_memory;
   if (_setjmp(run.scheduler)) return;
   if (std::exchange(self().started, true)) _longjmp(self().context, 1);
   if (!stacks[run.rank]) stacks[run.rank].reset(new char[kMaxThreads * kStackBytes]);
@@ -239,11 +247,16 @@ void run_cluster(int first, int size, int count, bool descending) {
 
 }  // namespace
 
-float ms_from_float8_e4m3fn(ms_float8_e4m3fn byte) {
-  const int exponent = byte >> 3 & 15, fraction = byte & 7;
-  const float size = std::ldexp((float)(exponent ? 8 + fraction : fraction), std::max(exponent, 1) - 10);
-  return exponent == 15 && fraction == 7 ? NAN : byte >> 7 ? -size : size;
-}
+static const auto kFloat8Values = [] {
+  std::array<float, 0x100> values;
+  for (int byte = 0; byte < 0x100; ++byte) {
+    const int exponent = byte >> 3 & 15, fraction = byte & 7;
+    const float size = std::ldexp((float)(exponent ? 8 + fraction : fraction), std::max(exponent, 1) - 10);
+    values[byte] = exponent == 15 && fraction == 7 ? NAN : byte >> 7 ? -size : size;
+  }
+  return values;
+}();
+float ms_from_float8_e4m3fn(ms_float8_e4m3fn byte) { return kFloat8Values[byte]; }
 
 float ms_from_float8_e5m2(ms_float8_e5m2 byte) { return ms_from_float16(byte << 8); }
 
@@ -266,18 +279,17 @@ float ms_from_bfloat16(ms_bfloat16 half) {
   return value;
 }
 
-float ms_from_float16(ms_float16 half) {
-  static const auto table = [] {
-    std::vector<float> values(0x8000);
-    for (int bits = 0; bits < 0x8000; ++bits) {
-      const int exponent = bits >> 10, fraction = bits & 1023;
-      values[bits] = exponent == 31 ? (fraction ? NAN : INFINITY)
-                                    : std::ldexp((float)(exponent ? 1024 + fraction : fraction), std::max(exponent, 1) - 25);
-    }
-    return values;
-  }();
-  return half & 0x8000 ? -table[half & 0x7fff] : table[half];
-}
+static const auto kFloat16Values = [] {
+  std::array<float, 0x10000> values;
+  for (int bits = 0; bits < 0x8000; ++bits) {
+    const int exponent = bits >> 10, fraction = bits & 1023;
+    values[bits] = exponent == 31 ? (fraction ? NAN : INFINITY)
+                                  : std::ldexp((float)(exponent ? 1024 + fraction : fraction), std::max(exponent, 1) - 25);
+    values[0x8000 | bits] = -values[bits];
+  }
+  return values;
+}();
+float ms_from_float16(ms_float16 half) { return kFloat16Values[half]; }
 
 // Rounds to a format with this many bits of fraction and this least exponent, by counting units in the last place.
 static unsigned short narrowed(float value, int fraction_bits, int least_exponent) {
@@ -305,11 +317,11 @@ char* shared_bytes(int offset, long long size) {
 bool is_among(int threads) { return block().spare = block().threads.size() - threads, threadIdx.x < threads; }
 void barrier() { meet(block().all, block().threads.size() - block().spare); }
 void cluster_barrier() { meet(run.all, run.cluster.size() * block().threads.size()); }
-void await_earlier_kernels() { self().may_use_memory = true; }
+void await_earlier_kernels() { self().may_use_memory = true, is_early = false; }
 
 void check_use(const void* address) {
   const bool is_shared = address >= shared_memories && address < shared_memories + kMaxCluster;
-  if (!run.overlaps || is_shared || self().may_use_memory) return;
+  if (!is_early || is_shared) return;
   if (!std::count(run.early.begin(), run.early.end(), address)) fail("global memory is used before earlier kernels are complete");
 }
 
@@ -365,12 +377,12 @@ float to_tf32(float value) {
 void multiply_fragments(const Offer& own, int per_register, double* sums) {
   const Offer* warp = pool(own);
   const int group = threadIdx.x % kWarp / 4, member = threadIdx.x % 4;
-  for (int n = 0; n < 4; ++n)
-    for (int k = 0; k < 8 * per_register; ++k) {
-      const int half = k / (4 * per_register), holder = k / per_register % 4, within = k % per_register;
-      sums[n] += warp[group * 4 + holder].a[(half * 2 + n / 2) * per_register + within] *
-                 warp[(member * 2 + n % 2) * 4 + holder].b[half * per_register + within];
-    }
+  for (int half = 0; half < 2; ++half)
+    for (int holder = 0; holder < 4; ++holder)
+      for (int within = 0; within < per_register; ++within)
+        for (int n = 0; n < 4; ++n)
+          sums[n] += warp[group * 4 + holder].a[(half * 2 + n / 2) * per_register + within] *
+                     warp[(member * 2 + n % 2) * 4 + holder].b[half * per_register + within];
 }
 
 void start_copy(void* to, const void* from, int bytes) {

@@ -9,6 +9,8 @@
 #define __cluster_dims__(...)
 #define __grid_constant__
 #define MS_GLOBAL(type) ms::Pointer<type>
+// Kernels are built without optimisation, and these are in their innermost loops.
+#define MS_HOT __attribute__((always_inline)) inline
 #define MS_INF __builtin_inff()
 #define MS_NAN __builtin_nanf("")
 
@@ -75,17 +77,23 @@ namespace ms {
 [[noreturn]] void fail(const char* message);
 char* shared_bytes(int offset, long long size);
 void check_use(const void* address);
+extern bool is_early;  // this thread may be running before earlier kernels are complete
 
 // Knows the bounds of the array that it points into.
 template <class T> struct Pointer {
   T* first;
   long long size, at;
 
-  Pointer operator+(long long step) const { return {first, size, at + step}; }
-  T& operator[](long long index) const { return *(*this + index).span(1); }
-  T* span(long long count) const {
+  MS_HOT Pointer operator+(long long step) const { return {first, size, at + step}; }
+  T& operator[](long long index) const {
+    if (at + index < 0 || at + index >= size) fail("an access is out of bounds");
+    if (is_early) check_use(first);
+    return first[at + index];
+  }
+  MS_HOT T* span(long long count) const {
     if (at < 0 || at + count > size) fail("an access is out of bounds");
-    return check_use(first), first + at;
+    if (is_early) check_use(first);
+    return first + at;
   }
   T* aligned(long long count, long long alignment) const {
     if ((unsigned long long)span(count) % alignment) fail("an access is misaligned");
