@@ -2,12 +2,15 @@ import gc
 import importlib.util
 import os
 import signal
+from contextlib import closing
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 import metasched as ms
 from metasched.hardware.target import resolve_target
+from tests.workers import KeptWorkers, LendingPool
 
 # Tests share the cores, and threads that spin while they wait would take them from each other.
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
@@ -26,6 +29,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(items):
+    """Tests that share a fixture of their module run in one process, or each process would make it again."""
+    for item in items:
+        scopes = {definitions[-1].scope for definitions in item._fixtureinfo.name2fixturedefs.values()}
+        if "module" in scopes and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         try:
@@ -36,8 +48,28 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    """Tests leave the user's cache alone, unless one is named."""
-    os.environ.setdefault("METASCHED_CACHE", str(tmp_path_factory.mktemp("cache")))
+    """Tests leave the user's cache alone, unless one is named. All processes of a run share one."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ.setdefault(
+        "METASCHED_CACHE", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
+    )
+
+
+@pytest.fixture(scope="module")
+def kept_workers():
+    with closing(KeptWorkers()) as workers:
+        yield workers
+
+
+@pytest.fixture
+def warm_workers(kept_workers, monkeypatch, request):
+    """The searches of a module share their workers, which keep the environment that they started with.
+
+    They also race only briefly, so this is for tests to which any right kernel will do.
+    """
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr("metasched.runners.local.Pool", partial(LendingPool, kept_workers.builders))
+        monkeypatch.setattr("metasched.search.tuner._MOST_RACE_SECONDS", 0.05)
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ def test_on_the_twin_with_tensor_cores_and_with_cutlass(case):
     [("cpu", "generated"), *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in ("generated", "cutlass"))],
 )
 @pytest.mark.parametrize(("case", "calls"), DYNAMIC, ids=lambda value: str(value) if hasattr(value, "op") else "")
-def test_dynamic_sizes(case, calls, target, origin):
+def test_dynamic_sizes(case, calls, target, origin, warm_workers):
     workload = case.workload(shrunk=target == "cpu")
     kernel = ms.tune(workload, target, trials=1, db=None, origins=[origin], strategy="random")
     for sizes in calls:

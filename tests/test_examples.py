@@ -8,6 +8,8 @@ import pytest
 import metasched as ms
 from tests.support import AMPERE, HOPPER, assert_right, sketch_named
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 ROOT = Path(__file__).parent.parent
 SCRIPTS = sorted(
     path for path in ROOT.glob("examples/*.py") if path.stem not in ("common", "warp_conv2d", "generate_text")

@@ -7,6 +7,8 @@ import metasched as ms
 from metasched.database import Database
 from tests.support import CPU
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 GEMM = ms.workload("gemm", m=24, n=16, k=8, epilogue="relu")
 A, B = np.ones((24, 8), np.float32), np.ones((8, 16), np.float32)
 

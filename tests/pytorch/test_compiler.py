@@ -7,6 +7,8 @@ import metasched as ms  # noqa: E402
 from tests.pytorch.support import MLP, ConvNet, assert_agree, compiled, steps, with_gradients, without_copies  # noqa: E402
 from tests.support import stored  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 MODELS = {"convolutions": (ConvNet, (4, 3, 10, 10)), "mlp": (MLP, (4, 6, 16))}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

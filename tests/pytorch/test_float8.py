@@ -3,6 +3,8 @@ import torch
 
 from tests.pytorch.support import assert_agree, compiled
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -44,6 +46,6 @@ def test_a_cast_is_taken_only_where_nothing_can_overflow(dtype, is_clamped):
         y, largest = x * 64, torch.finfo(dtype).max
         return (y.clamp(-largest, largest) if is_clamped else y).to(dtype)
 
-    (ours, reports), x = compiled(quantized), torch.randn(64, 32) * torch.logspace(-4, 4, 32)
+    (ours, reports), x = compiled(quantized, trials=0), torch.randn(64, 32) * torch.logspace(-4, 4, 32)
     assert torch.equal(ours(x).view(torch.uint8), quantized(x).view(torch.uint8))
     assert bool(reports[0].left) != is_clamped

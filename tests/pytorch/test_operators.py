@@ -6,6 +6,8 @@ from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 import metasched as ms  # noqa: E402
 from metasched.pytorch import register_operator  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 
 def test_a_kernel_is_an_operator_that_can_be_traced(db):
     kernel = ms.tune(ms.workload("gemm", m=ms.Size("m", [8]), n=6, k=4, epilogue="relu"), "cpu", trials=0, db=db)
@@ -40,13 +42,14 @@ def product():
     return torch.ops.tests.product
 
 
+OPTIONS = {"db": None, "report": None, "trials": 0}
 TRACERS = {
     "eager": lambda module, _: module,
     "make_fx": lambda module, inputs: make_fx(module)(*inputs),
     "jit.trace": torch.jit.trace,
     "export": lambda module, inputs: torch.export.export(module, inputs).module(),
     "aot_eager": lambda module, _: torch.compile(module, backend="aot_eager"),
-    "metasched": lambda module, _: torch.compile(module, backend="metasched", options={"db": None, "report": None}),
+    "metasched": lambda module, _: torch.compile(module, backend="metasched", options=OPTIONS),
 }
 
 

@@ -10,6 +10,8 @@ from metasched.pytorch.rewrite import Rewrite
 from tests.pytorch.support import assert_agree, compiled, steps
 from tests.support import HOPPER, assert_right, valid_sample
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 ROWS, IMAGES, FILTERS = (2048, 16), (2, 8, 34, 34), (24, 8, 3, 3)
 JOINED = {

@@ -9,6 +9,8 @@ from tests.support import CPU
 torch = pytest.importorskip("torch")
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 
 def scaled(rows):
     x, s = ms.placeholder((rows, 3)), ms.placeholder(())

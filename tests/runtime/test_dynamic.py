@@ -16,6 +16,8 @@ from metasched.runtime.cpu import CpuExecutable
 from metasched.runtime.dynamic import DynamicKernel
 from tests.support import CPU, command, fault_of, stored
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 M = ms.Size("m", [16, 128])
 X, R = ms.placeholder((M, 8), name="x"), ms.reduce_axis(8)
 

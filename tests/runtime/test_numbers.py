@@ -5,6 +5,8 @@ import pytest
 
 import metasched as ms
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 
 def shifted(length=5):
     x, scale, start = (

@@ -13,6 +13,8 @@ from metasched.runtime.saved import FORMAT
 from tests.export.support import kernel_of
 from tests.support import fault_of, sketch_named, valid_sample
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 FORMAT_1 = Path(__file__).parents[1] / "data/format-1.kernel"
 DYNAMIC = ms.workload("gemm", m=ms.Size("m", [4, 8]), n=8, k=8, epilogue="bias+gelu")
 

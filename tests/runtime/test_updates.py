@@ -8,6 +8,8 @@ import pytest
 import metasched as ms
 from tests.export.support import run
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

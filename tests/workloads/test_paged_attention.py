@@ -10,6 +10,8 @@ from metasched.runners.check import random_inputs
 from tests.support import HOPPER, fault_of, sketch_named
 from tests.twin import Twin
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 KEYS = {"batch": 4, "heads": 4, "kv_heads": 2, "head_dim": 8, "page_size": 4, "max_pages": 5}
 
 
