@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import closing
 from dataclasses import replace
+from itertools import cycle, islice, product
 
 import numpy as np
 from hypothesis import strategies
@@ -16,11 +17,12 @@ import metasched as ms
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.errors import Rejection
-from metasched.hardware.target import Target, local_cpu
+from metasched.hardware.target import Target, local_cpu, resolve_target
 from metasched.runners.check import Checker, random_inputs
 from metasched.runners.device import Expected
 from metasched.runtime.arguments import Signature
 from metasched.runtime.cpu import CpuExecutable
+from metasched.space import generator
 from tests.twin import ORDERS, Twin
 
 SCALE = int(os.environ.get("METASCHED_EXAMPLES", "1"))  # multiplies the number of random cases
@@ -31,8 +33,32 @@ HOPPER = Target("sm_90", cores=2, shared_bytes=227 * 1024, threads_per_sm=2048)
 AMPERE = replace(HOPPER, arch="sm_86", shared_bytes=99 * 1024, threads_per_sm=1536)
 
 
+def _nested_if_possible(schedule, stage, target):
+    rules = generator.RULE_SETS["default"]
+    nested = [each for rule in rules if "nested" in rule.__name__ for each in rule(schedule.copy(), stage, target)]
+    return nested or generator._options(schedule, stage, target, rules)
+
+
+# Where a stage can be nested, the other ways to do it would take ten times as long to list.
+NESTED_FIRST = "default" if SCALE > 1 else _nested_if_possible
+
+
+def nested_sketches(workload, target):
+    target = resolve_target(target)
+    rules = "default" if target.is_gpu and target.device else NESTED_FIRST
+    return [sketch for sketch in ms.sketches(workload, target, rules) if "nested" in sketch.name]
+
+
 def sketch_named(workload, target, name):
-    return next(sketch for sketch in ms.sketches(workload, target) if sketch.name == name)
+    sketches = nested_sketches(workload, target) if "nested" in name else ms.sketches(workload, target)
+    return next(sketch for sketch in sketches if sketch.name == name)
+
+
+def some_pairs(firsts, seconds):
+    """Just enough of them to have each value once. All, if more examples are asked for."""
+    if SCALE > 1:
+        return list(product(firsts, seconds))
+    return list(islice(zip(cycle(firsts), cycle(seconds)), max(len(firsts), len(seconds))))
 
 
 def valid_sample(sketch, target, seed=0):

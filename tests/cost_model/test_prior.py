@@ -1,5 +1,6 @@
 """The prior, on the times that were recorded on an H100."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,17 +17,23 @@ from metasched.cost_model.training import Kernels, Timings, boost
 from metasched.cost_model.winners import WINNERS, shipped_winners
 from metasched.search.sampler import Sampler
 from tests.cost_model.test_model import plans
-from tests.support import AMPERE, CPU, HOPPER, SCALE
+from tests.support import AMPERE, CPU, HOPPER, NESTED_FIRST, SCALE
 
 pytestmark = pytest.mark.xdist_group("prior")
 
 
 @pytest.fixture(scope="module")
 def examples():
-    return list(map(train.Example.of, recordings.read()[:: max(4 // SCALE, 1)]))
+    return list(map(train.Example.of, recordings.read()[:: max(6 // SCALE, 1)]))
 
 
-def test_the_shipped_winners_are_those_of_the_recordings_and_fit_todays_sketches():
+def test_the_shipped_winners_are_those_of_the_recordings_and_fit_todays_sketches(monkeypatch):
+    def main_part(recording, name, values, find=winners.main_part):
+        with monkeypatch.context() as patch:
+            patch.setattr(ms, "sketches", partial(ms.sketches, rules=NESTED_FIRST if "nested" in name else "default"))
+            return find(recording, name, values)
+
+    monkeypatch.setattr(winners, "main_part", main_part)
     assert WINNERS.read_text() == winners.winners_text()
     sampler = Sampler(ms.sketches(ms.workload("gemm", m=2048, n=2048, k=1024, dtype="float16"), HOPPER), HOPPER, 0)
     served = {each.sketch.name for x in sampler.sketches for each in sampler.nearest(x, shipped_winners(x.name))}

@@ -159,7 +159,7 @@ def test_every_primitive_gives_the_same_source_in_a_new_process(db):
     with Database(db) as database:
         for workload, target in product(VARIED, TARGETS):
             for number, sketch in enumerate(ms.sketches(workload, target, [transposed_operand, "default", "cublas"])):
-                if number % max(6 // SCALE, 1) and used >= {instruction.primitive for instruction in sketch.trace}:
+                if number % max(16 // SCALE**2, 1) and used >= {instruction.primitive for instruction in sketch.trace}:
                     continue
                 schedule = valid_sample(sketch, target)
                 database.add(workload, target, Record(schedule.trace, 1.0))

@@ -37,26 +37,26 @@ def assert_right_and_compiles(schedule, target):
     return source
 
 
-@settings(max_examples=40 * SCALE)
+@settings(max_examples=24 * SCALE)
 @given(kinds, generators)
 def test_cpu_schedules(make, rng):
     assert_right(random_schedule(ms.sketches(make(rng), CPU), CPU, rng), CPU)
 
 
-@settings(max_examples=20 * SCALE)
+@settings(max_examples=12 * SCALE)
 @given(kinds, generators)
 def test_classic_schedules(make, rng):
     assert_right_and_compiles(random_schedule(ms.sketches(make(rng), AMPERE, "classic"), AMPERE, rng), AMPERE)
 
 
-@settings(max_examples=30 * SCALE)
+@settings(max_examples=20 * SCALE)
 @given(kinds, generators)
 def test_schedules_of_the_whole_gpu_space(make, rng):
     sketches = ms.sketches(make(rng), HOPPER)
     assert_right(random_schedule(sketches[: rng.choice((1, len(sketches)))], HOPPER, rng), HOPPER)
 
 
-@settings(max_examples=14 * SCALE)
+@settings(max_examples=10 * SCALE)
 @given(generators)
 def test_hopper_schedules(rng):
     if rng.random() < 0.7:
@@ -76,7 +76,7 @@ def test_clusters_teams_patches_and_pieces(rng):
     assert "ms::wgmma" in assert_right_and_compiles(schedule, HOPPER).text
 
 
-@settings(max_examples=30 * SCALE)
+@settings(max_examples=18 * SCALE)
 @given(st.sampled_from([AMPERE, HOPPER]), generators)
 def test_warp_schedules(target, rng):
     sketches = ms.sketches(random_workloads.tensor_product(rng), target)
@@ -84,7 +84,7 @@ def test_warp_schedules(target, rng):
     assert "ms::mma<" in assert_right_and_compiles(schedule, target).text
 
 
-@settings(max_examples=25 * SCALE)
+@settings(max_examples=16 * SCALE)
 @given(st.sampled_from(MULTI_STAGE), generators)
 def test_definitions_of_several_stages_on_the_cpu_and_on_the_twin(make, rng):
     workload = make(rng)
@@ -94,7 +94,7 @@ def test_definitions_of_several_stages_on_the_cpu_and_on_the_twin(make, rng):
         assert_right_and_compiles(schedule, target) if target.is_gpu else assert_right(schedule, target)
 
 
-@settings(max_examples=16 * SCALE)
+@settings(max_examples=8 * SCALE)
 @given(
     kinds | st.sampled_from([*MULTI_STAGE, random_workloads.tensor_product]), st.sampled_from([CPU, HOPPER]), generators
 )

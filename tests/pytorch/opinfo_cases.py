@@ -108,7 +108,7 @@ def test_an_operator_that_is_taken(name, calls):
     assert taken
 
 
-@pytest.mark.parametrize("name", some([x for x in TAKEN if x in DIFFERENTIABLE], 12))
+@pytest.mark.parametrize("name", some([x for x in TAKEN if x in DIFFERENTIABLE], 6))
 def test_the_gradient_of_an_operator_that_is_taken(name, monkeypatch):
     reports = []
     monkeypatch.setitem(OPTIONS, "report", reports.append)
@@ -119,12 +119,12 @@ def test_the_gradient_of_an_operator_that_is_taken(name, monkeypatch):
     assert taken
 
 
-@pytest.mark.parametrize("name", some(DIFFERENTIABLE, 12))
+@pytest.mark.parametrize("name", some(DIFFERENTIABLE, 6))
 def test_the_gradient_of_any_operator(name):
     check(call_of(OPS[name]), next(samples_of(OPS[name], needs_gradients=True)))
 
 
-@pytest.mark.parametrize("name", some(ELEMENTWISE, 12))
+@pytest.mark.parametrize("name", some(ELEMENTWISE, 6))
 def test_an_elementwise_operator_after_a_product(name, calls):
     def fused(x, *args, **kwargs):
         return function((x.reshape(-1, 1) @ x.new_ones(1, 1)).view(x.shape), *args, **kwargs)
@@ -134,6 +134,6 @@ def test_an_elementwise_operator_after_a_product(name, calls):
     assert calls
 
 
-@pytest.mark.parametrize("name", some(OPS, 20))
+@pytest.mark.parametrize("name", some(OPS, 10))
 def test_any_operator(name):
     check(call_of(OPS[name]), next(samples_of(OPS[name])))

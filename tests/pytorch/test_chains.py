@@ -14,7 +14,7 @@ from metasched.pytorch.aten.calls import AtenCall
 from metasched.pytorch.aten.terms import Term
 from metasched.runners.check import random_inputs
 from tests.pytorch.support import assert_agree, compiled, steps
-from tests.support import HOPPER, assert_planned_right, sketch_named
+from tests.support import HOPPER, assert_planned_right, nested_sketches, sketch_named
 
 aten, LENGTH = torch.ops.aten, 130
 
@@ -87,7 +87,7 @@ def test_attention_agrees_with_eager_and_stores_no_scores_on_a_gpu(name, untuned
     assert_agree(ours(*inputs), function(*inputs), limit=4e-3)
     assert not reports[0].left
     for kernel, _ in reports[0].taken:
-        sketch = next(each for each in ms.sketches(kernel.workload, HOPPER) if "nested wgmma" in each.name)
+        sketch = next(each for each in nested_sketches(kernel.workload, HOPPER) if "nested wgmma" in each.name)
         source = assert_planned_right(sketch.sample(0), HOPPER)
         assert sum(source.scratch_bytes) <= 2 * kernel.workload.outputs[0].nbytes
         assert (least_share_of_steps(sketch) < 1) == skips

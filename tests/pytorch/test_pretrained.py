@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.xdist_group("pretrained")  # importing transformers takes seconds
 MODEL = "distilbert/distilgpt2"
 
 

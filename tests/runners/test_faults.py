@@ -17,7 +17,7 @@ from metasched.runners import Equipment, LocalBuilder, LocalFarm, LocalRunner, R
 from tests.cluster import LoopbackCluster
 from tests.sabotage import IN_COMPILER, IN_KERNEL, Saboteur
 from tests.simulation import make_task, run
-from tests.support import command, descendants, is_running, stored, title, wait_for
+from tests.support import SCALE, command, descendants, is_running, stored, title, wait_for
 
 SMALL = ("gemm", "m=48", "n=40", "k=24", "--target", "cpu", "--json")
 WORKLOAD = ms.workload("gemm", m=48, n=40, k=24)
@@ -114,6 +114,8 @@ def test_a_stopped_search_leaves_no_process_and_goes_on_from_where_it_was(ray, d
         assert len(set(stored(db))) == done + 3
 
 
+# One of the two is always on this machine.
+@pytest.mark.parametrize("ray", [ON_CLUSTER, "processes"][:SCALE], indirect=True)
 def test_two_tuners_share_a_database(ray, db):
     results = [result_of(process) for process in [start(db, each, "--trials", 12) for each in (ray, None)]]
     traces = stored(db)
@@ -121,6 +123,7 @@ def test_two_tuners_share_a_database(ray, db):
     assert ms.load(WORKLOAD, "cpu", db).latency_us in [result["latency_us"] for result in results]
 
 
+@pytest.mark.parametrize("ray", ["processes", ON_CLUSTER][:SCALE], indirect=True)  # only the driver writes
 def test_a_database_that_cannot_grow_ends_the_search_with_the_best_so_far(ray, db, monkeypatch):
     def add_until_full(database, *args):
         if len(stored(db)) >= 2:  # SQLite then reports what it does on a full disk

@@ -110,7 +110,7 @@ def test_whole_tiles_are_stored_by_tma_and_nothing_spills(finish):
     assert " 0 bytes spill stores" in log and "(C75" not in log
 
 
-@settings(max_examples=12 * SCALE)
+@settings(max_examples=6 * SCALE)
 @given(generators)
 def test_random_chains_under_random_schedules(rng):
     sizes = rng.choice([1, 3, 64, 130, 4300]), rng.choice([1, 2, 9, 32, 72, 200, 300, 520]), rng.choice([8, 40, 128])

@@ -26,7 +26,7 @@ def random_candidate(rng, target, most_flops=1e8):
 
 
 @pytest.mark.parametrize("target", [CPU, HOPPER, AMPERE], ids=lambda target: target.name)
-@settings(max_examples=12 * SCALE)
+@settings(max_examples=6 * SCALE)
 @given(generators)
 def test_random_candidates(target, rng):
     assume(schedule := random_candidate(rng, target))

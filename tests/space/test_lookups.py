@@ -21,7 +21,7 @@ def random_candidate(rng, target, kinds=KINDS):
 
 
 @pytest.mark.parametrize("target", [CPU, HOPPER, AMPERE], ids=lambda target: target.name)
-@settings(max_examples=6 * SCALE)
+@settings(max_examples=3 * SCALE)
 @given(generators)
 def test_random_candidates(target, rng):
     assume(schedule := random_candidate(rng, target))

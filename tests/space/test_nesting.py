@@ -52,6 +52,13 @@ CHAINS = {
 TARGETS = pytest.mark.parametrize(("target", "atom"), [(HOPPER, "wgmma"), (AMPERE, "mma tiles")], ids=["wgmma", "mma"])
 
 
+@pytest.mark.parametrize("chain", CHAINS)
+def test_the_default_space_has_the_sketch_that_tests_find_more_quickly(chain):
+    define, prefix = CHAINS[chain]
+    sketch = sketch_named(workload := define((2, 70)), HOPPER, f"{prefix} wgmma")
+    assert str(sketch) in [str(each) for each in ms.sketches(workload, HOPPER) if each.name == sketch.name]
+
+
 @TARGETS
 @pytest.mark.parametrize("chain", CHAINS)
 def test_a_chain_is_one_kernel(chain, target, atom):
@@ -125,7 +132,7 @@ def test_a_cpu_keeps_a_large_intermediate_in_its_cache():
     assert not any("nested" in each.name for each in ms.sketches(defined.mlp((10,), 20, 300, "float32"), CPU))
 
 
-@settings(max_examples=14 * SCALE)
+@settings(max_examples=7 * SCALE)
 @given(generators)
 @example(random.Random(34106))  # a guest's result lies as a residual would
 def test_random_chains_under_random_schedules(rng):

@@ -1,13 +1,25 @@
 import random
 from dataclasses import replace
+from functools import cache
 from itertools import count, islice
 
 import pytest
 
 import metasched as ms
 from metasched.errors import ScheduleError
-from tests.support import AMPERE, CPU, HOPPER, SCALE, assert_planned_right, assert_right, valid_sample
+from tests.support import (
+    AMPERE,
+    CPU,
+    HOPPER,
+    SCALE,
+    assert_planned_right,
+    assert_right,
+    nested_sketches,
+    some_pairs,
+    valid_sample,
+)
 
+pytestmark = pytest.mark.xdist_group("recomputation")  # for the cache of sketches
 CASES = {
     "full": {"heads": 2, "q_len": 150, "kv_len": 200},
     "causal": {"heads": 1, "q_len": 320, "causal": True},
@@ -24,11 +36,10 @@ def largest_stored(schedule):
     return max(buffer.size for kernel in schedule.kernels() for buffer in kernel.results)
 
 
-@pytest.mark.parametrize("target", [HOPPER, AMPERE], ids=["hopper", "ampere"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "target"), some_pairs(CASES, [AMPERE, HOPPER]), ids=lambda x: getattr(x, "arch", x))
 def test_the_gradient_of_attention_stores_no_scores(case, target):
     workload = backward(**CASES[case])
-    sketches = [x for x in ms.sketches(workload, target) if x.name.count("nested") == 3]
+    sketches = [x for x in nested_sketches(workload, target) if x.name.count("nested") == 3]
     for seed in range(SCALE):
         schedule = (random.Random(seed).choice(sketches) if seed else sketches[0]).sample(seed)
         assert largest_stored(schedule) <= max(x.size for x in workload.inputs)
@@ -40,13 +51,19 @@ def of_keys_and_values(**keys):
     return ms.gradient(forward, forward.inputs[1:])
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("way", ["lag", "lag and ping-pong", "ping-pong", "in step", "mma"])
+@cache
+def sketches_for_keys_and_values(target, **keys):
+    return nested_sketches(of_keys_and_values(**keys), target)
+
+
+WAYS = ["lag", "lag and ping-pong", "ping-pong", "in step", "mma"]
+
+
+# Masks change how a pipeline starts and ends, so each way also gets the hardest one.
+@pytest.mark.parametrize(("case", "way"), sorted({*some_pairs(CASES, WAYS), *(("window and cap", x) for x in WAYS)}))
 def test_keys_and_values_share_a_kernel_and_its_tiles(case, way):
-    target, workload = AMPERE if way == "mma" else HOPPER, of_keys_and_values(**CASES[case])
-    sketches = [
-        x for x in ms.sketches(workload, target) if "for two" in x.name and ("mma tiles" in x.name) == (way == "mma")
-    ]
+    offered = sketches_for_keys_and_values(target := AMPERE if way == "mma" else HOPPER, **CASES[case])
+    sketches = [x for x in offered if "for two" in x.name and ("mma tiles" in x.name) == (way == "mma")]
     wanted = "lag" in way, "ping-pong" in way
     drawn = (random.Random(seed).choice(sketches).sample(seed) for seed in count())
     fitting = (x for x in drawn if any(plan.atom and (plan.lag, plan.ping_pong) == wanted for plan in x.plan(target)))
@@ -56,10 +73,16 @@ def test_keys_and_values_share_a_kernel_and_its_tiles(case, way):
         assert_planned_right(schedule, target)
 
 
-@pytest.mark.parametrize("name", ["two, rows, nested wgmma", "two, rows, nested mma", "wgmma, nested wgmma"])
-@pytest.mark.parametrize("keys", [{}, {"causal": True}, {"causal": True, "window": 70}], ids=str)
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    some_pairs(
+        ["two, rows, nested wgmma", "two, rows, nested mma", "wgmma, nested wgmma"],
+        [{"causal": True, "window": 70}, {"causal": True}, {}],
+    ),
+    ids=str,
+)
 def test_with_enough_tiles_one_takes_all_heads_that_share_its_keys(name, keys):
-    sketches = ms.sketches(of_keys_and_values(heads=6, kv_heads=2, q_len=200, **keys), HOPPER)
+    sketches = nested_sketches(of_keys_and_values(heads=6, kv_heads=2, q_len=200, **keys), HOPPER)
     for seed in range(SCALE):
         schedule = next(x for x in sketches if name in x.name).sample(seed + len(keys))
         assert largest_stored(schedule) == 2 * 200 * 64

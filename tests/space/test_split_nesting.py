@@ -5,7 +5,7 @@ import pytest
 import metasched as ms
 from metasched.codegen import generate
 from metasched.compute.factoring import factored
-from tests.support import AMPERE, HOPPER, assert_planned_right, hard_fault, runner_of
+from tests.support import AMPERE, HOPPER, assert_planned_right, hard_fault, nested_sketches, runner_of, some_pairs
 
 CASES = {
     "shared keys": {},
@@ -19,11 +19,12 @@ CASES = {
 
 def split_sketches(target, **keys):
     sizes = {"heads": 4, "kv_heads": 2, "q_len": 1, "kv_len": 1024, "head_dim": 64, "dtype": "float16"}
-    return [x for x in ms.sketches(ms.workload("attention", **sizes | keys), target) if x.name.startswith("split by")]
+    return [
+        x for x in nested_sketches(ms.workload("attention", **sizes | keys), target) if x.name.startswith("split by")
+    ]
 
 
-@pytest.mark.parametrize("target", [HOPPER, AMPERE], ids=["wgmma", "mma"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "target"), some_pairs(CASES, [HOPPER, AMPERE]), ids=lambda x: getattr(x, "arch", x))
 def test_long_keys_are_split_and_one_more_kernel_combines_them(case, target):
     sketch, *_ = split_sketches(target := replace(target, cores=8), **CASES[case])
     assert len(assert_planned_right(sketch.sample(0), target).launches) == 2

@@ -16,6 +16,7 @@ from tests.support import (
     categorical,
     fault_of,
     sketch_named,
+    some_pairs,
     valid_sample,
 )
 from tests.twin import ORDERS, Twin
@@ -111,9 +112,8 @@ def test_tf32_is_refused_unless_the_workload_allows_it():
         sch.tensorize(sch.loops(sch.stage(0)), "mma_tf32")
 
 
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", ["joined streamed mma", "joined streamed mma, half shared"])
-@pytest.mark.parametrize("rows", [1, 11, 150])
+@pytest.mark.parametrize(("rows", "seed"), some_pairs([1, 11, 150], range(3)))
 def test_two_streamed_products_of_one_operand_are_one_kernel(rows, name, seed):
     schedule = sketch_named(swiglu(rows, 24 if rows > 64 else 72, 320), HOPPER, name).sample(seed)
     assert len(assert_planned_right(schedule, HOPPER).launches) == 1

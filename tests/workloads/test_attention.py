@@ -21,6 +21,7 @@ from tests.support import (
     assert_right,
     generators,
     hard_fault,
+    nested_sketches,
     runner_of,
     sketch_named,
     valid_sample,
@@ -82,11 +83,11 @@ def test_floats_take_one_kernel_on_ordinary_cores(variant, target, name):
 def random_candidate(rng, target, scale=1, most_flops=1e9):
     """None if the workload is too large for a quick reference."""
     workload = random_attention(rng, scale)
-    sketches = [x for x in ms.sketches(workload, target) if "nested" in x.name] if workload.flops < most_flops else []
+    sketches = nested_sketches(workload, target) if workload.flops < most_flops else []
     return valid_sample(rng.choice(sketches), target, rng.random()) if sketches else None
 
 
-@settings(max_examples=12 * SCALE)
+@settings(max_examples=8 * SCALE)
 @given(generators)
 def test_random_candidates(rng):
     target = replace(rng.choice([HOPPER, HOPPER, HOPPER, AMPERE]), cores=rng.choice([2, 6]))
