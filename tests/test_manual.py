@@ -9,6 +9,7 @@ import typer
 
 import metasched as ms
 from metasched.cli.commands import app
+from tests.support import SCALE
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -16,7 +17,10 @@ TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 def blocks(page):
-    found = re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL)
+    text = page.read_text()
+    if SCALE == 1:  # a longer search only finds a faster kernel
+        text = re.sub(r'(--seconds |seconds=|"seconds": )\d+', r"\g<1>1", text)
+    found = re.findall(r"```(python|sh)\n(.*?)```", text, re.DOTALL)
     if any("import torch" in code for _, code in found):
         pytest.importorskip("torch")
     return found
