@@ -17,7 +17,7 @@ from metasched.compute.excerpt import DRAWS, Boxes, Excerpt, RoundedExcerpt, box
 from metasched.compute.gathers import gathered_first
 from metasched.compute.reference import Box
 from metasched.compute.workload import Workload
-from metasched.ir.dtype import FLOAT32, DType
+from metasched.ir.dtype import FLOAT32, LARGEST_FLOAT, DType
 from metasched.ir.expr import Buffer, Op, walk
 from metasched.lower.cascade import FIRST_RUN, HALF_PRECISION_RUN
 from metasched.runners.check import Checker, Window, domains_of, error_limit, fault_in, gap, places_in
@@ -50,11 +50,9 @@ def _flat(rng: np.random.Generator, tensor: Buffer) -> Array:
 
 def _masked(rng: np.random.Generator, tensor: Buffer) -> Array:
     """Among ordinary rows are some that end in -∞, begin with zeros, or are all hugely negative or all zero."""
-    import ml_dtypes  # which takes most of a second
-
     rows, width = _rows(tensor)
     values = rng.random((rows, width), np.float32) * 2 - 1
-    least = float(ml_dtypes.finfo(tensor.dtype.numpy).min) / 2  # type: ignore[no-untyped-call]
+    least = -LARGEST_FLOAT[tensor.dtype] / 2
     # Two tensors that are added have their masks in different rows.
     masks = [np.s_[-(width // 2) :], np.s_[:], np.s_[: width // 2], np.s_[:]]
     fills = [least if tensor.dtype is DType.E4M3 else -np.inf, least, 0, 0]

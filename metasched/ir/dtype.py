@@ -79,6 +79,11 @@ class DType(StrEnum):
 BOOL, INDEX, FLOAT32 = DType.BOOL, DType.INDEX, DType.FLOAT32
 _NOT_IN_NUMPY = {DType.BFLOAT16: 2, DType.E4M3: 1, DType.E5M2: 1}
 LARGEST_FLOAT8 = {DType.E4M3: 448.0, DType.E5M2: 57344.0}
+LARGEST_FLOAT = LARGEST_FLOAT8 | {
+    DType.FLOAT16: 65504.0,
+    DType.BFLOAT16: (2 - 2**-7) * 2.0**127,
+    FLOAT32: (2 - 2**-23) * 2.0**127,
+}
 _ITEMSIZES = {dtype: _NOT_IN_NUMPY.get(dtype) or dtype.numpy.itemsize for dtype in DType}
 _OTHER_NAMES = {
     DType.FLOAT32: "fp32 f32 float single",

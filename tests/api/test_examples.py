@@ -6,6 +6,7 @@ from metasched.runners import LocalRunner
 from metasched.runners.check import random_inputs
 from metasched.runners.device import Expected
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
 SOFTMAX = ms.workload("softmax", m="dynamic:3,5", n=8)
 
 

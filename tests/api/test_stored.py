@@ -22,7 +22,7 @@ from tests.support import stored
 A = ms.placeholder((3, 8), "float32", "A")
 OWN = ms.Workload([A], [ms.compute((3, 8), lambda i, j: A[i, j] * 3 + 1, "B")], "a piece\nof 'ours'")
 RECORD = Record(WINNER.trace, 2.0)
-pytestmark = pytest.mark.filterwarnings("error::metasched.TuningWarning")
+pytestmark = [pytest.mark.filterwarnings("error::metasched.TuningWarning"), pytest.mark.usefixtures("warm_workers")]
 
 
 def run(*words):

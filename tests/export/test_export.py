@@ -14,6 +14,7 @@ from metasched.runtime.dynamic import DynamicKernel
 from tests.export.support import assert_program_is_right, kernel_of, run
 from tests.support import CPU, command, sketch_named, valid_sample
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
 STRICT = "cc", "-std=c11", "-Wall", "-Werror"
 GEMM = ms.workload("gemm", m=512, n=384, k=256, dtype="float16", layout="nt", epilogue="bias+gelu")
 ON_HOPPER = {

@@ -11,6 +11,8 @@ import metasched as ms  # noqa: E402
 from tests.pytorch.support import MLP, ConvNet  # noqa: E402
 from tests.support import HOPPER, assert_planned_right  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 
 def attend(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)

@@ -18,6 +18,7 @@ from metasched.reporting.plots import Scale
 from metasched.reporting.searches import searches_in
 from tests.support import command, sketch_named, valid_sample
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
 NASTY = '</title></style><script>alert("x")</script><img src=x onerror=1>&amp;'
 H100 = target_named("H100 (sm_90, 132 SMs)")
 GEMM = ms.workload("gemm", m=512, n=256, k=128, dtype="float16")

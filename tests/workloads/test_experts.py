@@ -5,6 +5,7 @@ import metasched as ms
 from metasched.runners.check import random_inputs
 from tests.support import fault_of
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
 KEYS = {"experts": 6, "top_k": 2, "width": 24, "inner": 16}
 
 
