@@ -14,6 +14,7 @@ from metasched.compute.reference import is_touchy
 from metasched.compute.workload import Workload
 from metasched.errors import TuningError
 from metasched.hardware.target import Target
+from metasched.hardware.usable import BINDING_VARIABLES, usable_cpus
 from metasched.runners.measurer import Measurers
 from metasched.runners.references import References
 from metasched.runners.slots import START_SECONDS, Slot
@@ -168,7 +169,9 @@ def _environment(target: Target, inherited: Mapping[str, str], folder: Path) -> 
     own = {"CUDA_VISIBLE_DEVICES": target.selector} if target.selector else {}
     if not target.is_gpu:  # times are stored under this number of cores
         own["OMP_NUM_THREADS"] = str(target.cores)
-        # By default a waiting thread spins for milliseconds. On busy cores it keeps out the one that it waits for.
-        if inherited.keys().isdisjoint(("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")):
-            own["GOMP_SPINCOUNT"] = "3000"
+        # A waiting thread would spin for milliseconds, and on busy cores keep out the one that it waits for.
+        # One that sleeps instead may wake on another's core, unless it is bound. Under a quota, no core is ours.
+        is_set = not inherited.keys().isdisjoint(("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", *BINDING_VARIABLES))
+        if not is_set and target.cores == len(usable_cpus()):
+            own |= {"GOMP_SPINCOUNT": "3000", "OMP_PROC_BIND": "spread"}
     return in_own_folder(inherited, folder) | own

@@ -9,7 +9,7 @@ from pathlib import Path
 
 _PROCESS = Path("/proc/self")
 _CGROUP_MOUNT = re.compile(r"^(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2?) \S* (\S+)$", re.MULTILINE)
-_BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
+BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
 _OPENMP_RUNTIME = re.compile(r"/.*/lib(?:gomp|iomp5|omp)\b[^/\n]*\.so[.\d]*$", re.MULTILINE)
 
 
@@ -37,7 +37,7 @@ def usable_cpus() -> set[int]:
     to the first. Threads and processes that start from there inherit that place.
     """
     mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-    if not any(name in os.environ for name in _BINDING_VARIABLES):
+    if not any(name in os.environ for name in BINDING_VARIABLES):
         return mask
     return mask.union(*(_before_pinning(mask, path) for path in set(_OPENMP_RUNTIME.findall(read(_PROCESS / "maps")))))
 

@@ -23,7 +23,10 @@ def test_a_sample_is_of_the_steady_state_whatever_the_first_calls_took(monkeypat
 
 
 @pytest.mark.parametrize(
-    ("own", "spins"), [({}, "3000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, None)]
+    ("own", "cpus", "is_steadied"),
+    [({}, 0, True), ({}, 9, False), ({"OMP_WAIT_POLICY": "active"}, 0, False), ({"OMP_PLACES": "cores"}, 0, False)],
 )
-def test_waiting_threads_soon_give_up_their_cores_unless_the_user_says_otherwise(tmp_path, own, spins):
-    assert _environment(CPU, own, tmp_path).get("GOMP_SPINCOUNT") == spins
+def test_threads_are_bound_and_spin_briefly_if_the_cores_are_all_ours(monkeypatch, tmp_path, own, cpus, is_steadied):
+    monkeypatch.setattr("metasched.runners.device_worker.usable_cpus", lambda: set(range(CPU.cores + cpus)))
+    environment = _environment(CPU, own, tmp_path)
+    assert ("GOMP_SPINCOUNT" in environment, "OMP_PROC_BIND" in environment) == (is_steadied, is_steadied)
