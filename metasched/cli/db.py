@@ -20,8 +20,6 @@ from metasched.errors import ArgumentError, DatabaseError
 from metasched.files import checked_output, write_whole
 from metasched.units import duration
 
-_HEADER_BYTES = 64
-
 app = typer.Typer(no_args_is_help=True, help="List, merge, export and import tuning databases.")
 
 
@@ -81,8 +79,10 @@ def export(
 def _check_is_export(path: Path) -> None:
     """Unlike `metasched export`, this command writes to the file that it is given, which is easily mistaken."""
     with _explained(str(path)), path.open("rb") as old:
-        if b'"metasched"' not in old.read(_HEADER_BYTES):
-            raise ArgumentError(f"{path} is no export of a database, and would be lost; choose another path")
+        try:
+            next(imported(old, str(path)), None)
+        except DatabaseError:
+            raise ArgumentError(f"{path} is no export of a database, and would be lost; choose another path") from None
 
 
 @app.command("import")

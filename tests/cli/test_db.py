@@ -40,7 +40,7 @@ def test_an_export_replaces_only_an_export(tmp_path):
     (shapes := tmp_path / "shapes.csv").write_text("m,n,k\n1,2,3\n")
     with pytest.raises(ms.ArgumentError, match="is no export of a database, and would be lost"):
         db_command("export shapes.csv")
-    (earlier := tmp_path / "all.jsonl").write_text('{"metasched": "database", "format": 1}\n')
+    (earlier := tmp_path / "all.jsonl").write_text('{"metasched": "database", "format": 1}\r\n', "utf-16")
     db_command("export all.jsonl")
     assert shapes.read_text() == "m,n,k\n1,2,3\n" and earlier.read_text() == db_command("export")
 
