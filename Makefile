@@ -10,10 +10,10 @@ run: $(VENV)/.installed
 	$(BIN)/metasched tune gemm m=1024 n=1024 k=1024 $(if $(CUDA),dtype=float16 layout=nt) --seconds 10
 
 # Tests start hundreds of workers, and each would compile the package again where Python may not write bytecode.
-# Some only wait for those, so one more runs than there are cores.
+# Some only wait for those, so two more run than there are cores.
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q metasched space cost_model runners workloads
-	$(BIN)/pytest -q -n $(shell expr $$(nproc) + 1) --maxprocesses 8 --dist loadgroup
+	$(BIN)/pytest -q -n $(shell expr $$(nproc) + 2) --maxprocesses 8 --dist loadgroup
 
 # mypy and import-linter do not follow the mapping of folders in pyproject.toml, so they read an installed copy.
 lint: $(VENV)/.installed-dev
