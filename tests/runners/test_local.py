@@ -61,13 +61,13 @@ def test_workloads_share_a_worker_and_outlive_each_others_faults(runner):
     other = ms.workload("softmax", m=4, n=8)
     right = compile_source(generate(ms.Schedule(other).program(), CPU))
     assert runner.measure(compile_source(GOOD), None) > 0
-    before = workers()
+    before = workers()  # perhaps with an earlier test's trainer, which may end at any time
     with closing(LocalRunner(other, CPU)) as second:
         assert second.measure(right, None) > 0
         second.interrupt()  # it is not measuring, so there is nothing to end
-        assert runner.measure(compile_source(GOOD), None) > 0 and workers() == before
+        assert runner.measure(compile_source(GOOD), None) > 0 and workers() <= before
         assert runner.measure(planted(LAST, LAST + "__builtin_trap();"), None).kind is FailureKind.CRASH
-        assert second.measure(right, None) > 0 and not workers() & before
+        assert second.measure(right, None) > 0 and before - workers() and len(workers() - before) == 1
     assert runner.measure(compile_source(GOOD), None) > 0
 
 
