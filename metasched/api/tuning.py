@@ -185,10 +185,6 @@ def _saved(path: Path, wanted: str) -> Kernel:
     return kernel
 
 
-def stored_winners(workload: Workload, target: Target, db: DatabasePath, origins: Sequence[str]) -> list[Winner]:
-    return stored(workload, target, db, origins).winners
-
-
 def stored(workload: Workload, target: Target, db: DatabasePath, origins: Sequence[str]) -> Stored:
     """It has at least one winner."""
     check_workload(workload)
