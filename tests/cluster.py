@@ -24,11 +24,17 @@ class _Nodes:
     def kill(self, number):
         self._cluster.remove_node(self._nodes[number], allow_graceful=False)
 
-    def take_a_cpu(self):
+    def take(self, resources):
         import ray
 
         self._cluster.connect()
-        ray.get(ray.util.placement_group([{"CPU": 1}]).ready())
+        self._taken = ray.util.placement_group([resources])
+        ray.get(self._taken.ready())
+
+    def give_back(self):
+        import ray
+
+        ray.util.remove_placement_group(self._taken)
 
     def demand(self):
         from ray.autoscaler.v2.sdk import get_cluster_status
@@ -66,9 +72,12 @@ class LoopbackCluster:
     def kill_node(self, number):
         self._worker.call("kill", number, timeout=_SECONDS)
 
-    def take_a_cpu(self):
-        """As another job would."""
-        self._worker.call("take_a_cpu", timeout=_SECONDS)
+    def take(self, **resources):
+        """As another job would, on one node."""
+        self._worker.call("take", resources, timeout=_SECONDS)
+
+    def give_back(self):
+        self._worker.call("give_back", timeout=_SECONDS)
 
     def demand(self):
         """What the autoscaler is told that tasks wait for."""

@@ -85,7 +85,7 @@ class Dispatcher:
     def __init__(self, farm: Farm, workloads: Sequence[Workload]) -> None:
         self._farm, self._expected = farm, list(workloads)
         self._takes_turns = not farm.target.is_gpu  # whatever else a CPU does disturbs its timings
-        self._builds, self._runs = deque[Job](), deque[Job]()
+        self._searches, self._builds, self._runs = deque[Job](), deque[Job](), deque[Job]()
         self._compilers: dict[str, _Compilers] = {}
         self._builders: list[Health] = []  # of the machines that are present, and have cores
         self._stations: dict[str, _Station] = {}
@@ -168,7 +168,7 @@ class Dispatcher:
         if job.workload in self._withdrawn:
             job.then(Answer(_INTERRUPTED))
         elif job.method == "search":
-            self._start_search(job)
+            self._searches.append(job)
         else:
             self._awaited.add(job.workload)
             bisect.insort(self._builds if job.method == "build" else self._runs, job, key=lambda each: each.ticket)
@@ -179,7 +179,8 @@ class Dispatcher:
         for workload in self._withdrawn.intersection(self._homes):
             self._farm.search(self._homes.pop(workload), workload, None)
         self._expected = [workload for workload in self._expected if workload not in self._withdrawn]
-        jobs, self._builds, self._runs = [*self._builds, *self._runs], deque(), deque()
+        jobs = [*self._searches, *self._builds, *self._runs]
+        self._searches, self._builds, self._runs = deque(), deque(), deque()
         for job in jobs:
             self._enqueue(job)
 
@@ -202,6 +203,8 @@ class Dispatcher:
     def _dispatch(self) -> None:
         self.machines = machines = self._farm.machines()
         self._forget_the_lost(machines)
+        while self._searches and self._builders:
+            self._start_search(self._searches.popleft(), machines)
         is_disturbing = False
         for machine in machines:
             compilers = self._compilers.setdefault(machine.id, _Compilers())
@@ -285,7 +288,7 @@ class Dispatcher:
                 return job
         return None
 
-    def _start_search(self, job: Job) -> None:
+    def _start_search(self, job: Job, machines: Sequence[Machine]) -> None:
         """It is not tried again here, since a search that is lost must be opened again."""
 
         def searched(result: Any) -> None:
@@ -295,9 +298,7 @@ class Dispatcher:
                 self._homes.pop(job.workload, None)
             job.then(Answer(result))
 
-        slots = {machine.id: machine.build_slots for machine in self._farm.machines() if machine.build_slots}
-        if not slots:
-            return job.then(Answer(Failure(FailureKind.LOST, "no machine has a free core")))
+        slots = {machine.id: machine.build_slots for machine in machines if machine.build_slots}
         if self._homes.get(job.workload) not in slots:
             guests = Counter(self._homes.values())
             self._homes[job.workload] = min(slots, key=lambda key: (guests[key] + 1) / slots[key])

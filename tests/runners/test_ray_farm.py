@@ -90,18 +90,24 @@ def test_each_gpu_of_one_model_measures_and_the_user_may_choose_the_model(cluste
     assert set(places[:60]) == {("Common", "GPU 0"), ("Common", "GPU 1")} and places[60:] == [("Rare", "GPU 0")] * 5
 
 
-def test_the_autoscaler_sees_what_a_search_could_use_and_a_new_node_is_taken_whole(cluster):
-    def stations():
-        return sum(len(machine.stations) for machine in farm.machines())
+def test_the_autoscaler_sees_what_a_search_could_use_and_all_that_joins_or_comes_free_is_taken(cluster):
+    def held():
+        machines = farm.machines()
+        return sum(each.build_slots for each in machines), sum(len(each.stations) for each in machines)
 
-    cluster.add_node(cpus=1, gpus=1, MODEL="Card")
+    cluster.add_node(cpus=2, gpus=2, MODEL="Card")
+    cluster.take(CPU=1, GPU=1)
     with cluster.joined() as address, closing(RayFarm(address, "cuda", equipment=SIMULATED)) as farm:
-        farm.want(5)
+        assert held() == (1, 1)
+        farm.want(7)
         wait_for(lambda: cluster.demand() == {"GPU": 1, "CPU": 11})
+        cluster.give_back()
         cluster.add_node(cpus=1, gpus=2, MODEL="Card")
-        wait_for(lambda: stations() == 3 and cluster.demand() == {"GPU": 2, "CPU": 34})
+        wait_for(lambda: held() == (3, 4) and cluster.demand() == {"GPU": 3, "CPU": 45})
         farm.want(0)
         wait_for(lambda: not cluster.demand())
+        run([task := make_task(target=farm.target)], 20, farm=farm)
+    assert (task.progress.trials, task.progress.failures) == (20, {})
 
 
 def test_a_cluster_that_cannot_serve_is_refused_with_the_reason(cluster, tmp_path, db, monkeypatch):
@@ -129,7 +135,7 @@ def test_a_node_that_another_job_holds_and_a_frozen_actor_hold_up_nothing(cluste
 
     cluster.add_node()
     cluster.add_node()
-    cluster.take_a_cpu()
+    cluster.take(CPU=1)
     frozen = []
     with cluster.joined() as address:
         farm = RayFarm(address, "cpu", equipment=Equipment(Steady, EchoBuilder))

@@ -57,6 +57,19 @@ def test_the_driver_takes_over_a_search_that_is_always_lost(db):
     assert not task.searches_elsewhere and stored(db, "failure") == [None] * 10
 
 
+def test_a_search_waits_for_a_machine_with_cores():
+    def report():
+        turns.append(None)
+
+    class AtFirstWithoutCores(Watched):
+        def machines(self):
+            return [each._replace(build_slots=each.build_slots * (len(turns) > 8)) for each in super().machines()]
+
+    turns = []
+    run([task := task_elsewhere(WORKLOADS[0])], 10, farm=AtFirstWithoutCores(), report=report)
+    assert task.searches_elsewhere and task.progress.trials == 10
+
+
 def test_an_error_of_a_search_is_raised_as_it_is():
     task = task_elsewhere(WORKLOADS[0])
     task.make_space = ms.Workload
