@@ -1,13 +1,11 @@
 """The workloads that a database holds and their uses, with which it stands for the model that it was tuned for."""
 
 import math
-import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from metasched.codegen.compilers import keep_compiled
-from metasched.compute.size import Size
 from metasched.compute.workload import Workload
 from metasched.database import DEFAULT_PATH, Database, Use, Winner
 from metasched.errors import DatabaseError, DefinitionError, TuningWarning
@@ -51,27 +49,6 @@ def built_in(key: str, name: str) -> Description | None:
         description = describe(op, dict(setting.partition("=")[::2] for setting in settings))
         return description if description.workload.key == key else None
     return None
-
-
-def regrouped(workloads: Sequence[Workload]) -> dict[Workload, list[Workload]]:
-    """Puts instances together again. Each workload has those whose kernels serve it: if it is fixed, only itself."""
-    groups = dict[Workload, list[Workload]]()
-    # Every dynamic workload has an instance that takes all sizes, from which it follows.
-    for each in sorted(workloads, key=lambda x: (any(symbol.unit > 1 for symbol in x.symbols), -x.nbytes)):
-        whole = next((known for known in groups if known.has_instance(each)), None) or _with_sizes(each)
-        groups.setdefault(whole, []).append(each)
-    return dict(sorted(groups.items(), key=lambda group: min(map(workloads.index, group[1]))))
-
-
-def _with_sizes(instance: Workload) -> Workload:
-    if not instance.symbols or any(symbol.unit != 1 for symbol in instance.symbols):
-        return instance
-    sizes, name = {}, instance.name
-    for symbol in instance.symbols:
-        named = re.search(rf"(\w+)=~{symbol.sample}\b", name)
-        sizes[symbol] = Size(named[1] if named else symbol.name, [symbol.sample])
-        name = name.replace(named[0], f"{named[1]}=dynamic", 1) if named else name
-    return instance.with_symbols(sizes, name)
 
 
 def store_uses(db: FilePath | None, kernels: Collection[Kernel], counts: Mapping[str, int], budget: float = 0) -> None:

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from metasched.api.stored import regrouped
 from metasched.api.tuning import assembled, stored
 from metasched.cli.display import out, print_message
 from metasched.cli.options import ALL_ORIGINS, Origins, TargetName, Words, WorkloadsDatabase, names
 from metasched.cli.spec import CUSTOM, database_of, names_database, read_workloads
+from metasched.compute.regrouping import regrouped
 from metasched.compute.workload import Workload
 from metasched.errors import ArgumentError, DatabaseError
 from metasched.export import Export, write_exports
@@ -36,18 +36,23 @@ def export(
     kernel_of = partial(_stored, target=hardware, db=db, origins=names(origins))
     if all(map(names_database, words)):
         groups = regrouped([each.workload for each in _exportable(descriptions, hardware, db, names(origins))])
+        _check_name(name, len(groups))
         kernels = [DynamicKernel(x, [*map(kernel_of, own)]) if x.sizes else kernel_of(x) for x, own in groups.items()]
         exports_of = _named_apart
     else:
+        _check_name(name, len(descriptions))
         kernels = [assembled(each.workload, kernel_of) for each in descriptions]
         exports_of = partial(_numbered, descriptions=descriptions)
-    if name is not None and len(kernels) > 1:
-        raise ArgumentError("--name is for one workload; a file can name each of its rows, in the column name")
     exports = exports_of(kernels) if name is None else [kernels[0]._export(name)]
     for (texts, *_), paths in zip(exports, write_exports(exports, output)):
         out.print(f"{texts.subject} ({texts.origin}) as {texts.name}:")
         for path in paths:
             out.print(f"  {path}")
+
+
+def _check_name(name: str | None, workloads: int) -> None:
+    if name is not None and workloads > 1:
+        raise ArgumentError("--name is for one workload; a file can name each of its rows, in the column name")
 
 
 def _exportable(descriptions: list[Description], target: Target, db: str, origins: list[str]) -> list[Description]:

@@ -26,6 +26,7 @@ from metasched.ir.reducer import Reducer
 from metasched.ir.symbols import ARITHMETIC, is_uniform, symbols_in
 
 LIBERTIES = ("tf32", "3xtf32", "fast", "atomic", "permutes")
+SAMPLE_MARK = "~"  # in an instance's name, as in m=~16
 _ALIGNED_BYTES, _MOST_LEAST = 16, 1024
 _APART, _FLOPS_PER_BYTE, _FEW_RESULTS = 1.2, 128, 2**24  # those are four waves of the largest tiles
 
@@ -139,7 +140,8 @@ class Workload(Caching):
             counts = range(first := ceil_div(symbol.least, unit), min(value, first + _MOST_LEAST) + 1)
             least = next((n for n in counts if all(evaluated(x, {symbol: n * unit}) > 0 for x in own)), counts[-1])
             extents[symbol] = unit * Extent.of(Symbol(f"size{number}", (value,), least, unit))
-        return self.with_symbols(extents, self._name_at({name: f"~{value}" for name, value in sample.items()}))
+        marked = {name: f"{SAMPLE_MARK}{value}" for name, value in sample.items()}
+        return self.with_symbols(extents, self._name_at(marked))
 
     @cached_property
     def fixed(self) -> Workload:

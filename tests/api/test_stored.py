@@ -10,7 +10,6 @@ import pytest
 from typer.testing import CliRunner
 
 import metasched as ms
-from metasched.api.stored import regrouped
 from metasched.cli.commands import app
 from metasched.database import Database, Record, Use
 from metasched.database.exchange import absorb, exported, imported
@@ -123,14 +122,6 @@ def test_a_database_exports_dynamic_sizes_as_one_function_and_keeps_its_names_as
     assert len(list(tmp_path.glob("exported/*.so"))) == 2 and library.exists()
     for words, count in ("metasched.db", 4), ("gemm m=dynamic:4,16 n=8 k=dynamic:8", 3):
         assert run("show", words, "--target", "cpu", "--as", "trace").count('# "gemm m=') == count
-
-
-def test_instances_of_different_workloads_are_kept_apart():
-    dynamic = [ms.workload("gemm", m="dynamic:4,16", n=n, k=8) for n in (8, 9)]
-    groups = regrouped([*dynamic[0].instances, OWN, *dynamic[1].instances])
-    assert [{x.key for x in own} for own in groups.values()] == [
-        {x.key for x in each.instances} for each in (dynamic[0], OWN, dynamic[1])
-    ]
 
 
 @pytest.mark.parametrize(
