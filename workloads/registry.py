@@ -36,6 +36,7 @@ class Description:
     uses: int = 1  # its `count`: how often it runs, which weighs it against others
     label: str = ""  # its name in a file
     group: str = ""  # those that a benchmark sums up together
+    code: tuple[str, ...] = ()  # lines of Python that set `workload`, if it is no built-in operator
 
     @property
     def workload(self) -> Workload:

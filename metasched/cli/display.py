@@ -1,6 +1,5 @@
 """What the command shows to people. Users' text is always shown as it is, never read as markup."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +12,8 @@ from rich.text import Text
 
 from metasched.api.request import Request
 from metasched.api.tuning import Report, Result
-from metasched.cli.spec import CUSTOM
+from metasched.cli.usage import usage
 from metasched.compute.workload import Workload
-from metasched.database import DEFAULT_PATH
 from metasched.hardware.target import Target
 from metasched.runtime.dynamic import DynamicKernel
 from metasched.search.budget import Budget
@@ -134,22 +132,5 @@ def print_result(description: Description, request: Request, result: Result) -> 
     if not progress.is_stored:
         return
     out.print("\nTo call it:\n")
-    for line in _usage(description, request, kernel.workload):
+    for line in usage(description, request, kernel.workload):
         out.print(f"    {line}")
-
-
-def _usage(description: Description, request: Request, workload: Workload) -> list[str]:
-    def literal(value: object) -> str:
-        return repr(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
-
-    if description.op == CUSTOM:
-        definition = f"w = ...  # {description.parameters['name']} of {description.parameters['file']}"
-    else:
-        keys = (f"{key}={literal(description.parameters[key])}" for key in description.given)
-        definition = f"w = ms.workload({', '.join([literal(description.op), *keys])})"
-    options = [f"target={literal(request.target)}"] * (request.target != "auto")
-    options += [f"db={literal(str(request.db))}"] * (str(request.db) != DEFAULT_PATH)
-    inputs, outputs = (", ".join(t.name for t in side) for side in (workload.inputs, workload.outputs))
-    types = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in workload.inputs)
-    load = f"kernel = ms.load({', '.join(['w', *options])})"
-    return ["import metasched as ms", definition, load, f"{outputs} = kernel({inputs})  # {types}"]

@@ -56,7 +56,8 @@ def _is_file(word: str) -> bool:
 
 
 def _stored(path: str, workload: Workload, count: int) -> Description:
-    own = Description(CUSTOM, {"file": path, "name": workload.name}, workload.name, lambda: workload)
+    code = (f"(workload,), _ = ms.load_workloads({path!r})",)  # it is shown only for a database of one
+    own = Description(CUSTOM, {"file": path, "name": workload.name}, workload.name, lambda: workload, code=code)
     return replace(built_in(workload.key, workload.name) or own, uses=count)
 
 
@@ -128,4 +129,5 @@ def _from_python(path: Path, name: str) -> Description:
         if workloads and name and name not in names:
             raise DefinitionError(unknown(f"workload in {path}", name, workloads))
         raise DefinitionError(f"write {path}:NAME, where NAME is a Workload or a function that returns one")
-    return Description(CUSTOM, {"file": str(path), "name": name}, value.name, lambda: value)
+    code = "import runpy", f"workload = runpy.run_path({str(path)!r})[{name!r}]{'()' * callable(found)}"
+    return Description(CUSTOM, {"file": str(path), "name": name}, value.name, lambda: value, code=code)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -19,6 +20,8 @@ x, r = ms.placeholder((5, 7), name="[bold]x"), ms.reduce_axis(7)
 row_max = ms.Workload([x], [ms.compute(5, lambda i: ms.max(x[i, r], r))], name="[/red] rows")
 def broken():
     return ms.compute(6, lambda i: x[i, 0])
+def same():
+    return row_max
 """
 
 
@@ -50,6 +53,15 @@ def test_tune_reports_the_winner_and_a_way_to_call_it_that_works(run, tmp_path):
     assert ms.structural_equal(ms.parse(run("show", *SMALL, "--as", "definition").stdout), schedule.workload)
     assert ms.structural_equal(ms.parse(run("show", *SMALL, "--as", "lowered").stdout), ms.lowered(schedule))
     assert run("show", *SMALL).stdout == ms.load(schedule.workload, "cpu", tmp_path / "metasched.db").source
+
+
+@pytest.mark.parametrize("name", ["my_op.py", "my_op.py:same"])
+def test_the_way_to_call_a_workload_of_a_file_works_too(run, tmp_path, name):
+    for words in name, "metasched.db":
+        usage = textwrap.dedent(run("tune", words, "--target", "cpu", "--trials", 0).stdout.split("To call it:")[1])
+        result, given = re.findall(r"^(.*) = kernel\((.*)\)", usage, re.MULTILINE)[0]
+        script = f"import numpy as np\n{given} = np.full((5, 7), 3, 'f')\n{usage}\nprint({result}.sum())"
+        assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).endswith("15.0\n")
 
 
 def test_json_is_all_that_standard_output_holds(run):
