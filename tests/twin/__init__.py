@@ -58,8 +58,10 @@ def _compile(text, output, *flags):
 
 @cache
 def _runtime():
-    text = (HERE / "twin.cc").read_text()
-    digest = hashlib.sha256((text + (HERE / "twin.h").read_text()).encode()).hexdigest()[:16]
+    """Its files are compiled as one, since they share the state in machine.h."""
+    sources, headers = sorted(HERE.glob("*.cc")), sorted(HERE.glob("*.h"))
+    text = "".join(f'#include "{source.name}"\n' for source in sources)
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources + headers))).hexdigest()[:16]
     path = HERE / "__pycache__" / f"twin-{digest}.so"
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
