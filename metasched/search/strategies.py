@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain, islice
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from metasched.errors import ArgumentError
 from metasched.plan.planner import Plan
@@ -16,8 +16,7 @@ from metasched.search.interfaces import Candidate, CostModel, Mutator
 from metasched.search.sampler import Sampler
 from metasched.search.transfer import Values
 
-_POPULATION, _BREEDERS, _GENERATIONS, _CHILDREN = 128, 48, 3, 128
-_FIRST_IMMIGRANTS, _IMMIGRANTS, _ELITES = 16, 64, 16
+_POPULATION, _CHILDREN, _ELITES = 128, 128, 16
 _REPLAYS_PER_ARRIVAL = 2  # few draws fit in all of several kernels, and breeding finds those sooner
 _SCOUTS_SHARE = 0.25
 _PROMISING, _DOUBTFUL, _RIVALLING = 3, 1.6, 1.25  # times slower than the favourite
@@ -41,6 +40,18 @@ _OPENING_SCOUTS, _OPENING_BREEDERS, _OPENING_ALIKE = 2, 8, 2  # of each sketch
 
 Scored = list[tuple[float, Candidate]]
 Winners = Callable[[str], Sequence[Values]]  # what has won elsewhere for a sketch of this name, the commonest first
+
+
+class _Round(NamedTuple):
+    """What is drawn and bred for one batch."""
+
+    immigrants: int
+    generations: int
+    breeders: int
+
+
+_FIRST = _Round(immigrants=16, generations=1, breeders=0)  # the opening has bred all but the measured candidates
+_LATER = _Round(immigrants=64, generations=3, breeders=48)
 
 
 @runtime_checkable
@@ -99,26 +110,20 @@ class Evolution:
 
     def propose(self, count: int) -> list[Candidate]:
         self._retrain(count)
-        known, is_first = {candidate.plan for candidate in self._population}, not self._population
+        known, current = {candidate.plan for candidate in self._population}, _LATER if self._population else _FIRST
         # The model says which of the other workloads are similar: their winners look good here too.
         suggested, self._suggested = self._scored([x for x in self._suggested if x.plan not in self._sampler.taken]), []
         scored = self._joined(self._scored(self._population), (each for _, each in suggested), known)
-        scored = self._opening(scored, known) if is_first else scored
-        arrivals = self._arrivals(_FIRST_IMMIGRANTS if is_first else _IMMIGRANTS, scored, known)
+        scored = self._opening(scored, known) if current is _FIRST else scored
+        arrivals = self._arrivals(current.immigrants, scored, known)
         scored = _merged(arrivals, scored)
         # Exploring leaves out the hopeless, which can take a thousand times as long to measure.
         newcomers = [candidate for time, candidate in arrivals if time <= _HOPELESS * scored[0][0]]
-        timed = [(latency, candidate) for candidate, latency in self._measured if latency is not None]
-        elites = [candidate for _, candidate in heapq.nsmallest(_ELITES, timed, key=lambda pair: pair[0])]
-        self._tried = {(each.sketch, repr(each.decisions)) for each in elites + [each for _, each in scored]}
-        neighbours: list[Candidate] = []
-        for _ in range(1 if is_first else _GENERATIONS):  # the opening has bred all but the measured ones
-            fittest = [] if is_first else list(islice(_varied(candidate for _, candidate in scored), _BREEDERS))
-            neighbours += (near := self._children(elites, _CHILDREN // 3, known))
-            scored = _merged(scored, self._scored(near + self._children(fittest, _CHILDREN - len(near), known)))
+        scored, neighbours = self._bred(scored, current, known)
         ranked = [candidate for _, candidate in scored]
-        hints = [candidate for time, candidate in suggested if time <= _PROMISING * scored[0][0]]
-        batch = self._choose(count, ranked, _rivals(scored) + hints if is_first else hints, neighbours, newcomers)
+        hints = _rivals(scored) if current is _FIRST else []
+        hints += [candidate for time, candidate in suggested if time <= _PROMISING * scored[0][0]]
+        batch = self._choose(count, ranked, hints, neighbours, newcomers)
         self._awaited = {candidate.plan for candidate in batch}
         for plan in self._awaited:
             self._sampler.taken.add(plan)
@@ -150,6 +155,18 @@ class Evolution:
                 new += self._children(list(islice(own, _OPENING_BREEDERS)), children, known)
             scored = _merged(scored, self._scored(new))
         return scored
+
+    def _bred(self, scored: Scored, current: _Round, known: set[Plan]) -> tuple[Scored, list[Candidate]]:
+        """With the new generations. Also gives the children of the best measured candidates."""
+        timed = [(latency, candidate) for candidate, latency in self._measured if latency is not None]
+        elites = [candidate for _, candidate in heapq.nsmallest(_ELITES, timed, key=lambda pair: pair[0])]
+        self._tried = {(each.sketch, repr(each.decisions)) for each in elites + [each for _, each in scored]}
+        neighbours: list[Candidate] = []
+        for _ in range(current.generations):
+            fittest = list(islice(_varied(candidate for _, candidate in scored), current.breeders))
+            neighbours += (near := self._children(elites, _CHILDREN // 3, known))
+            scored = _merged(scored, self._scored(near + self._children(fittest, _CHILDREN - len(near), known)))
+        return scored, neighbours
 
     def _joined(self, scored: Scored, candidates: Iterable[Candidate], known: set[Plan]) -> Scored:
         """With those of `candidates` that are new, which are then known."""
