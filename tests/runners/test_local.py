@@ -32,6 +32,10 @@ def workers():
     return {pid for pid in descendants(os.getpid()) if "import serve" in title(pid)}
 
 
+def process_of(runner):
+    return runner._worker._slot._worker._process.pid
+
+
 @pytest.fixture(scope="module")
 def runner():
     with closing(LocalRunner(WORKLOAD, CPU, timeout=2)) as runner:
@@ -61,13 +65,13 @@ def test_workloads_share_a_worker_and_outlive_each_others_faults(runner):
     other = ms.workload("softmax", m=4, n=8)
     right = compile_source(generate(ms.Schedule(other).program(), CPU))
     assert runner.measure(compile_source(GOOD), None) > 0
-    before = workers()  # perhaps with an earlier test's trainer, which may end at any time
+    shared = process_of(runner)
     with closing(LocalRunner(other, CPU)) as second:
-        assert second.measure(right, None) > 0
+        assert second.measure(right, None) > 0 and process_of(second) == shared
         second.interrupt()  # it is not measuring, so there is nothing to end
-        assert runner.measure(compile_source(GOOD), None) > 0 and workers() <= before
+        assert runner.measure(compile_source(GOOD), None) > 0 and process_of(runner) == shared
         assert runner.measure(planted(LAST, LAST + "__builtin_trap();"), None).kind is FailureKind.CRASH
-        assert second.measure(right, None) > 0 and before - workers() and len(workers() - before) == 1
+        assert second.measure(right, None) > 0 and is_running(process_of(second)) and not is_running(shared)
     assert runner.measure(compile_source(GOOD), None) > 0
 
 
