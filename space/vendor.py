@@ -63,8 +63,14 @@ def cutlass(sch: Schedule, stage: Stage, target: Target) -> Variants:
             yield from _offloaded(sch, stage, CUTLASS, options)
 
 
-def refusals(workload: Workload, target: Target, libraries: Sequence[str]) -> list[str]:
-    """Why the libraries offer nothing: what their most general kernels say of the workload's first reduction."""
+def refusal(workload: Workload, target: Target, libraries: Sequence[str]) -> str:
+    """The message for libraries that offer nothing."""
+    reasons = "".join(f" ({reason})" for reason in _reasons(workload, target, libraries))
+    return f"{' and '.join(libraries)} cannot compute {workload} on {target}{reasons}"
+
+
+def _reasons(workload: Workload, target: Target, libraries: Sequence[str]) -> list[str]:
+    """What their most general kernels say of the workload's first reduction."""
     sch = Schedule(workload)
     stage = next((each for each in sch.stages() if sch.definition(each).reducer), None)
     if not target.is_gpu or stage is None:

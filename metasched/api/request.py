@@ -27,7 +27,7 @@ from metasched.space import sketches
 from metasched.space.generator import Rules, library_sketches
 from metasched.space.handwritten import Space, sketches_of
 from metasched.space.mutators import MUTATORS
-from metasched.space.vendor import refusals
+from metasched.space.vendor import refusal
 from metasched.vendor import CUBLAS, CUTLASS, GENERATED, ORIGINS
 
 DEFAULT_SECONDS = 20.0
@@ -127,9 +127,7 @@ class Request(NamedTuple):
         if not space and GENERATED in origins:
             raise ArgumentError(f"the rules or the space call a library that is not among the origins {origins}")
         if not space:
-            reasons = "".join(f" ({reason})" for reason in refusals(workload, target, origins))
-            whom = " and ".join(origins)
-            raise TuningError(f"{whom} cannot compute {workload} on {target}{reasons}; add the origin {GENERATED}")
+            raise TuningError(f"{refusal(workload, target, origins)}; add the origin {GENERATED}")
         return space
 
     def search_space(

@@ -55,7 +55,7 @@ from metasched.runtime.dynamic import DynamicKernel
 from metasched.runtime.kernel import Kernel
 from metasched.schedule.schedule import Schedule
 from metasched.space import sketches
-from metasched.space.vendor import refusals
+from metasched.space.vendor import refusal
 from metasched.vendor import CUTLASS
 from metasched.vendor.cutlass_builds import cached
 from metasched.version import VERSION
@@ -261,8 +261,7 @@ def prebuild_kernels(words: Words, target: TargetName = "cuda") -> None:
         raise TargetError("CUTLASS runs on GPUs; give an architecture, such as --target sm_90")
     sources = cutlass_sources(workloads, hardware)
     if not sources:
-        reasons = "".join(f" ({reason})" for reason in refusals(workloads[0], hardware, [CUTLASS]))
-        print_message("warning", f"CUTLASS has no kernel for {workloads[0]}{reasons}")
+        print_message("warning", refusal(workloads[0], hardware, [CUTLASS]))
     missing = [text for text in sources if not cached(text, hardware.arch)]
     for done, _ in enumerate(prebuild(missing, hardware), 1):
         err.print(f"built {done} of {len(missing)}")
