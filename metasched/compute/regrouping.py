@@ -25,7 +25,7 @@ def _whole(instances: Sequence[Workload]) -> Workload:
     if {symbol.unit for symbol in first.symbols} != {1}:
         return first
     names = max(map(_size_names, instances), key=len)
-    sizes = {x: Size(names.get(number, str(number)), [x.sample]) for number, x in enumerate(first.symbols)}
+    sizes = {x: Size(names.get(number, f"dim{number}"), [x.sample]) for number, x in enumerate(first.symbols)}
     return first.with_symbols(sizes, _SAMPLE.sub(r"\1=dynamic", first.name))
 
 
