@@ -131,19 +131,22 @@ class Reference:
 
     def _evaluate(self, buffers: Iterable[Buffer]) -> None:
         for buffer in buffers:
-            box = self._box(buffer)
-            if math.prod(map(len, box)) <= WHOLE:
-                self._known[buffer] = self.values(buffer, box, _THREADS)
+            stage, box = self._stages[buffer], self._box(buffer)
+            if buffer not in self._known and math.prod(map(len, box)) <= WHOLE:
+                self._known.update(zip(stage.buffers, self._results(stage, box, _THREADS)))
 
     def _box(self, buffer: Buffer) -> Box:
         return self._boxes.get(buffer) or tuple(map(range, buffer.shape))
 
-    def values(self, buffer: Buffer, box: Box | None = None, threads: int = 1) -> Array:
+    def values(self, buffer: Buffer, box: Box | None = None) -> Array:
         """The elements of a tensor in `box`, or all of them."""
         box = self._box(buffer) if box is None else box
         if (part := self._stored(buffer, box)) is not None:
             return part.astype(working_dtype(buffer.dtype), copy=False)
         stage = self._stages[buffer]
+        return self._results(stage, box, threads=1)[stage.buffers.index(buffer)]
+
+    def _results(self, stage: Definition, box: Box, threads: int) -> list[Array]:
         spans = dict(zip(stage.axes, (*box, *(range(axis.extent) for axis in stage.reduce_axes))))
         results = [np.empty(tuple(map(len, box)), working_dtype(each.dtype)) for each in stage.buffers]
         if stage.scan or stage.scatter:
@@ -152,7 +155,7 @@ class Reference:
             self._by_segment(stage, stage.segments, spans, results[0])
         else:
             self._in_chunks(stage, spans, results, threads)
-        return results[stage.buffers.index(buffer)]
+        return results
 
     @np.errstate(all="ignore")
     def _sparse(self, stage: Definition, spans: dict[Axis, range], change: Change = np.asarray) -> list[Array]:

@@ -1,6 +1,7 @@
 """The reference, against formulas written directly in NumPy."""
 
 import importlib
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -88,3 +89,12 @@ def test_a_factor_may_change_with_the_phase_of_an_axis():
     a, b = (each.astype(float) for each in random_inputs(workload))
     expected = np.outer(range(3), [a[i] @ b[(i + 1) % 2] for i in range(17)])
     np.testing.assert_allclose(ms.reference(workload, a, b), expected, rtol=1e-12)
+
+
+def test_the_results_of_one_stage_are_evaluated_together(monkeypatch):
+    x, r = ms.placeholder((3, 5)), ms.reduce_axis(5)
+    extremes = ms.reducer(lambda a, b: (ms.minimum(a[0], b[0]), ms.maximum(a[1], b[1])), (np.inf, -np.inf))
+    workload = ms.Workload([x], ms.compute(3, lambda i: extremes((x[i, r], x[i, r]), r)))
+    monkeypatch.setattr(module, "_folded", folded := Mock(wraps=module._folded))
+    least, most = ms.reference(workload, np.arange(15, dtype=np.float32).reshape(3, 5))
+    assert (least.tolist(), most.tolist(), folded.call_count) == ([0, 5, 10], [4, 9, 14], 1)
