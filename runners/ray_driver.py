@@ -230,7 +230,8 @@ class Driver:
             name, since = alive[key]["NodeManagerHostname"], time.monotonic() if self._looked else 0.0
             self._shares[key] = _Share(key, key, name, cpus, gpus * self._on_gpu, vacant_since=since)
             self._demand.pause()
-        if vacant := [share for share in self._shares.values() if share.is_vacant]:
+        vacant = [share for share in self._shares.values() if share.is_vacant]
+        if any(share.gpus or self._useful_cpus(share.cpus, 0) for share in vacant):
             free = ray.get(self._free_resources.remote()) if self._here is None else available_resources_per_node()
             for share in sorted(vacant, key=lambda each: -each.gpus):
                 # What an actor asked for may count as free until it has opened.
@@ -243,9 +244,7 @@ class Driver:
         cpus, gpus = min(int(free.get("CPU", 0)), share.cpus), min(int(free.get("GPU", 0)), share.gpus)
         if (cpus, gpus) != (share.cpus, share.gpus) and time.monotonic() < share.vacant_since + _SETTLE_SECONDS:
             return
-        if self._on_gpu:
-            held_cpus, held_gpus = self._held()
-            cpus = min(cpus, max(BUILDS_PER_STATION * (held_gpus + gpus) - held_cpus, 0))
+        cpus = self._useful_cpus(cpus, gpus)
         if not (cpus or gpus):
             return
         if self._on_gpu:  # on a CPU, a second actor would disturb the timings of the first
@@ -255,6 +254,11 @@ class Driver:
         share.actor = _Actor(handle, cpus, gpus, next(self._numbers))
         kind = "gpu" if gpus else "cpu" * (not self._on_gpu)
         self._ask(share, handle.open.remote(self._equipment, cpus, kind), partial(self._opened, share), _START_SECONDS)
+
+    def _useful_cpus(self, cpus: int, gpus: int) -> int:
+        """Of so many more that come with these GPUs. Further cores would build faster than the GPUs measure."""
+        held_cpus, held_gpus = self._held()
+        return min(cpus, max(BUILDS_PER_STATION * (held_gpus + gpus) - held_cpus, 0)) if self._on_gpu else cpus
 
     def _split(self, share: _Share, cpus: int, gpus: int) -> None:
         """It keeps so many. The others become a share of their own, since whatever holds them may soon end."""
