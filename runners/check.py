@@ -13,7 +13,7 @@ from metasched.compute.arrays import Array
 from metasched.compute.excerpt import Boxes, Excerpt, thinned
 from metasched.compute.reference import WHOLE, Box, Reference
 from metasched.compute.workload import Workload
-from metasched.ir.dtype import DType
+from metasched.ir.dtype import LARGEST_FLOAT, DType
 from metasched.ir.expr import Access, Buffer, Const, Expr, Op, accesses, row_major_strides, uncast, walk
 from metasched.ir.loads import loaded_indices
 from metasched.ir.ranges import Ranges
@@ -252,7 +252,7 @@ def _rms(values: Array) -> float:
     flat = values.reshape(-1)
     with np.errstate(all="ignore"):
         if not math.isfinite(squares := float(flat @ flat)):
-            flat = flat[np.abs(flat) < np.finfo(np.float32).max]
+            flat = flat[np.abs(flat) < LARGEST_FLOAT[DType.FLOAT32]]
             squares = float(flat @ flat)
     return math.sqrt(squares / max(flat.size, 1))
 

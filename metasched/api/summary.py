@@ -8,11 +8,12 @@ from metasched.ir.expr import accesses, flattened, uncast
 from metasched.schedule.schedule import Schedule
 from metasched.space.structure import Contraction
 from metasched.stages.tree import KernelTree
+from metasched.units import amount
 
 
 def summary(schedule: Schedule, target: Target) -> list[str]:
     kernels = schedule.kernels()
-    lines = [f"{len(kernels)} kernel{'s' if len(kernels) > 1 else ''}"]
+    lines = [amount(len(kernels), "kernel")]
     for number, kernel in enumerate(kernels, 1):
         computed = ", ".join(dict.fromkeys(nest.stage.name for nest in kernel.stages))
         stored = ", ".join(buffer.name for buffer in kernel.results)

@@ -10,7 +10,7 @@ from metasched.compute.definition import COSTLY, Axis, Definition
 from metasched.compute.gathers import gathered_first
 from metasched.compute.reference import Box, Change, Reference
 from metasched.compute.workload import Workload
-from metasched.ir.dtype import FLOAT32
+from metasched.ir.dtype import FLOAT32, LARGEST_FLOAT
 from metasched.ir.expr import Buffer, Expr, Op, op
 from metasched.ir.ranges import Ranges
 
@@ -25,7 +25,7 @@ _NEAR_ONE = ("log", "tanh", "erf", "sin", "cos")  # the error of their fast form
 # A prime step meets every place in a tile, and one of 61 or less every tile of tensor cores.
 _MOST_HIDDEN, _PRIMES, _FEWEST_ROWS = 150_000_000, (3, 7, 13, 31, 61, 127, 251, 509, 1021), 4
 _TERMS_PER_ELEMENT = 128  # of a product, which take as long as an element of another stage
-_MAY_OVERFLOW = float(np.finfo(np.float32).max) / 2
+_MAY_OVERFLOW = LARGEST_FLOAT[FLOAT32] / 2
 
 
 def boxes_behind(workload: Workload, wanted: Boxes) -> Boxes:

@@ -6,11 +6,9 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
 from metasched.compute.definition import Axis, Definition
 from metasched.errors import Mismatch
-from metasched.ir.dtype import FLOAT32, DType
+from metasched.ir.dtype import FLOAT32, LARGEST_FLOAT, DType
 from metasched.ir.expr import (
     Access,
     Buffer,
@@ -34,7 +32,7 @@ from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify
 
 _MOST_NODES = 4000
-LOWEST = Const(float(np.finfo(np.float32).min), FLOAT32)  # stands in for a maximum that is still -∞
+LOWEST = Const(-LARGEST_FLOAT[FLOAT32], FLOAT32)  # stands in for a maximum that is still -∞
 
 
 class Rescaling(NamedTuple):
