@@ -80,6 +80,10 @@ def join_runs(graph: Graph, calls: Mapping[Node, Piece], ends: Collection[Node] 
 
     def close(before: Node) -> None:
         if members:
+            readers = sorted({user for member in members for user in member.users if user in pieces})
+            for update in [x for x in readers if x > before and _can_move_up(x, before, members, pieces)]:
+                before.prepend(update)
+                members[update] = None
             _replace(graph, list(members), pieces, before)
             members.clear()
             changing.clear()
@@ -111,6 +115,17 @@ def _can_follow(call: Node, piece: Piece, members: Mapping[Node, Any], pieces: M
     if members and pieces[next(iter(members))].place != piece.place:
         return False
     return all(how.fits(members[call.args[at]]) for at, how in piece.arguments if call.args[at] in members)
+
+
+def _can_move_up(call: Node, end: Node, members: Mapping[Node, Any], pieces: Mapping[Node, Piece]) -> bool:
+    """Whether it only writes the run's results to inputs. If it joins the run, those need no tensors of their own."""
+    piece, inputs = pieces[call], [x for x in call.all_input_nodes if x not in members]
+    if not piece.updated or piece.is_checked or any(x.op != "placeholder" for x in inputs):
+        return False
+    users = (user for x in inputs for alias in aliases_of(x) for user in alias.users)
+    checks = call.graph.find_nodes(op="call_function", target=require_in_range)
+    must_wait = any(end <= x < call for x in users) or any(min(x.args) < end <= x for x in checks)
+    return not must_wait and _can_follow(call, piece, members, pieces)
 
 
 def _may_be_view(node: Node) -> bool:

@@ -204,3 +204,36 @@ def test_weights_that_were_just_written_are_never_read_too_soon(monkeypatch):
             w.fill_(2.0 ** -(10 + step % 2))
             results.append(call(x, w))
     assert_agree(found, expected, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("between", "kernels"),
+    [
+        (lambda x, state: x.logcumsumexp(0), [2]),
+        (lambda x, state: torch.linalg.cross(x.logcumsumexp(0), state), [1, 2]),
+    ],
+    ids=["nothing reads it", "its old values are read"],
+)
+def test_a_write_to_an_input_joins_the_run_that_makes_its_values(launched, between, kernels):
+    def function(x, weight, state):
+        result = between(y := x @ weight, state)
+        state.copy_(y)
+        return result
+
+    x, weight, ours, theirs = torch.randn(5, 4), torch.randn(4, 3), torch.ones(5, 3), torch.ones(5, 3)
+    fast = settled(function, x, weight, ours.clone())
+    assert_agree([fast(x, weight, ours), ours], [function(x, weight, theirs), theirs])
+    assert launched == kernels
+
+
+def test_a_write_to_an_input_waits_for_a_later_check_of_what_it_comes_of(launched):
+    def function(table, rows, weight, state):
+        result = (y := table[rows] @ weight).logcumsumexp(0)
+        state.copy_(y)
+        return result
+
+    table, weight, state = torch.randn(5, 4), torch.randn(4, 3), torch.ones(2, 3)
+    fast = settled(function, table, torch.tensor([0, 1]), weight, state.clone())
+    with pytest.raises(IndexError):
+        fast(table, torch.tensor([0, 5]), weight, state)
+    assert state.eq(1).all()
