@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from metasched.pytorch.flow import chain_of
-from metasched.pytorch.nodes import arguments_of, aten, inserted, results_of, shape_of, traced
+from metasched.pytorch.nodes import arguments_of, aten, called, results_of, shape_of, traced
 
 _PRODUCTS = aten.mm.default, aten.addmm.default
 
@@ -36,22 +36,16 @@ def _is_last(dim: int, node: Node) -> bool:
     return dim in (-1, len(shape_of(node)) - 1)
 
 
-def _called(graph: Graph, call: torch._ops.OpOverload, *args: object, **kwargs: object) -> Node:
-    node = inserted(graph, call(*torch.fx.map_arg(args, traced), **kwargs), call, *args)
-    node.kwargs = kwargs
-    return node
-
-
 def _half(graph: Graph, node: Node, number: int) -> Node:
     width = shape_of(node)[-1] // 2
-    return _called(graph, aten.slice.Tensor, node, -1, number * width, (number + 1) * width)
+    return called(graph, aten.slice.Tensor, node, -1, number * width, (number + 1) * width)
 
 
 def _spell_out(graph: Graph, glu: Node) -> None:
     if _is_last(arguments_of(glu)["dim"], glu):
         with graph.inserting_before(glu):
             values, gates = (_half(graph, glu.args[0], number) for number in range(2))
-            gated = _called(graph, aten.mul.Tensor, values, _called(graph, aten.sigmoid.default, gates))
+            gated = called(graph, aten.mul.Tensor, values, called(graph, aten.sigmoid.default, gates))
         glu.replace_all_uses_with(gated)
         graph.erase_node(glu)
 
@@ -86,8 +80,8 @@ def _half_product(graph: Graph, product: Node, whole: Node, number: int) -> Node
     *bias, left, weights = product.args
     with graph.inserting_before(product):
         operands = *(_half(graph, x, number) for x in bias), left, _half(graph, weights, number)
-        half = _called(graph, product.target, *operands, **product.kwargs)
+        half = called(graph, product.target, *operands, **product.kwargs)
     if whole is product:
         return half
     with graph.inserting_before(whole):
-        return _called(graph, aten.reshape.default, half, [*whole.args[1][:-1], shape_of(half)[-1]])
+        return called(graph, aten.reshape.default, half, [*whole.args[1][:-1], shape_of(half)[-1]])

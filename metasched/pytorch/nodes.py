@@ -152,6 +152,13 @@ def inserted(graph: Graph, value: Any, function: Any, *args: Any) -> Node:
     return node
 
 
+def called(graph: Graph, call: torch._ops.OpOverload, *args: object, **kwargs: object) -> Node:
+    """It is traced on the values of its arguments."""
+    node = inserted(graph, call(*torch.fx.map_arg(args, traced), **kwargs), call, *args)
+    node.kwargs = kwargs
+    return node
+
+
 def extracted(
     calls: Iterable[Node], inputs: Iterable[Node], outputs: Iterable[Node]
 ) -> tuple[GraphModule, dict[Node, Node]]:

@@ -10,6 +10,7 @@ from metasched.pytorch.gates import separate_gates
 from metasched.pytorch.nodes import Shape, arguments_of, aten, inserted, is_float_tensor, results_of, shape_of, traced
 from metasched.pytorch.repeats import merge_repeats
 from metasched.pytorch.sorts import simplify_sorts
+from metasched.pytorch.training.subsampling import gradient_of_image, subsamples
 
 _FIXED_BATCH_NORMS = aten._native_batch_norm_legit_no_training.default, aten._batch_norm_no_update.default
 _STATISTICS = "weight", "bias", "running_mean", "running_var"
@@ -45,6 +46,8 @@ def _separate_gradients(graph: Graph, node: Node) -> None:
             if which == 2:  # the bias
                 others = [dim for dim in range(len(shape_of(node.args[0]))) if dim != 1]
                 _replace(result, inserted(graph, traced(result), aten.sum.dim_IntList, node.args[0], others))
+            elif which == 0 and subsamples(node):
+                _replace(result, gradient_of_image(graph, node, result))
             else:
                 mask = [each == which for each in range(3)]
                 result.args = inserted(graph, traced(node), node.target, *node.args[:-1], mask), which

@@ -35,6 +35,7 @@ from metasched.pytorch.nodes import (
 from metasched.pytorch.prepare import scale_and_shift, scales_and_shifts
 from metasched.pytorch.repeats import may_alias, needs_memory
 from metasched.pytorch.symbolic import Scratchpad
+from metasched.pytorch.training.subsampling import spread, spread_term
 
 
 class UnknownCall(Unsupported):
@@ -59,6 +60,7 @@ MEANINGS: dict[Any, Meaning] = {
     **SORTS,
     scale_and_shift: lambda call: mapped("scaled", call.dtype, lambda x, scale, shift: x * scale + shift, *call.args),
     scales_and_shifts: _scales_and_shifts,
+    spread: spread_term,
 }
 _DECOMPOSITIONS = {
     call: function
