@@ -73,8 +73,8 @@ MODELS = {
 }
 
 
-def step(call, model, *inputs):
-    return torch.autograd.grad(call(*inputs), list(model.parameters()))
+def step(call, parameters, *inputs):
+    return torch.autograd.grad(call(*inputs), parameters)
 
 
 def peak_megabytes(call, inputs):
@@ -141,12 +141,13 @@ def compared(name, options):
         model, inputs = MODELS[name]()
     model, inputs = model.bfloat16().train(), [x.bfloat16() if x.is_floating_point() else x for x in inputs]
     wide = copy.deepcopy(model).float()
-    exact = step(wide, wide, *(x.float() if x.is_floating_point() else x for x in inputs))
+    exact = step(wide, list(wide.parameters()), *(x.float() if x.is_floating_point() else x for x in inputs))
     del wide
     ours = {"db": options.folder / f"training_{name}.db", "report": print, "seconds": options.seconds}
     calls = {"eager": model} | {peer: torch.compile(model, mode=PEERS[peer]) for peer in options.peers}
     calls |= {"metasched": (compiled := torch.compile(model, backend="metasched", options=ours))}
-    calls, errors, starts, peaks = {who: partial(step, call, model) for who, call in calls.items()}, {}, {}, {}
+    calls = {who: partial(step, call, list(model.parameters())) for who, call in calls.items()}
+    errors, starts, peaks = {}, {}, {}
     for who, call in calls.items():
         start = time.monotonic()
         call(*inputs)[0].cpu()
