@@ -8,6 +8,7 @@ from metasched.api.request import Request
 from metasched.compute.tensor import Tensor
 from metasched.compute.workload import Workload
 from metasched.database import DEFAULT_PATH
+from metasched.ir.names import Names
 from metasched.workloads import Description
 
 _RESERVED = {"ms", "runpy", "workload", "kernel", *keyword.kwlist}
@@ -20,7 +21,7 @@ def usage(description: Description, request: Request, workload: Workload) -> lis
     options += [f"db={_literal(str(request.db))}"] * (str(request.db) != DEFAULT_PATH)
     types = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in workload.inputs)
     load = f"kernel = ms.load({', '.join(['workload', *options])})"
-    call = f"{_variables(workload.outputs, 'output')} = kernel({_variables(workload.inputs, 'input')})  # {types}"
+    call = f"{_variables(workload.outputs)} = kernel({_variables(workload.inputs)})  # {types}"
     return ["import metasched as ms", *definition, load, call]
 
 
@@ -28,8 +29,5 @@ def _literal(value: object) -> str:
     return repr(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
 
 
-def _variables(tensors: Sequence[Tensor], role: str) -> str:
-    """A tensor's name may be any text, and that of another."""
-    names = [tensor.name for tensor in tensors]
-    are_usable = len(set(names) - _RESERVED) == len(names) and all(map(str.isidentifier, names))
-    return ", ".join(names if are_usable else (f"{role}{number}" for number in range(len(names))))
+def _variables(tensors: Sequence[Tensor]) -> str:
+    return ", ".join(map(Names(_RESERVED.__contains__).declare, tensors))
