@@ -1,4 +1,4 @@
-"""Finds a winner for each kind of sketch, and runs them all under compute-sanitizer's memcheck and racecheck.
+"""Finds a winner for each kind of sketch, and runs them all under three tools of compute-sanitizer.
 
 python benchmarks/each_sketch.py
 """
@@ -11,14 +11,30 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from multiprocessing import get_context
-from pathlib import Path
+
+from chain_definitions import workload_of
 
 import metasched as ms
-from metasched.cli.spec import read_workload
 from metasched.runners.check import random_inputs
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests.random_workloads import swiglu
+TOOLS = "memcheck", "synccheck", "racecheck"
+
+
+def transposed(rows, columns):
+    x = ms.placeholder((rows, columns), "float16")
+    return ms.Workload([x], [ms.compute((columns, rows), lambda i, j: x[j, i])], "transpose")
+
+
+def scanned(*shape):
+    x = ms.placeholder(shape)
+    return ms.Workload([x], [ms.compute(shape, lambda i, j: ms.scan(lambda r: x[i, r], j, ms.sum))], f"scan of {shape}")
+
+
+def scattered(math):
+    base, rows, places = ms.placeholder((300, 40)), ms.placeholder((3000, 40)), ms.placeholder(3000, "int32")
+    total = ms.scatter(base, rows.shape, lambda t, d: ((places[t], d), rows[t, d]), add=True)
+    return ms.Workload([base, rows, places], [total], "scatter", math=math)
+
 
 # Each workload, and a pattern for the sketches that it stands for. In the first ones, blocks take several tiles.
 KINDS = {
@@ -34,24 +50,37 @@ KINDS = {
     "conv2d n=8 h=12 w=14 c=64 k=64 kernel=1 dtype=float16 layout=nchw": "(batched|channels-last) wgmma.*",
     "conv2d n=4 h=64 w=64 c=3 k=64 kernel=3 padding=1 dtype=float16": "widened.*",
     "conv2d n=4 h=64 w=64 c=3 k=63 kernel=3 padding=1 dtype=float16": "widened.*staged stores",
-    "swiglu 1024": "joined.*",
-    "swiglu 1001": "joined.*staged stores",
+    "chain swiglu rows=1024 width=256 hidden=1024": "joined.*",
+    "chain swiglu rows=1024 width=256 hidden=1001": "joined.*staged stores",
     "quantized_gemm m=8 n=1024 k=1024 group=128": "streamed.*",
     "gemm m=100 n=96 k=1024 layout=nt": "(split )?(register tiles|outer products|mma tiles)|classic.*|plain",
     "softmax m=64 n=4096": "rows(, recomputed)?|rows alone, (rows|split rows, plain)",
     "NRM:0": "rows.*|split rows",
     "gemm m=1 n=256 k=4096": "split columns",
+    "chain mlp rows=1000 width=64 hidden=256": "nested.*",
+    "chain linear_layer_norm rows=1000 width=256 columns=128": "chained.*",
+    "chain rms_norm_linear rows=1000 width=256 columns=128": "(two-pass )?nested wgmma",
+    "chain rms_norm_linear rows=2 width=256 columns=128": "prologue.*",
+    "attention batch=1 heads=2 q_len=600 head_dim=64 causal=true dtype=float16": "nested.*|split.*nested wgmma",
+    "attention batch=1 heads=2 q_len=100 head_dim=32": "nested register tiles",
+    "gradient q,k,v attention batch=1 heads=2 q_len=256 head_dim=64 dtype=float16": ".*wgmma, rows(, nested wgmma)+",
+    "paged_attention batch=3 heads=8 kv_heads=2 head_dim=64 page_size=16 max_pages=20 dtype=float16": "nested wgmma",
+    "experts tokens=200 experts=4 top_k=2 width=128 inner=128 dtype=float16": ".*, (nested|joined wgmma,) wgmma, plain",
+    transposed(300, 200): "transposing tiles",
+    scanned(64, 3000): "scan",
+    scanned(2, 300_000): "relayed scan",
+    scattered("atomic"): "atomic scatter",
+    scattered("ieee"): ".*sorted scatter",
 }
 
 
 @cache
 def cases():
     found = []
-    for words, pattern in KINDS.items():
-        op, _, keys = words.partition(" ")
-        workload = swiglu(1024, int(keys), 256) if op == "swiglu" else read_workload([words]).workload
+    for given, pattern in KINDS.items():
+        workload = workload_of(given) if isinstance(given, str) else given
         sketches = [each for each in ms.sketches(workload, "sm_90") if re.fullmatch(pattern, each.name)]
-        assert sketches, words
+        assert sketches, f"no sketch of {workload} is like {pattern}"
         found += sketches
     return found
 
@@ -78,7 +107,7 @@ def main():
         with ProcessPoolExecutor(6, get_context("spawn")) as pool:
             list(pool.map(partial(tune, folder, options.trials), range(len(sketches))))
         command = ["--error-exitcode", "1", sys.executable, __file__, "--run", folder]
-        tools = [subprocess.Popen(["compute-sanitizer", "--tool", x, *command]) for x in ("memcheck", "racecheck")]
+        tools = [subprocess.Popen(["compute-sanitizer", "--tool", x, *command]) for x in TOOLS]
         sys.exit(max([tool.wait() for tool in tools]))
 
 

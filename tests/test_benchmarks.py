@@ -47,6 +47,13 @@ def test_a_part_runs_in_its_own_folder_and_goes_on_after_a_failure(tmp_path, mon
     assert (tmp_path / "trial/log.txt").read_text() == "shapes.csv\n"
 
 
+def test_the_sketches_for_the_sanitizer_are_still_made_and_have_candidates(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    from each_sketch import KINDS, cases
+
+    assert len({sketch.sample(0).workload.key for sketch in cases()}) == len(KINDS)
+
+
 def test_a_sweep_is_a_list_that_commands_read_and_its_seed_decides_it(tmp_path):
     lists = list(map(str, FOLDER.glob("suite/*.csv")))
     first, again, other = (list(sweep.drawn(lists, 12, random.Random(seed))) for seed in (0, 0, 1))
