@@ -2,12 +2,13 @@
 
 python benchmarks/short_searches.py --only gemm,attention    # needs a GPU
 
-Each search starts from nothing. The short one is first, so that it finds no kernel compiled.
-The three winners are then timed in turns.
+The short search and the first pick start from nothing, and the short one is first, so that it finds no kernel compiled.
+The long one keeps a database, and goes on from it. The three winners are then timed in turns.
 """
 
 import argparse
 import statistics
+from functools import partial
 from pathlib import Path
 
 from chain_definitions import workload_of
@@ -19,8 +20,9 @@ UNSEEN = Path(__file__).with_name("unseen.txt").read_text().splitlines()
 
 
 def shares(words, options):
-    workload, budgets = workload_of(words), [{"seconds": options.short}, {"trials": 0}, {"seconds": options.long}]
-    kernels = [ms.tune(workload, "cuda", db=None, origins=["generated"], **budget) for budget in budgets]
+    workload = workload_of(words)
+    tune = partial(ms.tune, workload, "cuda", origins=["generated"])
+    kernels = tune(seconds=options.short, db=None), tune(trials=0, db=None), tune(seconds=options.long, db="long.db")
     sets = input_sets(workload)
     short, pick, long = race({str(n): (kernel, sets) for n, kernel in enumerate(kernels)}).values()
     print(f"{long:8.1f} µs; first pick {long / pick:.3f}; short search {long / short:.3f}  {words}", flush=True)

@@ -1,6 +1,7 @@
-"""Prints a list of shapes in which to look for losses: some drawn from other lists, and the layers of an 8B model.
+"""Prints a list of shapes in which to look for losses: some drawn from other lists, or the layers of an 8B model.
 
 python benchmarks/sweep.py lists/*.csv --seed 0 > sweep.jsonl
+python benchmarks/sweep.py > layers.jsonl
 
 A key that a list leaves open is drawn too.
 """
@@ -34,11 +35,11 @@ def layers():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("lists", nargs="+")
+    parser.add_argument("lists", nargs="*")
     parser.add_argument("--count", type=int, default=80)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    for row in *drawn(options.lists, options.count, random.Random(options.seed)), *layers():
+    for row in drawn(options.lists, options.count, random.Random(options.seed)) if options.lists else layers():
         print(json.dumps(row))
 
 
