@@ -20,8 +20,8 @@ import metasched as ms
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.hardware.target import resolve_target
+from metasched.hardware.usable import usable_cores
 from metasched.runners.measurer import make_measurer
-from metasched.search.interfaces import Failure
 from metasched.search.sampler import Sampler
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -66,15 +66,17 @@ def checked(target_name, seed):
     measurer, outcomes = make_measurer(workload, target), Counter()
     sampler = Sampler(ms.sketches(workload, planned_for), planned_for, seed)
     for sketch, decisions, _ in itertools.islice(sampler.fresh(set()), EACH_WORKLOAD):
+        candidate = f"seed {seed}, {sketch.name} of {workload}, {decisions}"
         try:
-            binary = compile_source(generate(sketch.replay(decisions).program(), planned_for))
+            result = measurer.measure(compile_source(generate(sketch.replay(decisions).program(), planned_for)), None)
         except ms.Error as error:
-            outcome, detail = "not built", str(error)
-        else:
-            outcome, detail = x if isinstance(x := measurer.measure(binary, None), Failure) else ("right", "")
+            result = "not built", str(error)
+        except Exception as error:  # such as a fault of the GPU, after which this process can run nothing
+            raise RuntimeError(candidate) from error
+        outcome, detail = result if isinstance(result, tuple) else ("right", "")
         outcomes[str(outcome)] += 1
         if detail:
-            print(f"seed {seed}, {outcome}: {sketch.name} of {workload}, {decisions}: {detail:.400}", flush=True)
+            print(f"{outcome}: {candidate}: {detail:.400}", flush=True)
     return kind, outcomes
 
 
@@ -84,7 +86,7 @@ def main():
     parser.add_argument("--target", default="cuda")
     parser.add_argument("--seed", type=int, default=0, help="of the first workload")
     options, found, seeds = parser.parse_args(), defaultdict(Counter), itertools.count()
-    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+    with ProcessPoolExecutor(usable_cores(), get_context("spawn")) as pool:
         # Small spaces have fewer candidates than are asked of them.
         while (missing := options.count - sum(each.total() for each in found.values())) > 0:
             batch = [options.seed + x for x in itertools.islice(seeds, -(-missing // EACH_WORKLOAD))]
