@@ -137,7 +137,9 @@ class RoundedExcerpt(Excerpt):
             return results
         (sizes,) = super()._stage(stage, [op("abs", factor) for factor in factors], spans)
         sizes = np.broadcast_to(sizes, [len(spans[axis]) for axis in stage.spatial_axes])
-        return [self._disturbed(results[0], self._error_of(stage, len(factors) == 2), sizes)]
+        # Before a softmax's division is applied to it, a product is up to as many times larger as it has terms.
+        growth = stage.terms_per_result if stage.is_product else 1
+        return [self._disturbed(results[0], self._error_of(stage, len(factors) == 2), sizes, _MAY_OVERFLOW / growth)]
 
     def _sparse(self, stage: Definition, spans: dict[Axis, range], change: Change = np.asarray) -> list[Array]:
         results = super()._sparse(stage, spans)
@@ -149,9 +151,9 @@ class RoundedExcerpt(Excerpt):
         )
         return [self._disturbed(results[0], _TERM_ERROR * (1 + length), super()._sparse(stage, spans, np.abs)[0])]
 
-    def _disturbed(self, sums: Array, error: float | Array, sizes: Array) -> Array:
+    def _disturbed(self, sums: Array, error: float | Array, sizes: Array, most: float = _MAY_OVERFLOW) -> Array:
         disturbed = _rounded(sums + self._noise(error * sizes))
-        return disturbed if self._overflow is None else np.where(sizes < _MAY_OVERFLOW, disturbed, self._overflow)
+        return disturbed if self._overflow is None else np.where(sizes < most, disturbed, self._overflow)
 
     def _error_of(self, stage: Definition, has_factors: bool) -> float:
         """Tensor cores and libraries add up a whole matrix product in one accumulator."""

@@ -159,3 +159,16 @@ def test_a_maximum_that_grows_from_either_end_and_masked_tiles_are_tried(monkeyp
         assert fault_of(workload, inputs, planted(*inputs)) is None
         assert hard_fault(workload, lambda x: planted(*x)).startswith("on growing inputs")
         assert hard_fault(workload, lambda x: [ms.reference(workload, *x).astype(np.float32)]) is None
+
+
+def test_a_product_near_the_end_of_the_range_may_overflow_before_a_softmax_divides_it():
+    x, v = ms.placeholder((3, 16), "bfloat16"), ms.placeholder((2, 16), "bfloat16")
+    workload = ms.Workload([x, v], [defined.linear(defined.softmax(x, "bfloat16"), v, "out")])
+
+    def divided_last(inputs):
+        x, v = (each.astype(np.float32) for each in inputs)
+        weights = np.exp(x - rows(np.max, x))
+        return [(weights[:, None] * v).sum(axis=2) / rows(np.sum, weights)]
+
+    with np.errstate(all="ignore"):
+        assert hard_fault(workload, divided_last) is None
