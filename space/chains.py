@@ -6,6 +6,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from metasched.compute.definition import Axis
+from metasched.compute.separation import has_rounded_factor
+from metasched.compute.steepness import is_steep
 from metasched.errors import Mismatch, ScheduleError
 from metasched.ir.expr import Buffer
 from metasched.ir.extent import at_most
@@ -109,11 +111,22 @@ def run_sums_online(sch: Schedule, reductions: Iterable[Stage]) -> set[Stage]:
     """Those that can, against a maximum among the others."""
     listed, online = list(reductions), set[Stage]()
     for maximum in (each for each in listed if sch.definition(each).reducer_name == "max"):
-        for stage in (each for each in listed if each in sch.descendants([maximum])):
+        for stage in (x for x in listed if x in sch.descendants([maximum]) and may_scale_later(sch, x)):
             with suppress(ScheduleError):
                 sch.run_online(stage, maximum)
                 online.add(stage)
     return online
+
+
+def may_scale_later(sch: Schedule, total: Stage) -> bool:
+    """A half that is rounded before its scale is as accurate, but not the same. Later stages must not magnify that."""
+    own, *later = map(sch.definition, [total, *sch.descendants([total])])
+    changed = {buffer for stage in (own, *later) for buffer in stage.buffers}
+    if not any(is_steep(stage, changed) for stage in later):
+        return True
+    with suppress(Mismatch):
+        return not has_rounded_factor(own, list(map(sch.definition, sch.known_stages)))
+    return False
 
 
 def is_read_outside(sch: Schedule, stage: Stage, inside: Collection[Stage]) -> bool:

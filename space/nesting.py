@@ -26,6 +26,7 @@ from metasched.space.chains import (
     epilogues_of,
     is_read_outside,
     longest_chain,
+    may_scale_later,
     run_sums_online,
     scale_maxima_last,
 )
@@ -172,8 +173,8 @@ class _Chooser:
 
     def part_that_follows(self, source: Stage) -> Stage:
         """A sum runs online against one maximum. With two, as in a difference of softmaxes, it becomes two sums."""
-        if len(self.maxima) != 2 or source not in self.sources:
-            raise Mismatch("it need not be distributed")
+        if len(self.maxima) != 2 or source not in self.sources or not may_scale_later(self.sch, self.root):
+            raise Mismatch("it need not be distributed, or must not")
         self._absorb()
         other, _ = self.sch.distribute(self.root)
         for part in self.root, other:
@@ -241,8 +242,9 @@ class _Chooser:
         sch = self.sch
         self._absorb()
         scale_maxima_last(sch, self.reductions)
-        with suppress(ScheduleError):
-            sch.factor_out(self.root)
+        if may_scale_later(sch, self.root):
+            with suppress(ScheduleError):
+                sch.factor_out(self.root)
         # A sum beside the root, such as one that its result is divided by, runs along with it.
         after = sch.descendants([self.root])
         beside = (x for x in sch.descendants(self.reductions) if x not in after and sch.definition(x).reducer)

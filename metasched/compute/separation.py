@@ -120,6 +120,17 @@ def distributed(total: Definition, stages: Sequence[Definition]) -> tuple[str, l
     raise Mismatch(f"the first factor of {total.buffer.name} is no sum or difference")
 
 
+def has_rounded_factor(total: Definition, stages: Sequence[Definition]) -> bool:
+    """Whether its terms have a cast to half precision that a factor might be moved across. Raises `Mismatch`."""
+
+    def is_rounded(node: Expr) -> bool:
+        if not isinstance(node, Op) or node.name not in ("cast", "mul", "div", "select", "add", "sub"):
+            return False
+        return (node.name == "cast" and node.dtype.is_half) or any(map(is_rounded, node.args))
+
+    return is_rounded(written_out(total.body, stages))
+
+
 def without_scale(expr: Expr) -> tuple[Expr, float]:
     """x and c, where the expression is c · x for a finite c > 0. Masks of 0 and -∞ are the same at any scale."""
     match expr:

@@ -217,9 +217,14 @@ class Partition:
         return self._trains and len(results) <= _MOST_RESULTS and are_needed
 
     def _with_chain(self, seed: Node) -> list[Node]:
-        """With its epilogue, unless that needs what others make of a second result. Empty if there is no chain."""
-        chain = chain_into(seed, self.traits, self._free)
-        choices = (list({*chain, *self._with_epilogue(seed)}), chain) if chain else ()
+        """With its epilogue, unless that needs what others make of a second result. Empty if there is no chain.
+
+        Nor does it take a steep one, before which a softmax could not run online.
+        """
+        if not (chain := chain_into(seed, self.traits, self._free)):
+            return []
+        epilogue = set(self._with_epilogue(seed)) - set(chain)
+        choices = [chain] if any(self.traits[call].is_steep for call in epilogue) else [[*chain, *epilogue], chain]
         return next((calls for calls in choices if all(self._waits(call, calls) for call in calls)), [])
 
     def _with_routing(self, seed: Node) -> list[Node]:

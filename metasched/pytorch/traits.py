@@ -8,6 +8,7 @@ from torch.fx.node import map_arg
 
 from metasched.compute.centring import with_pivots
 from metasched.compute.definition import COSTLY, Definition
+from metasched.compute.steepness import is_steep
 from metasched.compute.tensor import placeholder
 from metasched.ir.dtype import DType
 from metasched.ir.expr import Buffer, Const, Op, Var, accesses, walk
@@ -42,6 +43,7 @@ class Traits(NamedTuple):
     reduced: tuple[int, ...]  # the dimensions of its first operand along which a reduction reads that
     is_elementwise: bool
     is_costly: bool
+    is_steep: bool  # in its operands, as a comparison is
     centres: bool  # whether it subtracts a mean, for which it reads its operand many times
     is_checked: bool  # for indices that are out of range
 
@@ -98,6 +100,7 @@ def traits_of(node: Node, sizes: Sizes) -> Traits:
         _reduced_dims(stages, [values[x] for x in operands_of(node)[:1]]),
         not rows and all(isinstance(index, Var) or index == Const(0) for index in indices),
         any(isinstance(x, Op) and x.name in COSTLY for each in stages for x in walk(each.body)),
+        any(is_steep(each, each.reads) for each in stages),
         with_pivots(stages, ()) != tuple(stages),
         bool(interpreter.checks),
     )

@@ -23,6 +23,7 @@ from tests.support import (
     fault_of,
     generators,
     hard_fault,
+    nested_sketches,
     runner_of,
     sketch_named,
     valid_sample,
@@ -180,3 +181,42 @@ def test_chains_on_a_gpu(chain):
     for seed, sketch in enumerate(sketches):
         assert_right(sketch.sample(seed), gpu)
     assert sketches
+
+
+STEEP_ENDS = {
+    "argmax": lambda x: defined.by_row(x, ms.argmax, "best"),
+    "softmax": lambda x: defined.softmax(x, "bfloat16"),
+    "int8": lambda x: defined.mapped(x, lambda row, j, value: ms.round(value * 4), "codes", "int8"),
+}
+
+
+def ending_in(end, chain):
+    """The end takes the last product, before that is rounded."""
+    (product,) = chain.outputs[0].definition.reads
+    return ms.Workload(chain.inputs, [end(product)])
+
+
+@pytest.mark.parametrize("end", STEEP_ENDS)
+@pytest.mark.parametrize(
+    "chain",
+    [defined.rms_norm_linear((130,), 320, 64, "bfloat16"), defined.attention((130,), 64, 200, "bfloat16")],
+    ids=["rms_norm", "attention"],
+)
+def test_before_a_steep_end_a_half_is_rounded_where_the_definition_rounds_it(chain, end):
+    workload = ending_in(STEEP_ENDS[end], chain)
+    sketches = nested_sketches(workload, HOPPER)
+    assert not any("factor_out" in str(sketch) for sketch in sketches)
+    schedule = next(each for each in sketches if "nested wgmma" in each.name).sample(0)
+    assert_right(schedule, HOPPER)
+    assert hard_fault(workload, runner_of(schedule, HOPPER)) is None
+
+
+def test_a_softmax_runs_online_before_a_gate_or_a_norm_but_not_before_another_softmax():
+    def is_online(end, dtype="bfloat16"):
+        workload = ending_in(end, defined.attention((130,), 64, 600, dtype))
+        return any("run_online" in str(each) and "nested" in each.name for each in nested_sketches(workload, HOPPER))
+
+    assert is_online(lambda x: defined.mapped(x, lambda row, j, value: value * ms.sigmoid(value), "gated"))
+    assert is_online(defined.standardised)
+    assert not is_online(STEEP_ENDS["softmax"])
+    assert is_online(STEEP_ENDS["argmax"], "float32")  # nothing is rounded to a half
