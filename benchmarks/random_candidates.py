@@ -11,10 +11,12 @@ import random
 import sys
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from threading import Timer
 
 import metasched as ms
 from metasched.codegen import generate
@@ -28,7 +30,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests import random_chains, random_effects, random_lookups, random_sizes
 from tests import random_workloads as simple
 
-MOST_FLOPS, EACH_WORKLOAD = 1e9, 10
+MOST_FLOPS, EACH_WORKLOAD, SLOW_SECONDS, EACH_REPORT = 1e9, 10, 20, 50
 
 
 def one_of(*draws):
@@ -55,6 +57,16 @@ KINDS = {
 }
 
 
+@contextmanager
+def reported_if_slow(candidate):
+    """A kernel that hangs would otherwise stop the run without a word."""
+    (timer := Timer(SLOW_SECONDS, print, [f"still running: {candidate}"], {"flush": True})).start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 def checked(target_name, seed):
     """The kind of one workload, and how each of its candidates did."""
     rng, kind, target = random.Random(seed), list(KINDS)[seed % len(KINDS)], resolve_target(target_name, present=True)
@@ -68,7 +80,9 @@ def checked(target_name, seed):
     for sketch, decisions, _ in itertools.islice(sampler.fresh(set()), EACH_WORKLOAD):
         candidate = f"seed {seed}, {sketch.name} of {workload}, {decisions}"
         try:
-            result = measurer.measure(compile_source(generate(sketch.replay(decisions).program(), planned_for)), None)
+            binary = compile_source(generate(sketch.replay(decisions).program(), planned_for))
+            with reported_if_slow(candidate):
+                result = measurer.measure(binary, None)
         except ms.Error as error:
             result = "not built", str(error)
         except Exception as error:  # such as a fault of the GPU, after which this process can run nothing
@@ -80,23 +94,27 @@ def checked(target_name, seed):
     return kind, outcomes
 
 
+def report(name, outcomes):
+    print(f"{name:24}", ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common()), flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--count", type=int, default=5000, help="of candidates, at least")
     parser.add_argument("--target", default="cuda")
     parser.add_argument("--seed", type=int, default=0, help="of the first workload")
-    options, found, seeds = parser.parse_args(), defaultdict(Counter), itertools.count()
+    options, found, total, workloads = parser.parse_args(), defaultdict(Counter), Counter(), 0
     with ProcessPoolExecutor(usable_cores(), get_context("spawn")) as pool:
         # Small spaces have fewer candidates than are asked of them.
-        while (missing := options.count - sum(each.total() for each in found.values())) > 0:
-            batch = [options.seed + x for x in itertools.islice(seeds, -(-missing // EACH_WORKLOAD))]
-            for kind, outcomes in pool.map(partial(checked, options.target), batch):
+        while (missing := options.count - total.total()) > 0:
+            seeds = range(first := options.seed + workloads, first - (-missing // EACH_WORKLOAD))
+            for kind, outcomes in pool.map(partial(checked, options.target), seeds):
                 found[kind] += outcomes
-    for kind, outcomes in [
-        *found.items(),
-        (f"all, of {next(seeds)} workloads", total := sum(found.values(), Counter())),
-    ]:
-        print(f"{kind:24}", ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common()))
+                total += outcomes
+                if (workloads := workloads + 1) % EACH_REPORT == 0:
+                    report(f"first {workloads} workloads", total)
+    for kind, outcomes in *found.items(), (f"all, of {workloads} workloads", total):
+        report(kind, outcomes)
     sys.exit(total["right"] < total.total())
 
 
