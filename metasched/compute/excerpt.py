@@ -10,8 +10,8 @@ from metasched.compute.definition import COSTLY, Axis, Definition
 from metasched.compute.gathers import gathered_first
 from metasched.compute.reference import Box, Change, Reference
 from metasched.compute.workload import Workload
-from metasched.ir.dtype import FLOAT32, LARGEST_FLOAT
-from metasched.ir.expr import Buffer, Expr, Op, op
+from metasched.ir.dtype import FLOAT32, LARGEST_FLOAT, DType
+from metasched.ir.expr import Buffer, Expr, Op, op, walk
 from metasched.ir.ranges import Ranges
 
 Boxes = dict[Buffer, Box]
@@ -21,6 +21,7 @@ Elements = Callable[[Buffer, Box], Array]  # gives those of an input
 DRAWS: list[tuple[int, float | None]] = [(1, math.inf), (-1, -math.inf), (0, math.nan), (0, None)]
 _TERM_ERROR = 2.5e-8  # the most that one more term adds to the error of a sum, relative to the sum of the terms' sizes
 _FUNCTION_ERROR, _FAST_ERROR, _COARSE_PRODUCT_ERROR = 1e-6, 1e-3, 2e-3
+_HALF_ROUNDING = {DType.FLOAT16: 2.0**-11, DType.BFLOAT16: 2.0**-8}
 _NEAR_ONE = ("log", "tanh", "erf", "sin", "cos")  # the error of their fast forms does not shrink with the result
 # A prime step meets every place in a tile, and one of 61 or less every tile of tensor cores.
 _MOST_HIDDEN, _PRIMES, _FEWEST_ROWS = 150_000_000, (3, 7, 13, 31, 61, 127, 251, 509, 1021), 4
@@ -119,6 +120,7 @@ class RoundedExcerpt(Excerpt):
         self._has_coarse_products = "tf32" in workload.math or any(
             x.buffer.dtype.is_float8 for stage in workload.stages for x in stage.operands
         )
+        self._moved = _moved_roundings(workload)
         super().__init__(workload, elements, boxes)
 
     def _evaluated(self, expr: Expr, grids: dict[Expr, Array]) -> Array:
@@ -137,6 +139,8 @@ class RoundedExcerpt(Excerpt):
             return results
         (sizes,) = super()._stage(stage, [op("abs", factor) for factor in factors], spans)
         sizes = np.broadcast_to(sizes, [len(spans[axis]) for axis in stage.spatial_axes])
+        if rounding := self._moved.get(stage.buffer):  # the terms' errors mostly cancel, unless the terms are equal
+            results = [results[0] + self._noise(rounding * (np.abs(results[0]) + sizes / stage.terms_per_result**0.5))]
         # Before a softmax's division is applied to it, a product is up to as many times larger as it has terms.
         growth = stage.terms_per_result if stage.is_product else 1
         return [self._disturbed(results[0], self._error_of(stage, len(factors) == 2), sizes, _MAY_OVERFLOW / growth)]
@@ -166,6 +170,20 @@ class RoundedExcerpt(Excerpt):
         shape = np.shape(size)
         signs = self._sign or self._rng.choice([-1, 1], shape)
         return np.asarray(np.nan_to_num(size, posinf=0) * signs * self._rng.uniform(1, 2, shape))
+
+
+def _moved_roundings(workload: Workload) -> dict[Buffer, float]:
+    """The precision of each product of halves that follows a softmax or a norm, and that a later reduction reads.
+
+    A kernel may round its terms before their common scale, and terms that cancel later leave only that difference.
+    """
+    scaled, reduced = set[Buffer](), set[Buffer]()
+    for stage in workload.stages:
+        scaled.update(stage.buffers if stage.reads & scaled or (stage.reducer and not stage.is_product) else ())
+    for stage in reversed(workload.stages):
+        reduced.update(stage.reads if stage.reducer or reduced.intersection(stage.buffers) else ())
+    products = (stage for stage in workload.stages if stage.is_product and stage.buffer in scaled & reduced)
+    return {x.buffer: max(_HALF_ROUNDING.get(node.dtype, 0) for node in walk(x.body)) for x in products}
 
 
 def _rounded(values: Array) -> Array:

@@ -13,7 +13,7 @@ from metasched.runners.check import random_inputs
 from metasched.runners.measurer import make_measurer
 from metasched.search.interfaces import Failure, FailureKind
 from tests import random_workloads
-from tests.support import CPU, HOPPER, SCALE, fault_of, generators, hard_fault, runner_of, valid_sample
+from tests.support import CPU, HOPPER, SCALE, fault_of, generators, hard_fault, nested_sketches, runner_of, valid_sample
 
 M, N = 16, 768
 X, R = ms.placeholder((M, N)), ms.reduce_axis(N)
@@ -172,3 +172,15 @@ def test_a_product_near_the_end_of_the_range_may_overflow_before_a_softmax_divid
 
     with np.errstate(all="ignore"):
         assert hard_fault(workload, divided_last) is None
+
+
+def test_a_rounding_may_move_across_a_scale_even_if_a_later_sum_cancels_all_else():
+    first, last = defined.rms_norm_linear((130,), 72, 200, "bfloat16"), ms.placeholder((40, 200), "bfloat16")
+    (product,) = first.outputs[0].definition.reads
+    total = defined.by_row(product, ms.sum, "total")
+    centred = defined.mapped(product, lambda row, _, value: value - total[row] / 200, "centred", "bfloat16")
+    out = defined.rounded(defined.linear(centred, last, "last"), "bfloat16", "out")
+    workload = ms.Workload([*first.inputs, last], [out])
+    run = runner_of(next(x for x in nested_sketches(workload, HOPPER) if "factor_out" in str(x)).sample(0), HOPPER)
+    assert hard_fault(workload, run) is None
+    assert hard_fault(workload, lambda inputs: run([inputs[0].clip(-2, 2).astype(inputs[0].dtype), *inputs[1:]]))
