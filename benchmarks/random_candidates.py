@@ -7,6 +7,7 @@ The workloads are those of the tests. On a GPU, half are planned for four SMs, s
 
 import argparse
 import itertools
+import math
 import random
 import sys
 from collections import Counter, defaultdict
@@ -24,6 +25,7 @@ from metasched.codegen.compilers import compile_source
 from metasched.hardware.target import resolve_target
 from metasched.hardware.usable import usable_cores
 from metasched.runners.measurer import make_measurer
+from metasched.search.interfaces import Failure
 from metasched.search.sampler import Sampler
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -58,11 +60,13 @@ KINDS = {
 
 
 @contextmanager
-def reported_if_slow(candidate):
-    """A kernel that hangs would otherwise stop the run without a word."""
+def named_if_lost(candidate):
+    """A kernel may hang, or cause a fault of the GPU after which this process can run nothing."""
     (timer := Timer(SLOW_SECONDS, print, [f"still running: {candidate}"], {"flush": True})).start()
     try:
         yield
+    except Exception as error:
+        raise RuntimeError(candidate) from error
     finally:
         timer.cancel()
 
@@ -81,13 +85,12 @@ def checked(target_name, seed):
         candidate = f"seed {seed}, {sketch.name} of {workload}, {decisions}"
         try:
             binary = compile_source(generate(sketch.replay(decisions).program(), planned_for))
-            with reported_if_slow(candidate):
-                result = measurer.measure(binary, None)
         except ms.Error as error:
-            result = "not built", str(error)
-        except Exception as error:  # such as a fault of the GPU, after which this process can run nothing
-            raise RuntimeError(candidate) from error
-        outcome, detail = result if isinstance(result, tuple) else ("right", "")
+            outcome, detail = "not built", str(error)
+        else:
+            with named_if_lost(candidate):
+                result = measurer.measure(binary, None)
+            outcome, detail = result if isinstance(result, Failure) else ("right", "")
         outcomes[str(outcome)] += 1
         if detail:
             print(f"{outcome}: {candidate}: {detail:.400}", flush=True)
@@ -107,7 +110,8 @@ def main():
     with ProcessPoolExecutor(usable_cores(), get_context("spawn")) as pool:
         # Small spaces have fewer candidates than are asked of them.
         while (missing := options.count - total.total()) > 0:
-            seeds = range(first := options.seed + workloads, first - (-missing // EACH_WORKLOAD))
+            first = options.seed + workloads
+            seeds = range(first, first + math.ceil(missing / EACH_WORKLOAD))
             for kind, outcomes in pool.map(partial(checked, options.target), seeds):
                 found[kind] += outcomes
                 total += outcomes

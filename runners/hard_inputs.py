@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from metasched.compute.arrays import Array
+from metasched.compute.definition import downstream
 from metasched.compute.excerpt import DRAWS, Boxes, Excerpt, RoundedExcerpt, boxes_behind, volume
 from metasched.compute.gathers import gathered_first
 from metasched.compute.reference import Box
@@ -94,9 +95,8 @@ _OF_INDICES: dict[str, Callable[..., Array]] = {"large": _straying, "flat": lamb
 def _scored(workload: Workload) -> set[Buffer]:
     """If a maximum is taken after a product, the tensors that products read, directly or through elementwise stages."""
     products = [stage for stage in workload.stages if stage.reducer_name == "sum" and len(set(stage.operand_axes)) > 1]
-    following, factors = {stage.buffer for stage in products}, {x for stage in products for x in stage.reads}
-    for stage in workload.stages:
-        following.update(stage.buffers if stage.reads & following else ())
+    following = downstream(workload.stages, (stage.buffer for stage in products))
+    factors = {x for stage in products for x in stage.reads}
     for stage in reversed(workload.stages):
         factors.update(stage.reads if stage.buffer in factors - following and not stage.reducer else ())
     return factors if any(x.reducer_name == "max" and x.buffer in following for x in workload.stages) else set()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
@@ -95,6 +95,11 @@ class Definition(Caching):
     @cached_property
     def operands(self) -> tuple[Access, ...]:
         return tuple(accesses(self.body))
+
+    @property
+    def has_own_reducer(self) -> bool:
+        """Whether it reduces by something other than a sum, a maximum or a minimum."""
+        return self.reducer is not None and self.reducer.name is None
 
     @cached_property
     def reads(self) -> frozenset[Buffer]:
@@ -265,3 +270,11 @@ def _steps(access: Access) -> dict[Expr, int]:
 def joined(values: Sequence[Expr]) -> Expr:
     """The body of a stage with these values."""
     return values[0] if len(values) == 1 else op("tuple", *values)
+
+
+def downstream(stages: Sequence[Definition], buffers: Iterable[Buffer]) -> set[Buffer]:
+    """Those tensors, and all that are computed from them. Producers come first in `stages`."""
+    found = set(buffers)
+    for stage in stages:
+        found.update(stage.buffers if stage.reads & found else ())
+    return found

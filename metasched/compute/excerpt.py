@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from metasched.compute.arrays import Array
-from metasched.compute.definition import COSTLY, Axis, Definition
+from metasched.compute.definition import COSTLY, Axis, Definition, downstream
 from metasched.compute.gathers import gathered_first
 from metasched.compute.reference import Box, Change, Reference
 from metasched.compute.workload import Workload
@@ -177,9 +177,8 @@ def _moved_roundings(workload: Workload) -> dict[Buffer, float]:
 
     A kernel may round its terms before their common scale, and terms that cancel later leave only that difference.
     """
-    scaled, reduced = set[Buffer](), set[Buffer]()
-    for stage in workload.stages:
-        scaled.update(stage.buffers if stage.reads & scaled or (stage.reducer and not stage.is_product) else ())
+    statistics = (x for stage in workload.stages if stage.reducer and not stage.is_product for x in stage.buffers)
+    scaled, reduced = downstream(workload.stages, statistics), set[Buffer]()
     for stage in reversed(workload.stages):
         reduced.update(stage.reads if stage.reducer or reduced.intersection(stage.buffers) else ())
     products = (stage for stage in workload.stages if stage.is_product and stage.buffer in scaled & reduced)

@@ -244,7 +244,7 @@ class Reference:
             for part in classes[1]:
                 evaluate(classes[0], part)
             return
-        groups.append(list(stage.axes if _has_own_reducer(stage) else stage.spatial_axes))
+        groups.append(list(stage.axes if stage.has_own_reducer else stage.spatial_axes))
         largest = max(groups, key=lambda axes: math.prod(len(spans[a]) for a in axes))
         if math.prod(len(spans[axis]) for axis in largest) <= (CHUNK if is_product else min(CHUNK, _CACHED_CHUNK)):
             for result, values in zip(results, self._stage(stage, factors, spans)):
@@ -271,7 +271,7 @@ class Reference:
         grids: dict[Expr, Array] = dict(
             zip(spans, np.ix_(*(np.arange(x.start, x.stop, x.step) for x in spans.values())))
         )
-        if stage.reducer and _has_own_reducer(stage):
+        if stage.reducer and stage.has_own_reducer:
             arrays = [np.broadcast_to(self._shaken(value, grids), shape) for value in stage.values]
             return _folded(stage.reducer, [array.reshape(*shape[:rank], -1) for array in arrays])
         arrays = [self._expr(factor, grids) for factor in factors]
@@ -376,17 +376,13 @@ def _operation(expr: Op, args: list[Array]) -> Array:
     return np.asarray(FUNCTIONS[expr.name](*args))
 
 
-def _has_own_reducer(stage: Definition) -> bool:
-    return stage.reducer is not None and stage.reducer.name is None
-
-
 def is_touchy(workload: Workload) -> bool:
     """Whether `Reference.nudged` gives anything."""
     return any(map(_is_touchy, workload.stages))
 
 
 def _is_touchy(stage: Definition) -> bool:
-    if _has_own_reducer(stage) and any(map(_is_rounded, stage.values)):
+    if stage.has_own_reducer and any(map(_is_rounded, stage.values)):
         return True
     return any(_touchy_argument(node) is not None for node in walk(stage.body))
 

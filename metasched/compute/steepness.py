@@ -27,5 +27,4 @@ def is_steep(stage: Definition, changed: Collection[Buffer]) -> bool:
                 return moves(node)
         return any(steep(child, gated) for child in node.children)
 
-    has_own_reducer = bool(stage.reducer and not stage.reducer.name)
-    return any(moves(value) if has_own_reducer else steep(value, frozenset()) for value in stage.values)
+    return any(moves(value) if stage.has_own_reducer else steep(value, frozenset()) for value in stage.values)
