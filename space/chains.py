@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from metasched.compute.definition import Axis
 from metasched.compute.separation import has_rounded_factor
-from metasched.compute.steepness import is_steep
+from metasched.compute.steepness import is_magnified
 from metasched.errors import Mismatch, ScheduleError
 from metasched.ir.expr import Buffer
 from metasched.ir.extent import at_most
@@ -120,9 +120,8 @@ def run_sums_online(sch: Schedule, reductions: Iterable[Stage]) -> set[Stage]:
 
 def may_scale_later(sch: Schedule, total: Stage) -> bool:
     """A half that is rounded before its scale is as accurate, but not the same. Later stages must not magnify that."""
-    own, *later = map(sch.definition, [total, *sch.descendants([total])])
-    changed = {buffer for stage in (own, *later) for buffer in stage.buffers}
-    if not any(is_steep(stage, changed) for stage in later):
+    own, *later = map(sch.definition, [total, *sch.in_order(sch.descendants([total]))])
+    if not is_magnified(own, later):
         return True
     with suppress(Mismatch):
         return not has_rounded_factor(own, list(map(sch.definition, sch.known_stages)))

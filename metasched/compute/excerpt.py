@@ -9,6 +9,7 @@ from metasched.compute.arrays import Array
 from metasched.compute.definition import COSTLY, Axis, Definition, downstream
 from metasched.compute.gathers import gathered_first
 from metasched.compute.reference import Box, Change, Reference
+from metasched.compute.steepness import is_magnified
 from metasched.compute.workload import Workload
 from metasched.ir.dtype import FLOAT32, LARGEST_FLOAT, DType
 from metasched.ir.expr import Buffer, Expr, Op, op, walk
@@ -120,7 +121,7 @@ class RoundedExcerpt(Excerpt):
         self._has_coarse_products = "tf32" in workload.math or any(
             x.buffer.dtype.is_float8 for stage in workload.stages for x in stage.operands
         )
-        self._moved = _moved_roundings(workload)
+        self._scaled_later = _scaled_later(workload)
         super().__init__(workload, elements, boxes)
 
     def _evaluated(self, expr: Expr, grids: dict[Expr, Array]) -> Array:
@@ -139,10 +140,11 @@ class RoundedExcerpt(Excerpt):
             return results
         (sizes,) = super()._stage(stage, [op("abs", factor) for factor in factors], spans)
         sizes = np.broadcast_to(sizes, [len(spans[axis]) for axis in stage.spatial_axes])
-        if rounding := self._moved.get(stage.buffer):  # the terms' errors mostly cancel, unless the terms are equal
+        # The terms' errors mostly cancel, unless the terms are equal.
+        if rounding := self._scaled_later.get(stage.buffer):
             results = [results[0] + self._noise(rounding * (np.abs(results[0]) + sizes / stage.terms_per_result**0.5))]
         # Before a softmax's division is applied to it, a product is up to as many times larger as it has terms.
-        growth = stage.terms_per_result if stage.is_product else 1
+        growth = stage.terms_per_result if stage.buffer in self._scaled_later else 1
         return [self._disturbed(results[0], self._error_of(stage, len(factors) == 2), sizes, _MAY_OVERFLOW / growth)]
 
     def _sparse(self, stage: Definition, spans: dict[Axis, range], change: Change = np.asarray) -> list[Array]:
@@ -172,17 +174,23 @@ class RoundedExcerpt(Excerpt):
         return np.asarray(np.nan_to_num(size, posinf=0) * signs * self._rng.uniform(1, 2, shape))
 
 
-def _moved_roundings(workload: Workload) -> dict[Buffer, float]:
-    """The precision of each product of halves that follows a softmax or a norm, and that a later reduction reads.
+def _scaled_later(workload: Workload) -> dict[Buffer, float]:
+    """The products after a softmax or a norm, whose scale a kernel may apply last, and what that may change them by.
 
-    A kernel may round its terms before their common scale, and terms that cancel later leave only that difference.
+    Halves are then rounded without their scale, which shows only where a later reduction cancels all else.
+    No kernel may do so before a steep stage.
     """
-    statistics = (x for stage in workload.stages if stage.reducer and not stage.is_product for x in stage.buffers)
-    scaled, reduced = downstream(workload.stages, statistics), set[Buffer]()
-    for stage in reversed(workload.stages):
+    stages, reduced = workload.stages, set[Buffer]()
+    statistics = (x for stage in stages if stage.reducer and not stage.is_product for x in stage.buffers)
+    for stage in reversed(stages):
         reduced.update(stage.reads if stage.reducer or reduced.intersection(stage.buffers) else ())
-    products = (stage for stage in workload.stages if stage.is_product and stage.buffer in scaled & reduced)
-    return {x.buffer: max(_HALF_ROUNDING.get(node.dtype, 0) for node in walk(x.body)) for x in products}
+
+    def moved_rounding(product: Definition) -> float:
+        shows = product.buffer in reduced and not is_magnified(product, stages)
+        return max(_HALF_ROUNDING.get(node.dtype, 0) for node in walk(product.body)) if shows else 0
+
+    scaled = downstream(stages, statistics)
+    return {x.buffer: moved_rounding(x) for x in stages if x.is_product and x.buffer in scaled}
 
 
 def _rounded(values: Array) -> Array:

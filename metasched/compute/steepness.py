@@ -1,8 +1,8 @@
 """Finds the operations that can turn the last digit of a half into another result, as an argmax or a softmax can."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from metasched.compute.definition import Definition
+from metasched.compute.definition import Definition, downstream
 from metasched.ir.expr import Access, Buffer, Expr, Op, flattened
 
 _GATES = ("exp", "tanh", "erf")
@@ -28,3 +28,9 @@ def is_steep(stage: Definition, changed: Collection[Buffer]) -> bool:
         return any(steep(child, gated) for child in node.children)
 
     return any(moves(value) if stage.has_own_reducer else steep(value, frozenset()) for value in stage.values)
+
+
+def is_magnified(source: Definition, stages: Sequence[Definition]) -> bool:
+    """Whether one of those stages, among which producers come first, is steep in what comes from the source."""
+    changed = downstream(stages, source.buffers)
+    return any(is_steep(stage, changed) for stage in stages)

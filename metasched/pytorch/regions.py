@@ -219,12 +219,15 @@ class Partition:
     def _with_chain(self, seed: Node) -> list[Node]:
         """With its epilogue, unless that needs what others make of a second result. Empty if there is no chain.
 
-        Nor does it take a steep one, before which a softmax could not run online.
+        Nor does one with a softmax take a steep epilogue, before which that could not run online.
         """
         if not (chain := chain_into(seed, self.traits, self._free)):
             return []
         epilogue = set(self._with_epilogue(seed)) - set(chain)
-        choices = [chain] if any(self.traits[call].is_steep for call in epilogue) else [[*chain, *epilogue], chain]
+        inner = (self.traits[call] for call in chain)
+        has_softmax = any(x.rows or (x.anchor and x.anchor.op == "attention") for x in inner)
+        ends_early = has_softmax and any(self.traits[call].is_steep for call in epilogue)
+        choices = [chain] if ends_early else [[*chain, *epilogue], chain]
         return next((calls for calls in choices if all(self._waits(call, calls) for call in calls)), [])
 
     def _with_routing(self, seed: Node) -> list[Node]:

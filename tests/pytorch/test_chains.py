@@ -95,9 +95,21 @@ def test_attention_agrees_with_eager_and_stores_no_scores_on_a_gpu(name, untuned
     assert launches == kernels
 
 
-@pytest.mark.parametrize(("end", "pieces"), [(F.silu, 1), (F.gelu, 1), (torch.tanh, 2), (lambda x: (x * 9).round(), 2)])
-def test_a_steep_epilogue_is_a_piece_of_its_own_so_that_attention_stays_fused(end, pieces, untuned):
-    ours, reports = compiled(lambda q, k, v: end(defined.attention(q, k, v)))
+@pytest.mark.parametrize(
+    ("chain", "end", "pieces"),
+    [
+        (defined.attention, F.silu, 1),
+        (defined.attention, F.gelu, 1),
+        (defined.attention, torch.tanh, 2),
+        (defined.attention, lambda x: (x * 9).round(), 2),
+        (F.scaled_dot_product_attention, torch.tanh, 2),
+        (lambda q, k, v: (q @ k.mT).relu() @ v, torch.tanh, 1),
+    ],
+)
+def test_a_steep_epilogue_after_a_softmax_is_a_piece_of_its_own_so_that_the_chain_stays_fused(
+    chain, end, pieces, untuned
+):
+    ours, reports = compiled(lambda q, k, v: end(chain(q, k, v)))
     ours(*(heads(1, 300) for _ in range(3)))
     assert len(reports[0].taken) == pieces and not reports[0].left
     assert any("nested wgmma" in x.name for x in nested_sketches(reports[0].taken[0][0].workload, HOPPER))

@@ -184,3 +184,21 @@ def test_a_rounding_may_move_across_a_scale_even_if_a_later_sum_cancels_all_else
     run = runner_of(next(x for x in nested_sketches(workload, HOPPER) if "factor_out" in str(x)).sample(0), HOPPER)
     assert hard_fault(workload, run) is None
     assert hard_fault(workload, lambda inputs: run([inputs[0].clip(-2, 2).astype(inputs[0].dtype), *inputs[1:]]))
+
+
+def test_a_product_that_no_softmax_precedes_must_not_overflow_early():
+    x, v = ms.placeholder((7, 16), "bfloat16"), ms.placeholder((2, 16), "bfloat16")
+    small = ms.compute(v.shape, lambda i, j: ms.cast(ms.sigmoid(v[i, j]) / 64, "bfloat16"))
+    workload = ms.Workload([x, v], [defined.linear(x, small, "out")])
+
+    def scaled_up_first(by):
+        def run(inputs):
+            x, v = (each.astype(np.float32) for each in inputs)
+            small = (1 / (1 + np.exp(-v)) / 64).astype(inputs[1].dtype).astype(np.float32)
+            return [(x[:, None] * (small * by)).sum(axis=2) / by]
+
+        return run
+
+    with np.errstate(all="ignore"):
+        assert hard_fault(workload, scaled_up_first(1)) is None
+        assert hard_fault(workload, scaled_up_first(64)).startswith("on masked inputs")
