@@ -22,7 +22,7 @@ lint: $(VENV)/.installed-dev
 	rm -rf build
 	$(BIN)/pip install -q --no-deps --no-compile --target build/installed .
 	cd build/installed && $(BIN)/mypy --strict --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache metasched
-	cd build/installed && $(BIN)/lint-imports --config $(CURDIR)/pyproject.toml --no-cache
+	cd build/installed && $(BIN)/lint-imports --no-cache $(CURDIR)/pyproject.toml
 
 check-install: $(VENV)/.installed-dev
 	bash .ci/check-install $(BIN)/python

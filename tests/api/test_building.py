@@ -46,9 +46,10 @@ def test_parsed_programs_run_on_the_twin(case):
 )
 def test_the_text_after_any_pass_lowers_to_the_same_kernels(target, workload, name):
     program = valid_sample(sketch_named(workload, target, name), target).program()
+    expected = ms.lowered(program, target)
     for after, step in lowering_steps(program, target):
         assert ms.structural_equal(step, ms.lowered(program, target, until=after))
-        assert ms.first_difference(ms.lowered(ms.parse(str(step)), target), ms.lowered(program, target)) is None
+        assert ms.first_difference(ms.lowered(ms.parse(str(step)), target), expected) is None
 
 
 def test_a_lowered_program_shows_its_checks_and_its_launch():

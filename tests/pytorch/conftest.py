@@ -4,6 +4,7 @@ import pytest
 
 import metasched as ms
 from metasched.api.tuning import Result
+from metasched.codegen import compilers
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +59,9 @@ def calls(monkeypatch):
 
 @pytest.fixture
 def untuned(monkeypatch):
-    """Builds each piece with the plainest schedule, which is quicker than any search."""
+    """Builds each piece with the plainest schedule, which is quicker than any search, and with no optimisation."""
+    flags = compilers.c_flags()
+    monkeypatch.setattr(compilers, "c_flags", lambda: [*flags, "-O0"])
 
     def built(workloads, _, request, report):
         binaries = (ms.build(each, request.target)._binary for each in workloads)
