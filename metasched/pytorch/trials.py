@@ -26,6 +26,7 @@ _SLACK = 8  # one element may be this many times further off than the limit on t
 _MOST_STRAYS = 1e-4  # a comparison or a maximum turns rounding into a step, for the few elements that are near one
 _CHUNK, _SAMPLE = 2**24, 4096
 _HUGE = torch.finfo(torch.float16).max / 2
+_FEW_ORDINARY, _MOST_MASKS = 1 / 16, 16
 _ROUNDS, _MOST_CALLS, _ROUND_US, _RACE_US = 3, 8, 1e3, 1e5
 _CYCLES_PER_US = 3e3  # more than any GPU's clock
 # PyTorch must win by more than the noise, and than what a call from Python costs beside one within a run.
@@ -160,7 +161,11 @@ def _strays(found: torch.Tensor, references: list[torch.Tensor], limit: float, n
 def _usual_size(values: torch.Tensor) -> float:
     """A median, so that the huge values of a mask do not hide errors among the others."""
     sizes = values[:: len(values) // _SAMPLE | 1].cpu().double().abs()
-    sizes = sizes[(sizes > 0) & (sizes < _HUGE)]
+    sizes = sizes[(sizes > 0) & sizes.isfinite()]
+    ordinary = sizes[sizes < _HUGE]
+    # Where nearly all are huge and yet they vary, they are data.
+    if len(ordinary) >= _FEW_ORDINARY * len(sizes) or len(sizes[sizes >= _HUGE].bfloat16().unique()) <= _MOST_MASKS:
+        sizes = ordinary
     return float(sizes.median()) if len(sizes) else 0.0
 
 

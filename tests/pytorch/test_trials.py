@@ -59,11 +59,19 @@ def test_so_are_a_few_rows_of_such_sums_among_far_smaller_ones():
     assert ours(x - x.mean(2, keepdim=True)).abs().max() < 1 and steps(reports) == ["sum"]
 
 
-def test_a_small_mistake_is_caught_beside_a_mask(monkeypatch):
+@pytest.mark.parametrize("scale", [1e3, 1e4, 1e5, 1e7, 1e20])
+def test_a_product_whose_results_are_as_large_as_a_masks_is_kept(scale):
+    ours, reports = compiled(lambda x, weight: x @ weight)
+    ours(torch.randn(16, 700) * scale, torch.randn(700, 250))
+    assert steps(reports) == ["gemm"]
+
+
+@pytest.mark.parametrize(("share", "varies"), [(0.8, False), (0.8, True), (0.98, False)])
+def test_a_small_mistake_is_caught_beside_a_mask(share, varies, monkeypatch):
     monkeypatch.setitem(MEANINGS, aten.silu.default, MEANINGS[aten.hardswish.default])
-    ours, _ = compiled(lambda x, mask: F.silu(x).masked_fill(mask, -1e30))
+    ours, _ = compiled(lambda x, mask: torch.where(mask, -1e30 * (x.abs() * varies + 1), F.silu(x)))
     with pytest.warns(ms.TuningWarning, match="differ from PyTorch's"):
-        ours(torch.randn(9, 7), torch.rand(9, 7) < 0.8)
+        ours(torch.randn(90, 7), torch.rand(90, 7) < share)
 
 
 def test_a_wrong_update_is_caught_however_little_of_its_input_it_changes(monkeypatch):
