@@ -3,17 +3,17 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 # The GPU packages are large, so they are installed only where there is a GPU.
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo cuda)
+# Only what is imported gets compiled, and only once.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint check-install clean
 
 run: $(VENV)/.installed
 	$(BIN)/metasched tune gemm m=1024 n=1024 k=1024 $(if $(CUDA),dtype=float16 layout=nt) --seconds 10
 
-# Tests start hundreds of workers, and each would compile the package again where Python may not write bytecode.
-# Some only wait for those, so two more run than there are cores.
+# Tests start hundreds of workers. Some only wait for those, so one more runs than there are cores.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m compileall -q metasched space cost_model runners workloads
-	$(BIN)/pytest -q -n $(shell expr $$(nproc) + 2) --maxprocesses 8 --dist loadgroup
+	$(BIN)/pytest -q -n $(shell expr $$(nproc) + 1) --maxprocesses 8 --dist loadgroup
 
 # mypy and import-linter do not follow the mapping of folders in pyproject.toml, so they read an installed copy.
 lint: $(VENV)/.installed-dev
@@ -39,7 +39,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[dev$(if $(CUDA),$(comma)cuda)]'
+	$(BIN)/pip install -q --no-compile -e '.[dev$(if $(CUDA),$(comma)cuda)]'
 	touch $@ $(VENV)/.installed
 
 comma := ,
