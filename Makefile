@@ -24,8 +24,8 @@ lint: $(VENV)/.installed-dev
 	cd build/installed && $(BIN)/mypy --strict --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache metasched
 	cd build/installed && $(BIN)/lint-imports --no-cache $(CURDIR)/pyproject.toml
 
-check-install: $(VENV)/.installed-dev
-	bash .ci/check-install $(BIN)/python
+check-install:
+	bash .ci/check-install $(PYTHON)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info
