@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 # The GPU packages are large, so they are installed only where there is a GPU.
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo cuda)
-# Only what is imported gets compiled, and only once.
+# The tests' packages are installed with no bytecode, and each of their workers would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint check-install clean

@@ -66,12 +66,12 @@ def test_a_product_whose_results_are_as_large_as_a_masks_is_kept(scale):
     assert steps(reports) == ["gemm"]
 
 
-@pytest.mark.parametrize(("share", "varies"), [(0.8, False), (0.8, True), (0.98, False)])
-def test_a_small_mistake_is_caught_beside_a_mask(share, varies, monkeypatch):
+@pytest.mark.parametrize(("rows", "share", "varies"), [(9, 0.8, False), (90, 0.8, True), (90, 0.98, False)])
+def test_a_small_mistake_is_caught_beside_a_mask(rows, share, varies, monkeypatch):
     monkeypatch.setitem(MEANINGS, aten.silu.default, MEANINGS[aten.hardswish.default])
     ours, _ = compiled(lambda x, mask: torch.where(mask, -1e30 * (x.abs() * varies + 1), F.silu(x)))
     with pytest.warns(ms.TuningWarning, match="differ from PyTorch's"):
-        ours(torch.randn(90, 7), torch.rand(90, 7) < share)
+        ours(torch.randn(rows, 7), torch.rand(rows, 7) < share)
 
 
 def test_a_wrong_update_is_caught_however_little_of_its_input_it_changes(monkeypatch):

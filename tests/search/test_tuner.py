@@ -40,7 +40,7 @@ def test_evolution_gets_closer_than_random_search_to_an_optimum_that_the_estimat
         wait_for(lambda: model.prepare_to_learn(192))  # or the batches would depend on when XGBoost has loaded
         return Evolution(sampler, model, MUTATORS)
 
-    evolved, random = ([best_after_192_trials(make, seed) for seed in range(3)] for make in (evolution, RandomSearch))
+    evolved, random = ([best_after_192_trials(make, seed) for seed in range(5)] for make in (evolution, RandomSearch))
     assert min(evolved) == 10 and sum(evolved) < 0.9 * sum(random)
 
 
