@@ -186,6 +186,26 @@ def test_a_rounding_may_move_across_a_scale_even_if_a_later_sum_cancels_all_else
     assert hard_fault(workload, lambda inputs: run([inputs[0].clip(-2, 2).astype(inputs[0].dtype), *inputs[1:]]))
 
 
+def test_a_rounding_must_not_move_across_a_scale_before_a_steep_stage():
+    first = defined.rms_norm_linear((16,), 72, 40, "bfloat16")
+    (product,) = first.outputs[0].definition.reads
+    workload = ms.Workload(first.inputs, [defined.softmax(product, "bfloat16")])
+
+    def planted(scales_last):
+        def run(inputs):
+            half, (x, gain, weight) = inputs[0].dtype, (each.astype(np.float32) for each in inputs)
+            scale = 1 / np.sqrt(rows(np.mean, x * x) + 1e-5)
+            early, late = (1, scale) if scales_last else (scale, 1)
+            scores = (x * early * gain).astype(half).astype(np.float32) @ weight.T * late
+            return [((weights := np.exp(scores - rows(np.max, scores))) / rows(np.sum, weights)).astype(half)]
+
+        return run
+
+    with np.errstate(all="ignore"):
+        assert hard_fault(workload, planted(scales_last=False)) is None
+        assert hard_fault(workload, planted(scales_last=True))
+
+
 def test_a_product_that_no_softmax_precedes_must_not_overflow_early():
     x, v = ms.placeholder((7, 16), "bfloat16"), ms.placeholder((2, 16), "bfloat16")
     small = ms.compute(v.shape, lambda i, j: ms.cast(ms.sigmoid(v[i, j]) / 64, "bfloat16"))
