@@ -170,9 +170,12 @@ def _usual_size(values: torch.Tensor) -> float:
 
 
 def _usual_change(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
-    """The median of each row, or of all if that is larger. The huge values of a mask count as unchanged."""
-    old, new = before.float(), after.float()
-    changes = torch.where(old.abs() < _HUGE, new - old, 0).nan_to_num(0, 0, 0).abs()
+    """The median of each row, or of all if that is larger. The huge values of a mask count as unchanged.
+
+    Unlike those, a sum of huge terms that cancel changes by more than its own size.
+    """
+    sizes, changes = before.float().abs(), (after.float() - before.float()).abs()
+    changes = torch.where((sizes < _HUGE) | (changes > sizes), changes, 0).nan_to_num(0, 0, 0)
     if not changes.dim() or not changes.numel():
         return changes
     rows = changes.sort().values[..., (changes.shape[-1] - 1) // 2, None]

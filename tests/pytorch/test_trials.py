@@ -45,10 +45,11 @@ def test_so_is_one_with_casts_between_its_products(device):
 
 
 @pytest.mark.filterwarnings("error::metasched.TuningWarning")
-def test_a_sum_that_is_only_rounding_is_kept():
-    x = torch.randn(64, 33)
+@pytest.mark.parametrize("scale", [1, 1e12, 1e20])
+def test_a_sum_that_is_only_rounding_is_kept(scale):
+    x = torch.randn(64, 33) * scale
     ours, reports = compiled(lambda x: x.sum(1))
-    assert ours(x - x.mean(1, keepdim=True)).abs().max() < 1e-4 and steps(reports) == ["sum"]
+    assert ours(x - x.mean(1, keepdim=True)).abs().max() < 1e-4 * scale and steps(reports) == ["sum"]
 
 
 @pytest.mark.filterwarnings("error::metasched.TuningWarning")
