@@ -1,13 +1,12 @@
 """Finds the calls that decode a product's quantised factor, which its kernel can do as it reads that."""
 
-import math
 from collections.abc import Callable, Mapping
 
 from torch.fx import Node
 
 from metasched.pytorch.aten.anchors import factors_of
 from metasched.pytorch.flow import chain_of, maker_of, operands_of, producers_of, readers_of
-from metasched.pytorch.nodes import aten, shape_of, traced
+from metasched.pytorch.nodes import aten, has_fixed_shape, nbytes_of, traced
 from metasched.pytorch.traits import Traits
 
 _PRODUCTS = aten.mm.default, aten.addmm.default
@@ -27,17 +26,9 @@ def decoding_of(product: Node, traits: Mapping[Node, Traits], is_free: Callable[
             calls.append(node)
             pending.update(producers_of(node))
     sources = {chain_of(x)[0] for call in calls for x in operands_of(call)}
-    if not (read := [x for x in sources if maker_of(x) not in calls]) or not all(map(_is_fixed, (factor, *read))):
+    if not (read := [x for x in sources if maker_of(x) not in calls]) or not all(map(has_fixed_shape, (factor, *read))):
         return []
-    largest = traced(max(read, key=_nbytes))
+    largest = traced(max(read, key=nbytes_of))
     is_quantised = largest.itemsize == 1 or not largest.is_floating_point()
     is_own = maker_of(chain_of(factors_of(product)[0])[0]) not in calls
-    return calls if is_quantised and is_own and sum(map(_nbytes, read)) < _nbytes(factor) else []
-
-
-def _is_fixed(tensor: Node) -> bool:
-    return all(isinstance(extent, int) for extent in shape_of(tensor))
-
-
-def _nbytes(tensor: Node) -> int:
-    return int(math.prod(shape_of(tensor)) * traced(tensor).itemsize)
+    return calls if is_quantised and is_own and sum(map(nbytes_of, read)) < nbytes_of(factor) else []

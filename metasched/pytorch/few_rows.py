@@ -3,6 +3,7 @@
 Whether those then share its kernel is for the search to find.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 
 from torch.fx import Node
@@ -10,7 +11,7 @@ from torch.fx import Node
 from metasched.ir.extent import at_most
 from metasched.pytorch.aten.anchors import factors_of
 from metasched.pytorch.flow import chain_of, maker_of, operands_of, reads_of
-from metasched.pytorch.nodes import is_tensor, shape_of, traced
+from metasched.pytorch.nodes import has_fixed_shape, nbytes_of, shape_of
 from metasched.pytorch.traits import Traits
 from metasched.space.prologues import MOST_REPEATED, MOST_WEIGHT_BYTES
 from metasched.space.structure import MOST_STREAMING_READS
@@ -22,9 +23,9 @@ def is_brief(product: Node, calls: Sequence[Node], traits: Mapping[Node, Traits]
     if not anchor or anchor.op != "gemm" or not anchor.operands or "batch" in anchor.keys:
         return False
     reads = [x for call in calls for x in operands_of(call) if maker_of(chain_of(x)[0]) not in calls]
-    if not all(isinstance(extent, int) for x in reads for extent in shape_of(x)):
+    if not all(map(has_fixed_shape, reads)):
         return False
-    nbytes = sum(min(traced(each).nbytes for each in chain_of(x) if is_tensor(each)) for x in reads)
+    nbytes = sum(min(map(nbytes_of, filter(has_fixed_shape, chain_of(x)))) for x in reads)
     return anchor.keys["m"] <= MOST_STREAMING_READS < anchor.keys["n"] and nbytes <= MOST_WEIGHT_BYTES
 
 
@@ -53,5 +54,5 @@ def is_ending(
     if calls[-1] not in in_place:
         return True
     *others, source = operands_of(calls[-1])
-    is_whole = traits[calls[-1]].rows and shape_of(source) and traced(source).numel() == size
+    is_whole = traits[calls[-1]].rows and shape_of(source) and math.prod(shape_of(source)) == size
     return bool(is_whole) and all(chain_of(x)[0] not in (result, *plain) for x in others)

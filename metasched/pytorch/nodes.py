@@ -51,6 +51,15 @@ def is_tensor(node: object) -> bool:
     return isinstance(node, Node) and isinstance(traced(node), torch.Tensor)
 
 
+def has_fixed_shape(node: Node) -> bool:
+    return is_tensor(node) and all(isinstance(extent, int) for extent in shape_of(node))
+
+
+def nbytes_of(node: Node) -> int:
+    """Of a tensor of fixed shape. PyTorch's own count fails if its strides or its offset are dynamic."""
+    return int(math.prod(shape_of(node)) * traced(node).itemsize)
+
+
 def is_float_tensor(node: Node | None, device: torch.device) -> bool:
     if not is_tensor(node):
         return False

@@ -100,6 +100,23 @@ def test_a_norm_stays_apart_if_others_read_it_or_rows_are_many(rows, is_returned
     assert sorted(steps(reports)) == ["gemm", "native_layer_norm"]
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: F.linear(x[-1:], w),
+        lambda x, w: F.linear(F.rms_norm(x, (WIDTH,))[-1], w),
+        lambda x, w: F.linear(w[:2], x[:3]).relu(),
+        lambda x, w: F.linear(w[:2], w) + x[:2, :64],
+    ],
+)
+def test_a_few_rows_may_be_cut_from_a_dynamic_number(function):
+    (ours, reports), weight = compiled(function), torch.randn(64, WIDTH)
+    for rows in 5, 9:
+        torch._dynamo.mark_dynamic(x := torch.randn(rows, WIDTH), 0)
+        assert_agree(ours(x, weight), function(x, weight))
+    assert [report.left for report in reports] == [{}]
+
+
 def test_the_halves_of_one_product_meet_in_its_piece():
     def function(x, w):
         gate, up = (x @ w).chunk(2, -1)  # weights that lie the other way would make two products
