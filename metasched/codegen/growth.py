@@ -1,10 +1,12 @@
 """How a kernel's work and its indices grow with its dynamic sizes."""
 
+from collections.abc import Mapping
+
 from metasched.hardware.resources import round_up
 from metasched.hardware.target import Target
 from metasched.ir.affine import Affine, affine
 from metasched.ir.dtype import INDEX
-from metasched.ir.expr import Const, Expr, Op, Symbol, Var, as_expr, substitute, variables
+from metasched.ir.expr import Const, Expr, Op, Symbol, Var, as_expr, map_children, variables
 from metasched.ir.extent import extent_of, larger
 from metasched.ir.loads import most_of
 from metasched.ir.ranges import Ranges
@@ -18,7 +20,7 @@ def work_of(body: Body, target: Target, typical: dict[Var, Expr] | None = None) 
     total, typical = 0, typical or {}
     for stmt in body:
         if isinstance(stmt, For):
-            extent = substitute(stmt.extent, typical)
+            extent = _on_average(stmt.extent, typical)
             count = 1 if variables(extent) else most_of(extent)
             inner = work_of(stmt.body, target, typical | {stmt.var: as_expr(count // 2)})
             wave = target.cores * max(int_attr(stmt.attrs, "blocks_per_sm"), 1)
@@ -30,6 +32,18 @@ def work_of(body: Body, target: Target, typical: dict[Var, Expr] | None = None) 
         elif not isinstance(stmt, Alloc):
             total += 1
     return total
+
+
+def _on_average(extent: Expr, typical: Mapping[Var, Expr]) -> Expr:
+    """Over the turns of the loops around it. The middle of a fused loop is not the middle of each of its digits."""
+    match extent:
+        case Var():
+            return typical.get(extent, extent)
+        case Op("mod", (inner, by)) if variables(inner) and is_uniform(by):
+            return by // 2
+        case Op("select", (_, first, second)) if extent.dtype is INDEX:
+            return (_on_average(first, typical) + _on_average(second, typical)) // 2
+    return map_children(extent, lambda child: _on_average(child, typical))
 
 
 def largest_index(body: Body) -> int:
