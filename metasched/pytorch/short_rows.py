@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from metasched.hardware.atoms import WGMMA_MAX_N
-from metasched.pytorch.nodes import shape_of, traced
+from metasched.pytorch.nodes import has_fixed_shape, traced
 from metasched.pytorch.traits import Traits
 
 _LEAST_ROWS = 2048  # with fewer, tiles that are as wide as they must be would leave many SMs idle
@@ -25,7 +25,7 @@ def reduces_rows(
     anchor = traits[product].anchor
     if result is None or not anchor or not anchor.operands or anchor.keys.get("groups", 1) > 1:
         return False
-    if not anchor.operands[0][0].dtype.is_half or not all(isinstance(x, int) for x in shape_of(product)):
+    if not anchor.operands[0][0].dtype.is_half or not has_fixed_shape(product):
         return False
     size, width = traits[product].size, traced(product).shape[anchor.order[-1]]
     sides = [(result.shape[dim], result.stride(dim)) for dim in traits[first].reduced if result.shape[dim] > 1]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from metasched.pytorch.nodes import arguments_of, is_tensor, results_of, shape_of, traced
+from metasched.pytorch.nodes import arguments_of, has_fixed_shape, is_tensor, results_of, shape_of, traced
 
 _FLASH = "_scaled_dot_product_flash_attention"
 _OTHERS = "_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention", f"{_FLASH}_for_cpu"
@@ -27,7 +27,7 @@ def shorten_attention_gradients(graph: Graph) -> None:
             given = arguments_of(node)
             kept = {next(iter(given)), *_TENSORS, "attn_bias", "attn_mask"}
             others = {key: x for key, x in given.items() if key not in kept and is_tensor(x)}
-            are_fixed = all(isinstance(size, int) for x in others.values() for size in shape_of(x))
+            are_fixed = all(map(has_fixed_shape, others.values()))
             if are_fixed and not given["dropout_p"] and 3 not in results_of(node):  # the gradient of a bias
                 operands = {key: x for key, x in given.items() if key not in others}
                 unread = {key: _described(x) for key, x in others.items()}

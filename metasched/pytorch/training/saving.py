@@ -6,7 +6,16 @@ import torch
 from torch._decomp import get_decompositions
 from torch.fx import Graph, Node
 
-from metasched.pytorch.nodes import arguments_of, aten, dense_order, inverse, results_of, shape_of, traced
+from metasched.pytorch.nodes import (
+    arguments_of,
+    aten,
+    dense_order,
+    has_fixed_shape,
+    inverse,
+    results_of,
+    shape_of,
+    traced,
+)
 from metasched.pytorch.repeats import is_returned
 from metasched.pytorch.training.joint import writing_after
 
@@ -27,7 +36,7 @@ def save_less(graph: Graph) -> None:
             _separate_statistics(node)
         elif node.target is aten.native_batch_norm_backward.default and arguments_of(node)["train"]:
             node.args = *node.args[:3], None, None, *node.args[5:]  # it never reads the running statistics
-        elif node.target in _POOL_GRADIENTS and all(isinstance(size, int) for size in shape_of(node)):
+        elif node.target in _POOL_GRADIENTS and has_fixed_shape(node):
             _save_offsets(node, _POOL_GRADIENTS[node.target])
 
 

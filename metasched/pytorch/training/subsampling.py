@@ -10,7 +10,6 @@ from torch.fx import Graph, Node
 
 from metasched.compute.functions import cast, where
 from metasched.compute.value import Value
-from metasched.ir.extent import is_fixed
 from metasched.pytorch.aten.calls import AtenCall
 from metasched.pytorch.aten.terms import Order, Term, computed
 from metasched.pytorch.nodes import Shape, arguments_of, aten, called, inserted, shape_of, traced, traced_order
@@ -20,7 +19,8 @@ def subsamples(backward: Node) -> bool:
     given = arguments_of(backward)
     pixels, window = shape_of(given["input"])[2:], shape_of(given["weight"])[2:]
     is_plain = given["groups"] == 1 and len(window) < 3 and not (given["transposed"] or any(given["padding"]))
-    return is_plain and is_fixed(*pixels) and set(window) == {1} and set(given["stride"]) != {1}
+    are_fixed = all(isinstance(extent, int) for extent in pixels)
+    return is_plain and are_fixed and set(window) == {1} and set(given["stride"]) != {1}
 
 
 def gradient_of_image(graph: Graph, backward: Node, result: Node) -> Node:

@@ -32,3 +32,12 @@ def test_any_number_of_images():
         torch._dynamo.mark_dynamic(images := torch.randn(count, 4, 7, 7, requires_grad=True), 0)
         assert_agree(*(with_gradients(each, [images], layer.parameters()) for each in (ours, layer)))
     assert "spread" in steps(reports) and len(reports) == 2
+
+
+def test_any_number_of_pixels():
+    layer = nn.Conv2d(4, 6, 1, 2)
+    ours, reports = compiled(layer)
+    for pixels in (7, 9), (12, 6):
+        torch._dynamo.mark_dynamic(images := torch.randn(3, 4, *pixels, requires_grad=True), [2, 3])
+        assert_agree(*(with_gradients(each, [images], layer.parameters()) for each in (ours, layer)))
+    assert all(report.taken and not report.left for report in reports)
