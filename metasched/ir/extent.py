@@ -139,6 +139,8 @@ def evaluated(expr: Expr, values: Mapping[Symbol, Any]) -> Any:
         return values[expr] if isinstance(expr, Symbol) else int(expr.value)
     assert isinstance(expr, Op)
     args = [evaluated(arg, values) for arg in expr.args]
+    if expr.name in ("min", "max") and not is_fixed(*args):  # Python's would choose by the sample
+        return _applied(expr.name, *args)
     is_undefined = expr.name in ("floordiv", "mod") and type(args[1]) is int and not args[1]
     return 0 if is_undefined else ARITHMETIC[expr.name](*args)
 

@@ -127,6 +127,10 @@ DYNAMIC = {
     ),
     "a long view": (lambda x, w: F.conv1d(x, w).view(2, x.shape[-1] // 2048, -1).relu(), [[(2, 3, 8192), (4, 3, 1)]]),
     "groups": (lambda x, w: F.conv2d(x, w, groups=x.shape[1]), [[(2, c, 5, 5), (c, 1, 3, 3)] for c in (4, 6)]),
+    "adaptive windows, of which now the first is the longest and now another": (
+        lambda x: [F.adaptive_avg_pool2d(x, 3), F.adaptive_max_pool2d(x, (4, 3))],
+        [[(2, 4, *pixels)] for pixels in ((12, 13), (11, 14), (6, 8))],
+    ),
 }
 
 
