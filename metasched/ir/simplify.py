@@ -148,9 +148,9 @@ def _simplified_atom(expr: Expr, ranges: Ranges) -> Affine:
             if not divisor.terms and divisor.constant > 0:
                 divide = _floordiv if expr.name == "floordiv" else _mod
                 return divide(canonical(expr.args[0], ranges), divisor.constant, ranges)
-            if all(map(is_uniform, divisor.terms)) and ranges.of_form(divisor)[0] > 0:
+            if all(map(is_uniform, divisor.terms)) and (by := _positive_product(divisor, ranges)):
                 divide_by_size = _quotient if expr.name == "floordiv" else _remainder
-                return divide_by_size(canonical(expr.args[0], ranges), Product.of(divisor), ranges)
+                return divide_by_size(canonical(expr.args[0], ranges), by, ranges)
         if expr.name == "mul" and any(map(is_uniform, expr.args)):
             other, size = (canonical(arg, ranges) for arg in sorted(expr.args, key=is_uniform))
             return Product.of(size).times(other)
@@ -197,6 +197,8 @@ def _floordiv(form: Affine, divisor: int, ranges: Ranges) -> Affine:
     whole, rest, (low, high) = _divmod(form, divisor, ranges)
     if low // divisor == high // divisor:
         return whole.plus(Affine({}, low // divisor))
+    if all(scale < 0 and is_uniform(term) for term, scale in rest.terms.items()):  # -(-n // 2) is (n + 1) // 2
+        return whole.plus(_floordiv(Affine({}, divisor - 1).plus(rest, -1), divisor, ranges), -1)
     if digits := _low_digits(rest, divisor, ranges):
         return whole.plus(_floordiv(digits[1], divisor // digits[0], ranges))
     if inner := _by_constant(rest.only_atom, "floordiv"):
@@ -216,6 +218,11 @@ def _mod(form: Affine, divisor: int, ranges: Ranges) -> Affine:
     if (inner := _by_constant(rest.only_atom, "mod")) and inner[1] % divisor == 0:
         return _mod(inner[0], divisor, ranges)
     return atom(rest.expr() % divisor)
+
+
+def _positive_product(size: Affine, ranges: Ranges) -> Product | None:
+    """None unless its constant is positive too, since only then can a division take that apart from the rest."""
+    return product if ranges.of_form(size)[0] > 0 and (product := Product.of(size)).scale > 0 else None
 
 
 def _quotient(form: Affine, by: Product, ranges: Ranges) -> Affine:
@@ -261,7 +268,7 @@ def _is_below(form: Affine, end: Product, ranges: Ranges) -> bool:
 def _by_sizes(expr: Expr | None, name: str) -> tuple[Affine, Product] | None:
     """`_by_constant`, for a divisor that is made of sizes."""
     if isinstance(expr, Op) and expr.name == name and is_uniform(by := expr.args[1]) and not isinstance(by, Const):
-        return (affine(expr.args[0]), Product.of(affine(by))) if Ranges().of(by)[0] > 0 else None
+        return (affine(expr.args[0]), product) if (product := _positive_product(affine(by), Ranges())) else None
     return None
 
 

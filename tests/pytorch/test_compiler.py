@@ -127,10 +127,6 @@ DYNAMIC = {
     ),
     "a long view": (lambda x, w: F.conv1d(x, w).view(2, x.shape[-1] // 2048, -1).relu(), [[(2, 3, 8192), (4, 3, 1)]]),
     "groups": (lambda x, w: F.conv2d(x, w, groups=x.shape[1]), [[(2, c, 5, 5), (c, 1, 3, 3)] for c in (4, 6)]),
-    "adaptive windows, of which now the first is the longest and now another": (
-        lambda x: [F.adaptive_avg_pool2d(x, 3), F.adaptive_max_pool2d(x, (4, 3))],
-        [[(2, 4, *pixels)] for pixels in ((12, 13), (11, 14), (6, 8))],
-    ),
 }
 
 
@@ -140,6 +136,22 @@ def test_sizes_that_are_expressions(name, untuned):
     ours, _ = compiled(function, dynamic=True)
     for inputs in (list(map(torch.randn, shapes)) for shapes in all_shapes):
         assert_agree(ours(*inputs), function(*inputs))
+
+
+@pytest.mark.filterwarnings("error::metasched.TuningWarning")
+@pytest.mark.parametrize(
+    ("function", "sizes"),
+    [
+        (lambda x: F.adaptive_avg_pool2d(x, 3), [(12, 13), (11, 14), (6, 8)]),  # the longest window moves
+        (lambda x: F.adaptive_max_pool2d(x, 3), [(12, 13), (11, 14), (6, 8)]),
+        (lambda x: F.conv2d(x, torch.ones(4, 4, 3, 3).cumsum(3), None, 2, 1), [(2, 11), (2, 8)]),
+    ],
+)
+def test_windows_are_right_at_other_pixels_than_the_first(function, sizes, untuned):
+    ours, _ = compiled(function)
+    for pixels in sizes:
+        torch._dynamo.maybe_mark_dynamic(x := torch.randn(2, 4, *pixels, requires_grad=True), [0, 2, 3])
+        assert_agree(*(with_gradients(each, [x], []) for each in (ours, function)))
 
 
 def test_training_under_autocast(untuned, calls):
