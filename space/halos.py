@@ -6,7 +6,7 @@ from metasched.hardware.atoms import WARPGROUP_ATOMS
 from metasched.hardware.target import Target
 from metasched.ir.expr import accesses, flattened, variables
 from metasched.schedule.schedule import Schedule
-from metasched.schedule.windows import dilation
+from metasched.schedule.windows import dilation, spans_a_line
 from metasched.space.fusion import absorb_producers
 from metasched.space.hopper import warpgroup_tiles
 from metasched.space.products import MatrixProduct, as_matrix_product, outline_factors
@@ -31,7 +31,8 @@ def shared_halos(sch: Schedule, stage: Stage, target: Target) -> Iterator[tuple[
     reaches = {tap: abs(dilation(image, pixel, tap)) * (tap.extent - 1) for tap in taps}
     along = next((tap for tap, reach in reaches.items() if 0 < reach <= _MOST_PADDING * pixel.extent), None)
     has_channels_last = all(read.indices[-1:] == (channel,) for read in accesses(image))
-    if not along or not has_channels_last or channel.extent % (_FEWEST_CHANNELS * product.atom.k):
+    has_whole_steps = channel.extent % (_FEWEST_CHANNELS * product.atom.k) == 0
+    if not (along and has_channels_last and has_whole_steps and spans_a_line(definition, pixel)):
         return
     loops = dict(zip(definition.axes, sch.loops(stage)))
     rows = sch.slide([loops[axis] for axis in roles.m], loops[along])

@@ -20,7 +20,6 @@ from metasched.ir.expr import (
     ZERO,
     Access,
     Buffer,
-    Const,
     Expr,
     Op,
     Var,
@@ -147,11 +146,9 @@ class Definition(Caching):
 
     @cached_property
     def crops(self) -> tuple[Expr, ...]:
-        """The tests that a result passes unless it is dropped: `slide` makes an index wrap only past its end."""
-        periods = (
-            (x, x.args[1], n) for x, n in zip(self.indices, self.buffer.shape) if isinstance(x, Op) and x.name == "mod"
-        )
-        return tuple(op("lt", x, n) for x, period, n in periods if isinstance(period, Const) and period.value > n)
+        """The tests that a result passes unless it is dropped: `slide` makes a sum's indices run past their ends."""
+        dims = zip(self.indices, self.buffer.shape) if self.reducer and not self.is_dynamic else ()
+        return tuple(op("lt", x, n) for x, n in dims if not isinstance(x, Axis) and self.ranges.of(x)[1] >= n)
 
     @cached_property
     def meaning(self) -> object:

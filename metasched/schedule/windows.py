@@ -55,6 +55,12 @@ def dilation(value: Expr, pixel: Axis, tap: Axis) -> int:
     return ratios.pop() if len(ratios) == 1 and abs(min(ratios)) <= pixel.extent else 0
 
 
+def spans_a_line(definition: Definition, pixel: Axis) -> bool:
+    """Whether what comes after its last value is outside the result, and so can be dropped."""
+    dims = zip(definition.indices, definition.buffer.shape)
+    return any(affine(index).terms.get(pixel, 0) * pixel.extent == size for index, size in dims)
+
+
 def _plainly(value: Expr, *axes: Axis) -> Expr:
     """Without the tests that always hold for these axes. The others stay, even if they have one value."""
     return simplify(value, Ranges.of_extents({axis: axis.extent for axis in axes}))
@@ -73,6 +79,8 @@ def _slid(before: Definition, pixels: tuple[Axis, ...], tap: Axis) -> tuple[Defi
     users = [n for n, factor in enumerate(factors) if not set(pixels).isdisjoint(variables(factor))]
     if len(users) != 1 or not (gap := dilation(value := uncast(factors[users[0]]), pixels[-1], tap)):
         raise Illegal(f"just one factor may use the pixels, and {tap.name} must move it along {pixels[-1].name}")
+    if not spans_a_line(before, pixels[-1]):
+        raise Illegal(f"{pixels[-1].name} must run through a whole dimension of the result")
     reach = gap * (tap.extent - 1)
     extents = [*(axis.extent for axis in pixels[:-1]), pixels[-1].extent + abs(reach)]
     name = "".join(axis.name for axis in pixels)

@@ -30,6 +30,8 @@ def test_a_tile_of_pixels_is_filled_once_for_all_taps_of_a_line():
         conv(epilogue="bias+add_residual"),
         conv(c=96, padding=0, dilation="1x2", w=16, stride="2x1"),
         conv("conv2d_transpose", kernel="2x3"),
+        conv("conv2d_transpose", kernel=4, stride=2),
+        conv("conv2d_transpose", stride="1x3", kernel="1x6", padding=0, epilogue="bias"),
         conv(c=64, dtype="int8"),
         conv("conv3d", n=1, d=2, h=3),
     ],
@@ -72,9 +74,26 @@ def test_it_is_offered_only_where_lines_can_be_shared_and_little_is_dropped(keys
     assert not halos(conv(**keys))
 
 
-def slid(workload, pixels=slice(0, 3), tap=5):
+def in_strips(length):
+    """A convolution along lines of 24 pixels, in which each strip has its own weights."""
+    image, weights = ms.placeholder((4, 26, 32), "float16"), ms.placeholder((2, 24, 3, 32), "float16")
+    r, c = ms.reduce_axis(3), ms.reduce_axis(32)
+
+    def result(n, w, k):
+        return ms.sum(image[n, w + r, c] * weights[w // length, k, r, c], axis=[r, c])
+
+    return ms.Workload([image, weights], [ms.compute((4, 24, 24), result)])
+
+
+def test_it_is_not_offered_where_the_padding_would_land_on_the_next_pixels():
+    assert halos(in_strips(24)) and not halos(in_strips(12))
+
+
+def slid(workload, pixels=slice(0, 3), tap=5, strip=None):
     sch = ms.Schedule(workload)
     sch.inline(sch.stage(0), stage := sch.stage(1))
+    if strip:
+        sch.split_axis(sch.loops(stage)[2], strip)
     loops = sch.loops(stage)
     sch.slide(loops[pixels], loops[tap])
     return sch
@@ -87,6 +106,7 @@ def slid(workload, pixels=slice(0, 3), tap=5):
         (lambda: slid(conv(), tap=4), "slide: .* rh must move it along w"),
         (lambda: slid(conv(), pixels=slice(2, 4)), "slide: just one factor"),
         (lambda: slid(conv(), tap=3), "slide: it needs distinct spatial loops, and a reduce loop"),
+        (lambda: slid(conv(), slice(0, 4), 6, strip=6), "slide: w_inner must run through a whole dimension"),
         (lambda: slid(conv()).program(), "slide: .* must be a kernel's one product"),
     ],
 )
