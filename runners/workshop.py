@@ -57,7 +57,7 @@ class Workshop:
 
     def search(self, machine: str, workload: Workload, request: object) -> Future[Any]:
         slot, thread = self._searchers[self._homes.setdefault(workload.key, len(self._homes) % len(self._searchers))]
-        kinds = FailureKind.LOST, FailureKind.LOST
+        kinds = FailureKind.CRASH, FailureKind.TIMEOUT
         return thread.submit(slot.call, "search", workload.key, request, timeout=_SEARCH_SECONDS, kinds=kinds)
 
     def stop_builds(self) -> None:

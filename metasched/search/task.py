@@ -27,7 +27,7 @@ from metasched.vendor import GENERATED, ORIGINS
 _HOPELESS_FAILURES = 24  # with no success among them
 _REMEMBERED = 2048  # of the records of earlier runs, so many of the best and of the latest teach the model
 _OTHER_WINNERS = 128
-_MOST_LOST_SEARCHES = 3  # in a row; then the driver searches, where an error shows as it is
+_MOST_LOST_SEARCHES = 3  # in a row, or in all by their own fault; then the driver searches, where an error shows
 
 
 @dataclass(eq=False)
@@ -50,7 +50,8 @@ class Task:
         self._libraries_in_flight = 0
         self.is_exhausted = self._has_proposed = self.is_picking = self._has_tried_generated = False
         self._unobserved: list[tuple[str, float | None]] = []  # times that the strategy has yet to hear of
-        self._searchers, self._rejections, self._lost_searches = Searchers(), Counter[str](), 0
+        self._searchers, self._rejections = Searchers(), Counter[str]()
+        self._lost_searches = self._failed_searches = 0
         self._is_open = self._is_searching = self._has_received = False
         self._ordered = self._unordered = 0  # candidates that are being chosen, and those to order next
         self._proposed: set[int] = set()  # hashes, since a search that is opened again knows none in flight
@@ -204,7 +205,8 @@ class Task:
                 then(answer.result)
             else:
                 self._lost_searches += 1
-                self.searches_elsewhere = self._lost_searches < _MOST_LOST_SEARCHES
+                self._failed_searches += isinstance(answer.result, Failure) and not answer.result.kind.is_blameless
+                self.searches_elsewhere = max(self._lost_searches, self._failed_searches) < _MOST_LOST_SEARCHES
                 self._is_open, self._unordered = False, 0
                 self._recall()
 

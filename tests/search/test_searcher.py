@@ -57,6 +57,23 @@ def test_the_driver_takes_over_a_search_that_is_always_lost(db):
     assert not task.searches_elsewhere and stored(db, "failure") == [None] * 10
 
 
+def test_losses_with_batches_between_them_leave_a_search_where_it_is():
+    run([task := task_elsewhere(WORKLOADS[0])], 120, farm=(farm := Watched(lambda order: order % 2 == 0)))
+    assert task.searches_elsewhere and sum(isinstance(x, Opening) for x in farm.requests) > 3
+
+
+def test_the_driver_takes_over_a_search_that_fails_after_each_first_batch():
+    """As one does whose XGBoost does not load. Only in the driver does the user see why."""
+
+    class Failing(Watched):
+        def search(self, machine, workload, request):
+            has_chosen = isinstance(request, Order) and isinstance(self.requests[-1], Order)
+            return super().search(machine, workload, request._replace(times=None) if has_chosen else request)
+
+    run([task := task_elsewhere(WORKLOADS[0])], 120, farm=Failing())
+    assert not task.searches_elsewhere and task.progress.trials == 120
+
+
 def test_a_search_waits_for_a_machine_with_cores():
     def report():
         turns.append(None)
