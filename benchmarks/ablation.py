@@ -1,7 +1,7 @@
 """How many trials random search, evolution, and evolution with the prior take to come within 5% of the best.
 
 cd benchmarks
-python ablation.py suite/*.csv --only gmm3,deep_k,bert_ffn,r50_3x3_14 --output ablation.json
+python ablation.py suite/*.csv --only r50_3x3_14,gmm3 --output ablation.json
 python ablation.py --output ablation.json --plot ../docs/ablation.svg    # needs Matplotlib, and no GPU
 
 All searches of a workload run side by side and share their measurements, so that no candidate is timed twice.
