@@ -29,7 +29,7 @@ from metasched.search.interfaces import Failure
 from metasched.search.sampler import Sampler
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests import random_chains, random_effects, random_lookups, random_sizes
+from tests import random_chains, random_effects, random_lookups, random_sizes, random_windows
 from tests import random_workloads as simple
 
 MOST_FLOPS, EACH_WORKLOAD, SLOW_SECONDS, EACH_REPORT = 1e9, 10, 20, 50
@@ -48,7 +48,8 @@ def gradient(rng):
 KINDS = {
     "products": one_of(simple.gemm, simple.tensor_product, partial(simple.warpgroup_product, most=600)),
     "quantised products": one_of(simple.quantized_gemm, partial(simple.float8_product, most=600)),
-    "convolutions": one_of(simple.conv2d, simple.many_channels, simple.conv_gradient),
+    "convolutions": one_of(simple.conv2d, simple.conv_gradient),
+    "wide convolutions": one_of(random_windows.many_channels, random_windows.own_window),
     "reductions": one_of(simple.normalisation, simple.operator, simple.definition),
     "chains": one_of(random_chains.random_chain, random_chains.random_tangle),
     "attention": random_chains.random_attention,

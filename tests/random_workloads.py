@@ -53,26 +53,6 @@ def conv2d(rng, dtypes=FLOATS, groups=(1, 1, 1, 2), **more):
     )
 
 
-def many_channels(rng):
-    """A convolution whose pixels TMA can load, if only after they are transposed."""
-    op, dtype = rng.choice(("conv2d", "conv2d", "conv2d_transpose")), rng.choice((*FLOATS[1:], "int8"))
-    return ms.workload(
-        op,
-        n=rng.randint(1, 3),
-        h=rng.randint(3, 8),
-        w=rng.randint(12, 24),
-        c=(64 if dtype == "int8" else 32) * rng.randint(1, 3),
-        k=_size(rng, 96),
-        kernel=(rng.randint(1, 3), rng.randint(1, 4)),
-        stride=(rng.choice((1, 1, 2)), 1),
-        padding=(rng.randint(0, 1), rng.randint(0, 2)),
-        dilation=(1, rng.choice((1, 1, 2))),
-        dtype=dtype,
-        layout=rng.choice(("nhwc", "nhwc", "nhwc_hwio", "nchw")),
-        epilogue=rng.choice(("", "bias+relu")) if dtype == "int8" else _epilogue(rng),
-    )
-
-
 def conv_gradient(rng, dtypes=FLOATS, **more):
     op = rng.choice(("conv2d_transpose", "conv2d_backward_weight"))
     keys = {

@@ -21,7 +21,7 @@ from metasched.runners import LocalRunner
 from metasched.runners.check import random_inputs
 from metasched.search.interfaces import FailureKind
 from metasched.space.generator import library_sketches
-from tests import programs, random_workloads
+from tests import programs, random_windows, random_workloads
 from tests.support import fault_of, stored, valid_sample
 
 pytestmark = pytest.mark.gpu
@@ -64,7 +64,7 @@ def test_random_warpgroup_products_are_right(seed):
         pytest.skip("needs sm_90")
     few = replace(gpu, cores=rng.choice((2, 4, 8)))
     while not schedule:
-        workload = random_workloads.warpgroup_product(rng, 600) if seed % 3 else random_workloads.many_channels(rng)
+        workload = random_workloads.warpgroup_product(rng, 600) if seed % 3 else random_windows.many_channels(rng)
         sketches = [sketch for sketch in ms.sketches(workload, few) if "wgmma" in sketch.name]
         schedule = sketches and valid_sample(rng.choice(sketches), few, seed)
     binary = compile_source(generate(schedule.program(), few))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import metasched as ms
-from tests.random_workloads import many_channels
+from tests.random_windows import many_channels, own_window
 from tests.support import HOPPER, SCALE, assert_planned_right, runner_of, sketch_named, valid_sample
 
 
@@ -51,12 +51,13 @@ def test_teams_take_turns_at_both_rings():
     assert_planned_right(next(x for x in samples if x.plan(HOPPER)[0].launch.teams > 1), HOPPER)
 
 
-@pytest.mark.parametrize("seed", range(12 * SCALE))
-def test_random_candidates(seed):
+@pytest.mark.parametrize("seed", range(8 * SCALE))
+@pytest.mark.parametrize("draw", [many_channels, own_window])
+def test_random_candidates(draw, seed):
     rng, sketches = random.Random(seed), []
     while not sketches:
         kinds = "halo", "channels-last", "batched"
-        sketches = [x for x in ms.sketches(many_channels(rng), HOPPER) if x.name.startswith(kinds)]
+        sketches = [x for x in ms.sketches(draw(rng), HOPPER) if x.name.startswith(kinds)]
     if schedule := valid_sample(rng.choice(sketches), HOPPER, seed):
         assert_planned_right(schedule, HOPPER)
 
