@@ -38,6 +38,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # what the tests have imported stays to the end
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         try:

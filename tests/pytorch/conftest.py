@@ -8,9 +8,11 @@ from metasched.codegen import compilers
 
 
 @pytest.fixture(autouse=True)
-def fresh_dynamo(torch):
+def fresh_dynamo(torch, monkeypatch):
     torch.compiler.reset()
     torch.manual_seed(0)
+    # Dynamo flushes the CPU's caches to time each graph's guards, only for its log.
+    monkeypatch.setattr("torch._dynamo.guards.profile_guard_manager", lambda *_: 0, raising=False)
 
 
 @pytest.fixture(autouse=True)
