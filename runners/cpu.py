@@ -28,6 +28,7 @@ class Cpu(Device):
 
     def __init__(self, workload: Workload, expected: Expected) -> None:
         super().__init__(workload, expected, lambda size: np.empty(size, np.uint8))
+        self._has_idled = False
 
     def poison(self) -> None:
         for block in self.blocks:
@@ -38,7 +39,8 @@ class Cpu(Device):
 
     def load(self, binary: Binary, sizes: Sizes | None = None) -> Contender:
         executable, pointers = (CpuExecutable(binary), [a.ctypes.data for a in (*self.inputs, *self.outputs)])
-        return _contender(partial(executable, pointers, binary.source.numbers_at(sizes)))
+        once, sampler = _contender(partial(executable, pointers, binary.source.numbers_at(sizes)))
+        return Contender(once, lambda rough_us: partial(self._awake, sampler(rough_us)))
 
     def baseline(self) -> Contender | None:
         workload, product = self.workload, VendorProduct.of(self.workload.stages[:1])
@@ -56,7 +58,23 @@ class Cpu(Device):
         )
         out = matrices(self.outputs[0].view(np.float32), gemm.m, gemm.n, (gemm.batch_step, gemm.leading, 1))
         once, sampler = _contender(lambda: np.matmul(a, b.mT, out=out))
-        return Contender(_alone(once), lambda rough_us: _alone(sampler(rough_us)))
+        return Contender(partial(self._alone, once), lambda rough_us: partial(self._alone, sampler(rough_us)))
+
+    def _alone(self, measure: Callable[[], float]) -> float:
+        """The threads of OpenMP and of BLAS spin for a while after their work, and would slow each other down."""
+        self._idle()
+        microseconds = self._awake(measure)
+        self._idle()
+        return microseconds
+
+    def _awake(self, measure: Callable[[], float]) -> float:
+        """After a pause, threads and caches take a whole turn to get up to speed, whoever's turn it is."""
+        turns, self._has_idled = 1 + self._has_idled, False
+        return min(measure() for _ in range(turns))
+
+    def _idle(self) -> None:
+        _wait_until_idle()
+        self._has_idled = True
 
 
 def _contender(call: Callable[[], object]) -> Contender:
@@ -73,18 +91,6 @@ def _contender(call: Callable[[], object]) -> Contender:
         return statistics.median(times[len(times) // 2 :])
 
     return Contender(once, lambda _: sample)
-
-
-def _alone(measure: Callable[[], float]) -> Callable[[], float]:
-    """The threads of OpenMP and of BLAS spin for a while after their work, and would slow each other down."""
-
-    def measure_alone() -> float:
-        _wait_until_idle()
-        microseconds = min(measure(), measure())  # the first has threads to wake
-        _wait_until_idle()
-        return microseconds
-
-    return measure_alone
 
 
 def _wait_until_idle() -> None:

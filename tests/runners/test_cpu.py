@@ -3,7 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
+import metasched as ms
+from metasched.codegen import generate
+from metasched.codegen.compilers import compile_source
 from metasched.runners import cpu
+from metasched.runners.device import Contender, Expected
 from metasched.runners.device_worker import _environment
 from tests.support import CPU
 
@@ -30,3 +34,20 @@ def test_threads_are_bound_and_spin_briefly_if_the_cores_are_all_ours(monkeypatc
     monkeypatch.setattr("metasched.runners.device_worker.usable_cpus", lambda: set(range(CPU.cores + cpus)))
     environment = _environment(CPU, own, tmp_path)
     assert ("GOMP_SPINCOUNT" in environment, "OMP_PROC_BIND" in environment) == (is_steadied, is_steadied)
+
+
+@pytest.mark.parametrize("order", ["ours numpy ours ours", "numpy numpy ours"])
+def test_whoever_follows_a_pause_gets_a_turn_to_wake_up(monkeypatch, order):
+    events = []
+
+    def turn():
+        events.append("turn")
+        return 300 if events[-2:] == ["pause", "turn"] else 100
+
+    monkeypatch.setattr(cpu, "_wait_until_idle", lambda: events.append("pause"))
+    monkeypatch.setattr(cpu, "_contender", lambda call: Contender(turn, lambda _: turn))
+    workload = ms.workload("gemm", m=4, n=8, k=8)
+    device, program = cpu.Cpu(workload, Expected.of(workload)), ms.sketches(workload, CPU)[0].sample(0).program()
+    contenders = {"ours": device.load(compile_source(generate(program, CPU))), "numpy": device.baseline()}
+    assert {contenders[name].sampler(100)() for name in order.split()} == {100}
+    assert events.count("turn") == 6  # and nobody else does
