@@ -85,7 +85,29 @@ class _Vectorizer:
             return (self.scalar,)
         if self.is_uniform(guard):
             return vectors if guard == TRUE else (If(self.at(guard, 0), vectors),)
+        if not self.target.is_gpu and (count := self.remainder(guard)):
+            is_masked = isinstance(self.scalar.body[0], If)  # or else the lanes beyond the edge store their padding
+            edge = If(self.at(guard, 0), self.first_lanes(body, count)) if is_masked else self.scalar
+            return (If(self.at(guard, self.lanes - 1), vectors, (edge,)),)
         return (If(all_of(self.at(guard, lane) for lane in reversed(range(self.lanes))), vectors, (self.scalar,)),)
+
+    def remainder(self, guard: Expr) -> int:
+        """How many lanes are left of the vector that an upper bound cuts, or 0 if that is not always the same."""
+        match [test for test in flattened(guard, "and") if not self.is_uniform(test)]:
+            case [Op("lt", (left, right)) as test] if left.dtype is INDEX and self.is_settled(test):
+                rest = self.without_lane(affine(left - right))
+                if rest is not None and Affine(rest.terms).is_multiple_of(self.lanes):
+                    return -rest.constant % self.lanes
+        return 0
+
+    def first_lanes(self, body: Body, count: int) -> Body:
+        """One shorter vector for each bit of `count`."""
+        parts, start = list[Stmt](), 0
+        while start < count:
+            width, lane = 1 << (count - start).bit_length() - 1, Var(self.lane.name)
+            parts.append(For(lane, Const(width), substitute_body(body, {self.lane: lane + start}), VECTORIZED))
+            start += width
+        return vectorize(tuple(parts), self.target)
 
     def body(self, body: Body) -> Body:
         if vectors := self.vector_stores(body):
