@@ -32,6 +32,7 @@ from metasched.lower.roles import specialize_roles
 from metasched.lower.serpentine import walk_back_and_forth
 from metasched.lower.shorthand import expand_shorthand
 from metasched.lower.tensor_cores import lower_tensor_cores
+from metasched.lower.transposes import transpose_in_squares
 from metasched.lower.unroll import drop_unit_extents, unroll
 from metasched.lower.vectorize import vectorize
 from metasched.lower.virtual_threads import interleave_virtual_threads
@@ -93,8 +94,9 @@ CPU_PASSES: tuple[Pass, ...] = (
     _each_kernel(drop_unit_extents),
     _each_kernel(promote_accumulators),
     _each_kernel(cascade_sums),
-    _each_kernel(peel_edges),
+    _each_kernel(transpose_in_squares),
     _each_kernel(distribute_copies),
+    _each_kernel(peel_edges),
     move_large_tiles_to_scratch,
     flatten,
     _each_kernel(simplify_offsets),

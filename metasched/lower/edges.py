@@ -1,4 +1,4 @@
-"""Splits the loops of a CPU's micro-kernel into whole tiles, which need no mask, and the edge, which keeps it."""
+"""Splits a CPU's loops at the edge of a tensor, so that a micro-kernel or a copy needs no mask before it."""
 
 from dataclasses import replace
 
@@ -8,9 +8,11 @@ from metasched.ir.dtype import INDEX
 from metasched.ir.expr import Const, Expr, Op, Var, accesses, all_of, flattened, op, substitute, variables
 from metasched.ir.ranges import Ranges
 from metasched.ir.simplify import simplify
-from metasched.ir.stmt import PARALLEL, SERIAL, VECTORIZED, Body, For, If, Stmt, Store
+from metasched.ir.stmt import PARALLEL, SERIAL, VECTORIZED, Body, For, If, Let, Stmt, Store
 from metasched.ir.trees import added_term, inside, map_bodies, perfect_nest, substitute_body
 from metasched.lower.accumulators import promote_accumulators
+
+_SHORTEST_COPY = 16  # the C compiler unrolls a shorter one whole, if it knows the count
 
 
 def peel_edges(kernel: Body, target: Target) -> Body:
@@ -23,6 +25,8 @@ def peel_edges(kernel: Body, target: Target) -> Body:
             ):
                 peeled = _peeled(loops, flattened(mask, "and"), update)
                 result += promote_accumulators(peeled, target, may_be_empty=update.target.buffer.scope == "local")
+            case ([For(extent=Const(count)) as loop], _) if loop.kind == SERIAL and count > _SHORTEST_COPY:
+                result += _peeled_copy(loop) or [map_bodies(stmt, lambda body: peel_edges(body, target))]
             case _:
                 result.append(map_bodies(stmt, lambda body: peel_edges(body, target)))
     return tuple(result)
@@ -48,14 +52,39 @@ def _peeled(loops: list[For], tests: list[Expr], update: Store) -> Body:
     whole_tiles = replace(outer, body=_peeled(inner, [x for x in tests if x not in own], update))
     if not own:
         return (whole_tiles,)
-    count = outer.extent
-    for test in own:
-        room = test.children[1] - test.children[0]
-        at_first = substitute(room, {**last, outer.var: Const(0)}) - 1
-        count = op("min", count, at_first // -affine(room).terms[outer.var] + 1)
-    count, step = simplify(op("max", count, 0), Ranges()), Var(outer.var.name)
+    count, step = _steps_within(outer, own, last), Var(outer.var.name)
     edge = substitute_body(inside(inner, guarded), {outer.var: count + step})
     return replace(whole_tiles, extent=count), For(step, outer.extent - count, edge)
+
+
+def _peeled_copy(loop: For) -> Body:
+    """The C compiler makes no vectors of a loop that tests each element. Empty unless this rids it of all tests."""
+    beyond: Body = ()
+    match loop.body:
+        case (Store(place, Op("select", (mask, value, padding))),):
+            within, beyond = Store(place, value), (Store(place, padding),)
+        case (If(mask, (Store() as within,), ()),):
+            pass
+        case _:
+            return ()
+    tests = flattened(mask, "and")
+    own = [x for x in tests if loop.var in variables(x)]
+    if not own or accesses(mask) or not all(_is_bound(x, [loop]) for x in own):
+        return ()
+    count = op("select", all_of(x for x in tests if x not in own), _steps_within(loop, own, {}), 0)
+    steps, step = Let(Var("within"), count), Var(loop.var.name)
+    edge = For(step, loop.extent - steps.var, substitute_body(beyond, {loop.var: steps.var + step}))
+    return steps, replace(loop, extent=steps.var, body=(within,)), *([edge] if beyond else [])
+
+
+def _steps_within(loop: For, bounds: list[Expr], last: dict[Var, Expr]) -> Expr:
+    """How many of its first steps keep the bounds, even at the `last` steps of the loops inside."""
+    count = loop.extent
+    for test in bounds:
+        room = test.children[1] - test.children[0]
+        at_first = substitute(room, {**last, loop.var: Const(0)}) - 1
+        count = op("min", count, at_first // -affine(room).terms[loop.var] + 1)
+    return simplify(op("max", count, 0), Ranges())
 
 
 def _is_bound(test: Expr, loops: list[For]) -> bool:
@@ -63,4 +92,5 @@ def _is_bound(test: Expr, loops: list[For]) -> bool:
     if not (isinstance(test, Op) and test.name == "lt" and test.args[0].dtype is INDEX) or accesses(test):
         return False
     own, terms = {loop.var for loop in loops}, affine(test.args[0] - test.args[1]).terms
-    return all(own.isdisjoint(variables(term)) or (term in own and scale > 0) for term, scale in terms.items())
+    rising = {term for term, scale in terms.items() if term in own and scale > 0}
+    return own.intersection(variables(test)) <= rising and own.isdisjoint(variables(*terms.keys() - rising))
