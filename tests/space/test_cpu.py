@@ -14,7 +14,12 @@ from metasched.search.sampler import Sampler
 from tests import random_workloads
 from tests.support import CPU, SCALE, assert_right, sketch_named
 
-SERVER = Target("x86_64", cores=8, vector_bytes=32)
+SERVER, DESKTOP = (Target("x86_64", cores=cores, vector_bytes=32) for cores in (8, 2))
+
+
+def picked(target, **sizes):
+    workload = ms.workload("gemm", **sizes)
+    return Sampler(ms.sketches(workload, target), target, 0).recognise(first_pick(workload, target, 0))
 
 
 def streamed(workload, target=CPU):
@@ -33,9 +38,7 @@ def streamed(workload, target=CPU):
     ],
 )
 def test_a_first_pick_reads_memory_in_order(m, layout, name):
-    workload = ms.workload("gemm", m=m, n=3072, k=2304, layout=layout)
-    sampler = Sampler(ms.sketches(workload, SERVER), SERVER, 0)
-    assert sampler.recognise(first_pick(workload, SERVER, 0)).sketch.name == name
+    assert picked(SERVER, m=m, n=3072, k=2304, layout=layout).sketch.name == name
 
 
 @pytest.mark.parametrize("seed", range(16 * SCALE))
@@ -65,7 +68,12 @@ def test_a_tile_that_sticks_out_is_packed_in_vectors_up_to_its_edge():
 
 @pytest.mark.parametrize("m", [48, 64, 128])
 def test_a_first_pick_transposes_into_panels_whose_rows_spread_over_the_cache(m):
-    workload, target = ms.workload("gemm", m=m, n=3000, k=3000, layout="nt"), Target("x86_64", 2, None, 0, 64, 32)
-    (plan,) = Sampler(ms.sketches(workload, target), target, 0).recognise(first_pick(workload, target, 0)).plan
+    (plan,) = picked(Target("x86_64", 2, None, 0, 64, 32), m=m, n=3000, k=3000, layout="nt").plan
     *_, steps, vectors, lanes = plan.operands[1].tile_shape
     assert vectors % 2 or steps * vectors * lanes * 4 <= 2**15
+
+
+@pytest.mark.parametrize("m", [4, 8])
+def test_a_first_pick_of_few_rows_reads_a_large_operand_once(m):
+    pick = picked(DESKTOP, m=m, n=3000, k=3000, layout="nt")
+    assert pick.sketch.name == "streamed dots" and pick.plan[0].tasks == DESKTOP.cores
