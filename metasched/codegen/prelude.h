@@ -4,6 +4,8 @@
 // GCC 12 vectorises some loops of guarded loads with the wrong masks, so no branch may become a mask.
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC optimize("no-tree-loop-if-convert")
+// It would also keep what the next step of a window reads again in registers, and spill the sums to make room.
+#pragma GCC optimize("no-predictive-commoning")
 #endif
 // It takes some signed bytes for unsigned ones when it makes dot-product instructions.
 #if defined(__AVX512VNNI__) && !defined(__clang__)
