@@ -21,7 +21,7 @@ from metasched.lower.edges import peel_edges
 from metasched.lower.host import map_kernels, size_launches, split_host
 from metasched.lower.invariants import hoist_invariants
 from metasched.lower.lookups import load_indices_ahead
-from metasched.lower.memory import allocate_shared, flatten, move_large_tiles_to_scratch
+from metasched.lower.memory import allocate_shared, flatten, move_large_tiles_to_scratch, pad_rows
 from metasched.lower.overlap import overlap_launches
 from metasched.lower.pairs import pair_loads
 from metasched.lower.persistence import expand_persistence
@@ -97,6 +97,7 @@ CPU_PASSES: tuple[Pass, ...] = (
     _each_kernel(transpose_in_squares),
     _each_kernel(distribute_copies),
     _each_kernel(peel_edges),
+    _each_kernel(pad_rows),
     move_large_tiles_to_scratch,
     flatten,
     _each_kernel(simplify_offsets),

@@ -1,4 +1,4 @@
-"""Gives every element its address: flat indices, swizzles, shared-memory offsets and scratch space."""
+"""Gives every element its address: flat indices, swizzles, padding, shared-memory offsets and scratch space."""
 
 from dataclasses import replace
 
@@ -15,6 +15,7 @@ from metasched.lower.launch import launch_loops, with_thread_loop
 
 _SWIZZLE_LINE_BYTES = 128  # the pattern changes from one such line to the next
 _MAX_STACK_BYTES, _CACHE_LINE_BYTES = 16 * 1024, 64
+_CROWDED_ROW_BYTES = 1024  # rows that are a multiple of this apart fall into at most four sets of L1
 
 
 def flatten(program: Program, target: Target) -> Program:
@@ -55,6 +56,17 @@ def allocate_shared(kernel: Body, target: Target) -> Body:
     threads = launch_loops(kernel)[1]
     body = (*placed, *_without_allocs(threads.body, {alloc.buffer for alloc in shared}))
     return with_thread_loop(kernel, replace(threads, body=body))
+
+
+def pad_rows(kernel: Body, target: Target) -> Body:
+    """Adds a cache line to the rows of a CPU's tile, where those of one column would evict each other."""
+    tiles = (alloc.buffer for alloc in allocations(kernel, "local") if is_fixed(alloc.buffer.size))
+    padded = {
+        tile: tile.reshaped((*tile.shape[:-1], tile.shape[-1] + _CACHE_LINE_BYTES // tile.dtype.itemsize))
+        for tile in tiles
+        if len(tile.shape) > 1 and tile.shape[-1] * tile.dtype.itemsize % _CROWDED_ROW_BYTES == 0
+    }
+    return replace_buffers(kernel, padded, lambda access: access.indices)
 
 
 def move_large_tiles_to_scratch(program: Program, target: Target) -> Program:
