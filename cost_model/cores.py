@@ -17,7 +17,7 @@ _L2_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 48, 18
 # Prefetchers keep more bytes in flight for several streams than for one, but cannot follow very many.
 _FAR_BYTES, _MOST_STREAMS, _LONE_STREAM, _UNPREFETCHED = 256, 32, 0.6, 3
 _ALIASED_BYTES, _ALIASED = 8192, 2  # streams that are a multiple of so many bytes apart take so many times as long
-_GATHERED, _TRANSPOSED = 3, 0.6  # for each element
+_GATHERED, _TRANSPOSED, _COMBINED = 3, 0.6, 1.3  # for each element
 
 
 def core_cycles(kernel: KernelPlan, target: Target) -> tuple[list[float], float]:
@@ -32,6 +32,7 @@ def core_cycles(kernel: KernelPlan, target: Target) -> tuple[list[float], float]
     filling = sum(math.prod(x.tile_shape) * x.fills * _packing(x) for x in tiles)
     step = kernel.inner_points / kernel.accumulators  # reduction steps between two visits to an accumulator
     finishing = kernel.accumulators * 0.5 * (1 + kernel.result_cost / 4) if tiles else 0
+    finishing += points * _combining(kernel)
     spilled = max(0, math.log2(max(1, sum(tile.stored_bytes for tile in tiles)) / _L2_BYTES))
     in_place = [operand for operand in kernel.operands if operand.scope == "global"]
     conflicts = sum(math.log2(_crowding(operand)) for operand in in_place)
@@ -40,6 +41,14 @@ def core_cycles(kernel: KernelPlan, target: Target) -> tuple[list[float], float]
     streaming = sum(map(_streaming, in_place)) + sum(map(_rereading, tiles))
     cycles = math.hypot(max(arithmetic, loads), streaming) + 0.2 * loads + filling + finishing + stalls + 100
     return [arithmetic, loads, filling + streaming, finishing, stalls], cycles * math.ceil(kernel.tasks / target.cores)
+
+
+def _combining(kernel: KernelPlan) -> float:
+    """For each point. Where lanes share a sum, they are added up one by one at its end."""
+    if kernel.lanes == 1 or kernel.accumulators >= kernel.unrolled:
+        return 0
+    _, along, _, _ = kernel.digits[-1]
+    return _COMBINED * kernel.lanes / math.prod(extent for _, axis, extent, _ in kernel.digits if axis == along)
 
 
 def _crosses_lanes(operand: Traffic) -> bool:

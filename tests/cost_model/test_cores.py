@@ -1,6 +1,9 @@
 """Pairs of schedules that do the same arithmetic, of which one is the faster on real cores."""
 
+import pytest
+
 import metasched as ms
+from metasched.api.request import first_pick
 from metasched.cost_model.estimate import estimate
 from metasched.hardware.target import Target
 from tests.support import categorical, sketch_named
@@ -22,3 +25,10 @@ def test_an_unaligned_vector_should_serve_several_rows():
 def test_many_streams_crowd_the_cache_only_if_they_share_its_sets():
     aliased, spread = (streamed_time(4, 2, streams=16, n=n) / streamed_time(4, 2, n=n) for n in (3072, 3000))
     assert aliased > 1.1 > spread
+
+
+@pytest.mark.parametrize("k", [32, 64])
+def test_short_sums_are_shared_by_few_lanes(k):
+    workload = ms.workload("gemm", m=1, n=4096, k=k, layout="nt")
+    first_pick(workload, DESKTOP, 0).apply(schedule := ms.Schedule(workload))
+    assert schedule.plan(DESKTOP)[0].lanes <= k // 4
