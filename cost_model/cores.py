@@ -17,6 +17,8 @@ _L2_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 48, 18
 # Prefetchers keep more bytes in flight for several streams than for one, but cannot follow very many.
 _FAR_BYTES, _MOST_STREAMS, _LONE_STREAM, _UNPREFETCHED = 256, 32, 0.6, 3
 _ALIASED_BYTES, _ALIASED = 8192, 2  # streams that are a multiple of so many bytes apart take so many times as long
+# A task that writes its results in runs so short pays so many cycles for each, and less in longer runs.
+_SHORT_RUN_BYTES, _SCATTERED = 256, 1.6
 _GATHERED, _TRANSPOSED, _COMBINED = 3, 0.6, 1.3  # for each element
 
 
@@ -31,7 +33,8 @@ def core_cycles(kernel: KernelPlan, target: Target) -> tuple[list[float], float]
     arithmetic *= 1.5 if needed > target.vector_registers else 1
     filling = sum(math.prod(x.tile_shape) * x.fills * _packing(x) for x in tiles)
     step = kernel.inner_points / kernel.accumulators  # reduction steps between two visits to an accumulator
-    finishing = kernel.accumulators * 0.5 * (1 + kernel.result_cost / 4) if tiles else 0
+    finishing = kernel.results * 0.5 * (1 + kernel.result_cost / 4) if tiles else 0
+    finishing += kernel.results * _SCATTERED * _SHORT_RUN_BYTES / max(kernel.result_run, _SHORT_RUN_BYTES)
     finishing += points * _combining(kernel)
     spilled = max(0, math.log2(max(1, sum(tile.stored_bytes for tile in tiles)) / _L2_BYTES))
     in_place = [operand for operand in kernel.operands if operand.scope == "global"]

@@ -32,3 +32,8 @@ def test_short_sums_are_shared_by_few_lanes(k):
     workload = ms.workload("gemm", m=1, n=4096, k=k, layout="nt")
     first_pick(workload, DESKTOP, 0).apply(schedule := ms.Schedule(workload))
     assert schedule.plan(DESKTOP)[0].lanes <= k // 4
+
+
+def test_tasks_with_short_sums_write_whole_rows():
+    first_pick(workload := ms.workload("gemm", m=518, n=256, k=32), DESKTOP, 0).apply(schedule := ms.Schedule(workload))
+    assert schedule.plan(DESKTOP)[0].result_run == 256 * 4
