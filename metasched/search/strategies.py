@@ -37,6 +37,7 @@ _MOST_ALIKE = 4  # of a family: among the breeders, and among the model's picks 
 _OPENING_ROUNDS = ((4, 4, 8), (3, 3, 16), (3, 0, 16), *[(2, 0, 28)] * 4, *[(1, 0, 48)] * 4)
 _RETILED, _RETILING_ROUND = 2, 3  # sketches, once their other decisions have had so many rounds to settle
 _OPENING_SCOUTS, _OPENING_BREEDERS, _OPENING_ALIKE = 2, 8, 2  # of each sketch
+_CPU_SCOUTS = 16  # a CPU has no winners to start from, and most draws of its best sketch are hopeless
 
 Scored = list[tuple[float, Candidate]]
 Winners = Callable[[str], Sequence[Values]]  # what has won elsewhere for a sketch of this name, the commonest first
@@ -143,7 +144,8 @@ class Evolution:
             x for each in sampler.sketches for x in islice(sampler.nearest(each, self._winners(each.name)), _HINTS)
         )
         scored = self._joined(scored, hints, known)
-        scouts = [each for sketch in sampler.sketches for each in sampler.draws(sketch, _OPENING_SCOUTS, known)]
+        count = _OPENING_SCOUTS if sampler.target.is_gpu else _CPU_SCOUTS
+        scouts = [each for sketch in sampler.sketches for each in sampler.draws(sketch, count, known)]
         scored = self._with_winners(_merged(scored, self._scored(scouts)), known)
         for number, (survivors, newcomers, children) in enumerate(_OPENING_ROUNDS):
             scored = self._with_all_tiles(scored, known) if number == _RETILING_ROUND else scored

@@ -32,13 +32,17 @@ def streamed(workload, target=CPU):
         (1, "nn", "streamed tiles"),
         (1, "nt", "streamed dots"),
         (6, "nn", "streamed tiles"),
-        (20, "nt", "streamed dots"),
+        (8, "nt", "streamed dots"),
         (200, "nn", "packed tiles"),
         (200, "nt", "packed tiles"),
     ],
 )
 def test_a_first_pick_reads_memory_in_order(m, layout, name):
     assert picked(SERVER, m=m, n=3072, k=2304, layout=layout).sketch.name == name
+
+
+def test_a_few_poor_draws_do_not_rule_out_the_best_sketch():
+    assert picked(DESKTOP, m=25, n=1024, k=128, layout="nt").sketch.name == "packed tiles"
 
 
 @pytest.mark.parametrize("seed", range(16 * SCALE))
