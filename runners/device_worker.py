@@ -169,6 +169,9 @@ def _environment(target: Target, inherited: Mapping[str, str], folder: Path) -> 
     own = {"CUDA_VISIBLE_DEVICES": target.selector} if target.selector else {}
     if not target.is_gpu:  # times are stored under this number of cores
         own["OMP_NUM_THREADS"] = str(target.cores)
+        # After a reference, BLAS would spin on the cores that time the first candidates. NumPy's own calls come
+        # well within these 2^22 cycles of each other, so it loses nothing as a baseline.
+        own["OPENBLAS_THREAD_TIMEOUT"] = "22"
         # A waiting thread would spin for milliseconds, and on busy cores keep out the one that it waits for.
         # One that sleeps instead may wake on another's core, unless it is bound. Under a quota, no core is ours.
         is_set = not inherited.keys().isdisjoint(("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", *BINDING_VARIABLES))

@@ -36,6 +36,11 @@ def test_threads_are_bound_and_spin_briefly_if_the_cores_are_all_ours(monkeypatc
     assert ("GOMP_SPINCOUNT" in environment, "OMP_PROC_BIND" in environment) == (is_steadied, is_steadied)
 
 
+@pytest.mark.parametrize("own", [{}, {"OMP_WAIT_POLICY": "active"}, {"OPENBLAS_THREAD_TIMEOUT": "30"}])
+def test_blas_stops_spinning_soon_after_a_reference(tmp_path, own):
+    assert 2 ** int(_environment(CPU, own, tmp_path)["OPENBLAS_THREAD_TIMEOUT"]) <= 5e6  # cycles
+
+
 @pytest.mark.parametrize("order", ["ours numpy ours ours", "numpy numpy ours"])
 def test_whoever_follows_a_pause_gets_a_turn_to_wake_up(monkeypatch, order):
     events = []
