@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 
+from metasched.compute.definition import downstream
 from metasched.hardware.atoms import ATOMS
 from metasched.hardware.target import Target
 from metasched.ir.expr import Access, variables
@@ -24,6 +25,7 @@ def recomputations(sch: Schedule, target: Target) -> Iterator[tuple[str, Schedul
     """The schedules from which the other rules start, each with its name."""
     largest = max(tensor.size for tensor in (*sch.workload.inputs, *sch.workload.outputs))
     sources = {x: found for x in sch.known_stages if _is_narrow(sch, x) and (found := _sources(sch, x, largest))}
+    sources = {x: found for x, found in sources.items() if _may_repeat(sch, x, found, target)}
     transposing = [stage for stage in sources if _transposes(sch, stage)]
     sharing = [x for x in sources if any(other is not x and sources[other] & sources[x] for other in sources)]
     if not transposing:
@@ -45,6 +47,18 @@ def _recomputed(sch: Schedule, products: list[Stage], target: Target, pair: Sequ
         own = sch.recompute(piece, left, copies if stage in pair else [], last)
         copies += own if stage in pair else []
     return sch
+
+
+def _may_repeat(sch: Schedule, product: Stage, sources: set[Stage], target: Target) -> bool:
+    """A maximum must meet the very sums that it was taken of: in exp(x - max), one rounding of a huge x is fatal.
+
+    Only tensor cores add up a copy's terms in the same order as the original's, whatever the tiles.
+    """
+    stages = [sch.definition(x) for x in sch.known_stages]
+    following = downstream(stages, (sch.definition(x).buffer for x in sources))
+    extremes = (b for x in stages if x.reducer and x.reducer_name != "sum" and x.reads & following for b in x.buffers)
+    meets_one = _left(sch, product).buffer in downstream(stages, extremes)
+    return not meets_one or all(_has_atom(sch, x, target) for x in sources)
 
 
 def _may_share(sch: Schedule, one: Stage, other: Stage, sources: Mapping[Stage, set[Stage]], target: Target) -> bool:

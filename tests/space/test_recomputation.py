@@ -14,7 +14,9 @@ from tests.support import (
     SCALE,
     assert_planned_right,
     assert_right,
+    hard_fault,
     nested_sketches,
+    runner_of,
     some_pairs,
     valid_sample,
 )
@@ -121,11 +123,20 @@ def test_it_is_right_on_a_gpu(case, batch):
         assert_right(sketch.sample(seed), sketch.target)
 
 
-@pytest.mark.parametrize("target", [HOPPER, CPU], ids=["hopper", "cpu"])
-def test_without_a_log_sum_exp_the_statistics_are_computed_first(target):
-    sketch = ms.sketches(backward(False, heads=1, q_len=160, causal=True, head_dim=32), target)[0]
+@pytest.mark.parametrize(("target", "logsumexp"), [(HOPPER, False), (CPU, True)], ids=["hopper", "cpu"])
+def test_the_statistics_are_computed_first_or_given(target, logsumexp):
+    sketch = ms.sketches(backward(logsumexp, heads=1, q_len=160, causal=True, head_dim=32), target)[0]
     assert sketch.name.startswith("recomputed")
     assert_right(sketch.sample(0), target)
+
+
+@pytest.mark.parametrize(("target", "dtype"), [(CPU, "bfloat16"), (HOPPER, "float32")], ids=["cpu", "hopper"])
+def test_a_maximum_meets_the_very_sums_that_it_was_taken_of(target, dtype):
+    workload = backward(False, heads=1, q_len=104, causal=True, head_dim=96, dtype=dtype)
+    sketches = ms.sketches(workload, target)
+    assert not any(sketch.name.startswith("recomputed") for sketch in sketches)
+    if target is CPU:
+        assert hard_fault(workload, runner_of(sketches[0].sample(0), target)) is None
 
 
 def test_few_keys_are_summed_over_pieces_of_the_queries():
