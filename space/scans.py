@@ -69,7 +69,7 @@ class _Scanner:
 
     def arrange(self, whole: Definition, stores: list[Stage], tiling: _Tiling) -> None:
         assert whole.scan
-        sch, stores = self.sch, list(map(self.with_epilogue, stores))
+        sch, stores = self.sch, self.with_epilogues(stores)
         touched = [sch.definition(each) for each in (self.stage, *stores)]
         rows = sch.loops(self.stage)
         along = rows.pop(whole.axes.index(whole.scan.axis))
@@ -78,11 +78,17 @@ class _Scanner:
             sch.reverse_compute_at(store, finish)
             sch.vector_width(store, lanes)
 
-    def with_epilogue(self, store: Stage) -> Stage:
-        if not (epilogue := epilogue_of(self.sch, store)):
-            return store
-        self.sch.inline(store, epilogue)
-        return epilogue
+    def with_epilogues(self, stores: list[Stage]) -> list[Stage]:
+        """Stores may share one. But one that needs a further result in any other way must wait for the whole scan."""
+        sch, epilogues = self.sch, {store: epilogue_of(self.sch, store) for store in stores}
+        joining = {
+            store: epilogue
+            for store, epilogue in epilogues.items()
+            if epilogue and epilogue not in sch.descendants([x for x in stores if epilogues[x] is not epilogue])
+        }
+        for store, epilogue in joining.items():
+            sch.inline(store, epilogue)
+        return list(dict.fromkeys(joining.get(store, store) for store in stores))
 
     def lanes_along(self, rows: list[Loop], along: Loop, touched: list[Definition]) -> int:
         return min(lane_counts(touched, along.extent if rows else VECTOR_BYTES, self.target)[-1], 8)

@@ -11,7 +11,7 @@ import metasched as ms
 from metasched.hardware.target import resolve_target
 from tests.random_effects import KINDS
 from tests.random_lookups import assert_right_on_any_indices, drawn_inputs
-from tests.support import CPU, HOPPER, SCALE, generators, valid_sample
+from tests.support import CPU, HOPPER, SCALE, assert_right, generators, valid_sample
 
 H100 = replace(HOPPER, cores=132)
 
@@ -66,3 +66,20 @@ def test_random_candidates_on_a_gpu(seed):
     rng, gpu = random.Random(seed), resolve_target("cuda")
     schedule = next(filter(None, (random_candidate(rng, gpu) for _ in range(20))))
     assert_right_on_any_indices(schedule, gpu, seed, count=4)
+
+
+READERS = {
+    "both": lambda low, high, n: [ms.compute(low.shape, lambda i, j: high[i, j] - low[i, j])],
+    "one is kept": lambda low, high, n: [high, ms.compute(low.shape, lambda i, j: high[i, j] - low[i, j])],
+    "one reversed": lambda low, high, n: [ms.compute(low.shape, lambda i, j: high[i, n - 1 - j] - low[i, j])],
+    "one's last": lambda low, high, n: [ms.compute(low.shape, lambda i, j: high[i, j] - low[i, n - 1])],
+}
+
+
+@pytest.mark.parametrize(("target", "n"), [(CPU, 70), (CPU, 17_000), (H100, 17_000)], ids=["short", "long", "relayed"])
+@pytest.mark.parametrize("reader", READERS)
+def test_one_stage_may_read_several_results_of_a_scan(reader, target, n):
+    x = ms.placeholder((2, n))
+    sums = ms.reducer(lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 0))
+    low, high = ms.compute(x.shape, lambda i, j: ms.scan(lambda r: (x[i, r], x[i, r] * x[i, r]), j, sums))
+    assert_right(ms.sketches(ms.Workload([x], READERS[reader](low, high, n)), target)[-1].sample(0), target)
