@@ -119,9 +119,10 @@ def branches(members: Sequence[KernelTree], depth: int) -> Iterator[list[KernelT
 
 
 def kernels_of(state: State) -> list[KernelTree]:
-    """In launch order."""
+    """In launch order. Where simplified indices have left a stage with no reader, its kernel is left out."""
     free = (nest for nest in state.nests.values() if not nest.attach and not nest.shared_loop)
-    pending = [kernel_of(state, nest) for nest in free if not nest.offload or nest.offload.last is nest.stage]
+    kernels = (kernel_of(state, nest) for nest in free if not nest.offload or nest.offload.last is nest.stage)
+    pending = [kernel for kernel in kernels if kernel.results]
     ordered: list[KernelTree] = []
     while len(pending) > 1:
         unfinished = {buffer for kernel in pending for buffer in kernel.results}

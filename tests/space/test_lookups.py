@@ -10,7 +10,7 @@ import metasched as ms
 from metasched.codegen import generate
 from metasched.hardware.target import resolve_target
 from tests.random_lookups import KINDS, assert_right_on_any_indices, grouped_product
-from tests.support import AMPERE, CPU, HOPPER, SCALE, generators, sketch_named, valid_sample
+from tests.support import AMPERE, CPU, HOPPER, SCALE, assert_right, generators, sketch_named, valid_sample
 
 H100 = replace(HOPPER, cores=132)
 
@@ -66,3 +66,11 @@ def test_the_halves_of_a_gated_product_are_one_kernel():
     workloads = (grouped_product(random.Random(seed)) for seed in range(500))
     workload = next(x for x in workloads if not x.sizes and x.outputs[0].shape == (600, 128) and x.inputs[2].size > 1)
     assert "joined wgmma" in " ".join(sketch.name for sketch in ms.sketches(workload, HOPPER))
+
+
+def test_a_stage_that_nothing_reads_any_more_has_no_kernel():
+    """With one token, no row has to be looked up, so the sort's table of rows is not needed."""
+    workload = ms.workload("experts", tokens=1, experts=16, top_k=2, width=64, inner=64, dtype="bfloat16")
+    schedule = next(x for x in ms.sketches(workload, CPU) if x.name.startswith("rows sorted")).sample(0)
+    assert all(kernel.results for kernel in schedule.kernels())
+    assert_right(schedule, CPU)
