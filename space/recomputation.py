@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 
-from metasched.compute.definition import downstream
 from metasched.hardware.atoms import ATOMS
 from metasched.hardware.target import Target
 from metasched.ir.expr import Access, variables
@@ -54,10 +53,9 @@ def _may_repeat(sch: Schedule, product: Stage, sources: set[Stage], target: Targ
 
     Only tensor cores add up a copy's terms in the same order as the original's, whatever the tiles.
     """
-    stages = [sch.definition(x) for x in sch.known_stages]
-    following = downstream(stages, (sch.definition(x).buffer for x in sources))
-    extremes = (b for x in stages if x.reducer and x.reducer_name != "sum" and x.reads & following for b in x.buffers)
-    meets_one = _left(sch, product).buffer in downstream(stages, extremes)
+    reductions = (x for x in sch.descendants(sources) if sch.definition(x).reducer)
+    extremes, matrix = [x for x in reductions if sch.definition(x).reducer_name != "sum"], _left(sch, product).buffer
+    meets_one = any(sch.definition(x).buffer is matrix for x in sch.descendants(extremes))
     return not meets_one or all(_has_atom(sch, x, target) for x in sources)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from hypothesis import strategies
 
 import metasched as ms
+from metasched.api.request import first_pick
 from metasched.codegen import generate
 from metasched.codegen.compilers import compile_source
 from metasched.errors import Rejection
@@ -22,9 +23,11 @@ from metasched.runners.check import Checker, random_inputs
 from metasched.runners.device import Expected
 from metasched.runtime.arguments import Signature
 from metasched.runtime.cpu import CpuExecutable
+from metasched.search.sampler import Sampler
 from metasched.space import generator
 from tests.twin import ORDERS, Twin
 
+DESKTOP = Target("x86_64", cores=2, vector_bytes=32)
 SCALE = int(os.environ.get("METASCHED_EXAMPLES", "1"))  # multiplies the number of random cases
 generators = strategies.integers(0, 2**32).map(random.Random)
 CPU = local_cpu()
@@ -129,6 +132,11 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.monotonic() < end, "it never happened"
         time.sleep(0.02)
+
+
+def picked(target, **sizes):
+    workload = ms.workload("gemm", **sizes)
+    return Sampler(ms.sketches(workload, target), target, 0).recognise(first_pick(workload, target, 0))
 
 
 def hard_fault(workload, run):

@@ -24,11 +24,11 @@ def _in_squares(outer: Stmt) -> Body | None:
     pair = outer.var, inner.var
     if not (way := next((each for each in (pair, pair[::-1]) if _transposes(store, *each)), None)):
         return None
-    rows = replace(outer, extent=Const(outer.count // _SIDE), body=(inner,))
     whole = replace(inner, extent=Const(inner.count // _SIDE), body=_square(store, *way))
     row = Var(outer.var.name)
     ends = substitute_body(_rest(inner), {outer.var: outer.var * _SIDE + row})
-    return replace(rows, body=(whole, *(loop_nest([(row, _SIDE)], ends) if ends else ()))), *_rest(outer)
+    body = whole, *(loop_nest([(row, _SIDE)], ends) if ends else ())
+    return replace(outer, extent=Const(outer.count // _SIDE), body=body), *_rest(outer)
 
 
 def _is_plain(loop: For) -> bool:

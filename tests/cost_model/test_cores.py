@@ -3,12 +3,8 @@
 import pytest
 
 import metasched as ms
-from metasched.api.request import first_pick
 from metasched.cost_model.estimate import estimate
-from metasched.hardware.target import Target
-from tests.support import categorical, sketch_named
-
-DESKTOP = Target("x86_64", cores=2, vector_bytes=32)
+from tests.support import DESKTOP, categorical, picked, sketch_named
 
 
 def streamed_time(rows, vectors, streams=8, n=3000):
@@ -29,11 +25,8 @@ def test_many_streams_crowd_the_cache_only_if_they_share_its_sets():
 
 @pytest.mark.parametrize("k", [32, 64])
 def test_short_sums_are_shared_by_few_lanes(k):
-    workload = ms.workload("gemm", m=1, n=4096, k=k, layout="nt")
-    first_pick(workload, DESKTOP, 0).apply(schedule := ms.Schedule(workload))
-    assert schedule.plan(DESKTOP)[0].lanes <= k // 4
+    assert picked(DESKTOP, m=1, n=4096, k=k, layout="nt").plan[0].lanes <= k // 4
 
 
 def test_tasks_with_short_sums_write_whole_rows():
-    first_pick(workload := ms.workload("gemm", m=518, n=256, k=32), DESKTOP, 0).apply(schedule := ms.Schedule(workload))
-    assert schedule.plan(DESKTOP)[0].result_run == 256 * 4
+    assert picked(DESKTOP, m=518, n=256, k=32).plan[0].result_run == 256 * 4

@@ -6,20 +6,13 @@ import numpy as np
 import pytest
 
 import metasched as ms
-from metasched.api.request import first_pick
 from metasched.hardware.target import Target
 from metasched.ir.stmt import Block, If
 from metasched.ir.trees import kernels_of, statements
-from metasched.search.sampler import Sampler
 from tests import random_workloads
-from tests.support import CPU, SCALE, assert_right, sketch_named
+from tests.support import CPU, DESKTOP, SCALE, assert_right, picked, sketch_named
 
-SERVER, DESKTOP = (Target("x86_64", cores=cores, vector_bytes=32) for cores in (8, 2))
-
-
-def picked(target, **sizes):
-    workload = ms.workload("gemm", **sizes)
-    return Sampler(ms.sketches(workload, target), target, 0).recognise(first_pick(workload, target, 0))
+SERVER = Target("x86_64", cores=8, vector_bytes=32)
 
 
 def streamed(workload, target=CPU):
